@@ -1,0 +1,1 @@
+"""Tandem trains language models with GRPO."""

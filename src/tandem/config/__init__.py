@@ -1,0 +1,1 @@
+"""The typed config: its schema, its files and its overrides."""

@@ -1,0 +1,240 @@
+"""Every config key, with its type, default and meaning. docs/config.md is generated from this file."""
+
+import os
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+Location = Annotated[
+    str,
+    BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value),
+    Field(min_length=1),
+]
+Count = Annotated[int, Field(ge=1)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+
+
+# TOML has no null, so a key that may be None must also default to None, or a saved config would lose the value.
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", strict=True, allow_inf_nan=False, use_attribute_docstrings=True, validate_assignment=True
+    )
+
+
+class ModelConfig(Section):
+    name: Location
+    """A hub name or a folder."""
+    revision: str = "main"
+    """The hub branch, tag or commit."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """The compute type; `auto` is float32 on a CPU and bfloat16 on a GPU. Weights stay float32."""
+    kernels: Literal["auto", "exact", "stock"] = "auto"
+    """`auto` takes the exact kernels where they cover the model and pass the start-up check."""
+
+
+class LoraConfig(Section):
+    rank: Count = 16
+    """The rank of each adapter."""
+    alpha: Positive | None = None
+    """Adapters are scaled by `alpha / rank`. Unset: twice the rank."""
+    target_modules: list[str] | None = None
+    """Names of the layers to adapt. Unset: every linear layer but the output head."""
+
+
+class DataConfig(Section):
+    train: Location | None = None
+    """A file, a folder or a hub name. Required, unless Python passes the data."""
+    eval: Location | None = None
+    """Held-out data, in the same forms."""
+    subset: str | None = None
+    """The configuration of a hub data set, such as `main` for `openai/gsm8k`."""
+    train_split: str = "train"
+    """The split to train on, where `train` has several."""
+    eval_split: str = "test"
+    """The split to evaluate on, where `eval` has several."""
+    encoding: str | None = None
+    """The encoding of text files. Unset: detected."""
+    prompt_column: str = "prompt"
+    """The column that holds the prompt: text, or a list of chat messages."""
+    prompt_template: str | None = None
+    """Builds the prompt from columns instead, as in `"Solve: {question}"`."""
+    system_prompt: str | None = None
+    """A system message for every prompt that has none."""
+    chat: Literal["auto"] | bool = "auto"
+    """Whether text becomes a user turn; `auto` says yes where the tokenizer has a chat template."""
+    chat_template_args: dict[str, Any] = {}
+    """Extra variables for the chat template, such as `enable_thinking = false`."""
+    shuffle: bool = True
+    """Visit the rows in a new seeded order each epoch."""
+    max_prompt_tokens: Count | None = None
+    """The longest prompt. Unset: the model's context less `rollout.max_new_tokens`."""
+    overlong: Literal["drop", "truncate", "error"] = "drop"
+    """What happens to longer prompts, which are counted before step 1. `truncate` keeps their end."""
+
+
+class RewardConfig(Section):
+    function: str | None = None
+    """A built-in name, `file.py:name` or `package.module:name`."""
+    model: Location | None = None
+    """In place of a function: a sequence-classification model, by hub name or folder."""
+    weight: float = 1.0
+    """Its factor in the total reward."""
+    name: str | None = None
+    """Its name in metrics. Unset: the function's or the model's."""
+    args: dict[str, Any] = {}
+    """Extra keywords for the function."""
+    timeout: Positive = 60.0
+    """Seconds a call may take. A completion that times out scores None and is counted."""
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.function is None) == (self.model is None):
+            raise ValueError("set either `function` or `model`")
+        return self
+
+
+class RolloutConfig(Section):
+    prompts_per_step: Count = 8
+    """Prompts in one step's batch."""
+    group_size: Annotated[int, Field(ge=2)] = 8
+    """Samples for each prompt."""
+    max_new_tokens: Count = 512
+    """The longest completion."""
+    temperature: Positive = 1.0
+    """Divides the logits, in the generator and the trainer alike."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Sample from the likeliest tokens that together have this probability."""
+    top_k: Annotated[int, Field(ge=0)] = 0
+    """Sample from this many of the likeliest tokens; 0 is all of them."""
+    stop: list[Annotated[str, Field(min_length=1)]] = []
+    """Texts that end a completion, besides the model's stop tokens. They stay in the completion."""
+    resample_rounds: Annotated[int, Field(ge=0)] = 0
+    """How many times in a step the groups whose rewards are all equal are replaced with new prompts."""
+    max_lag: Literal[0] = 0
+    """How many steps generation may run ahead of training. The two take turns, so this is 0."""
+
+
+class AlgorithmConfig(Section):
+    loss: Literal["dapo", "grpo", "dr_grpo", "cispo", "sapo"] = "dapo"
+    """TRL's `loss_type`."""
+    beta: NonNegative = 0.0
+    """The weight of the KL penalty. At 0 no reference model is loaded."""
+    iterations: Count = 1
+    """Passes over each batch of samples (mu)."""
+    updates_per_batch: Count = 1
+    """Optimizer updates in each pass."""
+    epsilon: NonNegative = 0.2
+    """The ratio is clipped below at `1 - epsilon`."""
+    epsilon_high: NonNegative | None = None
+    """The ratio is clipped above at `1 + epsilon_high`; unset: `epsilon`. For `cispo`, the cap itself; unset: 5."""
+    delta: Positive | None = None
+    """A cap on the ratio that also holds for negative advantages."""
+    importance_sampling_level: Literal["token", "sequence"] = "token"
+    """`sequence` gives each sample one ratio (GSPO)."""
+    scale_rewards: Literal["group", "batch", "none"] = "group"
+    """Whose standard deviation divides the advantages."""
+    mask_truncated_completions: bool = False
+    """Leave samples that reached `max_new_tokens` out of the loss."""
+    use_bias_correction_kl: bool = True
+    """Multiply the KL estimate by the ratio."""
+    sapo_temperature_pos: Positive = 1.0
+    """The `sapo` gate's temperature for positive advantages."""
+    sapo_temperature_neg: Positive = 1.05
+    """The `sapo` gate's temperature for the others."""
+
+
+class OptimizerConfig(Section):
+    lr: NonNegative = 1e-6
+    """AdamW's peak learning rate."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """The rate after warm-up; `linear` and `cosine` fall to 0 at the end of the run."""
+    warmup_steps: Annotated[int, Field(ge=0)] = 0
+    """Optimizer updates over which the rate rises from 0."""
+    beta1: Decay = 0.9
+    """Decay of the mean gradient."""
+    beta2: Decay = 0.999
+    """Decay of the mean squared gradient."""
+    eps: Positive = 1e-8
+    """Added to the denominator."""
+    weight_decay: NonNegative = 0.0
+    """Applies to matrices, not to biases and norms."""
+    max_grad_norm: NonNegative = 1.0
+    """The gradient is clipped to this norm; 0 turns clipping off."""
+
+
+class TrainerConfig(Section):
+    micro_batch_tokens: Count = 2048
+    """Tokens in one forward pass. It sets memory and speed, never the gradient. One sample is never split."""
+    activation_checkpointing: bool = False
+    """Recompute each layer in the backward pass: far less memory for about a third more arithmetic."""
+
+
+class GeneratorConfig(Section):
+    engine: Literal["builtin"] = "builtin"
+    """The built-in generator, which shares the trainer's weights."""
+    cache_gb: Positive = 2.0
+    """The memory budget of the KV cache, in GiB. Samples that do not fit wait their turn."""
+    max_batch_size: Count = 256
+    """The most samples that decode together."""
+
+
+class EvalConfig(Section):
+    samples: Count = 1
+    """Samples for each held-out prompt."""
+    temperature: NonNegative = 0.0
+    """0 takes the likeliest token. Otherwise `rollout.top_p` and `rollout.top_k` apply too."""
+    max_new_tokens: Count | None = None
+    """Unset: `rollout.max_new_tokens`."""
+    max_prompts: Count | None = None
+    """Evaluate on the first rows only. Unset: all of them."""
+
+
+class RunConfig(Section):
+    dir: Location | None = None
+    """The run folder. Unset: `runs/` and the config file's name."""
+    steps: Count | None = None
+    """The length of the run in steps. Set at most one of `steps`, `epochs` and `updates`; none means one epoch."""
+    epochs: Positive | None = None
+    """The length in passes over the data. A step may span the end of an epoch."""
+    updates: Count | None = None
+    """The length in optimizer updates. The last step may be cut short."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """Decides the data order, the samples and the initial LoRA weights."""
+    eval_every: Count | None = None
+    """Steps between evaluations. With `data.eval` there is always one before the first step and after the last."""
+    save_rollouts: bool = True
+    """Write every sample to `rollouts/`."""
+    threads: Count | None = None
+    """CPU threads. They change the speed, never the result. Unset: PyTorch's choice."""
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        lengths = [key for key in ("steps", "epochs", "updates") if getattr(self, key) is not None]
+        if len(lengths) > 1:
+            raise ValueError(f"`{lengths[0]}` and `{lengths[1]}` both set the length of the run; keep one")
+        return self
+
+
+class Config(Section):
+    """A whole run."""
+
+    model: ModelConfig
+    lora: LoraConfig | None = None
+    data: DataConfig = DataConfig()
+    rewards: list[RewardConfig] = []
+    rollout: RolloutConfig = RolloutConfig()
+    algorithm: AlgorithmConfig = AlgorithmConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    trainer: TrainerConfig = TrainerConfig()
+    generator: GeneratorConfig = GeneratorConfig()
+    eval: EvalConfig = EvalConfig()
+    run: RunConfig = RunConfig()
+
+    @model_validator(mode="after")
+    def _every_update_has_a_sample(self) -> Self:
+        samples = self.rollout.prompts_per_step * self.rollout.group_size
+        if self.algorithm.updates_per_batch > samples:
+            raise ValueError(f"algorithm.updates_per_batch is more than the {samples} samples of a step; lower it")
+        return self
