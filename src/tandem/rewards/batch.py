@@ -1,0 +1,52 @@
+"""The completions of one step, as the keywords of TRL's convention."""
+
+import copy
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from tandem.rewards.signature import Signature
+from tandem.rollout import Prompt, Sample, TrainerState
+
+SUPPLIED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+
+
+@dataclass(frozen=True)
+class Batch:
+    items: list[tuple[Prompt, Sample]]
+    columns: list[str]
+    state: TrainerState
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def select(self, indices: Iterable[int]) -> Self:
+        return replace(self, items=[self.items[index] for index in indices])
+
+    def keywords(self, signature: Signature) -> dict[str, Any]:
+        """What the function takes of the batch, copied so that it may change it."""
+        lists: dict[str, list[Any]] = {
+            "prompts": [prompt.content for prompt, _ in self.items],
+            "completions": [
+                sample.text if isinstance(prompt.content, str) else [{"role": "assistant", "content": sample.text}]
+                for prompt, sample in self.items
+            ],
+            "completion_ids": [sample.ids for _, sample in self.items],
+        }
+        for name in self.columns:
+            if name not in SUPPLIED:
+                lists[name] = [prompt.columns.get(name) for prompt, _ in self.items]
+        everything = {**lists, "trainer_state": copy.copy(self.state)}
+        return {name: _copy(value) for name, value in everything.items() if signature.takes(name)}
+
+    def where(self, index: int) -> str:
+        return self.items[index][0].source or f"completion {index + 1} of the batch"
+
+
+def _copy(value: Any) -> Any:
+    """Copy data, but not objects such as a client in a column. Unlike `deepcopy`, this parts the samples of a row."""
+    if isinstance(value, dict):
+        return {key: _copy(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_copy, value))
+    return copy.deepcopy(value) if isinstance(value, set) or hasattr(value, "__array__") else value

@@ -1,0 +1,69 @@
+"""A sequence-classification model as a reward, applied as TRL does."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tandem.errors import InputError
+from tandem.rewards.batch import Batch
+from tandem.rewards.outcome import Outcome
+from tandem.rewards.runners import InProcess
+
+
+class RewardModel(InProcess):
+    def __init__(self, key: str, model: Any, tokenizer: Any, template_args: dict[str, Any]) -> None:
+        """`model` is a module, or a name to load at the first batch."""
+        super().__init__(self._score)
+        self._key, self._model, self._tokenizer, self._template_args = key, model, tokenizer, template_args
+        self._is_ready = False
+
+    def start(self, batch: Batch) -> Callable[[], Outcome]:
+        if not self._is_ready:
+            try:
+                self._prepare()
+            except (OSError, ValueError) as error:
+                raise InputError(f"{self._key}: cannot load the reward model: {error}") from error
+            self._is_ready = True
+        return super().start(batch)
+
+    def _prepare(self) -> None:
+        from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+        if isinstance(self._model, str):
+            model, report = AutoModelForSequenceClassification.from_pretrained(
+                self._model, dtype="float32", output_loading_info=True
+            )
+            if missing := report["missing_keys"]:
+                raise ValueError(
+                    f"{self._model} has no weights for {min(missing)}, so its scores would be random. "
+                    "Name a model that was trained for sequence classification."
+                )
+            self._model = model
+        config = getattr(self._model, "config", None)
+        if self._tokenizer is None:
+            if not (source := getattr(config, "name_or_path", "")):
+                raise ValueError("it was not loaded from a folder or the hub, so pass its tokenizer with it.")
+            self._tokenizer = AutoTokenizer.from_pretrained(source)
+        if config is not None and hasattr(config, "get_text_config"):
+            # The score is read at the last token that is not padding, and TRL pads with EOS for want of a pad token.
+            pad = self._tokenizer.pad_token_id
+            config.get_text_config().pad_token_id = self._tokenizer.eos_token_id if pad is None else pad
+            config.get_text_config().use_cache = False
+        self._model.eval()
+
+    def _score(self, prompts: list[Any], completions: list[Any]) -> list[float]:
+        import torch
+
+        # One text at a time on one thread: padding, batch shape and thread count all change the bits.
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            with torch.inference_mode():
+                return [self._logit(one + other) for one, other in zip(prompts, completions, strict=True)]
+        finally:
+            torch.set_num_threads(threads)
+
+    def _logit(self, text: Any) -> float:
+        if not isinstance(text, str):
+            text = self._tokenizer.apply_chat_template(text, tokenize=False, **self._template_args)
+        inputs = self._tokenizer(text=[text], return_tensors="pt", add_special_tokens=False)
+        return self._model(**inputs.to(next(self._model.parameters()).device)).logits[0, 0].item()

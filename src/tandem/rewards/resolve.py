@@ -1,0 +1,129 @@
+"""From what the user named or passed to something that scores, with every mistake found on the way."""
+
+import inspect
+import symtable
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import decode_source
+from pathlib import Path
+from typing import Any
+
+import tandem.rewards
+from tandem.config.schema import RewardConfig
+from tandem.errors import InputError, did_you_mean
+from tandem.rewards.batch import SUPPLIED
+from tandem.rewards.model import RewardModel
+from tandem.rewards.runners import InProcess, InWorkers, Runner
+
+BUILTINS: dict[str, Callable[..., Any]] = {name: getattr(tandem.rewards, name) for name in tandem.rewards.__all__}
+
+
+@dataclass
+class Reward:
+    """A reward passed from Python. It runs in this process."""
+
+    function: Any  # a callable, sync or async, or a sequence-classification module
+    weight: float = 1.0
+    name: str | None = None
+    tokenizer: Any = None  # a module's; unset: loaded from where the module came from
+
+
+def resolve(reward: RewardConfig | Reward, key: str, template_args: dict[str, Any]) -> tuple[str, Runner]:
+    """The reward's default name and its runner. `key` is its place in the config, for messages."""
+    if isinstance(reward, Reward):
+        return _from_python(reward, key, template_args)
+    if reward.model is not None:
+        if reward.args:
+            raise InputError(f"{key}.args: a reward model takes no arguments. Remove them.")
+        if reward.model.startswith(("/", ".")) and not Path(reward.model).is_dir():
+            raise InputError(f"{key}.model: there is no folder {reward.model}. Name a model's folder or its hub name.")
+        return Path(reward.model).name, RewardModel(f"{key}.model", reward.model, None, template_args)
+    target = reward.function or ""
+    if target in BUILTINS:
+        function = BUILTINS[target]
+        if "timeout" in reward.args:
+            raise InputError(f"{key}.args.timeout: set the deadline in {key}.timeout.")
+        deadline = {"timeout": reward.timeout} if "timeout" in _options(function) else {}
+        return target, _builtin(function, reward.args | deadline, key)
+    return target.rpartition(":")[2], _in_workers(target, reward, key)
+
+
+def _from_python(reward: Reward, key: str, template_args: dict[str, Any]) -> tuple[str, Runner]:
+    function = reward.function
+    if "torch" in sys.modules and isinstance(function, sys.modules["torch"].nn.Module):
+        source = getattr(getattr(function, "config", None), "name_or_path", "")
+        return Path(source).name or type(function).__name__, RewardModel(key, function, reward.tokenizer, template_args)
+    if not callable(function):
+        raise InputError(f"{key}: {function!r:.60} is not a function. Pass a callable or a reward model.")
+    inner, args = (function.func, function.keywords) if isinstance(function, partial) else (function, {})
+    name = getattr(function, "__name__", None) or getattr(inner, "__name__", type(inner).__name__)
+    return name, _builtin(inner, args, key) if inner in BUILTINS.values() else InProcess(function)
+
+
+def _options(builtin: Callable[..., Any]) -> dict[str, Any]:
+    parameters = inspect.signature(builtin).parameters
+    return {name: parameter.default for name, parameter in parameters.items() if parameter.kind.name == "KEYWORD_ONLY"}
+
+
+def _builtin(function: Callable[..., Any], args: dict[str, Any], key: str) -> Runner:
+    """Built-ins stay in this process: those that can hang bring their own workers."""
+    options = _options(function)
+    _check_args(args, list(options), function.__name__, key)
+    for option, value in (options | args).items():
+        if value is inspect.Parameter.empty:
+            raise InputError(f"{key}.args: {function.__name__} needs `{option}`. Add args = {{ {option} = ... }}.")
+    bound = partial(function, **options | args)
+    try:
+        bound([])  # an empty batch checks the options and nothing else
+    except InputError as error:
+        raise InputError(f"{key}.args: {error}.") from None
+    return InProcess(bound)
+
+
+def _in_workers(target: str, reward: RewardConfig, key: str) -> Runner:
+    source, _, name = target.rpartition(":")
+    if not source or not name:
+        raise InputError(
+            f"{key}.function: {target!r} is not a built-in reward.{did_you_mean(target, BUILTINS)} "
+            f"Name one of {', '.join(BUILTINS)}, or your own as 'file.py:name' or 'package.module:name'."
+        )
+    if supplied := [arg for arg in reward.args if arg in SUPPLIED]:
+        raise InputError(f"{key}.args.{supplied[0]}: the trainer passes this keyword itself. Remove it.")
+    try:
+        if source.endswith(".py"):
+            _check_file(Path(source), name.partition(".")[0])
+        runner = InWorkers(target, reward.args, reward.timeout)
+    except InputError as error:
+        raise InputError(f"{key}.function: {error}") from None
+    try:
+        if not runner.signature.takes_any:
+            _check_args(reward.args, [one for one in runner.signature.names if one not in SUPPLIED], name, key)
+    except InputError:
+        runner.close()
+        raise
+    return runner
+
+
+def _check_args(args: dict[str, Any], known: list[str], function: str, key: str) -> None:
+    for arg in args:
+        if arg not in known:
+            hint = did_you_mean(arg, known) or f" It takes {', '.join(known) or 'none'}."
+            raise InputError(f"{key}.args.{arg}: {function} has no such option.{hint}")
+
+
+def _check_file(path: Path, name: str) -> None:
+    """Find the common mistakes without running the file, whose imports may take long."""
+    if not path.is_file():
+        siblings = (sibling.name for sibling in path.parent.glob("*.py"))
+        raise InputError(f"there is no file {path}.{did_you_mean(path.name, siblings)}")
+    try:
+        source = decode_source(path.read_bytes())
+        names = symtable.symtable(source, str(path), "exec").get_identifiers()
+    except (OSError, SyntaxError, ValueError) as error:
+        raise InputError(f"cannot read {path}: {error}") from None
+    may_be_made_at_import = any(sign in source for sign in ("import *", "global", "__getattr__", "setattr", "exec("))
+    if name not in names and not may_be_made_at_import:
+        hint = did_you_mean(name, names) or f" It has {', '.join(list(names)[-10:]) or 'nothing'}."
+        raise InputError(f"{path} has no function {name!r}.{hint}")

@@ -1,0 +1,129 @@
+"""Scores groups of samples with all the rewards of a run."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any, Self
+
+from tandem.config.schema import RewardConfig
+from tandem.errors import InputError
+from tandem.rewards import builtin
+from tandem.rewards.batch import Batch
+from tandem.rewards.datacheck import Rows, check_data
+from tandem.rewards.outcome import Failure, Outcome
+from tandem.rewards.resolve import BUILTINS, Reward, resolve
+from tandem.rewards.runners import Runner
+from tandem.rollout import Group, TrainerState
+
+__all__ = ["Reward", "Scorer"]
+
+
+@dataclass(frozen=True)
+class _Entry:
+    name: str
+    weight: float
+    runner: Runner
+
+
+class Scorer:
+    def __init__(
+        self, rewards: Sequence[RewardConfig | Reward], chat_template_args: dict[str, Any] | None = None
+    ) -> None:
+        """Load the functions, but no model yet. Reward models render chats with `chat_template_args`."""
+        self._entries: list[_Entry] = []
+        try:
+            for position, reward in enumerate(rewards):
+                if not math.isfinite(reward.weight):
+                    raise InputError(f"rewards.{position}.weight: must be a finite number, not {reward.weight}.")
+                name, runner = resolve(reward, f"rewards.{position}", chat_template_args or {})
+                self._entries.append(_Entry(_distinct(reward.name or name, self.names), float(reward.weight), runner))
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def names(self) -> list[str]:
+        return [entry.name for entry in self._entries]
+
+    def check_data(self, rows: Rows) -> None:
+        """Raise InputError if a reward needs a column that is missing, and warn of unreadable gold answers."""
+        for entry in self._entries:
+            check_data(entry.name, entry.runner, rows)
+
+    def score(self, groups: list[Group], state: TrainerState) -> dict[str, float]:
+        """Fill in each sample's `rewards`, `reward` and `extras`. Returns time-out counts and the logged metrics."""
+        items = [(group.prompt, sample) for group in groups for sample in group.samples]
+        if not items:
+            return {}
+        batch = Batch(items, list({name: None for group in groups for name in group.prompt.columns}), state)
+        started = [(entry, entry.runner.start(batch)) for entry in self._entries]
+        results = [(entry, wait()) for entry, wait in started]
+        for entry, outcome in results:
+            if outcome.failure:
+                raise InputError(_explain(entry, outcome.failure, batch))
+        for index, (_, sample) in enumerate(items):
+            sample.rewards = {entry.name: outcome.scores[index] for entry, outcome in results}
+            terms = [entry.weight * score for entry, outcome in results if (score := outcome.scores[index]) is not None]
+            sample.reward = math.fsum(terms) if terms else None
+            sample.extras = {name: values[index] for _, outcome in results for name, values in outcome.extras.items()}
+        return _metrics(results)
+
+    def close(self) -> None:
+        for entry in self._entries:
+            entry.runner.close()
+        builtin.MATH.close()
+        builtin.SEARCH.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _distinct(name: str, taken: list[str]) -> str:
+    candidates = [name, *(f"{name}_{number}" for number in range(2, len(taken) + 2))]
+    return next(candidate for candidate in candidates if candidate not in taken)
+
+
+def _metrics(results: list[tuple[_Entry, Outcome]]) -> dict[str, float]:
+    counts: dict[str, float] = defaultdict(float)
+    logged: dict[str, list[float]] = defaultdict(list)
+    for entry, outcome in results:
+        counts[f"rewards/{entry.name}/timeouts"] += outcome.timeouts
+        for name, value in outcome.metrics:
+            match name.split("/"):
+                # A built-in does not know what the run calls it, or the function that it is called from.
+                case ["rewards", function, "timeouts" | "unreadable_gold" as count] if function in BUILTINS:
+                    counts[f"rewards/{entry.name}/{count}"] += value
+                case _:
+                    logged[name].append(value)
+    return {name: fmean(values) for name, values in logged.items()} | counts
+
+
+def _explain(entry: _Entry, failure: Failure, batch: Batch) -> str:
+    index = failure.index
+    if failure.mark and (found := _find_culprit(entry.runner, failure, batch)):
+        index, failure = found
+    if index is None:
+        place = f"on the batch that starts with {batch.where(0)}"
+    else:
+        place = f"on {batch.where(index)}, for the completion {batch.items[index][1].text!r:.100}"
+    return f"The reward {entry.name!r} {failure.what} {place}.\n{failure.detail}"
+
+
+def _find_culprit(runner: Runner, failure: Failure, batch: Batch) -> tuple[int, Failure] | None:
+    """Halve the batch until one completion fails in the same way alone. None if it takes several, or luck."""
+    suspects = range(len(batch))
+    while len(suspects) > 1:
+        middle = len(suspects) // 2
+        for half in (suspects[:middle], suspects[middle:]):
+            again = runner.start(batch.select(half))().failure
+            if again and again.mark == failure.mark:
+                suspects, failure = half, again
+                break
+        else:
+            return None
+    return suspects[0], failure
