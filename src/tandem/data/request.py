@@ -1,0 +1,27 @@
+"""What a reader needs to know about the data it is asked for."""
+
+from collections.abc import Collection
+from typing import Literal
+
+from tandem.config.schema import DataConfig
+from tandem.data.content import PromptField
+from tandem.errors import InputError, did_you_mean
+
+
+class Request:
+    def __init__(self, config: DataConfig, purpose: Literal["train", "eval"]) -> None:
+        self.config = config
+        self.key = f"data.{purpose}"
+        self.split = config.train_split if purpose == "train" else config.eval_split
+        self.field = PromptField(config)
+
+    def choose_split(self, found: Collection[str]) -> str:
+        if self.split in found:
+            return self.split
+        # A lone split needs no name, unless the run would then be evaluated on what it trains on.
+        if len(found) == 1 and (self.config.eval is None or self.config.eval != self.config.train):
+            return next(iter(found))
+        raise InputError(
+            f"{self.key} has no split {self.split!r}. Splits found: {', '.join(map(repr, found)) or 'none'}."
+            f"{did_you_mean(self.split, found)} Set {self.key}_split."
+        )
