@@ -17,6 +17,7 @@ from tandem.errors import InputError
 _GROWTH = {"NFC": 3, "NFD": 3, "NFKC": 11, "NFKD": 11, "Lowercase": 2, "Strip": 1, "StripAccents": 1}
 # Stands in for a message. It is long and awkward, to show up a template that escapes, cuts or repeats its input.
 _PROBE = "\ue000{}" + " \"a' <B> & \\ é\n" * 64 + "\ue001"
+_SLOT = "\ue002"
 # The texts that a template looks for in a message, as in `'/think' in content` or `content.split('</think>')`.
 _SOUGHT = re.compile(r"""(['"])([^'"]+)\1\s+(?:not\s+)?in\s|(?:swith|split|replace|find|count)\(\s*(['"])(.+?)\3""")
 
@@ -31,18 +32,22 @@ class TokenBound:
 
     def __call__(self, content: Content) -> float:
         if isinstance(content, str):
-            return self._frame(()) + self._size(content)
+            return self._frame(()) + self._message_size(content)
         size = 0.0
         for message in content:
             if len(message) != 2 or not isinstance(message.get("content"), str):  # tool calls, or content in parts
                 return math.inf
-            size += self._size(message["content"])
+            size += self._message_size(message["content"])
         return self._frame(tuple([message["role"] for message in content])) + size
 
-    def _size(self, text: str) -> float:
+    def _message_size(self, text: str) -> float:
+        """Infinite where the template may treat the message unlike the probe."""
         for sought in self._sought:
             if sought in text:
                 return math.inf
+        return self._size(text) if text and not text.isspace() else math.inf
+
+    def _size(self, text: str) -> float:
         if text.isascii():
             return len(text)
         narrow = len(text.encode("ascii", "ignore"))
@@ -63,20 +68,16 @@ class TokenBound:
         except InputError:
             return math.inf  # the real row will raise it, with its place
         for probe in probes:
-            text = text.replace(probe, "\ue002", 1)
-        if text.count("\ue002") != len(probes) or "\ue000" in text or "\ue001" in text:
+            text = text.replace(probe, _SLOT, 1)
+        if text.count(_SLOT) != len(probes) or "\ue000" in text or "\ue001" in text:
             return math.inf
 
-        # No token spans a special token, so the pieces that hold no message can be counted. Each may gain a space.
+        # No token spans a special token, so the pieces that hold no message can be counted. The rest may gain a space.
         specials = sorted((t.content for t in tokenizer.added_tokens_decoder.values() if t.special), key=len)
-        pieces = re.split("|".join(map(re.escape, reversed(specials))), text) if specials else [text]
-        total: float = tokenizer.num_special_tokens_to_add() + 2 * len(pieces) - 1
-        for piece in pieces:
-            if "\ue002" in piece or getattr(tokenizer, "split_special_tokens", False):
-                total += self._size(piece.replace("\ue002", ""))
-            else:
-                total += len(tokenizer.encode(piece, add_special_tokens=False, verbose=False))
-        return total
+        pieces = re.split(f"({'|'.join(map(re.escape, reversed(specials)))})", text) if specials else [text]
+        fixed = "".join(piece for piece in pieces if _SLOT not in piece)
+        bounded = sum(self._size(piece.replace(_SLOT, "")) + 1 for piece in pieces if _SLOT in piece)
+        return len(tokenizer.encode(fixed, verbose=False)) + bounded
 
 
 def _template_source(template: Any) -> str:
@@ -88,18 +89,19 @@ def _growth(tokenizer: Any) -> float:
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None or backend.encode_special_tokens:
         return math.inf
-    has_space = backend.token_to_id("▁") is not None  # or else SentencePiece's space is spelled in three byte tokens
-    growth = 1.0
-    for step in _steps(backend.normalizer):
-        marks_spaces = (step["type"], step.get("content", step.get("prepend"))) in (("Replace", "▁"), ("Prepend", "▁"))
-        growth *= 1 if marks_spaces and has_space else _GROWTH.get(step["type"], math.inf)
-    splitters = _steps(backend.pre_tokenizer)
-    for position, step in enumerate(splitters):
-        # After another splitter, these two put a space before every word rather than before the first.
-        adds_spaces = position > 0 and (step.get("add_prefix_space") or step.get("prepend_scheme") == "always")
-        if adds_spaces or (step["type"] == "Metaspace" and backend.token_to_id(step["replacement"]) is None):
-            return math.inf
-    return growth
+    normalizers, splitters = _steps(backend.normalizer), _steps(backend.pre_tokenizer)
+    steps = normalizers + splitters
+    if backend.token_to_id("▁") is None and any("▁" in step.values() for step in steps):
+        return math.inf  # SentencePiece's space would be spelled in three byte tokens
+    # A space is put before each piece of text, and earlier splitters or one-character added tokens make many pieces.
+    tiny_tokens = any(len(token.content) == 1 for token in tokenizer.added_tokens_decoder.values())
+    if any(map(_adds_space, steps if tiny_tokens else splitters[1:])):
+        return math.inf
+    return math.prod(1 if "▁" in step.values() else _GROWTH.get(step["type"], math.inf) for step in normalizers)
+
+
+def _adds_space(step: dict[str, Any]) -> bool:
+    return step["type"] == "Prepend" or bool(step.get("add_prefix_space")) or step.get("prepend_scheme") == "always"
 
 
 def _steps(stage: Any) -> list[dict[str, Any]]:

@@ -1,5 +1,6 @@
 """Finds the prompt in a row and checks it."""
 
+import re
 import reprlib
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -11,6 +12,7 @@ from tandem.errors import InputError, did_you_mean
 from tandem.rollout import Message
 
 Content = str | list[Message]
+CHAT_START = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")  # of messages written out as text
 
 
 class PromptField:
@@ -75,8 +77,10 @@ def _message(message: Any, number: int) -> Message:
         if isinstance(content, str):
             _encodable(content)
         if isinstance(content, str) or _is_text_parts(content) or (content is None and message.get("tool_calls")):
-            # Arrow gives every message every key that any message has, filled with None.
-            return {key: value for key, value in message.items() if value is not None}
+            copy = dict(message, role=message["role"].strip().lower())  # templates know no "User"
+            if None in copy.values():  # Arrow gives every message every key that any message has
+                return {key: value for key, value in copy.items() if value is not None}
+            return copy
     raise InputError(
         f"message {number} of the prompt is {reprlib.repr(message)}. "
         'Each needs a role and text, as in {"role": "user", "content": "Hello"}.'

@@ -20,6 +20,7 @@ class Encoder:
         if config.chat is True and not self.template:
             raise InputError("data.chat is true, but the tokenizer has no chat template. Use a chat model or unset it.")
         self._text_is_chat = bool(self.template) and config.chat is not False
+        self._known_roles = {"system", "user", "assistant", "tool"}
         for name in self._args:
             if name in _RESERVED or name.startswith("return_"):
                 raise InputError(f"data.chat_template_args.{name} is set by Tandem. Remove it.")
@@ -47,9 +48,18 @@ class Encoder:
             if not self._text_is_chat:
                 return f"{self._system}\n\n{content}" if self._system else content
             content = [{"role": "user", "content": content}]
+        for message in content:
+            if message["role"] not in self._known_roles:
+                self._check_role(message["role"])
         if self._system and all(message["role"] != "system" for message in content):
             return [{"role": "system", "content": self._system}, *content]
         return content
+
+    def _check_role(self, role: str) -> None:
+        """Many templates skip a role that they do not know, which would leave the model without the question."""
+        if "\ue000" not in self._apply_template([[{"role": role, "content": "\ue000"}]], tokenize=False)[0]:
+            raise InputError(f"the chat template ignores the role {role!r}. Use 'system', 'user' or 'assistant'.")
+        self._known_roles.add(role)
 
     def _encode_texts(self, texts: list[str]) -> list[list[int]]:
         if not texts:

@@ -82,7 +82,7 @@ class SpooledTable:
             if not self._numbers:  # a wrong column name should not wait for a long file
                 field.require([str(name) for name in names], self._name)
             self._numbers.extend([number for number, _ in block])
-            self._offsets.append(self._offsets[-1] + self._file.write(pickle.dumps(rows)))
+            self._offsets.append(self._offsets[-1] + self._file.write(self._pickled(rows)))
         self.names: Collection[str] = names
 
     def __len__(self) -> int:
@@ -101,6 +101,12 @@ class SpooledTable:
 
     def _at(self, number: int) -> str:
         return f"{self._name}, {self._unit} {number}"
+
+    def _pickled(self, rows: list[Row]) -> bytes:
+        try:
+            return pickle.dumps(rows)
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise InputError(f"{self._name}: a row cannot be pickled ({error}). Pass a list instead.") from error
 
     def _block(self, number: int) -> list[Row]:
         with self._lock:

@@ -3,19 +3,18 @@
 import ast
 import csv
 import json
-import re
 from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from tandem.data.columns import plain
-from tandem.data.content import PromptField
+from tandem.data.content import CHAT_START, PromptField
 from tandem.data.request import Request
 from tandem.data.tables import Record, SpooledTable, Table
 from tandem.errors import InputError
 
 _HEADER_LINES = 50  # how far down the header may be
-_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+_TOTALS = ("total", "totals", "total:", "grand total")
 _QUOTE = 'Put a cell that holds a separator, quote or line break in double quotes, and write " inside it as "".'
 
 
@@ -72,6 +71,7 @@ def _records(reader: Any, header: _Header, chat_columns: list[str], name: str) -
     names = header.names
     width = max(index for index, column in enumerate(names) if column) + 1
     number = header.line + 1  # where the row being read starts
+    last: tuple[int, list[str]] = (0, [""])
     try:
         for cells in reader:
             if any(map(str.strip, cells)) and cells != names:  # files joined with `cat` repeat the header
@@ -80,12 +80,17 @@ def _records(reader: Any, header: _Header, chat_columns: list[str], name: str) -
                 row: dict[str, Any] = dict(zip(names, cells, strict=False))
                 row.pop("", None)  # a column without a name, such as the index that pandas writes
                 for column in chat_columns:
-                    if _CHAT.match(row[column]):
+                    if CHAT_START.match(row[column]):
                         row[column] = _parse_chat(row[column], f"{name}, line {number}")
                 yield number, row
+                last = number, cells
             number = header.line + reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"{name}, line {number}: {error}. {_QUOTE}") from None
+    if last[1][0].strip().lower() in _TOTALS:
+        raise InputError(
+            f"{name}, line {last[0]}: this looks like a row of totals. Remove it, or move it up if it is data."
+        )
 
 
 def _parse_chat(text: str, where: str) -> Any:

@@ -50,14 +50,14 @@ def read_folder(folder: Path, request: Request) -> Table:
 
 
 def _of_split(files: list[Path], request: Request) -> list[Path]:
-    """The files with the split's name as a word in their path; all of them if none is named after a split."""
+    """The files with the split's name as a word in their path; if none names a split, they are all one."""
     splits: dict[str, list[Path]] = {}
     for split in dict.fromkeys((request.config.train_split, request.config.eval_split, *_USUAL_SPLITS)):
         word = re.compile(rf"(?<![a-z]){re.escape(split)}(ing)?(?![a-z])", re.IGNORECASE)
         if matches := [file for file in files if word.search(file.as_posix())]:
             splits[split] = matches
     if not splits:
-        return files
-    if request.split not in splits and len(set().union(*splits.values())) < len(files):
+        splits["train"] = files
+    elif request.split not in splits and len(set().union(*splits.values())) < len(files):
         splits["(other files)"] = []  # beside data.csv, test.csv is not the only split
     return splits[request.choose_split(splits)]

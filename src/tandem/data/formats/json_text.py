@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic_core import from_json  # about three times as fast as `json` on short lines
 
-from tandem.data.content import is_chat
+from tandem.data.content import CHAT_START, is_chat
 from tandem.data.formats.objects import read_object
 from tandem.data.request import Request
 from tandem.data.tables import Record, SpooledTable, Table
@@ -25,7 +25,9 @@ def read_json(lines: Iterator[str], name: str, request: Request) -> Table:
         if not line.isspace() and line:
             filled.append(line)
     lines = chain(head, lines)
-    if len(filled) == 2 and _is_whole(filled[0]):
+    # A lone chat is a row, although it looks like an array of rows.
+    lone_chat = len(filled) == 1 and ".jsonl" in name.lower() and CHAT_START.match(filled[0])
+    if lone_chat or (len(filled) == 2 and _is_whole(filled[0])):
         return SpooledTable(name, _one_per_line(lines, name), request.field)
 
     records = _Document("".join(lines), name).records()

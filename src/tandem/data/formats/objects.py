@@ -1,10 +1,12 @@
 """Data passed from Python."""
 
-import pickle
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
+import numpy as np
+
+from tandem.data.columns import Row
 from tandem.data.formats.arrow import ArrowTable, DatasetTable
 from tandem.data.request import Request
 from tandem.data.tables import ListTable, Record, SpooledTable, Table
@@ -20,22 +22,24 @@ def read_object(source: Any, name: str, request: Request) -> Table:
     elif _is_a(source, "pyarrow", "Table"):
         return ArrowTable(name, source)
     elif _is_a(source, "pandas", "DataFrame"):  # iterating over it would give its column names
-        return ListTable(name, source.to_dict("records"), request.field)
+        return ListTable(name, map(_with_lists, source.to_dict("records")), request.field)
     elif isinstance(source, Mapping):
         return _read_mapping(source, name, request)
     elif isinstance(source, (list, tuple)):
         return ListTable(name, source, request.field)
     elif isinstance(source, (bytes, Set)) or not (isinstance(source, Iterable) or hasattr(source, "__getitem__")):
         raise InputError(f"{name} is of type {type(source).__name__}. Pass a path, a list of rows or a `datasets` set.")
-    try:
-        return SpooledTable(name, _numbered(source, name), request.field, unit="row")
-    except pickle.PicklingError as error:
-        raise InputError(f"{name}: a stream's rows must be picklable ({error}). Pass a list instead.") from error
+    return SpooledTable(name, _numbered(source, name), request.field, unit="row")
 
 
 def _is_a(value: Any, module: str, name: str) -> bool:
     """`isinstance` without the import: nothing can be an instance of a class that was never loaded."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def _with_lists(row: Row) -> Row:
+    """A frame that was read from Parquet holds its chats as arrays."""
+    return {key: value.tolist() if isinstance(value, np.ndarray) else value for key, value in row.items()}
 
 
 def _read_mapping(source: Mapping[Any, Any], name: str, request: Request) -> Table:
