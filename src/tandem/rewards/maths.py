@@ -17,6 +17,16 @@ TARGETS = [LatexExtractionConfig(boxed_match_priority=0), ExprExtractionConfig()
 PLUS_MINUS = r"(?:±|\+/-|\\pm(?![a-z]))"
 WORD = re.compile(r"(?<!\S)(?!(?:sin|cos|tan|log)\b)(?:[a-z']{3,}|is|it|so)(?![^\s.,:!?])", re.IGNORECASE)
 DELIMITED = re.compile(r"\$\$.+?\$\$|(?<!\\)\$[^$\n]+\$(?!\d)|\\\(.+?\\\)|\\\[.+?\\\]", re.DOTALL)
+# How people type what math-verify reads only as LaTeX. It would take the 1 out of "1 1/2".
+SPELLINGS = [
+    ("\N{MINUS SIGN}", "-"),
+    (r"(?<![\w)])\*\*([^*\n]+)\*\*", r" \1 "),  # bold, but not 2**3
+    (r"(?:\^|(?<=[\w)])\*\*)(-?\d+(?:\.\d+)?)", r"^{\1}"),
+    (r"(?<=\d)[eE]([-+]?\d+)\b", r"\\times10^{\1}"),
+    (r"(?<=\d) (\d+)/(\d+)", r"\\frac{\1}{\2}"),
+    (r"(?<![\\a-zA-Z])pi\b", r"\\pi"),
+    (r"\A[A-Z]:", ""),  # "A: 18"
+]
 
 
 def judge(completions: list[str], reference: str) -> list[float | None]:
@@ -28,9 +38,9 @@ def judge(completions: list[str], reference: str) -> list[float | None]:
 @lru_cache(maxsize=1024)
 def _read(text: str) -> Any:
     """The final answer as a sympy object, or None."""
-    text = _marked_answer(conclusion(text)).replace("\N{MINUS SIGN}", "-")
-    text = re.sub(r"(?<![\w)])\*\*([^*\n]+)\*\*", r" \1 ", text).strip()  # bold, but not 2**3
-    text = re.sub(r"(?:\^|(?<=[\w)])\*\*)(-?\d+)", r"^{\1}", text)
+    text = _marked_answer(conclusion(text))
+    for pattern, replacement in SPELLINGS:
+        text = re.sub(pattern, replacement, text).strip()
     if "\\boxed" not in text:
         text = rf"\boxed{{{_as_latex(text)}}}" if _is_formula(text) else _delimit_formulas(text)
     found = parse(text, TARGETS, fallback_mode="no_fallback", parsing_timeout=None)

@@ -100,7 +100,7 @@ def _metrics(results: list[tuple[_Entry, Outcome]]) -> dict[str, float]:
                     counts[f"rewards/{entry.name}/{count}"] += value
                 case _:
                     logged[name].append(value)
-    return {name: fmean(values) for name, values in logged.items()} | counts
+    return {name: fmean(values) for name, values in logged.items()} | dict(counts)
 
 
 def _explain(entry: _Entry, failure: Failure, batch: Batch) -> str:

@@ -95,4 +95,4 @@ def _stop_clock_for_imports(send: Callable[[Clock], None]) -> None:
             send(Clock.GO)
             outermost.release()
 
-    builtins.__import__ = timed_import  # type: ignore[assignment]
+    builtins.__import__ = timed_import

@@ -1,0 +1,95 @@
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tandem.config.schema import RewardConfig
+from tandem.rewards import exact_match, length_penalty, math_answer, think_answer_format
+from tandem.rewards.scorer import Reward
+
+seeded = settings(deadline=None, derandomize=True, database=None)
+
+
+def test_building_a_scorer_loads_no_heavy_library():
+    script = """
+import sys
+from tandem.config.schema import RewardConfig
+from tandem.rewards.scorer import Scorer
+Scorer([RewardConfig(function="math_answer"), RewardConfig(model="some/model")]).close()
+assert not {"torch", "transformers", "sympy"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize(
+    ("completion", "gold", "expected"),
+    [
+        (" Paris\n", "Paris", 1.0),
+        ("paris", "Paris", 0.0),
+        ("It is Paris", "Paris", 0.0),
+        ("<think>Rome?</think> Paris", "Paris", 1.0),
+        ("I say <answer> Paris </answer>", "Paris", 1.0),
+        ([{"role": "assistant", "content": [{"type": "text", "text": "Paris"}]}], "Paris", 1.0),
+        ("NYC", ["New York", "NYC"], 1.0),
+        ("100", 100.0, 1.0),
+        ("", None, None),
+    ],
+)
+def test_exact_match(completion, gold, expected):
+    assert exact_match([completion], answer=[gold]) == [expected]
+
+
+def test_exact_match_options():
+    assert exact_match(["STRASSE"], city=["Straße"], column="city", ignore_case=True) == [1.0]
+
+
+def test_regex_searches_and_survives_backtracking(make_groups, score):
+    groups = make_groups(["b aa", "b", "a" * 60 + "!"], chat=True)
+    rewards, metrics = score(groups, RewardConfig(function="regex", args={"pattern": "(a+)+$"}, timeout=1, name="a"))
+    assert rewards == [1.0, 0.0, None]
+    assert metrics == {"rewards/a/timeouts": 1}
+
+
+@pytest.mark.parametrize(
+    ("completion", "expected"),
+    [
+        ("<think>a\nb</think>\n<answer>1</answer>\n", 1.0),
+        ("the template opened the tag</think><answer>1</answer>", 1.0),
+        ([{"role": "assistant", "reasoning_content": "a", "content": "<answer>1</answer>"}], 1.0),
+        ("<answer>1</answer>", 0.0),
+        ("<think>a</think><answer> </answer>", 0.0),
+        ("<think>a</think>so<answer>1</answer>", 0.0),
+        ("well <think>a</think><answer>1</answer>", 0.0),
+        ("<think>a</think><answer>1</answer> bye", 0.0),
+        ("<think>a</think><answer>1</answer><answer>2</answer>", 0.0),
+        ("<think>a</think><answer>1", 0.0),
+    ],
+)
+def test_think_answer_format(completion, expected):
+    assert think_answer_format([completion]) == [expected]
+
+
+@seeded
+@given(length=st.integers(0, 120), free=st.integers(0, 50), ramp=st.integers(1, 50))
+def test_length_penalty_is_the_soft_overlong_punishment_of_trl(length, free, ramp):
+    from trl.rewards import get_soft_overlong_punishment
+
+    ids = [[0] * length]
+    expected = get_soft_overlong_punishment(free + ramp, ramp)(ids)
+    assert length_penalty(ids, max_tokens=free + ramp, free_tokens=free) == expected
+
+
+def test_a_column_is_not_taken_for_an_option(make_groups, score):
+    groups = make_groups(["ab", "abcd"], max_tokens=[1], column=["x"], answer=["ab"])
+    rewards, _ = score(groups, RewardConfig(function="length_penalty", args={"max_tokens": 4}), exact_match)
+    assert rewards == [0.5, -1.0]
+
+
+def test_math_counts_are_reported_under_the_name_in_the_run(make_groups, score):
+    groups = make_groups([r"\boxed{9^{9^{9^{9}}}}", "2"], ["2"], gold=["2", "no idea"])
+    rewards, metrics = score(groups, Reward(partial(math_answer, column="gold", timeout=1), name="right"))
+    assert rewards == [None, 1.0, None]
+    assert metrics == {"rewards/right/timeouts": 1, "rewards/right/unreadable_gold": 1}

@@ -1,0 +1,188 @@
+import os
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from tandem.config.schema import RewardConfig
+from tandem.errors import InputError
+from tandem.rewards import pool
+from tandem.rollout import TrainerState
+
+LENGTHS = "def reward(completions): return [len(text) for text in completions]"
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_a_file_may_import_siblings_print_and_be_async(tmp_path, in_file, make_groups, score, capfd):
+    (tmp_path / "helper.py").write_text("BONUS = 10")
+    source = """
+        import sys
+        from helper import BONUS
+        print("loading")
+        async def reward(completions, level, scale, log_metric):
+            print("x" * 100_000, sys.stdin.read())
+            log_metric("calls", 1)
+            return [scale * one + BONUS for one in level]
+        if __name__ == "__main__":
+            sys.exit(1)
+    """
+    groups = make_groups(["a"], ["b"], level=[1, 2], scale=[0, 0], unused=[lambda: 0] * 2)
+    assert score(groups, in_file(source, args={"scale": 3})) == ([13, 16], {"calls": 1, "rewards/reward/timeouts": 0})
+    output = capfd.readouterr()
+    assert "loading" in output.err and not output.out
+
+
+def test_a_module_is_found_on_the_trainers_path(tmp_path, monkeypatch, make_groups, score):
+    (tmp_path / "pack").mkdir()
+    (tmp_path / "pack" / "mod.py").write_text(LENGTHS)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert score(make_groups(["a", "bb"]), RewardConfig(function="pack.mod:reward"))[0] == [1, 2]
+
+
+def test_a_file_may_have_the_name_of_a_standard_module(tmp_path, make_groups, score):
+    (tmp_path / "math.py").write_text(f"import math\nmath.pi\n{LENGTHS}")
+    assert score(make_groups(["a", "bb"]), RewardConfig(function=f"{tmp_path}/math.py:reward"))[0] == [1, 2]
+
+
+def test_only_the_completions_that_hang_lose_their_score(in_file, make_groups, open_scorer):
+    source = """
+        def reward(completions, log_extra):
+            if "spin" in completions:
+                9**9**9**9
+            log_extra("seen", completions)
+            return [len(text) / max(map(len, completions)) for text in completions]
+    """
+    scorer = open_scorer(in_file(source, timeout=1))
+    groups = make_groups(["a", "spin"], ["bb", "cccc"])
+    assert scorer.score(groups, TrainerState()) == {"rewards/reward/timeouts": 1}
+    results = [(sample.reward, sample.extras["seen"]) for group in groups for sample in group.samples]
+    assert results == [(0.25, "a"), (None, None), (0.5, "bb"), (1.0, "cccc")]
+    assert scorer.score(groups[1:], TrainerState()) == {"rewards/reward/timeouts": 0}
+
+
+def test_a_slow_function_is_not_a_hanging_one(in_file, make_groups, score):
+    source = """
+        import time
+        def reward(completions):
+            time.sleep(0 if len(completions) == 1 else 600)
+            return [len(text) for text in completions]
+    """
+    assert score(make_groups(["a", "bb"]), in_file(source, timeout=0.5)) == ([1, 2], {"rewards/reward/timeouts": 0})
+
+
+def test_stuck_calls_overlap(tmp_path, in_file):
+    source = """
+        import pathlib, time
+        def reward(mine, other):
+            pathlib.Path(mine).touch()
+            while not pathlib.Path(other).exists():
+                time.sleep(0.01)
+            return [1]
+    """
+    workers = pool.Pool(in_file(source).function)
+    one, two = tmp_path / "one", tmp_path / "two"
+    assert all(workers.map([{"mine": one, "other": two}, {"mine": two, "other": one}], timeout=30))
+    workers.close()
+
+
+def test_a_function_that_never_answers_is_given_up(tmp_path, in_file, make_groups, score, monkeypatch):
+    monkeypatch.setattr(pool, "HOPELESS", 2)
+    source = """
+        import time
+        def reward(log):
+            print(file=open(log, "a"), flush=True)
+            time.sleep(600)
+    """
+    config = in_file(source, timeout=0.2, args={"log": str(tmp_path / "calls")})
+    assert score(make_groups(["a"] * 30), config) == ([None] * 30, {"rewards/reward/timeouts": 30})
+    assert len((tmp_path / "calls").read_text()) < 15
+
+
+@pytest.mark.parametrize("source", ["import slow\ndef reward(): return [1]", "def reward(): import slow; return [1]"])
+def test_a_slow_import_is_no_time_out(tmp_path, in_file, make_groups, score, source):
+    (tmp_path / "slow.py").write_text("import time; time.sleep(1)")
+    assert score(make_groups(["a"]), in_file(source, timeout=0.7))[0] == [1]
+
+
+def test_the_clock_runs_again_after_an_import(in_file, make_groups, score):
+    config = in_file("def reward(): import colorsys, time; time.sleep(20); return [1]", timeout=0.3)
+    assert score(make_groups(["a"]), config)[0] == [None]
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("os._exit(3)", "crashed its worker process on data.jsonl, line 2.*status 3"),
+        ("os.kill(os.getpid(), 9)", "crashed its worker process on data.jsonl, line 2.*signal 9.*memory"),
+        ("1 / 0", r"raised ZeroDivisionError on data.jsonl, line 2.*mine.py\", line 4.*1 / 0"),
+        ("sys.exit(0)", "raised SystemExit on data.jsonl, line 2"),
+    ],
+)
+def test_a_fault_in_a_worker_names_its_row(in_file, make_groups, score, fault, message):
+    source = f"import os, sys\ndef reward(completions):\n  if 'bad' in completions:\n    {fault}\n"
+    with pytest.raises(InputError, match=f"(?s)'reward' {message}"):
+        score(make_groups(["a"], ["bad"]), in_file(source + "  return [0] * len(completions)"))
+
+
+def test_a_bad_value_beside_a_hang_names_its_row(in_file, make_groups, score):
+    source = """
+        import time
+        def reward(completions):
+            time.sleep(600 * ("hang" in completions))
+            return [float(text) for text in completions]
+    """
+    with pytest.raises(InputError, match=r"returned nan on data\.jsonl, line 3"):
+        score(make_groups(["hang"], ["1"], ["nan"]), in_file(source, timeout=0.7))
+
+
+def test_a_worker_outlives_the_thread_that_started_it_but_not_the_scorer(in_file, make_groups, open_scorer):
+    with ThreadPoolExecutor(1) as threads:
+        scorer = threads.submit(open_scorer, in_file("import os\ndef reward(): return [os.getpid()]")).result()
+    groups = make_groups(["a"])
+    scorer.score(groups, TrainerState())
+    pid = int(groups[0].samples[0].reward)
+    assert pid != os.getpid() and not is_gone(pid)
+    scorer.close()
+    assert not psutil.pid_exists(pid)
+
+
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
+def test_a_stuck_worker_and_its_children_die_with_a_script_that_has_no_main_guard(tmp_path, in_file, ending):
+    source = """
+        import os, subprocess, sys
+        def reward():
+            child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(60)"])
+            print(os.getppid(), os.getpid(), child.pid)
+            9**9**9**9
+    """
+    (tmp_path / "train.py").write_text(f"""
+import signal
+from tandem.config.schema import RewardConfig
+from tandem.rewards.scorer import Scorer
+from tandem.rollout import *
+signal.signal(signal.SIGINT, signal.default_int_handler)
+groups = [Group(Prompt([1], "q"), [Sample([1], [0.0], "stop")])]
+Scorer([RewardConfig(function={in_file(source).function!r})]).score(groups, TrainerState())
+""")
+    with subprocess.Popen([sys.executable, tmp_path / "train.py"], stderr=subprocess.PIPE) as trainer:
+        pids = [int(pid) for pid in trainer.stderr.readline().split()]
+        trainer.send_signal(ending)
+        assert len(pids) == 3
+        eventually(lambda: all(map(is_gone, pids)))
