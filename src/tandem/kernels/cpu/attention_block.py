@@ -1,0 +1,117 @@
+"""The steps of attention on one block: LANES queries that share a key head, one in each lane.
+
+A query's sums run over its keys in order, and a key that it cannot see adds an exact zero. So its bits do not depend
+on which queries share its block, nor on where its keys are stored.
+"""
+
+import math
+
+from tandem.kernels.cpu.launch import compiled, inlined
+from tandem.kernels.cpu.simd import LANES, Pointer, Vec, load, maximum, splat, store, where_less
+from tandem.kernels.cpu.tile import CONTINUE, OVERWRITE, TILE_ROWS, narrow_tile
+from tandem.kernels.cpu.vectors import clear, exp, tanh
+
+# A run is a stretch of key rows: its start and stop, then each lane's own start and stop within it.
+RUN_SIZE = 3 * LANES
+RUNS_SPACE = 2 * LANES * RUN_SIZE
+MAX_KEY_ROWS = 2**24  # row numbers are held as floats, to be compared in vectors
+KEYS_AT_ONCE = 64  # stay in the first-level cache while every tile of the head passes over them
+
+Runs = tuple[Pointer, int]  # the first run, and their number
+Rows = tuple[Pointer, int, int]  # keys or values of one head: the first element, the row stride and the row size
+
+
+@compiled
+def find_runs(bounds: Pointer, first_lane: int, lanes: int, group: int, space: Pointer) -> Runs:
+    """Merge the spans of neighbouring lanes where they touch. All shared spans come before all own spans."""
+    count = 0
+    for part in (0, 2):
+        earlier = count
+        for lane in range(lanes):
+            span = (first_lane + lane) // group * 4 + part
+            start, stop, run = bounds[span], bounds[span + 1], space + (count - 1) * RUN_SIZE
+            if start >= stop:
+                continue
+            if count == earlier or start > run[1] or stop < run[0]:
+                run, count = run + RUN_SIZE, count + 1
+                clear(run, RUN_SIZE)
+                run[0], run[1] = start, stop
+            run[0], run[1] = min(run[0], start), max(run[1], stop)
+            run[LANES + lane], run[2 * LANES + lane] = start, stop
+    return space, count
+
+
+@inlined
+def run_rows(runs: Runs, index: int) -> tuple[int, int]:
+    run = runs[0] + index * RUN_SIZE
+    return int(run[0]), int(run[1])
+
+
+@compiled
+def dot_with_rows(runs: Runs, matrix: Rows, lanes: Pointer, products: Pointer) -> None:
+    """products[key] = sum over d of matrix[key, d] * lanes[d]"""
+    first, stride, size = matrix
+    for index in range(runs[1]):
+        start, stop = run_rows(runs, index)
+        for key in range(start, stop, TILE_ROWS):
+            rows, count = first + key * stride, min(TILE_ROWS, stop - key)
+            narrow_tile(
+                rows, stride, 1, lanes, LANES, products, LANES, count, size, OVERWRITE, rows + 2 * TILE_ROWS * stride
+            )
+            products = products + count * LANES
+
+
+@compiled
+def sum_of_rows(runs: Runs, matrix: Rows, weights: Pointer, sums: Pointer) -> None:
+    """sums[d] = sum over keys of matrix[key, d] * weights[key]"""
+    first, stride, size = matrix
+    clear(sums, size * LANES)
+    for index in range(runs[1]):
+        start, stop = run_rows(runs, index)
+        for key in range(start, stop, KEYS_AT_ONCE):
+            rows, count = first + key * stride, min(KEYS_AT_ONCE, stop - key)
+            for d in range(0, size, TILE_ROWS):
+                target, upcoming = sums + d * LANES, rows + (stride + d) * KEYS_AT_ONCE
+                narrow_tile(
+                    rows + d,
+                    1,
+                    stride,
+                    weights,
+                    LANES,
+                    target,
+                    LANES,
+                    min(TILE_ROWS, size - d),
+                    count,
+                    CONTINUE,
+                    upcoming,
+                )
+            weights = weights + count * LANES
+
+
+@compiled
+def to_weights(runs: Runs, products: Pointer, slopes: Pointer, scale: float, softcap: float) -> tuple[int, Vec]:
+    """Turn products into unnormalized softmax weights in place. Returns the number of keys and each lane's total.
+
+    With a soft cap, its derivative goes to `slopes`.
+    """
+    keys, peak = 0, splat(-math.inf)
+    for index in range(runs[1]):
+        start, stop = run_rows(runs, index)
+        run = runs[0] + index * RUN_SIZE
+        starts, stops = load(run + LANES), load(run + 2 * LANES)
+        for key in range(start, stop):
+            score = load(products + keys * LANES) * scale
+            if softcap:
+                capped = tanh(score / softcap)
+                score = capped * softcap
+                store(slopes + keys * LANES, 1.0 - capped * capped)
+            score = where_less(key, starts, -math.inf, where_less(key, stops, score, -math.inf))
+            store(products + keys * LANES, score)
+            keys, peak = keys + 1, maximum(peak, score)
+    total, lost = splat(0.0), splat(0.0)
+    for at in range(0, keys * LANES, LANES):
+        weight = exp(load(products + at) - peak)
+        store(products + at, weight)
+        rounded = total + weight
+        total, lost = rounded, lost + ((total - rounded) + weight)  # or a long tail of small weights would vanish
+    return keys, total + lost

@@ -1,0 +1,68 @@
+"""Linear layers and their gradients."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tandem.kernels.cpu.activation import activation_backward, activation_forward
+from tandem.kernels.cpu.launch import differentiable
+from tandem.kernels.cpu.matmul import column_sums, matmul
+from tandem.kernels.interface import Activation
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return _Linear.apply(x, weight, bias) if differentiable(x, weight, bias) else _forward(x, weight, bias)
+
+
+def gated_linear(gate: Tensor, up: Tensor, kind: Activation, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if differentiable(gate, up, weight, bias):
+        return _GatedLinear.apply(gate, up, kind, weight, bias)
+    return _forward(activation_forward(gate, up, kind), weight, bias)
+
+
+def _forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    y = x.new_empty(*x.shape[:-1], len(weight))
+    matmul(x.reshape(-1, x.shape[-1]), weight.T, out=y.view(-1, len(weight)))
+    return y if bias is None else y.add_(bias)
+
+
+def _backward(dy: Tensor, x: Tensor, weight: Tensor, needed: tuple[bool, bool, bool]) -> tuple[Tensor | None, ...]:
+    dy, rows = dy.reshape(-1, len(weight)).contiguous(), x.reshape(-1, x.shape[-1])
+    dx = matmul(dy, weight).view(x.shape) if needed[0] else None
+    d_weight = None
+    if needed[1] and weight.is_leaf and weight.grad is not None and weight.grad.is_contiguous():
+        matmul(dy.T, rows, out=weight.grad, add=True)  # spares a temporary as large as the weight, and a pass over it
+    elif needed[1]:
+        d_weight = matmul(dy.T, rows)
+    return dx, d_weight, column_sums(dy) if needed[2] else None
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.weight = weight  # not through save_for_backward, whose copy under checkpointing has no `grad`
+        return _forward(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        return _backward(dy, ctx.saved_tensors[0], ctx.weight, ctx.needs_input_grad)
+
+
+class _GatedLinear(torch.autograd.Function):
+    """Keeps two of the four widest tensors of a layer for the backward pass, and recomputes the rest."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor, kind: Activation, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        ctx.kind, ctx.weight = kind, weight
+        return _forward(activation_forward(gate, up, kind), weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        gate, up = ctx.saved_tensors
+        x = activation_forward(gate, up, ctx.kind)
+        dx, d_weight, d_bias = _backward(dy, x, ctx.weight, (True, *ctx.needs_input_grad[3:]))
+        assert dx is not None
+        return *activation_backward(dx, gate, up, ctx.kind), None, d_weight, d_bias

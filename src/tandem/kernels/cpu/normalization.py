@@ -1,0 +1,89 @@
+"""RMS norm and layer norm. One thread sums a row, lane by lane, in a fixed order."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tandem.kernels.cpu.launch import Floats, Kernel, differentiable, inlined, share
+from tandem.kernels.cpu.matmul import column_sums
+from tandem.kernels.cpu.simd import LANES, Pointer, fma, lane_sum, splat
+from tandem.kernels.cpu.vectors import read, write
+
+ROW_BLOCK = 32  # rows whose weight gradients are summed together; fixed, so that threads do not change the sum
+
+
+def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, center: bool) -> Tensor:
+    if weight.shape != x.shape[-1:]:
+        raise ValueError(f"cannot normalize {tuple(x.shape)} with a weight of {tuple(weight.shape)}")
+    run = _Norm.apply if differentiable(x, weight, bias) else _normalize
+    return run(x.contiguous(), weight.contiguous(), bias, eps, center)
+
+
+def _normalize(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, center: bool) -> Tensor:
+    y = torch.empty_like(x)
+    _forward(x, weight, y, x.numel() // len(weight), len(weight), eps, center)
+    return y if bias is None else y.add_(bias)
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, center: bool) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.settings = eps, center
+        return _normalize(x, weight, bias, eps, center)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        dy = dy.reshape(-1, len(weight)).contiguous()
+        dx, block_sums = torch.empty_like(x), x.new_zeros(math.ceil(len(dy) / ROW_BLOCK), len(weight))
+        _backward(dy, x, weight, dx, block_sums, *dy.shape, *ctx.settings)
+        return dx, column_sums(block_sums), column_sums(dy) if ctx.needs_input_grad[2] else None, None, None
+
+
+@inlined
+def _mean_and_scale(x: Pointer, size: int, eps: float, center: int) -> tuple[float, float]:
+    total, squares = splat(0.0), splat(0.0)
+    for at in range(0, size if center else 0, LANES):
+        total += read(x + at, size - at)
+    mean = lane_sum(total) / size
+    for at in range(0, size, LANES):
+        centered = read(x + at, size - at, mean) - mean
+        squares = fma(centered, centered, squares)
+    return mean, 1.0 / math.sqrt(lane_sum(squares) / size + eps)
+
+
+@Kernel
+def _forward(
+    worker: int, workers: int, x: Floats, weight: Floats, y: Floats, rows: int, size: int, eps: float, center: int
+) -> None:
+    start, stop = share(rows, 1, worker, workers)
+    for row in range(start * size, stop * size, size):
+        mean, scale = _mean_and_scale(x + row, size, eps, center)
+        for at in range(0, size, LANES):
+            normed = (read(x + row + at, size - at) - mean) * scale
+            write(y + row + at, size - at, normed * read(weight + at, size - at))
+
+
+@Kernel
+def _backward(
+    worker: int, workers: int, dy: Floats, x: Floats, weight: Floats, dx: Floats, block_sums: Floats,
+    rows: int, size: int, eps: float, center: int,
+) -> None:  # fmt: skip
+    start, stop = share(rows, ROW_BLOCK, worker, workers)
+    for index in range(start, stop):
+        row, d_weight = index * size, block_sums + index // ROW_BLOCK * size
+        mean, scale = _mean_and_scale(x + row, size, eps, center)
+        total, along = splat(0.0), splat(0.0)
+        for at in range(0, size, LANES):
+            normed, incoming = (read(x + row + at, size - at) - mean) * scale, read(dy + row + at, size - at)
+            write(d_weight + at, size - at, fma(incoming, normed, read(d_weight + at, size - at)))
+            d_normed = incoming * read(weight + at, size - at)
+            total, along = total + d_normed, fma(d_normed, normed, along)
+        shift, projection = lane_sum(total) / size if center else 0.0, lane_sum(along) / size
+        for at in range(0, size, LANES):
+            normed = (read(x + row + at, size - at) - mean) * scale
+            d_normed = read(dy + row + at, size - at) * read(weight + at, size - at)
+            write(dx + row + at, size - at, (d_normed - shift - normed * projection) * scale)

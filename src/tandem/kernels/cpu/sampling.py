@@ -1,0 +1,98 @@
+"""Chooses tokens by inverting the cumulative distribution. Top-k and top-p are thresholds, found without a sort."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from tandem.kernels.cpu.launch import Floats, Integers, Kernel, compiled, share, workspace
+from tandem.kernels.cpu.simd import LANES, Pointer, fma, lane_sum, maximum, splat, where_less
+from tandem.kernels.cpu.softmax import BLOCK, logprob, to_scores, weights_at
+from tandem.kernels.cpu.vectors import read, write
+from tandem.kernels.interface import Draws, LogitTransform
+
+SMALLEST_WEIGHT = 2.0**-126
+BISECTIONS = 34  # enough to tell any two float32 weights apart
+
+
+def sample(logits: Tensor, transform: LogitTransform, draws: Draws) -> tuple[Tensor, Tensor, Tensor]:
+    rows, size = logits.shape
+    settings = [
+        setting.expand(rows).contiguous() for setting in (draws.uniform, draws.temperature, draws.top_p, draws.top_k)
+    ]
+    results = torch.empty(rows, dtype=torch.int64), logits.new_empty(rows), logits.new_empty(rows)
+    _sample(logits.contiguous(), *settings, *results, workspace(size), rows, size, transform.scale, transform.softcap)
+    return results
+
+
+@Kernel
+def _sample(
+    worker: int, workers: int,
+    logits: Floats, uniform: Floats, temperature: Floats, top_p: Floats, top_k: Integers,
+    tokens: Integers, logprobs: Floats, entropies: Floats, space: Floats,
+    rows: int, size: int, scale: float, softcap: float,
+) -> None:  # fmt: skip
+    weights = space + worker * size
+    start, stop = share(rows, 1, worker, workers)
+    for index in range(start, stop):
+        row, greedy = logits + index * size, temperature[index] == 0
+        peak, total = to_scores(row, size, scale, softcap, 1.0 if greedy else temperature[index])
+        surprise = splat(0.0)
+        for at in range(0, size, LANES):
+            values = weights_at(row, at, size, peak)
+            write(weights + at, size - at, values)
+            surprise = fma(values, maximum(read(row + at, size - at) - peak, -100.0), surprise)
+        entropies[index] = math.log(total) - lane_sum(surprise) / total
+
+        lowest = 1.0 if greedy else SMALLEST_WEIGHT  # the likeliest token has a weight of exactly 1
+        if not greedy and 0 < top_k[index] < size:
+            lowest = _highest_threshold(weights, size, lowest, float(top_k[index]), True)
+        if not greedy and top_p[index] < 1:
+            mass = top_p[index] * _measure(weights, size, lowest, False)
+            lowest = _highest_threshold(weights, size, lowest, mass, False)
+        target = 0.0 if greedy else uniform[index] * _measure(weights, size, lowest, False)
+        tokens[index] = _invert(weights, size, lowest, target)
+        logprobs[index] = logprob(row[tokens[index]], peak, total)
+
+
+@compiled
+def _measure(weights: Pointer, size: int, lowest: float, by_count: bool) -> float:
+    """The number or the sum of the weights that reach `lowest`."""
+    total = 0.0
+    for block in range(0, size, BLOCK):
+        sums = splat(0.0)
+        for at in range(block, min(size, block + BLOCK), LANES):
+            values = read(weights + at, size - at)
+            sums += where_less(values, lowest, 0.0, splat(1.0) if by_count else values)
+        total += lane_sum(sums)
+    return total
+
+
+@compiled
+def _highest_threshold(weights: Pointer, size: int, lowest: float, needed: float, by_count: bool) -> float:
+    too_high = 2.0
+    for _ in range(BISECTIONS):
+        middle = math.sqrt(lowest * too_high)
+        if _measure(weights, size, middle, by_count) >= needed:
+            lowest = middle
+        else:
+            too_high = middle
+    return lowest
+
+
+@compiled
+def _invert(weights: Pointer, size: int, lowest: float, target: float) -> int:
+    """The first kept token at which the running sum passes `target`."""
+    for block in range(0, size, BLOCK):
+        count = min(BLOCK, size - block)
+        mass = _measure(weights + block, count, lowest, False)
+        if target < mass:
+            last_kept = block
+            for token in range(block, block + count):
+                if _measure(weights + token, 1, lowest, True):
+                    last_kept, target = token, target - weights[token]
+                    if target < 0:
+                        break
+            return last_kept
+        target -= mass
+    return 0  # the logits are not numbers, and neither is the log-probability that reports it

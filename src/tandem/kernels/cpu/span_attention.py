@@ -1,0 +1,181 @@
+"""Attention over a packed tree or a cache, and its gradient."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tandem.kernels.cpu.attention_block import (
+    MAX_KEY_ROWS,
+    RUNS_SPACE,
+    Runs,
+    dot_with_rows,
+    find_runs,
+    run_rows,
+    sum_of_rows,
+    to_weights,
+)
+from tandem.kernels.cpu.launch import Floats, Integers, Kernel, ceil_div, compiled, differentiable, workspace
+from tandem.kernels.cpu.simd import LANES, Pointer, fma, load, splat, store
+from tandem.kernels.cpu.tile import ADD, TILE_ROWS, narrow_tile
+from tandem.kernels.cpu.vectors import clear, copy, transpose
+from tandem.kernels.interface import KeySpans
+
+PARTS = 4  # separate sums of a key's gradient; fixed, so that threads do not change the total
+
+Heads = tuple[Pointer, int, int]  # queries or outputs of one key head: the first element, row stride and head stride
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor, spans: KeySpans, scale: float, softcap: float) -> Tensor:
+    fits = key.shape[:2] == value.shape[:2] and query.shape[2] == key.shape[2] and len(query) % len(key) == 0
+    if not fits or len(spans.bounds) != query.shape[1] or spans.key_rows > min(key.shape[1], MAX_KEY_ROWS):
+        raise ValueError(f"queries {tuple(query.shape)} and keys {tuple(key.shape)} do not fit their spans")
+    query, key, value = (tensor if tensor.stride(2) == 1 else tensor.contiguous() for tensor in (query, key, value))
+    run = _Attention.apply if differentiable(query, key, value) else _attend
+    return run(query, key, value, spans, scale, softcap)
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, spans: KeySpans, scale: float, softcap: float) -> Tensor:
+    output = query.new_empty(query.shape[1], len(query), value.shape[2])
+    _forward(*_operands(query, key, value, spans), scale, softcap, output)
+    return output
+
+
+def _operands(query: Tensor, key: Tensor, value: Tensor, spans: KeySpans) -> tuple[Any, ...]:
+    width = ceil_div(max(key.shape[2], value.shape[2]), LANES) * LANES
+    keys_space = min(LANES, len(spans.bounds)) * spans.longest * LANES
+    space = RUNS_SPACE + 4 * width * LANES + 3 * keys_space
+    return (
+        *(part for tensor in (query, key, value) for part in (tensor, tensor.stride(0), tensor.stride(1))),
+        spans.bounds.contiguous(), query.shape[1], len(key), len(query) // len(key), key.shape[2], value.shape[2],
+        workspace(space), width, keys_space,
+    )  # fmt: skip
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, *settings: Any) -> Tensor:
+        ctx.save_for_backward(query, key, value)
+        ctx.settings = settings
+        return _attend(query, key, value, *settings)
+
+    @staticmethod
+    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
+        (query, key, value), (spans, scale, softcap) = ctx.saved_tensors, ctx.settings
+        operands = _operands(query, key, value, spans)
+        d_query = query.new_empty(query.shape[1], len(query), query.shape[2])
+        parts = key.new_zeros(PARTS, 2, *key.shape[:2], operands[-2])
+        _backward(*operands, scale, softcap, d_output.contiguous(), d_query, parts, key.shape[1])
+        d_key, d_value = sum(parts[1:], parts[0])
+        return d_query.transpose(0, 1), d_key[..., : key.shape[2]], d_value[..., : value.shape[2]], None, None, None
+
+
+@compiled
+def _gather(
+    heads: Heads, first: int, count: int, group: int, size: int, width: int, rows: Pointer, lanes: Pointer
+) -> None:
+    """Copy a block's queries to `rows`, as [LANES, width], and to `lanes`, as [size, LANES]."""
+    clear(rows, LANES * width)
+    for lane in range(count):
+        token, head = divmod(first + lane, group)
+        copy(heads[0] + token * heads[1] + head * heads[2], 0, rows + lane * width, 0, 1, size)
+    transpose(rows, width, lanes, LANES, LANES, size)
+
+
+@compiled
+def _scatter(
+    heads: Heads, first: int, count: int, group: int, size: int, width: int, rows: Pointer, lanes: Pointer
+) -> None:
+    transpose(lanes, LANES, rows, width, size, LANES)
+    for lane in range(count):
+        token, head = divmod(first + lane, group)
+        copy(rows + lane * width, 0, heads[0] + token * heads[1] + head * heads[2], 0, 1, size)
+
+
+@Kernel
+def _forward(
+    worker: int, workers: int,
+    query: Floats, query_head: int, query_row: int, key: Floats, key_head: int, key_row: int,
+    value: Floats, value_head: int, value_row: int,
+    bounds: Integers, tokens: int, key_heads: int, group: int, key_size: int, value_size: int,
+    space: Floats, width: int, keys_space: int, scale: float, softcap: float, output: Floats,
+) -> None:  # fmt: skip
+    space = space + worker * (RUNS_SPACE + 4 * width * LANES + 3 * keys_space)
+    rows = space + RUNS_SPACE
+    lanes, weights = rows + width * LANES, rows + 4 * width * LANES
+    blocks = ceil_div(tokens * group, LANES)
+    for task in range(worker, key_heads * blocks, workers):  # in turns, because later tokens see more keys
+        head, first = task // blocks, task % blocks * LANES
+        count = min(LANES, tokens * group - first)
+        queries = (query + head * group * query_head, query_row, query_head)
+        outputs = (output + head * group * value_size, key_heads * group * value_size, value_size)
+
+        runs = find_runs(bounds, first, count, group, space)
+        _gather(queries, first, count, group, key_size, width, rows, lanes)
+        dot_with_rows(runs, (key + head * key_head, key_row, key_size), lanes, weights)
+        _, total = to_weights(runs, weights, weights + keys_space, scale, softcap)
+        sum_of_rows(runs, (value + head * value_head, value_row, value_size), weights, lanes)
+        for at in range(0, value_size * LANES, LANES):
+            store(lanes + at, load(lanes + at) / total)
+        _scatter(outputs, first, count, group, value_size, width, rows, lanes)
+
+
+@Kernel
+def _backward(
+    worker: int, workers: int,
+    query: Floats, query_head: int, query_row: int, key: Floats, key_head: int, key_row: int,
+    value: Floats, value_head: int, value_row: int,
+    bounds: Integers, tokens: int, key_heads: int, group: int, key_size: int, value_size: int,
+    space: Floats, width: int, keys_space: int, scale: float, softcap: float,
+    d_output: Floats, d_query: Floats, parts: Floats, key_rows: int,
+) -> None:  # fmt: skip
+    space = space + worker * (RUNS_SPACE + 4 * width * LANES + 3 * keys_space)
+    query_rows = space + RUNS_SPACE
+    d_output_rows, lanes = query_rows + width * LANES, query_rows + 2 * width * LANES
+    weights = query_rows + 4 * width * LANES
+    slopes, d_scores = weights + keys_space, weights + 2 * keys_space
+    for task in range(worker, key_heads * PARTS, workers):
+        head, part = divmod(task, PARTS)
+        queries = (query + head * group * query_head, query_row, query_head)
+        d_outputs = (d_output + head * group * value_size, key_heads * group * value_size, value_size)
+        d_queries = (d_query + head * group * key_size, key_heads * group * key_size, key_size)
+        keys, values = (key + head * key_head, key_row, key_size), (value + head * value_head, value_row, value_size)
+        d_key = parts + (2 * part * key_heads + head) * key_rows * width
+        d_value = d_key + key_heads * key_rows * width
+
+        for first in range(part * LANES, tokens * group, PARTS * LANES):
+            count = min(LANES, tokens * group - first)
+            runs = find_runs(bounds, first, count, group, space)
+            _gather(queries, first, count, group, key_size, width, query_rows, lanes)
+            dot_with_rows(runs, keys, lanes, weights)
+            visible, total = to_weights(runs, weights, slopes, scale, softcap)
+            _gather(d_outputs, first, count, group, value_size, width, d_output_rows, lanes)
+            dot_with_rows(runs, values, lanes, d_scores)
+
+            expected, inverse = splat(0.0), 1.0 / total
+            for at in range(0, visible * LANES, LANES):
+                store(weights + at, load(weights + at) * inverse)
+                expected = fma(load(weights + at), load(d_scores + at), expected)
+            for at in range(0, visible * LANES, LANES):
+                d_score = load(weights + at) * (load(d_scores + at) - expected) * scale
+                store(d_scores + at, d_score * load(slopes + at) if softcap else d_score)
+
+            _add_to_rows(runs, weights, d_output_rows, count, width, d_value)
+            _add_to_rows(runs, d_scores, query_rows, count, width, d_key)
+            sum_of_rows(runs, keys, d_scores, lanes)
+            _scatter(d_queries, first, count, group, key_size, width, query_rows, lanes)
+
+
+@compiled
+def _add_to_rows(runs: Runs, weights: Pointer, rows: Pointer, count: int, width: int, gradient: Pointer) -> None:
+    """gradient[key] += sum over the first `count` lanes of weights[key, lane] * rows[lane]"""
+    for index in range(runs[1]):
+        start, stop = run_rows(runs, index)
+        for key in range(start, stop, TILE_ROWS):
+            keys = min(TILE_ROWS, stop - key)
+            for d in range(0, width, LANES):
+                target = gradient + key * width + d
+                narrow_tile(
+                    weights, LANES, 1, rows + d, width, target, width, keys, count, ADD, target + TILE_ROWS * width
+                )
+            weights = weights + keys * LANES

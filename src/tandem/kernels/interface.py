@@ -1,0 +1,89 @@
+"""What a set of kernels provides, and the plain data that its operations take."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, Protocol
+
+import torch
+from torch import Tensor
+
+Activation = Literal["silu", "gelu", "gelu_tanh"]
+
+
+@dataclass(frozen=True, eq=False)
+class KeySpans:
+    """The keys that each query sees: a span of rows that it shares with its siblings, then a span of its own.
+
+    This one form describes a packed tree, a prompt being cached and a decode step.
+    """
+
+    bounds: Tensor  # [queries, 4]: shared start, shared stop, own start, own stop; on the CPU
+
+    @cached_property
+    def longest(self) -> int:
+        return int((self.bounds[:, 1::2] - self.bounds[:, ::2]).sum(1).max())
+
+    @cached_property
+    def key_rows(self) -> int:
+        return int(self.bounds.max())
+
+    def within(self, window: int) -> "KeySpans":
+        """Only the last `window` keys of each query."""
+        shared_start, shared_stop, own_start, own_stop = self.bounds.unbind(1)
+        own_start = own_start.maximum(own_stop - window)
+        shared_start = shared_start.maximum(shared_stop - (window - (own_stop - own_start)))
+        return KeySpans(torch.stack([shared_start, shared_stop, own_start, own_stop], dim=1))
+
+
+@dataclass(frozen=True)
+class LogitTransform:
+    """What an architecture does to its head's output: `softcap * tanh(scale * logits / softcap)`."""
+
+    scale: float = 1.0
+    softcap: float = 0.0  # 0: no cap
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        logits = logits * self.scale
+        return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
+
+
+@dataclass(frozen=True)
+class Draws:
+    """How to choose the next token of each row. Every tensor is [rows] and on the CPU."""
+
+    uniform: Tensor  # float32 in [0, 1): the row's randomness
+    temperature: Tensor  # float32; 0 takes the likeliest token, and reports log-probabilities at temperature 1
+    top_p: Tensor  # float32
+    top_k: Tensor  # int64; 0 keeps every token
+
+
+class Kernels(Protocol):
+    """Every operation whose bits could depend on batch shape or thread count. A module or an object implements it."""
+
+    EXACT: bool
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor: ...
+
+    def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, center: bool) -> Tensor:
+        """RMS norm over the last axis, or layer norm with `center`."""
+
+    def activate(self, x: Tensor, kind: Activation) -> Tensor: ...
+
+    def gated_linear(self, gate: Tensor, up: Tensor, kind: Activation, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """`linear(activate(gate) * up)`"""
+
+    def attention(
+        self, query: Tensor, key: Tensor, value: Tensor, spans: KeySpans, scale: float, softcap: float
+    ) -> Tensor:
+        """Inputs are [heads, rows, size]; the result is [queries, heads, size]."""
+
+    def token_logprobs(self, logits: Tensor, tokens: Tensor, transform: LogitTransform, temperature: float) -> Tensor:
+        """The log-probability of one token for each row. May overwrite `logits`."""
+
+    def sample(self, logits: Tensor, transform: LogitTransform, draws: Draws) -> tuple[Tensor, Tensor, Tensor]:
+        """A token for each row, its log-probability and the row's entropy. May overwrite `logits`."""
+
+    def gradient_norm(self, gradients: Iterable[Tensor]) -> float: ...
+
+    def adamw(self, parameter_groups: list[dict[str, Any]], **options: Any) -> torch.optim.Optimizer: ...

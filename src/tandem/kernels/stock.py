@@ -1,0 +1,91 @@
+"""PyTorch's own operations: the fallback, and the reference that exact kernels are tested against."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tandem.kernels.interface import Activation, Draws, KeySpans, LogitTransform
+
+EXACT = False
+QUERY_BLOCK = 256  # bounds the attention mask, which would otherwise grow with the square of the packed length
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return F.linear(x, weight, bias)
+
+
+def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, center: bool) -> Tensor:
+    if center:
+        return F.layer_norm(x, weight.shape, weight, bias, eps)
+    normed = F.rms_norm(x, weight.shape, weight, eps)
+    return normed if bias is None else normed + bias
+
+
+def activate(x: Tensor, kind: Activation) -> Tensor:
+    return F.silu(x) if kind == "silu" else F.gelu(x, approximate="tanh" if kind == "gelu_tanh" else "none")
+
+
+def gated_linear(gate: Tensor, up: Tensor, kind: Activation, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return F.linear(activate(gate, kind) * up, weight, bias)
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor, spans: KeySpans, scale: float, softcap: float) -> Tensor:
+    outputs = []
+    for queries, bounds in zip(query.split(QUERY_BLOCK, dim=1), spans.bounds.split(QUERY_BLOCK), strict=True):
+        rows, visible = (tensor.to(query.device) for tensor in _visible_rows(bounds))
+        keys, values = key[:, rows], value[:, rows]
+        if softcap:
+            keys, values = (tensor.repeat_interleave(len(query) // len(key), dim=0) for tensor in (keys, values))
+            scores = LogitTransform(scale, softcap)(queries @ keys.mT).masked_fill(~visible, -torch.inf)
+            outputs.append(scores.softmax(-1) @ values)
+        else:
+            batch = (queries[None], keys[None], values[None])
+            outputs.append(F.scaled_dot_product_attention(*batch, visible, scale=scale, enable_gqa=True)[0])
+    return torch.cat(outputs, dim=1).transpose(0, 1)
+
+
+def _visible_rows(bounds: Tensor) -> tuple[Tensor, Tensor]:
+    """The key rows that any of these queries sees, and which query sees which."""
+    starts, stops, size = bounds[:, ::2], bounds[:, 1::2], int(bounds.max()) + 1
+    open_spans = (starts.flatten().bincount(minlength=size) - stops.flatten().bincount(minlength=size)).cumsum(0)
+    rows = open_spans.nonzero()[:, 0]
+    return rows, ((starts[..., None] <= rows) & (rows < stops[..., None])).any(1)
+
+
+def token_logprobs(logits: Tensor, tokens: Tensor, transform: LogitTransform, temperature: float) -> Tensor:
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    return (transform(logits) / temperature).log_softmax(-1).gather(1, tokens[:, None])[:, 0]
+
+
+def sample(logits: Tensor, transform: LogitTransform, draws: Draws) -> tuple[Tensor, Tensor, Tensor]:
+    uniform, temperature, top_p, top_k = (
+        setting.to(logits.device)[:, None] for setting in (draws.uniform, draws.temperature, draws.top_p, draws.top_k)
+    )
+    logprobs = (transform(logits.float()) / temperature.where(temperature > 0, 1.0)).log_softmax(-1)
+    weights = logprobs.exp()
+    entropy = torch.special.entr(weights).sum(-1)
+    if (draws.top_k > 0).any() or (draws.top_p < 1).any():
+        weights = weights.where(weights >= _lowest_kept(weights, top_p, top_k), 0.0)
+    cumulative = weights.double().cumsum(-1)
+    drawn = torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True).clamp(max=logits.shape[1] - 1)
+    tokens = drawn.where(temperature > 0, logprobs.argmax(-1, keepdim=True))
+    return tokens[:, 0], logprobs.gather(1, tokens)[:, 0], entropy
+
+
+def _lowest_kept(weights: Tensor, top_p: Tensor, top_k: Tensor) -> Tensor:
+    ranked, size = weights.sort(descending=True).values, weights.shape[1]
+    by_count = ranked.gather(1, top_k.where(top_k > 0, size).clamp(max=size) - 1)
+    cumulative = ranked.where(ranked >= by_count, 0.0).double().cumsum(-1)
+    by_mass = ranked.gather(1, torch.searchsorted(cumulative, top_p * cumulative[:, -1:]).clamp(max=size - 1))
+    return by_mass.where(top_p < 1, by_count)
+
+
+def gradient_norm(gradients: Iterable[Tensor]) -> float:
+    return float(torch.nn.utils.get_total_norm(list(gradients)))
+
+
+def adamw(parameter_groups: list[dict[str, Any]], **options: Any) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(parameter_groups, fused=True, **options)

@@ -1,0 +1,19 @@
+import os
+
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the exactness tests are about the CPU kernels
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side; those about threads ask for more
+os.environ["OMP_WAIT_POLICY"] = "passive"
+
+from hypothesis import HealthCheck, Phase, settings
+
+settings.register_profile(
+    "seeded",
+    phases=[Phase.explicit, Phase.generate],
+    derandomize=True,
+    deadline=None,
+    max_examples=30,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
