@@ -1,9 +1,11 @@
 """The plain data that flows between the parts."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Message = dict[str, Any]
+Metrics = dict[str, Any]  # numbers, or None where there was nothing to measure
 
 
 @dataclass(frozen=True)
@@ -16,7 +18,7 @@ class Prompt:
     source: str = ""  # where the row is, for messages: "train.jsonl, line 12"
 
 
-@dataclass
+@dataclass(eq=False)
 class Sample:
     """One completion. The generator fills in the first block, the sampling stage the second."""
 
@@ -49,6 +51,16 @@ class Group:
     def has_signal(self) -> bool:
         """Whether the rewards differ. A group whose rewards are all equal teaches nothing."""
         return len({sample.reward for sample in self.samples} - {None}) > 1
+
+
+def samples_of(groups: Iterable[Group]) -> list[Sample]:
+    return [sample for group in groups for sample in group.samples]
+
+
+def select(groups: Iterable[Group], keep: Callable[[Sample], bool]) -> list[Group]:
+    """The groups with only the samples to keep, less any group that is left empty."""
+    thinned = (Group(group.prompt, list(filter(keep, group.samples))) for group in groups)
+    return [group for group in thinned if group.samples]
 
 
 @dataclass

@@ -1,0 +1,1 @@
+"""One `transformers` model, run the same way for the generator and the trainer."""

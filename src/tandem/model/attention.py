@@ -1,0 +1,105 @@
+"""Tandem's attention, plugged into `transformers`.
+
+The model builds its masks as usual. What comes out is a `SpanMask`, which the model hands to each layer's attention.
+That is how a layer's sliding window is known, even where only the mask says so.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from tandem.kernels import Kernels, KeySpans
+from tandem.model.errors import Unsupported
+
+IMPLEMENTATION = "tandem"
+HARMLESS_TENSORS = {"position_ids", "cache_position"}
+
+
+class KVCache:
+    """Keys and values in `rows` numbered rows. Its user decides which token has which row."""
+
+    def __init__(self, rows: int) -> None:
+        self.rows = rows
+        self.layers: list[tuple[Tensor, Tensor]] = []
+
+    def store(self, layer: int, rows: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        if layer == len(self.layers):
+            keys, values = (value.new_empty(len(new), self.rows, new.shape[2]) for new in (key, value))
+            self.layers.append((keys, values))
+        keys, values = self.layers[layer]
+        return keys.index_copy_(1, rows, key.to(keys.dtype)), values.index_copy_(1, rows, value)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(keys.nbytes + values.nbytes for keys, values in self.layers)
+
+
+@dataclass
+class ForwardPass:
+    kernels: Kernels
+    spans: KeySpans
+    rows: Tensor
+    cache: KVCache | None
+    attention_calls: int = 0
+
+
+@dataclass(frozen=True)
+class SpanMask:
+    forward: ForwardPass
+    spans: KeySpans
+
+
+_current: ContextVar[ForwardPass] = ContextVar("forward_pass")
+
+
+@contextmanager
+def attending(forward: ForwardPass) -> Iterator[None]:
+    token = _current.set(forward)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def _make_mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **options: Any) -> SpanMask:
+    forward = _current.get()
+    reach = local_size or 2**20
+    index = torch.tensor([0, 1, reach - 1, reach, reach + 1, 2 * reach], device=forward.rows.device)
+    distance = index[:, None] - index
+    expected = (distance >= 0) & (distance < local_size) if local_size else distance >= 0
+    if options.get("use_vmap") or not torch.equal(mask_function(index[0], index[0], index[:, None], index), expected):
+        raise Unsupported("its attention is neither causal nor a sliding window")
+    return SpanMask(forward, forward.spans.within(local_size) if local_size else forward.spans)
+
+
+def _attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: SpanMask,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    if not isinstance(attention_mask, SpanMask):
+        raise Unsupported("it builds its own attention mask")
+    for name, option in options.items():
+        if isinstance(option, Tensor) and name not in HARMLESS_TENSORS:
+            raise Unsupported(f"its attention takes an extra input, `{name}`")
+    forward, key, value = attention_mask.forward, key[0], value[0]
+    if forward.cache is not None:
+        key, value = forward.cache.store(forward.attention_calls, forward.rows, key, value)
+    forward.attention_calls += 1
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    return forward.kernels.attention(query[0], key, value, attention_mask.spans, scale, softcap or 0.0)[None], None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attend)
+AttentionMaskInterface.register(IMPLEMENTATION, _make_mask)

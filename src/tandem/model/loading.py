@@ -1,0 +1,117 @@
+"""Reads and writes Hugging Face model folders."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+from tandem.config.schema import ModelConfig
+from tandem.errors import InputError
+
+
+def load_architecture(config: ModelConfig) -> Any:
+    """The model's own config, without its weights."""
+    with _reading(config, "config"):
+        return AutoConfig.from_pretrained(config.name, revision=config.revision, trust_remote_code=False)
+
+
+def load_tokenizer(config: ModelConfig) -> Any:
+    with _reading(config, "tokenizer"):
+        tokenizer = AutoTokenizer.from_pretrained(config.name, revision=config.revision, trust_remote_code=False)
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # transformers makes up an empty one
+        raise InputError(f"model.name: {config.name} has no tokenizer. Save the tokenizer in the same folder.")
+    return tokenizer
+
+
+def load_model(config: ModelConfig) -> Any:
+    with _reading(config, "weights"), _without_progress_bars():
+        model, report = AutoModelForCausalLM.from_pretrained(
+            config.name,
+            revision=config.revision,
+            dtype=torch.float32,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    if missing := sorted(report["missing_keys"]):  # transformers would fill them with noise
+        raise InputError(
+            f"model.name: {config.name} lacks {len(missing)} of the weights of a {type(model).__name__}, such as "
+            f"{missing[0]}. Choose a complete causal language model."
+        )
+    return model
+
+
+def prepare(model: Any) -> Any:
+    """Float32 weights on the training device, in memory of their own."""
+    if model.config.is_encoder_decoder or getattr(model, "is_quantized", False):
+        kind = "an encoder-decoder" if model.config.is_encoder_decoder else "a quantized"
+        raise InputError(f"model.name: {type(model).__name__} is {kind} model. Choose a plain decoder-only one.")
+    model.to("cuda" if torch.cuda.is_available() else "cpu", torch.float32)
+    for parameter in model.parameters():  # they may be views of the mapped file, which someone may overwrite
+        parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
+    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")  # the default one drops the cap
+    return model.eval()
+
+
+def context_length(architecture: Any) -> int | None:
+    """The longest sequence in which a token's log-probability does not depend on what follows it."""
+    text = architecture.get_text_config()
+    rope = getattr(text, "rope_parameters", None) or {}
+    for settings in (rope, *(value for value in rope.values() if isinstance(value, dict))):
+        if settings.get("rope_type") == "longrope":  # one token more changes the rotation of every token
+            return settings["original_max_position_embeddings"]
+    length = getattr(text, "max_position_embeddings", None)
+    return length if isinstance(length, int) and length > 0 else None
+
+
+def stop_token_ids(model: Any, tokenizer: Any) -> frozenset[int]:
+    """Every token that any of the model's files calls an end. Nothing else in its generation config is used."""
+    sources = (tokenizer, model.config, model.config.get_text_config(), getattr(model, "generation_config", None))
+    declared = (getattr(source, "eos_token_id", None) for source in sources)
+    return frozenset(
+        token for ids in declared for token in (ids if isinstance(ids, list | tuple) else [ids]) if token is not None
+    )
+
+
+def save_model(model: Any, tokenizer: Any, folder: Path) -> None:
+    """A folder for `from_pretrained`. A model with adapters is saved merged, and is itself left as it is."""
+    if hasattr(model, "merge_and_unload"):
+        model = copy.deepcopy(model).merge_and_unload()
+    generation = model.generation_config
+    try:
+        generation.validate(strict=True)
+    except ValueError:  # transformers loads contradictory sampling settings, but refuses to save them
+        names = ("bos_token_id", "eos_token_id", "pad_token_id")
+        model.generation_config = GenerationConfig(**{name: getattr(generation, name) for name in names})
+    try:
+        with _without_progress_bars():
+            model.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+    finally:
+        model.generation_config = generation
+
+
+@contextmanager
+def _reading(config: ModelConfig, part: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, SafetensorError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"model.name: cannot load the {part} of {config.name}: {cause}") from error
+
+
+@contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    shown = transformers.logging.is_progress_bar_enabled()
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if shown:
+            transformers.logging.enable_progress_bar()

@@ -1,0 +1,41 @@
+"""LoRA through peft. Adapters stay unmerged, so the generator and the trainer compute the same thing."""
+
+from typing import Any
+
+import torch
+
+from tandem.config.schema import LoraConfig
+from tandem.errors import InputError
+
+
+def peft_config(config: LoraConfig) -> Any:
+    import peft  # slow to import
+
+    return peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=config.rank,
+        lora_alpha=config.alpha or 2 * config.rank,
+        target_modules=config.target_modules or "all-linear",
+    )
+
+
+def add_adapters(model: Any, config: Any, seed: int) -> Any:
+    """`config` is one of peft's."""
+    import peft
+
+    names = {name.rpartition(".")[2] for name, module in model.named_modules() if hasattr(module, "weight")}
+    if not isinstance(config.target_modules, str | None):
+        paths = [f".{name}" for name, _ in [*model.named_modules(), *model.named_parameters()]]
+        for target in sorted(config.target_modules):  # peft passes over a misspelt name if another one matches
+            if not any(path.endswith(f".{target}") for path in paths):
+                raise InputError(f"lora.target_modules: no layer is named {target!r}. Use {', '.join(sorted(names))}.")
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        try:
+            return peft.get_peft_model(model, config).eval()
+        except ValueError as error:
+            raise InputError(f"lora.target_modules: {error}") from error
+
+
+def has_adapters(model: Any) -> bool:
+    return hasattr(model, "disable_adapter")

@@ -1,0 +1,79 @@
+"""Lays tokens out in one row without padding. A prompt appears once, and its completions branch from it."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from tandem.kernels import KeySpans
+from tandem.rollout import Group, samples_of
+
+
+@dataclass
+class Layout:
+    """The tokens of one forward pass."""
+
+    ids: list[int] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+    rows: list[int] = field(default_factory=list)  # where each token's key and value are kept
+    bounds: list[tuple[int, int, int, int]] = field(default_factory=list)  # as in KeySpans
+    outputs: list[int] = field(default_factory=list)  # the tokens whose next token is predicted
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def extend(self, ids: Sequence[int], *, own_start: int, done: int = 0, shared: range = range(0)) -> None:
+        """Add tokens to a branch. It follows the rows `shared`, and has `done` tokens in the rows from `own_start`."""
+        for offset, token in enumerate(ids, done):
+            self.ids.append(token)
+            self.positions.append(len(shared) + offset)
+            self.rows.append(own_start + offset)
+            self.bounds.append((shared.start, shared.stop, own_start, own_start + offset + 1))
+
+    def spans(self) -> KeySpans:
+        return KeySpans(torch.tensor(self.bounds))
+
+
+def pack(groups: Iterable[Group]) -> Layout:
+    """The groups as trees, with an output for each completion token, in order."""
+    layout = Layout()
+    for group in groups:
+        trunk = range(len(layout), len(layout) + len(group.prompt.ids))
+        layout.extend(group.prompt.ids, own_start=trunk.start)
+        for sample in group.samples:
+            start = len(layout)
+            layout.extend(sample.ids[:-1], own_start=start, shared=trunk)  # the last token predicts nothing
+            layout.outputs += [trunk[-1], *range(start, len(layout))]
+    return layout
+
+
+def completion_ids(groups: Iterable[Group]) -> Tensor:
+    return torch.tensor([token for sample in samples_of(groups) for token in sample.ids])
+
+
+def micro_batches(groups: Iterable[Group], budget: int, *, share_prompts: bool = True) -> list[list[Group]]:
+    """Deal groups into batches of at most `budget` tokens; only a single longer sample exceeds it."""
+    batches: list[list[Group]] = []
+    room: list[int] = []
+    for piece, size in (piece for group in groups for piece in _split(group, budget, share_prompts)):
+        index = next((index for index, free in enumerate(room) if size <= free), len(room))
+        if index == len(room):
+            batches.append([])
+            room.append(budget)
+        batches[index].append(piece)
+        room[index] -= size
+    return batches
+
+
+def _split(group: Group, budget: int, share_prompts: bool) -> Iterator[tuple[Group, int]]:
+    """The group in pieces that fit the budget, with their sizes. Each piece repeats the prompt."""
+    piece, size = Group(group.prompt, []), len(group.prompt.ids)
+    for sample in group.samples:
+        if piece.samples and (size + len(sample.ids) - 1 > budget or not share_prompts):
+            yield piece, size
+            piece, size = Group(group.prompt, []), len(group.prompt.ids)
+        piece.samples.append(sample)
+        size += len(sample.ids) - 1
+    if piece.samples:
+        yield piece, size

@@ -1,0 +1,167 @@
+"""A model as the generator and the trainer use it."""
+
+import copy
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from tandem.kernels import Kernels, LogitTransform
+from tandem.model.attention import IMPLEMENTATION, ForwardPass, KVCache, attending
+from tandem.model.errors import Unsupported
+from tandem.model.loading import context_length
+from tandem.model.packing import Layout, completion_ids, micro_batches, pack
+from tandem.model.substitutes import Forward, exact_forwards
+from tandem.rollout import Group, Sample, samples_of
+
+LOGITS_AT_ONCE = 2**25  # 128 MiB; all the logits of a batch never exist together
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+
+
+@dataclass(frozen=True)
+class Mode:
+    kernels: Kernels
+    packed: bool  # otherwise each sample is a sequence of its own, with the attention and cache of `transformers`
+    transform: LogitTransform
+    dtype: torch.dtype = torch.float32
+
+
+class Policy:
+    """Runs a model on Tandem's attention and kernels. Between calls the model is unmodified."""
+
+    def __init__(self, model: Any, mode: Mode, *, activation_checkpointing: bool = False) -> None:
+        self.model, self.mode = model, mode
+        self.head = model.get_output_embeddings()
+        self.device = next(model.parameters()).device
+        self.context = context_length(model.config)
+        self.tokens_processed = 0
+        forwards = exact_forwards(model, mode.kernels, self.context) if mode.kernels.EXACT else {}
+        if activation_checkpointing:
+            layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+            forwards |= {layer: self._recomputed(layer.forward) for layer in layers}
+        self._overrides = [(vars(module), {"training": False}) for module in model.modules()]  # no dropout
+        self._overrides += [(vars(module), {"forward": forward}) for module, forward in forwards.items()]
+
+    def logprobs(self, groups: Sequence[Group], temperature: float) -> Tensor:
+        """Of every completion token, in order, from one forward pass."""
+
+        def chunk_logprobs(hidden: Tensor, tokens: Tensor) -> Tensor:
+            return self.mode.kernels.token_logprobs(self.head(hidden), tokens, self.mode.transform, temperature)
+
+        rows = max(1, LOGITS_AT_ONCE // self.model.config.get_text_config().vocab_size)
+        hidden, tokens = self.hidden_states(groups), completion_ids(groups).to(self.device)
+        *chunks, last = zip(hidden.split(rows), tokens.split(rows), strict=True)
+        with self._installed():  # the last chunk's gradient comes first, so its logits may as well stay
+            return torch.cat([*(self._recomputed(chunk_logprobs)(*chunk) for chunk in chunks), chunk_logprobs(*last)])
+
+    @torch.no_grad()
+    def sample_logprobs(self, groups: Sequence[Group], temperature: float, budget: int) -> dict[Sample, list[float]]:
+        """Of each sample, from forward passes of at most `budget` tokens."""
+        found = {}
+        for batch in micro_batches(groups, budget, share_prompts=self.mode.packed):
+            samples = samples_of(batch)
+            parts = self.logprobs(batch, temperature).split([len(sample.ids) for sample in samples])
+            found |= {sample: part.tolist() for sample, part in zip(samples, parts, strict=True)}
+        return found
+
+    def hidden_states(self, groups: Sequence[Group]) -> Tensor:
+        """What the head receives for each completion token."""
+        if self.mode.packed:
+            return self._forward_packed(pack(groups), None)
+        pairs = [(group.prompt.ids, sample.ids) for group in groups for sample in group.samples]
+        return torch.cat([self._forward(prompt + ids[:-1])[len(prompt) - 1 :] for prompt, ids in pairs])
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Before `mode.transform`."""
+        with self._installed():
+            return self.head(hidden)
+
+    @torch.inference_mode()
+    def decode(self, layout: Layout, cache: KVCache) -> Tensor:
+        """Add the layout's tokens to the cache, and return the logits of its outputs."""
+        return self.logits(self._forward_packed(layout, cache))
+
+    @torch.inference_mode()
+    def decode_unpacked(self, ids: Tensor, cache: dict[str, Any]) -> Tensor:
+        """The same for [samples, new tokens] on the model's own cache, which `cache` holds and starts without."""
+        self.tokens_processed += ids.numel()
+        with self._installed(), self._head_inputs() as hidden:
+            output = self.model(input_ids=ids.to(self.device), use_cache=True, **cache)
+        name = next((name for name in CACHE_NAMES if output.get(name) is not None), None)
+        if name is None:
+            raise Unsupported("it returns no cache")
+        cache[name] = output[name]
+        return self.logits(hidden[0][:, -1])
+
+    def frozen_copy(self) -> "Policy":
+        return Policy(copy.deepcopy(self.model).requires_grad_(False), self.mode)
+
+    def _forward_packed(self, layout: Layout, cache: KVCache | None) -> Tensor:
+        forward = ForwardPass(self.mode.kernels, layout.spans(), self._tensor(layout.rows), cache)
+        with attending(forward):
+            hidden = self._forward(layout.ids, position_ids=self._tensor(layout.positions)[None])
+        if not forward.attention_calls:
+            raise Unsupported("it does not use the attention interface of transformers")
+        return hidden.index_select(0, self._tensor(layout.outputs))
+
+    def _forward(self, ids: list[int], **inputs: Tensor) -> Tensor:
+        self.tokens_processed += len(ids)
+        row = self._tensor(ids)[None]
+        # Given no mask, transformers would guess from the positions where sequences start.
+        with self._installed(), self._head_inputs() as hidden:
+            self.model(input_ids=row, attention_mask=torch.ones_like(row), use_cache=False, **inputs)
+        return hidden[0][0]
+
+    def _tensor(self, integers: list[int]) -> Tensor:
+        return torch.tensor(integers, dtype=torch.int64, device=self.device)
+
+    @contextmanager
+    def _head_inputs(self) -> Iterator[list[Tensor]]:
+        """Take the hidden states on their way into the head, which then computes no logits."""
+        taken: list[Tensor] = []
+
+        def take(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+            taken.append(inputs[0])
+            return inputs[0][:, :0]
+
+        with self.head.register_forward_pre_hook(take):
+            yield taken
+
+    @contextmanager
+    def _installed(self) -> Iterator[None]:
+        config, dtype = self.model.config, self.mode.dtype
+        implementation = config._attn_implementation
+        originals = [{key: fields[key] for key in new if key in fields} for fields, new in self._overrides]
+        try:
+            for fields, new in self._overrides:
+                fields.update(new)
+            if self.mode.packed:
+                config._attn_implementation = IMPLEMENTATION
+            with torch.autocast(self.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
+                yield
+        finally:
+            config._attn_implementation = implementation
+            for (fields, new), original in zip(self._overrides, originals, strict=True):
+                for key in new:
+                    fields.pop(key, None)
+                fields.update(original)
+
+    def _recomputed(self, forward: Forward) -> Forward:
+        """`forward`, keeping only its inputs for the backward pass, which runs it again."""
+
+        def installed(*inputs: Any, **options: Any) -> Any:
+            with self._installed():
+                return forward(*inputs, **options)
+
+        def run(*inputs: Any, **options: Any) -> Any:
+            if not torch.is_grad_enabled():
+                return forward(*inputs, **options)
+            return checkpoint(functools.partial(installed, **options), *inputs, use_reentrant=False)
+
+        return run

@@ -1,0 +1,112 @@
+"""Finds an exact `forward` for each module of a model, by what the module computes and not by the model's name."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.models.llama.modeling_llama import LlamaMLP
+from transformers.pytorch_utils import Conv1D
+
+from tandem.kernels import Activation, Kernels, stock
+from tandem.model.errors import Unsupported
+from tandem.threads import one_thread
+
+Forward = Callable[..., Any]
+
+ALREADY_EXACT = (nn.Embedding, nn.Dropout, nn.Identity, nn.ReLU, nn.ModuleDict, nn.ModuleList, nn.ParameterDict)
+ACTIVATIONS: tuple[Activation, ...] = ("silu", "gelu_tanh", "gelu")
+
+
+def exact_forwards(model: nn.Module, kernels: Kernels, context: int | None) -> dict[nn.Module, Forward]:
+    """Raises `Unsupported` for a module that has weights or does arithmetic of its own, and has no substitute."""
+    forwards = {}
+    for module in model.modules():
+        forward = _substitute(module, kernels, context)
+        computes = not any(True for _ in module.children()) or any(True for _ in module.parameters(recurse=False))
+        if forward is not None:
+            forwards[module] = forward
+        elif computes and not isinstance(module, ALREADY_EXACT):
+            raise Unsupported(f"no exact kernel covers its {type(module).__name__}")
+    return forwards
+
+
+def _substitute(module: Any, kernels: Kernels, context: int | None) -> Forward | None:
+    name, forward = type(module).__name__, type(module).forward
+    if forward is nn.Linear.forward:
+        return lambda x: kernels.linear(x, module.weight, module.bias)
+    if forward is Conv1D.forward:
+        return lambda x: kernels.linear(x, module.weight.T, module.bias)
+    if name.endswith("RotaryEmbedding"):
+        return RotaryTable(module, context)
+    if name.endswith("Norm"):
+        return _norm(module, kernels)
+    if _same_code(forward, LlamaMLP.forward) and type(module.down_proj) is nn.Linear:
+        down, gated = module.down_proj, _activation_kind(module.act_fn)
+        if gated:
+            return lambda x: kernels.gated_linear(module.gate_proj(x), module.up_proj(x), gated, down.weight, down.bias)
+    if kind := _activation_kind(module):
+        return lambda x: kernels.activate(x, kind)
+    return None
+
+
+def _same_code(first: Any, second: Any) -> bool:
+    codes = [getattr(function, "__code__", None) for function in (first, second)]
+    return all(getattr(codes[0], part, None) == getattr(codes[1], part) for part in ("co_code", "co_names"))
+
+
+@torch.no_grad()
+def _activation_kind(module: nn.Module) -> Activation | None:
+    if "activation" not in type(module).__module__ or any(True for _ in module.parameters()):
+        return None
+    x = torch.cat([torch.linspace(-6, 6, 49), torch.tensor([-1e3, 1e3])])
+    return next(
+        (kind for kind in ACTIVATIONS if torch.allclose(module(x.clone()), stock.activate(x, kind), atol=1e-6)), None
+    )
+
+
+@torch.no_grad()
+def _norm(module: Any, kernels: Kernels) -> Forward | None:
+    weight, has_bias = getattr(module, "weight", None), getattr(module, "bias", None) is not None
+    eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    if weight is None or weight.ndim != 1 or eps is None or len(list(module.parameters())) != 1 + has_bias:
+        return None
+    x = torch.linspace(-1, 3, len(weight), device=weight.device) * torch.tensor([[1.0], [1e-3]], device=weight.device)
+    probe = {name: 1 + x[0] for name, _ in module.named_parameters()}  # its own may be zeros, which match anything
+    try:
+        expected = torch.func.functional_call(module, probe, x)
+    except TypeError:  # it takes more inputs
+        return None
+    # RMS or layer norm, scaled by the weight or, as in Gemma, by one more.
+    for center, offset in itertools.product((False, True), (0, 1)):
+        if torch.allclose(stock.norm(x, probe["weight"] + offset, probe.get("bias"), eps, center), expected, atol=1e-4):
+            break
+    else:
+        return None
+    return lambda x: kernels.norm(
+        x, module.weight + 1 if offset else module.weight, module.bias if has_bias else None, eps, center
+    )
+
+
+class RotaryTable:
+    """Looks sines and cosines up by position. Each is computed once, in a block of fixed shape, on one thread."""
+
+    BLOCK = 512
+
+    def __init__(self, module: nn.Module, context: int | None) -> None:
+        self.module, self.context = module, context
+        self.tables: dict[str, list[Tensor]] = {}
+
+    def __call__(self, x: Tensor, position_ids: Tensor, *kind: Any, **named_kind: Any) -> tuple[Tensor, ...]:
+        tables = self.tables.setdefault(repr((kind, named_kind)), [])  # some models have one for each kind of layer
+        while (start := len(tables[0]) if tables else 0) <= position_ids.max():
+            stop = min(start + self.BLOCK, self.context or start + self.BLOCK)
+            if stop <= start:
+                raise ValueError(f"position {int(position_ids.max())} is past the model's context of {self.context}")
+            with one_thread():
+                block = type(self.module).forward(self.module, x, torch.arange(start, stop)[None], *kind, **named_kind)
+            if not isinstance(block, tuple) or block[0].shape[:2] != (1, stop - start):
+                raise Unsupported(f"no exact kernel covers its {type(self.module).__name__}")
+            tables[:] = [torch.cat([*tables[index : index + 1], part[0]]) for index, part in enumerate(block)]
+        return tuple(table[position_ids] for table in tables)
