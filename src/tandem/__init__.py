@@ -1,1 +1,46 @@
-"""Tandem trains language models with GRPO."""
+"""Tandem trains language models with GRPO. The names here and in `tandem.rewards` are its Python interface."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tandem.api import Result, train
+    from tandem.compat import GRPOConfig, GRPOTrainer
+    from tandem.config.files import load_config
+    from tandem.config.schema import Config
+    from tandem.errors import InputError, TandemError
+    from tandem.monitor.callback import Callback
+    from tandem.rewards.scorer import Reward
+
+__all__ = [
+    "Callback",
+    "Config",
+    "GRPOConfig",
+    "GRPOTrainer",
+    "InputError",
+    "Result",
+    "Reward",
+    "TandemError",
+    "load_config",
+    "train",
+]
+
+# Imported on first use, so that `tandem --help` and reward workers start at once.
+_HOMES = {
+    "Callback": "monitor.callback",
+    "Config": "config.schema",
+    "GRPOConfig": "compat",
+    "GRPOTrainer": "compat",
+    "InputError": "errors",
+    "Result": "api",
+    "Reward": "rewards.scorer",
+    "TandemError": "errors",
+    "load_config": "config.files",
+    "train": "api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tandem' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"tandem.{_HOMES[name]}"), name)

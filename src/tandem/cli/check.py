@@ -1,0 +1,90 @@
+"""Before a long job: compare generator, trainer and transformers, and show a few scored groups."""
+
+from argparse import ArgumentParser, Namespace
+from typing import TYPE_CHECKING
+
+from tandem.cli.common import open_job
+from tandem.config.schema import Config
+from tandem.data import PromptStream
+from tandem.errors import TandemError
+from tandem.monitor.terminal import console, excerpt, labelled, number, printable, question
+from tandem.rollout import Group, Metrics, samples_of
+
+if TYPE_CHECKING:
+    from tandem.job import Job
+
+GROUPS = 4
+FLOAT32_LIMIT, BFLOAT16_LIMIT = 1e-3, 0.5  # rounding stays well below these, and a fault does not
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    """It has none of its own."""
+
+
+def run(config: Config, arguments: Namespace) -> None:
+    config.rollout.prompts_per_step, config.rollout.resample_rounds = GROUPS, 0
+    with open_job(config, needs="train") as job:
+        stream = PromptStream(job.train_prompts, config.data.shuffle, config.run.seed)
+        groups, metrics = job.sampler.batch(stream, job.state, reference=None)
+        agree = _show_agreement(job, groups)
+        _show_groups(job, groups)
+        _show_summary(groups, metrics)
+    if not agree:
+        raise TandemError('The log-probabilities disagree, so do not train this way. Try model.kernels = "stock".')
+
+
+def _show_agreement(job: "Job", groups: list[Group]) -> bool:
+    from tandem.model.selfcheck import transformers_logprobs
+
+    resolved, temperature, samples = job.resolved_config().model, job.config.rollout.temperature, samples_of(groups)
+    trainer = job.policy.sample_logprobs(groups, temperature, job.config.trainer.micro_batch_tokens)
+    limit = FLOAT32_LIMIT if resolved.dtype == "float32" else BFLOAT16_LIMIT
+    others = [
+        (
+            "generator against trainer",
+            {sample: sample.logprobs for sample in samples},
+            0.0 if resolved.kernels == "exact" else limit,
+        ),
+        ("trainer against transformers", transformers_logprobs(job.policy.model, groups, temperature), limit),
+    ]
+    tokens = sum(len(sample.ids) for sample in samples)
+    console().print(
+        labelled("Log-probabilities", f" of {tokens} tokens ({resolved.kernels} kernels, {resolved.dtype})")
+    )
+    verdicts = []
+    for name, other, allowed in others:
+        gaps = [
+            abs(ours - theirs)
+            for sample in samples
+            for ours, theirs in zip(trainer[sample], other[sample], strict=True)
+        ]
+        verdicts.append(all(gap <= allowed for gap in gaps))
+        console().print(
+            f"  {name:<30}largest gap {max(gaps):<9.2g}{'ok' if verdicts[-1] else f'FAILED: above {allowed}'}"
+        )
+    return all(verdicts)
+
+
+def _show_groups(job: "Job", groups: list[Group]) -> None:
+    out, first = console(), groups[0].prompt
+    out.print(labelled("\nRendered prompt", f" ({printable(first.source)}; {len(first.ids)} tokens)"))
+    out.print(printable(job.tokenizer.decode(first.ids)))
+    for group in groups:
+        out.print(labelled("\nPrompt ", excerpt(question(group.prompt))))
+        for sample in group.samples:
+            parts = ", ".join(f"{name} {number(value, '.2f')}" for name, value in sample.rewards.items())
+            detail = f" ({printable(parts)})" if len(sample.rewards) > 1 else ""
+            out.print(
+                f"  reward {number(sample.reward, '5.2f')}{detail}  {sample.finish_reason:<6}  {excerpt(sample.text, 100)}"
+            )
+
+
+def _show_summary(groups: list[Group], metrics: Metrics) -> None:
+    out, truncated, signal = console(), metrics["completions/clipped_ratio"], 1 - metrics["frac_reward_zero_std"]
+    out.print(labelled("\nMean reward: ", number(metrics["reward"])))
+    advice = "  Raise rollout.max_new_tokens, unless brevity is the aim." if truncated > 0.5 else ""
+    out.print(labelled("Samples truncated: ", f"{truncated:.0%}{advice}"))
+    advice = (
+        "" if signal else "  Each group's rewards are all equal. Try easier prompts, partial credit or larger groups."
+    )
+    out.print(labelled("Groups with a learning signal: ", f"{signal:.0%} of {len(groups)}{advice}"))

@@ -1,0 +1,29 @@
+"""Print the model's answer to one prompt, sampled as in training."""
+
+from argparse import ArgumentParser, Namespace
+
+from tandem.cli.common import open_job
+from tandem.config.schema import Config
+from tandem.data import render_prompt
+from tandem.errors import InputError
+from tandem.monitor.terminal import printable
+from tandem.rollout import Prompt
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--prompt", required=True, metavar="TEXT", help="gets the system prompt and the chat template")
+
+
+def run(config: Config, arguments: Namespace) -> None:
+    if not arguments.prompt.strip():
+        raise InputError("--prompt is empty. Give it some text.")
+    with open_job(config, needs=None) as job:
+        prompt = Prompt(render_prompt(arguments.prompt, job.tokenizer, config.data), arguments.prompt)
+        limit = job.prompt_limit("rollout", config.rollout.max_new_tokens)
+        if limit is not None and len(prompt.ids) > limit:
+            raise InputError(
+                f"--prompt has {len(prompt.ids)} tokens, and the limit is {limit}. "
+                "Shorten it, or see data.max_prompt_tokens and rollout.max_new_tokens."
+            )
+        (group,) = job.sampler.generate([prompt], 1, job.sampler.sampling, ("generate",))
+    print(printable(group.samples[0].text))

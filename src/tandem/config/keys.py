@@ -1,0 +1,127 @@
+"""Dotted keys such as `rewards.0.weight`: sets them, reads their values from flags, and explains their mistakes."""
+
+import json
+import tomllib
+import typing
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from tandem.config.schema import Config, Section
+from tandem.errors import InputError, did_you_mean
+
+# What people call these settings in other trainers.
+OTHER_NAMES = {
+    "learning_rate": "optimizer.lr",
+    "num_generations": "rollout.group_size",
+    "max_completion_length": "rollout.max_new_tokens",
+    "max_prompt_length": "data.max_prompt_tokens",
+    "loss_type": "algorithm.loss",
+    "num_iterations": "algorithm.iterations",
+    "max_steps": "run.steps",
+    "output_dir": "run.dir",
+    "batch_size": "rollout.prompts_per_step",
+    "gradient_checkpointing": "trainer.activation_checkpointing",
+    "r": "lora.rank",
+}
+
+
+def all_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each key with its pydantic field, sections too. A list of sections appears without an index."""
+    for name, field in section.model_fields.items():
+        yield prefix + name, field
+        for kind in (field.annotation, *typing.get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, Section):
+                yield from all_keys(kind, f"{prefix}{name}.")
+
+
+def set_key(values: Any, key: str, value: Any) -> None:
+    parts = key.split(".")
+    for depth, part in enumerate(parts):
+        parent, index = ".".join(parts[:depth]), int(part) if part.isdecimal() else None
+        if isinstance(values, list):
+            if index is None or index > len(values):
+                raise InputError(f"{key}: {parent} is a list of {len(values)}. Give an index, as in {parent}.0.")
+            values.extend([None] * (index == len(values)))
+        elif not isinstance(values, dict):
+            raise InputError(f"{key}: {parent} is not a section. Remove `.{part}`.")
+        place = index if isinstance(values, list) else part
+        if depth == len(parts) - 1:
+            values[place] = value
+        elif (values[place] if isinstance(values, list) else values.get(place)) is None:
+            values[place] = [] if parts[depth + 1].isdecimal() or parts[: depth + 1] == ["rewards"] else {}
+        values = values[place]
+
+
+def parse_value(key: str, text: str) -> Any:
+    """The first reading of a flag's text that suits its key. So `--run.dir 7` is text and `--run.seed 7` a number."""
+    literals: list[Any] = []
+    for read in (
+        lambda: tomllib.loads(f"value = {text}")["value"],
+        lambda: json.loads(text.lower() if text.isalpha() else text),
+        lambda: float(text),
+    ):
+        with suppress(ValueError):
+            literals.append(read())
+    field = dict(all_keys()).get(_without_indices(key.split(".")))
+    if field is not None and not key.rpartition(".")[2].isdecimal():
+        unset = [None] if text.lower() in ("none", "null") else []
+        for reading in (*unset, text, *literals, [text]):
+            with suppress(ValidationError):
+                TypeAdapter(field.annotation).validate_python(reading, strict=True)
+                return reading
+    return literals[0] if literals else text
+
+
+def explain(error: ValidationError) -> str:
+    lines: dict[str, str] = {}
+    keys = dict(all_keys())
+    for problem in error.errors():
+        path, given = [str(part) for part in problem["loc"]], problem["input"]
+        if problem["type"] == "extra_forbidden":
+            lines[".".join(path)] = f"unknown key.{_suggest_key(path, keys)}"
+            continue
+        while path and _without_indices(path) not in keys:  # pydantic appends the member of a union
+            path.pop()
+        key = ".".join(path)
+        if problem["type"] == "missing":
+            lines["model.name" if key == "model" else key] = "is required. Set it to a hub name or a folder."
+        elif problem["type"] == "value_error":
+            lines[key or "config"] = f"{problem['ctx']['error']}."
+        elif problem["type"] == "model_type":
+            example = next(name for name in keys if name.startswith(f"{_without_indices(path)}."))
+            lines[key] = f"should be a section with keys such as {example}, not {given!r}."
+        else:
+            field = keys[_without_indices(path)]
+            wanted = "should be 'auto', true or false" if key == "data.chat" else problem["msg"].removeprefix("Input ")
+            lines[key] = f"{wanted}, not {given!r}.{_suggest_value(key, given, field)}"
+    return "\n".join(f"{key}: {line}" for key, line in lines.items())
+
+
+def _without_indices(path: Sequence[str]) -> str:
+    return ".".join(part for part in path if not part.isdecimal())
+
+
+def _suggest_key(path: list[str], keys: dict[str, Any]) -> str:
+    name, section = path[-1].lower(), _without_indices(path[:-1])
+    siblings = [key.rpartition(".")[2] for key in keys if key.rpartition(".")[0] == section]
+    elsewhere = [key for key in keys if key.rpartition(".")[2] == name and key.rpartition(".")[0] != section]
+    if known := OTHER_NAMES.get(name) or next(iter(elsewhere), None):
+        return f" Did you mean {known!r}?"
+    return did_you_mean(name, siblings) or f" The keys here are {', '.join(siblings)}."
+
+
+def _suggest_value(key: str, given: Any, field: Any) -> str:
+    if key == "rewards":
+        return " In TOML, write [[rewards]] with two pairs of brackets."
+    if isinstance(given, str):
+        parsed = parse_value(key, given)
+        if parsed is not None and not isinstance(parsed, str):
+            return f" Write it as {json.dumps(parsed, default=str)}."
+        if hint := did_you_mean(
+            given, [option for option in typing.get_args(field.annotation) if isinstance(option, str)]
+        ):
+            return hint
+    return f" {field.description}" if field.description else ""

@@ -1,0 +1,75 @@
+"""The keys that name a file, a folder or something on the hub."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from tandem.errors import InputError, did_you_mean
+
+HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+DATA_FILE = re.compile(r".*\.(jsonl?|ndjson|[ct]sv|parquet|txt|gz|xlsx?)", re.IGNORECASE)
+
+
+def anchor_paths(values: dict[str, Any], base: Path) -> None:
+    """Make the paths of a config that is not checked yet absolute. A hub name stays, unless a folder has that name."""
+    rewards = values["rewards"] if isinstance(values.get("rewards"), list) else []
+    places = [
+        (values.get(section), key)
+        for section, key in (("model", "name"), ("data", "train"), ("data", "eval"), ("run", "dir"))
+    ]
+    for section, key in (*places, *((reward, key) for reward in rewards for key in ("function", "model"))):
+        if isinstance(section, dict) and isinstance(section.get(key), str | os.PathLike) and section[key]:
+            section[key] = _anchor(key, os.fspath(section[key]), base)
+
+
+def _anchor(key: str, value: str, base: Path) -> str:
+    if key == "function":
+        file, colon, name = value.rpartition(":")
+        return f"{_absolute(file, base)}{colon}{name}" if file.endswith(".py") else value
+    on_hub = key != "dir" and HUB_NAME.fullmatch(value) and not DATA_FILE.fullmatch(value)
+    return value if on_hub and not os.path.exists(base / value) else _absolute(value, base)  # noqa: PTH110
+
+
+def _absolute(path: str, base: Path) -> str:
+    return str((base / os.path.expanduser(path)).resolve())  # noqa: PTH111
+
+
+def check_model(key: str, name: str, revision: str) -> None:
+    """Raise unless the model is a folder, in the hub's cache or on the hub. Downloads nothing."""
+    if HUB_NAME.fullmatch(name) and not Path(name).exists():
+        _check_on_hub(key, name, revision)
+    elif not Path(name).is_dir():
+        parent = Path(name).parent
+        neighbours = [path.name for path in parent.iterdir() if path.is_dir()] if parent.is_dir() else []
+        hint = did_you_mean(Path(name).name, neighbours) or " Name a model's folder, or a hub model as owner/name."
+        raise InputError(f"{key}: there is no folder {name}.{hint}")
+    elif not (Path(name) / "config.json").is_file():
+        inner = next(Path(name).glob("*/config.json"), None)
+        hint = f"Did you mean {inner.parent}?" if inner else "Name a folder that `save_pretrained` wrote."
+        raise InputError(f"{key}: {name} has no config.json. {hint}")
+
+
+def _check_on_hub(key: str, name: str, revision: str) -> None:
+    import huggingface_hub as hub
+
+    try:
+        if not isinstance(hub.try_to_load_from_cache(name, "config.json", revision=revision), str):
+            hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json", revision=revision), timeout=10)
+    except Exception as error:  # each release of the hub's client has its own HTTP library and errors
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        cached = (
+            path.name.removeprefix("models--").replace("--", "/")
+            for path in Path(hub.constants.HF_HUB_CACHE).glob("models--*")
+        )
+        at = "" if revision == "main" else f" at revision {revision!r}"
+        if status in (401, 403, 404):
+            cause, fix = (
+                f"the hub has no such model{at} for you",
+                "Check the name; a gated model needs `hf auth login`.",
+            )
+        else:
+            cause, fix = f"it is not cached{at} and the hub cannot be reached", "Check the name and the connection."
+        raise InputError(
+            f"{key}: {name!r} is not a folder, and {cause}. {fix}{did_you_mean(name, set(cached) - {name})}"
+        ) from None

@@ -1,0 +1,100 @@
+"""The sampling stage: from prompts to scored groups that are ready to train on."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from tandem.algorithm.advantages import advantages
+from tandem.config.schema import Config
+from tandem.data import PromptStream
+from tandem.generator.interface import Generator, Request, Sampling, keyed_seed
+from tandem.model.reference import Reference
+from tandem.monitor.metrics import describe
+from tandem.rewards.scorer import Scorer
+from tandem.rollout import Group, Metrics, Prompt, TrainerState, samples_of, select
+from tandem.threads import one_thread
+
+Key = tuple[int | str, ...]  # with the run's seed and a prompt's slot, it decides the prompt's samples
+
+
+class Sampler:
+    def __init__(self, config: Config, generator: Generator, tokenizer: Any, scorer: Scorer) -> None:
+        self.config, self.generator, self.tokenizer, self.scorer = config, generator, tokenizer, scorer
+        rollout = config.rollout
+        self.sampling = Sampling(
+            rollout.max_new_tokens, rollout.temperature, rollout.top_p, rollout.top_k, tuple(rollout.stop)
+        )
+
+    def generate(self, prompts: Sequence[Prompt], samples: int, sampling: Sampling, key: Key) -> list[Group]:
+        seeds = (keyed_seed(self.config.run.seed, *key, slot) for slot in range(len(prompts)))
+        requests = [Request(prompt.ids, samples, seed, sampling) for prompt, seed in zip(prompts, seeds, strict=True)]
+        groups = [Group(*pair) for pair in zip(prompts, self.generator.generate(requests), strict=True)]
+        for sample in samples_of(groups):
+            sample.text = self.tokenizer.decode(sample.ids, skip_special_tokens=True)
+        return groups
+
+    def batch(
+        self, stream: PromptStream, state: TrainerState, reference: Reference | None
+    ) -> tuple[list[Group], Metrics]:
+        """The next step's groups, with their advantages and loss masks."""
+        rollout, algorithm = self.config.rollout, self.config.algorithm
+        groups, metrics = self._scored_with_resampling(stream, state)
+        rewards = [
+            [math.nan if sample.reward is None else sample.reward for sample in group.samples] for group in groups
+        ]
+        with one_thread():
+            values = advantages(torch.tensor(rewards, dtype=torch.float64), algorithm.scale_rewards)
+        for sample, advantage in zip(samples_of(groups), values.flatten().tolist(), strict=True):
+            sample.advantage = advantage
+            if algorithm.mask_truncated_completions and sample.finish_reason == "length":
+                sample.loss_mask = [False] * len(sample.ids)
+        if reference is not None:
+            started = time.perf_counter()
+            counted = select(groups, lambda sample: any(sample.loss_mask))
+            reference.annotate(counted, rollout.temperature, self.config.trainer.micro_batch_tokens)
+            metrics["time/reference"] = time.perf_counter() - started
+        return groups, describe(groups) | metrics
+
+    def evaluate(self, prompts: Sequence[Prompt], state: TrainerState) -> tuple[list[Group], Metrics]:
+        """Every evaluation of a run uses the same randomness, so that only the weights differ."""
+        settings = self.config.eval
+        limit = settings.max_new_tokens or self.config.rollout.max_new_tokens
+        sampling = replace(self.sampling, temperature=settings.temperature, max_new_tokens=limit)
+        chosen = [prompts[index] for index in range(min(len(prompts), settings.max_prompts or len(prompts)))]
+        groups, metrics = self._scored(chosen, settings.samples, sampling, ("eval",), state)
+        return groups, {f"eval/{name}": value for name, value in (describe(groups) | metrics).items()}
+
+    def _scored_with_resampling(self, stream: PromptStream, state: TrainerState) -> tuple[list[Group], Metrics]:
+        rollout = self.config.rollout
+
+        def draw(count: int, attempt: int) -> tuple[list[Group], Metrics]:
+            key = (state.step + 1, attempt)
+            return self._scored(stream.take(count), rollout.group_size, self.sampling, key, state)
+
+        groups, metrics = draw(rollout.prompts_per_step, 0)
+        if rollout.resample_rounds:
+            metrics |= {"resampled_groups": 0, "reward_before_resampling": describe(groups)["reward"]}
+        for attempt in range(1, rollout.resample_rounds + 1):
+            slots = [slot for slot, group in enumerate(groups) if not group.has_signal]
+            if not slots:
+                break
+            replacements, more = draw(len(slots), attempt)
+            for slot, group in zip(slots, replacements, strict=True):
+                groups[slot] = group
+            metrics["resampled_groups"] += len(slots)
+            for name in (name for name in more if name.startswith("time/") or name.endswith("/timeouts")):
+                metrics[name] += more[name]
+        return groups, metrics
+
+    def _scored(
+        self, prompts: list[Prompt], samples: int, sampling: Sampling, key: Key, state: TrainerState
+    ) -> tuple[list[Group], Metrics]:
+        started = time.perf_counter()
+        groups = self.generate(prompts, samples, sampling, key)
+        generated = time.perf_counter()
+        metrics = self.scorer.score(groups, state)
+        return groups, metrics | {"time/generate": generated - started, "time/reward": time.perf_counter() - generated}

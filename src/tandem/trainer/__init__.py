@@ -1,0 +1,1 @@
+"""Turns scored samples into new weights."""
