@@ -5,6 +5,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side; those about threads ask for more
 os.environ["OMP_WAIT_POLICY"] = "passive"
 
+import pytest
 from hypothesis import HealthCheck, Phase, settings
 
 settings.register_profile(
@@ -17,3 +18,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def project(tmp_path):
+    """The path of a config with a tiny model, data and a reward beside it."""
+    from tests.support import write_project
+
+    return write_project(tmp_path)

@@ -1,8 +1,21 @@
 """Helpers that several test files share."""
 
+import inspect
+import json
+import random
+
 import tokenizers
 import torch
 import transformers
+from torch.nn.utils.rnn import pad_sequence
+
+from tandem.config.schema import GeneratorConfig, ModelConfig
+from tandem.generator.builtin import BuiltinGenerator
+from tandem.generator.completion import Stops
+from tandem.model.loading import prepare
+from tandem.model.policy import Policy
+from tandem.model.selfcheck import choose_mode
+from tandem.rollout import Group, Prompt, Sample
 
 
 def relative_error(actual, expected):
@@ -55,3 +68,64 @@ def save_tiny_model(folder, model_type="llama", **options):
     tiny_model(model_type, **options).save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return folder
+
+
+def policy_of(model, **settings):
+    model = prepare(model)
+    return Policy(model, choose_mode(model, ModelConfig(name="tiny", **settings)))
+
+
+def generator_of(policy, stop_ids=(2,), **settings):
+    return BuiltinGenerator(policy, Stops(frozenset(stop_ids), tiny_tokenizer()), GeneratorConfig(**settings))
+
+
+def random_ids(rng, count):
+    return [rng.randrange(4 + len(CHARACTERS)) for _ in range(count)]  # pad and end tokens too
+
+
+def random_groups(seed, shapes):
+    """`shapes` has (prompt length, completion lengths) for each group."""
+    rng = random.Random(seed)
+    return [
+        Group(
+            Prompt(random_ids(rng, prompt), ""),
+            [Sample(random_ids(rng, size), [0.0] * size, "stop", advantage=rng.gauss(0, 1)) for size in sizes],
+        )
+        for prompt, sizes in shapes
+    ]
+
+
+def padded_logprobs(model, groups, temperature):
+    """The plain way, on unmodified transformers: one right-padded batch with all its logits. A tensor per sample."""
+    pairs = [(group.prompt.ids, sample.ids) for group in groups for sample in group.samples]
+    rows = [torch.tensor(prompt + ids) for prompt, ids in pairs]
+    batch, mask = (pad_sequence(values, batch_first=True) for values in (rows, [torch.ones_like(row) for row in rows]))
+    logits = model(input_ids=batch, attention_mask=mask, use_cache=False).logits
+    chosen = (logits[:, :-1] / temperature).log_softmax(-1).gather(2, batch[:, 1:, None])[..., 0]
+    return [row[len(prompt) - 1 :][: len(ids)] for row, (prompt, ids) in zip(chosen, pairs, strict=True)]
+
+
+def gradient_of(model):
+    trained = (parameter for parameter in model.parameters() if parameter.requires_grad)
+    return torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in trained])
+
+
+def count_of_a(completions, **kwargs):
+    return [float(text.count("a")) for text in completions]
+
+
+def write_project(folder, model_type="llama", **options):
+    """A model, data, a reward and a config that names them, as a user would have them. Returns the config's path."""
+    save_tiny_model(folder / "tiny", model_type, **options)
+    rows = [{"prompt": f"{n} + {n * n} = ?", "answer": n + n * n} for n in range(10)]
+    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (folder / "rewards.py").write_text(inspect.getsource(count_of_a))
+    (folder / "config.toml").write_text(
+        'model.name = "tiny"\n'
+        'data.train = "rows.jsonl"\n'
+        'rewards = [{function = "rewards.py:count_of_a"}]\n'
+        "rollout = {prompts_per_step = 3, group_size = 4, max_new_tokens = 16}\n"
+        "optimizer.lr = 1e-2\n"
+        'run = {dir = "run", steps = 3}\n'
+    )
+    return folder / "config.toml"

@@ -46,7 +46,9 @@ class BuiltinGenerator:
             layout, decoding = scheduler.next_step()
             if not layout:
                 return
-            advance(decoding, self.policy.decode(layout, cache), self.policy.mode, self.stops)
+            logits = self.policy.decode(layout, cache)
+            if decoding:  # not while a long prompt is still being cached
+                advance(decoding, logits, self.policy.mode, self.stops)
 
     def _decode_in_lockstep(self, siblings: list[Completion]) -> None:
         """For a model that cannot be packed. Siblings are equally long, so its cache never meets padding."""

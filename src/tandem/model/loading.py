@@ -1,6 +1,5 @@
 """Reads and writes Hugging Face model folders."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 
 from tandem.config.schema import ModelConfig
 from tandem.errors import InputError
+from tandem.model.lora import has_adapters, merged
 
 
 def load_architecture(config: ModelConfig) -> Any:
@@ -81,8 +81,8 @@ def stop_token_ids(model: Any, tokenizer: Any) -> frozenset[int]:
 
 def save_model(model: Any, tokenizer: Any, folder: Path) -> None:
     """A folder for `from_pretrained`. A model with adapters is saved merged, and is itself left as it is."""
-    if hasattr(model, "merge_and_unload"):
-        model = copy.deepcopy(model).merge_and_unload()
+    if has_adapters(model):
+        model = merged(model)
     generation = model.generation_config
     try:
         generation.validate(strict=True)

@@ -1,5 +1,6 @@
 """LoRA through peft. Adapters stay unmerged, so the generator and the trainer compute the same thing."""
 
+import copy
 from typing import Any
 
 import torch
@@ -39,3 +40,14 @@ def add_adapters(model: Any, config: Any, seed: int) -> Any:
 
 def has_adapters(model: Any) -> bool:
     return hasattr(model, "disable_adapter")
+
+
+def merged(model: Any) -> Any:
+    """A plain copy of the model with its adapters added into the weights."""
+    model = copy.deepcopy(model)
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    adapted = hasattr(embedding, "base_layer") or hasattr(head, "base_layer")
+    if adapted and head.weight is embedding.weight:  # an adapter on one must not be merged into both
+        getattr(head, "base_layer", head).weight = torch.nn.Parameter(head.weight.detach().clone())
+        model.config.tie_word_embeddings = False
+    return model.merge_and_unload()

@@ -1,0 +1,176 @@
+"""Runs one piece of work on Tandem or on TRL, each in a process of its own, and measures both in the same way."""
+
+import json
+import os
+import platform
+import resource
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+
+Rows = list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Work:
+    model: str
+    rows: Rows
+    reward: Callable[..., list[float]]
+    steps: int
+    prompts: int
+    group_size: int
+    new_tokens: int
+    lr: float
+    shuffle: bool = False
+    seed: int = 0
+    snapshots: Path | None = None  # the model is saved here every `snapshot_every` steps, off the clock
+    snapshot_every: int = 0
+
+
+@dataclass
+class Step:
+    seconds: float = 0.0
+    generation_seconds: float = 0.0
+    tokens_processed: int = 0  # into the model, in generation and training, with any padding
+    tokens_generated: float = 0.0
+
+
+@dataclass
+class Measurement:
+    steps: list[Step] = field(default_factory=list)
+    peak_gb: float = 0.0
+
+
+class Meter:
+    def __init__(self, work: Work, model: Any, tokenizer: Any) -> None:
+        self.work, self.model, self.tokenizer = work, model, tokenizer
+        self.result, self.current = Measurement(), Step()
+        model.get_input_embeddings().register_forward_pre_hook(self._count)
+
+    def _count(self, _: Any, inputs: Any) -> None:
+        self.current.tokens_processed += inputs[0].numel()
+
+    def begin_step(self) -> None:
+        self.current, self.started = Step(), time.perf_counter()
+
+    def end_step(self) -> None:
+        self.current.seconds = time.perf_counter() - self.started
+        self.result.steps.append(self.current)
+        self.result.peak_gb = (
+            resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+        )
+        done, self.current = len(self.result.steps), Step()
+        if self.work.snapshots and done % self.work.snapshot_every == 0:
+            for part in (self.model, self.tokenizer):
+                part.save_pretrained(self.work.snapshots / str(done))
+
+
+def run_tandem(work: Work) -> Measurement:
+    import tandem
+    from tandem import api
+    from tandem.inputs import Inputs, Supplied
+    from tandem.job import Job
+    from tandem.monitor.run_folder import RunFolder
+
+    class Timing(tandem.Callback):
+        def on_start(self, state: Any) -> None:
+            meter.begin_step()
+
+        def on_step(self, state: Any, metrics: dict[str, Any], groups: Any) -> None:
+            assert metrics["logprob_gap/max"] == 0
+            meter.current.generation_seconds = metrics["time/generate"]
+            meter.current.tokens_generated = metrics["completions/mean_length"] * work.prompts * work.group_size
+            meter.end_step()
+            meter.begin_step()
+
+    with tempfile.TemporaryDirectory() as folder:
+        config = tandem.load_config(
+            {
+                "model": {"name": work.model, "dtype": "float32", "kernels": "exact"},
+                "data": {"shuffle": work.shuffle},
+                "rollout": {
+                    "prompts_per_step": work.prompts,
+                    "group_size": work.group_size,
+                    "max_new_tokens": work.new_tokens,
+                },
+                "optimizer": {"lr": work.lr},
+                "run": {"dir": folder, "steps": work.steps, "seed": work.seed},
+            }
+        )
+        with Inputs(config, Supplied([tandem.Reward(work.reward)], work.rows), needs="train") as inputs:
+            job = Job(inputs)
+            meter = Meter(work, job.policy.model, job.tokenizer)
+            api.run(job, RunFolder(config, []), [Timing()])
+    return meter.result
+
+
+def run_trl(work: Work, micro_batch: int, **options: Any) -> Measurement:
+    """Without activation checkpointing or bfloat16, which are TRL's defaults but not the same work."""
+    import datasets
+    import torch
+    import transformers
+    import trl
+
+    class Timing(transformers.TrainerCallback):
+        def on_step_begin(self, *_: Any, **__: Any) -> None:
+            meter.begin_step()
+
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            meter.end_step()
+
+    class Trainer(trl.GRPOTrainer):
+        def _generate(self, *arguments: Any, **keywords: Any) -> Any:
+            started = time.perf_counter()
+            outputs = super()._generate(*arguments, **keywords)
+            meter.current.generation_seconds += time.perf_counter() - started
+            meter.current.tokens_generated += sum(map(len, outputs[1]))
+            return outputs
+
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = trl.GRPOConfig(
+            output_dir=folder,
+            max_steps=work.steps,
+            num_generations=work.group_size,
+            per_device_train_batch_size=micro_batch,
+            gradient_accumulation_steps=work.prompts * work.group_size // micro_batch,
+            max_completion_length=work.new_tokens,
+            learning_rate=work.lr,
+            lr_scheduler_type="constant",
+            shuffle_dataset=work.shuffle,
+            seed=work.seed,
+            model_init_kwargs={"dtype": torch.float32},
+            use_cpu=not torch.cuda.is_available(),
+            bf16=False,
+            gradient_checkpointing=False,
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+            **options,
+        )
+        dataset = datasets.Dataset.from_list(work.rows)
+        trainer = Trainer(work.model, work.reward, arguments, train_dataset=dataset, callbacks=[Timing()])
+        meter = Meter(work, trainer.model, trainer.processing_class)
+        trainer.train()
+    return meter.result
+
+
+def in_fresh_process(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """So that peak memory is the work's own. What it prints goes to standard error."""
+    with ProcessPoolExecutor(1, get_context("spawn"), initializer=os.dup2, initargs=(2, 1)) as pool:
+        return pool.submit(function, *arguments, **keywords).result()
+
+
+def read_rows(path: Path) -> Rows:
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+
+
+def machine() -> str:
+    versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "trl", "numba"))
+    return f"{os.cpu_count()} {platform.machine()} cores, load {os.getloadavg()[0]:.1f}; {versions}"

@@ -1,0 +1,77 @@
+"""Properties of the formulas. tests/compat compares their values with TRL's."""
+
+import math
+import statistics
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tandem.algorithm.advantages import advantages
+from tandem.algorithm.losses import LossInputs, UpdateSize, policy_loss
+from tandem.config.schema import AlgorithmConfig
+
+LOSSES = ["dapo", "grpo", "dr_grpo", "cispo", "sapo"]
+rewards = st.lists(st.lists(st.floats(-100, 100) | st.just(math.nan), min_size=4, max_size=4), min_size=1, max_size=4)
+
+
+@given(rewards, st.sampled_from(["group", "batch", "none"]))
+def test_advantages_leave_out_samples_without_a_reward(rows, scale):
+    actual = advantages(torch.tensor(rows, dtype=torch.float64), scale).tolist()
+    everything = [value for row in rows for value in row if not math.isnan(value)]
+    for row, values in zip(rows, actual, strict=True):
+        known = [value for value in row if not math.isnan(value)]
+        for reward, advantage in zip(row, values, strict=True):
+            if math.isnan(reward) or len(set(known)) < 2:
+                assert advantage == 0
+            else:
+                divisor = 1 if scale == "none" else statistics.stdev(known if scale == "group" else everything) + 1e-4
+                assert advantage == pytest.approx((reward - statistics.fmean(known)) / divisor, abs=1e-8)
+
+
+def test_equal_rewards_whose_mean_rounds_still_give_exactly_zero():
+    assert not advantages(torch.full((1, 3), 0.1, dtype=torch.float64), "group").any()
+
+
+def loss_and_gradient(config, logprobs, old, reference, advantage, mask):
+    logprobs = logprobs.clone().requires_grad_()
+    loss, _ = policy_loss(LossInputs(logprobs, old, reference, advantage, mask), UpdateSize(6, 20, 8), config)
+    return loss.detach(), torch.autograd.grad(loss, logprobs)[0]
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("level", ["token", "sequence"])
+@given(seed=st.integers(0, 2**16), cut=st.integers(1, 5))
+def test_a_loss_is_the_sum_of_its_micro_batches_and_ignores_padding(loss, level, seed, cut):
+    config, generator = (
+        AlgorithmConfig(loss=loss, beta=0.1, importance_sampling_level=level),
+        torch.Generator().manual_seed(seed),
+    )
+    values = -torch.rand(3, 6, 8, generator=generator, dtype=torch.float64)
+    mask = torch.arange(8) < torch.randint(9, (6, 1), generator=generator)
+    tensors = [*values, torch.randn(6, 1, generator=generator, dtype=torch.float64), mask]
+    whole, gradient = loss_and_gradient(config, *tensors)
+
+    values[:, ~mask] = torch.tensor([[1e3], [-1e3], [5e3]], dtype=torch.float64)
+    parts = [loss_and_gradient(config, *(tensor[rows] for tensor in tensors)) for rows in (slice(cut), slice(cut, 6))]
+    assert torch.allclose(parts[0][0] + parts[1][0], whole)
+    assert torch.allclose(torch.cat([parts[0][1], parts[1][1]]), gradient)
+    assert not gradient[~mask].any()
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_huge_log_ratios_give_a_gradient_that_float32_can_hold(loss):
+    logprobs = torch.tensor([[-100.0, -0.1, -100.0, -0.1]], dtype=torch.float64)
+    old, reference, mask = logprobs.flip(1), logprobs.sort().values, torch.ones(1, 4, dtype=torch.bool)
+    _, gradient = loss_and_gradient(
+        AlgorithmConfig(loss=loss, beta=0.1), logprobs, old, reference, -torch.ones(1, 1), mask
+    )
+    assert gradient.float().isfinite().all()
+
+
+def test_on_policy_the_loss_is_zero_but_its_gradient_is_not():
+    logprobs, mask = -torch.ones(2, 3), torch.ones(2, 3, dtype=torch.bool)
+    loss, gradient = loss_and_gradient(AlgorithmConfig(), logprobs, logprobs, None, torch.tensor([[1.0], [-1.0]]), mask)
+    assert loss == 0
+    assert torch.allclose(gradient, torch.tensor([[-1 / 20], [1 / 20]]))

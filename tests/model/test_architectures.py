@@ -1,0 +1,202 @@
+"""Each architecture against unmodified transformers: in training, in generation and in its gradient."""
+
+import copy
+import logging
+
+import pytest
+import torch
+import transformers
+
+from tandem.errors import InputError
+from tandem.generator.interface import Request, Sampling
+from tandem.model.loading import context_length
+from tandem.rollout import Group, samples_of
+from tandem.threads import threads
+from tests.support import (
+    generator_of,
+    gradient_of,
+    padded_logprobs,
+    policy_of,
+    random_groups,
+    relative_error,
+    tiny_model,
+)
+
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 5e5,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 16,
+}
+LONG_ROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "short_factor": [1.0, 1.1, 1.2, 1.3],
+    "long_factor": [2.0, 3.0, 4.0, 5.0],
+    "original_max_position_embeddings": 64,
+}
+MIXED = ["sliding_attention", "full_attention"]
+
+# Windows are longer than the start-up check's sequences, and shorter than these tests'.
+EXACT = {
+    "llama": ("llama", {"tie_word_embeddings": True}),
+    "llama3": ("llama", {"rope_parameters": LLAMA3_ROPE, "attention_bias": True, "mlp_bias": True}),
+    "dynamic rope": (
+        "llama",
+        {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}, "max_position_embeddings": 64},
+    ),
+    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 11, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {"head_dim": 20}),
+    "mistral": ("mistral", {"sliding_window": 11}),
+    "gemma": ("gemma", {"head_dim": 16}),
+    "gemma2": (
+        "gemma2",
+        {
+            "head_dim": 16,
+            "query_pre_attn_scalar": 4,
+            "sliding_window": 11,
+            "attn_logit_softcapping": 2.0,
+            "final_logit_softcapping": 3.0,
+        },
+    ),
+    "gemma3": ("gemma3_text", {"head_dim": 16, "sliding_window": 11, "layer_types": MIXED}),
+    "phi": ("phi", {"resid_pdrop": 0.5}),
+    "phi3": ("phi3", {"sliding_window": 11, "rope_parameters": LONG_ROPE, "original_max_position_embeddings": 64}),
+    "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+    "gpt_neox": ("gpt_neox", {}),
+    "granite": ("granite", {"logits_scaling": 3.0, "attention_multiplier": 0.3, "embedding_multiplier": 2.0}),
+    "cohere": ("cohere", {"logit_scale": 0.3}),
+    "olmo2": ("olmo2", {}),
+}
+EXPERTS = {"num_experts_per_tok": 2, "output_router_logits": True}
+STOCK = {
+    "mixtral": ("mixtral", {"num_local_experts": 4, "sliding_window": 11, "router_jitter_noise": 0.5, **EXPERTS}),
+    "qwen3_moe": ("qwen3_moe", {"num_experts": 4, "moe_intermediate_size": 24, **EXPERTS}),
+    "window in the mask alone": ("phimoe", {"num_local_experts": 4, "sliding_window": 11}),
+}
+LINEAR_ATTENTION = {
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+UNPACKED = {
+    "qwen3.5": (
+        "qwen3_5_text",
+        {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"], **LINEAR_ATTENTION},
+    ),
+    "mamba": ("mamba", {}),
+    "convolution": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+    "alibi": ("bloom", {}),
+    "attention sinks": (
+        "gpt_oss",
+        {"head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 11},
+    ),
+    "chunked attention": (
+        "llama4_text",
+        {"head_dim": 16, "intermediate_size_mlp": 72, "num_local_experts": 2, "attention_chunk_size": 11},
+    ),
+}
+ALL = EXACT | STOCK | UNPACKED
+SHAPES = [(17, [9, 1, 21]), (1, [14, 2]), (6, [13])]
+
+
+@pytest.fixture(scope="module", params=ALL)
+def case(request):
+    model_type, options = ALL[request.param]
+    model = tiny_model(model_type, **options)
+    return request.param, copy.deepcopy(model), policy_of(model)
+
+
+def test_it_runs_in_the_best_way_that_is_right(case):
+    name, _, policy = case
+    assert (policy.mode.kernels.EXACT, policy.mode.packed) == (name in EXACT, name not in UNPACKED)
+
+
+def test_log_probabilities_and_gradient_match_transformers(case):
+    _, plain, policy = case
+    groups = random_groups(0, SHAPES)
+    expected = torch.cat(padded_logprobs(plain, groups, 0.7))
+    weights = torch.randn(len(expected), generator=torch.Generator().manual_seed(0))
+    expected.backward(weights)
+
+    gradients = []
+    for count in (1, 5):
+        policy.model.train().zero_grad()  # dropout must be off all the same
+        with threads(count):
+            logprobs = policy.logprobs(groups, 0.7)
+            logprobs.backward(weights)
+        gradients.append(gradient_of(policy.model))
+        assert (logprobs - expected).abs().max() < 1e-4
+        assert relative_error(gradients[-1], gradient_of(plain)) < 1e-5
+    assert torch.equal(*gradients) or not policy.mode.kernels.EXACT
+
+
+def test_the_generator_agrees_with_the_trainer(case):
+    name, _, policy = case
+    prompts = [group.prompt for group in random_groups(1, SHAPES)]
+    requests = [Request(prompt.ids, 3, seed, Sampling(24, 1.3, top_k=20)) for seed, prompt in enumerate(prompts)]
+    generated = generator_of(policy, stop_ids=(2, 9, 30), max_batch_size=4).generate(requests)
+    groups = [Group(*pair) for pair in zip(prompts, generated, strict=True)]
+    trainer = policy.sample_logprobs(groups, 1.3, budget=40)
+    gap = max(
+        abs(a - b) for sample in samples_of(groups) for a, b in zip(sample.logprobs, trainer[sample], strict=True)
+    )
+    assert gap == 0.0 if name in EXACT else gap < 1e-4
+    assert len({len(sample.ids) for sample in trainer}) > 1
+
+
+@torch.no_grad()
+def test_siblings_cannot_see_each_other(case):
+    name, _, policy = case
+    (group,), (other,) = random_groups(2, [(5, [12, 12])]), random_groups(3, [(5, [12])])
+    beside_one = policy.logprobs([group], 1.0)[12:]
+    beside_another = policy.logprobs([Group(group.prompt, [other.samples[0], group.samples[1]])], 1.0)[12:]
+    assert (beside_one - beside_another).abs().max() <= (0 if name in EXACT else 1e-5)
+
+
+@pytest.mark.parametrize("name", ["gemma2", "qwen2", "gpt2"])
+def test_stock_kernels_on_request(name):
+    model, groups = tiny_model(EXACT[name][0], **EXACT[name][1]), random_groups(0, [*SHAPES, (300, [5, 7])])
+    policy = policy_of(model, kernels="stock")
+    assert policy.mode.packed and not policy.mode.kernels.EXACT
+    assert (policy.logprobs(groups, 0.7) - torch.cat(padded_logprobs(model, groups, 0.7))).abs().max() < 1e-4
+
+
+def test_a_fallback_is_announced_once_and_refused_where_exact_was_asked_for(caplog):
+    model = tiny_model("mixtral", **STOCK["mixtral"][1])
+    with caplog.at_level(logging.WARNING, "tandem"):
+        policy_of(model).frozen_copy()
+    (notice,) = (record.message for record in caplog.records if record.name.startswith("tandem"))
+    assert "stock operations" in notice and "Mixtral" in notice
+    with pytest.raises(InputError, match=r"model\.kernels.*Mixtral"):
+        policy_of(model, kernels="exact")
+
+
+def test_a_model_that_sees_the_future_is_refused_by_name():
+    with pytest.raises(InputError, match=r"BertLMHeadModel.*must not see"):
+        policy_of(tiny_model("bert"))
+
+
+def test_a_model_that_does_something_unknown_to_its_logits_is_refused_by_name():
+    model = tiny_model()
+    model.register_forward_hook(lambda _, __, output: type(output)(logits=output.logits.abs()))
+    with pytest.raises(InputError, match=r"LlamaForCausalLM.*logits"):
+        policy_of(model)
+
+
+def test_a_leak_that_no_flag_announces_is_found():
+    def mix_in_the_previous_token(_, __, output):
+        return output + 1e-7 * torch.nn.functional.pad(output, (0, 0, 1, -1))
+
+    model = tiny_model()
+    model.model.layers[0].mlp.register_forward_hook(mix_in_the_previous_token)
+    assert not policy_of(model).mode.packed
+
+
+def test_the_context_ends_where_rotations_would_depend_on_the_batch():
+    assert context_length(tiny_model("phi3", **EXACT["phi3"][1]).config) == 64
+    assert context_length(tiny_model("gpt2").config) == 1024
+    assert context_length(transformers.MambaConfig()) is None

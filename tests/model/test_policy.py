@@ -1,0 +1,96 @@
+import copy
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tandem.model import policy as policy_module
+from tandem.model.packing import micro_batches, pack
+from tandem.model.policy import Policy
+from tandem.rollout import samples_of
+from tests.support import gradient_of, padded_logprobs, policy_of, random_groups, relative_error, tiny_model
+
+shapes = st.lists(
+    st.tuples(st.integers(1, 30), st.lists(st.integers(1, 20), min_size=1, max_size=6)), min_size=1, max_size=5
+)
+
+
+@given(shapes, st.integers(1, 150))
+def test_micro_batches_hold_each_sample_once_within_the_budget(shapes, budget):
+    groups = random_groups(0, shapes)
+    batches = micro_batches(groups, budget)
+    placed = [(id(group.prompt), id(sample)) for batch in batches for group in batch for sample in group.samples]
+    assert sorted(placed) == sorted((id(group.prompt), id(sample)) for group in groups for sample in group.samples)
+    assert all(len(pack(batch)) <= budget or len(samples_of(batch)) == 1 for batch in batches)
+
+
+@given(shapes)
+def test_a_tree_has_its_prompt_once_and_no_padding(shapes):
+    layout = pack(random_groups(0, shapes))
+    assert len(layout) == sum(prompt + sum(size - 1 for size in sizes) for prompt, sizes in shapes)
+    assert len(layout.outputs) == sum(sum(sizes) for _, sizes in shapes)
+
+
+def test_the_model_is_unmodified_between_calls():
+    model, groups = tiny_model("gpt2"), random_groups(0, [(5, [3])])
+    before = padded_logprobs(model, groups, 1.0)[0]
+    policy = policy_of(model)
+    policy.logprobs(groups, 1.0).sum().backward()
+    with pytest.raises(IndexError):
+        policy.logprobs(random_groups(0, [(2000, [3])]), 1.0)
+    assert not any("forward" in vars(module) or module._forward_pre_hooks for module in model.modules())
+    assert torch.equal(padded_logprobs(copy.deepcopy(model), groups, 1.0)[0], before)
+
+
+@pytest.mark.parametrize("kernels", ["exact", "stock"])
+def test_chunks_and_activation_checkpointing_change_memory_alone(monkeypatch, kernels):
+    model, groups = tiny_model(tie_word_embeddings=True), random_groups(0, [(30, [9, 20]), (4, [11])])
+    whole = policy_of(model, kernels=kernels)
+
+    def run(policy):
+        saved = []
+        model.zero_grad()
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.numel()) or x, lambda x: x):
+            logprobs = policy.logprobs(groups, 0.8)
+        logprobs.sum().backward()
+        return logprobs, gradient_of(model), sum(saved)
+
+    logprobs, gradient, saved = run(whole)
+    monkeypatch.setattr(policy_module, "LOGITS_AT_ONCE", 7 * model.config.vocab_size)
+    lean_logprobs, lean_gradient, lean_saved = run(Policy(model, whole.mode, activation_checkpointing=True))
+    assert (lean_logprobs - logprobs).abs().max() <= (0 if kernels == "exact" else 1e-5)
+    assert relative_error(lean_gradient, gradient) < 1e-6
+    assert lean_saved < saved / 3
+
+
+def test_positions_beyond_the_first_rotary_block():
+    model, groups = tiny_model(), random_groups(0, [(600, [30, 4])])
+    assert (policy_of(model).logprobs(groups, 1.0) - torch.cat(padded_logprobs(model, groups, 1.0))).abs().max() < 1e-4
+
+
+def test_bfloat16_computes_over_float32_weights():
+    model, groups = tiny_model(), random_groups(0, [(10, [8, 4])])
+    logprobs = policy_of(model, dtype="bfloat16").logprobs(groups, 1.0)
+    logprobs.sum().backward()
+    assert 1e-4 < (logprobs - torch.cat(padded_logprobs(model, groups, 1.0))).abs().max() < 0.1
+    assert gradient_of(model).dtype == torch.float32
+
+
+PEAK_MEMORY = """
+import psutil
+from tests.support import policy_of, random_groups, tiny_model
+policy = policy_of(tiny_model(vocab_size=150_000, hidden_size=32, num_attention_heads=4))
+policy.logprobs(random_groups(0, [(4, [4])]), 1.0).sum().backward()
+before = psutil.Process().memory_info().rss
+policy.logprobs(random_groups(0, [(8, [512] * 8)]), 1.0).sum().backward()
+print(int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024 - before)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_full_logits_never_exist(pytestconfig):
+    output = subprocess.check_output([sys.executable, "-c", PEAK_MEMORY], cwd=pytestconfig.rootpath)
+    assert int(output) < 4096 * 150_000 * 4 / 4

@@ -1,0 +1,148 @@
+import copy
+
+import peft
+import pytest
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tandem import TandemError, load_config
+from tandem.config.schema import OptimizerConfig
+from tandem.model.lora import add_adapters
+from tandem.model.packing import pack
+from tandem.model.reference import Reference
+from tandem.rollout import samples_of, select
+from tandem.trainer.optimizer import learning_rate
+from tandem.trainer.update import Trainer
+from tests.support import gradient_of, padded_logprobs, policy_of, random_groups, relative_error, tiny_model
+
+SHAPES = [(13, [7, 1, 19, 4]), (2, [5, 11, 3, 8]), (29, [2, 2, 16, 9])]
+
+
+def trainer_of(model, kernels="auto", **overrides):
+    settings = {"rollout.temperature": 0.8, "optimizer.max_grad_norm": 0.0, "optimizer.lr": 0.0}
+    config = load_config(
+        {"model": {"name": "tiny"}}, settings | {key.replace("__", "."): value for key, value in overrides.items()}
+    )
+    return Trainer(policy_of(model, kernels=kernels), config, total_updates=10)
+
+
+def plain_dapo_backward(model, groups):
+    samples = samples_of(groups)
+    terms = zip(samples, padded_logprobs(model, groups, 0.8), strict=True)
+    total = sum(-sample.advantage * logprobs[sample.loss_mask].sum() for sample, logprobs in terms)
+    (total / sum(sum(sample.loss_mask) for sample in samples)).backward()
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3"])
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_the_gradient_is_the_plain_one_whatever_the_micro_batch(model_type, checkpointing):
+    model, groups = tiny_model(model_type, head_dim=16, tie_word_embeddings=True), random_groups(0, SHAPES)
+    groups[0].samples[0].advantage = 0.0
+    groups[1].samples[1].loss_mask = [False] * 11
+    groups[2].samples[2].loss_mask[3:9] = [False] * 6
+    plain = copy.deepcopy(model).double()
+    plain_dapo_backward(plain, groups)
+    for budget in (1, 25, 47, 100, 10_000):
+        trainer = trainer_of(model, trainer__micro_batch_tokens=budget)
+        trainer.policy = type(trainer.policy)(model, trainer.policy.mode, activation_checkpointing=checkpointing)
+        (metrics,) = trainer.train_on(groups)
+        assert relative_error(gradient_of(model), gradient_of(plain)) < 1e-5
+        assert metrics["grad_norm"] == pytest.approx(float(gradient_of(plain).norm()), rel=1e-5)
+
+
+@pytest.mark.parametrize("beta", [0.0, 0.1])
+def test_samples_without_advantage_are_skipped_only_without_kl(beta):
+    trainer, groups = trainer_of(tiny_model(), algorithm__beta=beta), random_groups(0, SHAPES)
+    for sample in samples_of(groups):
+        sample.reference_logprobs = sample.logprobs
+    for sample in [*groups[0].samples, groups[1].samples[2]]:
+        sample.advantage = 0.0
+    list(trainer.train_on(groups))
+    assert trainer.policy.tokens_processed == len(pack(select(groups, lambda sample: sample.advantage or beta)))
+
+
+def test_the_gap_is_measured_and_not_copied():
+    trainer, groups = trainer_of(tiny_model()), random_groups(0, SHAPES)
+    for sample, logprobs in trainer.policy.sample_logprobs(groups, 0.8, 50).items():
+        sample.logprobs = logprobs
+    assert next(trainer.train_on(groups))["logprob_gap/max"] == 0.0
+    groups[2].samples[3].logprobs[4] += 0.25
+    assert next(trainer.train_on(groups))["logprob_gap/max"] == 0.25
+
+
+def test_steps_match_pytorchs_adamw_with_clipping_even_when_one_has_nothing_to_learn():
+    model = tiny_model()
+    plain = copy.deepcopy(model)
+    settings = {
+        "lr": 1e-2,
+        "eps": 1e-3,
+        "weight_decay": 0.5,
+        "max_grad_norm": 0.1,
+        "warmup_steps": 2,
+        "schedule": "cosine",
+    }
+    trainer = trainer_of(model, **{f"optimizer__{key}": value for key, value in settings.items()})
+    matrices, vectors = ([p for p in plain.parameters() if p.ndim == axes] for axes in (2, 1))
+    adamw = torch.optim.AdamW(
+        [{"params": matrices}, {"params": vectors, "weight_decay": 0}], 1e-2, eps=1e-3, weight_decay=0.5
+    )
+    schedule = transformers.get_cosine_schedule_with_warmup(adamw, 2, 10)
+    for step in range(5):
+        groups = random_groups(step, SHAPES)
+        for sample in samples_of(groups) if step == 3 else ():
+            sample.advantage = 0.0
+        (metrics,) = trainer.train_on(groups)
+        assert metrics["logprob_gap/tokens"] > 0 and (metrics["grad_norm"] > 0.1) == (step != 3)
+        adamw.zero_grad()
+        plain_dapo_backward(plain, groups)
+        torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.1)
+        adamw.step()
+        schedule.step()
+    assert max((a - b).abs().max() for a, b in zip(model.parameters(), plain.parameters(), strict=True)) < 1e-6
+
+
+@given(st.sampled_from(["constant", "linear", "cosine"]), st.integers(0, 12), st.integers(1, 20))
+def test_schedules_match_transformers(schedule, warmup, total):
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=0.5)
+    theirs = transformers.get_scheduler(schedule.replace("constant", "constant_with_warmup"), optimizer, warmup, total)
+    config = OptimizerConfig(lr=0.5, schedule=schedule, warmup_steps=warmup)
+    for done in range(total):
+        assert learning_rate(config, done, total) == pytest.approx(0.5 * theirs.lr_lambdas[0](done))
+
+
+def test_a_gradient_that_is_not_finite_never_reaches_the_weights():
+    model, groups = tiny_model(), random_groups(0, SHAPES)
+    trainer, before = trainer_of(model, optimizer__lr=0.1), copy.deepcopy(model.state_dict())
+    groups[0].samples[0].advantage = 1e300
+    with pytest.raises(TandemError, match="not finite"):
+        list(trainer.train_on(groups))
+    assert all(torch.equal(value, before[name]) for name, value in model.state_dict().items())
+    assert not trainer.optimizer.adamw.state
+
+
+def test_on_stock_kernels_the_ratio_is_against_the_trainers_own_log_probabilities():
+    trainer = trainer_of(tiny_model(), "stock", algorithm__iterations=2, algorithm__epsilon=1e-4)
+    first, second = trainer.train_on(random_groups(0, SHAPES))  # the generator's are far off, and the weights stay
+    assert first["logprob_gap/max"] > 1 and "logprob_gap/max" not in second
+    assert first["clip_ratio/region_mean"] == second["clip_ratio/region_mean"] == 0
+
+
+@pytest.mark.parametrize("adapters", [None, "new", "trained"])
+def test_the_reference_stays_the_starting_model(adapters):
+    model, groups = tiny_model(), random_groups(0, SHAPES)
+    if adapters:
+        model = add_adapters(
+            model, peft.LoraConfig(target_modules="all-linear", init_lora_weights=adapters == "new"), 0
+        )
+    trainer = trainer_of(model, optimizer__lr=0.01)
+    reference, start = Reference(trainer.policy), trainer.policy.sample_logprobs(groups, 0.8, 50)
+    list(trainer.train_on(groups))
+    reference.annotate(groups, 0.8, 30)
+    assert (
+        {sample: sample.reference_logprobs for sample in start}
+        == start
+        != trainer.policy.sample_logprobs(groups, 0.8, 50)
+    )
+    assert (reference.policy is trainer.policy) == (adapters == "new")
