@@ -1,0 +1,152 @@
+"""The options of TRL that have no counterpart in Tandem, with their defaults, and what becomes of each."""
+
+from typing import Any
+
+from tandem.errors import InputError
+
+# They cannot change what is learnt.
+HARMLESS: dict[str, Any] = {
+    # speed and memory
+    **dict.fromkeys(["activation_checkpointing_kwargs", "gradient_checkpointing_kwargs", "torch_empty_cache_steps"]),
+    **dict.fromkeys(["torch_compile_backend", "torch_compile_mode", "liger_kernel_config", "tf32"]),
+    **dict.fromkeys(["cache_implementation", "transformers_continuous_batching_config"]),
+    **dict.fromkeys(["torch_compile", "use_liger_kernel", "use_liger_loss", "use_cache", "full_determinism"], False),
+    **dict.fromkeys(["use_transformers_continuous_batching", "use_transformers_paged"], False),
+    "pad_to_multiple_of": "auto",
+    # loading data
+    **dict.fromkeys(["dataloader_prefetch_factor", "dataloader_multiprocessing_context", "label_names"]),
+    **dict.fromkeys(["dataloader_drop_last", "dataloader_persistent_workers", "remove_unused_columns"], False),
+    **dict.fromkeys(["dataloader_pin_memory", "dataloader_in_order"], True),
+    "dataloader_num_workers": 0,
+    "length_column_name": "length",
+    # several processes
+    **dict.fromkeys(["ddp_find_unused_parameters", "ddp_bucket_cap_mb", "ddp_broadcast_buffers"]),
+    **dict.fromkeys(["ddp_static_graph", "ddp_backend"]),
+    **dict.fromkeys(["average_tokens_across_devices", "ds3_gather_for_generation", "log_on_each_node"], True),
+    "ddp_timeout": 1800,
+    "local_rank": -1,
+    # logs
+    **dict.fromkeys(["run_name", "logging_dir", "disable_tqdm", "num_completions_to_print"]),
+    **dict.fromkeys(["trackio_space_id", "trackio_bucket_id", "trackio_static_space_id"]),
+    **dict.fromkeys(["logging_nan_inf_filter", "skip_memory_metrics", "log_multimodal"], True),
+    "log_unique_prompts": False,
+    "include_num_input_tokens_seen": "no",
+    "log_level": "passive",
+    "log_level_replica": "warning",
+    "project": "huggingface",
+    "debug": "",
+    # evaluation
+    **dict.fromkeys(["eval_accumulation_steps", "include_for_metrics"]),
+    **dict.fromkeys(["prediction_loss_only", "eval_use_gather_object", "batch_eval_metrics"], False),
+    **dict.fromkeys(["bf16_full_eval", "do_train", "do_eval", "do_predict"], False),
+    "eval_do_concat_batches": True,
+    "per_device_eval_batch_size": 8,
+    # checkpoints and the hub
+    **dict.fromkeys(["save_total_limit", "hub_token", "hub_private_repo", "hub_model_id", "hub_revision"]),
+    **dict.fromkeys(["save_only_model", "save_on_each_node", "hub_always_push", "overwrite_output_dir"], False),
+    **dict.fromkeys(["ignore_data_skip", "restore_callback_states_from_checkpoint"], False),
+    "save_safetensors": True,
+    "hub_strategy": "every_save",
+    # vLLM, and the correction for its log-probabilities
+    **dict.fromkeys(["vllm_server_base_url", "vllm_max_model_length", "vllm_device"]),
+    **dict.fromkeys(["vllm_importance_sampling_clip_min", "vllm_importance_sampling_cap"]),
+    "vllm_mode": "colocate",
+    "vllm_model_impl": "vllm",
+    "vllm_enable_sleep_mode": False,
+    "vllm_server_host": "0.0.0.0",
+    "vllm_server_port": 8000,
+    "vllm_server_timeout": 240.0,
+    "vllm_group_port": 51216,
+    "vllm_gpu_memory_utilization": 0.3,
+    "vllm_tensor_parallel_size": 1,
+    "vllm_importance_sampling_correction": True,
+    "vllm_importance_sampling_mode": "sequence_mask",
+    "vllm_importance_sampling_clip_max": 3.0,
+    # read only together with something that is refused
+    "vespo_k_pos": 2.0,
+    "vespo_lambda_pos": 3.0,
+    "vespo_k_neg": 3.0,
+    "vespo_lambda_neg": 2.0,
+    "ref_model_mixup_alpha": 0.6,
+    "ref_model_sync_steps": 512,
+    "entropy_coef_min": 0.0,
+    "entropy_coef_max": 1.0,
+    "entropy_coef_delta": 0.005,
+    "entropy_target": 0.2,
+    "max_tool_calling_iterations": None,
+}
+
+_NO_CHECKPOINTS = "no checkpoints are written, and the model is saved when training ends"
+_NO_UPLOAD = "nothing is uploaded"
+
+# Harmless too, but whoever sets one waits for something to happen: the quiet values, default first, and the notice.
+NOTICED: dict[str, tuple[list[Any], str]] = {
+    "use_vllm": ([False], "samples come from the built-in generator, not from vLLM"),
+    "report_to": (["none", ["none"], [], None], "metrics go to metrics.jsonl and to callbacks only"),
+    "log_completions": ([False], "completions are written to rollouts/ and not printed"),
+    "log_completions_hub_repo": ([None], _NO_UPLOAD),
+    "push_to_hub": ([False], _NO_UPLOAD),
+    "save_strategy": (["steps", "no"], _NO_CHECKPOINTS),
+    "save_steps": ([500], _NO_CHECKPOINTS),
+    "enable_jit_checkpoint": ([False], _NO_CHECKPOINTS),
+    "trust_remote_code": ([False], "only the model code in transformers is run"),
+}
+
+# Any value but these would change the result. The default comes first.
+REFUSED: dict[str, list[Any]] = {
+    "optim": ["adamw_torch_fused", "adamw_torch"],
+    "optim_args": [None],
+    "optim_target_modules": [None],
+    "lr_scheduler_kwargs": [None, {}],
+    "fp16": [False],
+    "fp16_full_eval": [False],
+    "cast_lm_head_to_fp32": [False],
+    "label_smoothing_factor": [0.0],
+    "neftune_noise_alpha": [None],
+    "router_aux_loss_coef": [None, 0.0],
+    "auto_find_batch_size": [False],
+    "data_seed": [None],
+    "train_sampling_strategy": ["random"],
+    "min_p": [None, 0.0],
+    "repetition_penalty": [1.0],
+    "generation_kwargs": [None, {}],
+    "vllm_structured_outputs_regex": [None],
+    "multi_objective_aggregation": ["sum_then_normalize"],
+    "sync_ref_model": [False],
+    "top_entropy_quantile": [1.0],
+    "entropy_coef": [0.0],
+    "use_adaptive_entropy": [False],
+    "off_policy_mask_threshold": [None],
+    "load_best_model_at_end": [False],
+    "resume_from_checkpoint": [None, False],
+    "accelerator_config": [None, {}],
+    "parallelism_config": [None],
+    "fsdp": [None, False, "", []],
+    "fsdp_config": [None, {}],
+    "deepspeed": [None],
+}
+
+DEFAULTS: dict[str, Any] = {
+    **HARMLESS,
+    **{name: quiet[0] for name, (quiet, _) in NOTICED.items()},
+    **{name: accepted[0] for name, accepted in REFUSED.items()},
+}
+
+
+def refuse_unsupported(args: object) -> None:
+    problems = [
+        f"{name}: {getattr(args, name)!r:.80} is not supported. Remove it, or set it to {accepted[0]!r}."
+        for name, accepted in REFUSED.items()
+        if getattr(args, name) not in accepted
+    ]
+    if problems:
+        raise InputError("\n".join(problems))
+
+
+def notices(args: object) -> list[str]:
+    """One for each thing that will not happen, however many options ask for it."""
+    asked: dict[str, list[str]] = {}
+    for name, (quiet, notice) in NOTICED.items():
+        if getattr(args, name) not in quiet:
+            asked.setdefault(notice, []).append(name)
+    return [f"{', '.join(names)}: {notice}." for notice, names in asked.items()]
