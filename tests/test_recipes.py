@@ -1,0 +1,77 @@
+import json
+from pathlib import Path
+
+import pytest
+
+import tandem
+from tandem.data import Prompts, open_rows
+from tandem.rewards.scorer import Scorer
+from tandem.rollout import Group, Sample, TrainerState
+from tests.support import save_tiny_model, tiny_tokenizer
+
+RECIPES = Path(__file__).parents[1] / "recipes"
+MODELS = ["qwen2.5-1.5b", "qwen3-0.6b", "llama-3.1-8b", "llama-3.1-70b", "smollm2-135m"]
+ARCHITECTURES = {"qwen2.5-1.5b": "qwen2", "qwen3-0.6b": "qwen3"}
+# In the shape of GSM8K: a worked solution with calculator notes, and the result after ####.
+ROWS = [
+    {
+        "question": "A ferry takes 240 cars on each of 5 trips. How many cars does it take?",
+        "answer": "It takes 240 * 5 = <<240*5=1200>>1200 cars.\n#### 1,200",
+    },
+    {
+        "question": "Ines has $20 and buys 3 stamps at $2 each. How much is left?",
+        "answer": "The stamps cost 3 * 2 = $<<3*2=6>>6.\nShe has 20 - 6 = $<<20-6=14>>14 left.\n#### 14",
+    },
+]
+
+
+def recipe(model):
+    return RECIPES / f"gsm8k-{model}.toml"
+
+
+def test_every_gsm8k_recipe_is_tested():
+    assert set(RECIPES.glob("gsm8k-*.toml")) == set(map(recipe, MODELS))
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_recipes_name_their_hardware_and_share_one_task(model):
+    config, first = tandem.load_config(recipe(model)), tandem.load_config(recipe(MODELS[0]))
+    assert "\n# Hardware: " in recipe(model).read_text().partition("\n\n")[0]
+    assert model in config.model.name.lower()
+    assert (config.data.train, config.data.eval, config.data.subset) == ("openai/gsm8k", "openai/gsm8k", "main")
+    assert [(reward.function, reward.timeout) for reward in config.rewards] == [("math_answer", 10)]
+    assert config.data.prompt_template == first.data.prompt_template
+
+
+def test_the_reward_reads_the_answer_that_the_prompt_asks_for():
+    config = tandem.load_config(recipe(MODELS[0]))
+    prompt = Prompts(open_rows(ROWS, config.data, "train"), tiny_tokenizer(), config.data, None)[0]
+    assert prompt.content.startswith(ROWS[0]["question"])
+    assert r"\boxed{}" in prompt.content
+    samples = [Sample([5], [0.0], "stop", text=rf"240 times 5 is \boxed{{{result}}}.") for result in (1200, 240)]
+    with Scorer(config.rewards) as scorer:
+        scorer.score([Group(prompt, samples)], TrainerState())
+    assert [sample.reward for sample in samples] == [1, 0]
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_step_on_a_tiny_model(model, tmp_path):
+    for split in ("train", "test"):
+        (tmp_path / f"{split}.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
+    folder = save_tiny_model(tmp_path / "tiny", ARCHITECTURES.get(model, "llama"))
+    overrides = {
+        "model.name": folder,
+        "data.train": tmp_path / "train.jsonl",
+        "data.eval": tmp_path / "test.jsonl",
+        "data.subset": None,
+        "rollout.prompts_per_step": 2,
+        "rollout.max_new_tokens": 4,
+        "run.steps": 1,
+        "run.dir": tmp_path / "run",
+    }
+    config = tandem.load_config(recipe(model), overrides)
+    result = tandem.train(config)
+    _, step, after = result.metrics
+    assert step["rewards/math_answer/mean"] is not None
+    assert after["eval/rewards/math_answer/mean"] is not None
+    assert (result.run_dir / "adapter").is_dir() == (config.lora is not None)
