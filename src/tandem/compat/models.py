@@ -54,7 +54,7 @@ def notices(model: Any, args: GRPOConfig) -> Iterator[str]:
     rates = [module.p for module in model.modules() if isinstance(module, torch.nn.Dropout)]
     if not args.disable_dropout and (any(rates) or getattr(settings, "attention_dropout", None)):
         yield "Dropout is always off, lora_dropout included. Set disable_dropout=True to silence this."
-    if args.router_aux_loss_coef is None and getattr(settings, "router_aux_loss_coef", 0):
+    if args.router_aux_loss_coef is None and getattr(settings, "router_aux_loss_coef", None):
         yield "The router's auxiliary loss is always off. Set router_aux_loss_coef=0.0 to silence this."
 
 
