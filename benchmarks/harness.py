@@ -148,7 +148,7 @@ def run_trl(work: Work, micro_batch: int, **options: Any) -> Measurement:
             model_init_kwargs={"dtype": torch.float32},
             use_cpu=not torch.cuda.is_available(),
             bf16=False,
-            gradient_checkpointing=False,
+            activation_checkpointing=False,
             save_strategy="no",
             report_to="none",
             disable_tqdm=True,

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import runpy
 
 import peft
@@ -246,9 +247,9 @@ def test_the_quickstarts_data_is_what_its_script_makes_and_holds_out_its_sums(py
     splits = runpy.run_path(str(folder / "make_data.py"))["splits"]()
     for name, rows in splits.items():
         assert [json.loads(line) for line in (folder / f"{name}.jsonl").read_text().splitlines()] == rows
-    train_digits, test_digits = (
-        {"".join(filter(str.isdigit, row["prompt"])) for row in rows} for rows in splits.values()
+    train_pairs, test_pairs = (
+        {frozenset(re.findall(r"\d+", row["prompt"])) for row in rows} for rows in splits.values()
     )
-    assert not train_digits & test_digits
+    assert not train_pairs & test_pairs
     correct = runpy.run_path(str(folder / "reward.py"))["correct"]
     assert correct(["12 + 30 = 42.", "42 or 43", "142", ""], answer=["42"] * 4) == [1, 0, 0, 0]

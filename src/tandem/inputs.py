@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from tandem.config.locations import check_model
-from tandem.config.schema import Config, RewardConfig
+from tandem.config.schema import Config
 from tandem.data import Rows, open_rows
 from tandem.errors import InputError
 from tandem.rewards.scorer import Reward, Scorer
@@ -15,12 +15,12 @@ from tandem.rewards.scorer import Reward, Scorer
 class Supplied:
     """Python objects that take the place of what the config names."""
 
-    rewards: Sequence[Reward | RewardConfig] | None = None
+    rewards: Sequence[Reward] | None = None
     train_data: Any = None
     eval_data: Any = None
     model: Any = None
     tokenizer: Any = None
-    peft_config: Any = None
+    reference_model: Any = None
 
     def names(self) -> list[str]:
         return [name for name, value in vars(self).items() if value is not None]
@@ -39,9 +39,6 @@ class Inputs:
             raise InputError('rewards: at least one is required. Add [[rewards]] with function = "rewards.py:name".')
         if supplied.model is None:
             check_model("model.name", config.model.name, config.model.revision)
-        for index, reward in enumerate(rewards):
-            if isinstance(reward, RewardConfig) and reward.model:
-                check_model(f"rewards.{index}.model", reward.model, "main")
         self.scorer = Scorer(rewards, config.data.chat_template_args)
         try:
             for rows in filter(None, (self.train_rows, self.eval_rows)):

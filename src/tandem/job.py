@@ -22,7 +22,7 @@ from tandem.sampler import Sampler
 class Job:
     def __init__(self, inputs: Inputs) -> None:
         config, supplied = inputs.config, inputs.supplied
-        self.config, model = config, supplied.model
+        self.config, self.reference_model, model = config, supplied.reference_model, supplied.model
         self.tokenizer = loading.load_tokenizer(config.model) if supplied.tokenizer is None else supplied.tokenizer
         self.context = loading.context_length(
             loading.load_architecture(config.model) if model is None else model.config
@@ -37,11 +37,8 @@ class Job:
         self.state = _plan(config, len(self.train_prompts))
 
         model = loading.prepare(loading.load_model(config.model) if model is None else model)
-        adapters = (
-            lora.peft_config(config.lora) if config.lora and supplied.peft_config is None else supplied.peft_config
-        )
-        if adapters is not None:
-            model = lora.add_adapters(model, adapters, config.run.seed)
+        if config.lora:
+            model = lora.add_adapters(model, lora.peft_config(config.lora), config.run.seed)
         mode = choose_mode(model, config.model)
         self.policy = Policy(model, mode, activation_checkpointing=config.trainer.activation_checkpointing)
         stops = Stops(loading.stop_token_ids(model, self.tokenizer), self.tokenizer)

@@ -13,7 +13,7 @@ from tandem.trainer.update import Trainer
 def train(job: Job, callback: Callback) -> None:
     config, state = job.config, job.state
     stream = PromptStream(job.train_prompts, config.data.shuffle, config.run.seed)
-    reference = Reference(job.policy) if config.algorithm.beta else None
+    reference = Reference(job.policy, job.reference_model) if config.algorithm.beta else None
     trainer = Trainer(job.policy, config, state.max_steps)
 
     def finished() -> bool:

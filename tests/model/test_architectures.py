@@ -10,6 +10,7 @@ import transformers
 from tandem.errors import InputError
 from tandem.generator.interface import Request, Sampling
 from tandem.model.loading import context_length
+from tandem.model.reference import Reference
 from tandem.rollout import Group, samples_of
 from tandem.threads import threads
 from tests.support import (
@@ -168,7 +169,7 @@ def test_stock_kernels_on_request(name):
 def test_a_fallback_is_announced_once_and_refused_where_exact_was_asked_for(caplog):
     model = tiny_model("mixtral", **STOCK["mixtral"][1])
     with caplog.at_level(logging.WARNING, "tandem"):
-        policy_of(model).frozen_copy()
+        Reference(policy_of(model))
     (notice,) = (record.message for record in caplog.records if record.name.startswith("tandem"))
     assert "stock operations" in notice and "Mixtral" in notice
     with pytest.raises(InputError, match=r"model\.kernels.*Mixtral"):

@@ -60,6 +60,7 @@ def test_chunks_and_activation_checkpointing_change_memory_alone(monkeypatch, ke
 
     logprobs, gradient, saved = run(whole)
     monkeypatch.setattr(policy_module, "LOGITS_AT_ONCE", 7 * model.config.vocab_size)
+    monkeypatch.setattr(policy_module, "MIN_CHUNK_ROWS", 1)
     lean_logprobs, lean_gradient, lean_saved = run(Policy(model, whole.mode, activation_checkpointing=True))
     assert (lean_logprobs - logprobs).abs().max() <= (0 if kernels == "exact" else 1e-5)
     assert relative_error(lean_gradient, gradient) < 1e-6

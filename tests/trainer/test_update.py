@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tandem import TandemError, load_config
+from tandem.compat.models import reference as reference_for
 from tandem.config.schema import OptimizerConfig
 from tandem.model.lora import add_adapters
 from tandem.model.packing import pack
@@ -137,7 +138,8 @@ def test_the_reference_stays_the_starting_model(adapters):
             model, peft.LoraConfig(target_modules="all-linear", init_lora_weights=adapters == "new"), 0
         )
     trainer = trainer_of(model, optimizer__lr=0.01)
-    reference, start = Reference(trainer.policy), trainer.policy.sample_logprobs(groups, 0.8, 50)
+    own_model = reference_for(model, new_adapters=False) if adapters else None
+    reference, start = Reference(trainer.policy, own_model), trainer.policy.sample_logprobs(groups, 0.8, 50)
     list(trainer.train_on(groups))
     reference.annotate(groups, 0.8, 30)
     assert (

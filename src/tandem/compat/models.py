@@ -10,9 +10,10 @@ import transformers
 from tandem.compat.config import GRPOConfig
 from tandem.compat.translate import asks_for_bfloat16
 from tandem.config.locations import check_model
-from tandem.config.schema import Config, RewardConfig
+from tandem.config.schema import Config
 from tandem.errors import InputError
 from tandem.model import loading, lora
+from tandem.model.reference import frozen_copy
 from tandem.rewards.scorer import Reward
 
 
@@ -46,6 +47,15 @@ def load_policy(model: Any, tokenizer: Any, peft_config: Any, config: Config) ->
     return model if peft_config is None else lora.add_adapters(model, peft_config, config.run.seed), tokenizer
 
 
+def reference(model: Any, new_adapters: bool) -> Any:
+    """A copy of the model as it is now, or None where switching the adapters off will do."""
+    if lora.has_adapters(model) and model.active_peft_config.bias == "none":
+        untrained = not any(weight.any() for name, weight in model.named_parameters() if "lora_B" in name)
+        if new_adapters or (untrained and not model.active_peft_config.modules_to_save):
+            return None
+    return frozen_copy(model)
+
+
 def notices(model: Any, args: GRPOConfig) -> Iterator[str]:
     """Where this model will be trained otherwise than TRL would train it."""
     settings = model.config.get_text_config()
@@ -58,7 +68,7 @@ def notices(model: Any, args: GRPOConfig) -> Iterator[str]:
         yield "The router's auxiliary loss is always off. Set router_aux_loss_coef=0.0 to silence this."
 
 
-def as_rewards(functions: Any, tokenizers: Any, weights: Sequence[float] | None) -> list[Reward | RewardConfig]:
+def as_rewards(functions: Any, tokenizers: Any, weights: Sequence[float] | None) -> list[Reward]:
     functions = _listed(functions)
     if not functions:
         raise InputError("reward_funcs: at least one reward function or model is required.")
@@ -70,13 +80,10 @@ def as_rewards(functions: Any, tokenizers: Any, weights: Sequence[float] | None)
     return [_reward(*parts) for parts in zip(functions, tokenizers, map(float, weights), strict=True)]
 
 
-def _reward(function: Any, tokenizer: Any, weight: float) -> Reward | RewardConfig:
+def _reward(function: Any, tokenizer: Any, weight: float) -> Reward:
     if isinstance(function, str | os.PathLike):
-        name = os.fspath(function)
-        check_model("reward_funcs", name, "main")
-        if tokenizer is None:
-            return RewardConfig(model=name, weight=weight)
-        function = transformers.AutoModelForSequenceClassification.from_pretrained(name, dtype=torch.float32)
+        function = os.fspath(function)
+        check_model("reward_funcs", function, "main")
     elif not callable(function):
         raise InputError(f"reward_funcs: {function!r:.60} is not a function, a model or a model's name.")
     return Reward(function, weight, tokenizer=tokenizer)

@@ -59,6 +59,7 @@ class GRPOTrainer:
         self._rewards = models.as_rewards(reward_funcs, reward_processing_classes, self.args.reward_weights)
         with in_trl_terms():
             self.model, self.processing_class = models.load_policy(model, processing_class, peft_config, config)
+        self._reference = models.reference(self.model, peft_config is not None) if self.args.beta else None
         self._events = Events(self.args, self.model, self.processing_class)
         for callback in callbacks or ():
             self.add_callback(callback)
@@ -126,7 +127,7 @@ class GRPOTrainer:
     def _inputs(self, train_data: Any, eval_data: Any) -> Inputs:
         if isinstance(eval_data, Mapping) and "prompt" not in eval_data:
             raise InputError("eval_dataset: several sets are not supported. Pass one, and the others to evaluate().")
-        supplied = Supplied(self._rewards, train_data, eval_data, self.model, self.processing_class)
+        supplied = Supplied(self._rewards, train_data, eval_data, self.model, self.processing_class, self._reference)
         return Inputs(native_config(self.args, self._name), supplied, needs="eval" if train_data is None else "train")
 
     def _check_trainable(self, resume_from_checkpoint: Any) -> None:

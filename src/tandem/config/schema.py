@@ -165,7 +165,7 @@ class OptimizerConfig(Section):
 
 
 class TrainerConfig(Section):
-    micro_batch_tokens: Count = 2048
+    micro_batch_tokens: Count = 1536
     """Tokens in one forward pass. It sets memory and speed, never the gradient. One sample is never split."""
     activation_checkpointing: bool = False
     """Recompute each layer in the backward pass: far less memory for about a third more arithmetic."""

@@ -1,6 +1,5 @@
 """A model as the generator and the trainer use it."""
 
-import copy
 import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -20,7 +19,8 @@ from tandem.model.packing import Layout, completion_ids, micro_batches, pack
 from tandem.model.substitutes import Forward, exact_forwards
 from tandem.rollout import Group, Sample, samples_of
 
-LOGITS_AT_ONCE = 2**25  # 128 MiB; all the logits of a batch never exist together
+# All the logits of a batch never exist together. Under 32 MiB, the allocator reuses a chunk's memory for the next.
+LOGITS_AT_ONCE, MIN_CHUNK_ROWS = 8_000_000, 128
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
@@ -45,8 +45,7 @@ class Policy:
         if activation_checkpointing:
             layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
             forwards |= {layer: self._recomputed(layer.forward) for layer in layers}
-        self._overrides = [(vars(module), {"training": False}) for module in model.modules()]  # no dropout
-        self._overrides += [(vars(module), {"forward": forward}) for module, forward in forwards.items()]
+        self._forwards, self._modules, self._is_installed = forwards, list(model.modules()), False
 
     def logprobs(self, groups: Sequence[Group], temperature: float) -> Tensor:
         """Of every completion token, in order, from one forward pass."""
@@ -54,7 +53,7 @@ class Policy:
         def chunk_logprobs(hidden: Tensor, tokens: Tensor) -> Tensor:
             return self.mode.kernels.token_logprobs(self.head(hidden), tokens, self.mode.transform, temperature)
 
-        rows = max(1, LOGITS_AT_ONCE // self.model.config.get_text_config().vocab_size)
+        rows = max(MIN_CHUNK_ROWS, LOGITS_AT_ONCE // self.model.config.get_text_config().vocab_size)
         hidden, tokens = self.hidden_states(groups), completion_ids(groups).to(self.device)
         *chunks, last = zip(hidden.split(rows), tokens.split(rows), strict=True)
         with self._installed():  # the last chunk's gradient comes first, so its logits may as well stay
@@ -85,7 +84,8 @@ class Policy:
     @torch.inference_mode()
     def decode(self, layout: Layout, cache: KVCache) -> Tensor:
         """Add the layout's tokens to the cache, and return the logits of its outputs."""
-        return self.logits(self._forward_packed(layout, cache))
+        with self._installed():
+            return self.head(self._forward_packed(layout, cache))
 
     @torch.inference_mode()
     def decode_unpacked(self, ids: Tensor, cache: dict[str, Any]) -> Tensor:
@@ -98,9 +98,6 @@ class Policy:
             raise Unsupported("it returns no cache")
         cache[name] = output[name]
         return self.logits(hidden[0][:, -1])
-
-    def frozen_copy(self) -> "Policy":
-        return Policy(copy.deepcopy(self.model).requires_grad_(False), self.mode)
 
     def _forward_packed(self, layout: Layout, cache: KVCache | None) -> Tensor:
         forward = ForwardPass(self.mode.kernels, layout.spans(), self._tensor(layout.rows), cache)
@@ -135,22 +132,31 @@ class Policy:
 
     @contextmanager
     def _installed(self) -> Iterator[None]:
-        config, dtype = self.model.config, self.mode.dtype
+        if self._is_installed:
+            yield
+            return
+        config, forwards = self.model.config, self._forwards
         implementation = config._attn_implementation
-        originals = [{key: fields[key] for key in new if key in fields} for fields, new in self._overrides]
-        try:
-            for fields, new in self._overrides:
-                fields.update(new)
+        training = [module for module in self._modules if module.training]
+        hooked = {module: vars(module)["forward"] for module in forwards if "forward" in vars(module)}
+        try:  # through `vars`, because a module's own `setattr` is too slow for every decode step
+            self._is_installed = True
+            for module, forward in forwards.items():
+                vars(module)["forward"] = forward
+            for module in training:
+                module.training = False  # no dropout
             if self.mode.packed:
                 config._attn_implementation = IMPLEMENTATION
-            with torch.autocast(self.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
+            with torch.autocast(self.device.type, torch.bfloat16, enabled=self.mode.dtype == torch.bfloat16):
                 yield
         finally:
-            config._attn_implementation = implementation
-            for (fields, new), original in zip(self._overrides, originals, strict=True):
-                for key in new:
-                    fields.pop(key, None)
-                fields.update(original)
+            self._is_installed, config._attn_implementation = False, implementation
+            for module in training:
+                module.training = True
+            for module in forwards:
+                vars(module).pop("forward", None)
+            for module, forward in hooked.items():
+                vars(module)["forward"] = forward
 
     def _recomputed(self, forward: Forward) -> Forward:
         """`forward`, keeping only its inputs for the backward pass, which runs it again."""

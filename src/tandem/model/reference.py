@@ -1,10 +1,9 @@
 """The model that the KL penalty keeps the policy close to: the policy as it was before training."""
 
+import copy
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
-
-import torch
 
 from tandem.model.lora import has_adapters
 from tandem.model.policy import Policy
@@ -12,9 +11,12 @@ from tandem.rollout import Group
 
 
 class Reference:
-    def __init__(self, policy: Policy) -> None:
-        self.is_base = has_adapters(policy.model) and _adapters_hold_all_changes(policy.model)
-        self.policy = policy if self.is_base else policy.frozen_copy()
+    def __init__(self, policy: Policy, model: Any = None) -> None:
+        """Without a `model` of its own, it is the policy with its adapters off, or else a copy of the policy."""
+        self.is_base = model is None and has_adapters(policy.model)
+        self.policy = (
+            policy if self.is_base else Policy(frozen_copy(policy.model) if model is None else model, policy.mode)
+        )
 
     def annotate(self, groups: Sequence[Group], temperature: float, budget: int) -> None:
         """Give each sample its reference log-probabilities."""
@@ -24,9 +26,5 @@ class Reference:
             sample.reference_logprobs = values
 
 
-@torch.no_grad()
-def _adapters_hold_all_changes(model: Any) -> bool:
-    """Whether switching the adapters off gives the starting model: they start as no change, and train no base weight."""
-    config = model.active_peft_config
-    untrained = not any(weight.any() for name, weight in model.named_parameters() if "lora_B" in name)
-    return untrained and getattr(config, "bias", "none") == "none"
+def frozen_copy(model: Any) -> Any:
+    return copy.deepcopy(model).requires_grad_(False)

@@ -53,14 +53,11 @@ class RewardModel(InProcess):
     def _score(self, prompts: list[Any], completions: list[Any]) -> list[float]:
         import torch
 
+        from tandem.threads import one_thread
+
         # One text at a time on one thread: padding, batch shape and thread count all change the bits.
-        threads = torch.get_num_threads()
-        torch.set_num_threads(1)
-        try:
-            with torch.inference_mode():
-                return [self._logit(one + other) for one, other in zip(prompts, completions, strict=True)]
-        finally:
-            torch.set_num_threads(threads)
+        with one_thread(), torch.inference_mode():
+            return [self._logit(one + other) for one, other in zip(prompts, completions, strict=True)]
 
     def _logit(self, text: Any) -> float:
         if not isinstance(text, str):

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import tandem.rewards
+from tandem.config.locations import check_model
 from tandem.config.schema import RewardConfig
 from tandem.errors import InputError, did_you_mean
 from tandem.rewards.batch import SUPPLIED
@@ -22,9 +23,9 @@ BUILTINS: dict[str, Callable[..., Any]] = {name: getattr(tandem.rewards, name) f
 
 @dataclass
 class Reward:
-    """A reward passed from Python. It runs in this process."""
+    """A reward passed from Python. A callable runs in this process."""
 
-    function: Any  # a callable, sync or async, or a sequence-classification module
+    function: Any  # a callable, sync or async, a sequence-classification module, or the name of either
     weight: float = 1.0
     name: str | None = None
     tokenizer: Any = None  # a module's; unset: loaded from where the module came from
@@ -37,8 +38,7 @@ def resolve(reward: RewardConfig | Reward, key: str, template_args: dict[str, An
     if reward.model is not None:
         if reward.args:
             raise InputError(f"{key}.args: a reward model takes no arguments. Remove them.")
-        if reward.model.startswith(("/", ".")) and not Path(reward.model).is_dir():
-            raise InputError(f"{key}.model: there is no folder {reward.model}. Name a model's folder or its hub name.")
+        check_model(f"{key}.model", reward.model, "main")
         return Path(reward.model).name, RewardModel(f"{key}.model", reward.model, None, template_args)
     target = reward.function or ""
     if target in BUILTINS:
@@ -52,6 +52,11 @@ def resolve(reward: RewardConfig | Reward, key: str, template_args: dict[str, An
 
 def _from_python(reward: Reward, key: str, template_args: dict[str, Any]) -> tuple[str, Runner]:
     function = reward.function
+    if isinstance(function, str) and (function in BUILTINS or ":" in function):
+        return resolve(RewardConfig(function=function), key, template_args)
+    if isinstance(function, str):
+        check_model(key, function, "main")
+        return Path(function).name, RewardModel(key, function, reward.tokenizer, template_args)
     if "torch" in sys.modules and isinstance(function, sys.modules["torch"].nn.Module):
         source = getattr(getattr(function, "config", None), "name_or_path", "")
         return Path(source).name or type(function).__name__, RewardModel(key, function, reward.tokenizer, template_args)

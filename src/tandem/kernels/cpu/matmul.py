@@ -137,11 +137,13 @@ def _multiply_tile(
 @compiled
 def _pack(b: Pointer, b_row: int, b_column: int, packed: Pointer, depth: int, columns: int) -> None:
     """Lay b out as panels of [depth, WIDE], padded with zeros."""
-    for left in range(0, columns, WIDE):
-        panel, count = packed + left * depth, min(WIDE, columns - left)
-        if count < WIDE:
-            clear(panel, depth * WIDE)
-        if b_column == 1:
-            copy(b + left, b_row, panel, WIDE, depth, count)
-        else:
-            transpose(b + left * b_column, b_column, panel, WIDE, count, depth)
+    if columns % WIDE:
+        clear(packed + columns // WIDE * WIDE * depth, depth * WIDE)
+    if b_column != 1:
+        for left in range(0, columns, WIDE):
+            transpose(b + left * b_column, b_column, packed + left * depth, WIDE, min(WIDE, columns - left), depth)
+        return
+    for k in range(0, depth, 4):  # a few rows at a time, so that memory is read in order
+        for left in range(0, columns, WIDE):
+            target = packed + left * depth + k * WIDE
+            copy(b + k * b_row + left, b_row, target, WIDE, min(4, depth - k), min(WIDE, columns - left))
