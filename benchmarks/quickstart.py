@@ -42,7 +42,8 @@ def main() -> None:
     generous = json.loads(tandem("eval", *GENEROUS))
     print(
         f"\nThe starting model with {GENEROUS[1]} new tokens: {generous['eval/reward']:.3f}, with a mean length of "
-        f"{generous['eval/completions/mean_length']:.0f} and {generous['eval/completions/clipped_ratio']:.0%} truncated."
+        f"{generous['eval/completions/mean_length']:.0f} and "
+        f"{generous['eval/completions/clipped_ratio']:.0%} truncated."
     )
 
 

@@ -7,11 +7,21 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tandem.config.schema import ModelConfig
 from tandem.model import policy as policy_module
+from tandem.model.loading import load_model, prepare
 from tandem.model.packing import micro_batches, pack
 from tandem.model.policy import Policy
 from tandem.rollout import samples_of
-from tests.support import gradient_of, padded_logprobs, policy_of, random_groups, relative_error, tiny_model
+from tests.support import (
+    gradient_of,
+    padded_logprobs,
+    policy_of,
+    random_groups,
+    relative_error,
+    save_tiny_model,
+    tiny_model,
+)
 
 shapes = st.lists(
     st.tuples(st.integers(1, 30), st.lists(st.integers(1, 20), min_size=1, max_size=6)), min_size=1, max_size=5
@@ -95,3 +105,10 @@ print(int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024
 def test_the_full_logits_never_exist(pytestconfig):
     output = subprocess.check_output([sys.executable, "-c", PEAK_MEMORY], cwd=pytestconfig.rootpath)
     assert int(output) < 4096 * 150_000 * 4 / 4
+
+
+def test_loaded_weights_do_not_follow_their_file(tmp_path):
+    model = prepare(load_model(ModelConfig(name=save_tiny_model(tmp_path))))
+    with (tmp_path / "model.safetensors").open("r+b") as file:
+        file.write(bytes((tmp_path / "model.safetensors").stat().st_size))
+    assert all(map(torch.equal, model.parameters(), tiny_model().parameters()))

@@ -74,9 +74,8 @@ def _show_groups(job: "Job", groups: list[Group]) -> None:
         for sample in group.samples:
             parts = ", ".join(f"{name} {number(value, '.2f')}" for name, value in sample.rewards.items())
             detail = f" ({printable(parts)})" if len(sample.rewards) > 1 else ""
-            out.print(
-                f"  reward {number(sample.reward, '5.2f')}{detail}  {sample.finish_reason:<6}  {excerpt(sample.text, 100)}"
-            )
+            score = f"reward {number(sample.reward, '5.2f')}{detail}"
+            out.print(f"  {score}  {sample.finish_reason:<6}  {excerpt(sample.text, 100)}")
 
 
 def _show_summary(groups: list[Group], metrics: Metrics) -> None:

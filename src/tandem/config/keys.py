@@ -47,7 +47,7 @@ def set_key(values: Any, key: str, value: Any) -> None:
             values.extend([None] * (index == len(values)))
         elif not isinstance(values, dict):
             raise InputError(f"{key}: {parent} is not a section. Remove `.{part}`.")
-        place = index if isinstance(values, list) else part
+        place: Any = index if isinstance(values, list) else part
         if depth == len(parts) - 1:
             values[place] = value
         elif (values[place] if isinstance(values, list) else values.get(place)) is None:

@@ -52,8 +52,10 @@ def prepare(model: Any) -> Any:
         kind = "an encoder-decoder" if model.config.is_encoder_decoder else "a quantized"
         raise InputError(f"model.name: {type(model).__name__} is {kind} model. Choose a plain decoder-only one.")
     model.to("cuda" if torch.cuda.is_available() else "cpu", torch.float32)
-    for parameter in model.parameters():  # they may be views of the mapped file, which someone may overwrite
-        parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
+    for parameter in model.parameters():
+        mapped = not parameter.untyped_storage().resizable()  # a view of the file, which someone may overwrite
+        if mapped or not parameter.is_contiguous():
+            parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # the default one drops the cap
     return model.eval()

@@ -62,7 +62,7 @@ class Policy:
     @torch.no_grad()
     def sample_logprobs(self, groups: Sequence[Group], temperature: float, budget: int) -> dict[Sample, list[float]]:
         """Of each sample, from forward passes of at most `budget` tokens."""
-        found = {}
+        found: dict[Sample, list[float]] = {}
         for batch in micro_batches(groups, budget, share_prompts=self.mode.packed):
             samples = samples_of(batch)
             parts = self.logprobs(batch, temperature).split([len(sample.ids) for sample in samples])

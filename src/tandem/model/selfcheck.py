@@ -105,7 +105,7 @@ def _check(policy: Policy, group: Group, expected: Tensor) -> None:
 
 
 def _isolated_hidden_states(policy: Policy, group: Group) -> Tensor:
-    """The hidden states, once their gradient shows that the last sample's start depends on no sibling or later token."""
+    """The hidden states, once a gradient has shown that a token depends on no sibling and on no later token."""
     embeddings: list[Tensor] = []
 
     def track(_: Any, __: Any, output: Tensor) -> Tensor:

@@ -3,8 +3,7 @@
 from tandem.kernels.cpu.activation import activate
 from tandem.kernels.cpu.linear_layers import gated_linear, linear
 from tandem.kernels.cpu.normalization import norm
-from tandem.kernels.cpu.optimizer import AdamW as adamw
-from tandem.kernels.cpu.optimizer import gradient_norm
+from tandem.kernels.cpu.optimizer import adamw, gradient_norm
 from tandem.kernels.cpu.sampling import sample
 from tandem.kernels.cpu.softmax import token_logprobs
 from tandem.kernels.cpu.span_attention import attention

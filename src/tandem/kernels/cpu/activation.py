@@ -5,7 +5,7 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
-from tandem.kernels.cpu.launch import Floats, Kernel, differentiable, inlined, share
+from tandem.kernels.cpu.launch import Floats, Kernel, differentiable, empty, inlined, share
 from tandem.kernels.cpu.simd import LANES, Vec, fma, splat
 from tandem.kernels.cpu.vectors import exp, normal_cdf, normal_pdf, read, write
 from tandem.kernels.interface import Activation
@@ -22,7 +22,7 @@ def activate(x: Tensor, kind: Activation) -> Tensor:
 
 def activation_forward(x: Tensor, factor: Tensor | None, kind: Activation) -> Tensor:
     x = x.contiguous()
-    y = torch.empty_like(x)
+    y = empty(*x.shape)
     _forward(
         x, x if factor is None else factor.expand_as(x).contiguous(), factor is not None, y, x.numel(), CODES[kind]
     )
@@ -32,7 +32,7 @@ def activation_forward(x: Tensor, factor: Tensor | None, kind: Activation) -> Te
 def activation_backward(dy: Tensor, x: Tensor, factor: Tensor | None, kind: Activation) -> tuple[Tensor, Tensor]:
     """The gradients of `x` and of `factor`."""
     x = x.contiguous()
-    dx, d_factor = torch.empty_like(x), torch.empty_like(x)
+    dx, d_factor = empty(*x.shape), empty(*x.shape)
     other = x if factor is None else factor.expand_as(x).contiguous()
     _backward(dy.contiguous(), x, other, factor is not None, dx, d_factor, x.numel(), CODES[kind])
     return dx, d_factor

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import hashlib
 import inspect
+import math
 import struct
 import threading
 from collections.abc import Callable
@@ -12,11 +13,12 @@ from types import FunctionType
 from typing import Annotated, Any
 
 import numba
+import numpy as np
 import torch
 from numba import types
 from numba.extending import register_jitable
 
-from tandem.kernels.cpu.simd import emit_load, floats, instruction
+from tandem.kernels.cpu.simd import LANES, emit_load, floats, instruction
 
 # A kernel's parameters are annotated with these, `int` or `float`. Tensors arrive as pointers to their first element.
 Floats = Annotated[Any, torch.float32]
@@ -96,6 +98,20 @@ def workspace(floats_per_worker: int) -> torch.Tensor:
     if getattr(_per_thread, "size", -1) < size:
         _per_thread.size, _per_thread.memory = size, torch.empty(size, dtype=torch.float32, device="cpu")
     return _per_thread.memory
+
+
+def empty(*shape: int) -> torch.Tensor:
+    """A float32 tensor for a kernel to fill.
+
+    A large one comes from NumPy. PyTorch asks for aligned blocks, which glibc cannot place in a freed block of the same
+    size, so its heap would fill with holes.
+    """
+    size = math.prod(shape)
+    if size < 2**16:
+        return torch.empty(shape, dtype=torch.float32)
+    block = np.empty(size + LANES, np.float32)
+    start = -block.ctypes.data // block.itemsize % LANES
+    return torch.from_numpy(block[start : start + size].reshape(shape))
 
 
 def differentiable(*tensors: torch.Tensor | None) -> bool:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tandem.kernels.cpu.activation import activation_backward, activation_forward
-from tandem.kernels.cpu.launch import differentiable
+from tandem.kernels.cpu.launch import differentiable, empty
 from tandem.kernels.cpu.matmul import column_sums, matmul
 from tandem.kernels.interface import Activation
 
@@ -22,12 +22,12 @@ def gated_linear(gate: Tensor, up: Tensor, kind: Activation, weight: Tensor, bia
 
 
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    y = x.new_empty(*x.shape[:-1], len(weight))
+    y = empty(*x.shape[:-1], len(weight))
     matmul(x.reshape(-1, x.shape[-1]), weight.T, out=y.view(-1, len(weight)))
     return y if bias is None else y.add_(bias)
 
 
-def _backward(dy: Tensor, x: Tensor, weight: Tensor, needed: tuple[bool, bool, bool]) -> tuple[Tensor | None, ...]:
+def _backward(dy: Tensor, x: Tensor, weight: Tensor, needed: tuple[bool, ...]) -> tuple[Tensor | None, ...]:
     dy, rows = dy.reshape(-1, len(weight)).contiguous(), x.reshape(-1, x.shape[-1])
     dx = matmul(dy, weight).view(x.shape) if needed[0] else None
     d_weight = None

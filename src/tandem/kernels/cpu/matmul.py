@@ -6,7 +6,7 @@ Weights are read where they lie. There is no packed copy to pay memory for, or t
 import torch
 from torch import Tensor
 
-from tandem.kernels.cpu.launch import Floats, Kernel, ceil_div, compiled, inlined, share, workspace
+from tandem.kernels.cpu.launch import Floats, Kernel, ceil_div, compiled, empty, inlined, share, workspace
 from tandem.kernels.cpu.simd import LANES, Pointer
 from tandem.kernels.cpu.tile import ADD, OVERWRITE, TILE_ROWS, WIDE, narrow_tile, wide_tile
 from tandem.kernels.cpu.vectors import clear, copy, transpose
@@ -26,7 +26,7 @@ Matrix = tuple[Pointer, int, int]  # the first element, the row stride and the c
 def matmul(a: Tensor, b: Tensor, *, out: Tensor | None = None, add: bool = False) -> Tensor:
     """`a @ b` for matrices stored by rows or by columns; it can be written or added to a contiguous `out`."""
     (rows, depth), columns = a.shape, b.shape[1]
-    c = a.new_empty(rows, columns) if out is None else out
+    c = empty(rows, columns) if out is None else out
     if b.shape[0] != depth or c.shape != (rows, columns) or not c.is_contiguous():
         raise ValueError(f"cannot multiply {tuple(a.shape)} by {tuple(b.shape)} into {tuple(c.shape)}")
     if depth == 0 or c.numel() == 0:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tandem.kernels.cpu.launch import Floats, Kernel, differentiable, inlined, share
+from tandem.kernels.cpu.launch import Floats, Kernel, differentiable, empty, inlined, share
 from tandem.kernels.cpu.matmul import column_sums
 from tandem.kernels.cpu.simd import LANES, Pointer, fma, lane_sum, splat
 from tandem.kernels.cpu.vectors import read, write
@@ -22,7 +22,7 @@ def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, center: boo
 
 
 def _normalize(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, center: bool) -> Tensor:
-    y = torch.empty_like(x)
+    y = empty(*x.shape)
     _forward(x, weight, y, x.numel() // len(weight), len(weight), eps, center)
     return y if bias is None else y.add_(bias)
 
@@ -38,7 +38,7 @@ class _Norm(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         dy = dy.reshape(-1, len(weight)).contiguous()
-        dx, block_sums = torch.empty_like(x), x.new_zeros(math.ceil(len(dy) / ROW_BLOCK), len(weight))
+        dx, block_sums = empty(*x.shape), x.new_zeros(math.ceil(len(dy) / ROW_BLOCK), len(weight))
         _backward(dy, x, weight, dx, block_sums, *dy.shape, *ctx.settings)
         return dx, column_sums(block_sums), column_sums(dy) if ctx.needs_input_grad[2] else None, None, None
 

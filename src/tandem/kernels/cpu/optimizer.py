@@ -23,11 +23,15 @@ def gradient_norm(gradients: Iterable[Tensor]) -> float:
     return math.sqrt(math.fsum(block_sums))
 
 
+def adamw(parameter_groups: list[dict[str, Any]], **options: Any) -> torch.optim.Optimizer:
+    return AdamW(parameter_groups, **options)
+
+
 class AdamW(torch.optim.AdamW):
     """PyTorch's AdamW, with its options and its state, in one pass over memory."""
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
             lr, (beta1, beta2) = group["lr"], group["betas"]
             for weight in (weight for weight in group["params"] if weight.grad is not None):

@@ -15,7 +15,7 @@ from tandem.kernels.cpu.attention_block import (
     sum_of_rows,
     to_weights,
 )
-from tandem.kernels.cpu.launch import Floats, Integers, Kernel, ceil_div, compiled, differentiable, workspace
+from tandem.kernels.cpu.launch import Floats, Integers, Kernel, ceil_div, compiled, differentiable, empty, workspace
 from tandem.kernels.cpu.simd import LANES, Pointer, fma, load, splat, store
 from tandem.kernels.cpu.tile import ADD, TILE_ROWS, narrow_tile
 from tandem.kernels.cpu.vectors import clear, copy, transpose
@@ -36,7 +36,7 @@ def attention(query: Tensor, key: Tensor, value: Tensor, spans: KeySpans, scale:
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, spans: KeySpans, scale: float, softcap: float) -> Tensor:
-    output = query.new_empty(query.shape[1], len(query), value.shape[2])
+    output = empty(query.shape[1], len(query), value.shape[2])
     _forward(*_operands(query, key, value, spans), scale, softcap, output)
     return output
 
@@ -63,7 +63,7 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
         (query, key, value), (spans, scale, softcap) = ctx.saved_tensors, ctx.settings
         operands = _operands(query, key, value, spans)
-        d_query = query.new_empty(query.shape[1], len(query), query.shape[2])
+        d_query = empty(query.shape[1], len(query), query.shape[2])
         parts = key.new_zeros(PARTS, 2, *key.shape[:2], operands[-2])
         _backward(*operands, scale, softcap, d_output.contiguous(), d_query, parts, key.shape[1])
         d_key, d_value = sum(parts[1:], parts[0])

@@ -1,0 +1,83 @@
+"""The tests' claims about exactness, measured on a real model instead of a tiny one."""
+
+import argparse
+import hashlib
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from harness import machine
+from quickstart import RECIPE
+from step_time import varied
+
+import tandem
+from tandem.cli.common import open_job
+from tandem.model.selfcheck import transformers_logprobs
+from tandem.rollout import samples_of
+from tandem.threads import threads
+from tandem.trainer.update import Trainer
+
+sys.path.append(str(Path(__file__).parents[1]))
+from tests.support import gradient_of, padded_logprobs, relative_error
+
+BATCHES = [(1, 1, 1.0), (7, 2, 0.6), (64, 3, 1.5), (257, 2, 0.8), (33, 5, 1.0)]  # samples, threads, temperature
+
+
+def largest_gap(first, second) -> float:
+    return max(abs(a - b) for sample in second for a, b in zip(first[sample], second[sample], strict=True))
+
+
+def compare_log_probabilities(job) -> None:
+    for samples, count, temperature in BATCHES:
+        sampling = replace(job.sampler.sampling, max_new_tokens=8, temperature=temperature)
+        with threads(count):
+            (group,) = job.sampler.generate([job.train_prompts[samples]], samples, sampling, ())
+            trainer = job.policy.sample_logprobs([group], temperature, 500)
+        gap = largest_gap({sample: sample.logprobs for sample in group.samples}, trainer)
+        plain = transformers_logprobs(job.policy.model, [replace(group, samples=group.samples[:16])], temperature)
+        print(
+            f"batch {samples}, {count} threads, T {temperature}: gap {gap}; transformers {largest_gap(trainer, plain):.1e}"
+        )
+
+
+def compare_gradients(job) -> None:
+    model = job.policy.model
+    groups = job.sampler.generate([job.train_prompts[0], job.train_prompts[1]], 4, job.sampler.sampling, ())
+    samples = samples_of(groups)
+    for index, sample in enumerate(samples):
+        sample.advantage = index % 4 - 1.5
+    terms = zip(samples, padded_logprobs(model, groups, 1.0), strict=True)
+    (sum(-sample.advantage * values.sum() for sample, values in terms) / sum(len(s.ids) for s in samples)).backward()
+    expected = gradient_of(model)
+    for budget in (1, 110, 4096):
+        settings = {"trainer.micro_batch_tokens": budget, "optimizer.lr": 0.0, "optimizer.max_grad_norm": 0.0}
+        list(Trainer(job.policy, tandem.load_config(job.config, settings), 1).train_on(groups))
+        print(
+            f"micro_batch_tokens {budget}: gradient against padded {relative_error(gradient_of(model), expected):.1e}"
+        )
+
+
+def compare_weights(config: tandem.Config) -> None:
+    for count in (1, 2, 5):
+        with tempfile.TemporaryDirectory() as folder:
+            settings = {"run.dir": folder, "run.threads": count, "run.steps": 2, "rollout.prompts_per_step": 2}
+            result = tandem.train(tandem.load_config(config, settings | {"rollout.group_size": 4}), rewards=varied)
+            digest = hashlib.sha256((result.model_dir / "model.safetensors").read_bytes()).hexdigest()
+        print(f"{count} threads: final weights {digest[:16]}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    settings = {"model.name": parser.parse_args().model, "data.eval": None, "generator.max_batch_size": 257}
+    config = tandem.load_config(RECIPE, settings)
+    print(machine())
+    with open_job(config, needs="train") as job:
+        compare_log_probabilities(job)
+        compare_gradients(job)
+    compare_weights(config)
+
+
+if __name__ == "__main__":
+    main()
