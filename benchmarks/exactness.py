@@ -7,6 +7,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+import torch
 from harness import machine
 from quickstart import RECIPE
 from step_time import varied
@@ -36,9 +37,8 @@ def compare_log_probabilities(job) -> None:
             trainer = job.policy.sample_logprobs([group], temperature, 500)
         gap = largest_gap({sample: sample.logprobs for sample in group.samples}, trainer)
         plain = transformers_logprobs(job.policy.model, [replace(group, samples=group.samples[:16])], temperature)
-        print(
-            f"batch {samples}, {count} threads, T {temperature}: gap {gap}; transformers {largest_gap(trainer, plain):.1e}"
-        )
+        error = largest_gap(trainer, plain)
+        print(f"batch {samples}, {count} threads, T {temperature}: gap {gap}; against transformers {error:.1e}")
 
 
 def compare_gradients(job) -> None:
@@ -47,15 +47,23 @@ def compare_gradients(job) -> None:
     samples = samples_of(groups)
     for index, sample in enumerate(samples):
         sample.advantage = index % 4 - 1.5
-    terms = zip(samples, padded_logprobs(model, groups, 1.0), strict=True)
-    (sum(-sample.advantage * values.sum() for sample, values in terms) / sum(len(s.ids) for s in samples)).backward()
-    expected = gradient_of(model)
+
+    def padded_gradient(dtype: torch.dtype) -> torch.Tensor:
+        """PyTorch's float32 log-softmax loses the tail of a large vocabulary, so it is run in float64 too."""
+        model.zero_grad()
+        with model.get_output_embeddings().register_forward_hook(lambda _, __, logits: logits.to(dtype)):
+            terms = zip(samples, padded_logprobs(model, groups, 1.0), strict=True)
+        total = sum(-sample.advantage * values.sum() for sample, values in terms)
+        (total / sum(len(sample.ids) for sample in samples)).backward()
+        return gradient_of(model)
+
+    single, double = padded_gradient(torch.float32), padded_gradient(torch.float64)
+    print(f"padded gradient, float32 log-softmax against float64: {relative_error(single, double):.1e}")
     for budget in (1, 110, 4096):
         settings = {"trainer.micro_batch_tokens": budget, "optimizer.lr": 0.0, "optimizer.max_grad_norm": 0.0}
         list(Trainer(job.policy, tandem.load_config(job.config, settings), 1).train_on(groups))
-        print(
-            f"micro_batch_tokens {budget}: gradient against padded {relative_error(gradient_of(model), expected):.1e}"
-        )
+        errors = [relative_error(gradient_of(model), expected) for expected in (double, single)]
+        print(f"micro_batch_tokens {budget}: gradient against float64 {errors[0]:.1e}, float32 {errors[1]:.1e}")
 
 
 def compare_weights(config: tandem.Config) -> None:

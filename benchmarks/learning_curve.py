@@ -41,6 +41,7 @@ def plot(curves: dict[str, Curve], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--plot", type=Path, default=RECIPE.parents[1] / "docs" / "learning-curve.png")
+    parser.add_argument("--steps", type=int, help="default: as many as the quickstart")
     parser.add_argument("--every", type=int, default=10, help="steps between evaluations")
     parser.add_argument("--trl-micro-batch", type=int, default=8)
     arguments = parser.parse_args()
@@ -51,7 +52,7 @@ def main() -> None:
     ]
     rollout = config.rollout
     work = Work(
-        config.model.name, rows, correct, config.run.steps, rollout.prompts_per_step, rollout.group_size,
+        config.model.name, rows, correct, arguments.steps or config.run.steps, rollout.prompts_per_step, rollout.group_size,
         rollout.max_new_tokens, config.optimizer.lr, shuffle=True, snapshot_every=arguments.every,
     )  # fmt: skip
     print(machine(), end="\n\n")

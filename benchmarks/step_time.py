@@ -10,7 +10,8 @@ from harness import Measurement, Rows, Work, in_fresh_process, machine, read_row
 
 PROMPTS, GROUP_SIZE, NEW_TOKENS = 4, 8, 64
 WORKED_EXAMPLES = {"short": 0, "long": 4}
-TRL_MICRO_BATCHES = {"short": [8], "long": [2]}  # the fastest that were found
+TRL_MICRO_BATCHES = {"short": [8], "long": [2]}  # the fastest in trials on two cores
+WARM_UP = [{"prompt": [{"role": "user", "content": "Tell a story."}]}] * PROMPTS
 
 
 def varied(completion_ids: list[list[int]], **_: Any) -> list[float]:
@@ -58,9 +59,8 @@ def main() -> None:
     print("| Work | Trainer | s/step | Generating | Tokens generated | Tokens processed | Peak GB | Speed |")
     print("|---|---|--:|--:|--:|--:|--:|--:|", flush=True)
     for workload in arguments.workloads:
-        steps = 1 + arguments.steps
-        rows = prompts(problems, WORKED_EXAMPLES[workload], steps * PROMPTS)
-        work = Work(arguments.model, rows, varied, steps, PROMPTS, GROUP_SIZE, NEW_TOKENS, lr=1e-6)
+        rows = WARM_UP + prompts(problems, WORKED_EXAMPLES[workload], arguments.steps * PROMPTS)
+        work = Work(arguments.model, rows, varied, 1 + arguments.steps, PROMPTS, GROUP_SIZE, NEW_TOKENS, lr=1e-6)
         results = {"Tandem": in_fresh_process(run_tandem, work)}
         sizes = TRL_MICRO_BATCHES[workload] if arguments.trl_micro_batches is None else arguments.trl_micro_batches
         trl = {f"TRL, micro-batch {size}": in_fresh_process(run_trl, work, size) for size in sizes}

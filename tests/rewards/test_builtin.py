@@ -13,15 +13,16 @@ from tandem.rewards.scorer import Reward
 seeded = settings(deadline=None, derandomize=True, database=None)
 
 
-def test_building_a_scorer_loads_no_heavy_library():
+def test_building_a_scorer_loads_no_heavy_library(tmp_path):
+    (tmp_path / "config.json").touch()
     script = """
 import sys
 from tandem.config.schema import RewardConfig
 from tandem.rewards.scorer import Scorer
-Scorer([RewardConfig(function="math_answer"), RewardConfig(model="some/model")]).close()
+Scorer([RewardConfig(function="math_answer"), RewardConfig(model=sys.argv[1])]).close()
 assert not {"torch", "transformers", "sympy"} & set(sys.modules)
 """
-    subprocess.run([sys.executable, "-c", script], check=True)
+    subprocess.run([sys.executable, "-c", script, str(tmp_path)], check=True)
 
 
 @pytest.mark.parametrize(

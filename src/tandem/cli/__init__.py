@@ -1,6 +1,7 @@
 """The `tandem` command. Each module here is one subcommand, with `add_arguments` and `run`."""
 
 import argparse
+import io
 import logging
 import sys
 from collections.abc import Sequence
@@ -16,6 +17,8 @@ OVERRIDES = "Any config key can be overridden: --optimizer.lr 1e-5, --rewards.0.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model writes characters that the locale may not have
+        sys.stdout.reconfigure(errors="backslashreplace")
     handler = _Notices()
     logging.getLogger("tandem").addHandler(handler)
     try:
