@@ -9,7 +9,8 @@ import torch
 import transformers
 from torch.nn.utils.rnn import pad_sequence
 
-from tandem.config.schema import GeneratorConfig, ModelConfig
+from tandem.config.generator import GeneratorConfig
+from tandem.config.schema import ModelConfig
 from tandem.generator.builtin import BuiltinGenerator
 from tandem.generator.completion import Stops
 from tandem.model.loading import prepare

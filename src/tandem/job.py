@@ -1,32 +1,32 @@
 """Builds the parts of a run from its inputs. Weights load last, after everything that could be a mistake."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
 
 import torch
 
 from tandem.config.schema import Config
 from tandem.data import Prompts, Rows
 from tandem.errors import InputError
-from tandem.generator.builtin import BuiltinGenerator
-from tandem.generator.completion import Stops
-from tandem.generator.interface import Generator
+from tandem.generator.factory import open_generator
 from tandem.inputs import Inputs
-from tandem.model import loading, lora
-from tandem.model.policy import Policy
-from tandem.model.selfcheck import choose_mode
+from tandem.model import loading
+from tandem.placement import Placement
 from tandem.rollout import Prompt, TrainerState
 from tandem.sampler import Sampler
+from tandem.trainer.learner import Learner
 
 
 class Job:
     def __init__(self, inputs: Inputs) -> None:
         config, supplied = inputs.config, inputs.supplied
-        self.config, self.reference_model, model = config, supplied.reference_model, supplied.model
+        self.config, self.scorer, model = config, inputs.scorer, supplied.model
         self.tokenizer = loading.load_tokenizer(config.model) if supplied.tokenizer is None else supplied.tokenizer
-        self.context = loading.context_length(
-            loading.load_architecture(config.model) if model is None else model.config
-        )
+        architecture = loading.load_architecture(config.model) if model is None else model.config
+        self.context = loading.context_length(architecture)
+        self.vocabulary = getattr(architecture.get_text_config(), "vocab_size", math.inf)
         self.train_prompts = self._prompts(inputs.train_rows, "rollout", config.rollout.max_new_tokens)
         eval_limit = (
             ("eval", config.eval.max_new_tokens)
@@ -35,19 +35,20 @@ class Job:
         )
         self.eval_prompts = self._prompts(inputs.eval_rows, *eval_limit)
         self.state = _plan(config, len(self.train_prompts))
+        self.learner = Learner(config, self.tokenizer, model, supplied.reference_model)
 
-        model = loading.prepare(loading.load_model(config.model) if model is None else model)
-        if config.lora:
-            model = lora.add_adapters(model, lora.peft_config(config.lora), config.run.seed)
-        mode = choose_mode(model, config.model)
-        self.policy = Policy(model, mode, activation_checkpointing=config.trainer.activation_checkpointing)
-        stops = Stops(loading.stop_token_ids(model, self.tokenizer), self.tokenizer)
-        self.generator: Generator = BuiltinGenerator(self.policy, stops, config.generator)
-        self.sampler = Sampler(config, self.generator, self.tokenizer, inputs.scorer)
+    @contextmanager
+    def generating(self, placement: Placement, folder: Path) -> Iterator[None]:
+        """Inside, there is a `generator` and a `sampler`. Servers keep their logs and weights in `folder`."""
+        config = self.resolved_config()
+        self.generator = open_generator(config, placement, self.learner, self.tokenizer, folder)
+        with closing(self.generator):
+            self.sampler = Sampler(config, self.generator, self.tokenizer, self.scorer, self.vocabulary)
+            yield
 
     def resolved_config(self) -> Config:
         """The config, with what `auto` came to on this machine."""
-        resolved, mode = self.config.model_copy(deep=True), self.policy.mode
+        resolved, mode = self.config.model_copy(deep=True), self.learner.mode
         resolved.model.kernels = "exact" if mode.kernels.EXACT else "stock"
         resolved.model.dtype = "bfloat16" if mode.dtype == torch.bfloat16 else "float32"
         return resolved

@@ -63,6 +63,15 @@ def select(groups: Iterable[Group], keep: Callable[[Sample], bool]) -> list[Grou
     return [group for group in thinned if group.samples]
 
 
+def to_plain(groups: Iterable[Group]) -> list[dict[str, Any]]:
+    """Dicts and lists. Only a prompt's `columns` and a sample's `extras` may hold what JSON cannot."""
+    return [{"prompt": vars(group.prompt), "samples": list(map(vars, group.samples))} for group in groups]
+
+
+def from_plain(groups: Iterable[dict[str, Any]]) -> list[Group]:
+    return [Group(Prompt(**group["prompt"]), [Sample(**sample) for sample in group["samples"]]) for group in groups]
+
+
 @dataclass
 class TrainerState:
     """How far the run is. Rewards and callbacks receive it; the counters have the names and units of TRL's."""

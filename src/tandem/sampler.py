@@ -12,6 +12,7 @@ from tandem.algorithm.advantages import advantages
 from tandem.config.schema import Config
 from tandem.data import PromptStream
 from tandem.generator.interface import Generator, Request, Sampling, keyed_seed
+from tandem.model.loading import decode
 from tandem.model.reference import Reference
 from tandem.monitor.metrics import describe
 from tandem.rewards.scorer import Scorer
@@ -34,7 +35,7 @@ class Sampler:
         requests = [Request(prompt.ids, samples, seed, sampling) for prompt, seed in zip(prompts, seeds, strict=True)]
         groups = [Group(*pair) for pair in zip(prompts, self.generator.generate(requests), strict=True)]
         for sample in samples_of(groups):
-            sample.text = self.tokenizer.decode(sample.ids, skip_special_tokens=True)
+            sample.text = decode(self.tokenizer, sample.ids, skip_special_tokens=True)
         return groups
 
     def batch(

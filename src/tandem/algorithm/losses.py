@@ -23,6 +23,7 @@ class LossInputs:
     reference_logprobs: Tensor | None
     advantages: Tensor
     mask: Tensor
+    mismatch_weights: Tensor | None = None  # where the generator did not sample from exactly `old_logprobs`
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ def policy_loss(inputs: LossInputs, size: UpdateSize, config: AlgorithmConfig) -
 
     objective = {"cispo": _cispo, "sapo": _sapo}.get(config.loss, _clipped)
     gains, statistics = objective(ratio.expand_as(mask), inputs, config)
-    losses = -gains
+    losses = -gains if inputs.mismatch_weights is None else -gains * inputs.mismatch_weights
     if inputs.reference_logprobs is not None:
         difference = _log_ratio(inputs.reference_logprobs, inputs.logprobs, mask)
         kl = difference.expm1() - difference
@@ -55,6 +56,11 @@ def policy_loss(inputs: LossInputs, size: UpdateSize, config: AlgorithmConfig) -
     else:
         losses = losses / (size.samples * size.max_new_tokens if config.loss == "dr_grpo" else size.tokens)
     return losses[mask].sum(), {name: values.detach() * mask for name, values in statistics.items()}
+
+
+def mismatch_weights(trainer_logprobs: Tensor, generator_logprobs: Tensor, mask: Tensor, cap: float) -> Tensor:
+    """Truncated importance sampling, token by token."""
+    return _log_ratio(trainer_logprobs, generator_logprobs, mask).exp().clamp(max=cap)
 
 
 def _log_ratio(numerator: Tensor, denominator: Tensor, mask: Tensor) -> Tensor:

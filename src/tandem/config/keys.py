@@ -9,7 +9,8 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from tandem.config.schema import Config, Section
+from tandem.config.schema import Config
+from tandem.config.section import Section
 from tandem.errors import InputError, did_you_mean
 
 # What people call these settings in other trainers.

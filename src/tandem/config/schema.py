@@ -1,26 +1,13 @@
-"""Every config key, with its type, default and meaning. docs/config.md is generated from this file."""
+"""Every config key, with its type, default and meaning. docs/config.md is generated from these classes."""
 
-import os
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
 
-Location = Annotated[
-    str,
-    BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value),
-    Field(min_length=1),
-]
-Count = Annotated[int, Field(ge=1)]
-Positive = Annotated[float, Field(gt=0)]
-NonNegative = Annotated[float, Field(ge=0)]
-Decay = Annotated[float, Field(ge=0, lt=1)]
-
-
-# TOML has no null, so a key that may be None must also default to None, or a saved config would lose the value.
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", strict=True, allow_inf_nan=False, use_attribute_docstrings=True, validate_assignment=True
-    )
+from tandem.config.cluster import ClusterConfig, SlurmConfig
+from tandem.config.generator import GeneratorConfig
+from tandem.config.section import Count, Decay, Location, NonNegative, Positive, Section
+from tandem.config.trainer import TrainerConfig
 
 
 class ModelConfig(Section):
@@ -112,8 +99,8 @@ class RolloutConfig(Section):
     """Texts that end a completion, besides the model's stop tokens. They stay in the completion."""
     resample_rounds: Annotated[int, Field(ge=0)] = 0
     """How many times in a step the groups whose rewards are all equal are replaced with new prompts."""
-    max_lag: Literal[0] = 0
-    """How many steps generation may run ahead of training. The two take turns, so this is 0."""
+    max_lag: Annotated[int, Field(ge=0)] = 0
+    """Step k trains on samples from the weights of step `k - 1 - max_lag`, so servers generate during the update."""
 
 
 class AlgorithmConfig(Section):
@@ -133,6 +120,8 @@ class AlgorithmConfig(Section):
     """A cap on the ratio that also holds for negative advantages."""
     importance_sampling_level: Literal["token", "sequence"] = "token"
     """`sequence` gives each sample one ratio (GSPO)."""
+    mismatch_cap: NonNegative = 3.0
+    """Where generator and trainer are not bit-exact, tokens are weighted by their ratio, up to this; 0 is off."""
     scale_rewards: Literal["group", "batch", "none"] = "group"
     """Whose standard deviation divides the advantages."""
     mask_truncated_completions: bool = False
@@ -164,31 +153,23 @@ class OptimizerConfig(Section):
     """The gradient is clipped to this norm; 0 turns clipping off."""
 
 
-class TrainerConfig(Section):
-    micro_batch_tokens: Count = 1536
-    """Tokens in one forward pass. It sets memory and speed, never the gradient. One sample is never split."""
-    activation_checkpointing: bool = False
-    """Recompute each layer in the backward pass: far less memory for about a third more arithmetic."""
-
-
-class GeneratorConfig(Section):
-    engine: Literal["builtin"] = "builtin"
-    """The built-in generator, which shares the trainer's weights."""
-    cache_gb: Positive = 2.0
-    """The memory budget of the KV cache, in GiB. Samples that do not fit wait their turn."""
-    max_batch_size: Count = 256
-    """The most samples that decode together."""
-
-
 class EvalConfig(Section):
     samples: Count = 1
     """Samples for each held-out prompt."""
     temperature: NonNegative = 0.0
-    """0 takes the likeliest token. Otherwise `rollout.top_p` and `rollout.top_k` apply too."""
+    """0 takes the likeliest token."""
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    """Unset: `rollout.top_p`."""
+    top_k: Annotated[int, Field(ge=0)] | None = None
+    """Unset: `rollout.top_k`."""
     max_new_tokens: Count | None = None
     """Unset: `rollout.max_new_tokens`."""
     max_prompts: Count | None = None
     """Evaluate on the first rows only. Unset: all of them."""
+    pass_reward: float = 1.0
+    """For pass@k, a sample passes if its reward is at least this."""
+    keep_best: bool = True
+    """Keep the model with the highest `eval/reward` in `best/`."""
 
 
 class RunConfig(Section):
@@ -204,6 +185,12 @@ class RunConfig(Section):
     """Decides the data order, the samples and the initial LoRA weights."""
     eval_every: Count | None = None
     """Steps between evaluations. With `data.eval` there is always one before the first step and after the last."""
+    checkpoint_every: Count = 10
+    """Steps between checkpoints. There is also one at the end, and on Ctrl-C or SIGTERM."""
+    keep_checkpoints: Count = 2
+    """Older ones are deleted."""
+    report_to: list[Literal["tensorboard", "wandb"]] = []
+    """Where else the metrics go: `tensorboard`, `wandb`."""
     save_rollouts: bool = True
     """Write every sample to `rollouts/`."""
     threads: Count | None = None
@@ -229,6 +216,8 @@ class Config(Section):
     optimizer: OptimizerConfig = OptimizerConfig()
     trainer: TrainerConfig = TrainerConfig()
     generator: GeneratorConfig = GeneratorConfig()
+    cluster: ClusterConfig = ClusterConfig()
+    slurm: SlurmConfig | None = None
     eval: EvalConfig = EvalConfig()
     run: RunConfig = RunConfig()
 

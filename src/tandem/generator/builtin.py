@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 import torch
 
-from tandem.config.schema import GeneratorConfig
+from tandem.config.generator import GeneratorConfig
 from tandem.generator.completion import Completion, Stops, advance
 from tandem.generator.interface import Request
 from tandem.generator.scheduler import Scheduler, rows_needed
 from tandem.model.attention import KVCache
 from tandem.model.packing import Layout
 from tandem.model.policy import Policy
-from tandem.rollout import Sample
+from tandem.rollout import Metrics, Sample
 
 logger = logging.getLogger(__name__)
 
@@ -21,13 +21,22 @@ MAX_CACHE_ROWS = 2**24  # as many as the kernels can address
 
 
 class BuiltinGenerator:
+    overlaps = False
+
     def __init__(self, policy: Policy, stops: Stops, config: GeneratorConfig) -> None:
         self.policy, self.stops, self.config = policy, stops, config
         self.version = 0
         self._warned_of_budget = False
 
-    def publish(self, version: int) -> None:
+    def publish(self, version: int) -> Metrics:
         self.version = version
+        return {}
+
+    def sleep(self) -> None:
+        """Its cache is already gone."""
+
+    def close(self) -> None:
+        """It starts nothing."""
 
     def generate(self, requests: Sequence[Request]) -> list[list[Sample]]:
         groups = [[Completion(request, index) for index in range(request.samples)] for request in requests]

@@ -11,6 +11,7 @@ from torch import Tensor
 from tandem.errors import TandemError
 from tandem.generator.interface import Request, Sampling, keyed_seed
 from tandem.kernels import Draws
+from tandem.model.loading import decode
 from tandem.model.policy import Mode
 from tandem.rollout import Sample
 
@@ -27,7 +28,7 @@ class Stops:
             return False
         # A token is at least a byte. One more, because some tokenizers drop the space that starts a text.
         reach = max(len(text.encode()) for text in sampling.stop) + 1
-        tail = self.tokenizer.decode(ids[-reach:], clean_up_tokenization_spaces=False)
+        tail = decode(self.tokenizer, ids[-reach:], clean_up_tokenization_spaces=False)
         return any(text in tail for text in sampling.stop)
 
 

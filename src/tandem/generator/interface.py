@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from tandem.rollout import Sample
+from tandem.errors import TandemError
+from tandem.rollout import Metrics, Sample
 
 
 @dataclass(frozen=True)
@@ -27,12 +28,26 @@ class Request:
     sampling: Sampling
 
 
+class ServersLost(TandemError):
+    """No server is left to generate. `publish` may bring some back."""
+
+
 class Generator(Protocol):
+    """Its methods are never called at the same time, but for `close`."""
+
+    overlaps: bool  # it has hardware of its own, so `generate` may run on another thread during an update
+
+    def publish(self, version: int) -> Metrics:
+        """From now on, sample from the trainer's present weights. It comes before the first `generate`."""
+
     def generate(self, requests: Sequence[Request]) -> list[list[Sample]]:
         """The samples of each request. A stop token or stop text stays in its sample."""
 
-    def publish(self, version: int) -> None:
-        """From now on, sample from the trainer's present weights."""
+    def sleep(self) -> None:
+        """Give up any memory that the trainer's devices need for the update. `publish` follows."""
+
+    def close(self) -> None:
+        """End whatever it started."""
 
 
 def keyed_seed(*key: int | str) -> int:

@@ -63,6 +63,10 @@ class Scheduler:
         self.free, self.max_batch_size = FreeRows(cache_rows), max_batch_size
         self.waiting: deque[Slot] = deque()
         self.running: list[Slot] = []
+        self.add(groups)
+
+    def add(self, groups: Sequence[Sequence[Completion]]) -> None:
+        """Also between steps."""
         for group in filter(None, groups):
             prefix = Prefix(group[0].request.prompt_ids[:-1], len(group))
             self.waiting.extend(Slot(completion, prefix) for completion in group)

@@ -1,5 +1,6 @@
 """Reads and writes Hugging Face model folders."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -27,6 +28,12 @@ def load_tokenizer(config: ModelConfig) -> Any:
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # transformers makes up an empty one
         raise InputError(f"model.name: {config.name} has no tokenizer. Save the tokenizer in the same folder.")
     return tokenizer
+
+
+def decode(tokenizer: Any, ids: list[int], **options: bool) -> str:
+    """A model's vocabulary may be padded with ids that its tokenizer does not have. They have no text."""
+    size = math.inf if getattr(tokenizer, "is_fast", False) else len(tokenizer)  # fast ones leave them out
+    return tokenizer.decode([token for token in ids if token < size], **options)
 
 
 def load_model(config: ModelConfig) -> Any:

@@ -1,6 +1,7 @@
 """AdamW with its schedule and gradient clipping."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -42,13 +43,14 @@ class Optimizer:
     def gradients(self) -> list[Tensor]:
         return [parameter.grad for parameter in self.parameters if parameter.grad is not None]
 
-    def step(self) -> dict[str, float]:
+    def step(self, before_change: Callable[[], None]) -> dict[str, float]:
         norm = self.kernels.gradient_norm(self.gradients)
         if not math.isfinite(norm):
             raise TandemError(
                 f"The gradient of update {self.updates_done + 1} is not finite, and was not applied. "
                 "Lower optimizer.lr, or look for very large rewards."
             )
+        before_change()
         if 0 < self.config.max_grad_norm < norm + 1e-6:
             for gradient in self.gradients:
                 gradient.mul_(self.config.max_grad_norm / (norm + 1e-6))

@@ -1,0 +1,16 @@
+"""Opens the generator that the config and the placement call for."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tandem.config.schema import Config
+from tandem.generator.interface import Generator
+from tandem.placement import Placement
+
+if TYPE_CHECKING:
+    from tandem.trainer.learner import Learner
+
+
+def open_generator(config: Config, placement: Placement, learner: "Learner", tokenizer: Any, folder: Path) -> Generator:
+    """`folder` is for the servers' logs and weights."""
+    return learner.shared_generator()

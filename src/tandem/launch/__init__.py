@@ -1,0 +1,1 @@
+"""Where a run's processes go, and how they start."""
