@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,15 +11,18 @@ from tandem.config.files import load_config
 from tandem.config.schema import Config
 from tandem.errors import InputError
 from tandem.inputs import Inputs, Supplied
-from tandem.monitor.callback import Callback, Callbacks
-from tandem.monitor.progress import Progress
+from tandem.launch import ranks, slurm
+from tandem.monitor.callback import Callback
 from tandem.monitor.run_folder import RunFolder
-from tandem.monitor.warnings import Warnings
+from tandem.monitor.trackers import check_installed
+from tandem.resume.identity import Identity
+from tandem.resume.record import Record
 from tandem.rewards.scorer import Reward
 from tandem.rollout import Metrics
+from tandem.startup import Startup, starting
 
 if TYPE_CHECKING:
-    from tandem.job import Job
+    from tandem.run import Conductor
 
 logger = logging.getLogger(__name__)
 
@@ -39,44 +42,74 @@ def train(
     eval_dataset: Any = None,
     callbacks: Sequence[Callback] = (),
     restart: bool = False,
+    accept_changes: bool = False,
 ) -> Result:
-    """Train a model and save it in the run folder.
+    """Train a model and save it in the run folder, or go on with the run that is there.
 
-    `rewards`, `dataset` and `eval_dataset` take the place of the config's. `restart` moves an earlier run in the same
-    folder aside.
+    `rewards`, `dataset` and `eval_dataset` take the place of the config's. `restart` moves an earlier run aside, and
+    `accept_changes` goes on with it although its config, data or rewards have changed.
     """
-    config = load_config(config)
+    config = ranks.fit_to_launcher(load_config(config))
     for callback in callbacks:
         if not isinstance(callback, Callback):
             raise InputError(f"callbacks: {callback!r} is not an instance of a tandem.Callback subclass.")
     supplied = Supplied(None if rewards is None else _as_rewards(rewards), dataset, eval_dataset)
-    folder = RunFolder(config, from_python=supplied.names())
-    with Inputs(config, supplied, needs="train") as inputs:
-        if not restart and folder.holds_this_run_finished():
-            logger.warning(f"{folder.path} holds a finished run of this config. To train again, pass --restart.")
-        else:
-            folder.check_available(restart)
-            from tandem.job import Job  # only now, so that mistakes are reported before PyTorch loads
-
-            run(Job(inputs), folder, callbacks)
+    folder = RunFolder(config, restart=restart, accept_changes=accept_changes)
+    if ranks.is_follower():
+        ranks.follow()
+    elif slurm.should_submit(config):
+        _submit(config, supplied.names() + ["callbacks"] * bool(callbacks), folder)
+    else:
+        with starting(config, supplied, needs="train") as startup:
+            train_in(folder, startup, callbacks)
     return Result(folder.path, folder.model_dir, folder.read_metrics())
 
 
-def run(job: "Job", folder: RunFolder, callbacks: Sequence[Callback]) -> None:
-    from tandem import loop
-    from tandem.model.loading import save_model
-    from tandem.model.lora import has_adapters
-    from tandem.threads import threads
+def train_in(
+    folder: RunFolder, startup: Startup, callbacks: Sequence[Callback], conductor: "Conductor | None" = None
+) -> None:
+    """A model that Python supplied gets the weights of a finished run too, so that run is opened all the same."""
+    config, identity = startup.inputs.config, Identity.of(startup.inputs)
+    check_installed(config)
+    with folder.locked():
+        earlier = folder.earlier_run(identity)
+        if startup.inputs.supplied.model is None and _is_finished(folder, earlier, identity):
+            return
+        if earlier is not None and not folder.accept_changes:  # what `auto` came to at the start still holds
+            resolved = earlier.identity.config.model
+            config.model.dtype = resolved.dtype
+            config.model.kernels = "stock" if resolved.kernels == "stock" else config.model.kernels
+        job = startup.load()
+        from tandem.run import run  # only now, so that mistakes are reported before PyTorch loads
 
-    model = job.policy.model
-    folder.begin(job.resolved_config())
-    with threads(job.config.run.threads), Progress(job.config) as progress:
-        monitors = [folder, progress, Warnings(exact=job.policy.mode.kernels.EXACT)]
-        loop.train(job, Callbacks([*monitors, *callbacks]))
-    if has_adapters(model):
-        folder.save("adapter", model.save_pretrained)
-    folder.save("model", lambda path: save_model(model, job.tokenizer, path))
-    progress.show_outcome(folder.model_dir)
+        folder.begin(replace(identity, config=job.resolved_config()), earlier, startup.inputs.supplied.names())
+        run(job, startup.placement, folder, callbacks, conductor)
+
+
+def _is_finished(folder: RunFolder, earlier: Record | None, identity: Identity) -> bool:
+    if earlier is None or not earlier.is_finished(identity) or not folder.model_dir.is_dir():
+        if earlier is not None and earlier.finished_step and not any(folder.path.glob("checkpoints/step-*")):
+            raise InputError(
+                f"run.dir: the finished run in {folder.path} has no checkpoint to go on from. "
+                "Pass --restart, or train its model/ in another run.dir."
+            )
+        return False
+    logger.warning(
+        f"{folder.path} holds a finished run, which ended at step {earlier.finished_step}. "
+        "Raise run.steps to go on with it, or pass --restart to train again."
+    )
+    return True
+
+
+def _submit(config: Config, from_python: list[str], folder: RunFolder) -> None:
+    if from_python:
+        raise InputError(f"slurm: a job cannot be given Python objects ({', '.join(from_python)}). Name files instead.")
+    with Inputs(config, Supplied(), needs="train") as inputs:
+        identity = Identity.of(inputs)
+    with folder.locked():
+        if _is_finished(folder, folder.earlier_run(identity), identity):
+            return
+    slurm.submit(config, ["--restart"] * folder.restart + ["--accept-changes"] * folder.accept_changes)
 
 
 def _as_rewards(rewards: Any) -> list[Reward]:

@@ -1,7 +1,8 @@
 """The errors Tandem raises on purpose. The command line prints them without a traceback."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class TandemError(Exception):
@@ -10,6 +11,21 @@ class TandemError(Exception):
 
 class InputError(TandemError, ValueError):
     """A mistake in the config, the data or a reward function. Exit status 2."""
+
+
+class OutOfMemory(TandemError):
+    """It may strike one rank alone, so the ranks cannot be asked to save afterwards."""
+
+
+@contextmanager
+def if_out_of_memory(doing: str, advice: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        refused = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
+        if not refused and not isinstance(error, MemoryError):
+            raise
+        raise OutOfMemory(f"Out of memory while {doing}. {advice}") from error
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

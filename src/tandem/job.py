@@ -9,7 +9,7 @@ import torch
 
 from tandem.config.schema import Config
 from tandem.data import Prompts, Rows
-from tandem.errors import InputError
+from tandem.errors import InputError, if_out_of_memory
 from tandem.generator.factory import open_generator
 from tandem.inputs import Inputs
 from tandem.model import loading
@@ -35,7 +35,8 @@ class Job:
         )
         self.eval_prompts = self._prompts(inputs.eval_rows, *eval_limit)
         self.state = _plan(config, len(self.train_prompts))
-        self.learner = Learner(config, self.tokenizer, model, supplied.reference_model)
+        with if_out_of_memory("loading the model", "Raise trainer.parallel.shard; `tandem plan` shows what fits."):
+            self.learner = Learner(config, self.tokenizer, model, supplied.reference_model)
 
     @contextmanager
     def generating(self, placement: Placement, folder: Path) -> Iterator[None]:
@@ -45,6 +46,17 @@ class Job:
         with closing(self.generator):
             self.sampler = Sampler(config, self.generator, self.tokenizer, self.scorer, self.vocabulary)
             yield
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether generator and trainer must give the same bits."""
+        generator, undivided = self.config.generator, self.config.trainer.parallel.tensor == 1
+        return (
+            self.learner.mode.kernels.EXACT
+            and generator.engine == "builtin"
+            and undivided
+            and generator.parallel.tensor == 1
+        )
 
     def resolved_config(self) -> Config:
         """The config, with what `auto` came to on this machine."""
@@ -72,7 +84,7 @@ class Job:
 
 
 def _plan(config: Config, prompts: int) -> TrainerState:
-    run, updates_per_step = config.run, config.algorithm.iterations * config.algorithm.updates_per_batch
+    run, updates_per_step = config.run, config.algorithm.updates_per_step
     steps = run.steps or math.ceil(round((run.epochs or 1) * prompts / config.rollout.prompts_per_step, 9))
     updates = run.updates or steps * updates_per_step
     return TrainerState(total_steps=math.ceil(updates / updates_per_step), max_steps=updates)

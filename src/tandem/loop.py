@@ -1,54 +1,63 @@
 """The training loop: sample, score, update, publish."""
 
 import time
+from contextlib import ExitStack
 
-from tandem.data import PromptStream
+from tandem.errors import if_out_of_memory
+from tandem.evaluation import Evaluator
+from tandem.interrupts import deferred
 from tandem.job import Job
-from tandem.model.reference import Reference
 from tandem.monitor.callback import Callback
 from tandem.monitor.metrics import average
-from tandem.trainer.update import Trainer
+from tandem.pipeline import Pipeline
+from tandem.resume.saver import Saver
+
+LESS_MEMORY = "Lower trainer.micro_batch_tokens, or see trainer.activation_checkpointing and trainer.parallel.shard."
 
 
-def train(job: Job, callback: Callback) -> None:
-    config, state = job.config, job.state
-    stream = PromptStream(job.train_prompts, config.data.shuffle, config.run.seed)
-    reference = Reference(job.policy, job.reference_model) if config.algorithm.beta else None
-    trainer = Trainer(job.policy, config, state.max_steps)
-
-    def finished() -> bool:
-        return state.should_stop or state.global_step == state.max_steps
-
-    def evaluate() -> None:
-        if job.eval_prompts:
-            groups, metrics = job.sampler.evaluate(job.eval_prompts, state)
-            callback.on_eval(state, {"step": state.step, **metrics}, groups)
-
+def train(job: Job, pipeline: Pipeline, evaluator: Evaluator, saver: Saver, callback: Callback) -> None:
+    state = job.state
     callback.on_start(state)
-    evaluate()
-    while not finished():
-        started, tokens_before = time.perf_counter(), job.policy.tokens_processed
-        groups, metrics = job.sampler.batch(stream, state, reference)
-        state.epoch = stream.epoch
-        state.num_input_tokens_seen += sum(len(g.prompt.ids) + len(s.ids) for g in groups for s in g.samples)
+    while True:
+        if state.finished or state.step % job.config.run.checkpoint_every == 0:
+            saver.save()
+        pipeline.publish()
+        evaluator.evaluate_if_due()
+        if state.finished:
+            break
+        with ExitStack() as step:
+            _take_step(job, pipeline, saver, callback, step)
+    saver.save()  # an evaluation may have ended the run
+    callback.on_end(state)
 
-        updates = []
-        for update in trainer.train_on(groups):
+
+def _take_step(job: Job, pipeline: Pipeline, saver: Saver, callback: Callback, step: ExitStack) -> None:
+    state, learner = job.state, job.learner
+    started, tokens_before = time.perf_counter() - pipeline.publish_seconds, learner.tokens_processed
+
+    def before_change() -> None:
+        if job.config.algorithm.updates_per_step == 1:
+            pipeline.wait()  # costs no overlap, and leaves the weights to fall back on if the servers fail
+        step.enter_context(deferred())
+        saver.mid_step = True
+
+    batch, updates = pipeline.next(), []
+    with if_out_of_memory("training", LESS_MEMORY), pipeline.updating():
+        for update in learner.train_on(batch.groups, state.step, before_change):
+            if not updates:
+                state.epoch, state.num_input_tokens_seen = batch.epoch, state.num_input_tokens_seen + batch.tokens
             state.global_step += 1
             updates.append(update)
-            callback.on_update(state, metrics | update)
-            if finished():
+            callback.on_update(state, batch.metrics | update)
+            if state.finished:
                 break
-        state.step += 1
-        job.generator.publish(state.step)
+    timings = pipeline.finish_step(started)
+    state.step += 1
 
-        progress = {
-            "epoch": state.epoch,
-            "num_tokens": state.num_input_tokens_seen,
-            "tokens_processed": job.policy.tokens_processed - tokens_before,
-            "step_time": time.perf_counter() - started,
-        }
-        callback.on_step(state, {"step": state.step, **metrics, **average(updates), **progress}, groups)
-        if finished() or (config.run.eval_every and state.step % config.run.eval_every == 0):
-            evaluate()
-    callback.on_end(state)
+    progress = {
+        "epoch": state.epoch,
+        "num_tokens": state.num_input_tokens_seen,
+        "tokens_processed": learner.tokens_processed - tokens_before,
+    }
+    metrics = {"step": state.step, **batch.metrics, **average(updates), **progress, **timings}
+    callback.on_step(state, metrics, batch.groups)

@@ -53,6 +53,20 @@ class Group:
         return len({sample.reward for sample in self.samples} - {None}) > 1
 
 
+@dataclass
+class Batch:
+    """The scored groups of one step."""
+
+    groups: list[Group]
+    metrics: Metrics
+    position: int  # prompts taken from the data, up to and including this batch
+    epoch: float  # the same, in passes over the data
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(group.prompt.ids) + len(sample.ids) for group in self.groups for sample in group.samples)
+
+
 def samples_of(groups: Iterable[Group]) -> list[Sample]:
     return [sample for group in groups for sample in group.samples]
 
@@ -83,3 +97,7 @@ class TrainerState:
     epoch: float = 0.0
     num_input_tokens_seen: int = 0
     should_stop: bool = False  # a callback sets this to end the run after the current step
+
+    @property
+    def finished(self) -> bool:
+        return self.should_stop or self.global_step >= self.max_steps

@@ -11,39 +11,40 @@ import torch
 from tandem.algorithm.advantages import advantages
 from tandem.config.schema import Config
 from tandem.data import PromptStream
+from tandem.errors import InputError, if_out_of_memory
 from tandem.generator.interface import Generator, Request, Sampling, keyed_seed
 from tandem.model.loading import decode
-from tandem.model.reference import Reference
-from tandem.monitor.metrics import describe
+from tandem.monitor.metrics import describe, pass_at_k
 from tandem.rewards.scorer import Scorer
-from tandem.rollout import Group, Metrics, Prompt, TrainerState, samples_of, select
+from tandem.rollout import Batch, Group, Metrics, Prompt, TrainerState, samples_of
 from tandem.threads import one_thread
 
 Key = tuple[int | str, ...]  # with the run's seed and a prompt's slot, it decides the prompt's samples
 
 
 class Sampler:
-    def __init__(self, config: Config, generator: Generator, tokenizer: Any, scorer: Scorer) -> None:
+    def __init__(self, config: Config, generator: Generator, tokenizer: Any, scorer: Scorer, vocabulary: float) -> None:
         self.config, self.generator, self.tokenizer, self.scorer = config, generator, tokenizer, scorer
-        rollout = config.rollout
+        self.vocabulary, rollout = vocabulary, config.rollout
         self.sampling = Sampling(
             rollout.max_new_tokens, rollout.temperature, rollout.top_p, rollout.top_k, tuple(rollout.stop)
         )
 
     def generate(self, prompts: Sequence[Prompt], samples: int, sampling: Sampling, key: Key) -> list[Group]:
+        for prompt in prompts:
+            self._check_tokens(prompt)
         seeds = (keyed_seed(self.config.run.seed, *key, slot) for slot in range(len(prompts)))
         requests = [Request(prompt.ids, samples, seed, sampling) for prompt, seed in zip(prompts, seeds, strict=True)]
-        groups = [Group(*pair) for pair in zip(prompts, self.generator.generate(requests), strict=True)]
+        with if_out_of_memory("generating", "Lower generator.cache_gb or generator.max_batch_size."):
+            groups = [Group(*pair) for pair in zip(prompts, self.generator.generate(requests), strict=True)]
         for sample in samples_of(groups):
             sample.text = decode(self.tokenizer, sample.ids, skip_special_tokens=True)
         return groups
 
-    def batch(
-        self, stream: PromptStream, state: TrainerState, reference: Reference | None
-    ) -> tuple[list[Group], Metrics]:
-        """The next step's groups, with their advantages and loss masks."""
-        rollout, algorithm = self.config.rollout, self.config.algorithm
-        groups, metrics = self._scored_with_resampling(stream, state)
+    def batch(self, stream: PromptStream, state: TrainerState, step: int) -> Batch:
+        """The groups for a step, with their advantages and loss masks."""
+        algorithm = self.config.algorithm
+        groups, metrics = self._scored_with_resampling(stream, state, step)
         rewards = [
             [math.nan if sample.reward is None else sample.reward for sample in group.samples] for group in groups
         ]
@@ -53,28 +54,32 @@ class Sampler:
             sample.advantage = advantage
             if algorithm.mask_truncated_completions and sample.finish_reason == "length":
                 sample.loss_mask = [False] * len(sample.ids)
-        if reference is not None:
-            started = time.perf_counter()
-            counted = select(groups, lambda sample: any(sample.loss_mask))
-            reference.annotate(counted, rollout.temperature, self.config.trainer.micro_batch_tokens)
-            metrics["time/reference"] = time.perf_counter() - started
-        return groups, describe(groups) | metrics
+        return Batch(groups, describe(groups) | metrics, stream.position, stream.epoch)
 
     def evaluate(self, prompts: Sequence[Prompt], state: TrainerState) -> tuple[list[Group], Metrics]:
         """Every evaluation of a run uses the same randomness, so that only the weights differ."""
         settings = self.config.eval
-        limit = settings.max_new_tokens or self.config.rollout.max_new_tokens
-        sampling = replace(self.sampling, temperature=settings.temperature, max_new_tokens=limit)
+        own = settings.model_dump(include={"max_new_tokens", "temperature", "top_p", "top_k"}, exclude_none=True)
         chosen = [prompts[index] for index in range(min(len(prompts), settings.max_prompts or len(prompts)))]
-        groups, metrics = self._scored(chosen, settings.samples, sampling, ("eval",), state)
-        return groups, {f"eval/{name}": value for name, value in (describe(groups) | metrics).items()}
+        groups, metrics = self._scored(chosen, settings.samples, replace(self.sampling, **own), ("eval",), state)
+        metrics = describe(groups) | pass_at_k(groups, settings.pass_reward) | metrics
+        return groups, {f"eval/{name}": value for name, value in metrics.items()}
 
-    def _scored_with_resampling(self, stream: PromptStream, state: TrainerState) -> tuple[list[Group], Metrics]:
+    def _check_tokens(self, prompt: Prompt) -> None:
+        if (token := max(prompt.ids)) >= self.vocabulary:
+            text = self.tokenizer.convert_ids_to_tokens(token)
+            raise InputError(
+                f"{prompt.source or 'The prompt'}: the token {text!r} has the id {token}, but the model has "
+                f"{self.vocabulary} embeddings. Remove it, or use the model's own tokenizer."
+            )
+
+    def _scored_with_resampling(
+        self, stream: PromptStream, state: TrainerState, step: int
+    ) -> tuple[list[Group], Metrics]:
         rollout = self.config.rollout
 
         def draw(count: int, attempt: int) -> tuple[list[Group], Metrics]:
-            key = (state.step + 1, attempt)
-            return self._scored(stream.take(count), rollout.group_size, self.sampling, key, state)
+            return self._scored(stream.take(count), rollout.group_size, self.sampling, (step, attempt), state)
 
         groups, metrics = draw(rollout.prompts_per_step, 0)
         if rollout.resample_rounds:

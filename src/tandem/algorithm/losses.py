@@ -58,9 +58,14 @@ def policy_loss(inputs: LossInputs, size: UpdateSize, config: AlgorithmConfig) -
     return losses[mask].sum(), {name: values.detach() * mask for name, values in statistics.items()}
 
 
-def mismatch_weights(trainer_logprobs: Tensor, generator_logprobs: Tensor, mask: Tensor, cap: float) -> Tensor:
-    """Truncated importance sampling, token by token."""
-    return _log_ratio(trainer_logprobs, generator_logprobs, mask).exp().clamp(max=cap)
+def mismatch_weights(trainer: Tensor, generator: Tensor, mask: Tensor, config: AlgorithmConfig) -> Tensor | None:
+    """Importance sampling, from the two sides' log-probabilities under the same weights."""
+    if config.mismatch_correction == "none":
+        return None
+    level, _, excess = config.mismatch_correction.partition("_")
+    log_ratio = _log_ratio(trainer, generator, mask)
+    weights = (log_ratio.sum(1, keepdim=True) if level == "sequence" else log_ratio).exp()
+    return weights.where(weights <= config.mismatch_cap, config.mismatch_cap if excess == "truncate" else 0.0)
 
 
 def _log_ratio(numerator: Tensor, denominator: Tensor, mask: Tensor) -> Tensor:

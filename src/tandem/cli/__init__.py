@@ -6,13 +6,16 @@ import logging
 import sys
 from collections.abc import Sequence
 
-from tandem.cli import check, evaluate, generate, train
+from tandem.cli import check, evaluate, generate, init, plan, report, serve, train
 from tandem.config.files import load_config
 from tandem.config.keys import parse_value
 from tandem.errors import InputError, TandemError
+from tandem.launch import ranks
 from tandem.monitor.terminal import printable
 
-COMMANDS = {"train": train, "check": check, "generate": generate, "eval": evaluate}
+ON_RANKS = {"train": train, "check": check, "generate": generate, "eval": evaluate}
+WITH_CONFIG = {**ON_RANKS, "plan": plan, "serve": serve}
+COMMANDS = {"init": init, **WITH_CONFIG, "report": report}
 OVERRIDES = "Any config key can be overridden: --optimizer.lr 1e-5, --rewards.0.weight 2, --data.eval none."
 
 
@@ -22,44 +25,60 @@ def main(argv: Sequence[str] | None = None) -> int:
     handler = _Notices()
     logging.getLogger("tandem").addHandler(handler)
     try:
-        rest, overrides = _take_overrides(sys.argv[1:] if argv is None else argv)
-        arguments = _parser().parse_args(rest)
-        COMMANDS[arguments.command].run(load_config(arguments.config, overrides), arguments)
+        _run(list(sys.argv[1:] if argv is None else argv))
     except TandemError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
-    except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
+    except KeyboardInterrupt as signal:
+        print(f"interrupted by {str(signal) or 'SIGINT'}", file=sys.stderr)
         return 1
     finally:
         logging.getLogger("tandem").removeHandler(handler)
     return 0
 
 
-def _parser() -> argparse.ArgumentParser:
+def _run(argv: list[str]) -> None:
+    parser, commands = _parsers()
+    if not argv or argv[0] not in WITH_CONFIG:
+        arguments = parser.parse_args(argv)
+        COMMANDS[arguments.command].run(arguments)
+        return
+    rest, overrides = _take_overrides(argv, commands[argv[0]])
+    arguments = parser.parse_args(rest)
+    config = load_config(arguments.config, overrides)
+    if argv[0] not in ON_RANKS:
+        COMMANDS[argv[0]].run(config, arguments)
+    elif ranks.is_follower():
+        ranks.follow()
+    else:
+        COMMANDS[argv[0]].run(ranks.fit_to_launcher(config), arguments)
+
+
+def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     parser = argparse.ArgumentParser(prog="tandem", description="Train language models with GRPO.", epilog=OVERRIDES)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module in COMMANDS.items():
-        command = commands.add_parser(
-            name, help=module.__doc__, description=module.__doc__, epilog=OVERRIDES, allow_abbrev=False
-        )
-        command.add_argument("config", metavar="CONFIG", help="a TOML or YAML file")
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        if name in WITH_CONFIG:
+            command.epilog = OVERRIDES
+            command.add_argument("config", metavar="CONFIG", help="a TOML or YAML file")
         module.add_arguments(command)
-    return parser
+    return parser, commands.choices
 
 
-def _take_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, object]]:
-    """Every flag that is not one of the commands' own names a config key."""
+def _take_overrides(argv: Sequence[str], command: argparse.ArgumentParser) -> tuple[list[str], dict[str, object]]:
+    """Every flag that is not one of the command's own names a config key."""
+    own = command._option_string_actions
     words, rest, overrides = iter(argv), [], {}
     for word in words:
         flag, equals, text = word.partition("=")
-        if not flag.startswith("--") or flag in ("--help", "--restart"):
+        if not flag.startswith("--") or (flag in own and own[flag].nargs is not None):
             rest.append(word)
             continue
         value = text if equals else next(words, None)
-        if value is None or (not equals and flag != "--prompt" and value.startswith("--")):
+        if value is None or (not equals and flag not in own and value.startswith("--")):
             raise InputError(f"{flag} needs a value, as in `--run.steps 40` or `--data.shuffle false`.")
-        if flag == "--prompt":
+        if flag in own:  # joined, so that the value may itself start with a dash
             rest.append(f"{flag}={value}")
         else:
             key = flag.removeprefix("--").replace("-", "_")

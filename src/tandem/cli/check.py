@@ -3,18 +3,18 @@
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
-from tandem.cli.common import open_job
 from tandem.config.schema import Config
 from tandem.data import PromptStream
 from tandem.errors import TandemError
 from tandem.monitor.terminal import console, excerpt, labelled, number, printable, question
+from tandem.monitor.warnings import GAP_LIMITS
 from tandem.rollout import Group, Metrics, samples_of
+from tandem.startup import open_job
 
 if TYPE_CHECKING:
     from tandem.job import Job
 
 GROUPS = 4
-FLOAT32_LIMIT, BFLOAT16_LIMIT = 1e-3, 0.5  # rounding stays well below these, and a fault does not
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -25,7 +25,9 @@ def run(config: Config, arguments: Namespace) -> None:
     config.rollout.prompts_per_step, config.rollout.resample_rounds = GROUPS, 0
     with open_job(config, needs="train") as job:
         stream = PromptStream(job.train_prompts, config.data.shuffle, config.run.seed)
-        groups, metrics = job.sampler.batch(stream, job.state, reference=None)
+        batch = job.sampler.batch(stream, job.state, step=1)
+        groups, metrics = batch.groups, batch.metrics
+        job.generator.sleep()
         agree = _show_agreement(job, groups)
         _show_groups(job, groups)
         _show_summary(groups, metrics)
@@ -34,18 +36,16 @@ def run(config: Config, arguments: Namespace) -> None:
 
 
 def _show_agreement(job: "Job", groups: list[Group]) -> bool:
-    from tandem.model.selfcheck import transformers_logprobs
-
     resolved, temperature, samples = job.resolved_config().model, job.config.rollout.temperature, samples_of(groups)
-    trainer = job.policy.sample_logprobs(groups, temperature, job.config.trainer.micro_batch_tokens)
-    limit = FLOAT32_LIMIT if resolved.dtype == "float32" else BFLOAT16_LIMIT
+    trainer = job.learner.sample_logprobs(groups, temperature)
+    limit = GAP_LIMITS[resolved.dtype]
     others = [
         (
             "generator against trainer",
             {sample: sample.logprobs for sample in samples},
-            0.0 if resolved.kernels == "exact" else limit,
+            0.0 if job.is_exact else limit,
         ),
-        ("trainer against transformers", transformers_logprobs(job.policy.model, groups, temperature), limit),
+        ("trainer against transformers", job.learner.transformers_logprobs(groups, temperature), limit),
     ]
     tokens = sum(len(sample.ids) for sample in samples)
     console().print(

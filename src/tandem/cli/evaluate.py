@@ -2,9 +2,9 @@
 
 from argparse import ArgumentParser, Namespace
 
-from tandem.cli.common import open_job
 from tandem.config.schema import Config
 from tandem.monitor.run_folder import json_line
+from tandem.startup import open_job
 
 
 def add_arguments(parser: ArgumentParser) -> None:

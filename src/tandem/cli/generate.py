@@ -1,17 +1,19 @@
 """Print the model's answer to one prompt, sampled as in training."""
 
 from argparse import ArgumentParser, Namespace
+from dataclasses import replace
 
-from tandem.cli.common import open_job
 from tandem.config.schema import Config
 from tandem.data import render_prompt
 from tandem.errors import InputError
 from tandem.monitor.terminal import printable
 from tandem.rollout import Prompt
+from tandem.startup import open_job
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--prompt", required=True, metavar="TEXT", help="gets the system prompt and the chat template")
+    parser.add_argument("--greedy", action="store_true", help="always take the likeliest token")
 
 
 def run(config: Config, arguments: Namespace) -> None:
@@ -25,5 +27,6 @@ def run(config: Config, arguments: Namespace) -> None:
                 f"--prompt has {len(prompt.ids)} tokens, and the limit is {limit}. "
                 "Shorten it, or see data.max_prompt_tokens and rollout.max_new_tokens."
             )
-        (group,) = job.sampler.generate([prompt], 1, job.sampler.sampling, ("generate",))
+        sampling = replace(job.sampler.sampling, temperature=0.0) if arguments.greedy else job.sampler.sampling
+        (group,) = job.sampler.generate([prompt], 1, sampling, ("generate",))
     print(printable(group.samples[0].text))

@@ -1,6 +1,7 @@
 """TRL's batch arithmetic, which counts completions and optimizer updates where Tandem counts prompts and steps."""
 
 import math
+import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -27,12 +28,17 @@ class Batching:
         return max(1, rows // self.prompts) * self.updates
 
 
+def world_size() -> int:
+    """The processes that the user's launcher started. Each adds its `per_device_train_batch_size`."""
+    return int(os.environ.get("WORLD_SIZE") or 1)
+
+
 def batching(args: "GRPOConfig") -> Batching:
     for name in (*COUNTS, *OPTIONAL_COUNTS):
         value = getattr(args, name)
         if not (type(value) is int and value > 0) and (value is not None or name in COUNTS):
             raise InputError(f"{name}: should be a whole number above 0, not {value!r}.")
-    micro_batch = args.per_device_train_batch_size
+    micro_batch = args.per_device_train_batch_size * world_size()
     per_update = micro_batch * args.gradient_accumulation_steps
     by_steps = args.steps_per_generation and micro_batch * args.steps_per_generation
     completions = args.generation_batch_size or by_steps or per_update
@@ -41,7 +47,7 @@ def batching(args: "GRPOConfig") -> Batching:
     if completions % per_update:
         raise InputError(
             f"steps_per_generation, generation_batch_size: a batch of {completions} completions is not a whole number "
-            f"of updates of {per_update} (per_device_train_batch_size x gradient_accumulation_steps). "
+            f"of updates of {per_update} (per_device_train_batch_size x processes x gradient_accumulation_steps). "
             "Make it a multiple, or leave both options unset."
         )
     if completions % args.num_generations:

@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY, dataclass, field, fields, make_dataclass
 from typing import Any, Self
 
-from tandem.compat.batches import batching
+from tandem.compat.batches import batching, world_size
 from tandem.compat.translate import native_config
 from tandem.compat.unmapped import DEFAULTS
 from tandem.errors import InputError, did_you_mean
@@ -81,6 +81,24 @@ class GRPOConfig(_Unmapped):
     num_generations_eval: int | None = None
     metric_for_best_model: str | None = None
     greater_is_better: bool | None = None
+    report_to: str | list[str] | None = "none"
+
+    save_strategy: str = "steps"
+    save_steps: float = 500
+    save_total_limit: int | None = None
+
+    use_vllm: bool = False
+    vllm_mode: str = "colocate"
+    vllm_server_base_url: str | None = None
+    vllm_server_host: str = "0.0.0.0"
+    vllm_server_port: int = 8000
+    vllm_gpu_memory_utilization: float = 0.3
+    vllm_tensor_parallel_size: int = 1
+    vllm_importance_sampling_correction: bool = True
+    vllm_importance_sampling_mode: str = "sequence_mask"
+    vllm_importance_sampling_clip_max: float = 3.0
+    vllm_importance_sampling_clip_min: float | None = None
+    vllm_importance_sampling_cap: float | None = None
 
     def __new__(cls, *_: Any, **options: Any) -> Self:
         known = [option.name for option in fields(cls)]
@@ -96,7 +114,7 @@ class GRPOConfig(_Unmapped):
         if self.metric_for_best_model and self.greater_is_better is None:
             self.greater_is_better = True
         self.generation_batch_size = batching(self).completions
-        self.steps_per_generation = self.generation_batch_size // self.per_device_train_batch_size
+        self.steps_per_generation = self.generation_batch_size // (self.per_device_train_batch_size * world_size())
         native_config(self, "any-model")  # so that a mistake is reported at the line that makes it
 
     def to_dict(self) -> dict[str, Any]:

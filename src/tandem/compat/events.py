@@ -7,6 +7,7 @@ from transformers.trainer_callback import CallbackHandler
 
 from tandem.compat.config import GRPOConfig
 from tandem.errors import InputError
+from tandem.launch import ranks
 from tandem.monitor.callback import Callback
 from tandem.rollout import Metrics
 
@@ -23,7 +24,9 @@ class Events:
         self.reset()
 
     def reset(self) -> None:
-        self.state, self.control = transformers.TrainerState(), transformers.TrainerControl()
+        leads = not ranks.is_follower()
+        self.state = transformers.TrainerState(is_world_process_zero=leads, is_local_process_zero=leads)
+        self.control = transformers.TrainerControl()
 
     def add(self, callback: Any) -> None:
         instance = callback() if isinstance(callback, type) else callback

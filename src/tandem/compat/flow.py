@@ -25,7 +25,8 @@ class Flow(Callback):
     def on_start(self, state: TrainerState) -> None:
         events, self.started = self.events, time.perf_counter()
         events.reset()
-        events.state.max_steps, events.state.epoch = state.max_steps, 0.0
+        events.state.max_steps, events.state.global_step = state.max_steps, state.global_step
+        events.state.epoch, self.resumed_at = state.global_step / self.per_epoch, state.global_step
         events.state.num_train_epochs = -(-state.max_steps // self.per_epoch)
         events.state.train_batch_size = events.args.per_device_train_batch_size
         events.state.compute_steps(events.args, state.max_steps)
@@ -55,13 +56,13 @@ class Flow(Callback):
 
     def on_end(self, state: TrainerState) -> None:
         seconds = time.perf_counter() - self.started
-        speed = {"train_runtime": seconds, "train_steps_per_second": state.global_step / seconds}
+        speed = {"train_runtime": seconds, "train_steps_per_second": (state.global_step - self.resumed_at) / seconds}
         self.summary = self.events.log(speed | {"train_loss": fmean(self.losses or [0.0])})
         self.events.fire("on_train_end")
 
     def _begin_update(self, state: TrainerState) -> None:
         self._share_stop(state)
-        if not state.should_stop:
+        if not state.finished:
             if state.global_step % self.per_epoch == 0:
                 self.events.fire("on_epoch_begin")
             self.events.fire("on_step_begin")

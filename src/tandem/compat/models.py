@@ -14,6 +14,7 @@ from tandem.config.schema import Config
 from tandem.errors import InputError
 from tandem.model import loading, lora
 from tandem.model.reference import frozen_copy
+from tandem.parallel.lazy import load_hollow
 from tandem.rewards.scorer import Reward
 
 
@@ -43,15 +44,18 @@ def load_policy(model: Any, tokenizer: Any, peft_config: Any, config: Config) ->
     elif lora.has_adapters(model):
         _check_lora("model", model.active_peft_config)
 
-    model = loading.prepare(loading.load_model(config.model) if by_name else model)
+    if config.trainer.parallel.processes == 1:
+        model = loading.prepare(loading.load_model(config.model) if by_name else model)
+    elif by_name:  # each rank will read its own part
+        return load_hollow(config.model, peft_config, config.run.seed), tokenizer
     return model if peft_config is None else lora.add_adapters(model, peft_config, config.run.seed), tokenizer
 
 
 def reference(model: Any, new_adapters: bool) -> Any:
     """A copy of the model as it is now, or None where switching the adapters off will do."""
-    if lora.has_adapters(model) and model.active_peft_config.bias == "none":
+    if lora.has_adapters(model) and model.active_peft_config.bias == "none":  # PiSSA and its kin start above zero
         untrained = not any(weight.any() for name, weight in model.named_parameters() if "lora_B" in name)
-        if new_adapters or (untrained and not model.active_peft_config.modules_to_save):
+        if untrained and (new_adapters or not model.active_peft_config.modules_to_save):
             return None
     return frozen_copy(model)
 
@@ -59,7 +63,7 @@ def reference(model: Any, new_adapters: bool) -> Any:
 def notices(model: Any, args: GRPOConfig) -> Iterator[str]:
     """Where this model will be trained otherwise than TRL would train it."""
     settings = model.config.get_text_config()
-    if asks_for_bfloat16(args) and model.device.type == "cpu":
+    if asks_for_bfloat16(args) and not torch.cuda.is_available():
         yield "bf16: on a CPU, Tandem computes in float32."
     rates = [module.p for module in model.modules() if isinstance(module, torch.nn.Dropout)]
     if not args.disable_dropout and (any(rates) or getattr(settings, "attention_dropout", None)):

@@ -12,20 +12,23 @@ import transformers
 from transformers.trainer_utils import TrainOutput
 
 from tandem import api
-from tandem.compat import models, unmapped
+from tandem.compat import models, services, unmapped
 from tandem.compat.batches import batching
 from tandem.compat.config import GRPOConfig
 from tandem.compat.events import Events
 from tandem.compat.flow import Flow
 from tandem.compat.translate import in_trl_terms, native_config
+from tandem.config.schema import Config
 from tandem.errors import InputError, did_you_mean
-from tandem.inputs import Inputs, Supplied
-from tandem.job import Job
-from tandem.model import loading, lora
-from tandem.monitor.callback import Callbacks
+from tandem.evaluation import Evaluator
+from tandem.inputs import Supplied
+from tandem.launch import ranks
+from tandem.model import lora
 from tandem.monitor.run_folder import RunFolder
-from tandem.monitor.terminal import console, labelled, number
+from tandem.pipeline import Pipeline
 from tandem.rollout import Metrics
+from tandem.startup import open_job, starting
+from tandem.trainer import export
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +56,9 @@ class GRPOTrainer:
         self._name = models.name_of(model)
         self.args = GRPOConfig(f"{Path(self._name).name}-GRPO") if args is None else args
         _refuse_unsupported(type(self), self.args, unsupported)
-        config = native_config(self.args, self._name)
+        # A built-in server can be the trainer's twin only if the config describes the whole model.
+        self._servable = peft_config is None and not isinstance(model, torch.nn.Module)
+        config = self._config()
         transformers.set_seed(self.args.seed % 2**32)  # for rewards that draw random numbers
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
         self._rewards = models.as_rewards(reward_funcs, reward_processing_classes, self.args.reward_weights)
@@ -63,7 +68,8 @@ class GRPOTrainer:
         self._events = Events(self.args, self.model, self.processing_class)
         for callback in callbacks or ():
             self.add_callback(callback)
-        for notice in (*unmapped.notices(self.args), *models.notices(self.model, self.args)):
+        notices = (*unmapped.notices(self.args), *services.notices(self.args), *models.notices(self.model, self.args))
+        for notice in () if ranks.is_follower() else notices:
             logger.warning(notice)
 
     @property
@@ -76,63 +82,91 @@ class GRPOTrainer:
         self._events.add(callback)
 
     def train(self, resume_from_checkpoint: Any = None) -> TrainOutput:
-        """Train, and save the model in `output_dir`/model. An earlier run there moves to `output_dir`/previous."""
-        self._check_trainable(resume_from_checkpoint)
-        with in_trl_terms(), self._inputs(self.train_dataset, self.eval_dataset) as inputs:
-            rows = len(inputs.train_rows or ())
+        """Train, and save the model in `output_dir`/model. An earlier run there moves aside, unless it is resumed."""
+        self._check_trainable()
+        resume = self._resumes(resume_from_checkpoint)
+        if self._followed():
+            return TrainOutput(0, 0.0, {})
+        supplied, flows = self._supplied(self.train_dataset, self.eval_dataset), list[Flow]()
+        with in_trl_terms(), starting(self._config(), supplied, needs="train") as startup:
+            rows = len(startup.inputs.train_rows or ())
             if rows < (prompts := batching(self.args).prompts):
                 logger.warning(f"train_dataset has {rows} rows and a batch takes {prompts}, so prompts repeat in it.")
-            inputs.config = native_config(self.args, self._name, rows)
-            folder = RunFolder(inputs.config, from_python=inputs.supplied.names())
-            folder.check_available(restart=True)
-            job, callbacks = Job(inputs), self._events.native_callbacks
-            held_out, job.eval_prompts = job.eval_prompts, ()  # TRL's options say when to evaluate, not the loop
+            startup.inputs.config = self._config(rows)
 
-            def evaluate() -> Metrics:
-                if not held_out:
-                    raise InputError("eval_dataset: is required, because a callback asked for an evaluation.")
-                groups, metrics = job.sampler.evaluate(held_out, job.state)
-                Callbacks([folder, *callbacks]).on_eval(job.state, {"step": job.state.step, **metrics}, groups)
-                console().print(
-                    labelled(f"eval at step {job.state.step}  ", f"reward {number(metrics['eval/reward'])}")
-                )
-                return self._events.log_evaluation(metrics)
+            def conduct(evaluator: Evaluator, pipeline: Pipeline) -> Flow:
+                flows.append(Flow(self._events, rows, lambda: self._evaluate_in_run(evaluator, pipeline)))
+                return flows[0]
 
-            flow = Flow(self._events, rows, evaluate)
-            api.run(job, folder, [*callbacks, flow])
+            folder = RunFolder(startup.inputs.config, restart=not resume)
+            api.train_in(folder, startup, self._events.native_callbacks, conduct)
         self.model.zero_grad()  # frees the gradients
-        return TrainOutput(self.state.global_step, flow.summary["train_loss"], flow.summary)
+        return TrainOutput(self.state.global_step, flows[0].summary["train_loss"], flows[0].summary)
 
     def evaluate(self, eval_dataset: Any = None, *, metric_key_prefix: str = "eval") -> Metrics:
         """Sample from the model as it is now, and return `eval_reward` and the other metrics of the samples."""
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
         if dataset is None:
             raise InputError("eval_dataset: is required. Pass it to GRPOTrainer or to evaluate().")
-        with in_trl_terms(), self._inputs(None, dataset) as inputs:
-            job = Job(inputs)
+        if self._followed():
+            return {}
+        with in_trl_terms(), open_job(self._config(), "eval", self._supplied(None, dataset)) as job:
             state = replace(job.state, global_step=self.state.global_step, epoch=self.state.epoch or 0.0)
             _, metrics = job.sampler.evaluate(job.eval_prompts, state)
         return self._events.log_evaluation(metrics, metric_key_prefix)
 
     def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
         """Write the tokenizer and the model, or only its adapters if it has any. By default, into `args.output_dir`."""
-        folder = Path(output_dir or str(self.args.output_dir)).expanduser()
+        if self._followed():
+            return
+        folder, config = Path(output_dir or str(self.args.output_dir)).expanduser(), self._config()
         folder.mkdir(parents=True, exist_ok=True)
-        if lora.has_adapters(self.model):
+        adapted = lora.has_adapters(self.model)
+        if config.trainer.parallel.processes > 1:
+            with starting(config, self._supplied(None, None), needs=None) as startup:
+                learner = startup.load().learner
+                (learner.save_adapter if adapted else learner.save_model)(folder)
+        elif adapted:
             self.model.save_pretrained(str(folder))
-            self.processing_class.save_pretrained(folder)
         else:
-            loading.save_model(self.model, self.processing_class, folder)
+            export.save_model(self.model, self.processing_class, folder)
+        self.processing_class.save_pretrained(folder)
 
-    def _inputs(self, train_data: Any, eval_data: Any) -> Inputs:
+    def _config(self, rows: int = 0) -> Config:
+        config = ranks.fit_to_launcher(native_config(self.args, self._name, rows))
+        if config.generator.engine == "builtin" and not self._servable:
+            config.generator.placement = "shared"
+        return config
+
+    def _followed(self) -> bool:
+        """On a rank other than 0, do this rank's part of whatever rank 0 does in the same call."""
+        if ranks.is_follower():
+            ranks.follow(self.model, self._reference)
+        return ranks.is_follower()
+
+    def _supplied(self, train_data: Any, eval_data: Any) -> Supplied:
         if isinstance(eval_data, Mapping) and "prompt" not in eval_data:
             raise InputError("eval_dataset: several sets are not supported. Pass one, and the others to evaluate().")
-        supplied = Supplied(self._rewards, train_data, eval_data, self.model, self.processing_class, self._reference)
-        return Inputs(native_config(self.args, self._name), supplied, needs="eval" if train_data is None else "train")
+        return Supplied(self._rewards, train_data, eval_data, self.model, self.processing_class, self._reference)
 
-    def _check_trainable(self, resume_from_checkpoint: Any) -> None:
-        if resume_from_checkpoint:
-            raise InputError("resume_from_checkpoint: is not supported. Pass the saved model as `model` instead.")
+    def _evaluate_in_run(self, evaluator: Evaluator, pipeline: Pipeline) -> Metrics:
+        if not evaluator.job.eval_prompts:
+            raise InputError("eval_dataset: is required, because a callback asked for an evaluation.")
+        pipeline.publish()  # it may come between two updates of a step
+        metrics = evaluator.evaluate()
+        evaluator.job.generator.sleep()
+        return self._events.log_evaluation(metrics)
+
+    def _resumes(self, checkpoint: Any) -> bool:
+        saved = sorted(Path(str(self._config().run.dir)).glob("checkpoints/step-*"))
+        if checkpoint and (not saved or (checkpoint is not True and Path(checkpoint).resolve() != saved[-1])):
+            raise InputError(
+                f"resume_from_checkpoint: pass True, to go on from the newest checkpoint in {self.args.output_dir}."
+                + ("" if saved else " There is none yet, so remove it.")
+            )
+        return bool(checkpoint)
+
+    def _check_trainable(self) -> None:
         if self.train_dataset is None:
             raise InputError("train_dataset: is required to train.")
         if self.eval_dataset is None and (self.args.eval_strategy != "no" or self.args.eval_on_start):
@@ -154,10 +188,5 @@ def _refuse_unsupported(trainer: type, args: Any, arguments: dict[str, Any]) -> 
     for name in (*TRL_METHODS, "_compute_loss", "_prepare_inputs", "_generate_and_score_completions"):
         if hasattr(trainer, name):
             raise InputError(f"{trainer.__name__}.{name}: overriding it is not supported; it would never be called.")
-    if int(os.environ.get("WORLD_SIZE") or 1) > 1:
-        raise InputError(
-            f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but GRPOTrainer runs in one process, so each would train its "
-            "own copy. Start the script with `python`, and multiply gradient_accumulation_steps by that number."
-        )
     if args.use_cpu and torch.cuda.is_available():
         raise InputError('use_cpu: Tandem uses the GPU that it sees. Hide it with CUDA_VISIBLE_DEVICES="".')

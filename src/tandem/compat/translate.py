@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from tandem.compat import services
 from tandem.compat.batches import batching, total_updates, warmup_updates
 from tandem.compat.unmapped import refuse_unsupported
 from tandem.config.files import load_config
@@ -58,7 +59,15 @@ ARGUMENTS = {
 }
 SCHEDULES = {"linear": "linear", "cosine": "cosine", "constant": "constant", "constant_with_warmup": "constant"}
 STRATEGIES = ("no", "steps", "epoch")
-NUMBERS = ("num_train_epochs", "warmup_steps", "warmup_ratio", "logging_steps", "eval_steps", "eval_delay")
+NUMBERS = (
+    "num_train_epochs",
+    "warmup_steps",
+    "warmup_ratio",
+    "logging_steps",
+    "eval_steps",
+    "eval_delay",
+    "save_steps",
+)
 LOADING_OPTIONS = ("revision", "dtype", "torch_dtype")
 HARMLESS_LOADING_OPTIONS = ("attn_implementation", "device_map", "low_cpu_mem_usage", "trust_remote_code", "use_cache")
 
@@ -68,6 +77,7 @@ def native_config(args: "GRPOConfig", model_name: str, rows: int = 0) -> Config:
     refuse_unsupported(args)
     _check(args)
     values = {key: getattr(args, option) for option, key in KEYS.items()} | _converted(args, rows)
+    values |= services.settings(args, rows)
     with in_trl_terms():
         return load_config({"model": {"name": model_name}}, values)
 
@@ -114,7 +124,8 @@ def _converted(args: "GRPOConfig", rows: int) -> dict[str, Any]:
 
 def _check(args: "GRPOConfig") -> None:
     """What the native schema does not see."""
-    choices = {"lr_scheduler_type": tuple(SCHEDULES), "logging_strategy": STRATEGIES, "eval_strategy": STRATEGIES}
+    choices = {"lr_scheduler_type": tuple(SCHEDULES), "vllm_mode": ("colocate", "server")}
+    choices |= {f"{kind}_strategy": STRATEGIES for kind in ("logging", "eval", "save")}
     for name, allowed in choices.items():
         if (value := getattr(args, name)) not in allowed:
             raise InputError(f"{name}: {value!r} is not supported. Choose one of {', '.join(allowed)}.")

@@ -42,26 +42,17 @@ HARMLESS: dict[str, Any] = {
     "eval_do_concat_batches": True,
     "per_device_eval_batch_size": 8,
     # checkpoints and the hub
-    **dict.fromkeys(["save_total_limit", "hub_token", "hub_private_repo", "hub_model_id", "hub_revision"]),
+    **dict.fromkeys(["resume_from_checkpoint", "hub_token", "hub_private_repo", "hub_model_id", "hub_revision"]),
     **dict.fromkeys(["save_only_model", "save_on_each_node", "hub_always_push", "overwrite_output_dir"], False),
-    **dict.fromkeys(["ignore_data_skip", "restore_callback_states_from_checkpoint"], False),
+    **dict.fromkeys(["enable_jit_checkpoint", "restore_callback_states_from_checkpoint"], False),
     "save_safetensors": True,
     "hub_strategy": "every_save",
-    # vLLM, and the correction for its log-probabilities
-    **dict.fromkeys(["vllm_server_base_url", "vllm_max_model_length", "vllm_device"]),
-    **dict.fromkeys(["vllm_importance_sampling_clip_min", "vllm_importance_sampling_cap"]),
-    "vllm_mode": "colocate",
+    # vLLM
+    **dict.fromkeys(["vllm_max_model_length", "vllm_device"]),
     "vllm_model_impl": "vllm",
     "vllm_enable_sleep_mode": False,
-    "vllm_server_host": "0.0.0.0",
-    "vllm_server_port": 8000,
     "vllm_server_timeout": 240.0,
     "vllm_group_port": 51216,
-    "vllm_gpu_memory_utilization": 0.3,
-    "vllm_tensor_parallel_size": 1,
-    "vllm_importance_sampling_correction": True,
-    "vllm_importance_sampling_mode": "sequence_mask",
-    "vllm_importance_sampling_clip_max": 3.0,
     # read only together with something that is refused
     "vespo_k_pos": 2.0,
     "vespo_lambda_pos": 3.0,
@@ -76,19 +67,13 @@ HARMLESS: dict[str, Any] = {
     "max_tool_calling_iterations": None,
 }
 
-_NO_CHECKPOINTS = "no checkpoints are written, and the model is saved when training ends"
 _NO_UPLOAD = "nothing is uploaded"
 
 # Harmless too, but whoever sets one waits for something to happen: the quiet values, default first, and the notice.
 NOTICED: dict[str, tuple[list[Any], str]] = {
-    "use_vllm": ([False], "samples come from the built-in generator, not from vLLM"),
-    "report_to": (["none", ["none"], [], None], "metrics go to metrics.jsonl and to callbacks only"),
     "log_completions": ([False], "completions are written to rollouts/ and not printed"),
     "log_completions_hub_repo": ([None], _NO_UPLOAD),
     "push_to_hub": ([False], _NO_UPLOAD),
-    "save_strategy": (["steps", "no"], _NO_CHECKPOINTS),
-    "save_steps": ([500], _NO_CHECKPOINTS),
-    "enable_jit_checkpoint": ([False], _NO_CHECKPOINTS),
     "trust_remote_code": ([False], "only the model code in transformers is run"),
 }
 
@@ -118,7 +103,7 @@ REFUSED: dict[str, list[Any]] = {
     "use_adaptive_entropy": [False],
     "off_policy_mask_threshold": [None],
     "load_best_model_at_end": [False],
-    "resume_from_checkpoint": [None, False],
+    "ignore_data_skip": [False],
     "accelerator_config": [None, {}],
     "parallelism_config": [None],
     "fsdp": [None, False, "", []],

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 
 from tandem.config.keys import explain, set_key
 from tandem.config.locations import anchor_paths
-from tandem.config.schema import Config
+from tandem.config.schema import LENGTHS, Config
 from tandem.errors import InputError
 
 
@@ -31,9 +31,8 @@ def load_config(
         anchor_paths(values, path.absolute().parent)
     else:
         values, name = source.model_dump() if isinstance(source, Config) else copy.deepcopy(dict(source)), "run"
-    for key, value in (overrides or {}).items():
-        set_key(values, key, value)
-    anchor_paths(values, Path.cwd())
+        anchor_paths(values, Path.cwd())
+    _override(values, overrides or {})
     try:
         config = Config.model_validate(values)
     except ValidationError as error:
@@ -50,6 +49,14 @@ def load_config(
 
 def dump_config(config: Config) -> str:
     return tomli_w.dumps(config.model_dump(exclude_none=True))
+
+
+def _override(values: dict[str, Any], overrides: Mapping[str, Any]) -> None:
+    if isinstance(values.get("run"), dict) and any(overrides.get(f"run.{key}") for key in LENGTHS):
+        values["run"] = {key: value for key, value in values["run"].items() if key not in LENGTHS}
+    for key, value in overrides.items():
+        set_key(values, key, copy.deepcopy(value))
+    anchor_paths(values, Path.cwd(), only=tuple(overrides))
 
 
 def _read(path: Path) -> dict[str, Any]:

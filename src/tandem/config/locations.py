@@ -11,15 +11,28 @@ HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 DATA_FILE = re.compile(r".*\.(jsonl?|ndjson|[ct]sv|parquet|txt|gz|xlsx?)", re.IGNORECASE)
 
 
-def anchor_paths(values: dict[str, Any], base: Path) -> None:
-    """Make the paths of a config that is not checked yet absolute. A hub name stays, unless a folder has that name."""
+def anchor_paths(values: dict[str, Any], base: Path, only: tuple[str, ...] | None = None) -> None:
+    """Make the paths of a config that is not checked yet absolute. A hub name stays, unless a folder has that name.
+
+    `only` limits it to some dotted keys or sections.
+    """
     rewards = values["rewards"] if isinstance(values.get("rewards"), list) else []
     places = [
-        (values.get(section), key)
-        for section, key in (("model", "name"), ("data", "train"), ("data", "eval"), ("run", "dir"))
+        (name, values.get(name), key)
+        for name, key in (
+            ("model", "name"),
+            ("data", "train"),
+            ("data", "eval"),
+            ("run", "dir"),
+            ("generator", "python"),
+        )
     ]
-    for section, key in (*places, *((reward, key) for reward in rewards for key in ("function", "model"))):
-        if isinstance(section, dict) and isinstance(section.get(key), str | os.PathLike) and section[key]:
+    places += [
+        (f"rewards.{index}", reward, key) for index, reward in enumerate(rewards) for key in ("function", "model")
+    ]
+    for name, section, key in places:
+        chosen = only is None or any(f"{name}.{key}.".startswith(f"{prefix}.") for prefix in only)
+        if chosen and isinstance(section, dict) and isinstance(section.get(key), str | os.PathLike) and section[key]:
             section[key] = _anchor(key, os.fspath(section[key]), base)
 
 
@@ -27,12 +40,16 @@ def _anchor(key: str, value: str, base: Path) -> str:
     if key == "function":
         file, colon, name = value.rpartition(":")
         return f"{_absolute(file, base)}{colon}{name}" if file.endswith(".py") else value
+    if key == "python":  # a bare name is found on PATH
+        return _absolute(value, base) if "/" in value else value
     on_hub = key != "dir" and HUB_NAME.fullmatch(value) and not DATA_FILE.fullmatch(value)
     return value if on_hub and not os.path.exists(base / value) else _absolute(value, base)  # noqa: PTH110
 
 
 def _absolute(path: str, base: Path) -> str:
-    return str((base / os.path.expanduser(path)).resolve())  # noqa: PTH111
+    whole = base / os.path.expanduser(path)  # noqa: PTH111
+    # A link to a file stays one: its name tells a data file's format, and its place an interpreter's environment.
+    return str(whole.parent.resolve() / whole.name if whole.is_file() else whole.resolve())
 
 
 def check_model(key: str, name: str, revision: str) -> None:

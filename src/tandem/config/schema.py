@@ -2,12 +2,14 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from tandem.config.cluster import ClusterConfig, SlurmConfig
 from tandem.config.generator import GeneratorConfig
 from tandem.config.section import Count, Decay, Location, NonNegative, Positive, Section
 from tandem.config.trainer import TrainerConfig
+
+LENGTHS = ("steps", "epochs", "updates")  # the keys of [run] that can give its length
 
 
 class ModelConfig(Section):
@@ -27,7 +29,12 @@ class LoraConfig(Section):
     alpha: Positive | None = None
     """Adapters are scaled by `alpha / rank`. Unset: twice the rank."""
     target_modules: list[str] | None = None
-    """Names of the layers to adapt. Unset: every linear layer but the output head."""
+    """Names of the layers to adapt. Unset or `all-linear`: every linear layer but the output head."""
+
+    @field_validator("target_modules", mode="before")
+    @classmethod
+    def _peft_spelling(cls, names: Any) -> Any:
+        return None if names in ("all-linear", ["all-linear"]) else names
 
 
 class DataConfig(Section):
@@ -90,7 +97,7 @@ class RolloutConfig(Section):
     max_new_tokens: Count = 512
     """The longest completion."""
     temperature: Positive = 1.0
-    """Divides the logits, in the generator and the trainer alike."""
+    """Divides the logits, in generator and trainer alike. For 0, see `eval.temperature` and `generate --greedy`."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Sample from the likeliest tokens that together have this probability."""
     top_k: Annotated[int, Field(ge=0)] = 0
@@ -120,8 +127,12 @@ class AlgorithmConfig(Section):
     """A cap on the ratio that also holds for negative advantages."""
     importance_sampling_level: Literal["token", "sequence"] = "token"
     """`sequence` gives each sample one ratio (GSPO)."""
-    mismatch_cap: NonNegative = 3.0
-    """Where generator and trainer are not bit-exact, tokens are weighted by their ratio, up to this; 0 is off."""
+    mismatch_correction: Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask", "none"] = (
+        "token_truncate"
+    )
+    """Where generator and trainer are not bit-exact, each token or sample is weighted by their ratio."""
+    mismatch_cap: Positive = 3.0
+    """A larger weight is truncated to this, or masked to 0."""
     scale_rewards: Literal["group", "batch", "none"] = "group"
     """Whose standard deviation divides the advantages."""
     mask_truncated_completions: bool = False
@@ -132,6 +143,10 @@ class AlgorithmConfig(Section):
     """The `sapo` gate's temperature for positive advantages."""
     sapo_temperature_neg: Positive = 1.05
     """The `sapo` gate's temperature for the others."""
+
+    @property
+    def updates_per_step(self) -> int:
+        return self.iterations * self.updates_per_batch
 
 
 class OptimizerConfig(Section):
@@ -187,8 +202,8 @@ class RunConfig(Section):
     """Steps between evaluations. With `data.eval` there is always one before the first step and after the last."""
     checkpoint_every: Count = 10
     """Steps between checkpoints. There is also one at the end, and on Ctrl-C or SIGTERM."""
-    keep_checkpoints: Count = 2
-    """Older ones are deleted."""
+    keep_checkpoints: Annotated[int, Field(ge=0)] = 2
+    """Older ones are deleted. With 0 none is written, and a run that is stopped starts over."""
     report_to: list[Literal["tensorboard", "wandb"]] = []
     """Where else the metrics go: `tensorboard`, `wandb`."""
     save_rollouts: bool = True
@@ -198,7 +213,7 @@ class RunConfig(Section):
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
-        lengths = [key for key in ("steps", "epochs", "updates") if getattr(self, key) is not None]
+        lengths = [key for key in LENGTHS if getattr(self, key) is not None]
         if len(lengths) > 1:
             raise ValueError(f"`{lengths[0]}` and `{lengths[1]}` both set the length of the run; keep one")
         return self

@@ -1,6 +1,7 @@
 """A table whose every row is known to hold a prompt."""
 
 from collections.abc import Iterator
+from itertools import islice
 
 from tandem.data.columns import Row, cell, plain, spellings
 from tandem.data.content import Content, PromptField
@@ -38,6 +39,12 @@ class Rows:
     def content(self, row: Row) -> Content:
         """The prompt of one of these rows."""
         return self._field.read(row)
+
+    def blocks(self) -> Iterator[list[Row]]:
+        """Every row as it was read, some at a time."""
+        rows = self._table.scan(self._table.names)
+        while block := list(islice(rows, 1024)):
+            yield block
 
     def contents(self) -> Iterator[Content]:
         """The prompt of every row, in order."""

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from tandem.config.schema import ModelConfig
@@ -17,9 +16,19 @@ from tandem.model.lora import has_adapters, merged
 
 
 def load_architecture(config: ModelConfig) -> Any:
-    """The model's own config, without its weights."""
+    """The model's own config, without its weights and without its wishes for how to run."""
     with _reading(config, "config"):
-        return AutoConfig.from_pretrained(config.name, revision=config.revision, trust_remote_code=False)
+        architecture = AutoConfig.from_pretrained(config.name, revision=config.revision, trust_remote_code=False)
+    if getattr(architecture, "quantization_config", None):
+        raise InputError(f"model.name: {config.name} is a quantized model. Choose its full-precision original.")
+    architecture._attn_implementation = None
+    _ask_for_logits_only(architecture)
+    return architecture
+
+
+def _ask_for_logits_only(architecture: Any) -> None:
+    for settings in (architecture, architecture.get_text_config()):
+        settings.return_dict, settings.output_attentions, settings.output_hidden_states = True, False, False
 
 
 def load_tokenizer(config: ModelConfig) -> Any:
@@ -36,14 +45,24 @@ def decode(tokenizer: Any, ids: list[int], **options: bool) -> str:
     return tokenizer.decode([token for token in ids if token < size], **options)
 
 
-def load_model(config: ModelConfig) -> Any:
+def load_model(config: ModelConfig, **options: Any) -> Any:
+    architecture = load_architecture(config)
     with _reading(config, "weights"), _without_progress_bars():
         model, report = AutoModelForCausalLM.from_pretrained(
             config.name,
+            config=architecture,
             revision=config.revision,
             dtype=torch.float32,
             trust_remote_code=False,
             output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            **options,
+        )
+    if mismatched := sorted(report["mismatched_keys"]):
+        name, saved, wanted = mismatched[0]
+        raise InputError(
+            f"model.name: in {config.name}, {name} has the shape {tuple(saved)}, but config.json asks for "
+            f"{tuple(wanted)}. Use the config.json that belongs to these weights."
         )
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with noise
         raise InputError(
@@ -58,6 +77,7 @@ def prepare(model: Any) -> Any:
     if model.config.is_encoder_decoder or getattr(model, "is_quantized", False):
         kind = "an encoder-decoder" if model.config.is_encoder_decoder else "a quantized"
         raise InputError(f"model.name: {type(model).__name__} is {kind} model. Choose a plain decoder-only one.")
+    _ask_for_logits_only(model.config)
     model.to("cuda" if torch.cuda.is_available() else "cpu", torch.float32)
     for parameter in model.parameters():
         mapped = not parameter.untyped_storage().resizable()  # a view of the file, which someone may overwrite
@@ -110,8 +130,12 @@ def save_model(model: Any, tokenizer: Any, folder: Path) -> None:
 def _reading(config: ModelConfig, part: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, SafetensorError) as error:
-        cause = str(error).strip().partition("\n")[0]
+    except MemoryError:
+        raise
+    except Exception as error:  # a damaged folder can fail anywhere in transformers and tokenizers
+        if "allocate memory" in str(error):
+            raise
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise InputError(f"model.name: cannot load the {part} of {config.name}: {cause}") from error
 
 

@@ -1,6 +1,7 @@
 """The numbers that describe a batch of samples, under TRL's names."""
 
 from collections.abc import Iterable, Sequence
+from math import comb
 from statistics import fmean, stdev
 
 from tandem.rollout import Group, Metrics, samples_of
@@ -24,6 +25,16 @@ def describe(groups: Sequence[Group]) -> Metrics:
     metrics["completions/clipped_ratio"] = 1 - len(terminated) / len(samples)
     metrics["entropy"] = sum(sample.entropy for sample in samples) / sum(lengths)
     return metrics
+
+
+def pass_at_k(groups: Sequence[Group], pass_reward: float) -> Metrics:
+    """The chance that one of k samples passes, estimated without bias, for powers of 2 and for the group's size."""
+    size = len(groups[0].samples)
+    failures = [sum(s.reward is None or s.reward < pass_reward for s in group.samples) for group in groups]
+    return {
+        f"pass@{k}": fmean(1 - comb(failed, k) / comb(size, k) for failed in failures)
+        for k in sorted({size, *(2**power for power in range(size.bit_length()))})
+    }
 
 
 def average(lines: Sequence[Metrics]) -> Metrics:

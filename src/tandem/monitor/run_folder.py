@@ -1,91 +1,163 @@
-"""The run folder: the resolved config, metrics, rollouts and the final model."""
+"""The run folder: who may use it, and its config, metrics and rollouts."""
 
+import fcntl
 import itertools
 import json
+import logging
 import math
 import os
-import shutil
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from tandem.config.files import dump_config, load_config
+from tandem.config.files import dump_config
 from tandem.config.schema import Config
 from tandem.errors import InputError
 from tandem.monitor.callback import Callback
+from tandem.monitor.terminal import question
+from tandem.resume import storage
+from tandem.resume.identity import Identity
+from tandem.resume.record import Record
 from tandem.rollout import Group, Metrics, Sample, TrainerState
 
-# Anything else in the folder is the user's, and is never touched.
-CONTENTS = ("config.toml", "metrics.jsonl", "rollouts", "model", "adapter")
+logger = logging.getLogger(__name__)
+
+MODELS = ("model", "adapter", "best")
+# Anything else in the folder is the user's, and is never touched. run.json vouches for these, so it moves last.
+CONTENTS = ("checkpoints", *MODELS, "config.toml", "metrics.jsonl", "rollouts", "report.html")
+BY_PRODUCTS = ("tensorboard", "wandb")  # they move with a run, but do not stand in the way of a new one
 
 
 class RunFolder(Callback):
-    def __init__(self, config: Config, from_python: list[str]) -> None:
-        """`from_python` names the inputs that the config does not describe."""
+    def __init__(self, config: Config, *, restart: bool = False, accept_changes: bool = False) -> None:
         assert config.run.dir is not None
-        self.config, self.from_python = config, from_python
+        self.config, self.restart, self.accept_changes = config, restart, accept_changes
         self.path = Path(config.run.dir)
         self.model_dir = self.path / "model"
+        self.evaluated_step: int | None = None
+        self._metrics, self._record = self.path / "metrics.jsonl", self.path / "run.json"
 
-    def holds_this_run_finished(self) -> bool:
-        if self.from_python or not self.model_dir.is_dir():
-            return False
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The lock ends with the process, however that ends."""
         try:
-            saved = load_config(self.path / "config.toml")
-        except InputError:
-            return False
-        for key in ("kernels", "dtype"):
-            if getattr(self.config.model, key) == "auto":
-                setattr(saved.model, key, "auto")
-        return saved == self.config
+            self.path.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(self.path / ".lock", os.O_CREAT | os.O_RDWR, 0o666)
+        except OSError as error:
+            raise InputError(f"run.dir: cannot write in {self.path}: {error.strerror}. Choose another.") from None
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(
+                    f"run.dir: another process is training in {self.path}. Stop it, or choose another run.dir."
+                ) from None
+            except OSError:
+                logger.warning(f"The file system of {self.path} has no locks. Start only one run in it.")
+            yield
+        finally:
+            with suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked child would otherwise keep it
+            os.close(descriptor)
 
-    def check_available(self, restart: bool) -> None:
-        if self._earlier_contents() and not restart:
-            raise InputError(
-                f"run.dir: {self.path} already has {self._earlier_contents()[0].name}, from a run that did not finish "
-                "or had another config. Choose another run.dir, or pass --restart to move that run aside."
-            )
-        if any(Path(self.config.model.name).is_relative_to(path) for path in self._earlier_contents()):
+    def earlier_run(self, identity: Identity) -> Record | None:
+        """The run here to go on with. Raises if there is one that cannot be; changes nothing."""
+        held = [self.path / name for name in CONTENTS if (self.path / name).exists()]
+        if held and not self._record.exists():
+            raise InputError(f"run.dir: {held[0]} is not from a Tandem run, and is in the way. Choose another run.dir.")
+        if any(Path(self.config.model.name).is_relative_to(path) for path in held):
             raise InputError(f"run.dir: the model to train is inside {self.path}, and would be moved. Choose another.")
-        nearest = next(path for path in (self.path, *self.path.parents) if path.exists())
-        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-            raise InputError(f"run.dir: {nearest} is not a folder that can be written to. Choose another.")
+        if self.restart or not self._record.exists():
+            return None
+        record = Record.read(self._record)
+        trained = (self.path / "checkpoints").exists() or any("loss" in line for line in self._lines())
+        if not trained and identity.changes_from(record.identity):
+            return None
+        record.alterations(identity, self.accept_changes)
+        return record
 
-    def begin(self, resolved: Config) -> None:
-        """Move any earlier run to previous/N, and write the config."""
-        text = dump_config(resolved)
-        aside = next(path for n in itertools.count(1) if not (path := self.path / "previous" / str(n)).exists())
-        for path in self._earlier_contents():
-            aside.mkdir(parents=True, exist_ok=True)
-            path.rename(aside / path.name)
-        self.path.mkdir(parents=True, exist_ok=True)
-        note = f"# Python passed these in place of what is named here: {', '.join(self.from_python)}\n\n"
-        (self.path / "config.toml").write_text(note + text if self.from_python else text, encoding="utf-8")
-        (self.path / "metrics.jsonl").touch()
+    def begin(self, identity: Identity, earlier: Record | None, from_python: list[str]) -> None:
+        """`identity` has the resolved config. `from_python` names the inputs that the config does not describe."""
+        for name in MODELS:
+            storage.recover(self.path / name)
+        if earlier is None:
+            self._move_aside()
+            self.record = Record(identity)
+        else:
+            changes = earlier.alterations(identity, self.accept_changes)
+            extended = earlier.extended or earlier.finished_step is not None
+            self.record = Record(identity, earlier.id, earlier.revision + bool(changes), extended=extended)
+            for key, change in changes.items():
+                logger.warning(f"Going on with a change to {key}: {change}.")
+            if changes:
+                kept = self.path / f"config-{self.record.revision}.toml"
+                storage.write_text(kept, dump_config(earlier.identity.config))
+        self.record.write(self._record)
+        note = f"# Python passed these in place of what is named here: {', '.join(from_python)}\n\n"
+        storage.write_text(self.path / "config.toml", note * bool(from_python) + dump_config(identity.config))
+
+    def rewind(self, step: int) -> None:
+        """Forget what came after `step`, which will be done again."""
+        kept = [line for line in self._lines() if line["step"] <= step]
+        storage.write_text(self._metrics, "".join(map(json_line, kept)))
+        self.evaluated_step = max((line["step"] for line in kept if "eval/reward" in line), default=None)
+        for path in (self.path / "rollouts").glob("step-*.jsonl"):
+            if path.stem[5:].isdecimal() and int(path.stem[5:]) > step:
+                path.unlink()
+
+    def finish(self, step: int) -> None:
+        self.write_report()
+        self.record.finished_step = step
+        self.record.write(self._record)
 
     def on_step(self, state: TrainerState, metrics: Metrics, groups: list[Group]) -> None:
         if self.config.run.save_rollouts:
             lines = (_rollout(index, group, sample) for index, group in enumerate(groups) for sample in group.samples)
             (self.path / "rollouts").mkdir(exist_ok=True)
-            (self.path / "rollouts" / f"step-{state.step:06d}.jsonl").write_text("".join(map(json_line, lines)))
-        self.on_eval(state, metrics, groups)
+            storage.write_text(self.path / "rollouts" / f"step-{state.step:06d}.jsonl", "".join(map(json_line, lines)))
+        self._append(metrics)
 
     def on_eval(self, state: TrainerState, metrics: Metrics, groups: list[Group]) -> None:
-        with (self.path / "metrics.jsonl").open("a") as file:
-            file.write(json_line(metrics))
+        self._append(metrics)
+        self.evaluated_step = state.step
 
-    def save(self, name: str, write: Callable[[Path], object]) -> None:
-        """The folder `name` appears whole or not at all."""
-        partial = self.path / f".{name}.partial"
-        shutil.rmtree(partial, ignore_errors=True)
-        write(partial)
-        partial.rename(self.path / name)
+    def flush(self) -> None:
+        with storage.writing(self._metrics):
+            storage.flush(self._metrics)
+
+    def write_report(self) -> None:
+        from tandem.monitor.report import write_report
+
+        try:
+            write_report([self.path], self.path / "report.html")
+        except Exception as error:  # a page is not worth a run
+            logger.warning(f"report.html was not written: {error}")
 
     def read_metrics(self) -> list[Metrics]:
-        return [json.loads(line) for line in (self.path / "metrics.jsonl").read_text().splitlines()]
+        return list(self._lines())
 
-    def _earlier_contents(self) -> list[Path]:
-        return [self.path / name for name in CONTENTS if (self.path / name).exists()]
+    def _lines(self) -> Iterator[Metrics]:
+        if self._metrics.exists():
+            with self._metrics.open(errors="replace") as file:
+                for text in file:
+                    with suppress(json.JSONDecodeError):  # torn by a kill or a full disk
+                        yield json.loads(text)
+
+    def _append(self, metrics: Metrics) -> None:
+        with storage.writing(self._metrics), self._metrics.open("a") as file:
+            file.write(json_line(metrics))
+
+    def _move_aside(self) -> None:
+        if not self._record.exists():
+            return
+        aside = next(path for n in itertools.count(1) if not (path := self.path / "previous" / str(n)).exists())
+        aside.mkdir(parents=True)
+        revisions = (path.name for path in self.path.glob("config-*.toml") if path.stem[7:].isdecimal())
+        for name in (*CONTENTS, *BY_PRODUCTS, *revisions, self._record.name):
+            if (self.path / name).exists():
+                (self.path / name).rename(aside / name)
+        logger.warning(f"The earlier run in {self.path} is now in {aside}.")
 
 
 def json_line(values: dict[str, Any]) -> str:
@@ -100,6 +172,7 @@ def _rollout(index: int, group: Group, sample: Sample) -> dict[str, Any]:
     return {
         "group": index,
         "source": group.prompt.source,
+        **({"prompt": question(group.prompt)} if sample is group.samples[0] else {}),
         "prompt_ids": group.prompt.ids,
         "completion_ids": sample.ids,
         "logprobs": sample.logprobs,

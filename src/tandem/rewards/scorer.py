@@ -1,6 +1,7 @@
 """Scores groups of samples with all the rewards of a run."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,6 +19,13 @@ from tandem.rewards.runners import Runner
 from tandem.rollout import Group, TrainerState
 
 __all__ = ["Reward", "Scorer"]
+
+# Metrics that `log_metric` must not overwrite.
+TANDEMS_OWN = re.compile(
+    r"step|epoch|loss|kl|entropy|grad_norm|learning_rate|step_time|num_tokens|tokens_processed|resampled_groups"
+    r"|reward(_std|_before_resampling)?|frac_reward_(zero_std|none)|cispo_clip_ratio|rewards/.*/(mean|std|timeouts)"
+    r"|(completions|clip_ratio|logprob_gap|time|eval)/.*|pass@\d+"
+)
 
 
 @dataclass(frozen=True)
@@ -99,7 +107,7 @@ def _metrics(results: list[tuple[_Entry, Outcome]]) -> dict[str, float]:
                 case ["rewards", function, "timeouts" | "unreadable_gold" as count] if function in BUILTINS:
                     counts[f"rewards/{entry.name}/{count}"] += value
                 case _:
-                    logged[name].append(value)
+                    logged[f"logged/{name}" if TANDEMS_OWN.fullmatch(name) else name].append(value)
     return {name: fmean(values) for name, values in logged.items()} | dict(counts)
 
 

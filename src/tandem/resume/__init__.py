@@ -1,0 +1,1 @@
+"""What lets a run be killed at any moment and go on to the same result."""

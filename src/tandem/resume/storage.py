@@ -1,0 +1,81 @@
+"""Files and folders that appear whole or not at all, even if the machine loses power."""
+
+import errno
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from tandem.errors import TandemError
+
+
+class CannotWrite(TandemError):
+    pass
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        full = any(os.strerror(number) in str(error) for number in (errno.ENOSPC, errno.EDQUOT))
+        raise CannotWrite(
+            f"Cannot write {path}: {'the disk is full' if full else error}. What was saved before is intact. "
+            "Make room, and run the same command again."
+        ) from error
+
+
+def write_text(path: Path, text: str) -> None:
+    partial = _beside(path, "partial")
+    with writing(path):
+        partial.write_text(text, encoding="utf-8")
+        flush(partial)
+        partial.replace(path)
+
+
+def write_folder(path: Path, write: Callable[[Path], object]) -> None:
+    """`write` fills the folder that it is given, which then takes the place of any at `path`."""
+    partial, old = _beside(path, "partial"), _beside(path, "old")
+    try:
+        with writing(path):
+            partial.mkdir(parents=True)
+            write(partial)
+            for file in (*partial.rglob("*"), partial):
+                flush(file)
+            if path.exists():
+                path.rename(old)
+            partial.rename(path)
+            flush(path.parent)
+    finally:
+        recover(path)
+
+
+def recover(path: Path) -> None:
+    """Clear up after a `write_folder` or a `remove` that was cut short."""
+    if _beside(path, "old").exists() and not path.exists():
+        _beside(path, "old").rename(path)
+    for kind in ("partial", "old"):
+        shutil.rmtree(_beside(path, kind), ignore_errors=True)
+
+
+def remove(path: Path) -> None:
+    """Renamed first, so that half a folder is never taken for a whole one."""
+    shutil.rmtree(path.rename(_beside(path, "partial")))
+
+
+def flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        if not path.is_dir():  # some file systems cannot do it for a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _beside(path: Path, kind: str) -> Path:
+    return path.with_name(f".{path.name}.{kind}")

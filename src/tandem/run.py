@@ -1,0 +1,47 @@
+"""Puts a loaded job through the loop, with everything that watches and saves it."""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+
+from tandem import interrupts, loop
+from tandem.evaluation import Evaluator
+from tandem.job import Job
+from tandem.monitor.callback import Callback, Callbacks
+from tandem.monitor.progress import Progress
+from tandem.monitor.run_folder import RunFolder
+from tandem.monitor.trackers import trackers
+from tandem.monitor.warnings import Warnings
+from tandem.pipeline import Pipeline
+from tandem.placement import Placement
+from tandem.resume.saver import Saver
+from tandem.resume.storage import write_folder
+
+# Makes a callback that takes over the choice of when to evaluate.
+Conductor = Callable[[Evaluator, Pipeline], Callback]
+
+
+def run(
+    job: Job, placement: Placement, folder: RunFolder, callbacks: Sequence[Callback], conductor: Conductor | None
+) -> None:
+    learner, pipeline = job.learner, Pipeline(job)
+    saver = Saver(job, pipeline, folder)
+    learner.begin_training(job.state.max_steps)
+    saver.restore()
+    with (
+        interrupts.caught(),
+        closing(pipeline),
+        job.generating(placement, folder.path),
+        Progress(job.resolved_config()) as progress,
+        trackers(job.config, folder.path, folder.record.id, job.state.step) as tracking,
+        saver.saving_on_failure(),
+    ):
+        warnings = Warnings(job.is_exact, job.resolved_config().model.dtype, folder.read_metrics())
+        members = [folder, saver, progress, warnings, *tracking, *callbacks]
+        evaluator = Evaluator(job, folder, Callbacks(members), scheduled=conductor is None)
+        members += [conductor(evaluator, pipeline)] if conductor else []
+        loop.train(job, pipeline, evaluator, saver, Callbacks(members))
+        if learner.has_adapters:
+            write_folder(folder.path / "adapter", learner.save_adapter)
+        write_folder(folder.model_dir, learner.save_model)
+        folder.finish(job.state.step)
+    progress.show_outcome(folder.model_dir)
