@@ -17,3 +17,4 @@ class Placement:
     generation: Literal["shared", "separate", "attached"] = "shared"
     trainer: Seat = Seat()
     servers: tuple[Seat, ...] = ()  # one for each server to start; a shared vLLM or SGLang sits with the trainer
+    urls: tuple[str, ...] = ()  # of the servers to attach to: `generator.urls`, or those that a Slurm job started

@@ -1,36 +1,140 @@
 """Starts the ranks of a trainer or a server, or joins those that the user's launcher started."""
 
+import json
+import os
+import secrets
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack, suppress
+from types import TracebackType
 from typing import Any, Self
 
-from tandem.config.schema import Config
+from tandem.errors import InputError
+from tandem.launch.devices import visible_devices
+from tandem.launch.follower import follow
+from tandem.launch.launcher import Launcher, fit_to_launcher
+from tandem.launch.lifelines import LOOPBACK, Line, RankLost, Watch, listen
 from tandem.placement import Seat
 
-
-def fit_to_launcher(config: Config) -> Config:
-    """The config with the layout that the user's torchrun or `accelerate launch` asks for, if there is one."""
-    return config
+__all__ = ["Ranks", "fit_to_launcher", "follow", "is_follower"]
 
 
 def is_follower() -> bool:
     """Whether the user's launcher started this process as a rank other than 0."""
-    return False
-
-
-def follow(model: Any = None, reference_model: Any = None) -> None:
-    """Join rank 0, and carry out its commands until it leaves its `Ranks`."""
+    launcher = Launcher.find()
+    return launcher is not None and launcher.rank > 0
 
 
 class Ranks:
-    """Rank 0's hold on the other ranks. Leaving it dismisses them, whether or not it was started."""
+    """Rank 0's hold on the other ranks. Leaving it dismisses them, whether or not it was started.
+
+    If one of them fails, the `with` block is cut short and raises that rank's error.
+    """
 
     def __init__(self, count: int, seat: Seat) -> None:
         self.count, self.seat = count, seat
+        self._launcher = Launcher.find()
+        self._watch: Watch | None = None
+        self._joined = ExitStack()
 
     def start(self) -> None:
         """Take the seat's device and, with several ranks, form the default process group."""
+        launcher, gpus = self._launcher, self._gpu_indices()
+        if launcher and launcher.size != self.count:
+            raise InputError(f"The launcher started {launcher.size} processes, and this needs {self.count}.")
+        if self.count > 1 and not launcher:
+            self._spawn()  # first, so that they import PyTorch while this process does
+        from tandem.launch import group
+
+        self._joined.enter_context(group.seated(gpus[0] if gpus else None, self.seat.threads))
+        if self.count == 1:
+            return
+        if launcher:
+            store, port = self._meet(launcher), None
+        else:
+            listener = listen(LOOPBACK)
+            port, store = listener.getsockname()[1], group.host_store(listener, LOOPBACK)
+        assert self._watch is not None
+        for _ in self._watch.lines:
+            self._watch.ready.acquire()
+        one_machine = not launcher or launcher.local_size == launcher.size
+        for line in self._watch.lines.values():
+            line.send(size=self.count, port=port, gpus=gpus, threads=self.seat.threads, one_machine=one_machine)
+        self._joined.enter_context(group.member(store, 0, self.count, gpus=bool(gpus), one_machine=one_machine))
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        pass
+    def __exit__(self, kind: Any, error: BaseException | None, trace: TracebackType | None) -> None:
+        try:
+            if self._watch:
+                self._watch.leaving = True
+            if error is None:
+                self._dismiss()
+        except BaseException as late:
+            self._leave(late)
+            raise
+        self._leave(error)
+
+    def _dismiss(self) -> None:
+        if self._watch:
+            from tandem.parallel import commands
+
+            commands.dismiss()
+        elif self._launcher:
+            self._meet(self._launcher)  # they are waiting for a start that will not come
+
+    def _leave(self, error: BaseException | None) -> None:
+        watch, self._watch, cause = self._watch, None, None
+        if watch:
+            watch.leaving = True
+            may_be_an_echo = isinstance(error, Exception) and not isinstance(error, InputError)
+            cause = watch.error(wait=0.5 if may_be_an_echo else 0)
+            watch.close(abort=error is not None or cause is not None)
+        if failure := error or cause:
+            with suppress(RuntimeError):  # from a broken group
+                self._joined.__exit__(type(failure), failure, failure.__traceback__)
+        self._joined.close()
+        if cause and not isinstance(error, InputError):
+            raise cause from (None if isinstance(error, RankLost) else error)
+
+    def _gpu_indices(self) -> list[int]:
+        visible = visible_devices() if self.seat.devices else ()
+        return [visible.index(device) for device in self.seat.devices]
+
+    def _spawn(self) -> None:
+        self._watch = watch = Watch()
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(path or os.curdir for path in sys.path)}
+        for rank in range(1, self.count):
+            ours, theirs = socket.socketpair()
+            with theirs:
+                arguments = map(str, (os.getpid(), theirs.fileno(), rank))
+                watch.processes[rank] = subprocess.Popen(
+                    [sys.executable, "-P", "-m", "tandem.launch.follower", *arguments],
+                    env=environment,
+                    stdin=subprocess.DEVNULL,
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,  # out of reach of the terminal's Ctrl-C
+                )
+            watch.add(rank, Line(ours))
+
+    def _meet(self, launcher: Launcher) -> Any:
+        """Take a lifeline from each of the launcher's ranks. Returns the store that they share."""
+        from tandem.launch import group
+
+        self._watch = watch = Watch()
+        store, secret = group.next_meeting(launcher), secrets.token_hex()
+        host = LOOPBACK if launcher.local_size == launcher.size else launcher.host
+        with listen(host) as listener:
+            store.set("lifeline", json.dumps([host, listener.getsockname()[1], secret]))
+            while len(watch.lines) < launcher.size - 1:
+                line = Line(listener.accept()[0])
+                line.connection.settimeout(30)
+                greeting = line.receive()
+                line.connection.settimeout(None)
+                if greeting.get("secret") == secret:
+                    watch.add(greeting["rank"], line)
+                else:
+                    line.close()
+        return store

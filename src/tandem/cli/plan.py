@@ -1,0 +1,151 @@
+"""Show who runs where, the batch, the memory of each device and any Slurm script. Loads no weights."""
+
+import json
+from argparse import ArgumentParser, Namespace
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from rich.table import Table
+
+from tandem.config.schema import Config
+from tandem.launch.devices import check_agreement
+from tandem.launch.hardware import GIB, Hardware, this_machine
+from tandem.launch.layouts import count, describe
+from tandem.launch.slurm.script import batch_script
+from tandem.monitor.terminal import console, labelled, printable
+
+if TYPE_CHECKING:
+    from tandem.launch.plan.arrangement import Plan, Role
+
+PARTS = {"kv_cache": "KV cache", "generator": "generation", "host": "offloaded to the host"}
+ALWAYS_SHOWN = ("weights", "gradients", "optimizer", "activations", "kv_cache")
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the plan as one JSON object, with memory in GiB")
+
+
+def run(config: Config, arguments: Namespace) -> None:
+    check_agreement(config)
+    from tandem.launch.plan.advice import advise  # only now, so that mistakes are reported before PyTorch loads
+    from tandem.launch.plan.arrangement import arrange, planned_node
+    from tandem.launch.plan.shape import read_shape
+
+    here, shape, rollout = this_machine(), read_shape(config), config.rollout
+    plan = arrange(config, planned_node(config, here), shape)
+    facts = {
+        "model": {"name": config.model.name, "parameters": shape.parameters},
+        "hardware": {"nodes": plan.nodes, "gpus": plan.node.gpus, "memory_gb": _gib(plan.node.memory)},
+        "batch": {
+            "prompts_per_step": rollout.prompts_per_step,
+            "samples_per_step": rollout.prompts_per_step * rollout.group_size,
+            "prompt_tokens": shape.prompt_tokens,
+            "max_new_tokens": rollout.max_new_tokens,
+        },
+        "layout": {**plan.config.trainer.parallel.model_dump(), "processes": plan.config.trainer.parallel.processes},
+        "generation": {"placement": plan.generation, "engine": config.generator.engine, "servers": plan.servers},
+        "roles": [_role_facts(role) for role in plan.roles],
+        "peak_gb": _gib(plan.needed),
+        "fits": plan.fits,
+        "suggestion": advise(config, plan, shape) if plan.fits is False else None,
+        "notes": _notes(config, plan, here),
+        "script": batch_script(config) if config.slurm else None,
+    }
+    if arguments.json:
+        print(json.dumps(facts, indent=2))
+    else:
+        _show(plan, facts, shape.prompt_basis)
+
+
+def _role_facts(role: "Role") -> dict[str, Any]:
+    memory = {name: _gib(size) for name, size in {**asdict(role.memory), "peak": role.memory.peak}.items()}
+    seat = {"nodes": list(role.nodes), "processes_per_node": role.processes, "gpus": role.gpus, "threads": role.threads}
+    return {"name": role.name, **seat, "memory_gb": memory}
+
+
+def _notes(config: Config, plan: "Plan", here: Hardware) -> list[str]:
+    notes, job = [], plan.config.slurm
+    if job and not config.slurm:
+        notes.append(
+            f"To run on several nodes, add [slurm] with trainer_nodes = {job.trainer_nodes} and generator_nodes = "
+            f"{job.generator_nodes}, or use your own torchrun and generator.urls."
+        )
+    elif job and config.cluster.gpus_per_node is None:
+        notes.append("The job asks for no GPUs. Set cluster.gpus_per_node if it should.")
+    elif not job and plan.node.gpus != here.gpus:
+        notes.append(f"This machine has {count(len(here.gpus), 'GPU')}, and `tandem train` uses what it finds.")
+    if idle := plan.nodes * len(plan.node.gpus) - sum(len(role.nodes) * len(role.gpus) for role in plan.roles):
+        notes.append(f"{count(idle, 'GPU')} would be idle. Raise trainer.parallel.replicas or shard to use more.")
+    if config.generator.engine != "builtin" and plan.node.gpus and plan.servers:
+        notes.append(f"{config.generator.engine} sizes its own KV cache, and takes more than the batch needs.")
+    return notes
+
+
+def _show(plan: "Plan", facts: dict[str, Any], prompt_basis: str) -> None:
+    out, batch, node, memory = console(), facts["batch"], plan.node, facts["hardware"]["memory_gb"]
+    kind = f"{count(len(node.gpus), 'GPU')}" if node.gpus else "no GPU"
+    size = "" if memory is None else f" {'of' if node.gpus else 'and'} {memory:.1f} GiB"
+    lines = {
+        "Model": f"{facts['model']['name']}, {facts['model']['parameters']:,} parameters",
+        "Hardware": f"{count(plan.nodes, 'machine')} with {kind}{size}",
+        "Step": f"{count(batch['prompts_per_step'], 'prompt')}, {batch['samples_per_step']} samples",
+        "Sample": f"{batch['prompt_tokens']} prompt tokens ({prompt_basis}), and up to {batch['max_new_tokens']} new",
+        "Trainer": f"{describe(plan.config.trainer.parallel)}, {_where(plan, plan.roles[0])}",
+        "Generator": f"{plan.config.generator.engine}, {_generator(plan)}",
+    }
+    for label, text in lines.items():
+        out.print(labelled(f"{label:<11}", printable(text)))
+    out.print("", _memory_table(facts["roles"]), "", sep="")
+    out.print(_verdict(facts, "GPU" if node.gpus else "machine"))
+    for note in facts["notes"]:
+        out.print(note)
+    if facts["script"]:
+        out.print(labelled("\nSlurm script\n", printable(facts["script"].rstrip())))
+
+
+def _generator(plan: "Plan") -> str:
+    generator = plan.config.generator
+    if plan.generation == "attached":
+        return f"attached to {count(len(generator.urls), 'running server')}"
+    tensor = f" with tensor = {generator.parallel.tensor}" if generator.parallel.tensor > 1 else ""
+    servers = count(plan.servers, "server") if plan.servers else "in the trainer's own process"
+    where = _where(plan, plan.roles[1]) if len(plan.roles) > 1 else "on the same devices"
+    return f"{plan.generation}: {servers}{tensor}, {where}"
+
+
+def _where(plan: "Plan", role: "Role") -> str:
+    first, last = role.nodes[0], role.nodes[-1]
+    nodes = "" if plan.nodes == 1 else f" of node {first}" if first == last else f" of each of nodes {first} to {last}"
+    if not role.gpus:
+        return f"on the CPU{nodes}" + (f", {count(role.threads, 'thread')} for each process" if role.threads else "")
+    indices = tuple(str(plan.node.gpus.index(gpu)) for gpu in role.gpus)
+    mapping = "" if indices == role.gpus else f" (visible as {', '.join(indices)})"
+    return f"on GPU{'s' * (len(role.gpus) > 1)} {', '.join(role.gpus)}{mapping}{nodes}"
+
+
+def _memory_table(roles: list[dict[str, Any]]) -> Table:
+    table = Table("GiB for each process", box=None, pad_edge=False)
+    for role in roles:
+        table.add_column(role["name"], justify="right")
+    for part in roles[0]["memory_gb"]:
+        sizes = [role["memory_gb"][part] for role in roles]
+        if any(sizes) or part in ALWAYS_SHOWN:
+            table.add_row(PARTS.get(part, part), *(f"{size:.2f}" for size in sizes))
+    return table
+
+
+def _verdict(facts: dict[str, Any], unit: str) -> str:
+    needs = f"The fullest {unit} needs about {facts['peak_gb']:.1f} GiB"
+    if facts["fits"] is None:
+        return f"{needs}. Set cluster.memory_gb to see whether that fits."
+    needs += f" of {facts['hardware']['memory_gb']:.1f}"
+    if facts["fits"]:
+        return f"{needs}, so the run fits."
+    if not facts["suggestion"]:
+        return f"{needs}, so the run does not fit, in any layout. It takes more memory, or a smaller model."
+    flags = (f"--{key} {json.dumps(value).replace('null', 'none')}" for key, value in facts["suggestion"].items())
+    return f"{needs}, so the run does not fit. This would:\n  {' '.join(flags)}"
+
+
+def _gib(size: float | None) -> float | None:
+    return None if size is None else round(size / GIB, 4)

@@ -1,0 +1,96 @@
+"""Forms the default process group, and leaves the process as it was afterwards."""
+
+import atexit
+import functools
+import itertools
+import os
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from tandem.errors import TandemError
+from tandem.launch.launcher import Launcher
+from tandem.launch.lifelines import listen
+from tandem.parallel import commands
+from tandem.threads import threads
+
+TIME_TO_MEET = timedelta(hours=1)
+TIME_TO_WAIT = timedelta(days=1)  # a slow rank is no fault, and it is the lifelines that notice a dead one
+_meetings = itertools.count()
+
+
+def host_store(listener: socket.socket, host: str) -> dist.Store:
+    """By itself, a store would listen on every address."""
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        host, port, None, True, TIME_TO_MEET, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+
+
+def join_store(host: str, port: int) -> dist.Store:
+    return dist.TCPStore(host, port, None, False, TIME_TO_MEET)
+
+
+def next_meeting(launcher: Launcher) -> dist.Store:
+    """Unused keys in the launcher's store. Every rank must ask equally often."""
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    return dist.PrefixStore(f"tandem/{attempt}/{next(_meetings)}", _launcher_store(launcher))
+
+
+@functools.cache
+def _launcher_store(launcher: Launcher) -> dist.Store:
+    if dist.is_initialized():
+        return dist.distributed_c10d._get_default_store()
+    if launcher.rank or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        return join_store(launcher.host, launcher.port)
+    try:
+        return host_store(listen(launcher.host, launcher.port), launcher.host)
+    except OSError as error:
+        raise TandemError(f"Rank 0 cannot listen on MASTER_PORT {launcher.port}: {error}. Choose another.") from None
+
+
+@contextmanager
+def seated(gpu: int | None, thread_count: int | None) -> Iterator[None]:
+    """`gpu` counts within CUDA_VISIBLE_DEVICES, which every rank of a machine sees whole."""
+    if gpu is not None:
+        if gpu >= torch.cuda.device_count():
+            raise TandemError(
+                f"The machine has GPUs, but PyTorch finds {torch.cuda.device_count()}. Install a build that suits the "
+                'driver, or set CUDA_VISIBLE_DEVICES="" to run on the CPU.'
+            )
+        torch.cuda.set_device(gpu)
+    with threads(thread_count):
+        yield
+
+
+@contextmanager
+def member(store: dist.Store, rank: int, size: int, *, gpus: bool, one_machine: bool) -> Iterator[None]:
+    """Under a launcher the group lasts as long as the process, because the user's sharded model holds on to it."""
+    if dist.is_initialized() and dist.get_world_size() != size:  # by the user's script
+        raise TandemError(f"This process is in a process group already, and cannot start {size} ranks. Destroy it.")
+    with ExitStack() as undo:
+        undo.callback(setattr, sys, "excepthook", sys.excepthook)  # PyTorch puts the rank before every line
+        if one_machine and "GLOO_SOCKET_IFNAME" not in os.environ:
+            os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+            undo.callback(os.environ.pop, "GLOO_SOCKET_IFNAME", None)
+        if not dist.is_initialized():
+            backend, keys = "cpu:gloo,cuda:nccl" if gpus else "gloo", dist.PrefixStore("group", store)
+            dist.init_process_group(backend, store=keys, rank=rank, world_size=size, timeout=TIME_TO_WAIT)
+            (atexit.register if Launcher.find() else undo.callback)(_destroy)
+        try:
+            commands.connect()
+            yield
+        except BaseException:
+            if gpus:
+                dist.distributed_c10d._abort_process_group()  # NCCL would wait for its unfinished work
+            raise
+
+
+def _destroy() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

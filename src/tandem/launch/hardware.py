@@ -1,0 +1,100 @@
+"""What a machine has, found without importing PyTorch."""
+
+import contextlib
+import csv
+import os
+import runpy
+import subprocess
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+import psutil
+
+from tandem.config.cluster import ClusterConfig
+from tandem.errors import InputError
+
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Hardware:
+    gpus: tuple[str, ...]  # entries for CUDA_VISIBLE_DEVICES
+    cores: int
+    memory: float | None  # bytes of the smallest GPU, or of a machine without any
+
+
+def this_machine() -> Hardware:
+    installed, listed = _installed_gpus(), listed_gpus()
+    if not installed:
+        return Hardware((), _cores(), _host_memory())
+    found: dict[str, float | None] = {}
+    for entry in [index for index, _, _ in installed] if listed is None else listed:
+        sizes = [size for index, uuid, size in installed if entry == index or uuid.startswith(entry)]
+        if not sizes and not entry.startswith("MIG-"):
+            break  # as CUDA does
+        found[entry] = sizes[0] if sizes else None
+    memory = min(filter(None, found.values()), default=None) if found else _host_memory()
+    return Hardware(tuple(found), _cores(), memory)
+
+
+def described_node(cluster: ClusterConfig) -> Hardware:
+    """A machine that is not this one. Its cores are not known."""
+    gpus = tuple(map(str, range(cluster.gpus_per_node or 0)))
+    return Hardware(gpus, _cores(), cluster.memory_gb and cluster.memory_gb * GIB)
+
+
+def listed_gpus() -> tuple[str, ...] | None:
+    """The entries of CUDA_VISIBLE_DEVICES, whether or not there are such GPUs. None if it is not set."""
+    if (text := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return None
+    entries: list[str] = []
+    for entry in map(str.strip, text.split(",")):
+        if not entry.isdecimal() and not entry.startswith(("GPU-", "MIG-")):
+            break
+        if entry in entries:
+            raise InputError(f"CUDA_VISIBLE_DEVICES names {entry} twice. Name each GPU once.")
+        entries.append(entry)
+    return tuple(entries)
+
+
+def _installed_gpus() -> list[tuple[str, str, float | None]]:
+    """The index, UUID and bytes of each GPU that this build of PyTorch can use."""
+    if listed_gpus() == () or not _torch_has_cuda():
+        return []
+    query = ["nvidia-smi", "--query-gpu=index,uuid,memory.total", "--format=csv,noheader,nounits"]
+    try:
+        rows = subprocess.run(query, capture_output=True, text=True, check=True, timeout=60).stdout.splitlines()
+        table = csv.reader(rows, skipinitialspace=True)
+        return [(index, uuid, int(mib) * 2**20 if mib.isdecimal() else None) for index, uuid, mib in table]
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return _gpus_from_torch() if any(Path(file).exists() for file in ("/dev/nvidiactl", "/dev/kfd")) else []
+
+
+def _gpus_from_torch() -> list[tuple[str, str, float | None]]:
+    """For a machine with a driver but no nvidia-smi."""
+    import torch
+
+    count = torch.cuda.device_count()
+    return [(entry, entry, None) for entry in (listed_gpus() or [str(index) for index in range(count)])[:count]]
+
+
+def _torch_has_cuda() -> bool:
+    spec = find_spec("torch")
+    if spec is None or spec.origin is None:
+        return False
+    build = runpy.run_path(str(Path(spec.origin).with_name("version.py")))
+    return bool(build.get("cuda") or build.get("hip"))
+
+
+def _cores() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(allowed, psutil.cpu_count(logical=False) or allowed)
+
+
+def _host_memory() -> float:
+    sizes = [psutil.virtual_memory().total]
+    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):  # of a container
+        with contextlib.suppress(OSError, ValueError):
+            sizes.append(int(Path(limit).read_text()))
+    return min(sizes)

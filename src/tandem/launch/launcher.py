@@ -1,0 +1,128 @@
+"""Reads what the user's torchrun or `accelerate launch` asks for."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from tandem.config.schema import Config
+from tandem.config.trainer import TrainerLayout
+from tandem.errors import InputError
+from tandem.launch import layouts
+
+OWNER = "TANDEM_LAUNCHED_PID"  # a rank's children inherit the launcher's variables, and are not ranks
+ACCELERATE_DIMENSIONS = {
+    "replicas": ["DP_REPLICATE"],
+    "shard": ["DP_SHARD"],
+    "tensor": ["TP"],
+    "sequence": ["CP", "SP"],
+}
+
+
+@dataclass(frozen=True)
+class Launcher:
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    host: str
+    port: int
+
+    @classmethod
+    def find(cls) -> Self | None:
+        """The launcher that started this process as one of several ranks."""
+        if "RANK" not in os.environ or _number("WORLD_SIZE", 1) <= 1:
+            return None
+        if os.environ.setdefault(OWNER, str(os.getpid())) != str(os.getpid()):
+            return None
+        if not os.environ.get("MASTER_ADDR") or not os.environ.get("MASTER_PORT"):
+            raise InputError("RANK and WORLD_SIZE are set without MASTER_ADDR and MASTER_PORT. Set all four, or none.")
+        local_rank = _number("LOCAL_RANK", 0)
+        local = local_rank, _number("LOCAL_WORLD_SIZE", local_rank + 1)
+        return cls(_number("RANK"), _number("WORLD_SIZE"), *local, os.environ["MASTER_ADDR"], _number("MASTER_PORT"))
+
+
+def fit_to_launcher(config: Config) -> Config:
+    """The config with the layout that the user's torchrun or `accelerate launch` asks for, if there is one."""
+    if (launcher := Launcher.find()) is None:
+        return config
+    config = config.model_copy(deep=True)
+    if _is_on("ACCELERATE_USE_MEGATRON_LM"):
+        raise InputError("accelerate's Megatron-LM mode is not supported. Turn it off, and set trainer.parallel.")
+    if _is_on("ACCELERATE_USE_PARALLELISM_CONFIG"):
+        _take_dimensions(config)
+    sharding, offload = _sharding()
+    layout = config.trainer.parallel
+    if layout.replicas == layout.shard == 1 and launcher.size % layout.processes == 0:
+        data = launcher.size // layout.processes
+        layout.shard = data if sharding else 1
+        machines = launcher.size // launcher.local_size
+        if "HYBRID" in sharding and data % machines == 0:
+            layout.shard = data // machines
+        layout.replicas = data // layout.shard
+    if layout.processes != launcher.size:
+        raise InputError(
+            f"trainer.parallel: {layouts.describe(layout)} needs {layout.processes} processes, and the launcher "
+            f"started {launcher.size}. {layouts.suggest(config, [launcher.size])}"
+        )
+    if sharding and layout.shard == 1 < layout.replicas and "HYBRID" not in sharding:
+        raise InputError(
+            f"trainer.parallel.replicas: accelerate's config asks for {sharding}, and this layout would copy the whole "
+            f"model to each replica. Set shard = {layout.replicas} in its place, or launch without that config."
+        )
+    config.trainer.cpu_offload |= offload and layout.shard > 1
+    config.trainer.activation_checkpointing |= bool(sharding) and _is_on("FSDP_ACTIVATION_CHECKPOINTING")
+    return config
+
+
+def _take_dimensions(config: Config) -> None:
+    layout = TrainerLayout()
+    for name, theirs in ACCELERATE_DIMENSIONS.items():
+        setattr(layout, name, max(1, *(_number(f"PARALLELISM_CONFIG_{their}_SIZE", 1) for their in theirs)))
+    if layout.processes > 1:
+        if config.trainer.parallel not in (layout, TrainerLayout()):
+            raise InputError(
+                f"trainer.parallel: {layouts.describe(config.trainer.parallel)} contradicts accelerate's "
+                f"parallelism_config, which has {layouts.describe(layout)}. Remove one of them."
+            )
+        config.trainer.parallel = layout
+
+
+def _sharding() -> tuple[str, bool]:
+    """The kind of sharding that accelerate's config names, if any, and whether it offloads to the CPU."""
+    if _is_on("ACCELERATE_USE_FSDP"):
+        named = {os.environ.get(f"FSDP_{key}", "").upper() for key in ("SHARDING_STRATEGY", "RESHARD_AFTER_FORWARD")}
+        hybrid = named & {"4", "5", "HYBRID_SHARD", "HYBRID_SHARD_ZERO2"}
+        kind = "" if named & {"3", "NO_SHARD"} else "FSDP HYBRID_SHARD" if hybrid else "FSDP"
+        return kind, _is_on("FSDP_OFFLOAD_PARAMS")
+    if _is_on("ACCELERATE_USE_DEEPSPEED"):
+        zero = _deepspeed_file().get("zero_optimization", {})
+        stage = str(zero.get("stage", "auto"))
+        stage = os.environ.get("ACCELERATE_DEEPSPEED_ZERO_STAGE", "2") if stage == "auto" else stage
+        targets = [
+            zero.get(f"offload_{part}", {}).get("device")
+            or os.environ.get(f"ACCELERATE_DEEPSPEED_OFFLOAD_{part.upper()}_DEVICE")
+            for part in ("param", "optimizer")
+        ]
+        return "" if stage == "0" else f"ZeRO-{stage}", "cpu" in targets or "nvme" in targets
+    return "", False
+
+
+def _deepspeed_file() -> dict[str, Any]:
+    name = os.environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE", "none")
+    try:
+        return {} if name.lower() == "none" else dict(json.loads(Path(name).read_bytes()))
+    except (OSError, TypeError, ValueError) as error:
+        raise InputError(f"Cannot read {name}, which accelerate names as the DeepSpeed config: {error}") from None
+
+
+def _is_on(name: str) -> bool:
+    return os.environ.get(name, "").lower() in ("1", "true", "yes")
+
+
+def _number(name: str, default: int = 0) -> int:
+    try:
+        return int(os.environ.get(name) or default)
+    except ValueError:
+        raise InputError(f"The environment variable {name} should be a number, not {os.environ[name]!r}.") from None

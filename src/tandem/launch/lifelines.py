@@ -1,0 +1,174 @@
+"""A socket between rank 0 and each follower, beside the process group. Its end is how each learns of the other's.
+
+A collective cannot do that: it may wait for ever, and it fails alike on every rank, which hides the first cause.
+"""
+
+import contextlib
+import ctypes
+import ipaddress
+import json
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from tandem.errors import InputError, TandemError
+from tandem.monitor.terminal import printable
+
+logger = logging.getLogger(__name__)
+
+LOOPBACK = "127.0.0.1"
+WAKE = signal.SIGURG  # ignored by default, so a late one does no harm
+SECONDS_TO_LEAVE = 20
+PR_SET_PDEATHSIG = 1
+KEEP_ALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}  # a lost machine shows in 30 s
+
+
+class Line:
+    """Carries JSON objects."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.connection, self._reader = connection, connection.makefile("rb")
+        if connection.family != socket.AF_UNIX:
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            for option, value in KEEP_ALIVE.items():
+                if hasattr(socket, option):
+                    connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
+
+    def send(self, **message: Any) -> None:
+        with contextlib.suppress(OSError):
+            self.connection.sendall(json.dumps(message).encode() + b"\n")
+
+    def receive(self) -> dict[str, Any]:
+        """Empty if the other end has gone."""
+        try:
+            return dict(json.loads(self._reader.readline(2**20)))
+        except (OSError, TypeError, ValueError):
+            return {}
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self.connection.shutdown(socket.SHUT_RDWR)
+        self._reader.close()
+        self.connection.close()
+
+
+def listen(host: str, port: int = 0) -> socket.socket:
+    """On that address alone. A machine's own name may resolve to loopback only there, so a name means all of them."""
+    try:
+        address = ipaddress.ip_address(LOOPBACK if host == "localhost" else host)
+    except ValueError:
+        both = socket.has_dualstack_ipv6()
+        family = socket.AF_INET6 if both else socket.AF_INET
+        return socket.create_server(("", port), family=family, backlog=4096, dualstack_ipv6=both)
+    family = socket.AF_INET6 if address.version == 6 else socket.AF_INET
+    return socket.create_server((str(address), port), family=family, backlog=4096)
+
+
+def die_with_parent(number: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, number)
+
+
+class RankLost(BaseException):
+    """Unwinds rank 0 from wherever it is. Nothing can be saved without the other ranks, so nothing catches it."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    rank: int
+    report: dict[str, Any]  # empty for a rank that died without a word
+
+
+class Watch:
+    """Rank 0's ends of the lines. When a rank fails, it says why, ends the others and stops the main thread."""
+
+    def __init__(self) -> None:
+        self.lines: dict[int, Line] = {}
+        self.processes: dict[int, subprocess.Popen[bytes]] = {}  # unless a launcher started them
+        self.ready = threading.Semaphore(0)
+        self.leaving = False  # the main thread is on its way out already
+        self._error: TandemError | None = None
+        self._failures: list[Failure] = []
+        self._lock, self._explained, self._closed = threading.Lock(), threading.Event(), threading.Event()
+        self._on_main_thread = threading.current_thread() is threading.main_thread()
+        self._handler = signal.signal(WAKE, self._unwind) if self._on_main_thread else None
+
+    def add(self, rank: int, line: Line) -> None:
+        self.lines[rank] = line
+        threading.Thread(target=self._listen, args=(rank, line), daemon=True).start()
+
+    def error(self, wait: float = 0) -> TandemError | None:
+        """That of the rank that failed first."""
+        if not self._explained.wait(wait) and self._failures:
+            self._explained.wait()
+        return self._error
+
+    def close(self, *, abort: bool) -> None:
+        self._closed.set()
+        if abort:
+            self._abort()
+        for line in self.lines.values():
+            if not abort:
+                line.send(dismissed=True)
+            if self.processes or not abort:  # otherwise they wait on it, while this process prints its error
+                line.close()
+        for process in self.processes.values():
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(SECONDS_TO_LEAVE)
+            process.kill()
+            process.wait()
+        if self._on_main_thread:
+            signal.signal(WAKE, self._handler or signal.SIG_DFL)
+
+    def _listen(self, rank: int, line: Line) -> None:
+        while (message := line.receive()).get("ready"):
+            self.ready.release()
+        with self._lock:
+            if self._closed.is_set():
+                return
+            self._failures.append(Failure(rank, message))
+            if len(self._failures) > 1:
+                return
+        time.sleep(0.3)  # a rank that is killed breaks its neighbours' collectives, and their reports may come first
+        self._error = self._explain(min(self._failures, key=lambda failure: bool(failure.report)))
+        self._abort()
+        self._explained.set()
+        if self._on_main_thread:
+            signal.pthread_kill(threading.main_thread().ident or 0, WAKE)
+        if not self._closed.wait(SECONDS_TO_LEAVE):  # it is stuck in native code, as in NCCL
+            print(f"error: {printable(str(self._error))}", file=sys.stderr, flush=True)
+            os._exit(1)
+
+    def _explain(self, failure: Failure) -> TandemError:
+        rank, report = failure.rank, failure.report
+        if report.get("is_input"):
+            return InputError(report["summary"])
+        message = f"Rank {rank} failed: {report['summary']}" if report else f"Rank {rank} {self._fate(rank)}."
+        logger.error(f"Rank {rank} failed:\n{report['traceback']}" if report else message)
+        return TandemError(message)
+
+    def _fate(self, rank: int) -> str:
+        with contextlib.suppress(KeyError, subprocess.TimeoutExpired):
+            status = self.processes[rank].wait(5)
+            if status == -signal.SIGKILL:
+                return "was killed by SIGKILL. If memory ran out, `tandem plan` suggests a layout that fits"
+            return f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+        return "died, or its machine cannot be reached"
+
+    def _abort(self) -> None:
+        for line in self.lines.values():
+            line.send(abort=True)
+        for process in self.processes.values():
+            process.kill()
+
+    def _unwind(self, *_: object) -> None:
+        if self._error and not self.leaving:
+            self.leaving = True
+            raise RankLost(str(self._error))

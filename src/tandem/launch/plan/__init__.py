@@ -1,0 +1,1 @@
+"""What `tandem plan` works out: who runs where, the memory of each, and what would fit instead."""

@@ -1,0 +1,162 @@
+"""What the batch script runs: it starts the servers and the trainer, watches them, and takes everything down."""
+
+import argparse
+import os
+import secrets
+import signal
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from tandem.config.cluster import minutes_of
+from tandem.config.files import load_config
+from tandem.errors import InputError, TandemError
+from tandem.launch.devices import JOB_URLS
+from tandem.launch.slurm.commands import Step, ask, show
+from tandem.launch.slurm.nodes import Spread, spread
+from tandem.launch.slurm.script import seconds_to_save
+from tandem.launch.slurm.servers import Server
+from tandem.launch.slurm.submission import stamp_of
+from tandem.launch.slurm.survey import Node, survey
+from tandem.monitor.terminal import printable
+
+AS_A_RANK = ["sh", "-c", 'RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID exec "$@"', "rank"]
+POLL_SECONDS = 0.5
+
+
+class Director:
+    def __init__(self, config_file: Path, borrowed: bool) -> None:
+        """A `borrowed` allocation is one that Tandem did not submit, so Slurm gives no warning of its end."""
+        self.config_file, self.borrowed, self.config = config_file, borrowed, load_config(config_file)
+        self.id, self.token = os.environ["SLURM_JOB_ID"], os.environ.get("TANDEM_TOKEN") or secrets.token_urlsafe()
+        self.servers: list[Server] = []
+        self.trainer: Step | None = None
+        self.signalled: int | None = None
+        self.deadline = self._deadline() if borrowed else float("inf")
+        for number in (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, self._note)
+
+    def run(self, flags: list[str]) -> int:
+        checkpoints = self._checkpoints()
+        try:
+            status = self._train(flags)
+        finally:
+            self._take_down()
+        if status:
+            self._requeue_if_due(advanced=self._checkpoints() != checkpoints)
+        return status if status in (0, 2) else 1
+
+    def _train(self, flags: list[str]) -> int:
+        assert self.config.slurm is not None
+        training, generating = self.config.slurm.trainer_nodes, self.config.slurm.generator_nodes
+        names = ask("scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]).split()
+        if len(names) < training + generating:
+            raise InputError(
+                f"slurm: {training} + {generating} nodes are needed, and job {self.id} has {len(names)}. Lower "
+                "slurm.trainer_nodes or slurm.generator_nodes, or run this outside the allocation to submit a job."
+            )
+        nodes = survey(names[: training + generating], ports=max(64, self.config.generator.parallel.replicas))
+        trainer_nodes = nodes[:training]
+        plan = spread(self.config, min((node.hardware for node in trainer_nodes), key=lambda has: len(has.gpus)))
+        for node in nodes[training:]:
+            for index, seat in enumerate(spread(plan.config, node.hardware).servers):
+                self.servers.append(Server(self.config_file, node, index, seat, self.token))
+                _say(f"server on {node.name} at {self.servers[-1].url}, logging to {self.servers[-1].log}")
+        _say(f"trainer on {', '.join(node.name for node in trainer_nodes)}, ranks on each: {plan.ranks}")
+        self.trainer = self._start_trainer(plan, trainer_nodes, flags)
+        return self._watch(self.trainer)
+
+    def _start_trainer(self, plan: Spread, nodes: list[Node], flags: list[str]) -> Step:
+        variables = {
+            "WORLD_SIZE": str(plan.ranks * len(nodes)),
+            "LOCAL_WORLD_SIZE": str(plan.ranks),
+            "MASTER_ADDR": nodes[0].address,
+            "MASTER_PORT": str(nodes[0].ports[0]),
+            JOB_URLS: " ".join(server.url for server in self.servers),
+        }
+        variables |= {"TANDEM_TOKEN": self.token} if self.servers else {}
+        replicas = ["--trainer.parallel.replicas", str(plan.config.trainer.parallel.replicas)]
+        return Step(
+            "trainer",
+            [node.name for node in nodes],
+            [*AS_A_RANK, sys.executable, "-m", "tandem", "train", str(self.config_file), *replicas, *flags],
+            tasks_per_node=plan.ranks,
+            variables=variables,
+            options=["--wait=30"],  # for ranks that are still waiting to meet one that has died
+        )
+
+    def _watch(self, trainer: Step) -> int:
+        """The run goes on without a server that dies, unless that was the last one or had never been ready."""
+        alive, starting, asked, crippled = list(self.servers), list(self.servers), False, False
+        while trainer.is_running:
+            time.sleep(POLL_SECONDS)
+            starting = [server for server in starting if not server.is_healthy()]
+            for server in [server for server in alive if not server.step.is_running]:
+                alive.remove(server)
+                crippled |= server in starting or not alive
+                if not self._must_stop():
+                    _say(server.obituary())
+            if not asked and (self._must_stop() or crippled):
+                asked = trainer.ask_to_stop()
+        return trainer.process.returncode
+
+    def _take_down(self) -> None:
+        steps = [step for step in (self.trainer, *(server.step for server in self.servers)) if step and step.is_running]
+        asked = [step.ask_to_stop() for step in steps]
+        for step, was_asked in zip(steps, asked, strict=True):
+            step.end(patience=20 if was_asked else 0)
+
+    def _requeue_if_due(self, advanced: bool) -> None:
+        timed_out = self.signalled == signal.SIGUSR1 or time.monotonic() > self.deadline
+        job = show("job", self.id)
+        if job.get("JobState") != "RUNNING" or not (timed_out or self._is_preempted()):
+            return  # it failed, it was cancelled, or Slurm is requeueing it already
+        if self.borrowed or job.get("Requeue") != "1":
+            _say("the allocation is ending. The same `tandem train` goes on from the last checkpoint.")
+        elif timed_out and not advanced and int(os.environ.get("SLURM_RESTART_COUNT", "0")):
+            raise TandemError("The time limit came before a step was done, so the job ends here. Raise slurm.time.")
+        else:
+            _say(f"{'the time limit is near' if timed_out else 'pre-empted'}, so job {self.id} is requeued.")
+            ask("scontrol", "requeue", self.id)
+
+    def _is_preempted(self) -> bool:
+        return show("job", self.id).get("PreemptTime", "None") != "None"
+
+    def _must_stop(self) -> bool:
+        return self.signalled is not None or time.monotonic() > self.deadline
+
+    def _note(self, number: int, _: object) -> None:
+        self.signalled = self.signalled or number
+
+    def _deadline(self) -> float:
+        left = ask("squeue", "--noheader", f"--jobs={self.id}", "--format=%L", required=False).strip()
+        with suppress(ValueError):  # UNLIMITED
+            return time.monotonic() + minutes_of(left) * 60 - seconds_to_save(left)
+        return float("inf")
+
+    def _checkpoints(self) -> set[Path]:
+        return set(Path(str(self.config.run.dir)).glob("checkpoints/step-*"))
+
+
+def _say(text: str) -> None:
+    with suppress(OSError):  # the terminal may have gone
+        print(f"slurm: {printable(text)}", file=sys.stderr, flush=True)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    parser.add_argument("config", type=Path)
+    parser.add_argument("--borrowed", action="store_true")
+    parser.add_argument("--while-stamp", help="pass the other flags to `tandem train` only while the run has this")
+    arguments, flags = parser.parse_known_args()
+    try:
+        director = Director(arguments.config, arguments.borrowed)
+        return director.run(flags if arguments.while_stamp == stamp_of(director.config) else [])
+    except TandemError as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,57 @@
+"""Spreads the trainer's ranks and the servers over the nodes of a job."""
+
+from dataclasses import dataclass, replace
+
+from tandem.config.schema import Config
+from tandem.errors import InputError
+from tandem.launch import devices, layouts
+from tandem.launch.hardware import Hardware
+from tandem.placement import Placement, Seat
+
+
+@dataclass(frozen=True)
+class Spread:
+    config: Config  # with its layout filled in
+    ranks: int  # on each trainer node
+    placement: Placement  # of the first trainer node
+    servers: tuple[Seat, ...]  # on each generator node
+
+
+def spread(config: Config, node: Hardware) -> Spread:
+    """A layout with no data-parallel degree gets as many replicas as fill the trainer nodes."""
+    config = config.model_copy(deep=True)
+    slurm, layout = config.slurm, config.trainer.parallel
+    assert slurm is not None
+    devices.check_agreement(config)
+    nodes = slurm.trainer_nodes
+    if config.cluster.nodes not in (None, nodes + slurm.generator_nodes):
+        raise InputError(f"cluster.nodes: [slurm] asks for {nodes + slurm.generator_nodes}. Remove cluster.nodes.")
+    elsewhere = bool(slurm.generator_nodes or config.generator.urls)
+    gpus = len(node.gpus) - (0 if elsewhere else len(devices.reserved_gpus(config, node.gpus)))
+    room = nodes * max(1, gpus)
+    if layout.replicas == layout.shard == 1 and room % layout.processes == 0:
+        layout.replicas = room // layout.processes
+    if layout.processes % nodes:
+        totals = [nodes * each for each in range(1, (gpus or layout.processes) + 1)]
+        raise InputError(
+            f"trainer.parallel: {layouts.describe(layout)} cannot be spread evenly over the {nodes} nodes of "
+            f"slurm.trainer_nodes. {layouts.suggest(config, totals)}"
+        )
+    ranks = layout.processes // nodes
+    urls = tuple(config.generator.urls) or ("",) * slurm.generator_nodes  # not known before the job starts
+    placement = devices.divide(config, node, ranks, urls)
+    return Spread(config, ranks, placement, _servers(config, node, slurm.generator_nodes))
+
+
+def _servers(config: Config, node: Hardware, nodes: int) -> tuple[Seat, ...]:
+    layout = config.generator.parallel
+    if not nodes:
+        return ()
+    if layout.replicas > 1 and layout.replicas % nodes:
+        raise InputError(
+            f"generator.parallel.replicas: {layout.replicas} servers cannot be spread evenly over the {nodes} nodes of "
+            f"slurm.generator_nodes. Set it to {max(1, round(layout.replicas / nodes)) * nodes}, or to 1 to fill them."
+        )
+    each = max(1, layout.replicas // nodes)
+    seats = devices.server_seats(config, node.gpus, each)[: each if layout.replicas > 1 else None]
+    return tuple(replace(seat, threads=devices.threads_each(node.cores, len(seats) * layout.tensor)) for seat in seats)

@@ -1,0 +1,44 @@
+"""A `tandem serve` on a generator node."""
+
+import http.client
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+from tandem.launch.slurm.commands import Step
+from tandem.launch.slurm.survey import Node
+from tandem.placement import Seat
+
+
+class Server:
+    def __init__(self, config_file: Path, node: Node, index: int, seat: Seat, token: str) -> None:
+        self.node, self.port = node, node.ports[index]
+        self.url = f"http://{f'[{node.address}]' if ':' in node.address else node.address}:{self.port}"
+        self.log = config_file.with_name(f"server-{node.name}-{index}.log")
+        # Through `env`, because Slurm sets the visible devices anew for each step.
+        seating = [f"OMP_NUM_THREADS={seat.threads}"]
+        seating += [f"CUDA_VISIBLE_DEVICES={','.join(seat.devices)}"] if seat.devices else []
+        serve = [sys.executable, "-m", "tandem", "serve", str(config_file), "--run.threads", str(seat.threads)]
+        with self.log.open("ab") as log:
+            self.step = Step(
+                f"server-{node.name}-{index}",
+                [node.name],
+                ["env", *seating, *serve, "--host", node.address, "--port", str(self.port)],
+                variables={"TANDEM_TOKEN": token},
+                output=log,
+                errors=subprocess.STDOUT,
+            )
+
+    def is_healthy(self) -> bool:
+        with closing(http.client.HTTPConnection(self.node.address, self.port, timeout=5)) as connection:
+            try:
+                connection.request("GET", "/health")
+                return connection.getresponse().status == 200
+            except (OSError, http.client.HTTPException):
+                return False
+
+    def obituary(self) -> str:
+        tail = self.log.read_text(errors="replace").splitlines()[-15:]
+        heading = f"The server on {self.node.name} ({self.url}) exited with status {self.step.process.returncode}."
+        return "\n  ".join([f"{heading} The end of {self.log}:", *tail])

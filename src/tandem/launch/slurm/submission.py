@@ -1,0 +1,73 @@
+"""Hands the job to Slurm, or runs it in the allocation that this process is in."""
+
+import logging
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+from tandem import interrupts
+from tandem.config.files import dump_config
+from tandem.config.schema import Config
+from tandem.errors import InputError, TandemError
+from tandem.launch.devices import JOB_URLS
+from tandem.launch.hardware import described_node
+from tandem.launch.launcher import Launcher
+from tandem.launch.lifelines import die_with_parent
+from tandem.launch.slurm.commands import ask
+from tandem.launch.slurm.nodes import spread
+from tandem.launch.slurm.script import batch_script, job_folder
+from tandem.resume.storage import write_text
+
+logger = logging.getLogger(__name__)
+
+
+def should_submit(config: Config) -> bool:
+    """Not from within the job itself, nor where the user's launcher has started the ranks already."""
+    return config.slurm is not None and JOB_URLS not in os.environ and Launcher.find() is None
+
+
+def submit(config: Config, flags: list[str]) -> None:
+    """Returns once the job is queued, or inside an allocation, once it is done.
+
+    `flags` are for `tandem train`. They apply until the run has begun, and so not again after a requeue.
+    """
+    folder, allocation = job_folder(config), os.environ.get("SLURM_JOB_ID")
+    if not allocation:
+        spread(config, described_node(config.cluster))  # to refuse it now, rather than after hours in the queue
+    script, record = folder / "job.sh", folder / "job-id"
+    text = batch_script(config, [*flags, "--while-stamp", stamp_of(config)] if flags else [])
+    earlier = record.read_text().strip() if record.exists() else None
+    if earlier and earlier != allocation and ask("squeue", "--noheader", f"--jobs={earlier}", required=False).strip():
+        raise InputError(f"run.dir: job {earlier} is queued or running for {folder.parent}. Wait, or scancel it.")
+    folder.mkdir(parents=True, exist_ok=True)
+    write_text(folder / "config.toml", dump_config(config))
+    is_requeued = allocation and earlier == allocation and os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+    if not (is_requeued and flags and script.exists()):  # the user's own script repeats its flags; keep their stamp
+        write_text(script, text)
+    if allocation:
+        write_text(record, f"{allocation}\n")
+        _run_here(script)
+    else:
+        job = ask("sbatch", "--parsable", str(script)).strip().rpartition("\n")[2].partition(";")[0]
+        write_text(record, f"{job}\n")
+        logger.warning(f"Submitted job {job}. Its log is {folder / f'{job}.log'}, and `scancel {job}` stops it.")
+
+
+def stamp_of(config: Config) -> str:
+    """Changes when a run begins or goes on in the folder, since that writes its config anew."""
+    file = Path(str(config.run.dir)) / "config.toml"
+    return str(file.stat().st_mtime_ns) if file.exists() else "none"
+
+
+def _run_here(script: Path) -> None:
+    with interrupts.caught():
+        job = subprocess.Popen(["bash", script, "--borrowed"], preexec_fn=lambda: die_with_parent(signal.SIGTERM))
+        try:
+            status = job.wait()
+        except interrupts.Interrupted:
+            job.terminate()
+            job.wait()  # while it saves
+            raise
+    if status:
+        raise (InputError if status == 2 else TandemError)("The run did not finish; the cause is above.")
