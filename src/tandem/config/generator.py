@@ -1,8 +1,10 @@
 """The `[generator]` section."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from tandem.config.section import Count, Positive, Section
+from pydantic import Field
+
+from tandem.config.section import Count, Location, Positive, Section
 
 
 class GeneratorLayout(Section):
@@ -19,10 +21,18 @@ class GeneratorConfig(Section):
     """`shared`: on the trainer's devices. `separate`: servers on their own, which Tandem starts."""
     urls: list[str] = []
     """Running servers to attach to instead."""
-    weight_sync: Literal["auto", "disk", "broadcast"] = "auto"
-    """How weights reach the servers."""
-    cache_gb: Positive = 2.0
-    """The memory budget of the KV cache, in GiB. Samples that do not fit wait their turn."""
+    weight_sync: Literal["auto", "disk", "broadcast", "http"] = "auto"
+    """How weights reach the servers: a shared folder, `torch.distributed`, or, for the built-in engine, HTTP."""
+    python: Location | None = None
+    """The interpreter that runs the servers, so that an engine can have its own environment. Unset: the trainer's."""
+    args: list[str] = []
+    """More flags for the vLLM or SGLang servers that Tandem starts. They come after its own."""
+    timeout: Positive = 1800.0
+    """Seconds that a server may take to start, to answer one request, or to take new weights."""
+    cache_gb: Positive | None = None
+    """The KV cache's budget in GiB. Samples that do not fit wait. Unset: 2 on a CPU, most of what is free on a GPU."""
+    memory_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The share of each GPU that vLLM or SGLang takes. Unset: 0.3 beside the trainer, otherwise the engine's choice."""
     max_batch_size: Count = 256
     """The most samples that decode together."""
     parallel: GeneratorLayout = GeneratorLayout()

@@ -13,4 +13,8 @@ if TYPE_CHECKING:
 
 def open_generator(config: Config, placement: Placement, learner: "Learner", tokenizer: Any, folder: Path) -> Generator:
     """`folder` is for the servers' logs and weights."""
-    return learner.shared_generator()
+    if placement.generation == "shared" and config.generator.engine == "builtin":
+        return learner.shared_generator()
+    from tandem.generator.remote.pool import ServerPool
+
+    return ServerPool(config, placement, learner, folder.absolute() / "servers")

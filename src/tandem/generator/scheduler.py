@@ -71,6 +71,12 @@ class Scheduler:
             prefix = Prefix(group[0].request.prompt_ids[:-1], len(group))
             self.waiting.extend(Slot(completion, prefix) for completion in group)
 
+    def drop_finished(self) -> None:
+        """For completions that were ended from outside, perhaps before they started."""
+        self.running += [slot for slot in self.waiting if slot.completion.finish_reason]
+        self.waiting = deque(slot for slot in self.waiting if not slot.completion.finish_reason)
+        self._retire()
+
     def next_step(self) -> tuple[Layout, list[Completion]]:
         """The tokens to run, and the completions that get a new one from them. Empty when all are finished."""
         self._retire()

@@ -1,0 +1,72 @@
+"""Run the config's engine as a server, for trainers to attach to with generator.urls."""
+
+import signal
+import socket
+import sys
+from argparse import ArgumentParser, Namespace
+from contextlib import closing
+
+from tandem.config.locations import check_model
+from tandem.config.schema import Config
+from tandem.errors import InputError, TandemError
+from tandem.generator import network
+from tandem.generator.checks import check_installed, check_settings
+from tandem.generator.engines.commands import engine_command
+from tandem.generator.remote.process import ServerProcess
+from tandem.launch import layouts
+from tandem.launch.devices import visible_devices
+from tandem.placement import Seat
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--port", required=True, type=int, metavar="N", help="the port to listen on; 0 takes a free one"
+    )
+    parser.add_argument(
+        "--host", default=network.LOOPBACK, help=f"an address other than loopback needs {network.TOKEN_VARIABLE}"
+    )
+
+
+def run(config: Config, arguments: Namespace) -> None:
+    host, token = arguments.host, network.given_token()
+    if not token and not network.is_loopback(host):
+        raise InputError(
+            f"--host {host} is not loopback, so the server needs a token. Set {network.TOKEN_VARIABLE} to the same "
+            "secret here and for the trainer, such as the output of `openssl rand -hex 32`."
+        )
+    check_settings(config)
+    check_model("model.name", config.model.name, config.model.revision)
+    layouts.check_generator(config, len(visible_devices()))
+    seat = Seat(visible_devices()[: config.generator.parallel.tensor], config.run.threads)
+    try:
+        listener = network.listen(host, arguments.port)
+    except (OSError, OverflowError) as error:
+        raise InputError(f"--port: cannot listen on {host}, port {arguments.port}: {error}. Choose another.") from None
+    if signal.getsignal(signal.SIGTERM) != signal.SIG_IGN:  # whoever ignores it for us will end us later
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    port = listener.getsockname()[1]
+    print(f"Listening on http://{f'[{host}]' if ':' in host else host}:{port}", flush=True)
+    if config.generator.engine == "builtin":
+        _serve_builtin(config, seat, listener, token)
+    else:
+        listener.close()
+        check_installed(config)
+        with closing(ServerProcess(engine_command(config, seat, host, port), token, log=None)) as process:
+            process.wait()
+        raise TandemError(f"The {config.generator.engine} server has ended. Its output is above.")
+
+
+def _serve_builtin(config: Config, seat: Seat, listener: socket.socket, token: str | None) -> None:
+    from tandem.generator.server.app import App
+    from tandem.launch.ranks import Ranks
+
+    app = App()
+    with app.listening(listener, token), Ranks(config.generator.parallel.tensor, seat) as ranks:
+        ranks.start()
+        from tandem.generator.server.worker import Worker
+        from tandem.threads import threads
+
+        with threads(seat.threads):
+            app.worker = Worker(config)
+            print("Ready.", flush=True)
+            app.worker.run()

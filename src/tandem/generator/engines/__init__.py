@@ -1,0 +1,1 @@
+"""How each engine's server is started, and how it is spoken to."""

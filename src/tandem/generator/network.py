@@ -1,0 +1,33 @@
+"""Addresses, ports and the token."""
+
+import ipaddress
+import os
+import socket
+
+from tandem.errors import InputError
+
+TOKEN_VARIABLE = "TANDEM_TOKEN"
+LOOPBACK = "127.0.0.1"
+
+
+def given_token() -> str | None:
+    token = os.environ.get(TOKEN_VARIABLE, "").strip()
+    if not all("!" <= character <= "~" for character in token):
+        raise InputError(f"{TOKEN_VARIABLE} must be printable ASCII without spaces, because it travels in a header.")
+    return token or None
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return all(ipaddress.ip_address(found[4][0]).is_loopback for found in socket.getaddrinfo(host, None))
+    except (OSError, ValueError):
+        return False
+
+
+def listen(host: str, port: int = 0) -> socket.socket:
+    return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=4096)
+
+
+def free_port() -> int:
+    with listen(LOOPBACK) as listener:
+        return int(listener.getsockname()[1])

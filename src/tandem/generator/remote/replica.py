@@ -1,0 +1,148 @@
+"""One server through its life: coming up, working, failing and coming back. Its coroutines share one event loop."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tandem.errors import TandemError
+from tandem.generator import network
+from tandem.generator.engines.base import Description, Engine
+from tandem.generator.engines.commands import Command
+from tandem.generator.engines.connection import Refused, ServerFailed
+from tandem.generator.remote.process import ServerProcess
+
+logger = logging.getLogger(__name__)
+Result = TypeVar("Result")
+
+PING_EVERY, PING_SECONDS = 2.0, 60.0
+PORTS_TO_TRY = 3
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to start a server."""
+
+    command: Callable[[int], Command]  # for a port
+    token: str
+    log: Path
+
+
+class Replica:
+    def __init__(self, source: str | Recipe, connect: Callable[[str], Engine]) -> None:
+        """`source` is the URL of a running server, or the way to start one."""
+        self.recipe, self.url = (None, source) if isinstance(source, str) else (source, "")
+        self.process: ServerProcess | None = None
+        self.description = Description()
+        self.is_up, self.failure = False, "has not started"
+        self.setbacks = 0  # failures since it last finished its share of a batch
+        self._connect = connect
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    def report(self) -> str:
+        log = f" (its log is {self.recipe.log})" if self.recipe else ""
+        return f"The server at {self.url}{log} {self.failure}"
+
+    async def come_up(self, patience: float) -> bool:
+        """Start it or find it. One that Tandem did not start may be silent for `patience` seconds.
+
+        Its weights are unknown until the next update, so it is for the caller to `admit` it then.
+        """
+        try:
+            for ports_left in reversed(range(PORTS_TO_TRY)):
+                await self._open()
+                try:
+                    await self._until_healthy(patience)
+                    break
+                except ServerFailed as failure:  # another process may take a free port before the server does
+                    if not ports_left or "address already in use" not in str(failure).lower():
+                        raise
+            self.description = await self._understood(self.engine.describe())
+        except ServerFailed as failure:
+            if self.recipe or self.failure == "has not started":
+                self.failure, self.setbacks = str(failure), self.setbacks + 1
+            if self.process:
+                self.process.dismiss()
+            return False
+        return True
+
+    async def admit(self) -> None:
+        self.is_up = True
+        self._watcher = asyncio.create_task(self._watch())
+
+    async def run(self, work: Coroutine[Any, Any, Result]) -> Result | None:
+        """None if the server fails, which takes it out of use."""
+        if not self.is_up:
+            work.close()
+            return None
+        task = asyncio.create_task(self._understood(work))
+        self._tasks.add(task)
+        try:
+            await asyncio.wait([task])
+            return None if task.cancelled() else task.result()
+        except ServerFailed as failure:
+            await self.fail(str(failure))
+            return None
+        finally:
+            task.cancel()
+            self._tasks.discard(task)
+
+    async def fail(self, reason: str) -> None:
+        if not self.is_up:
+            return
+        self.is_up, self.failure, self.setbacks = False, reason, self.setbacks + 1
+        logger.warning(self.report())
+        for task in (*self._tasks, self._watcher):
+            task.cancel()
+        if self.process:
+            self.process.dismiss()
+
+    async def _open(self) -> None:
+        if self.recipe:
+            if self.process:
+                await asyncio.to_thread(self.process.close)
+            port = network.free_port()
+            self.url = f"http://{network.LOOPBACK}:{port}"
+            self.process = ServerProcess(self.recipe.command(port), self.recipe.token, self.recipe.log)
+        self.engine = self._connect(self.url)
+
+    async def _until_healthy(self, patience: float) -> None:
+        connection, started = self.engine.connection, time.monotonic()
+        while True:
+            try:
+                await connection.get("/health", min(connection.timeout, PING_SECONDS, patience))
+                return
+            except ServerFailed as failure:
+                loading = isinstance(failure, Refused) and failure.status == 503 and self.failure == "has not started"
+                limit = connection.timeout if self.process or loading else min(patience, connection.timeout)
+                self._check_process()
+                if time.monotonic() - started > limit:
+                    raise ServerFailed(f"was not ready within {limit:g} s: it {failure}") from None
+            await asyncio.sleep(0.25)
+
+    async def _watch(self) -> None:
+        """A long request says nothing of a server's health, so a frozen or vanished one would cost a whole deadline."""
+        connection = self.engine.connection
+        try:
+            while True:
+                await asyncio.sleep(PING_EVERY)
+                self._check_process()
+                if self._tasks:
+                    await connection.get(self.engine.PING, min(PING_SECONDS, connection.timeout))
+        except (ServerFailed, TandemError) as failure:
+            await self.fail(str(failure))
+
+    def _check_process(self) -> None:
+        if self.process and self.process.has_ended():
+            raise ServerFailed(f"has ended:\n{self.process.last_words()}")
+
+    async def _understood(self, work: Coroutine[Any, Any, Result]) -> Result:
+        try:
+            return await work
+        except (AttributeError, LookupError, TypeError) as error:
+            raise ServerFailed(
+                f"did not answer as {self.engine.NAME} would ({error!r}). Check generator.engine, and its version."
+            ) from error

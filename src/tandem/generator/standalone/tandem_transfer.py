@@ -1,0 +1,73 @@
+"""The `torch.distributed` group over which the trainer, as rank 0, broadcasts weights to one server."""
+
+import json
+import socket
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+JOIN_TIMEOUT = timedelta(seconds=60)
+
+
+def address_towards(host: str) -> str:
+    """This machine's address as `host` sees it. Nothing is sent."""
+    found = min(socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM), key=lambda found: found[0] != socket.AF_INET)
+    with socket.socket(found[0], socket.SOCK_DGRAM) as route:
+        route.connect(found[4])
+        return str(route.getsockname()[0])
+
+
+def form_group(store: Any, name: str, rank: int, size: int, backend: str, address: str, seconds: float) -> Any:
+    """Apart from any default group. Its keys in the store are where SGLang looks for them."""
+    c10d: Any = dist
+    for prefix in (name, f"{name}/", "cuda/" if backend == "nccl" else "cpu/"):
+        store = dist.PrefixStore(prefix, store)
+    if backend == "nccl":
+        group = c10d.ProcessGroupNCCL(store, rank, size, c10d.ProcessGroupNCCL.Options())
+    else:
+        options = c10d.ProcessGroupGloo._Options()
+        options._devices, options._timeout = [c10d.ProcessGroupGloo.create_device(hostname=address)], JOIN_TIMEOUT
+        group = c10d.ProcessGroupGloo(store, rank, size, options)
+    group.set_timeout(timedelta(seconds=seconds))
+    return group
+
+
+class Receiver:
+    """A server's end of the group."""
+
+    def __init__(self, host: str, port: int, name: str, size: int, backend: str, seconds: float) -> None:
+        store = dist.TCPStore(host, port, is_master=False, timeout=JOIN_TIMEOUT)
+        rank = store.add("receivers", 1)  # every worker behind a URL gets the same request, so they count themselves
+        self.device = torch.device("cuda", torch.cuda.current_device()) if backend == "nccl" else torch.device("cpu")
+        self.group = form_group(store, name, rank, size, backend, address_towards(host), seconds)
+
+    def receive(self, shapes: Sequence[tuple[str, Sequence[int]]], dtype: str) -> Iterator[tuple[str, Tensor]]:
+        for name, shape in shapes:
+            weight = torch.empty(tuple(shape), dtype=getattr(torch, dtype), device=self.device)
+            self.group.broadcast(weight, 0).wait()
+            yield name, weight
+
+
+class VllmWorker:
+    """For `--worker-extension-cls`. `/collective_rpc` calls its methods, and passes only text."""
+
+    def tandem_describe(self: Any) -> str:
+        config = self.vllm_config
+        return json.dumps(
+            {
+                "workers": config.parallel_config.world_size_across_dp,
+                "replicas": config.parallel_config.data_parallel_size,
+                "on_gpu": self.device.type == "cuda",
+                "takes_adapters": config.lora_config is not None,
+            }
+        )
+
+    def tandem_join(self: Any, invitation: str) -> None:
+        self.tandem_receiver = Receiver(**json.loads(invitation))
+
+    def tandem_receive(self: Any, shapes: str, dtype: str) -> None:
+        self.reload_weights(weights_iterator=self.tandem_receiver.receive(json.loads(shapes), dtype))
