@@ -9,6 +9,7 @@ from rich import progress
 
 from tandem.config.schema import Config
 from tandem.monitor.callback import Callback
+from tandem.monitor.reading import read_metrics
 from tandem.monitor.terminal import console, excerpt, labelled, number, printable, question
 from tandem.rollout import Group, Metrics, TrainerState
 
@@ -29,7 +30,7 @@ class Progress(Callback):
             refresh_per_second=2,  # drawing takes the interpreter from the generator
         )
         self.task = self.bar.add_task("")
-        self.evaluations: list[tuple[Metrics, list[Group]]] = []  # the first and the latest
+        self.examples: dict[str, list[Group]] = {}  # held-out groups, "before" and "after" training
 
     def __enter__(self) -> Self:
         if self.console.is_terminal:
@@ -41,44 +42,52 @@ class Progress(Callback):
             self.bar.stop()
 
     def on_start(self, state: TrainerState) -> None:
-        rollout, self.started = self.config.rollout, time.monotonic()
-        self.bar.update(self.task, total=state.total_steps)
+        rollout, self.first_step, self.started = self.config.rollout, state.step, time.monotonic()
+        self.bar.update(self.task, total=state.total_steps, completed=state.step)
+        resumed = f", of which {state.step} are done" if state.step else ""
         self.console.print(
             f"Training {printable(self.config.model.name)} for {state.total_steps} steps of "
-            f"{rollout.prompts_per_step} prompts x {rollout.group_size} samples.\n"
+            f"{rollout.prompts_per_step} prompts x {rollout.group_size} samples{resumed}.\n"
             "Watch the reward. A loss near 0 is normal: the advantages of a group sum to 0."
         )
 
     def on_step(self, state: TrainerState, metrics: Metrics, groups: list[Group]) -> None:
-        seconds = (time.monotonic() - self.started) / state.step * (state.total_steps - state.step)
-        left = f"{timedelta(seconds=round(seconds))} left"
+        pace = (time.monotonic() - self.started) / (state.step - self.first_step)
+        left = f"{timedelta(seconds=round(pace * (state.total_steps - state.step)))} left"
         self.bar.update(self.task, completed=state.step, description=left)
+        gap = metrics.get("logprob_gap/max")
         parts = [
             f"step {state.step:>{len(str(state.total_steps))}}/{state.total_steps}",
             f"reward {number(metrics['reward'])}",
             f"length {metrics['completions/mean_length']:5.1f}",
-            f"grad {metrics['grad_norm']:6.2f}",
-            *([f"kl {metrics['kl']:.4f}"] if "kl" in metrics else []),
-            f"gap {metrics['logprob_gap/max']:.1g}",
+            f"grad {number(metrics['grad_norm'], '6.2f')}",
+            *([f"kl {number(metrics['kl'], '.4f')}"] if "kl" in metrics else []),
+            *([] if gap is None else [f"gap {gap:.1g}"]),
             f"{metrics['step_time']:.1f} s",
             *([] if self.console.is_terminal else [left]),
         ]
         self.console.print("  ".join(parts))
 
     def on_eval(self, state: TrainerState, metrics: Metrics, groups: list[Group]) -> None:
-        self.evaluations[1:] = [(metrics, groups[:EXAMPLES])]
-        if state.step == 0:
+        self.examples["after" if state.step else "before"] = groups[:EXAMPLES]
+        if state.step == self.first_step:
             self.started = time.monotonic()
-        summary = f"reward {number(metrics['eval/reward'])}  length {metrics['eval/completions/mean_length']:.1f}"
-        self.console.print(labelled(f"eval at step {state.step}  ", summary))
+        parts = [
+            f"reward {number(metrics['eval/reward'])}",
+            *(f"{name[5:]} {number(value)}" for name, value in metrics.items() if name.startswith("eval/pass@")),
+            f"length {metrics['eval/completions/mean_length']:.1f}",
+        ]
+        self.console.print(labelled(f"eval at step {state.step}  ", "  ".join(parts)))
 
     def show_outcome(self, model_dir: Path) -> None:
-        if len(self.evaluations) == 2:
-            (first, earlier), (last, later) = self.evaluations
-            for before, after in zip(earlier, later, strict=True):
-                self.console.print(f"\n{excerpt(question(before.prompt))}")
-                for label, sample in (("  before ", before.samples[0]), ("  after  ", after.samples[0])):
-                    self.console.print(labelled(label, f"[{number(sample.reward, '.2f')}] {excerpt(sample.text)}"))
-            change = f"{number(first['eval/reward'])} -> {number(last['eval/reward'])}"
-            self.console.print(labelled("\nHeld-out reward: ", change))
+        """A resumed run has no answers from before training, but its folder has their reward."""
+        for groups in zip(*self.examples.values(), strict=True):
+            self.console.print(f"\n{excerpt(question(groups[0].prompt))}")
+            for when, sample in zip(self.examples, (group.samples[0] for group in groups), strict=True):
+                self.console.print(labelled(f"  {when:<7}", f"[{number(sample.reward, '.2f')}] {excerpt(sample.text)}"))
+        rewards = [line["eval/reward"] for line in read_metrics(model_dir.parent) if "eval/reward" in line]
+        if len(rewards) > 1:
+            self.console.print(labelled("\nHeld-out reward: ", f"{number(rewards[0])} -> {number(rewards[-1])}"))
         self.console.print(labelled("The model is in ", printable(str(model_dir))))
+        if (report := model_dir.with_name("report.html")).exists():
+            self.console.print(labelled("Curves and samples are in ", printable(str(report))))

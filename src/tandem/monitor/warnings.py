@@ -1,53 +1,144 @@
-"""Says, once each, when a run goes on without learning."""
+"""Says, once each, when a run goes on without learning, and which setting to change."""
 
 import logging
-from collections import defaultdict
+from collections import deque
+from collections.abc import Iterable, Iterator
+from statistics import fmean, median
 
 from tandem.monitor.callback import Callback
-from tandem.rollout import Group, Metrics, TrainerState, samples_of
+from tandem.rollout import Group, Metrics, Sample, TrainerState, samples_of
 
 logger = logging.getLogger(__name__)
 
-CONSTANT_STEPS = 10
+GAP_LIMITS = {"float32": 1e-3, "bfloat16": 0.5}  # rounding stays well below these, and a fault does not
+# A warning comes once, so one unlucky batch must not use it up. Each looks at this many steps.
+BATCH_STEPS, TREND_STEPS, CONSTANT_STEPS = 3, 5, 10
+ENTROPY_SHARE, ENTROPY_FLOOR = 0.1, 0.01  # collapsed: below this share of the start, or this many nats
+GAP_GROWTH = 4
+
+Findings = Iterator[tuple[str, str]]  # a kind of warning, and its text
+
+
+class Trend:
+    """The first and the latest values of a metric."""
+
+    def __init__(self) -> None:
+        self.first: list[float] = []
+        self.latest: deque[float] = deque(maxlen=TREND_STEPS)
+
+    def add(self, value: float | None) -> None:
+        if value is not None:
+            self.latest.append(value)
+            if len(self.first) < TREND_STEPS:
+                self.first.append(value)
 
 
 class Warnings(Callback):
-    def __init__(self, exact: bool) -> None:
-        self.exact = exact
+    def __init__(self, exact: bool, dtype: str = "float32", history: Iterable[Metrics] = ()) -> None:
+        """`exact`: generator and trainer should agree bit for bit. `history`: metrics.jsonl, after a resume."""
+        self.exact, self.gap_limit = exact, GAP_LIMITS[dtype]
         self.said: set[str] = set()
-        self.scores: dict[str, set[float | None]] = defaultdict(set)
+        self.lines: deque[Metrics] = deque(maxlen=CONSTANT_STEPS)
+        self.entropy, self.gap = Trend(), Trend()
+        for line in history:
+            if "reward" in line:
+                self._remember(line)
 
     def on_step(self, state: TrainerState, metrics: Metrics, groups: list[Group]) -> None:
-        samples, step = samples_of(groups), f"Step {state.step}"
-        if not any(group.has_signal for group in groups):
-            self._once(
+        self._remember(metrics)
+        samples = samples_of(groups)
+        findings = [
+            *self._about_batches(self._window(BATCH_STEPS, state), samples),
+            *self._about_rewards(self._window(CONSTANT_STEPS, state), samples),
+            *self._about_entropy(),
+            *self._about_gap(metrics.get("logprob_gap/max")),
+        ]
+        for kind, message in findings:
+            if kind not in self.said:
+                self.said.add(kind)
+                logger.warning(f"Step {state.step}: {message}")
+
+    def _remember(self, line: Metrics) -> None:
+        self.lines.append(line)
+        self.entropy.add(line.get("entropy"))
+        self.gap.add(line.get("logprob_gap/max"))
+
+    def _window(self, steps: int, state: TrainerState) -> list[Metrics]:
+        """The latest lines, or none until there are enough. A shorter run is judged whole."""
+        steps = min(steps, state.total_steps or steps)
+        return list(self.lines)[-steps:] if len(self.lines) >= steps else []
+
+    def _about_batches(self, lines: list[Metrics], samples: list[Sample]) -> Findings:
+        if not lines:
+            return
+        if all(line["frac_reward_zero_std"] == 1 for line in lines):
+            yield (
                 "signal",
-                f"{step}: no group has differing rewards, so it taught nothing. If this goes on, look at the samples "
-                "with `tandem check`, or raise rollout.group_size or rollout.resample_rounds.",
+                f"no group has differing rewards in {_last(lines)}, so the model learns nothing. If it always fails, "
+                "give partial credit or easier prompts; if it always succeeds, harder ones. Or raise "
+                "rollout.group_size or rollout.resample_rounds. `tandem check` shows scored samples.",
             )
-        if metrics["completions/clipped_ratio"] == 1:
-            masked = "" if any(any(sample.loss_mask) for sample in samples) else " and masked out of the loss"
-            self._once("truncated", f"{step}: every sample was truncated{masked}. Raise rollout.max_new_tokens.")
-        if self.exact and metrics["logprob_gap/max"] != 0:
-            self._once(
-                "gap",
-                f"{step}: generator and trainer differ by {metrics['logprob_gap/max']:.1e} on exact kernels. "
-                "This model does arithmetic that they do not cover, so the run is not reproducible bit for bit.",
+        if (share := fmean(line["completions/clipped_ratio"] for line in lines)) > 0.5:
+            masked = " and masked out of the loss" if not all(any(sample.loss_mask) for sample in samples) else ""
+            yield (
+                "truncated",
+                f"most samples are truncated{masked} ({share:.0%} in {_last(lines)}), so their answers are cut off. "
+                "Raise rollout.max_new_tokens, unless brevity is the aim.",
             )
+
+    def _about_rewards(self, lines: list[Metrics], samples: list[Sample]) -> Findings:
         for name in samples[0].rewards:
-            if metrics.get(f"rewards/{name}/timeouts"):
-                self._once(
-                    f"timeout {name}", f"{step}: the reward {name!r} timed out, and scored None. See its `timeout`."
+            if self.lines[-1].get(f"rewards/{name}/timeouts"):
+                yield (
+                    f"timeout {name}",
+                    f"the reward {name!r} timed out, and scored None. Raise its `timeout` under [[rewards]].",
                 )
-            if state.step <= CONSTANT_STEPS:
-                self.scores[name] |= {sample.rewards[name] for sample in samples}
-            if state.step == CONSTANT_STEPS and len(self.scores[name]) == 1:
-                logger.warning(
-                    f"The reward {name!r} has been {samples[0].rewards[name]} for every sample of {CONSTANT_STEPS} "
-                    "steps, so it teaches nothing. Look at what it is given with `tandem check`."
+            means = {line.get(f"rewards/{name}/mean", "absent") for line in lines}
+            if len(means) == 1 and not any(line.get(f"rewards/{name}/std") for line in lines):
+                yield (
+                    f"constant {name}",
+                    f"the reward {name!r} has been {means.pop()} for every sample of {_last(lines)}. A constant "
+                    "teaches nothing. Unless the model has mastered it, see what it is given with `tandem check`, and "
+                    "mend its `function` or `args` under [[rewards]].",
                 )
 
-    def _once(self, kind: str, message: str) -> None:
-        if kind not in self.said:
-            self.said.add(kind)
-            logger.warning(message)
+    def _about_entropy(self) -> Findings:
+        if len(self.entropy.latest) < TREND_STEPS:
+            return
+        start, now = fmean(self.entropy.first), fmean(self.entropy.latest)
+        if start > 0 and now < max(start * ENTROPY_SHARE, ENTROPY_FLOOR):
+            yield (
+                "entropy",
+                f"entropy has collapsed to {now:.2g} a token, from {start:.2g} at the start, so the samples of a "
+                "group are nearly alike. Unless the task is solved, lower optimizer.lr, or raise rollout.temperature, "
+                "algorithm.epsilon_high or algorithm.beta.",
+            )
+
+    def _about_gap(self, gap: float | None) -> Findings:
+        if gap is None:
+            return
+        if gap > self.gap_limit:
+            yield (
+                "large gap",
+                f"generator and trainer differ by {gap:.2g} in a token's log-probability, and rounding explains at "
+                f"most {self.gap_limit:g}. The samples may not come from the model that is being trained. Compare the "
+                'two with `tandem check`, and try generator.engine = "builtin" or model.kernels = "stock".',
+            )
+        elif self.exact and gap:
+            yield (
+                "inexact",
+                f"generator and trainer differ by {gap:.1e} on exact kernels. This model does arithmetic that they do "
+                'not cover, so the run is not reproducible bit for bit. model.kernels = "stock" corrects for the gap.',
+            )
+        start, now = median(self.gap.first), median(self.gap.latest)
+        if len(self.gap.latest) == TREND_STEPS and now > max(start * GAP_GROWTH, self.gap_limit / 10):
+            yield (
+                "growing gap",
+                f"the gap between generator and trainer is growing: {now:.2g}, from {start:.2g} at the start. That "
+                'often comes before a collapse. Lower optimizer.lr, set model.dtype = "float32", or use '
+                'generator.engine = "builtin" with model.kernels = "exact".',
+            )
+
+
+def _last(lines: list[Metrics]) -> str:
+    return "this step" if len(lines) == 1 else f"the last {len(lines)} steps"

@@ -1,0 +1,70 @@
+"""One HTML page with the curves and the samples of one run or of several."""
+
+import json
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib.resources import files
+from pathlib import Path
+
+from tandem.monitor.reading import read_settings
+from tandem.monitor.report.blocks import Blocks
+from tandem.monitor.report.contents import add_metrics, add_samples
+
+SAMPLES_BUDGET = 20_000_000  # bytes of the page, shared by its runs
+SCRIPTS = ("common.js", "runs.js", "chart.js", "curves.js", "tables.js", "samples.js", "main.js")
+
+
+def write_report(run_dirs: Sequence[Path], target: Path, steps: range | None = None) -> None:
+    """The page appears whole or not at all. With `steps` it has the samples of just those, whatever their size."""
+    blocks, runs = Blocks(earlier_page=target), []
+    folders = [folder.resolve() for folder in run_dirs]
+    for folder, name in zip(folders, _names(folders), strict=True):
+        runs.append(
+            {
+                "name": name,
+                "folder": str(folder),
+                "settings": read_settings(folder),
+                "metrics": add_metrics(blocks, folder),
+                "samples": add_samples(blocks, folder, SAMPLES_BUDGET // len(folders), steps),
+            }
+        )
+    # With no "<" in it, nothing in the data can end its element.
+    index = json.dumps(runs, separators=(",", ":")).replace("<", "\\u003c")
+    parts = [
+        _asset("page.html"),
+        f"<style>\n{_asset('page.css')}</style>\n",
+        f'<script type="application/json" id="index">{index}</script>\n',
+        blocks.element(),
+        f"<script>\n{''.join(map(_asset, SCRIPTS))}</script>\n",
+    ]
+    _replace(target, parts)
+
+
+def _names(folders: Sequence[Path]) -> list[str]:
+    """The shortest ends of the paths that tell them apart."""
+    for depth in range(1, max(len(folder.parts) for folder in folders)):
+        names = ["/".join(folder.parts[-depth:]) for folder in folders]
+        if len(set(names)) == len(names):
+            return names
+    return list(map(str, folders))
+
+
+def _asset(name: str) -> str:
+    return (files(__name__) / name).read_text(encoding="utf-8")
+
+
+def _replace(target: Path, parts: Sequence[str]) -> None:
+    """A live run and `tandem report` may write at once. The first to finish clears away the other's attempt."""
+    prefix = f".{target.name}.partial-"
+    partial = target.with_name(f"{prefix}{os.getpid()}")
+    try:
+        with partial.open("w", encoding="utf-8", newline="\n") as file:
+            file.writelines(parts)
+        with suppress(FileNotFoundError):
+            partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+    for leftover in target.parent.iterdir():
+        if leftover.name.startswith(prefix):
+            leftover.unlink(missing_ok=True)

@@ -1,0 +1,33 @@
+
+const COLOURS = 8;
+const blocks = new Map(byId("blocks").textContent.trim().split("\n").map((line) => line.split(" ")));
+
+async function inflate(name) {
+  const packed = atob(blocks.get(name));
+  const bytes = new Uint8Array(packed.length).map((_, index) => packed.charCodeAt(index));
+  const { writable, readable } = new DecompressionStream("deflate");
+  const [writer, reader, decoder] = [writable.getWriter(), readable.getReader(), new TextDecoder()];
+  writer.write(bytes);
+  writer.close();
+  let text = "";
+  for (let part; !(part = await reader.read()).done; ) text += decoder.decode(part.value, { stream: true });
+  return JSON.parse(text);
+}
+
+// Adds `series`, a map from a metric's name to its steps and values, and `held`, the steps whose samples are here.
+async function loadRun(run, index) {
+  const series = new Map();
+  for (const columns of await Promise.all(run.metrics.map(inflate))) {
+    for (const [name, [steps, values]] of Object.entries(columns)) {
+      if (!series.has(name)) series.set(name, { steps: [], values: [] });
+      series.get(name).steps.push(...steps);
+      series.get(name).values.push(...values);
+    }
+  }
+  const held = Object.keys(run.samples).filter((step) => run.samples[step]).map(Number);
+  const lastStep = Math.max(0, ...[...series.values()].map(({ steps }) => steps.at(-1)));
+  return { ...run, series, held, lastStep, colour: `var(--run-${index % COLOURS})` };
+}
+
+const loadRuns = () => Promise.all(JSON.parse(byId("index").textContent).map(loadRun));
+const valuesOf = (run, name) => run.series.get(name)?.values ?? [];

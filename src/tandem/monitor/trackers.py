@@ -1,0 +1,133 @@
+"""Sends the metrics to TensorBoard and to Weights & Biases. metrics.jsonl is the record, and they catch up from it."""
+
+import importlib.util
+import logging
+import math
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from tandem.config.schema import Config
+from tandem.errors import InputError
+from tandem.monitor.callback import Callback
+from tandem.monitor.reading import numbers, read_metrics, read_settings
+from tandem.rollout import Group, Metrics, TrainerState
+
+logger = logging.getLogger(__name__)
+
+Send = Callable[[int, dict[str, float]], None]  # a step and its values
+
+
+def check_installed(config: Config) -> None:
+    for name in config.run.report_to:
+        spec = importlib.util.find_spec(name)
+        if spec is None or spec.origin is None:  # the second is a folder of logs with the package's name
+            raise InputError(
+                f"run.report_to: {name} is not installed. Install Tandem's [{name}] extra or run "
+                f"`pip install {name}`, or take it out of the list."
+            )
+
+
+@contextmanager
+def trackers(config: Config, run_dir: Path, run_id: str, first_step: int) -> Iterator[list[Callback]]:
+    """`first_step` is the number of steps already done, and metrics.jsonl holds nothing later."""
+    with ExitStack() as stack:
+        opened: list[Callback] = []
+        for name in dict.fromkeys(config.run.report_to):
+            service = _tensorboard(run_dir, first_step) if name == "tensorboard" else _wandb(run_dir, run_id)
+            tracker = Tracker(name, *stack.enter_context(service))
+            for line in read_metrics(run_dir):
+                tracker.record(line)
+            opened.append(tracker)
+        yield opened
+
+
+class Tracker(Callback):
+    def __init__(self, name: str, send: Send, next_step: int) -> None:
+        """The service already has the steps before `next_step`."""
+        self.name, self.send, self.next_step, self.failed = name, send, next_step, False
+
+    def on_step(self, state: TrainerState, metrics: Metrics, groups: list[Group]) -> None:
+        self.record(metrics)
+
+    def on_eval(self, state: TrainerState, metrics: Metrics, groups: list[Group]) -> None:
+        self.record(metrics)
+
+    def record(self, line: Metrics) -> None:
+        if self.failed or line["step"] < self.next_step:
+            return
+        try:
+            self.send(line["step"], {name: value for name, value in numbers(line).items() if name != "step"})
+        except Exception as error:  # no dashboard is worth a run
+            self.failed = True
+            logger.warning(f"run.report_to: {self.name} failed, and the run goes on without it: {error}")
+
+
+@contextmanager
+def _tensorboard(run_dir: Path, first_step: int) -> Iterator[tuple[Send, int]]:
+    from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+    from tensorboard.compat.proto.summary_pb2 import Summary
+    from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+    def send(step: int, values: dict[str, float]) -> None:
+        scalars = [Summary.Value(tag=name, simple_value=value) for name, value in values.items()]
+        writer.add_event(Event(wall_time=time.time(), step=step, summary=Summary(value=scalars)))
+        writer.flush()  # a step that a checkpoint covers must outlive a kill
+
+    folder = run_dir / "tensorboard"
+    next_step = first_step if any(folder.glob("events.*")) else 0
+    writer = EventFileWriter(str(folder))
+    try:
+        # At this mark TensorBoard forgets what it has read from that step on.
+        writer.add_event(Event(wall_time=time.time(), step=next_step, session_log=SessionLog(status=SessionLog.START)))
+        yield send, next_step
+    finally:
+        with suppress(OSError):
+            writer.close()
+
+
+@contextmanager
+def _wandb(run_dir: Path, run_id: str) -> Iterator[tuple[Send, int]]:
+    import wandb
+
+    # A row cannot be reopened, so it waits here for the step's evaluation. After an interruption that may be yet to
+    # come, and the resumed run sends the row.
+    waiting: dict[int, dict[str, float]] = {}
+
+    def send(step: int, values: dict[str, float]) -> None:
+        waiting.setdefault(step, {}).update(values)
+        close_rows(before=step + ("eval/reward" in values))
+
+    def close_rows(before: float) -> None:
+        for step in [step for step in waiting if step < before]:
+            run.log(waiting.pop(step), step=step, commit=True)
+
+    earlier = list((run_dir / "wandb").glob(f"offline-run-*-{run_id}*"))
+    try:
+        run = wandb.init(
+            project=os.environ.get("WANDB_PROJECT", "tandem"),
+            name=os.environ.get("WANDB_NAME", run_dir.name),
+            id=run_id,
+            resume="allow",
+            reinit="create_new",
+            dir=run_dir,
+            config=read_settings(run_dir),
+        )
+    except wandb.Error as error:
+        raise InputError(
+            f"run.report_to: wandb did not start: {error} Run `wandb login`, or set WANDB_MODE=offline."
+        ) from None
+    exit_code = 1
+    try:
+        # An offline run cannot be continued. The new one is given the whole history, so only it is to be synced.
+        for folder in earlier:
+            (folder.parent / "superseded").mkdir(exist_ok=True)
+            folder.rename(folder.parent / "superseded" / f"{time.time_ns()}-{folder.name}")
+        yield send, run.step
+        with suppress(wandb.Error):
+            close_rows(before=math.inf)
+        exit_code = 0
+    finally:
+        run.finish(exit_code)

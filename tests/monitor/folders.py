@@ -1,0 +1,67 @@
+"""Run folders and metrics that are made up, so that a test knows what it must find."""
+
+import json
+
+import tomli_w
+
+
+def step_line(step, **changes):
+    """A healthy step."""
+    return {
+        "step": step,
+        "reward": step / 100,
+        "rewards/correct/mean": step / 200,
+        "rewards/correct/std": 0.4,
+        "rewards/brief/mean": step / 400,
+        "rewards/brief/std": 0.1,
+        "frac_reward_zero_std": 0.25,
+        "completions/mean_length": 20.0,
+        "completions/clipped_ratio": 0.125,
+        "entropy": 1.5,
+        "loss": 1e-9,
+        "kl": step / 1000,
+        "grad_norm": 2.0,
+        "logprob_gap/max": 0.0,
+        "time/generate": 5.0,
+        "time/reward": 1.0,
+        "time/update": 3.0,
+        "time/publish": 0.5,
+        "step_time": 10.0,
+    } | changes
+
+
+def eval_line(step):
+    return {"step": step, "eval/reward": 0.25 + step / 100, "eval/pass@4": 0.75, "eval/completions/mean_length": 9.0}
+
+
+def sample_lines(step):
+    return [
+        {
+            "group": group,
+            **({} if index else {"prompt": f"question {step}.{group}"}),
+            "source": "rows.jsonl, line 1",
+            "completion_ids": [7] * (index + 3),
+            "completion": f"answer {step}.{group}.{index}",
+            "finish_reason": "stop" if index else "length",
+            "reward": 1.5 * index,
+            "rewards": {"correct": index, "brief": 0.25 if index else None},
+            "advantage": 0.707 if index else -0.707,
+        }
+        for group in range(2)
+        for index in range(2)
+    ]
+
+
+def write_lines(path, lines, mode="w"):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open(mode) as file:
+        file.writelines(json.dumps(line) + "\n" for line in lines)
+
+
+def write_run(folder, steps, line=step_line, samples=sample_lines, config=None):
+    lines = [eval_line(0), *map(line, range(1, steps + 1)), eval_line(steps)]
+    write_lines(folder / "metrics.jsonl", lines)
+    (folder / "config.toml").write_text(tomli_w.dumps({"model": {"name": "tiny"}} | (config or {})))
+    for step in range(1, steps + 1) if samples else ():
+        write_lines(folder / "rollouts" / f"step-{step:06d}.jsonl", samples(step))
+    return folder
