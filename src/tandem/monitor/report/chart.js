@@ -8,13 +8,14 @@ function roundInterval(span, count) {
   return power * [1, 2, 5, 10].find((factor) => power * factor * count >= span * (1 - 1e-9));
 }
 
-function valueTicks(lists) {
+function valueAxis(lists) {
   let [low, high] = [Infinity, -Infinity];
   for (const value of lists.flat()) [low, high] = [Math.min(low, value), Math.max(high, value)];
   if (low === high) [low, high] = low ? [Math.min(0, low), Math.max(0, low)] : [0, 1];
-  const interval = roundInterval(high - low, 4);
-  const [first, last] = [Math.floor(low / interval + 1e-9), Math.ceil(high / interval - 1e-9)];
-  return Array.from({ length: last - first + 1 }, (_, index) => (first + index) * interval);
+  const [interval, room] = [roundInterval(high - low, 6), (high - low) / 20];
+  [low, high] = [low - room, high + room];
+  const [first, last] = [Math.ceil(low / interval), Math.floor(high / interval)];
+  return { low, high, ticks: Array.from({ length: last - first + 1 }, (_, index) => (first + index) * interval) };
 }
 
 function movingAverage(values) {
@@ -55,22 +56,22 @@ class Chart {
     const { width, height } = this.plot.getBoundingClientRect();
     if (!width) return;
     const [left, right, top, bottom] = [MARGIN.left, width - MARGIN.right, MARGIN.top, height - MARGIN.bottom];
-    const ticks = valueTicks(this.curves.map((curve) => curve.values));
+    const { low, high, ticks } = valueAxis(this.curves.map((curve) => curve.values));
     const x = (this.x = (step) => left + (step / this.lastStep) * (right - left));
-    const y = (value) => bottom - ((value - ticks[0]) / (ticks.at(-1) - ticks[0])) * (bottom - top);
+    const y = (value) => bottom - ((value - low) / (high - low)) * (bottom - top);
     const parts = ticks.flatMap((tick) => [
       svg("line", { x1: left, x2: right, y1: y(tick), y2: y(tick) }),
       svg("text", { x: left - 6, y: y(tick) + 4, "text-anchor": "end" }, number(tick, 6)),
     ]);
-    const interval = Math.max(1, roundInterval(this.lastStep, 6));
+    const interval = Math.max(1, roundInterval(this.lastStep, width / 60));
     for (let step = 0; step <= this.lastStep; step += interval) {
       parts.push(svg("text", { x: x(step), y: height - 4, "text-anchor": "middle" }, step));
     }
     for (const { run, steps, values } of this.curves) {
       const [few, style] = [steps.length <= FEW_POINTS, `color: ${run.colour}`];
       const averaged = this.average && !few && byId("smooth").checked;
-      parts.push(svg("path", { d: outline(steps, values, x, y), class: averaged ? "raw" : "", style }));
-      if (averaged) parts.push(svg("path", { d: outline(steps, movingAverage(values), x, y), style }));
+      if (averaged) parts.unshift(svg("path", { d: outline(steps, values, x, y), class: "raw", style }));
+      parts.push(svg("path", { d: outline(steps, averaged ? movingAverage(values) : values, x, y), style }));
       if (few) parts.push(...steps.map((step, at) => svg("circle", { cx: x(step), cy: y(values[at]), r: 2.5, style })));
     }
     this.cursor.setAttribute("y2", bottom);

@@ -20,7 +20,7 @@ const HEALTH = [
     average: false,
   },
   { metric: "grad_norm", title: "Gradient norm", remark: "Before clipping." },
-  { metric: "loss", title: "Loss", remark: "Near 0 is normal: the advantages of a group sum to 0. Watch the reward." },
+  { metric: "loss", title: "Loss", remark: "Near 0 is normal: the advantages of a group sum to 0." },
   { metric: "step_time", title: "Step time", remark: "Seconds, generation included." },
 ];
 
