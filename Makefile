@@ -2,13 +2,23 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: train test lint setup docs
+.PHONY: train test test-engines test-slurm gpu-check lint setup docs
 
-train: .venv/.installed  ## run the quickstart; an earlier run is moved aside
-	$(BIN)/tandem train recipes/quickstart.toml --restart
+train: .venv/.installed  ## run the quickstart, or go on with it
+	$(BIN)/tandem train recipes/quickstart.toml
 
 test: setup
 	$(BIN)/pytest --quiet --numprocesses 2
+
+test-engines: setup  ## installs vLLM and SGLang in .engines, and trains with each
+	tests/engines/install.sh .engines
+	TANDEM_ENGINES=.engines $(BIN)/pytest tests/engines
+
+test-slurm: setup  ## needs root, and Debian's slurm-wlm, munge and iproute2
+	TANDEM_TEST_SLURM=1 $(BIN)/pytest --quiet tests/launch/test_real_slurm.py
+
+gpu-check:  ## installs nothing: without a .venv it takes the machine's own PyTorch
+	PYTHONPATH=src $(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check.py
 
 lint: setup
 	$(BIN)/ruff check .

@@ -9,6 +9,7 @@ import torch
 import transformers
 from torch.nn.utils.rnn import pad_sequence
 
+import tandem
 from tandem.config.generator import GeneratorConfig
 from tandem.config.schema import ModelConfig
 from tandem.generator.builtin import BuiltinGenerator
@@ -130,3 +131,26 @@ def write_project(folder, model_type="llama", **options):
         'run = {dir = "run", steps = 3}\n'
     )
     return folder / "config.toml"
+
+
+def train(project, name="run", restart=False, python=None, **overrides):
+    settings = {key.replace("__", "."): value for key, value in overrides.items()}
+    return tandem.train(
+        tandem.load_config(project, {"run.dir": project.parent / name} | settings), restart=restart, **(python or {})
+    )
+
+
+def steps(result):
+    return [line for line in result.metrics if "loss" in line]
+
+
+def rollouts(result, step):
+    return [json.loads(line) for line in (result.run_dir / f"rollouts/step-{step:06d}.jsonl").read_text().splitlines()]
+
+
+def weights(result):
+    return (result.model_dir / "model.safetensors").read_bytes()
+
+
+def as_groups(lines):
+    return [Group(Prompt(line["prompt_ids"], ""), [Sample(line["completion_ids"], [], "stop")]) for line in lines]

@@ -8,34 +8,10 @@ import runpy
 import peft
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, ByT5Tokenizer
 
 import tandem
-from tandem.rollout import Group, Prompt, Sample
-from tests.support import count_of_a, padded_logprobs, write_project
-
-
-def train(project, name="run", restart=False, python=None, **overrides):
-    settings = {key.replace("__", "."): value for key, value in overrides.items()}
-    return tandem.train(
-        tandem.load_config(project, {"run.dir": project.parent / name} | settings), restart=restart, **(python or {})
-    )
-
-
-def steps(result):
-    return [line for line in result.metrics if "loss" in line]
-
-
-def rollouts(result, step):
-    return [json.loads(line) for line in (result.run_dir / f"rollouts/step-{step:06d}.jsonl").read_text().splitlines()]
-
-
-def weights(result):
-    return (result.model_dir / "model.safetensors").read_bytes()
-
-
-def as_groups(lines):
-    return [Group(Prompt(line["prompt_ids"], ""), [Sample(line["completion_ids"], [], "stop")]) for line in lines]
+from tests.support import as_groups, count_of_a, padded_logprobs, rollouts, steps, train, weights, write_project
 
 
 def test_it_learns_and_the_run_folder_holds_everything(project):
@@ -100,7 +76,7 @@ def test_the_saved_config_runs_again_as_it_is_and_nothing_is_overwritten(project
 
     assert tandem.train(saved).metrics == train(project, lora__rank=2).metrics == first.metrics
     assert "holds a finished run" in caplog.text
-    with pytest.raises(tandem.InputError, match=r"run\.dir.*--restart"):
+    with pytest.raises(tandem.InputError, match=r"(?s)run\.dir.*--restart"):
         train(project)
     with pytest.raises(tandem.InputError, match="would be moved"):
         train(project, restart=True, model__name=first.model_dir)
@@ -253,3 +229,58 @@ def test_the_quickstarts_data_is_what_its_script_makes_and_holds_out_its_sums(py
     assert not train_pairs & test_pairs
     correct = runpy.run_path(str(folder / "reward.py"))["correct"]
     assert correct(["12 + 30 = 42.", "42 or 43", "142", ""], answer=["42"] * 4) == [1, 0, 0, 0]
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_it_learns_even_where_the_caller_has_turned_gradients_off(project, mode):
+    with mode():
+        result = train(project, "off")
+    assert weights(result) == weights(train(project))
+
+
+def test_a_logged_metric_cannot_overwrite_tandems_own(project):
+    def reward(completions, log_metric, **kwargs):
+        for name in ("reward", "step", "loss", "mine"):
+            log_metric(name, -7.0)
+        return count_of_a(completions)
+
+    line = train(project, python={"rewards": reward}, run__steps=1).metrics[0]
+    assert {name for name in line if line[name] == -7} == {"logged/reward", "logged/step", "logged/loss", "mine"}
+
+
+def test_a_token_that_the_model_lacks_is_named(tmp_path):
+    with pytest.raises(tandem.InputError, match=r"rows\.jsonl, line \d+: the token .* has 40 embeddings"):
+        train(write_project(tmp_path, vocab_size=40))
+
+
+def test_a_vocabulary_that_is_padded_beyond_the_tokenizers(tmp_path):
+    project = write_project(tmp_path, vocab_size=800)
+    for file in [*(tmp_path / "tiny").glob("tokenizer*"), tmp_path / "tiny/chat_template.jinja"]:
+        file.unlink()
+    ByT5Tokenizer().save_pretrained(tmp_path / "tiny")
+    lines = rollouts(train(project, rollout__stop=["zz"], run__steps=1), 1)
+    assert max(token for line in lines for token in line["completion_ids"]) >= len(ByT5Tokenizer())
+
+
+@pytest.mark.parametrize(
+    "wish", [{"return_dict": False}, {"output_attentions": True}, {"attn_implementation": "flash_attention_2"}]
+)
+def test_a_checkpoints_wishes_for_how_to_run_change_nothing(project, wish):
+    expected, file = weights(train(project, "plain")), project.parent / "tiny/config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | wish))
+    assert weights(train(project)) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("config.json", {"quantization_config": {"quant_method": "gptq", "bits": 4}}, "is a quantized model"),
+        ("config.json", {"intermediate_size": 80}, "config.json asks for"),
+        ("tokenizer.json", {"model": {"type": "Nonsense"}}, "cannot load the tokenizer"),
+    ],
+)
+def test_a_model_folder_that_cannot_be_used_is_a_clear_error(project, name, change, message):
+    file = project.parent / "tiny" / name
+    file.write_text(json.dumps(json.loads(file.read_text()) | change))
+    with pytest.raises(tandem.InputError, match=message):
+        train(project)

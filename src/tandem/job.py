@@ -50,13 +50,7 @@ class Job:
     @property
     def is_exact(self) -> bool:
         """Whether generator and trainer must give the same bits."""
-        generator, undivided = self.config.generator, self.config.trainer.parallel.tensor == 1
-        return (
-            self.learner.mode.kernels.EXACT
-            and generator.engine == "builtin"
-            and undivided
-            and generator.parallel.tensor == 1
-        )
+        return self.learner.mode.kernels.EXACT and self.config.generator.engine == "builtin"
 
     def resolved_config(self) -> Config:
         """The config, with what `auto` came to on this machine."""

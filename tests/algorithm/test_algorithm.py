@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tandem.algorithm.advantages import advantages
-from tandem.algorithm.losses import LossInputs, UpdateSize, policy_loss
+from tandem.algorithm.losses import LossInputs, UpdateSize, mismatch_weights, policy_loss
 from tandem.config.schema import AlgorithmConfig
 
 LOSSES = ["dapo", "grpo", "dr_grpo", "cispo", "sapo"]
@@ -75,3 +75,31 @@ def test_on_policy_the_loss_is_zero_but_its_gradient_is_not():
     loss, gradient = loss_and_gradient(AlgorithmConfig(), logprobs, logprobs, None, torch.tensor([[1.0], [-1.0]]), mask)
     assert loss == 0
     assert torch.allclose(gradient, torch.tensor([[-1 / 20], [1 / 20]]))
+
+
+@pytest.mark.parametrize(
+    ("mode", "expected"),
+    [
+        ("token_truncate", [[3, 0.5, 1], [2, 1, 1]]),
+        ("token_mask", [[0, 0.5, 1], [2, 1, 1]]),
+        ("sequence_truncate", [[3], [2]]),
+        ("sequence_mask", [[0], [2]]),
+    ],
+)
+def test_mismatch_weights(mode, expected):
+    ratios, mask = torch.tensor([[8, 0.5, 1], [2, 1, 99]]), torch.tensor([[True, True, True], [True, True, False]])
+    weights = mismatch_weights(
+        ratios.log() - 9, torch.full((2, 3), -9.0), mask, AlgorithmConfig(mismatch_correction=mode)
+    )
+    torch.testing.assert_close(weights, torch.tensor(expected, dtype=torch.float32))
+
+
+def test_mismatch_weights_scale_the_policy_term_and_not_the_kl():
+    def gradient(weight, advantage):
+        logprobs = torch.tensor([[-1.0, -2.0]], requires_grad=True)
+        old, mask = logprobs.detach(), torch.tensor([[True, True]])
+        inputs = LossInputs(logprobs, old, old - 1, torch.tensor([[advantage]]), mask, torch.tensor([[weight, 1.0]]))
+        loss, _ = policy_loss(inputs, UpdateSize(1, 2, 2), AlgorithmConfig(beta=0.5))
+        return torch.autograd.grad(loss, logprobs)[0][0, 0]
+
+    assert gradient(2.0, 1.0) == gradient(1.0, 2.0) != gradient(1.0, 1.0)

@@ -43,6 +43,12 @@ def test_no_option_has_two_fates():
         ({"temperature": 0.7}, "eval.temperature", 0.7),
         ({"num_generations": 4}, "eval.samples", 4),
         ({"num_generations_eval": 1}, "eval.samples", 1),
+        ({"save_steps": 5, "num_iterations": 2}, "run.checkpoint_every", 3),
+        ({"save_strategy": "no"}, "run.keep_checkpoints", 0),
+        ({"report_to": ["tensorboard", "mlflow"]}, "run.report_to", ["tensorboard"]),
+        ({"use_vllm": True}, "generator.engine", "builtin"),
+        ({"use_vllm": True, "vllm_mode": "server"}, "generator.urls", ["http://127.0.0.1:8000"]),
+        ({"use_vllm": True, "vllm_mode": "server"}, "algorithm.mismatch_correction", "sequence_mask"),
         ({"top_k": None, "min_p": 0, "optim": "adamw_torch"}, "rollout.top_k", 0),
     ],
 )

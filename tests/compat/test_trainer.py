@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from tandem import GRPOTrainer, InputError
+from tandem import GRPOTrainer, InputError, load_config
 from tests.compat.cases import ROWS, spread
 from tests.support import tiny_model, tiny_tokenizer
 
@@ -122,10 +123,10 @@ def test_data_smaller_than_a_batch_is_one_batch_an_epoch(make_trainer, caplog):
 def test_each_notice_is_given_once(make_trainer, caplog):
     make_trainer({"report_to": [], "save_strategy": "no", "torch_compile": True})
     assert not caplog.messages
-    options = {"report_to": "wandb", "push_to_hub": True, "save_steps": 1, "save_strategy": "epoch"}
+    options = {"report_to": "mlflow", "push_to_hub": True}
     make_trainer(options, peft_config=peft.LoraConfig(lora_dropout=0.1)).train()
     make_trainer(model=tiny_model("mixtral"), processing_class=tiny_tokenizer())
-    for topic in ("report_to", "push_to_hub", "no checkpoints", "Dropout", "auxiliary loss"):
+    for topic in ("report_to", "push_to_hub", "Dropout", "auxiliary loss"):
         assert sum(topic in message for message in caplog.messages) == 1, topic
 
 
@@ -188,7 +189,7 @@ def test_mistakes_are_refused_before_the_run_folder_is_made(make_trainer, tmp_pa
     assert not (tmp_path / "out").exists()
 
 
-def test_what_would_silently_train_otherwise_is_refused(make_trainer, model_dir, monkeypatch):
+def test_what_would_silently_train_otherwise_is_refused(make_trainer, model_dir):
     class Custom(GRPOTrainer):
         def compute_loss(self, *args): ...
 
@@ -200,6 +201,59 @@ def test_what_would_silently_train_otherwise_is_refused(make_trainer, model_dir,
     trainer.args.entropy_coef = 0.1
     with pytest.raises(InputError, match="entropy_coef"):
         trainer.train()
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(InputError, match="WORLD_SIZE is 2"):
-        make_trainer()
+
+
+def test_it_resumes_only_when_asked(make_trainer, tmp_path):
+    class Crash(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            if state.global_step == 5:
+                raise ZeroDivisionError
+
+    options = {"max_steps": 6, "num_iterations": 2, "save_steps": 2, "beta": 0.1, "learning_rate": 0.01}
+    whole = make_trainer(options)
+    whole.train()
+    with pytest.raises(ZeroDivisionError):
+        make_trainer(options, callbacks=[Crash()]).train()
+    for expected in ([5, 6], []):  # the second time it has finished, and only loads the weights
+        resumed = make_trainer(options)
+        assert resumed.train(resume_from_checkpoint=True).global_step == 6
+        assert [line["step"] for line in resumed.state.log_history if "reward" in line] == expected
+        assert torch.equal(logits(resumed.model), logits(whole.model))
+    assert [line["step"] for line in read_lines(tmp_path / "out" / "metrics.jsonl")] == [1, 2, 3]
+
+
+@pytest.mark.parametrize("start", ["pissa", False])
+def test_the_kl_starts_at_0_with_adapters_that_do_not(make_trainer, start):
+    adapters = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=start)
+    trainer = make_trainer({"beta": 0.1}, peft_config=adapters)
+    trainer.train()
+    assert trainer.state.log_history[0]["kl"] == 0
+
+
+@pytest.mark.parametrize("zero_3", [False, True])
+def test_the_script_runs_under_torchrun_with_the_batch_that_trl_would_have(model_dir, tmp_path, zero_3):
+    script = SCRIPT.replace("bf16=True", "learning_rate=0.01, adam_epsilon=1e-3, beta=0.1, max_grad_norm=0.0")
+    script = script.replace(
+        "assert [line", "trainer.evaluate(dataset)\nassert not trainer.state.is_world_process_zero or [line"
+    )
+    (tmp_path / "two.py").write_text(script)
+    (tmp_path / "one.py").write_text(
+        script.replace("accumulation_steps=2", "accumulation_steps=4").replace('"out"', '"one"')
+    )
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+    ]
+    environment = os.environ | ({"ACCELERATE_USE_FSDP": "true"} if zero_3 else {})
+    for command in ([*launcher, "--local-addr=127.0.0.1", "two.py"], ["one.py"]):
+        done = subprocess.run([sys.executable, *command, model_dir], cwd=tmp_path, env=environment, capture_output=True)
+        assert done.returncode == 0, done.stderr.decode()[-3000:]
+        environment = None
+    layout = load_config(tmp_path / "out/config.toml").trainer.parallel
+    assert (layout.replicas, layout.shard) == ((1, 2) if zero_3 else (2, 1))
+    two, one = (transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name) for name in ("out", "one"))
+    assert torch.allclose(logits(two), logits(one), atol=1e-4)
+    assert not torch.allclose(logits(two), logits(tiny_model()), atol=1e-2)

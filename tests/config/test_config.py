@@ -138,3 +138,26 @@ def test_an_unreadable_file_says_where(tmp_path, name, text, message):
 def test_the_reference_page_is_current(pytestconfig):
     script = runpy.run_path(str(pytestconfig.rootpath / "docs/write_config_reference.py"))
     assert script["page"]() == script["PAGE"].read_text(encoding="utf-8"), "run `make docs`"
+
+
+def test_a_folder_in_the_working_directory_does_not_shadow_a_name_in_a_file(tmp_path, monkeypatch):
+    file = write(tmp_path / "sub", "job.toml", TOML)
+    (tmp_path / "owner/model").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path)
+    assert load_config(file, {"run.seed": 1}).model.name == "owner/model"
+    assert load_config(file, {"model.name": "owner/model"}).model.name == str(tmp_path / "owner/model")
+
+
+def test_a_link_keeps_its_suffix(tmp_path):
+    (tmp_path / "blob").write_text("")
+    (tmp_path / "rows.jsonl").symlink_to(tmp_path / "blob")
+    assert load_config({"model": {"name": "m"}}, {"data.train": tmp_path / "rows.jsonl"}).data.train.endswith(".jsonl")
+
+
+def test_a_length_in_a_flag_takes_the_place_of_the_files():
+    run = load_config({"model": {"name": "m"}, "run": {"steps": 3}}, {"run.epochs": 2.0}).run
+    assert (run.steps, run.epochs) == (None, 2)
+
+
+def test_pefts_word_for_every_linear_layer():
+    assert load_config({"model": {"name": "m"}, "lora": {"target_modules": "all-linear"}}).lora.target_modules is None

@@ -56,7 +56,7 @@ def load_model(config: ModelConfig, **options: Any) -> Any:
             trust_remote_code=False,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
-            **options,
+            **{"use_kernels": False} | options,  # it would swap in kernels from the hub
         )
     if mismatched := sorted(report["mismatched_keys"]):
         name, saved, wanted = mismatched[0]

@@ -13,6 +13,9 @@ from multiprocessing.connection import Connection
 
 
 def main(trainer: int, requests: int, replies: int) -> None:
+    # Slurm signals every process of a job, and the trainer still has to save. Unlike SIG_IGN, a handler is not passed
+    # on to the programs that a reward starts.
+    signal.signal(signal.SIGTERM, lambda *_: None)
     worker = os.fork()
     if worker == 0:
         work(requests, replies)
