@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tandem.config.schema import ModelConfig
 from tandem.model import policy as policy_module
 from tandem.model.loading import load_model, prepare
-from tandem.model.packing import micro_batches, pack
+from tandem.model.packing import deal, micro_batches, pack
 from tandem.model.policy import Policy
 from tandem.rollout import samples_of
 from tests.support import (
@@ -35,6 +35,16 @@ def test_micro_batches_hold_each_sample_once_within_the_budget(shapes, budget):
     placed = [(id(group.prompt), id(sample)) for batch in batches for group in batch for sample in group.samples]
     assert sorted(placed) == sorted((id(group.prompt), id(sample)) for group in groups for sample in group.samples)
     assert all(len(pack(batch)) <= budget or len(samples_of(batch)) == 1 for batch in batches)
+
+
+@given(shapes, st.integers(1, 7))
+def test_ranks_are_dealt_equally_many_tokens_to_within_a_sample(shapes, count):
+    groups = random_groups(0, shapes)
+    shares = deal(groups, count)
+    assert len(shares) == count and [sample for share in shares for sample in samples_of(share)] == samples_of(groups)
+    longest_prompt, longest_sample = max(prompt for prompt, _ in shapes), max(max(sizes) for _, sizes in shapes)
+    slack = 3 * longest_prompt + longest_sample  # a sample's cost, and a prompt repeated at each end
+    assert max(len(pack(share)) for share in shares) <= len(pack(groups)) / count + slack
 
 
 @given(shapes)

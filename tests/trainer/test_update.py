@@ -1,4 +1,5 @@
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import peft
 import pytest
@@ -147,4 +148,19 @@ def test_the_reference_stays_the_starting_model(adapters):
         == start
         != trainer.policy.sample_logprobs(groups, 0.8, 50)
     )
-    assert (reference.policy is trainer.policy) == (adapters == "new")
+    assert (next(reference.policy.model.parameters()) is next(model.parameters())) == (adapters == "new")
+
+
+def test_the_reference_of_adapters_runs_on_another_thread_in_the_middle_of_a_pass():
+    adapters = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    policy, groups = policy_of(add_adapters(tiny_model(), adapters, 0)), random_groups(0, SHAPES)
+    reference, undisturbed = Reference(policy), policy.logprobs(groups, 0.8)
+
+    def annotate_meanwhile(*_):
+        with ThreadPoolExecutor() as pool:
+            pool.submit(reference.annotate, groups, 0.8, 30).result()
+
+    with policy.model.get_base_model().model.layers[1].register_forward_pre_hook(annotate_meanwhile):
+        assert torch.equal(policy.logprobs(groups, 0.8), undisturbed)
+    base = policy_of(tiny_model()).sample_logprobs(groups, 0.8, 30)
+    assert {sample: sample.reference_logprobs for sample in base} == base

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from tandem.kernels import Kernels, KeySpans
@@ -46,6 +47,7 @@ class ForwardPass:
     spans: KeySpans
     rows: Tensor
     cache: KVCache | None
+    all_rows: Callable[[Tensor], Tensor] | None = None  # where other ranks have the other tokens' keys and values
     attention_calls: int = 0
 
 
@@ -69,13 +71,18 @@ def attending(forward: ForwardPass) -> Iterator[None]:
 
 def _make_mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **options: Any) -> SpanMask:
     forward = _current.get()
-    reach = local_size or 2**20
-    index = torch.tensor([0, 1, reach - 1, reach, reach + 1, 2 * reach], device=forward.rows.device)
-    distance = index[:, None] - index
-    expected = (distance >= 0) & (distance < local_size) if local_size else distance >= 0
-    if options.get("use_vmap") or not torch.equal(mask_function(index[0], index[0], index[:, None], index), expected):
+    # The probe would make a resident step wait for the device, and the passes before it have made it already.
+    if options.get("use_vmap") or not (forward.spans.resident or _is_causal(mask_function, local_size, forward.rows)):
         raise Unsupported("its attention is neither causal nor a sliding window")
     return SpanMask(forward, forward.spans.within(local_size) if local_size else forward.spans)
+
+
+def _is_causal(mask_function: Callable[..., Tensor], window: int | None, rows: Tensor) -> bool:
+    reach = window or 2**20
+    index = rows.new_tensor([0, 1, reach - 1, reach, reach + 1, 2 * reach])
+    distance = index[:, None] - index
+    expected = (distance >= 0) & (distance < window) if window else distance >= 0
+    return torch.equal(mask_function(index[0], index[0], index[:, None], index), expected)
 
 
 def _attend(
@@ -98,7 +105,15 @@ def _attend(
         key, value = forward.cache.store(forward.attention_calls, forward.rows, key, value)
     forward.attention_calls += 1
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    return forward.kernels.attention(query[0], key, value, attention_mask.spans, scale, softcap or 0.0)[None], None
+
+    def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if forward.all_rows:
+            key, value = forward.all_rows(key), forward.all_rows(value)
+        return forward.kernels.attention(query, key, value, attention_mask.spans, scale, softcap or 0.0)[None]
+
+    if forward.all_rows and torch.is_grad_enabled():  # gather again for the backward pass, rather than keep them all
+        return checkpoint(attend, query[0], key, value, use_reentrant=False, preserve_rng_state=False), None
+    return attend(query[0], key, value), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attend)

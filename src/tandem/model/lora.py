@@ -42,6 +42,24 @@ def has_adapters(model: Any) -> bool:
     return hasattr(model, "disable_adapter")
 
 
+def without_wrapper(model: Any) -> Any:
+    """The `transformers` model inside, which still has the adapted layers."""
+    return model.get_base_model() if has_adapters(model) else model
+
+
+def starts_from_base_weights(config: Any) -> bool:
+    """Whether adding these adapters reads the model's weights, as DoRA and PiSSA do."""
+    options = ("use_dora", "modules_to_save", "trainable_token_indices", "layer_replication")
+    drawn = config.init_lora_weights in (True, False, "gaussian", "orthogonal")
+    return not drawn or any(getattr(config, option, None) for option in options)
+
+
+def original_layers(model: Any) -> dict[torch.nn.Module, torch.nn.Module]:
+    """For each layer that peft has put in, the one that it wraps."""
+    wrapped = ("base_layer", "original_module")
+    return {layer: getattr(layer, name) for layer in model.modules() for name in wrapped if hasattr(layer, name)}
+
+
 def merged(model: Any) -> Any:
     """A plain copy of the model with its adapters added into the weights."""
     model = copy.deepcopy(model)

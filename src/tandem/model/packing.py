@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tandem.kernels import KeySpans
-from tandem.rollout import Group, samples_of
+from tandem.rollout import Group, Sample, samples_of, select
 
 
 @dataclass
@@ -50,6 +50,20 @@ def pack(groups: Iterable[Group]) -> Layout:
 
 def completion_ids(groups: Iterable[Group]) -> Tensor:
     return torch.tensor([token for sample in samples_of(groups) for token in sample.ids])
+
+
+def deal(groups: Sequence[Group], count: int) -> list[list[Group]]:
+    """Cut the samples, in order, into `count` shares of about equally many tokens. Each cut repeats one prompt."""
+    costs = {
+        sample: len(sample.ids) - 1 + len(group.prompt.ids) / len(group.samples)
+        for group in groups
+        for sample in group.samples
+    }
+    shares, done, total = [set[Sample]() for _ in range(count)], 0.0, sum(costs.values())
+    for sample, cost in costs.items():
+        shares[int((done + cost / 2) / total * count)].add(sample)
+        done += cost
+    return [select(groups, share.__contains__) for share in shares]
 
 
 def micro_batches(groups: Iterable[Group], budget: int, *, share_prompts: bool = True) -> list[list[Group]]:

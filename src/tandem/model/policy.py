@@ -1,7 +1,7 @@
 """A model as the generator and the trainer use it."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -11,16 +11,20 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from tandem.kernels import Kernels, LogitTransform
+from tandem.kernels import Kernels, KeySpans, LogitTransform
 from tandem.model.attention import IMPLEMENTATION, ForwardPass, KVCache, attending
 from tandem.model.errors import Unsupported
 from tandem.model.loading import context_length
+from tandem.model.lora import original_layers
 from tandem.model.packing import Layout, completion_ids, micro_batches, pack
 from tandem.model.substitutes import Forward, exact_forwards
-from tandem.rollout import Group, Sample, samples_of
+from tandem.parallel.mesh import Mesh
+from tandem.parallel.spread import Spread
+from tandem.rollout import Group, Prompt, Sample, samples_of
 
 # All the logits of a batch never exist together. Under 32 MiB, the allocator reuses a chunk's memory for the next.
 LOGITS_AT_ONCE, MIN_CHUNK_ROWS = 8_000_000, 128
+GPU_LOGITS_AT_ONCE = 2**28  # each chunk writes a whole gradient of the head
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
@@ -35,35 +39,48 @@ class Mode:
 class Policy:
     """Runs a model on Tandem's attention and kernels. Between calls the model is unmodified."""
 
-    def __init__(self, model: Any, mode: Mode, *, activation_checkpointing: bool = False) -> None:
-        self.model, self.mode = model, mode
+    def __init__(
+        self, model: Any, mode: Mode, *, activation_checkpointing: bool = False, adapters: bool = True
+    ) -> None:
+        self.model, self.mode, self.mesh = model, mode, Mesh()
         self.head = model.get_output_embeddings()
         self.device = next(model.parameters()).device
         self.context = context_length(model.config)
         self.tokens_processed = 0
         forwards = exact_forwards(model, mode.kernels, self.context) if mode.kernels.EXACT else {}
+        if not adapters:  # peft's own switch also freezes them, which FSDP would remember
+            forwards |= original_layers(model)
         if activation_checkpointing:
             layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
             forwards |= {layer: self._recomputed(layer.forward) for layer in layers}
         self._forwards, self._modules, self._is_installed = forwards, list(model.modules()), False
 
+    @functools.cached_property
+    def spread(self) -> Spread:
+        return Spread(self.model, self.mesh)
+
+    def own_batches(self, groups: Sequence[Group], budget: int) -> list[list[Group]]:
+        """The micro-batches that this rank runs. For an empty one, it calls `keep_in_step`."""
+        return micro_batches(groups, budget, share_prompts=self.mode.packed)
+
+    def keep_in_step(self) -> None:
+        """A pass that adds nothing, for the other ranks need this one's shards."""
+        logprobs = self.logprobs([Group(Prompt([0], ""), [Sample([0], [], "length")])], 1.0)
+        if logprobs.requires_grad:
+            logprobs.backward(torch.zeros_like(logprobs))
+
     def logprobs(self, groups: Sequence[Group], temperature: float) -> Tensor:
         """Of every completion token, in order, from one forward pass."""
-
-        def chunk_logprobs(hidden: Tensor, tokens: Tensor) -> Tensor:
-            return self.mode.kernels.token_logprobs(self.head(hidden), tokens, self.mode.transform, temperature)
-
-        rows = max(MIN_CHUNK_ROWS, LOGITS_AT_ONCE // self.model.config.get_text_config().vocab_size)
-        hidden, tokens = self.hidden_states(groups), completion_ids(groups).to(self.device)
-        *chunks, last = zip(hidden.split(rows), tokens.split(rows), strict=True)
-        with self._installed():  # the last chunk's gradient comes first, so its logits may as well stay
-            return torch.cat([*(self._recomputed(chunk_logprobs)(*chunk) for chunk in chunks), chunk_logprobs(*last)])
+        return self._token_logprobs(self.hidden_states(groups), completion_ids(groups), temperature)
 
     @torch.no_grad()
     def sample_logprobs(self, groups: Sequence[Group], temperature: float, budget: int) -> dict[Sample, list[float]]:
         """Of each sample, from forward passes of at most `budget` tokens."""
         found: dict[Sample, list[float]] = {}
-        for batch in micro_batches(groups, budget, share_prompts=self.mode.packed):
+        for batch in self.own_batches(groups, budget):
+            if not batch:
+                self.keep_in_step()
+                continue
             samples = samples_of(batch)
             parts = self.logprobs(batch, temperature).split([len(sample.ids) for sample in samples])
             found |= {sample: part.tolist() for sample, part in zip(samples, parts, strict=True)}
@@ -88,6 +105,12 @@ class Policy:
             return self.head(self._forward_packed(layout, cache))
 
     @torch.inference_mode()
+    def decode_resident(self, ids: Tensor, positions: Tensor, rows: Tensor, spans: KeySpans, cache: KVCache) -> Tensor:
+        """`decode` for tokens that are already on the device, each with an output. It never waits for the device."""
+        with self._installed(), attending(ForwardPass(self.mode.kernels, spans, rows, cache)):
+            return self.head(self._run(ids, position_ids=positions[None]))
+
+    @torch.inference_mode()
     def decode_unpacked(self, ids: Tensor, cache: dict[str, Any]) -> Tensor:
         """The same for [samples, new tokens] on the model's own cache, which `cache` holds and starts without."""
         self.tokens_processed += ids.numel()
@@ -99,20 +122,35 @@ class Policy:
         cache[name] = output[name]
         return self.logits(hidden[0][:, -1])
 
-    def _forward_packed(self, layout: Layout, cache: KVCache | None) -> Tensor:
-        forward = ForwardPass(self.mode.kernels, layout.spans(), self._tensor(layout.rows), cache)
+    def _token_logprobs(self, hidden: Tensor, tokens: Tensor, temperature: float) -> Tensor:
+        def chunk_logprobs(hidden: Tensor, tokens: Tensor) -> Tensor:
+            return self.mode.kernels.token_logprobs(self.head(hidden), tokens, self.mode.transform, temperature)
+
+        at_once = GPU_LOGITS_AT_ONCE if hidden.is_cuda else LOGITS_AT_ONCE
+        rows = max(MIN_CHUNK_ROWS, at_once // self.model.config.get_text_config().vocab_size)
+        *chunks, last = zip(hidden.split(rows), tokens.to(self.device).split(rows), strict=True)
+        with self._installed():  # the last chunk's gradient comes first, so its logits may as well stay
+            return torch.cat([*(self._recomputed(chunk_logprobs)(*chunk) for chunk in chunks), chunk_logprobs(*last)])
+
+    def _forward_packed(
+        self, layout: Layout, cache: KVCache | None, all_rows: Callable[[Tensor], Tensor] | None = None
+    ) -> Tensor:
+        forward = ForwardPass(self.mode.kernels, layout.spans(), self._tensor(layout.rows), cache, all_rows)
         with attending(forward):
             hidden = self._forward(layout.ids, position_ids=self._tensor(layout.positions)[None])
         if not forward.attention_calls:
             raise Unsupported("it does not use the attention interface of transformers")
-        return hidden.index_select(0, self._tensor(layout.outputs))
+        outputs = self._tensor(layout.outputs)  # rows repeat, and each way has a gradient of fixed order on its device
+        return hidden[outputs] if hidden.is_cuda else hidden.index_select(0, outputs)
 
     def _forward(self, ids: list[int], **inputs: Tensor) -> Tensor:
         self.tokens_processed += len(ids)
-        row = self._tensor(ids)[None]
+        return self._run(self._tensor(ids), **inputs)
+
+    def _run(self, ids: Tensor, **inputs: Tensor) -> Tensor:
         # Given no mask, transformers would guess from the positions where sequences start.
         with self._installed(), self._head_inputs() as hidden:
-            self.model(input_ids=row, attention_mask=torch.ones_like(row), use_cache=False, **inputs)
+            self.model(input_ids=ids[None], attention_mask=torch.ones_like(ids[None]), use_cache=False, **inputs)
         return hidden[0][0]
 
     def _tensor(self, integers: list[int]) -> Tensor:

@@ -1,35 +1,91 @@
 """A model that only generates, and takes its weights from a trainer."""
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, MutableMapping
+from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 from torch import Tensor
 
 from tandem.config.schema import Config
 from tandem.errors import TandemError
-from tandem.model import loading, lora
+from tandem.model.attention import KVCache
+from tandem.model.packing import Layout
 from tandem.model.policy import Policy
-from tandem.model.selfcheck import choose_mode
+from tandem.parallel.commands import Mirrored
+from tandem.parallel.startup import portable, start_policy
 
 
 class ServedModel:
-    """With `[lora]` it has the same adapters as the trainer, unmerged."""
+    """With `[lora]` it has the same adapters as the trainer, unmerged. Under `tensor`, it is rank 0's to call."""
 
     def __init__(self, config: Config) -> None:
-        model = loading.prepare(loading.load_model(config.model))
-        if config.lora:
-            model = lora.add_adapters(model, lora.peft_config(config.lora), config.run.seed)
-        self.policy = Policy(model, choose_mode(model, config.model))
-        self._trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        self._ranks = Mirrored(config.generator.parallel.tensor, ServedPart, portable(config))
+        own = self._ranks.local.policy
+        self.policy = own if own.mesh.ranks == 1 else LeadingPolicy(self._ranks)
+        trained = [name for name, weight in own.spread.parameters.items() if weight.requires_grad]
+        self._shapes = {name: tuple(own.spread.shapes[name]) for name in trained}
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """What an update must hold: the same as `Learner.weight_shapes("trained")`."""
-        return {name: tuple(weight.shape) for name, weight in self._trained.items()}
+        return dict(self._shapes)
 
-    @torch.no_grad()
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Whole tensors, copied in one at a time. An update may come in several calls."""
         for name, weight in weights:
-            if name not in self._trained or self._trained[name].shape != weight.shape:
+            if self._shapes.get(name) != weight.shape:
                 raise TandemError(f"The model has no weight {name} of shape {tuple(weight.shape)}.")
-            self._trained[name].copy_(weight)
+            self._ranks.call(ServedPart.assign, name, weight)
+
+
+class OwnCache:
+    """Holds the cache of a model that runs unpacked."""
+
+    def __init__(self) -> None:
+        self.contents: dict[str, Any] = {}
+
+
+class ServedPart:
+    """On each rank. It keeps a cache for each one that rank 0's caller still has."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self.policy = start_policy(Config.model_validate(settings), serving=True)
+        self.caches: MutableMapping[int, Any] = {} if self.policy.mesh.tensor.index else WeakValueDictionary()
+
+    def assign(self, name: str, whole: Tensor) -> None:
+        self.policy.spread.assign(name, whole)
+
+    def decode(self, layout: dict[str, Any], rows: int, number: int, alive: list[int]) -> Tensor:
+        return self.policy.decode(Layout(**layout), self._cache(number, alive, KVCache(rows)))
+
+    def decode_unpacked(self, ids: list[list[int]], number: int, alive: list[int]) -> Tensor:
+        return self.policy.decode_unpacked(torch.tensor(ids), self._cache(number, alive, OwnCache()).contents)
+
+    def _cache(self, number: int, alive: list[int], new: Any) -> Any:
+        for gone in self.caches.keys() - set(alive):
+            self.caches.pop(gone, None)
+        return self.caches.setdefault(number, new)
+
+
+class LeadingPolicy(Policy):
+    """Decodes on every rank."""
+
+    def __init__(self, ranks: Mirrored[ServedPart]) -> None:
+        vars(self).update(vars(ranks.local.policy))
+        self._ranks, self._next_number = ranks, itertools.count()
+        self._numbers = WeakKeyDictionary[Any, int]()
+
+    def decode(self, layout: Layout, cache: KVCache) -> Tensor:
+        self.tokens_processed += len(layout)
+        return self._ranks.call(ServedPart.decode, vars(layout), cache.rows, *self._identify(cache))
+
+    def decode_unpacked(self, ids: Tensor, cache: dict[str, Any]) -> Tensor:
+        self.tokens_processed += ids.numel()
+        own = cache.setdefault("own", OwnCache())
+        return self._ranks.call(ServedPart.decode_unpacked, ids.tolist(), *self._identify(own))
+
+    def _identify(self, cache: KVCache | OwnCache) -> tuple[int, list[int]]:
+        number = self._numbers.setdefault(cache, next(self._next_number))
+        self._ranks.local.caches[number] = cache
+        return number, list(self._numbers.values())

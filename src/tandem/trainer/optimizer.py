@@ -1,14 +1,15 @@
 """AdamW with its schedule and gradient clipping."""
 
 import math
-from collections.abc import Callable
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from tandem.config.schema import OptimizerConfig
-from tandem.errors import TandemError
-from tandem.kernels import Kernels
+from tandem.errors import InputError, TandemError
+from tandem.kernels import Kernels, stock
+from tandem.parallel.channel import together
+from tandem.parallel.spread import Spread, local
 
 
 def learning_rate(config: OptimizerConfig, done: int, total: int) -> float:
@@ -21,42 +22,67 @@ def learning_rate(config: OptimizerConfig, done: int, total: int) -> float:
 
 
 class Optimizer:
-    def __init__(self, model: nn.Module, kernels: Kernels, config: OptimizerConfig, total_updates: int) -> None:
-        self.kernels, self.config, self.total_updates = kernels, config, total_updates
-        self.updates_done = 0
-        self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    """Works on `pieces`: this rank's rows of each trained weight, which in one process are the weights themselves."""
+
+    def __init__(self, spread: Spread, kernels: Kernels, config: OptimizerConfig, total_updates: int) -> None:
+        self.spread, self.config, self.total_updates = spread, config, total_updates
+        self.updates_done, self._norm = 0, 0.0
+        self.pieces = {name: local(weight) for name, weight in spread.parameters.items() if weight.requires_grad}
+        if not self.pieces or any(piece.is_inference() for piece in self.pieces.values()):
+            message = "model: its weights are all frozen, or were made under torch.inference_mode. Load it trainable."
+            raise together(InputError(message))
+        offloaded = next(iter(self.pieces.values())).is_cpu and spread.mesh.device.type != "cpu"
+        self.kernels: Kernels = stock if offloaded else kernels
         groups = [
             {
-                "params": [parameter for parameter in self.parameters if (parameter.ndim > 1) == decays],
+                "params": [piece for piece in self.pieces.values() if (piece.ndim > 1) == decays and piece.numel()],
                 "weight_decay": decay,
             }
             for decays, decay in ((True, config.weight_decay), (False, 0.0))
         ]
-        self.adamw = kernels.adamw(groups, lr=config.lr, betas=(config.beta1, config.beta2), eps=config.eps)
+        self.adamw = self.kernels.adamw(groups, lr=config.lr, betas=(config.beta1, config.beta2), eps=config.eps)
 
+    @torch.inference_mode(False)
     def zero_gradients(self) -> None:
         """Zeros rather than None, so that AdamW's step is the same whichever samples were skipped."""
-        for parameter in self.parameters:
-            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.zero_()
+        for name, piece in self.pieces.items():
+            weight = self.spread.parameters[name]
+            if weight.grad is None:
+                weight.grad = torch.empty_like(weight)
+            piece.grad = local(weight.grad).zero_()
 
     @property
-    def gradients(self) -> list[Tensor]:
-        return [parameter.grad for parameter in self.parameters if parameter.grad is not None]
+    def gradients(self) -> dict[str, Tensor]:
+        return {name: piece.grad for name, piece in self.pieces.items() if piece.grad is not None}
 
-    def step(self, before_change: Callable[[], None]) -> dict[str, float]:
-        norm = self.kernels.gradient_norm(self.gradients)
-        if not math.isfinite(norm):
-            raise TandemError(
-                f"The gradient of update {self.updates_done + 1} is not finite, and was not applied. "
-                "Lower optimizer.lr, or look for very large rewards."
+    def finish_gradients(self) -> float:
+        """Add them up over the ranks, which FSDP has done only along `shard`. Returns their norm, if it is finite."""
+        mesh, gradients, divided = self.spread.mesh, self.gradients, self.spread.divided_by_tensor
+        mesh.tensor.add_up([gradient for name, gradient in gradients.items() if name not in divided], mesh.device)
+        for axis in (mesh.sequence, mesh.replicas):
+            axis.add_up(list(gradients.values()), mesh.device)
+
+        counted = [value for name, value in gradients.items() if name in divided or not mesh.tensor.index]
+        counted = [] if mesh.replicas.index or mesh.sequence.index else list(filter(Tensor.numel, counted))
+        self._norm = math.hypot(*mesh.from_ranks(self.kernels.gradient_norm(counted) if counted else 0.0))
+        if not math.isfinite(self._norm):
+            raise together(
+                TandemError(
+                    f"The gradient of update {self.updates_done + 1} is not finite, and was not applied. "
+                    "Lower optimizer.lr, or look for very large rewards."
+                )
             )
-        before_change()
-        if 0 < self.config.max_grad_norm < norm + 1e-6:
-            for gradient in self.gradients:
-                gradient.mul_(self.config.max_grad_norm / (norm + 1e-6))
+        return self._norm
+
+    @torch.inference_mode(False)
+    def step(self) -> dict[str, float]:
+        """After `finish_gradients`."""
+        if 0 < self.config.max_grad_norm < self._norm + 1e-6:
+            for gradient in self.gradients.values():
+                gradient.mul_(self.config.max_grad_norm / (self._norm + 1e-6))
         rate = learning_rate(self.config, self.updates_done, self.total_updates)
         for group in self.adamw.param_groups:
             group["lr"] = rate
         self.adamw.step()
         self.updates_done += 1
-        return {"grad_norm": norm, "learning_rate": rate}
+        return {"learning_rate": rate}

@@ -1,52 +1,114 @@
-"""The trained weights and AdamW's moments, as a torch distributed checkpoint.
+"""The trained weights and AdamW's moments, as a torch distributed checkpoint, which loads under any layout.
 
 The keys are part of the checkpoint format: `weight.NAME`, `exp_avg.NAME` and `exp_avg_sq.NAME` for each parameter.
 """
 
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
-from torch import Tensor, nn
+from torch import Tensor
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from tandem.errors import TandemError
+from tandem.parallel import channel
 from tandem.trainer.optimizer import Optimizer
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def save(model: nn.Module, optimizer: Optimizer, folder: Path) -> None:
-    _transfer(dcp.save, _tensors(model, optimizer), folder, OSError)
+@dataclass(frozen=True)
+class Rows:
+    """This rank's part of one key."""
+
+    tensor: Tensor
+    first: int
+    whole_shape: torch.Size
+
+    @property
+    def chunk(self) -> ChunkStorageMetadata:
+        offsets = [0 if dim else self.first for dim in range(self.tensor.ndim)]
+        return ChunkStorageMetadata(torch.Size(offsets), self.tensor.shape)
 
 
-def load(model: nn.Module, optimizer: Optimizer, folder: Path, updates_done: int) -> None:
-    _transfer(dcp.load, _tensors(model, optimizer), folder, TandemError)
+def save(optimizer: Optimizer, folder: Path) -> None:
+    _transfer(dcp.save, _Writer(), optimizer, folder, OSError)
+
+
+def load(optimizer: Optimizer, folder: Path, updates_done: int) -> None:
+    _transfer(dcp.load, _Reader(), optimizer, folder, TandemError)
     optimizer.updates_done = updates_done
     for values in optimizer.adamw.state.values():
         values["step"].fill_(updates_done)
 
 
-def _tensors(model: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]:
-    tensors = {}
-    for name, weight in model.named_parameters():
-        if weight.requires_grad:
-            values = optimizer.adamw.state[weight]
+class _Writer(dcp.DefaultSavePlanner):
+    """Of the ranks that hold the same rows, the global plan lets one write them."""
+
+    rows: dict[str, Rows]
+
+    def create_local_plan(self) -> dcp.SavePlan:
+        items = [
+            WriteItem(
+                MetadataIndex(key, rows.chunk.offsets),
+                WriteItemType.SHARD,
+                tensor_data=TensorWriteData(rows.chunk, TensorProperties(rows.tensor.dtype), rows.whole_shape),
+            )
+            for key, rows in self.rows.items()
+        ]
+        return dcp.SavePlan(items, planner_data={})
+
+    def lookup_object(self, index: MetadataIndex) -> Tensor:
+        return self.rows[index.fqn].tensor
+
+
+class _Reader(dcp.DefaultLoadPlanner):
+    rows: dict[str, Rows]
+
+    def create_local_plan(self) -> dcp.LoadPlan:
+        assert self.metadata is not None
+        saved: dict[str, Any] = self.metadata.state_dict_metadata
+        items = []
+        for key, rows in self.rows.items():
+            if key not in saved or saved[key].size != rows.whole_shape:
+                raise ValueError(f"It holds no {key} of shape {tuple(rows.whole_shape)}.")
+            items += create_read_items_for_chunk_list(key, saved[key], [rows.chunk])
+        return dcp.LoadPlan(items)
+
+    def lookup_tensor(self, index: MetadataIndex) -> Tensor:
+        return self.rows[index.fqn].tensor
+
+
+def _rows(optimizer: Optimizer) -> dict[str, Rows]:
+    found, spread = {}, optimizer.spread
+    for name, piece in optimizer.pieces.items():
+        if piece.numel():
+            values = optimizer.adamw.state[piece]
             if not values:  # as the first update would make them
-                values.update({moment: torch.zeros_like(weight) for moment in MOMENTS})
-                values["step"] = torch.zeros((), device=weight.device)
-            tensors |= {f"weight.{name}": weight.detach(), **{f"{key}.{name}": values[key] for key in MOMENTS}}
-    return tensors
+                values.update({moment: torch.zeros_like(piece) for moment in MOMENTS})
+                values["step"] = torch.zeros((), device=piece.device)
+            for kind, tensor in {"weight": piece.detach(), **{moment: values[moment] for moment in MOMENTS}}.items():
+                found[f"{kind}.{name}"] = Rows(tensor, spread.first_row(name), spread.shapes[name])
+    return found
 
 
-def _transfer(move: Callable[..., object], tensors: dict[str, Tensor], folder: Path, failure: type[Exception]) -> None:
+def _transfer(
+    move: Callable[..., object], planner: Any, optimizer: Optimizer, folder: Path, failure: type[Exception]
+) -> None:
+    planner.rows = _rows(optimizer)
+    ranks = {"process_group": channel.world().group} if optimizer.spread.mesh.ranks > 1 else {"no_dist": True}
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            move(tensors, checkpoint_id=folder)
-    except dcp.CheckpointException as error:
+            move({}, checkpoint_id=folder, planner=planner, **ranks)
+    except dcp.CheckpointException as error:  # on every rank, wherever it began
         cause = next(iter(error.failures.values()))[0]
         if isinstance(cause, KeyboardInterrupt):
             raise cause from None
-        raise failure(str(cause)) from error
+        raise channel.together(failure(str(cause))) from error

@@ -1,8 +1,7 @@
 """The optimizer updates of one step."""
 
 import math
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -12,8 +11,8 @@ from torch.nn.utils.rnn import pad_sequence
 from tandem.algorithm.losses import LossInputs, UpdateSize, mismatch_weights, policy_loss
 from tandem.config.schema import Config
 from tandem.errors import TandemError
-from tandem.model.packing import micro_batches
 from tandem.model.policy import Policy
+from tandem.parallel.channel import together
 from tandem.rollout import Group, Metrics, Sample, samples_of, select
 from tandem.threads import one_thread
 from tandem.trainer.optimizer import Optimizer
@@ -24,24 +23,31 @@ class Tally:
     """What the micro-batches of one update add up to."""
 
     loss: float = 0.0
-    sums: Counter[str] = field(default_factory=Counter)  # over tokens
-    gaps: list[Tensor] = field(default_factory=list)  # generator against trainer, for each token
+    sums: dict[str, float] = field(default_factory=dict)  # over tokens
+    gaps: list[float] = field(default_factory=list)  # generator against trainer: the largest of each micro-batch
+    tokens: int = 0
+
+    def add(self, other: "Tally") -> None:
+        self.loss += other.loss
+        self.sums |= {name: self.sums.get(name, 0.0) + total for name, total in other.sums.items()}
+        self.gaps += other.gaps
+        self.tokens += other.tokens
 
 
 class Trainer:
+    """With several ranks each has one, and gets the same calls with the whole batch."""
+
     def __init__(self, policy: Policy, config: Config, total_updates: int) -> None:
         self.policy, self.config = policy, config
-        self.optimizer = Optimizer(policy.model, policy.mode.kernels, config.optimizer, total_updates)
+        self.optimizer = Optimizer(policy.spread, policy.mode.kernels, config.optimizer, total_updates)
         self.exact = policy.mode.kernels.EXACT and config.generator.engine == "builtin"
 
-    def train_on(
-        self, groups: Sequence[Group], version: int = 0, before_change: Callable[[], None] = lambda: None
-    ) -> Iterator[Metrics]:
-        """Run the step's updates one by one, and yield the metrics of each.
+    def train_on(self, groups: Sequence[Group], version: int = 0) -> Iterator[Metrics]:
+        """Run the step's updates one by one, and yield the metrics of each."""
+        return (metrics | self.optimizer.step() for metrics in self.gradients(groups, version))
 
-        `version` is that of the present weights. `before_change` is called when an update's gradient is known to be
-        finite, and neither the weights nor the optimizer have been touched.
-        """
+    def gradients(self, groups: Sequence[Group], version: int) -> Iterator[Metrics]:
+        """Yields whenever an update's gradient is ready for `optimizer.step`. `version` is that of the weights."""
         algorithm, samples = self.config.algorithm, samples_of(groups)
         count = algorithm.updates_per_batch
         tokens = sum(sum(sample.loss_mask) for sample in samples)
@@ -56,35 +62,41 @@ class Trainer:
             metrics = self.backward(chosen, size, old_logprobs if lagging or index else None)
             if lagging and not index:
                 metrics |= {"logprob_gap/max": None, "logprob_gap/tokens": 0}
-            yield metrics | self.optimizer.step(before_change)
+            yield metrics | {"grad_norm": self.optimizer.finish_gradients()}
 
+    @torch.inference_mode(False)
     @torch.enable_grad()
     def backward(
         self, groups: Sequence[Group], size: UpdateSize, old_logprobs: dict[Sample, list[float]] | None = None
     ) -> Metrics:
         """Add these samples' gradient. Without `old_logprobs`, the weights are the ones that sampled them."""
-        tally, budget = Tally(), self.config.trainer.micro_batch_tokens
+        own, budget = Tally(), self.config.trainer.micro_batch_tokens
         # With nothing to learn from, one sample still runs, so that every step measures the gap.
         useful = select(groups, self._affects_gradient)
-        for batch in micro_batches(useful, budget, share_prompts=self.policy.mode.packed):
-            self._micro_batch(batch, size, old_logprobs, tally)
-        if not useful:
-            with torch.no_grad():
-                self._micro_batch([Group(groups[0].prompt, groups[0].samples[:1])], size, old_logprobs, tally)
+        with torch.set_grad_enabled(bool(useful)):
+            for batch in self.policy.own_batches(useful or [Group(groups[0].prompt, groups[0].samples[:1])], budget):
+                if batch:
+                    own.add(self._micro_batch(batch, size, old_logprobs))
+                else:
+                    self.policy.keep_in_step()
+        tally = Tally()
+        for team in self.policy.mesh.from_teams(vars(own)):
+            tally.add(Tally(**team))
 
         tokens = max(1, sum(sum(sample.loss_mask) for sample in samples_of(groups)))
         metrics: Metrics = {"loss": tally.loss, **{name: total / tokens for name, total in tally.sums.items()}}
         if not math.isfinite(tally.loss):
-            raise TandemError("The loss is not finite, and no update was made. Lower optimizer.lr, or check the rewards.")
+            message = "The loss is not finite, and no update was made. Lower optimizer.lr, or check the rewards."
+            raise together(TandemError(message))
         if old_logprobs is None:
-            gaps = torch.cat(tally.gaps)
-            metrics |= {"logprob_gap/max": float(gaps.max()), "logprob_gap/tokens": len(gaps)}
+            largest = float(torch.tensor(tally.gaps, dtype=torch.float64).max())  # Python's max would lose a NaN
+            metrics |= {"logprob_gap/max": largest, "logprob_gap/tokens": tally.tokens}
         return metrics
 
     def _micro_batch(
-        self, groups: list[Group], size: UpdateSize, old_logprobs: dict[Sample, list[float]] | None, tally: Tally
-    ) -> None:
-        samples, cap = samples_of(groups), self.config.algorithm.mismatch_cap
+        self, groups: list[Group], size: UpdateSize, old_logprobs: dict[Sample, list[float]] | None
+    ) -> Tally:
+        samples, algorithm = samples_of(groups), self.config.algorithm
         logprobs = self.policy.logprobs(groups, self.config.rollout.temperature)
         with one_thread():
             flat = logprobs.detach().to("cpu", torch.float64).requires_grad_()
@@ -98,16 +110,16 @@ class Trainer:
                 reference_logprobs=self._reference_logprobs(samples),
                 advantages=_padded([[sample.advantage] for sample in samples]),
                 mask=mask,
-                mismatch_weights=None if self.exact or not cap else mismatch_weights(old, sampled, mask, cap),
+                mismatch_weights=None if self.exact else mismatch_weights(old, sampled, mask, algorithm),
             )
-            loss, statistics = policy_loss(inputs, size, self.config.algorithm)
+            loss, statistics = policy_loss(inputs, size, algorithm)
             gradient = torch.autograd.grad(loss, flat)[0] if torch.is_grad_enabled() else None
-            tally.loss += float(loss.detach())
-            tally.sums.update({name: float(values.sum()) for name, values in statistics.items()})
+            sums = {name: float(values.sum()) for name, values in statistics.items()}
         generated = [logprob for sample in samples for logprob in sample.logprobs]
-        tally.gaps.append((flat.detach() - torch.tensor(generated, dtype=torch.float64)).abs())
+        gap = (flat.detach() - torch.tensor(generated, dtype=torch.float64)).abs().max()
         if gradient is not None:
             logprobs.backward(gradient.to(logprobs))
+        return Tally(float(loss.detach()), sums, [float(gap)], len(flat))
 
     def _affects_gradient(self, sample: Sample) -> bool:
         return any(sample.loss_mask) and (sample.advantage != 0 or self.config.algorithm.beta > 0)

@@ -1,0 +1,103 @@
+"""JSON between all the ranks, over a process group that never times out."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from tandem.errors import InputError, TandemError
+
+Failure = TypeVar("Failure", bound=BaseException)
+
+PATIENCE = timedelta(days=365)  # rank 0 may be busy for hours; a rank that dies closes its sockets
+SHARED_ERRORS = (InputError, TandemError, OSError)
+
+
+@dataclass
+class World:
+    """What lasts as long as the default process group."""
+
+    default_group: Any
+    group: Any
+    meshes: dict[tuple[int, ...], Any] = field(default_factory=dict)
+    out_of_step: bool = False  # a command broke off on this rank, so the others cannot be reached
+
+
+_world: World | None = None
+
+
+def world() -> World:
+    """The first call forms the group, so every rank must make it."""
+    global _world
+    if _world is None or _world.default_group is not dist.group.WORLD:
+        _world = World(dist.group.WORLD, dist.new_group(backend="gloo", timeout=PATIENCE))
+    return _world
+
+
+def announce(value: Any = None) -> Any:
+    """Rank 0's value, on every rank."""
+    group, leads = world().group, dist.get_rank() == 0
+    data = _encode(value)
+    size = torch.tensor(len(data))
+    dist.broadcast(size, 0, group)
+    data = data if leads else torch.empty(int(size), dtype=torch.uint8)
+    dist.broadcast(data, 0, group)
+    return value if leads else _decode(data)
+
+
+def announce_tensor(tensor: Tensor) -> None:
+    """Overwrite a contiguous tensor with rank 0's."""
+    dist.broadcast(tensor, 0, world().group if tensor.is_cpu else None)
+
+
+def exchange(value: Any) -> list[Any]:
+    """Every rank's value, on every rank."""
+    data = _encode(value)
+    sizes = [int(size) for size in _collect(torch.tensor([len(data)]))]
+    padded = torch.nn.functional.pad(data, (0, max(sizes) - len(data)))
+    return [_decode(part[:size]) for part, size in zip(_collect(padded), sizes, strict=True)]
+
+
+def together(error: Failure) -> Failure:
+    """Mark an error as one that every rank raises at the same point. The ranks stay in step after it."""
+    vars(error)["on_every_rank"] = True
+    return error
+
+
+def is_shared(error: BaseException) -> bool:
+    return vars(error).get("on_every_rank", False)
+
+
+@contextmanager
+def agreed() -> Iterator[None]:
+    """If the block fails in a foreseen way on any rank, it fails on all. In it, no rank may wait for one that fails."""
+    try:
+        yield
+    except SHARED_ERRORS as error:
+        exchange([next(index for index, kind in enumerate(SHARED_ERRORS) if isinstance(error, kind)), str(error)])
+        together(error)
+        raise
+    for rank, failure in enumerate(exchange(None)):
+        if failure:
+            raise together(SHARED_ERRORS[failure[0]](f"{failure[1]} (on rank {rank})"))
+
+
+def _collect(tensor: Tensor) -> list[Tensor]:
+    parts = [torch.empty_like(tensor) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, tensor, world().group)
+    return parts
+
+
+def _encode(value: Any) -> Tensor:
+    return torch.from_numpy(np.frombuffer(bytearray(json.dumps(value, separators=(",", ":")).encode()), np.uint8))
+
+
+def _decode(data: Tensor) -> Any:
+    return json.loads(data.numpy().tobytes())

@@ -1,0 +1,151 @@
+"""A model's weights as a saved checkpoint has them, one at a time, with any adapters merged.
+
+`weights` gives each value. So the model itself may be hollow, and the values may come from other ranks.
+"""
+
+import copy
+import itertools
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig
+from transformers.core_model_loading import revert_weight_conversion
+
+from tandem.model.lora import without_wrapper
+from tandem.parallel.hollow import Weights, twin, weights_of
+
+FILE_BYTES = 5 * 10**9
+TYPE_CODES = {torch.float32: "F32", torch.int64: "I64", torch.int32: "I32", torch.uint8: "U8", torch.bool: "BOOL"}
+
+
+def checkpoint_shapes(model: Any) -> dict[str, Tensor]:
+    """What `checkpoint_tensors` yields, on the meta device."""
+    return {name: tensor.to("meta") for name, tensor in checkpoint_tensors(model, _shapes_of(model))}
+
+
+def checkpoint_tensors(model: Any, weights: Weights) -> Iterator[tuple[str, Tensor]]:
+    """A tied weight comes once, unless an adapter has made the two differ."""
+    plain, shapes = without_wrapper(model), dict(_merged(model, _shapes_of(model)))
+    converted = revert_weight_conversion(plain, dict(shapes))
+    if all(converted.get(name) is tensor for name, tensor in shapes.items()):
+        yield from _merged(model, weights)
+        return
+    for _, layer in itertools.groupby(_merged(model, weights), key=lambda entry: _layer_of(entry[0])):
+        for name, tensor in revert_weight_conversion(plain, dict(layer)).items():  # it may join or cut tensors
+            yield name, tensor.contiguous()
+
+
+def save_model(model: Any, tokenizer: Any, folder: Path, weights: Weights | None = None) -> None:
+    """A folder for `from_pretrained`. The model is left as it is."""
+    folder.mkdir(parents=True, exist_ok=True)
+    _save_settings(model, folder)
+    tokenizer.save_pretrained(folder)
+    for earlier in folder.iterdir():
+        if re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?", earlier.name):
+            earlier.unlink()
+
+    shapes, files, size = checkpoint_shapes(model), list[dict[str, Tensor]](), FILE_BYTES
+    for name, tensor in shapes.items():
+        if size + tensor.nbytes > FILE_BYTES:
+            files.append({})
+            size = 0
+        files[-1][name] = tensor
+        size += tensor.nbytes
+    tensors, places = checkpoint_tensors(model, weights or weights_of(model)), {}
+    for number, contents in enumerate(files, 1):
+        file = f"model-{number:05}-of-{len(files):05}.safetensors" if len(files) > 1 else "model.safetensors"
+        write_safetensors(folder / file, contents, itertools.islice(tensors, len(contents)))
+        places |= dict.fromkeys(contents, file)
+    if len(files) > 1:
+        index = {"metadata": {"total_size": sum(tensor.nbytes for tensor in shapes.values())}, "weight_map": places}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def save_adapter(model: Any, folder: Path, weights: Weights) -> None:
+    import peft  # slow to import
+
+    state = {name: tensor.to("meta") for name, tensor in model.state_dict().items()}
+    parts = [peft.get_peft_model_state_dict(model, dict(state), adapter) for adapter in model.peft_config]
+    wanted = {id(tensor) for part in parts for tensor in part.values()}
+    names = {weight: name for name, weight in model.named_parameters()}
+    for key, tensor in model.state_dict(keep_vars=True).items():
+        if id(state[key]) in wanted:
+            state[key] = (weights(names[tensor]) if tensor in names else tensor).cpu()
+    model.save_pretrained(str(folder), state_dict=state)
+
+
+def write_safetensors(path: Path, shapes: Mapping[str, Tensor], tensors: Iterable[tuple[str, Tensor]]) -> None:
+    """`shapes` describes the tensors, in order. The library's writer would need them all in memory."""
+    header, end = dict[str, Any](__metadata__={"format": "pt"}), 0
+    for name, tensor in shapes.items():
+        code = "BF16" if tensor.dtype == torch.bfloat16 else TYPE_CODES[tensor.dtype]
+        header[name] = {"dtype": code, "shape": tensor.shape, "data_offsets": [end, end := end + tensor.nbytes]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for (expected, described), (name, tensor) in zip(shapes.items(), tensors, strict=True):
+            assert (name, tensor.shape) == (expected, described.shape)
+            file.write(tensor.detach().to("cpu", described.dtype).contiguous().view(-1).view(torch.uint8).numpy().data)
+
+
+@torch.no_grad()
+def _merged(model: Any, weights: Weights) -> Iterator[tuple[str, Tensor]]:
+    """By the names in the model without adapters."""
+    names, plain = {weight: name for name, weight in model.named_parameters()}, without_wrapper(model)
+    unsaved = set(plain.state_dict(keep_vars=True).values())
+
+    def walk(module: Any, prefix: str) -> Iterator[tuple[str, Tensor]]:
+        if _is_adapted(module):
+            layer = twin(module, lambda name, _: nn.Parameter(weights(names[module.get_parameter(name)]).clone()))
+            yield from _merge(layer).state_dict(prefix=prefix).items()
+            return
+        for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+            if tensor in unsaved:
+                unsaved.remove(tensor)
+                yield prefix + name, weights(names[tensor]) if tensor in names else tensor
+        for name, child in module.named_children():
+            yield from walk(child, f"{prefix}{name}.")
+
+    yield from walk(plain, "")
+
+
+def _is_adapted(module: nn.Module) -> bool:
+    return hasattr(module, "base_layer") or hasattr(module, "unload_and_optionally_merge_module")
+
+
+def _merge(layer: Any) -> nn.Module:
+    if hasattr(layer, "unload_and_optionally_merge_module"):
+        return layer.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
+    layer.merge()
+    return layer.get_base_layer()
+
+
+def _shapes_of(model: Any) -> Weights:
+    shapes = {name: weight.shape for name, weight in model.named_parameters()}
+    return lambda name: torch.empty(shapes[name], device="meta")
+
+
+def _layer_of(name: str) -> str:
+    found = re.match(r".*?\.\d+\.", name)
+    return found[0] if found else ""
+
+
+def _save_settings(model: Any, folder: Path) -> None:
+    plain = without_wrapper(model)
+    config, generation = copy.deepcopy(plain.config), plain.generation_config
+    config.architectures, config.dtype = [type(plain).__name__], torch.float32
+    if _is_adapted(plain.get_input_embeddings()) or _is_adapted(plain.get_output_embeddings()):
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    try:
+        generation.validate(strict=True)
+    except ValueError:  # transformers loads contradictory sampling settings, but refuses to save them
+        names = ("bos_token_id", "eos_token_id", "pad_token_id")
+        generation = GenerationConfig(**{name: getattr(generation, name) for name in names})
+    config.save_pretrained(folder)
+    generation.save_pretrained(folder)
