@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ import tandem
 from tandem.data import Prompts, open_rows
 from tandem.rewards.scorer import Scorer
 from tandem.rollout import Group, Sample, TrainerState
+from tests.launch.shapes import PARAMETERS, plan_of, save_shape
 from tests.support import save_tiny_model, tiny_tokenizer
 
 RECIPES = Path(__file__).parents[1] / "recipes"
@@ -43,6 +45,24 @@ def test_recipes_name_their_hardware_and_share_one_task(model):
     assert config.data.prompt_template == first.data.prompt_template
 
 
+@pytest.mark.parametrize("model", MODELS)
+def test_plan_confirms_that_a_recipe_fits_the_hardware_that_it_names(model, tmp_path, capsys):
+    plan = plan_of(capsys, recipe(model), {"model.name": save_shape(tmp_path, model)})
+    hardware, named = plan["hardware"], re.search("# Hardware: (.*)", recipe(model).read_text())[1]
+    assert plan["model"]["parameters"] == PARAMETERS[model]
+    assert plan["fits"]
+    assert f"{hardware['memory_gb']:.0f} GB" in named
+    assert {0: "CPU cores", 1: "one GPU"}.get(len(hardware["gpus"]), f"{len(hardware['gpus'])} GPUs") in named
+    assert hardware["nodes"] == 1 or f"{hardware['nodes']} Slurm nodes" in named
+    assert not [note for note in plan["notes"] if "idle" in note]
+
+
+def test_the_quickstart_fits_the_memory_that_it_names(tmp_path, capsys):
+    named = re.search(r"# Hardware: .* (\d+) GB", (RECIPES / "quickstart.toml").read_text())[1]
+    overrides = {"model.name": save_shape(tmp_path, "smollm2-135m"), "cluster.memory_gb": named}
+    assert plan_of(capsys, RECIPES / "quickstart.toml", overrides)["fits"]
+
+
 def test_the_reward_reads_the_answer_that_the_prompt_asks_for():
     config = tandem.load_config(recipe(MODELS[0]))
     prompt = Prompts(open_rows(ROWS, config.data, "train"), tiny_tokenizer(), config.data, None)[0]
@@ -66,6 +86,10 @@ def test_a_step_on_a_tiny_model(model, tmp_path):
         "data.subset": None,
         "rollout.prompts_per_step": 2,
         "rollout.max_new_tokens": 4,
+        "trainer.parallel": {},
+        "generator": {"placement": "shared"},
+        "cluster": {},
+        "slurm": None,
         "run.steps": 1,
         "run.dir": tmp_path / "run",
     }

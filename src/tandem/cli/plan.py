@@ -17,7 +17,14 @@ from tandem.monitor.terminal import console, labelled, printable
 if TYPE_CHECKING:
     from tandem.launch.plan.arrangement import Plan, Role
 
-PARTS = {"kv_cache": "KV cache", "generator": "generation", "host": "offloaded to the host"}
+PARTS = {
+    "activations": "update: activations",
+    "buffers": "update: buffers",
+    "generator": "generation: model",
+    "kv_cache": "generation: KV cache",
+    "host": "offloaded to the host",
+    "peak": "peak, in the larger phase",
+}
 ALWAYS_SHOWN = ("weights", "gradients", "optimizer", "activations", "kv_cache")
 
 
@@ -76,6 +83,8 @@ def _notes(config: Config, plan: "Plan", here: Hardware) -> list[str]:
         notes.append(f"This machine has {count(len(here.gpus), 'GPU')}, and `tandem train` uses what it finds.")
     if idle := plan.nodes * len(plan.node.gpus) - sum(len(role.nodes) * len(role.gpus) for role in plan.roles):
         notes.append(f"{count(idle, 'GPU')} would be idle. Raise trainer.parallel.replicas or shard to use more.")
+    if offloaded := plan.roles[0].processes * plan.roles[0].memory.host:
+        notes.append(f"Each trainer machine also needs {offloaded / GIB:.0f} GiB of host memory, which is not checked.")
     if config.generator.engine != "builtin" and plan.node.gpus and plan.servers:
         notes.append(f"{config.generator.engine} sizes its own KV cache, and takes more than the batch needs.")
     return notes

@@ -18,6 +18,7 @@ Changes = dict[str, Any]  # by dotted key
 
 CHECKPOINTING: Changes = {"trainer.activation_checkpointing": True}
 LORA: Changes = {"lora.rank": 32}
+HOST_MEMORY_PER_GPU = 2  # what a machine is taken to have, as a multiple of its GPUs' memory
 GPUS_PER_NODE = 8  # as many as a machine is advised to have
 
 
@@ -33,9 +34,13 @@ def advise(config: Config, plan: Plan, shape: Shape) -> Changes | None:
         if changed.cluster.gpus_per_node != config.cluster.gpus_per_node:
             node = Hardware(described_node(changed.cluster).gpus, node.cores, node.memory)
         try:
-            return bool(arrange(changed, node, shape).fits)
+            tried = arrange(changed, node, shape)
         except InputError:
             return False
+        trainer = tried.roles[0]
+        host = HOST_MEMORY_PER_GPU * len(node.gpus) * (node.memory or 0)
+        offloads_too_much = "trainer.cpu_offload" in changes and trainer.processes * trainer.memory.host > host
+        return bool(tried.fits) and not offloads_too_much
 
     found = next(filter(fits, _candidates(config, plan, shape)), None)
     for key in reversed(list(found or ())):

@@ -81,7 +81,7 @@ def arrange(config: Config, node: Hardware, shape: Shape) -> Plan:
     if config.generator.engine == "builtin":
         check_tensor_degree("generator.parallel.tensor", tensor, config.model.name, shape.architecture)
 
-    estimate, seat = Estimate(config, shape, bool(node.gpus)), placement.trainer
+    estimate, seat = Estimate(config, shape, node), placement.trainer
     shares_devices = placement.generation == "shared" and (bool(node.gpus) or not placement.servers)
     roles = [
         Role("trainer", range(training), found.ranks, seat.devices, seat.threads, estimate.trainer(shares_devices))

@@ -1,17 +1,17 @@
 """Estimates the memory of one process, for samples that all reach `max_new_tokens`."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tandem.config.schema import Config
+from tandem.generator.decoder import CPU_CACHE_GB, SHARE_OF_FREE_MEMORY
 from tandem.generator.scheduler import PREFILL_TOKENS
-from tandem.launch.hardware import GIB
+from tandem.launch.hardware import GIB, Hardware
 from tandem.launch.plan.shape import Shape
 
 FLOAT = 4
 RUNTIME_ON_CPU = 0.6 * GIB  # Python, PyTorch, transformers and the compiled kernels
 RUNTIME_ON_GPU = 2 * GIB  # an allowance for the CUDA context, NCCL and the allocator's slack
-CPU_CACHE_GB = 2.0
 
 
 @dataclass(frozen=True)
@@ -30,13 +30,17 @@ class Memory:
     host: float = 0  # offloaded, and so no part of the peak
 
     @property
+    def lasting(self) -> float:
+        return self.runtime + self.weights + self.gradients + self.optimizer + self.reference
+
+    @property
     def peak(self) -> float:
-        lasting = self.runtime + self.weights + self.gradients + self.optimizer + self.reference
-        return lasting + max(self.activations + self.buffers, self.generator + self.kv_cache)
+        return self.lasting + max(self.activations + self.buffers, self.generator + self.kv_cache)
 
 
 class Estimate:
-    def __init__(self, config: Config, shape: Shape, on_gpu: bool) -> None:
+    def __init__(self, config: Config, shape: Shape, node: Hardware) -> None:
+        on_gpu, self.capacity = bool(node.gpus), node.memory or math.inf
         self.config, self.shape, self.on_gpu, self.layout = config, shape, on_gpu, config.trainer.parallel
         self.number = 2 if config.model.dtype == "bfloat16" or (config.model.dtype == "auto" and on_gpu) else FLOAT
         self.runtime = RUNTIME_ON_GPU if on_gpu else RUNTIME_ON_CPU
@@ -56,31 +60,42 @@ class Estimate:
         }
         if config.trainer.cpu_offload and self.on_gpu:
             state = {"host": sum(state.values())}
-        if generates:
-            state |= self._beside_the_trainer()
-        return Memory(self.runtime, activations=self._activations(), buffers=self._buffers(), **state)
+        memory = Memory(self.runtime, activations=self._activations(), buffers=self._buffers(), **state)
+        replicas = max(1, self.layout.processes // config.generator.parallel.tensor)
+        return self._generating(memory, self._copy_beside_the_trainer(), replicas) if generates else memory
 
     def server(self, servers: int) -> Memory:
         """One process of one of them."""
         tensor = self.config.generator.parallel.tensor
         parameters = self._parameters(tensor) + self._adapters(tensor)
         if self.config.generator.engine == "builtin":
-            weights, cast = FLOAT * parameters, self._cast_weights(tensor)
-        else:
-            weights, cast = self.number * parameters, 0
-        return Memory(self.runtime, weights, generator=cast + self._decoding(servers), kv_cache=self._cache(servers))
+            return self._generating(Memory(self.runtime, FLOAT * parameters), self._cast_weights(tensor), servers)
+        return self._generating(Memory(self.runtime, self.number * parameters), 0, servers)
 
-    def _beside_the_trainer(self) -> dict[str, float]:
+    def _copy_beside_the_trainer(self) -> float:
         tensor = self.config.generator.parallel.tensor
-        replicas = max(1, self.layout.processes // tensor)
         if self.config.generator.engine != "builtin":
-            server = self.server(replicas)
-            return {"generator": server.runtime + server.weights + server.generator, "kv_cache": server.kv_cache}
-        copy = self._cast_weights(tensor)
-        if self.layout.shard > 1 or self.layout.tensor != tensor:
-            ends = self.shape.ends / tensor
-            copy = FLOAT * (ends + self._adapters(tensor)) + self.number * (self._parameters(tensor) - ends)
-        return {"generator": copy + self._decoding(replicas), "kv_cache": self._cache(replicas)}
+            return self.server(1).lasting
+        if self.layout.shard == 1 and self.layout.tensor == tensor:
+            return self._cast_weights(tensor)
+        ends = self.shape.ends / tensor
+        return FLOAT * (ends + self._adapters(tensor)) + self.number * (self._parameters(tensor) - ends)
+
+    def _generating(self, memory: Memory, copy: float, replicas: int) -> Memory:
+        """The memory with that of generation, for one of so many replicas."""
+        shape, generator, rollout = self.shape, self.config.generator, self.config.rollout
+        dealt = math.ceil(rollout.prompts_per_step / replicas) * rollout.group_size
+        samples = min(dealt, generator.max_batch_size)
+        prompt_tokens = math.ceil(samples / rollout.group_size) * shape.prompt_tokens
+        tokens = min(PREFILL_TOKENS, prompt_tokens) + samples
+        model = copy + FLOAT * (tokens * (4 * shape.hidden + 3 * shape.intermediate) + 2 * samples * shape.vocabulary)
+
+        budget = (generator.cache_gb or CPU_CACHE_GB) * GIB
+        if self.on_gpu and (generator.cache_gb is None or generator.engine != "builtin"):
+            budget = (self.capacity - memory.lasting - model) * SHARE_OF_FREE_MEMORY
+        row = 2 * shape.layers * shape.key * self.number / generator.parallel.tensor
+        least, wanted = shape.prompt_tokens + rollout.max_new_tokens, prompt_tokens + samples * rollout.max_new_tokens
+        return replace(memory, generator=model, kv_cache=max(least * row, min(budget, wanted * row)))
 
     def _parameters(self, tensor: int) -> float:
         return self.shape.undivided + (self.shape.parameters - self.shape.undivided) / tensor
@@ -90,26 +105,6 @@ class Estimate:
 
     def _cast_weights(self, tensor: int) -> float:
         return 0 if self.number == FLOAT else self.number * self._parameters(tensor)
-
-    def _in_flight(self, replicas: int) -> tuple[int, int]:
-        """The prompts and samples that one replica decodes together."""
-        rollout = self.config.rollout
-        prompts = math.ceil(rollout.prompts_per_step / replicas)
-        samples = min(prompts * rollout.group_size, self.config.generator.max_batch_size)
-        return math.ceil(samples / rollout.group_size), samples
-
-    def _cache(self, replicas: int) -> float:
-        shape, generator, new_tokens = self.shape, self.config.generator, self.config.rollout.max_new_tokens
-        row = 2 * shape.layers * shape.key * self.number / generator.parallel.tensor
-        prompts, samples = self._in_flight(replicas)
-        least, wanted = shape.prompt_tokens + new_tokens, prompts * shape.prompt_tokens + samples * new_tokens
-        budget = generator.cache_gb or (math.inf if self.on_gpu else CPU_CACHE_GB)
-        return max(least * row, min(budget * GIB, wanted * row))
-
-    def _decoding(self, replicas: int) -> float:
-        shape, (prompts, samples) = self.shape, self._in_flight(replicas)
-        tokens = min(PREFILL_TOKENS, prompts * shape.prompt_tokens) + samples
-        return FLOAT * (tokens * (4 * shape.hidden + 3 * shape.intermediate) + 2 * samples * shape.vocabulary)
 
     def _activations(self) -> float:
         config, shape, layout, rollout = self.config, self.shape, self.layout, self.config.rollout
@@ -127,9 +122,13 @@ class Estimate:
         return tokens * (kept + 2 * layer) + 2 * FLOAT * logits
 
     def _buffers(self) -> float:
-        shape, layout, trains_all = self.shape, self.layout, self.config.lora is None
+        config, shape, layout, trains_all = self.config, self.shape, self.layout, self.config.lora is None
         ends = FLOAT * shape.ends / layout.tensor
         layer = (FLOAT * self._parameters(layout.tensor) - ends) / shape.layers
+        # PyTorch's own operations keep each weight's bfloat16 copy for the backward pass.
+        autocasts = config.model.kernels == "stock" or not self.on_gpu
+        keeps = autocasts and (trains_all or not config.trainer.activation_checkpointing)
+        casts = self._cast_weights(layout.tensor) if keeps else 0
         if layout.shard > 1:
-            return ends + 2 * layer + trains_all * (2 * ends + layer)
-        return trains_all * FLOAT * shape.vocabulary * shape.hidden / layout.tensor  # the embedding's gradient
+            return casts + ends + 2 * layer + trains_all * (2 * ends + layer)
+        return casts + trains_all * FLOAT * shape.vocabulary * shape.hidden / layout.tensor  # the embedding's gradient

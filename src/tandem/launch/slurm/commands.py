@@ -68,20 +68,21 @@ class Step:
     def is_running(self) -> bool:
         return self.process.poll() is None
 
-    def ask_to_stop(self) -> bool:
-        """Send SIGTERM to the tasks; given to srun, it would kill them. False if they have not started."""
+    def tell(self, number: signal.Signals) -> bool:
+        """Signal the tasks; given to srun, SIGTERM would kill them. False if they have not started."""
         job = os.environ["SLURM_JOB_ID"]
         listed = ask("squeue", "--noheader", "--steps", f"--jobs={job}", "--format=%i %j", required=False)
         steps = [line.split()[0] for line in listed.splitlines() if line.split()[1:] == [self.name]]
         for step in steps:
-            ask("scancel", "--signal=TERM", step, required=False)
+            ask("scancel", f"--signal={number.name}", step, required=False)
         return bool(steps)
 
     def end(self, patience: float) -> None:
-        for force in (self.process.terminate, self.process.kill):
+        # srun passes SIGUSR1 on by itself, even in a job that is ending, for which Slurm takes no more requests.
+        for number in (signal.SIGUSR1, signal.SIGTERM, signal.SIGKILL):
             try:
                 self.process.wait(patience)
             except subprocess.TimeoutExpired:
-                force()
-                patience = 10
+                self.process.send_signal(number)
+                patience = 5
         self.process.wait()

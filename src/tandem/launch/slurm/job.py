@@ -95,17 +95,17 @@ class Director:
             for server in [server for server in alive if not server.step.is_running]:
                 alive.remove(server)
                 crippled |= server in starting or not alive
-                if not self._must_stop():
+                if not self._must_stop() and not self._is_preempted():
                     _say(server.obituary())
             if not asked and (self._must_stop() or crippled):
-                asked = trainer.ask_to_stop()
+                asked = trainer.tell(signal.SIGTERM)
         return trainer.process.returncode
 
     def _take_down(self) -> None:
         steps = [step for step in (self.trainer, *(server.step for server in self.servers)) if step and step.is_running]
-        asked = [step.ask_to_stop() for step in steps]
+        asked = [step.tell(signal.SIGINT) for step in steps]
         for step, was_asked in zip(steps, asked, strict=True):
-            step.end(patience=20 if was_asked else 0)
+            step.end(patience=15 if was_asked else 0)
 
     def _requeue_if_due(self, advanced: bool) -> None:
         timed_out = self.signalled == signal.SIGUSR1 or time.monotonic() > self.deadline

@@ -29,7 +29,7 @@ def batch_script(config: Config, arguments: Sequence[str] = ()) -> str:
     if not str(folder).isprintable() or "\\" in str(folder):
         raise InputError(f"run.dir: Slurm cannot write its log under {config.run.dir!r}. Choose a plainer name.")
     command = [sys.executable, "-m", "tandem.launch.slurm.job", str(folder / "config.toml"), *arguments]
-    servers = "`tandem serve` with srun on the generator nodes, then " if slurm.generator_nodes else ""
+    servers = "`tandem serve` with srun on the generator nodes, and " if slurm.generator_nodes else ""
     lines = [
         "#!/bin/bash",
         *(f"#SBATCH {_directive(option)}" for option in _options(config, slurm, folder)),

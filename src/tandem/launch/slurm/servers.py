@@ -10,6 +10,9 @@ from tandem.launch.slurm.commands import Step
 from tandem.launch.slurm.survey import Node
 from tandem.placement import Seat
 
+# Slurm sends it to every step at once, and the trainer may need its servers to finish the step that it then saves.
+OUTLASTING_SIGTERM = ["sh", "-c", 'trap "" TERM; exec "$@"', "server"]
+
 
 class Server:
     def __init__(self, config_file: Path, node: Node, index: int, seat: Seat, token: str) -> None:
@@ -24,7 +27,7 @@ class Server:
             self.step = Step(
                 f"server-{node.name}-{index}",
                 [node.name],
-                ["env", *seating, *serve, "--host", node.address, "--port", str(self.port)],
+                [*OUTLASTING_SIGTERM, "env", *seating, *serve, "--host", node.address, "--port", str(self.port)],
                 variables={"TANDEM_TOKEN": token},
                 output=log,
                 errors=subprocess.STDOUT,

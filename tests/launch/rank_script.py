@@ -1,0 +1,89 @@
+"""A user's script in miniature: `rank_script.py SCENARIO RANKS`. It needs PyTorch, but no model."""
+
+import ctypes
+import os
+import signal
+import sys
+import threading
+import time
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from tandem import interrupts
+from tandem.errors import InputError, TandemError
+from tandem.launch import lifelines, ranks
+from tandem.parallel.commands import Mirrored
+from tandem.placement import Seat
+
+
+class Part:
+    def total(self):
+        value = torch.tensor(dist.get_rank() + 1)
+        dist.all_reduce(value)
+        return int(value)
+
+    def fail(self, how):
+        if dist.get_rank() == dist.get_world_size() - 1:
+            if how == "killed":
+                os.kill(os.getpid(), signal.SIGKILL)
+            raise ZeroDivisionError("the first cause")
+        return self.total()
+
+    def die_soon(self):
+        if dist.get_rank() == 1:
+            threading.Timer(0.5, os._exit, [7]).start()
+
+    def hold_the_gil(self):
+        if dist.get_rank() == 1:
+            ctypes.PyDLL(None).sleep(600)
+
+
+def session(count, scenario):
+    if ranks.is_follower():
+        ranks.follow()
+        return
+    with ranks.Ranks(count, Seat(threads=1)) as held:
+        if scenario == "unstarted":
+            return
+        held.start()
+        from rank_script import Part  # by a name that followers can import
+
+        part, children = Mirrored(count, Part), psutil.Process().children()
+        print("total", part.call(Part.total), flush=True)
+        if scenario in ("raises", "killed"):
+            part.call(Part.fail, scenario)
+        elif scenario == "waiting":
+            part.call(Part.die_soon)
+            threading.Event().wait()
+        elif scenario == "deaf":  # as in NCCL
+            lifelines.SECONDS_TO_LEAVE = 1
+            signal.pthread_sigmask(signal.SIG_BLOCK, [lifelines.WAKE])
+            part.call(Part.die_soon)
+            time.sleep(600)
+        elif scenario == "mistake":
+            raise InputError("rank 0's own mistake")
+        elif scenario == "orphans":
+            part.call(Part.hold_the_gil)
+            os.kill(os.getpid(), signal.SIGKILL)
+        elif scenario == "signals":
+            with interrupts.caught():
+                try:
+                    for child in children:
+                        child.send_signal(signal.SIGINT)
+                        child.terminate()
+                    os.kill(os.getpid(), signal.SIGTERM)
+                except interrupts.Interrupted:
+                    print("saved", part.call(Part.total))
+            sockets = [c for process in (psutil.Process(), *children) for c in process.net_connections()]
+            print("listening on", *{c.laddr.ip for c in sockets if c.status == psutil.CONN_LISTEN})
+
+
+if __name__ == "__main__":
+    try:
+        for scenario in sys.argv[1].split(","):
+            session(int(sys.argv[2]), scenario)
+    except TandemError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

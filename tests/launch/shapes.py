@@ -1,0 +1,42 @@
+"""The published sizes of the recipes' models, as folders that hold a config and no weights."""
+
+import json
+
+from tandem.cli import main
+
+KEYS = (
+    "model_type", "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads",
+    "num_key_value_heads", "head_dim", "vocab_size", "tie_word_embeddings",
+)  # fmt: skip
+SHAPES = {
+    "smollm2-135m": ("llama", 30, 576, 1536, 9, 3, 64, 49152, True),
+    "qwen3-0.6b": ("qwen3", 28, 1024, 3072, 16, 8, 128, 151936, True),
+    "qwen2.5-1.5b": ("qwen2", 28, 1536, 8960, 12, 2, 128, 151936, True),
+    "llama-3.1-8b": ("llama", 32, 4096, 14336, 32, 8, 128, 128256, False),
+    "llama-3.1-70b": ("llama", 80, 8192, 28672, 64, 8, 128, 128256, False),
+}
+PARAMETERS = {
+    "smollm2-135m": 134_515_008,
+    "qwen3-0.6b": 596_049_920,
+    "qwen2.5-1.5b": 1_543_714_304,
+    "llama-3.1-8b": 8_030_261_248,
+    "llama-3.1-70b": 70_553_706_496,
+}
+
+
+def save_shape(parent, model):
+    (parent / model).mkdir(exist_ok=True)
+    values = dict(zip(KEYS, SHAPES[model], strict=True), max_position_embeddings=8192)
+    (parent / model / "config.json").write_text(json.dumps(values))
+    return parent / model
+
+
+def flags_of(overrides):
+    return [f"--{key}={'none' if value is None else value}" for key, value in overrides.items()]
+
+
+def plan_of(capsys, config, overrides):
+    status = main(["plan", str(config), "--json", *flags_of(overrides)])
+    printed = capsys.readouterr()
+    assert status == 0, printed.err
+    return json.loads(printed.out)

@@ -1,0 +1,106 @@
+import json
+import sys
+
+import pytest
+
+import tandem
+from tandem.errors import InputError
+from tandem.launch import devices, slurm
+from tandem.launch.hardware import Hardware
+from tandem.launch.launcher import OWNER
+from tandem.launch.ranks import fit_to_launcher, is_follower
+from tests.launch.processes import free_port, run_alone, torchrun
+
+TWO_MACHINES = {"RANK": "0", "WORLD_SIZE": "8", "LOCAL_WORLD_SIZE": "4", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
+FSDP, DEEPSPEED = {"ACCELERATE_USE_FSDP": "true"}, {"ACCELERATE_USE_DEEPSPEED": "true"}
+DIMENSIONS = {
+    "ACCELERATE_USE_PARALLELISM_CONFIG": "true",
+    "PARALLELISM_CONFIG_DP_SHARD_SIZE": "2",
+    "PARALLELISM_CONFIG_TP_SIZE": "2",
+    "PARALLELISM_CONFIG_CP_SIZE": "2",
+}
+
+
+@pytest.fixture
+def launched(environment, configured):
+    def fitted(variables, **degrees):
+        environment.update(TWO_MACHINES | variables)
+        return fit_to_launcher(configured({"trainer.parallel": degrees}))
+
+    return fitted
+
+
+@pytest.mark.parametrize(
+    ("variables", "degrees", "expected"),
+    [
+        ({}, {}, (8, 1, 1, 1)),
+        ({}, {"tensor": 2}, (4, 1, 2, 1)),
+        ({}, {"shard": 8}, (1, 8, 1, 1)),
+        ({"WORLD_SIZE": "1"}, {"shard": 2}, (1, 2, 1, 1)),
+        (FSDP, {}, (1, 8, 1, 1)),
+        (FSDP, {"sequence": 2}, (1, 4, 1, 2)),
+        (FSDP | {"FSDP_SHARDING_STRATEGY": "HYBRID_SHARD"}, {}, (2, 4, 1, 1)),
+        (FSDP | {"FSDP_SHARDING_STRATEGY": "NO_SHARD"}, {}, (8, 1, 1, 1)),
+        (FSDP | DIMENSIONS, {}, (1, 2, 2, 2)),
+        (DEEPSPEED | {"ACCELERATE_DEEPSPEED_ZERO_STAGE": "3"}, {}, (1, 8, 1, 1)),
+        (DEEPSPEED | {"ACCELERATE_DEEPSPEED_ZERO_STAGE": "0"}, {}, (8, 1, 1, 1)),
+    ],
+)
+def test_the_layout_follows_the_launcher(launched, variables, degrees, expected):
+    config = launched(variables, **degrees)
+    assert tuple(config.trainer.parallel.model_dump().values()) == expected
+    assert fit_to_launcher(config) == config
+
+
+def test_a_deepspeed_file_is_read(launched, tmp_path):
+    file = tmp_path / "zero.json"
+    file.write_text(json.dumps({"zero_optimization": {"stage": 3, "offload_param": {"device": "cpu"}}}))
+    variables = {"ACCELERATE_DEEPSPEED_CONFIG_FILE": str(file), "ACCELERATE_DEEPSPEED_ZERO_STAGE": "0"}
+    trainer = launched(DEEPSPEED | variables).trainer
+    assert (trainer.parallel.shard, trainer.cpu_offload) == (8, True)
+
+
+@pytest.mark.parametrize(
+    ("variables", "degrees", "message"),
+    [
+        ({}, {"shard": 6}, "needs 6 processes, and the launcher started 8. The nearest valid layout is shard = 8"),
+        (FSDP, {"replicas": 8}, "asks for FSDP.*Set shard = 8"),
+        (DEEPSPEED | {"ACCELERATE_DEEPSPEED_ZERO_STAGE": "3"}, {"replicas": 8}, "asks for ZeRO-3"),
+        (DIMENSIONS, {"shard": 8}, "contradicts accelerate's parallelism_config"),
+        ({"ACCELERATE_USE_MEGATRON_LM": "true"}, {}, "Megatron"),
+        ({"MASTER_ADDR": ""}, {}, "without MASTER_ADDR"),
+    ],
+)
+def test_a_contradiction_is_refused(launched, variables, degrees, message):
+    with pytest.raises(InputError, match=message):
+        launched(variables, **degrees)
+
+
+def test_gpus_that_the_launcher_left_spare_generate(launched, monkeypatch):
+    monkeypatch.setattr(devices, "this_machine", lambda: Hardware(tuple("012345"), 16, None))
+    placement = devices.place(launched({}))
+    assert [seat.devices for seat in (placement.trainer, *placement.servers)] == [tuple("0123"), ("4",), ("5",)]
+
+
+def test_the_child_of_a_rank_is_no_rank(environment, configured):
+    environment.update(TWO_MACHINES, RANK="1")
+    assert is_follower()
+    assert not slurm.should_submit(configured({"slurm": {}}))
+    environment[OWNER] = "1"
+    assert not is_follower()
+
+
+def accelerate(count):
+    machine = ["--num_machines=1", "--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}"]
+    launch = [sys.executable, "-m", "accelerate.commands.launch", f"--num_processes={count}", *machine]
+    return [*launch, "--use_fsdp", "--fsdp_version=2", "--mixed_precision=no", "--dynamo_backend=no"]
+
+
+@pytest.mark.parametrize(("launcher", "dimension"), [(torchrun, "replicas"), (accelerate, "shard")])
+def test_training_under_a_real_launcher(project, launcher, dimension):
+    done = run_alone(*launcher(2), "-m", "tandem", "train", project, "--run.steps", "2")
+    assert done.returncode == 0, done.stderr
+    layout = tandem.load_config(project.parent / "run" / "config.toml").trainer.parallel
+    assert getattr(layout, dimension) == layout.processes == 2
+    lines = [json.loads(line) for line in (project.parent / "run" / "metrics.jsonl").read_text().splitlines()]
+    assert [(line["step"], line["logprob_gap/max"]) for line in lines] == [(1, 0), (2, 0)]

@@ -1,0 +1,88 @@
+import pytest
+
+from tandem.cli import main
+from tandem.config.files import dump_config, load_config
+from tandem.launch.hardware import Hardware
+from tandem.launch.plan.memory import Estimate
+from tandem.launch.plan.shape import read_shape
+from tandem.model import loading, lora
+from tests.launch.shapes import PARAMETERS, flags_of, plan_of, save_shape
+
+
+def hardware(nodes, gpus, memory):
+    return {"cluster.nodes": nodes, "cluster.gpus_per_node": gpus, "cluster.memory_gb": memory}
+
+
+@pytest.fixture
+def file(tmp_path, configured):
+    (tmp_path / "plan.toml").write_text(dump_config(configured()))
+    return tmp_path / "plan.toml"
+
+
+def test_four_absent_nodes(file, capsys):
+    overrides = {"trainer.parallel.shard": 24, "cluster.generator_fraction": 0.25, "algorithm.beta": 0.1}
+    plan = plan_of(capsys, file, hardware(4, 8, 80) | overrides | {"generator.parallel.tensor": 2})
+    trainer, generator = plan["roles"]
+    assert (trainer["nodes"], trainer["processes_per_node"], generator["nodes"]) == ([0, 1, 2], 8, [3])
+    assert (plan["generation"]["servers"], plan["batch"]["samples_per_step"], plan["fits"]) == (4, 64, True)
+    share = 4 * PARAMETERS["llama-3.1-8b"] / 24 / 2**30
+    state = [trainer["memory_gb"][part] for part in ("weights", "gradients", "optimizer", "reference")]
+    assert state == pytest.approx([share, share, 2 * share, share], abs=1e-3)
+    # Two prompts and 16 samples of 512 tokens, in 32 layers of 4 KV heads of 128, in bfloat16.
+    assert generator["memory_gb"]["kv_cache"] == pytest.approx(18 * 512 * 2 * 32 * 4 * 128 * 2 / 2**30, abs=1e-3)
+    assert "trainer_nodes = 3 and generator_nodes = 1" in plan["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("model", "overrides", "key"),
+    [
+        ("llama-3.1-8b", hardware(1, 8, 80), "trainer.parallel.shard"),
+        ("llama-3.1-8b", hardware(1, 1, 80), "lora.rank"),
+        ("llama-3.1-70b", hardware(4, 8, 80), "generator.parallel.tensor"),
+        ("llama-3.1-70b", hardware(1, 1, 80), "cluster.gpus_per_node"),
+        ("llama-3.1-70b", hardware(None, 8, 80) | {"slurm.generator_nodes": 1}, "generator.parallel.tensor"),
+        ("smollm2-135m", hardware(1, 0, 3.5), "trainer.activation_checkpointing"),
+    ],
+)
+def test_a_suggestion_fits_when_it_is_pasted(file, tmp_path, capsys, model, overrides, key):
+    flags = flags_of(overrides | {"model.name": save_shape(tmp_path, model)})
+    assert main(["plan", str(file), *flags]) == 0
+    suggested = capsys.readouterr().out.partition("does not fit. This would:\n")[2].splitlines()[0].split()
+    assert f"--{key}" in suggested
+    assert main(["plan", str(file), *flags, *suggested]) == 0
+    assert "so the run fits" in capsys.readouterr().out
+
+
+def test_nothing_is_suggested_where_nothing_fits(file, capsys):
+    plan = plan_of(capsys, file, hardware(1, 0, 8))
+    assert (plan["fits"], plan["suggestion"]) == (False, None)
+
+
+@pytest.mark.parametrize("visible", ["6,7", "3,1", "GPU-aa11,GPU-bb22"])
+def test_the_mapping_of_visible_devices_is_printed(file, capsys, monkeypatch, visible):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    monkeypatch.setattr("tandem.launch.hardware._torch_has_cuda", lambda: False)
+    assert main(["plan", str(file), "--cluster.generator_devices", "[0]"]) == 0
+    lines = {line.split()[0]: line for line in capsys.readouterr().out.splitlines() if line}
+    assert f"on GPU {visible.split(',')[0]} (visible as 0)" in lines["Generator"]
+    assert f"on GPU {visible.split(',')[1]}" in lines["Trainer"]
+
+
+@pytest.mark.parametrize("adapters", [None, {"rank": 4}, {"rank": 4, "target_modules": ["q_proj", "down_proj"]}])
+def test_weights_and_gradients_are_those_of_the_real_model(project, adapters):
+    config = load_config(project, {"lora": adapters})
+    model = loading.load_model(config.model)
+    model = lora.add_adapters(model, lora.peft_config(config.lora), 0) if adapters else model
+    shape = read_shape(config)
+    memory = Estimate(config, shape, Hardware((), 1, None)).trainer(generates=True)
+    assert memory.weights == sum(weight.nbytes for weight in model.parameters())
+    assert memory.gradients == sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
+    assert shape.prompt_tokens == len("^user:9 + 81 = ?$^assistant:")
+
+
+def test_a_model_without_a_tensor_parallel_plan_is_refused(file, tmp_path, capsys):
+    (tmp_path / "gpt2").mkdir()
+    (tmp_path / "gpt2" / "config.json").write_text('{"model_type": "gpt2"}')
+    assert plan_of(capsys, file, {"model.name": tmp_path / "gpt2"})["model"]["parameters"] == 124_439_808
+    assert main(["plan", str(file), "--model.name", str(tmp_path / "gpt2"), "--trainer.parallel.tensor", "2"]) == 2
+    assert "no tensor-parallel plan" in capsys.readouterr().err
