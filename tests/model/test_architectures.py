@@ -201,3 +201,57 @@ def test_the_context_ends_where_rotations_would_depend_on_the_batch():
     assert context_length(tiny_model("phi3", **EXACT["phi3"][1]).config) == 64
     assert context_length(tiny_model("gpt2").config) == 1024
     assert context_length(transformers.MambaConfig()) is None
+
+
+def test_positions_that_skip_padding_tokens_are_refused():
+    with pytest.raises(InputError, match=r"RobertaForCausalLM.*decoded logits"):
+        policy_of(tiny_model("roberta", is_decoder=True))
+
+
+def test_sparse_attention_that_chooses_other_keys_when_it_decodes_is_refused():
+    """With few index heads many scores are 0, and transformers breaks the ties by the length of the row."""
+    sizes = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
+    options = sizes | {"num_key_value_heads": 6, "index_head_dim": 16, "index_topk": 12}
+    assert not policy_of(tiny_model("deepseek_v32", index_n_heads=32, **options)).mode.packed
+    with pytest.raises(InputError, match=r"DeepseekV32ForCausalLM.*decoded logits"):
+        policy_of(tiny_model("deepseek_v32", index_n_heads=2, **options))
+
+
+@pytest.mark.parametrize("error", [StopIteration, AssertionError, ZeroDivisionError])
+def test_any_error_in_a_trial_pass_is_an_answer(error):
+    def fail(*_):
+        raise error("surprise")
+
+    model = tiny_model()
+    model.model.norm.register_forward_hook(lambda *_: fail() if model.config._attn_implementation == "tandem" else None)
+    assert not policy_of(model).mode.packed
+    model.model.norm.register_forward_hook(fail)
+    with pytest.raises(InputError, match=rf"LlamaForCausalLM.*{error.__name__}.*surprise"):
+        policy_of(model)
+
+
+def test_running_out_of_memory_is_not_blamed_on_the_model():
+    def fail(*_):
+        raise torch.OutOfMemoryError
+
+    model = tiny_model()
+    model.model.norm.register_forward_hook(fail)
+    with pytest.raises(torch.OutOfMemoryError):
+        policy_of(model)
+
+
+def test_a_vision_tower_that_text_never_reaches_does_not_count():
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.Gemma3Config(
+        text_config=tiny_model("gemma3_text", **EXACT["gemma3"][1]).config,
+        vision_config=vision | {"image_size": 8, "patch_size": 4},
+        mm_tokens_per_image=4,
+    )
+    model, groups = transformers.Gemma3ForConditionalGeneration(config), random_groups(0, SHAPES)
+    policy = policy_of(model, kernels="exact")
+    assert (policy.logprobs(groups, 0.7) - torch.cat(padded_logprobs(model, groups, 0.7))).abs().max() < 1e-4
+
+    model.outside_the_decoder = torch.nn.Softsign()
+    model.get_decoder().layers[0].mlp.register_forward_hook(lambda _, __, output: model.outside_the_decoder(output))
+    with pytest.raises(InputError, match="no exact kernel covers its Softsign"):
+        policy_of(model, kernels="exact")

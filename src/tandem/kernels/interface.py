@@ -1,14 +1,15 @@
 """What a set of kernels provides, and the plain data that its operations take."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 Activation = Literal["silu", "gelu", "gelu_tanh"]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,7 +19,11 @@ class KeySpans:
     This one form describes a packed tree, a prompt being cached and a decode step.
     """
 
-    bounds: Tensor  # [queries, 4]: shared start, shared stop, own start, own stop; on the CPU
+    bounds: Tensor  # [queries, 4]: shared start, shared stop, own start, own stop; on the CPU unless `resident`
+    resident: bool = False  # a decode step whose bounds lie on the device, where the host must not look at them
+    window: int = 0
+    before_window: "KeySpans | None" = None  # which still says each key's position in its sequence
+    _derived: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
     def longest(self) -> int:
@@ -33,7 +38,14 @@ class KeySpans:
         shared_start, shared_stop, own_start, own_stop = self.bounds.unbind(1)
         own_start = own_start.maximum(own_stop - window)
         shared_start = shared_start.maximum(shared_stop - (window - (own_stop - own_start)))
-        return KeySpans(torch.stack([shared_start, shared_stop, own_start, own_stop], dim=1))
+        bounds = torch.stack([shared_start, shared_stop, own_start, own_stop], dim=1)
+        return KeySpans(bounds, self.resident, min(window, self.window or window), self.before_window or self)
+
+    def derived(self, build: Callable[..., T], *arguments: Any) -> T:
+        """`build(self, *arguments)`, worked out once for all the layers."""
+        if (build, arguments) not in self._derived:
+            self._derived[build, arguments] = build(self, *arguments)
+        return self._derived[build, arguments]
 
 
 @dataclass(frozen=True)
@@ -50,12 +62,13 @@ class LogitTransform:
 
 @dataclass(frozen=True)
 class Draws:
-    """How to choose the next token of each row. Every tensor is [rows] and on the CPU."""
+    """How to choose the next token of each row. Every tensor is [rows], on the CPU or beside the logits."""
 
     uniform: Tensor  # float32 in [0, 1): the row's randomness
     temperature: Tensor  # float32; 0 takes the likeliest token, and reports log-probabilities at temperature 1
     top_p: Tensor  # float32
     top_k: Tensor  # int64; 0 keeps every token
+    filtered: bool = True  # False promises that top-p and top-k keep every token in every row
 
 
 class Kernels(Protocol):
@@ -87,3 +100,13 @@ class Kernels(Protocol):
     def gradient_norm(self, gradients: Iterable[Tensor]) -> float: ...
 
     def adamw(self, parameter_groups: list[dict[str, Any]], **options: Any) -> torch.optim.Optimizer: ...
+
+
+def runs_on_device(kernels: Kernels) -> bool:
+    """Whether they take `resident` spans and never wait for the device, so that a CUDA graph can hold them."""
+    return getattr(kernels, "ON_DEVICE", False)
+
+
+def compute_type(x: Tensor) -> torch.dtype:
+    """The type in which to multiply matrices. A policy says it through autocast."""
+    return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype

@@ -34,8 +34,8 @@ def gated_linear(gate: Tensor, up: Tensor, kind: Activation, weight: Tensor, bia
 
 def attention(query: Tensor, key: Tensor, value: Tensor, spans: KeySpans, scale: float, softcap: float) -> Tensor:
     outputs = []
-    for queries, bounds in zip(query.split(QUERY_BLOCK, dim=1), spans.bounds.split(QUERY_BLOCK), strict=True):
-        rows, visible = (tensor.to(query.device) for tensor in _visible_rows(bounds))
+    masks = spans.derived(_block_masks, query.device)
+    for queries, (rows, visible) in zip(query.split(QUERY_BLOCK, dim=1), masks, strict=True):
         keys, values = key[:, rows], value[:, rows]
         if softcap:
             keys, values = (tensor.repeat_interleave(len(query) // len(key), dim=0) for tensor in (keys, values))
@@ -45,6 +45,10 @@ def attention(query: Tensor, key: Tensor, value: Tensor, spans: KeySpans, scale:
             batch = (queries[None], keys[None], values[None])
             outputs.append(F.scaled_dot_product_attention(*batch, visible, scale=scale, enable_gqa=True)[0])
     return torch.cat(outputs, dim=1).transpose(0, 1)
+
+
+def _block_masks(spans: KeySpans, device: torch.device) -> list[list[Tensor]]:
+    return [[tensor.to(device) for tensor in _visible_rows(bounds)] for bounds in spans.bounds.split(QUERY_BLOCK)]
 
 
 def _visible_rows(bounds: Tensor) -> tuple[Tensor, Tensor]:
@@ -67,7 +71,7 @@ def sample(logits: Tensor, transform: LogitTransform, draws: Draws) -> tuple[Ten
     logprobs = (transform(logits.float()) / temperature.where(temperature > 0, 1.0)).log_softmax(-1)
     weights = logprobs.exp()
     entropy = torch.special.entr(weights).sum(-1)
-    if (draws.top_k > 0).any() or (draws.top_p < 1).any():
+    if draws.filtered:
         weights = weights.where(weights >= _lowest_kept(weights, top_p, top_k), 0.0)
     cumulative = weights.double().cumsum(-1)
     drawn = torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True).clamp(max=logits.shape[1] - 1)

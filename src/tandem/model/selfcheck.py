@@ -1,6 +1,8 @@
 """Chooses how to run a model: the fastest way that gives the same answers as unmodified `transformers`."""
 
 import logging
+import os
+import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,46 +13,44 @@ from torch import Tensor
 
 from tandem.config.schema import ModelConfig
 from tandem.errors import InputError
-from tandem.kernels import LogitTransform, stock
-from tandem.model.attention import KVCache
+from tandem.kernels import Kernels, LogitTransform, flash, runs_on_device, stock
 from tandem.model.errors import Unsupported
-from tandem.model.packing import Layout
 from tandem.model.policy import Mode, Policy
-from tandem.rollout import Group, Prompt, Sample
+from tandem.model.trials import check_against_transformers, check_on_device, transformers_logits
+from tandem.rollout import Group, Sample
 
 logger = logging.getLogger(__name__)
-
-TOLERANCE = 1e-4  # on the relative error of the logits; float32 rounding is about 1e-6
-PROMPT_TOKENS, SAMPLE_TOKENS = 5, 4
 
 
 def choose_mode(model: Any, config: ModelConfig) -> Mode:
     """Try exact kernels, then stock ones, then stock ones without packing. Says once what was given up, and why."""
-    on_cpu = next(model.parameters()).is_cpu
-    bfloat16 = config.dtype == "bfloat16" or (config.dtype == "auto" and not on_cpu)
+    on_gpu = next(model.parameters()).is_cuda
+    dtype = torch.bfloat16 if config.dtype == "bfloat16" or (config.dtype == "auto" and on_gpu) else torch.float32
+    as_on_gpu = on_gpu or os.environ.get("TRITON_INTERPRET") == "1"  # Triton's interpreter runs its kernels on a CPU
+    obstacles: list[str] = []
     try:
-        with _probing(model):
-            transform = _find_logit_transform(model)
-            modes = [Mode(stock, True, transform), Mode(stock, False, transform)]
-            obstacle = None if config.kernels == "stock" else "the exact kernels are for float32 on a CPU"
-            if config.kernels != "stock" and on_cpu and not bfloat16:
-                from tandem.kernels import cpu  # Numba is slow to import
-
-                modes.insert(0, Mode(cpu, True, transform))
-            mode, obstacle = _first_that_passes(model, modes, obstacle)
+        with _probing(model), _trial():
+            plain = Mode(stock, True, _find_logit_transform(model), dtype)
+            modes = [plain, replace(plain, packed=False)]
+            if as_on_gpu and dtype == torch.bfloat16:
+                modes.insert(0, replace(plain, kernels=flash))
+            if config.kernels != "stock" and (exact := _exact_kernels(as_on_gpu, dtype, obstacles)):
+                modes.insert(0, replace(plain, kernels=exact))
+            mode = _first_that_passes(model, modes, obstacles)
     except Unsupported as reason:
         raise InputError(
             f"model.name: {config.name} ({type(model).__name__}) cannot be run correctly: {reason}. "
             "Choose a decoder-only language model."
         ) from None
     if config.kernels == "exact" and not mode.kernels.EXACT:
-        raise InputError(f'model.kernels: {config.name} cannot run on exact kernels: {obstacle}. Set it to "auto".')
-    if obstacle and not mode.kernels.EXACT:
+        raise InputError(f'model.kernels: {config.name} cannot run on exact kernels: {obstacles[0]}. Set it to "auto".')
+    if obstacles:
         logger.warning(
-            f"{config.name} runs {'' if mode.packed else 'unpacked, '}on stock operations: {obstacle}. "
+            f"{config.name} runs {'' if mode.packed else 'unpacked, '}on stock operations: "
+            f"{'; '.join(dict.fromkeys(obstacles))}. "
             "Results will vary with batch shape and threads; logprob_gap/max reports the difference."
         )
-    return replace(mode, dtype=torch.bfloat16 if bfloat16 else torch.float32)
+    return mode
 
 
 def transformers_logprobs(model: Any, groups: Sequence[Group], temperature: float) -> dict[Sample, list[float]]:
@@ -58,82 +58,50 @@ def transformers_logprobs(model: Any, groups: Sequence[Group], temperature: floa
     found = {}
     for group in groups:
         for sample in group.samples:
-            logprobs = (_transformers_logits(model, group.prompt, sample) / temperature).log_softmax(-1)
+            logprobs = (transformers_logits(model, group.prompt, sample) / temperature).log_softmax(-1)
             found[sample] = logprobs[range(len(sample.ids)), sample.ids].tolist()
     return found
 
 
-@torch.no_grad()
-def _transformers_logits(model: Any, prompt: Prompt, sample: Sample) -> Tensor:
-    ids = torch.tensor([prompt.ids + sample.ids[:-1]], device=model.device)
-    return model(input_ids=ids, use_cache=False).logits[0, len(prompt.ids) - 1 :].float()
+def _exact_kernels(on_gpu: bool, dtype: torch.dtype, obstacles: list[str]) -> Kernels | None:
+    """Imported only here: Numba is slow to load, and a CPU needs no Triton."""
+    if on_gpu:
+        try:
+            from tandem.kernels import gpu
+        except ImportError as error:
+            obstacles.append(f"the exact GPU kernels need Triton ({error})")
+            return None
+        return gpu
+    if dtype != torch.float32:
+        obstacles.append("on a CPU the exact kernels are for float32")
+        return None
+    from tandem.kernels import cpu
+
+    return cpu
 
 
-def _first_that_passes(model: Any, modes: list[Mode], obstacle: str | None) -> tuple[Mode, str | None]:
-    ids = torch.randint(
-        model.config.get_text_config().vocab_size, (3, PROMPT_TOKENS), generator=torch.Generator().manual_seed(0)
-    ).tolist()
-    group = Group(Prompt(ids[0], ""), [Sample(row[:SAMPLE_TOKENS], [], "length") for row in ids[1:]])
-    expected = torch.cat([_transformers_logits(model, group.prompt, sample) for sample in group.samples])
-    if not expected.isfinite().all():
-        raise Unsupported("its logits are not finite, so its weights may be damaged")
+def _first_that_passes(model: Any, modes: list[Mode], obstacles: list[str]) -> Mode:
     for mode in modes:
         try:
-            _check(Policy(model, mode), group, expected)
-            return mode, obstacle
+            with _trial():
+                check_against_transformers(Policy(model, replace(mode, dtype=torch.float32)))
+                if runs_on_device(mode.kernels):
+                    check_on_device(Policy(model, mode))
+            return mode
         except Unsupported as reason:
-            obstacle = str(reason)
-        except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
-            obstacle = f"a trial pass raised {type(error).__name__}: {error}"
-    raise Unsupported(obstacle)
+            obstacles.append(str(reason))
+    raise Unsupported(obstacles[-1])
 
 
-def _check(policy: Policy, group: Group, expected: Tensor) -> None:
-    def compare(logits: Tensor, reference: Tensor) -> None:
-        error = (policy.mode.transform(logits) - reference).norm() / reference.norm().clamp(min=1e-12)
-        if not error <= TOLERANCE:
-            raise Unsupported(f"its logits came out {float(error):.1e} away from those of transformers")
-
-    if policy.mode.packed and getattr(policy.model, "_is_stateful", False):
-        raise Unsupported("it has recurrent layers, which would leak between packed samples")
-    trained = policy.logits(_isolated_hidden_states(policy, group))
-    compare(trained, expected)
-    decoded = _decode(policy, group.prompt.ids, group.samples[0].ids)
-    compare(decoded, expected[:SAMPLE_TOKENS])
-    if policy.mode.kernels.EXACT and not torch.equal(decoded, trained[:SAMPLE_TOKENS]):
-        raise Unsupported("decoding and a whole forward pass gave different bits")
-
-
-def _isolated_hidden_states(policy: Policy, group: Group) -> Tensor:
-    """The hidden states, once a gradient has shown that a token depends on no sibling and on no later token."""
-    embeddings: list[Tensor] = []
-
-    def track(_: Any, __: Any, output: Tensor) -> Tensor:
-        embeddings.append(output.detach().requires_grad_())
-        return embeddings[-1].clone()
-
-    with torch.enable_grad(), policy.model.get_input_embeddings().register_forward_hook(track):
-        hidden = policy.hidden_states([group])
-        (influence,) = torch.autograd.grad(hidden[SAMPLE_TOKENS + 1].sin().sum(), embeddings[-1])
-    influential = influence[0].abs().amax(-1).nonzero()[:, 0].tolist()
-    own_token = len(influence[0]) - (SAMPLE_TOKENS - 1)
-    if not set(influential) <= {*range(PROMPT_TOKENS), own_token}:
-        raise Unsupported("a token is influenced by tokens that it must not see")
-    return hidden.detach()
-
-
-def _decode(policy: Policy, prompt: list[int], completion: list[int]) -> Tensor:
-    steps, logits, done = [prompt, *([token] for token in completion[:-1])], [], 0
-    cache, own_cache = KVCache(len(prompt) + len(completion)), dict[str, Any]()
-    for ids in steps:
-        layout = Layout(outputs=[len(ids) - 1])
-        layout.extend(ids, own_start=0, done=done)
-        done += len(ids)
-        packed = policy.mode.packed
-        logits.append(
-            policy.decode(layout, cache) if packed else policy.decode_unpacked(torch.tensor([ids]), own_cache)
-        )
-    return torch.cat(logits)
+@contextmanager
+def _trial() -> Iterator[None]:
+    """Any error of the model's, or of a compiler's, is an answer. A lack of memory says nothing about the model."""
+    try:
+        yield
+    except (Unsupported, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise Unsupported(f"a trial pass raised {textwrap.shorten(repr(error), 300)}") from error
 
 
 def _find_logit_transform(model: Any) -> LogitTransform:
@@ -163,11 +131,16 @@ def _find_logit_transform(model: Any) -> LogitTransform:
 
 @contextmanager
 def _probing(model: Any) -> Iterator[None]:
-    """No dropout, and no gradients for the weights."""
+    """No dropout, no gradients for the weights, and a float32 that is not TF32."""
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     model.eval().requires_grad_(False)
+    matmul = torch.backends.cuda.matmul
+    if tf32 := matmul.fp32_precision == "tf32":
+        matmul.fp32_precision = "ieee"
     try:
         yield
     finally:
+        if tf32:
+            matmul.fp32_precision = "tf32"
         for parameter in trainable:
             parameter.requires_grad_(True)

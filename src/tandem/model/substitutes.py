@@ -1,15 +1,18 @@
 """Finds an exact `forward` for each module of a model, by what the module computes and not by the model's name."""
 
+import functools
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers.models.llama.modeling_llama import LlamaMLP
 from transformers.pytorch_utils import Conv1D
 
-from tandem.kernels import Activation, Kernels, stock
+from tandem.kernels import Activation, Kernels, runs_on_device, stock
 from tandem.model.errors import Unsupported
 from tandem.threads import one_thread
 
@@ -19,17 +22,26 @@ ALREADY_EXACT = (nn.Embedding, nn.Dropout, nn.Identity, nn.ReLU, nn.ModuleDict, 
 ACTIVATIONS: tuple[Activation, ...] = ("silu", "gelu_tanh", "gelu")
 
 
-def exact_forwards(model: nn.Module, kernels: Kernels, context: int | None) -> dict[nn.Module, Forward]:
-    """Raises `Unsupported` for a module that has weights or does arithmetic of its own, and has no substitute."""
-    forwards = {}
+def exact_forwards(model: Any, kernels: Kernels, context: int | None) -> dict[nn.Module, Forward]:
+    """Raises `Unsupported` for a module that has weights or does arithmetic of its own, and has no substitute.
+
+    Outside the text decoder, as in a vision tower, such a module is refused only if it is called.
+    """
+    forwards, text_modules = {}, set(model.get_decoder().modules())
     for module in model.modules():
         forward = _substitute(module, kernels, context)
         computes = not any(True for _ in module.children()) or any(True for _ in module.parameters(recurse=False))
         if forward is not None:
             forwards[module] = forward
         elif computes and not isinstance(module, ALREADY_EXACT):
-            raise Unsupported(f"no exact kernel covers its {type(module).__name__}")
+            forwards[module] = functools.partial(_refuse, module)
+            if module in text_modules:
+                _refuse(module)
     return forwards
+
+
+def _refuse(module: nn.Module, *_: Any, **__: Any) -> NoReturn:
+    raise Unsupported(f"no exact kernel covers its {type(module).__name__}")
 
 
 def _substitute(module: Any, kernels: Kernels, context: int | None) -> Forward | None:
@@ -39,7 +51,10 @@ def _substitute(module: Any, kernels: Kernels, context: int | None) -> Forward |
     if forward is Conv1D.forward:
         return lambda x: kernels.linear(x, module.weight.T, module.bias)
     if name.endswith("RotaryEmbedding"):
-        return RotaryTable(module, context)
+        # A GPU computes each element alone, so it needs no table, which would have to ask it for the positions.
+        return module.forward if runs_on_device(kernels) else RotaryTable(module, context)
+    if isinstance(module, nn.Embedding) and runs_on_device(kernels):
+        return functools.partial(_embed, module.forward)
     if name.endswith("Norm"):
         return _norm(module, kernels)
     if _same_code(forward, LlamaMLP.forward) and type(module.down_proj) is nn.Linear:
@@ -89,6 +104,22 @@ def _norm(module: Any, kernels: Kernels) -> Forward | None:
     )
 
 
+def _embed(forward: Forward, *inputs: Any, **options: Any) -> Tensor:
+    with _EmbeddingByIndex():
+        return forward(*inputs, **options)
+
+
+class _EmbeddingByIndex(TorchFunctionMode):
+    """On CUDA the gradient of indexing sorts the repeats of a row and adds them in order, with no atomics."""
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is not F.embedding or not torch.is_grad_enabled():
+            return function(*args, **kwargs or {})
+        ids, weight = args
+        rows, padding = weight[ids], kwargs["padding_idx"]
+        return rows if padding is None else rows.where(ids[..., None] != padding, rows.detach())
+
+
 class RotaryTable:
     """Looks sines and cosines up by position. Each is computed once, in a block of fixed shape, on one thread."""
 
@@ -107,6 +138,6 @@ class RotaryTable:
             with one_thread():
                 block = type(self.module).forward(self.module, x, torch.arange(start, stop)[None], *kind, **named_kind)
             if not isinstance(block, tuple) or block[0].shape[:2] != (1, stop - start):
-                raise Unsupported(f"no exact kernel covers its {type(self.module).__name__}")
+                _refuse(self.module)
             tables[:] = [torch.cat([*tables[index : index + 1], part[0]]) for index, part in enumerate(block)]
         return tuple(table[position_ids] for table in tables)

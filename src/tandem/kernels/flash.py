@@ -1,0 +1,88 @@
+"""Stock operations for a GPU in bfloat16: those of `stock`, with PyTorch's FlashAttention, which needs no mask."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tandem.kernels import stock
+from tandem.kernels.interface import KeySpans, compute_type
+from tandem.kernels.stock import activate, adamw, gated_linear, gradient_norm, linear, norm, sample, token_logprobs
+
+EXACT = False
+ON_DEVICE = True
+
+__all__ = [
+    "EXACT",
+    "ON_DEVICE",
+    "activate",
+    "adamw",
+    "attention",
+    "gated_linear",
+    "gradient_norm",
+    "linear",
+    "norm",
+    "sample",
+    "token_logprobs",
+]
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor, spans: KeySpans, scale: float, softcap: float) -> Tensor:
+    dtype, size = compute_type(value), query.shape[2]
+    if dtype == torch.float32:  # only in start-up checks
+        return stock.attention(query, key, value, spans, scale, softcap)
+    if softcap or size % 8 or size > 256 or value.shape[2] != size:
+        raise ValueError("FlashAttention takes no soft cap, and only one head size, a multiple of 8 up to 256")
+    query, key, value = (tensor.to(dtype).transpose(0, 1) for tensor in (query, key, value))
+    if spans.resident:
+        return _decode(query, key, value, spans, scale)
+    runs = (spans.before_window or spans).derived(_runs, query.device)
+    window = {"window_size_left": spans.window - 1, "window_size_right": 0} if spans.window else {}
+    return torch.ops.aten._flash_attention_forward(
+        query.contiguous(), key.index_select(0, runs.key_rows), value.index_select(0, runs.key_rows),
+        runs.query_starts, runs.key_starts, runs.most_queries, runs.most_keys, 0.0, True, False, scale=scale, **window,
+    )[0]  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Runs:
+    """Each run of queries along a branch, as the end of a causal sequence with its own copy of the keys."""
+
+    key_rows: Tensor
+    query_starts: Tensor
+    key_starts: Tensor
+    most_queries: int
+    most_keys: int
+
+
+def _runs(spans: KeySpans, device: torch.device) -> Runs:
+    bounds = spans.bounds
+    ends = F.pad((bounds.diff(dim=0) != torch.tensor([0, 0, 0, 1])).any(1), (0, 1), value=True).nonzero()[:, 0]
+    starts, stops = bounds[ends].view(-1, 2).unbind(1)  # each run's shared span, then its own
+    offsets = F.pad((stops - starts).cumsum(0), (1, 0))
+    rows = torch.arange(int(offsets[-1])) + (starts - offsets[:-1]).repeat_interleave(stops - starts)
+    limits = F.pad(ends + 1, (1, 0)), offsets[::2].contiguous()
+    query_starts, key_starts = (limit.to(device, torch.int32) for limit in limits)
+    return Runs(rows.to(device), query_starts, key_starts, *(int(limit.diff().max()) for limit in limits))
+
+
+def _decode(query: Tensor, key: Tensor, value: Tensor, spans: KeySpans, scale: float) -> Tensor:
+    """Attend to each of a token's two spans where it lies in the cache, and mix the two by their softmax totals."""
+    (tokens, heads, size), key_heads = query.shape, key.shape[1]
+    group = heads // key_heads  # the heads that share keys go in as the queries of one sequence
+    queries = query.reshape(tokens, 1, key_heads, group, size).transpose(2, 3).expand(-1, 2, -1, -1, -1)
+    query_starts, key_starts, lengths, empty = spans.derived(_spans_as_sequences, group)
+    outputs, log_totals = torch.ops.aten._flash_attention_forward(
+        queries.contiguous().view(-1, key_heads, size), key, value,
+        query_starts, key_starts, group, len(key), 0.0, False, False, scale=scale, seqused_k=lengths,
+    )[:2]  # fmt: skip
+    shares = log_totals.T.reshape(tokens, 2, group, key_heads, 1).masked_fill(empty, -torch.inf).softmax(1)
+    mixed = (outputs.view(tokens, 2, group, key_heads, size) * shares).sum(1)
+    return mixed.transpose(1, 2).reshape(tokens, heads, size).to(query.dtype)
+
+
+def _spans_as_sequences(spans: KeySpans, group: int) -> tuple[Tensor, ...]:
+    starts, stops = spans.bounds.reshape(-1, 2).int().unbind(1)
+    query_starts = torch.arange(len(starts) + 1, dtype=torch.int32, device=starts.device) * group
+    return query_starts, F.pad(starts, (0, 1)), stops - starts, (stops == starts).view(-1, 2, 1, 1, 1)

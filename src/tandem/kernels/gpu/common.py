@@ -1,0 +1,50 @@
+"""What the kernels share: how they start, and a few pieces of arithmetic."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+# Not `int`: Triton would take that to mean 32 bits, and would no longer notice a stride of 1.
+Scalar = tl.tensor
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **settings: Any) -> None:
+    """The compiler may not fuse multiplies into adds: it could do so in one copy of an expression and not another."""
+    if all(grid):
+        kernel[grid](*arguments, enable_fp_fusion=False, **settings)
+
+
+def aligned(x: Tensor) -> Tensor:
+    """Triton deals a row out to its threads by the row's alignment, which would then change the order of a sum."""
+    x = x.contiguous()
+    return x.clone() if x.data_ptr() % 16 else x
+
+
+def differentiable(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """`total + a @ b`. Float32 operands keep all their bits."""
+    return tl.dot(a, b, total, input_precision="ieee")
+
+
+@triton.jit
+def capped(scores: tl.tensor, SOFTCAP: tl.constexpr) -> tl.tensor:
+    """`SOFTCAP * tanh(scores / SOFTCAP)`, or the scores themselves with a cap of 0."""
+    if SOFTCAP > 0:
+        decay = tl.exp(tl.abs(scores) * (-2.0 / SOFTCAP))
+        scores = tl.where(scores < 0, -SOFTCAP, SOFTCAP) * ((1.0 - decay) / (1.0 + decay))
+    return scores
+
+
+@triton.jit
+def through_cap(gradient: tl.tensor, scores: tl.tensor, SOFTCAP: tl.constexpr) -> tl.tensor:
+    """The gradient before the cap, from that of the capped `scores`."""
+    if SOFTCAP > 0:
+        gradient = gradient * (1.0 - scores * scores * (1.0 / (SOFTCAP * SOFTCAP)))
+    return gradient

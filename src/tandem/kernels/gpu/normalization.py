@@ -1,0 +1,97 @@
+"""RMS norm and layer norm. A program holds whole rows, in a tile whose shape depends on their width alone."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tandem.kernels.gpu.common import Scalar, aligned, differentiable, launch
+from tandem.kernels.interface import compute_type
+
+TILE_SIZE = 2048
+TILES_PER_SUM = 8  # in the backward pass, where each program adds up its rows' share of the weight's gradient
+
+
+def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, center: bool) -> Tensor:
+    if weight.shape != x.shape[-1:]:
+        raise ValueError(f"cannot normalize {tuple(x.shape)} with a weight of {tuple(weight.shape)}")
+    run = _Norm.apply if differentiable(x, weight, bias) else _normalize
+    return run(aligned(x), aligned(weight), None if bias is None else aligned(bias), eps, center)
+
+
+def _tiling(size: int, center: bool) -> dict[str, int]:
+    width = triton.next_power_of_2(size)
+    rows, warps = max(1, TILE_SIZE // width), min(16, max(4, width // 512))
+    return {"SIZE": size, "WIDTH": width, "ROWS": rows, "CENTER": center, "num_warps": warps}
+
+
+def _normalize(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, center: bool) -> Tensor:
+    y, rows, tile = x.new_empty(x.shape, dtype=compute_type(x)), x.numel() // len(weight), _tiling(len(weight), center)
+    launch(_forward, (triton.cdiv(rows, tile["ROWS"]),), x, weight, bias, y, rows, eps, **tile)
+    return y
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, center: bool) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.eps, ctx.tile = eps, _tiling(len(weight), center)
+        return _normalize(x, weight, bias, eps, center)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        dy, dx = aligned(dy).view(-1, len(weight)), torch.empty_like(x)
+        programs = triton.cdiv(len(dy), ctx.tile["ROWS"] * TILES_PER_SUM)
+        sums = x.new_empty(programs, len(weight), dtype=torch.float32)
+        launch(_backward, (programs,), dy, x, weight, dx, sums, len(dy), ctx.eps, TILES=TILES_PER_SUM, **ctx.tile)
+        return dx, sums.sum(0), dy.sum(0, dtype=torch.float32) if ctx.needs_input_grad[2] else None, None, None
+
+
+@triton.jit
+def _normed(x: tl.tensor, inside: tl.tensor, eps: Scalar, SIZE: tl.constexpr, CENTER: tl.constexpr) -> tl.tuple:
+    """A tile's rows before the weight, and the factor that each was given."""
+    values = tl.load(x, inside, 0.0).to(tl.float32)
+    if CENTER:
+        values = tl.where(inside, values - tl.sum(values, 1)[:, None] / SIZE, 0.0)
+    factor = 1.0 / tl.sqrt(tl.sum(values * values, 1)[:, None] / SIZE + eps)
+    return tl.where(inside, values * factor, 0.0), factor
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _forward(
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, y: tl.tensor, rows: Scalar, eps: Scalar,
+    SIZE: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, CENTER: tl.constexpr,
+) -> None:  # fmt: skip
+    row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    column = tl.arange(0, WIDTH)[None, :]
+    at, inside = row * SIZE + column, (row < rows) & (column < SIZE)
+    normed, _ = _normed(x + at, inside, eps, SIZE, CENTER)
+    result = normed * tl.load(weight + column, column < SIZE, 0.0).to(tl.float32)
+    if bias is not None:
+        result += tl.load(bias + column, column < SIZE, 0.0).to(tl.float32)
+    tl.store(y + at, result, inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _backward(
+    dy: tl.tensor, x: tl.tensor, weight: tl.tensor, dx: tl.tensor, sums: tl.tensor, rows: Scalar, eps: Scalar,
+    SIZE: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, CENTER: tl.constexpr, TILES: tl.constexpr,
+) -> None:  # fmt: skip
+    program, column = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)[None, :]
+    weights = tl.load(weight + column, column < SIZE, 0.0).to(tl.float32)
+    d_weights = tl.zeros((ROWS, WIDTH), tl.float32)
+    for tile in range(TILES):
+        row = ((program * TILES + tile) * ROWS + tl.arange(0, ROWS))[:, None]
+        at, inside = row * SIZE + column, (row < rows) & (column < SIZE)
+        normed, factor = _normed(x + at, inside, eps, SIZE, CENTER)
+        incoming = tl.load(dy + at, inside, 0.0).to(tl.float32)
+        d_weights += incoming * normed
+        d_normed = incoming * weights
+        result = d_normed - normed * (tl.sum(d_normed * normed, 1)[:, None] / SIZE)
+        if CENTER:
+            result -= tl.sum(d_normed, 1)[:, None] / SIZE
+        tl.store(dx + at, result * factor, inside)
+    tl.store(sums + program * SIZE + column, tl.sum(d_weights, 0)[None, :], column < SIZE)

@@ -1,0 +1,97 @@
+"""Draws a token for each row from its own uniform number, in a program of its own and without a sort."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tandem.kernels.gpu.common import Scalar, aligned, launch
+from tandem.kernels.gpu.softmax import peak_of, row_settings, row_statistics, scores_at
+from tandem.kernels.interface import Draws, LogitTransform
+
+# Thresholds are held as the bits of a float32, which for positive numbers rise with the number.
+SMALLEST_BITS, ONE_BITS = tl.constexpr(0x00800000), tl.constexpr(0x3F800000)
+
+
+def sample(logits: Tensor, transform: LogitTransform, draws: Draws) -> tuple[Tensor, Tensor, Tensor]:
+    logits, rows = aligned(logits), len(logits)
+    uniform, temperature, top_p, top_k = (
+        setting.to(logits.device).expand(rows).contiguous()
+        for setting in (draws.uniform, draws.temperature, draws.top_p, draws.top_k)
+    )
+    tokens = logits.new_empty(rows, dtype=torch.int64)
+    launch(_draw, (rows,), logits, uniform, temperature, top_p, top_k, tokens, **row_settings(logits, transform))
+    logprobs, entropy, _ = row_statistics(logits, tokens, temperature.masked_fill(temperature == 0, 1.0), transform)
+    return tokens, logprobs, entropy
+
+
+@triton.jit
+def _kept(
+    row: tl.tensor, at: Scalar, temperature: Scalar, peak: Scalar, threshold: Scalar,
+    SIZE: tl.constexpr, SCALE: tl.constexpr, SOFTCAP: tl.constexpr, BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """A block's weights, of which the likeliest token's is 1, with zeros for those below the threshold."""
+    weights = tl.exp(scores_at(row, at + tl.arange(0, BLOCK), temperature, SIZE, SCALE, SOFTCAP) - peak)
+    return tl.where(weights >= threshold.to(tl.float32, bitcast=True), weights, 0.0)
+
+
+@triton.jit
+def _measure(
+    row: tl.tensor, temperature: Scalar, peak: Scalar, threshold: Scalar, COUNT: tl.constexpr,
+    SIZE: tl.constexpr, SCALE: tl.constexpr, SOFTCAP: tl.constexpr, BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The sum of the kept weights, or with `COUNT` how many they are."""
+    totals = tl.zeros((BLOCK,), tl.float32)
+    for at in range(0, SIZE, BLOCK):
+        kept = _kept(row, at, temperature, peak, threshold, SIZE, SCALE, SOFTCAP, BLOCK)
+        totals += tl.where(kept > 0, 1.0, 0.0) if COUNT else kept
+    return tl.sum(totals, 0)
+
+
+@triton.jit
+def _raised(
+    row: tl.tensor, temperature: Scalar, peak: Scalar, threshold: Scalar, needed: Scalar, COUNT: tl.constexpr,
+    SIZE: tl.constexpr, SCALE: tl.constexpr, SOFTCAP: tl.constexpr, BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The highest threshold at which the measure is still `needed`."""
+    too_high = tl.full((), ONE_BITS + 1, tl.int32)
+    while too_high - threshold > 1:
+        middle = threshold + (too_high - threshold) // 2
+        enough = _measure(row, temperature, peak, middle, COUNT, SIZE, SCALE, SOFTCAP, BLOCK) >= needed
+        threshold = tl.where(enough, middle, threshold)
+        too_high = tl.where(enough, too_high, middle)
+    return threshold
+
+
+@triton.jit(do_not_specialize_on_alignment=["uniforms", "temperatures", "top_ps", "top_ks"])
+def _draw(
+    logits: tl.tensor, uniforms: tl.tensor, temperatures: tl.tensor, top_ps: tl.tensor, top_ks: tl.tensor,
+    tokens: tl.tensor, SIZE: tl.constexpr, SCALE: tl.constexpr, SOFTCAP: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    index = tl.program_id(0).to(tl.int64)
+    row, top_p, top_k = logits + index * SIZE, tl.load(top_ps + index), tl.load(top_ks + index)
+    greedy = tl.load(temperatures + index) == 0
+    temperature = tl.where(greedy, 1.0, tl.load(temperatures + index))
+    peak = peak_of(row, temperature, SIZE, SCALE, SOFTCAP, BLOCK)
+
+    threshold = tl.where(greedy, ONE_BITS, SMALLEST_BITS)
+    if (top_k > 0) & (top_k < SIZE):
+        threshold = _raised(row, temperature, peak, threshold, top_k.to(tl.float32), True, SIZE, SCALE, SOFTCAP, BLOCK)
+    mass = _measure(row, temperature, peak, threshold, False, SIZE, SCALE, SOFTCAP, BLOCK)
+    if top_p < 1:
+        threshold = _raised(row, temperature, peak, threshold, top_p * mass, False, SIZE, SCALE, SOFTCAP, BLOCK)
+        mass = _measure(row, temperature, peak, threshold, False, SIZE, SCALE, SOFTCAP, BLOCK)
+    target = tl.where(greedy, 0.0, tl.load(uniforms + index) * mass)
+
+    # The last kept token whose share begins at or before the target: first its block, then its place there.
+    # Whatever the rounding, or the logits, that is a token of the vocabulary.
+    passed, before, start = tl.zeros((), tl.float32), tl.zeros((), tl.float32), tl.zeros((), tl.int32)
+    for at in range(0, SIZE, BLOCK):
+        share = tl.sum(_kept(row, at, temperature, peak, threshold, SIZE, SCALE, SOFTCAP, BLOCK), 0)
+        reached = (share > 0) & (passed <= target)
+        before = tl.where(reached, passed, before)
+        start = tl.where(reached, at, start)
+        passed += share
+    kept = _kept(row, start, temperature, peak, threshold, SIZE, SCALE, SOFTCAP, BLOCK)
+    begun = (kept > 0) & (before + (tl.cumsum(kept, 0) - kept) <= target)
+    tl.store(tokens + index, start + tl.max(tl.where(begun, tl.arange(0, BLOCK), 0), 0))

@@ -1,0 +1,112 @@
+"""Log-probabilities over the vocabulary, a block at a time. The sampler reports its own from the same kernel."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tandem.kernels.gpu.common import Scalar, aligned, capped, launch, through_cap
+from tandem.kernels.interface import LogitTransform
+
+LARGEST_BLOCK = 8192
+
+
+def token_logprobs(logits: Tensor, tokens: Tensor, transform: LogitTransform, temperature: float) -> Tensor:
+    if tokens.shape != logits.shape[:1]:
+        raise ValueError(f"need one token for each of {len(logits)} rows")
+    temperatures = logits.new_full(tokens.shape, temperature, dtype=torch.float32)
+    return _TokenLogprobs.apply(aligned(logits), tokens.contiguous(), temperatures, transform)
+
+
+def row_settings(logits: Tensor, transform: LogitTransform) -> dict[str, Any]:
+    size = logits.shape[1]
+    block = min(LARGEST_BLOCK, triton.next_power_of_2(size))
+    warps = max(1, block // 512)
+    return {"SIZE": size, "SCALE": transform.scale, "SOFTCAP": transform.softcap, "BLOCK": block, "num_warps": warps}
+
+
+def row_statistics(logits: Tensor, tokens: Tensor, temperatures: Tensor, transform: LogitTransform) -> Tensor:
+    """[3, rows]: the token's log-probability, the entropy, and the log of the sum of `exp(score)`."""
+    out = logits.new_empty(len(logits), 3, dtype=torch.float32)
+    launch(_statistics, (len(logits),), logits, tokens, temperatures, out, **row_settings(logits, transform))
+    return out.T
+
+
+class _TokenLogprobs(torch.autograd.Function):
+    """The gradient takes the place of the logits."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, tokens: Tensor, temperatures: Tensor, transform: LogitTransform) -> Tensor:
+        logprobs, _, log_totals = row_statistics(logits, tokens, temperatures, transform)
+        ctx.save_for_backward(logits, tokens, temperatures, log_totals.contiguous())
+        ctx.settings = row_settings(logits, transform)
+        return logprobs.clone(memory_format=torch.contiguous_format)
+
+    @staticmethod
+    def backward(ctx: Any, d_logprobs: Tensor) -> tuple[Tensor | None, ...]:
+        logits, *by_row = ctx.saved_tensors
+        grid = (len(logits), triton.cdiv(logits.shape[1], ctx.settings["BLOCK"]))
+        launch(_backward, grid, logits, *by_row, d_logprobs.contiguous(), **ctx.settings)
+        torch.autograd.graph.increment_version(logits)  # so that a second backward pass is an error
+        return logits.detach(), None, None, None
+
+
+@triton.jit
+def scores_at(
+    row: tl.tensor,
+    token: tl.tensor,
+    temperature: Scalar,
+    SIZE: tl.constexpr,
+    SCALE: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+) -> tl.tensor:
+    inside = (token >= 0) & (token < SIZE)
+    logits = tl.load(row + token, inside, 0.0).to(tl.float32)
+    return tl.where(inside, capped(logits * SCALE, SOFTCAP) / temperature, -float("inf"))
+
+
+@triton.jit
+def peak_of(
+    row: tl.tensor, temperature: Scalar,
+    SIZE: tl.constexpr, SCALE: tl.constexpr, SOFTCAP: tl.constexpr, BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    peaks = tl.full((BLOCK,), -float("inf"), tl.float32)
+    for at in range(0, SIZE, BLOCK):
+        peaks = tl.maximum(peaks, scores_at(row, at + tl.arange(0, BLOCK), temperature, SIZE, SCALE, SOFTCAP))
+    return tl.max(peaks, 0)
+
+
+@triton.jit(do_not_specialize_on_alignment=["tokens", "temperatures"])
+def _statistics(
+    logits: tl.tensor, tokens: tl.tensor, temperatures: tl.tensor, out: tl.tensor,
+    SIZE: tl.constexpr, SCALE: tl.constexpr, SOFTCAP: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    index = tl.program_id(0).to(tl.int64)
+    row, temperature = logits + index * SIZE, tl.load(temperatures + index)
+    peak = peak_of(row, temperature, SIZE, SCALE, SOFTCAP, BLOCK)
+    totals, surprises = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    for at in range(0, SIZE, BLOCK):
+        scores = scores_at(row, at + tl.arange(0, BLOCK), temperature, SIZE, SCALE, SOFTCAP) - peak
+        weights = tl.exp(scores)
+        totals += weights
+        surprises -= weights * tl.maximum(scores, -200.0)
+    total = tl.sum(totals, 0)
+    chosen = scores_at(row, tl.load(tokens + index), temperature, SIZE, SCALE, SOFTCAP)
+    tl.store(out + 3 * index, chosen - peak - tl.log(total))
+    tl.store(out + 3 * index + 1, tl.log(total) + tl.sum(surprises, 0) / total)
+    tl.store(out + 3 * index + 2, tl.log(total) + peak)
+
+
+@triton.jit(do_not_specialize_on_alignment=["tokens", "d_logprobs"])
+def _backward(
+    logits: tl.tensor, tokens: tl.tensor, temperatures: tl.tensor, log_totals: tl.tensor, d_logprobs: tl.tensor,
+    SIZE: tl.constexpr, SCALE: tl.constexpr, SOFTCAP: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    index, token = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row, temperature = logits + index * SIZE, tl.load(temperatures + index)
+    scores = scores_at(row, token, temperature, SIZE, SCALE, SOFTCAP)
+    d_scores = tl.where(token == tl.load(tokens + index), 1.0, 0.0) - tl.exp(scores - tl.load(log_totals + index))
+    d_capped = d_scores * (tl.load(d_logprobs + index) * SCALE / temperature)
+    tl.store(row + token, through_cap(d_capped, scores * temperature, SOFTCAP), token < SIZE)
