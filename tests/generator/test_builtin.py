@@ -6,8 +6,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tandem.config.generator import GeneratorConfig
 from tandem.errors import TandemError
-from tandem.generator import scheduler
+from tandem.generator import decoder, scheduler
 from tandem.generator.interface import Request, Sampling
 from tandem.rollout import Group, Prompt
 from tandem.threads import threads
@@ -129,3 +130,34 @@ def test_broken_weights_stop_the_run():
     policy.model.model.norm.weight.data[0] = torch.nan
     with pytest.raises(TandemError, match="not finite"):
         generator_of(policy).generate([Request([5], 1, 0, Sampling(2))])
+
+
+def test_bfloat16_rounds_each_matrix_once_and_follows_the_float32_weights():
+    policy, request, seen = policy_of(tiny_model(), dtype="bfloat16"), Request([5, 6], 2, 0, Sampling(6)), []
+    generator, layer = generator_of(policy, stop_ids=()), policy.model.model.layers[0].mlp.down_proj
+    master, before = layer.weight, contents(generator.generate([request]))
+    with layer.register_forward_hook(lambda *_: seen.append(layer.weight)):
+        assert contents(generator.generate([request])) == before
+    assert len(seen) == 6 and all(weight is seen[0] for weight in seen) and seen[0].dtype == torch.bfloat16
+    assert layer.weight is master and master.dtype == torch.float32
+
+    master.data.neg_()
+    (group,) = generator.generate([request])
+    trainer = policy.sample_logprobs([Group(Prompt([5, 6], ""), group)], 1.0, 100)
+    assert contents([group]) != before
+    assert all(sample.logprobs == pytest.approx(trainer[sample], abs=0.05) for sample in group)
+
+
+def test_on_a_gpu_the_cache_takes_most_of_what_is_free_beside_the_rounded_weights(monkeypatch):
+    policy = policy_of(tiny_model(), dtype="bfloat16")
+    rounded = 2 * sum(layer.weight.numel() for layer in policy.model.modules() if isinstance(layer, torch.nn.Linear))
+    assert decoder.cache_budget(policy, GeneratorConfig()) == 2 * 2**30 // 128 == 2 * 2**30 // decoder.row_bytes(policy)
+    monkeypatch.setattr(policy, "device", torch.device("cuda"))
+    for name, value in {
+        "mem_get_info": (rounded + 100_000, 10**9),
+        "memory_reserved": 90_000,
+        "memory_allocated": 30_000,
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, lambda _, value=value: value)
+    assert decoder.cache_budget(policy, GeneratorConfig()) == 1000
+    assert decoder.cache_budget(policy, GeneratorConfig(cache_gb=2**-20)) == 8

@@ -1,23 +1,20 @@
 """The built-in generator. It runs the trainer's own model, so there are no weights to copy or to go stale."""
 
-import functools
 import logging
 from collections.abc import Sequence
+from contextlib import closing
 
 import torch
 
 from tandem.config.generator import GeneratorConfig
 from tandem.generator.completion import Completion, Stops, advance
+from tandem.generator.decoder import cache_budget, open_decoder, row_bytes
 from tandem.generator.interface import Request
 from tandem.generator.scheduler import Scheduler, rows_needed
-from tandem.model.attention import KVCache
-from tandem.model.packing import Layout
 from tandem.model.policy import Policy
 from tandem.rollout import Metrics, Sample
 
 logger = logging.getLogger(__name__)
-
-MAX_CACHE_ROWS = 2**24  # as many as the kernels can address
 
 
 class BuiltinGenerator:
@@ -49,15 +46,11 @@ class BuiltinGenerator:
         return [[completion.to_sample(self.version) for completion in group] for group in groups]
 
     def _batch_continuously(self, groups: list[list[Completion]], cache_rows: int) -> None:
-        cache = KVCache(cache_rows)  # gone before the update, so it holds no memory and nothing of older weights
         scheduler = Scheduler(groups, cache_rows, self.config.max_batch_size)
-        while True:
-            layout, decoding = scheduler.next_step()
-            if not layout:
-                return
-            logits = self.policy.decode(layout, cache)
-            if decoding:  # not while a long prompt is still being cached
-                advance(decoding, logits, self.policy.mode, self.stops)
+        # Gone before the update, so it holds no memory and nothing of older weights.
+        with closing(open_decoder(self.policy, self.stops, cache_rows)) as decoder:
+            while (step := scheduler.next_step())[0]:
+                decoder.step(*step)
 
     def _decode_in_lockstep(self, siblings: list[Completion]) -> None:
         """For a model that cannot be packed. Siblings are equally long, so its cache never meets padding."""
@@ -69,19 +62,12 @@ class BuiltinGenerator:
             ids = torch.tensor([completion.ids[-1:] for completion in siblings])
 
     def _cache_rows(self, requests: Sequence[Request]) -> int:
-        budget = min(int(self.config.cache_gb * 2**30) // self._row_bytes, MAX_CACHE_ROWS)
+        budget = cache_budget(self.policy, self.config)
         least = max((rows_needed(request, 1) for request in requests), default=0)
         if least > budget and not self._warned_of_budget:
             self._warned_of_budget = True
             logger.warning(
-                f"One sample needs {least * self._row_bytes / 2**30:.2g} GiB of KV cache, more than "
-                "generator.cache_gb, so it gets that much and runs alone. Raise generator.cache_gb to go faster."
+                f"One sample needs {least * row_bytes(self.policy) / 2**30:.2g} GiB of KV cache, more than "
+                "its budget, so it gets that much and runs alone. Raise generator.cache_gb to go faster."
             )
         return max(least, min(budget, sum(rows_needed(request, request.samples) for request in requests)))
-
-    @functools.cached_property
-    def _row_bytes(self) -> int:
-        layout, cache = Layout(), KVCache(1)
-        layout.extend([0], own_start=0)
-        self.policy.decode(layout, cache)
-        return cache.nbytes

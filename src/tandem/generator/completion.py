@@ -40,32 +40,43 @@ class Completion:
         self.entropy = 0.0
         self.finish_reason: Literal["stop", "length"] | None = None
 
-    def uniform(self) -> float:
-        """The randomness of the next token: 24 bits, which float32 holds exactly."""
-        return (keyed_seed(self.request.seed, self.index, len(self.ids)) >> 39) / 2**24
+    @property
+    def tokens_left(self) -> int:
+        return self.request.sampling.max_new_tokens - len(self.ids)
+
+    def uniform(self, ahead: int = 0) -> float:
+        """The randomness of the next token, or of a later one: 24 bits, which float32 holds exactly."""
+        return (keyed_seed(self.request.seed, self.index, len(self.ids) + ahead) >> 39) / 2**24
+
+    def append(self, token: int, logprob: float, entropy: float, stops: Stops) -> None:
+        if not math.isfinite(logprob):
+            raise TandemError("The model's logits are not finite: training has diverged. Lower optimizer.lr.")
+        self.ids.append(token)
+        self.logprobs.append(logprob)
+        self.entropy += entropy
+        if stops.ends(self.ids, self.request.sampling):
+            self.finish_reason = "stop"
+        elif not self.tokens_left:
+            self.finish_reason = "length"
 
     def to_sample(self, weight_version: int) -> Sample:
         assert self.finish_reason is not None
         return Sample(self.ids, self.logprobs, self.finish_reason, weight_version, self.entropy)
 
 
-def advance(completions: Sequence[Completion], logits: Tensor, mode: Mode, stops: Stops) -> None:
-    """Give each completion one more token, from its row of the logits."""
+def next_draws(completions: Sequence[Completion]) -> Draws:
     settings = [completion.request.sampling for completion in completions]
-    draws = Draws(
+    return Draws(
         uniform=torch.tensor([completion.uniform() for completion in completions], dtype=torch.float32),
         temperature=torch.tensor([sampling.temperature for sampling in settings], dtype=torch.float32),
         top_p=torch.tensor([sampling.top_p for sampling in settings], dtype=torch.float32),
         top_k=torch.tensor([sampling.top_k for sampling in settings]),
+        filtered=any(sampling.top_k > 0 or sampling.top_p < 1 for sampling in settings),
     )
-    results = (tensor.tolist() for tensor in mode.kernels.sample(logits, mode.transform, draws))
-    for completion, sampling, token, logprob, entropy in zip(completions, settings, *results, strict=True):
-        if not math.isfinite(logprob):
-            raise TandemError("The model's logits are not finite: training has diverged. Lower optimizer.lr.")
-        completion.ids.append(token)
-        completion.logprobs.append(logprob)
-        completion.entropy += entropy
-        if stops.ends(completion.ids, sampling):
-            completion.finish_reason = "stop"
-        elif len(completion.ids) == sampling.max_new_tokens:
-            completion.finish_reason = "length"
+
+
+def advance(completions: Sequence[Completion], logits: Tensor, mode: Mode, stops: Stops) -> None:
+    """Give each completion one more token, from its row of the logits."""
+    results = (tensor.tolist() for tensor in mode.kernels.sample(logits, mode.transform, next_draws(completions)))
+    for completion, token, logprob, entropy in zip(completions, *results, strict=True):
+        completion.append(token, logprob, entropy, stops)

@@ -1,0 +1,76 @@
+"""CUDA graphs: a step's thousand kernels, recorded once and then started with one call."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+Step = Callable[[], None]
+aten = torch.ops.aten
+
+
+class Graphs:
+    """They share their memory, so a step must leave its results in tensors that were there before it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._pool: Any = None
+
+    def run_and_capture(self, step: Step) -> Step:
+        """Run the step once, which also compiles and loads its kernels. Returns a function that runs it again."""
+        if self.device.type != "cuda":
+            step()
+            return step
+        main, side, graph = torch.cuda.current_stream(self.device), _capture_stream(self.device), torch.cuda.CUDAGraph()
+        side.wait_stream(main)
+        with torch.cuda.stream(side):
+            step()
+        main.wait_stream(side)
+        # Other threads may go on using the GPU, as NCCL's watchdog does.
+        with torch.cuda.graph(graph, pool=self._pool, stream=side, capture_error_mode="thread_local"):
+            step()
+        self._pool = graph.pool()
+        return graph.replay
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> "torch.cuda.Stream":
+    """Always the same one, because cuBLAS keeps a workspace for every stream that it has seen."""
+    return torch.cuda.Stream(device)
+
+
+def first_wait(step: Step, device: torch.device) -> str | None:
+    """Run the step, and name its first operation that makes the host wait for the device. No graph can hold one."""
+    with _Watch(device.type) as watch:
+        step()
+    return watch.waits[0] if watch.waits else None
+
+
+class _Watch(TorchDispatchMode):
+    def __init__(self, device_type: str) -> None:
+        super().__init__()
+        self.device_type = device_type
+        self.waits: list[str] = []
+
+    def __torch_dispatch__(self, operation: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with self:  # under inference mode, operations that are made of others arrive whole
+            result = operation.decompose(*args, **kwargs or {})
+        if result is not NotImplemented:
+            return result
+        result = operation(*args, **kwargs or {})
+        tensors = [leaf for leaf in tree_leaves((args, result)) if isinstance(leaf, Tensor)]
+        places = {tensor.device.type for tensor in tensors}
+        if operation is aten.index.Tensor or operation is aten.index_put_.default:
+            waits = len(places) > 1 or any(index is not None and index.dtype == torch.bool for index in args[1])
+        elif operation is aten._to_copy.default or operation is aten.copy_.default:
+            waits = len(places) > 1
+        else:
+            by_value = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}.intersection(operation.tags)
+            waits = bool(by_value) or operation is aten.lift_fresh.default  # the second is `torch.tensor(...)`
+        if waits and self.device_type in places:
+            self.waits.append(str(operation))
+        return result
