@@ -1,0 +1,91 @@
+"""The first stage of `gpu_check.py`: samples and gradients, against themselves and against unmodified transformers."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tandem.config.generator import GeneratorConfig
+from tandem.config.schema import ModelConfig
+from tandem.generator.builtin import BuiltinGenerator
+from tandem.generator.completion import Stops
+from tandem.generator.interface import Request, Sampling
+from tandem.model import loading
+from tandem.model.policy import Policy
+from tandem.model.selfcheck import choose_mode
+from tandem.rollout import Group, Prompt, samples_of
+
+Finding = tuple[str, object, str, bool]  # the check, its result, the target, whether it passed
+TEMPERATURE = 0.8
+
+
+def check(work: Any) -> Iterator[Finding]:
+    model = loading.prepare(loading.load_model(ModelConfig(name=work.model)))
+    for kernels in ("exact", "stock"):
+        # Not "exact", which would refuse to go on: the findings are wanted most when something is wrong.
+        config = ModelConfig(name=work.model, dtype=work.dtype, kernels="auto" if kernels == "exact" else kernels)
+        policy = Policy(model, choose_mode(model, config))
+        taken = policy.mode.kernels.__name__.rpartition(".")[2]
+        wanted = {"exact": ("gpu", "cpu"), "stock": ("flash", "stock")}[kernels][
+            : 1 if torch.cuda.is_available() else 2
+        ]
+        yield f"Kernels after the start-up check, {kernels}", taken, wanted[0], taken in wanted
+        yield from ((f"{name}, {kernels}", *rest) for name, *rest in _check_policy(policy, work))
+
+
+def _check_policy(policy: Policy, work: Any) -> Iterator[Finding]:
+    sampling, prompts = Sampling(work.new_tokens, TEMPERATURE, top_p=0.95), work.prompt_ids(work.prompts)
+    prompts[0] = prompts[0][: 1 + len(prompts[0]) // 3]  # it ends inside a block of keys
+    requests = [Request(ids, work.samples, seed, sampling) for seed, ids in enumerate(prompts)]
+
+    def generate(requests: list[Request], **settings: Any) -> list[Group]:
+        samples = BuiltinGenerator(policy, Stops(frozenset(), None), GeneratorConfig(**settings)).generate(requests)
+        return [Group(Prompt(request.prompt_ids, ""), group) for request, group in zip(requests, samples, strict=True)]
+
+    groups = generate(requests)
+    if policy.device.type == "cuda":
+        before, processed = torch.cuda.memory_allocated(), []
+        with policy.model.get_input_embeddings().register_forward_hook(lambda *_: processed.append(1)):
+            generate(requests)
+        kept = torch.cuda.memory_allocated() - before
+        yield f"Passes from Python for {work.new_tokens} tokens", len(processed), "under 10", len(processed) < 10
+        yield "Memory that generation keeps", f"{kept / 1e6:.0f} MB", "under 1 MB", kept < 1e6
+
+    expected = _gradient(policy.model, _plain_logprobs(policy.model, groups, torch.float32))
+    rounding = _error(_gradient(policy.model, _plain_logprobs(policy.model, groups, policy.mode.dtype)), expected)
+    gradient = _gradient(policy.model, policy.logprobs(groups, TEMPERATURE))
+    error, limit = _error(gradient, expected), max(2 * rounding, 1e-5)
+    yield "Gradient against transformers in float32", f"{error:.1e}", f"under {limit:.1e}", error < limit
+    if policy.mode.kernels.EXACT:
+        again = _gradient(policy.model, policy.logprobs(groups, TEMPERATURE))
+        yield _identical("The gradient twice", torch.equal(gradient, again))
+        alone, together = (
+            [(sample.ids, sample.logprobs) for sample in samples_of(found)]
+            for found in (generate(requests[:1], max_batch_size=max(1, work.samples // 2 - 1)), groups[:1])
+        )
+        yield _identical("Samples in another batch", alone == together)
+
+
+def _identical(name: str, same: bool) -> Finding:
+    return name, "identical" if same else "different", "identical", same
+
+
+def _plain_logprobs(model: Any, groups: list[Group], dtype: torch.dtype) -> Iterator[Tensor]:
+    for prompt, sample in ((group.prompt.ids, sample.ids) for group in groups for sample in group.samples):
+        ids = torch.tensor([prompt + sample[:-1]], device=model.device)
+        with torch.autocast(model.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
+            logits = model(input_ids=ids, use_cache=False, logits_to_keep=len(sample)).logits[0]
+        yield (logits.float() / TEMPERATURE).log_softmax(-1)[range(len(sample)), sample]
+
+
+def _gradient(model: Any, logprobs: Tensor | Iterator[Tensor]) -> Tensor:
+    """Of the sum of the log-probabilities, which may come a sample at a time."""
+    model.zero_grad()
+    for part in [logprobs] if isinstance(logprobs, Tensor) else logprobs:
+        part.sum().backward()
+    return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+
+
+def _error(actual: Tensor, expected: Tensor) -> float:
+    return float((actual - expected).norm() / expected.norm())

@@ -1,0 +1,72 @@
+"""Compiles every kernel as a step of Qwen3-0.6B and of Gemma 2 would launch it, and prints what came of each as JSON.
+
+No GPU is needed: Triton is told of one, and nothing is started.
+"""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import torch
+from triton.backends.compiler import GPUTarget
+from triton.runtime import driver
+from triton.runtime.jit import JITFunction
+
+from tandem.kernels import Draws, KeySpans, LogitTransform, gpu
+
+
+def launch_all(dtype, hidden, head_size, softcap, kind, center):
+    def tensor(*shape, dtype=torch.float32):
+        return torch.empty(shape, dtype=dtype, requires_grad=True)
+
+    rows, transform = 272, LogitTransform(1.0, softcap)
+    x, weight, bias = tensor(rows, hidden), tensor(hidden, hidden), tensor(hidden) if center else None
+    heads = [tensor(rows, count, head_size).transpose(0, 1) for count in (16, 8, 8)]
+    spans = KeySpans(torch.tensor([[0, 0, 0, row + 1] for row in range(rows)]))
+    logits, gate = tensor(1, 151936, dtype=dtype), tensor(rows, hidden, dtype=dtype)
+    with torch.autocast("cpu", enabled=dtype == torch.bfloat16):
+        gpu.linear(x[:16], weight, bias)
+        gpu.sample(logits, transform, Draws(*torch.ones(3, 1), torch.ones(1, dtype=torch.int64)))
+        outputs = [
+            gpu.gated_linear(gate, gate, kind, weight, bias),
+            gpu.norm(x, tensor(hidden), bias, 1e-6, center),
+            gpu.attention(*heads, spans, 0.1, softcap),
+            gpu.token_logprobs(logits.clone(), torch.zeros(1, dtype=torch.int64), transform, 1.0),
+        ]
+    torch.autograd.backward(outputs, [torch.ones_like(output) for output in outputs])
+
+
+CASES = {
+    "qwen3": (torch.bfloat16, 1024, 128, 0.0, "silu", False),
+    "gemma2": (torch.bfloat16, 2304, 256, 50.0, "gelu_tanh", False),
+    "gpt2": (torch.bfloat16, 768, 64, 0.0, "gelu", True),
+    "float32": (torch.float32, 1024, 128, 0.0, "silu", False),
+}
+
+
+def main(capability, *cases):
+    target, run, found = GPUTarget("cuda", int(capability), 32), JITFunction.run, []
+    pretence = {"get_current_target": lambda: target, "get_current_device": int, "get_current_stream": int}
+    driver.set_active(SimpleNamespace(**pretence))
+
+    def compile_only(kernel, *arguments, grid, warmup, **options):
+        compiled = run(kernel, *arguments, grid=grid, warmup=True, **options)
+        ptx = compiled.asm["ptx"]
+        found.append(
+            {
+                "kernel": f"{kernel.fn.__module__}.{kernel.fn.__name__}",
+                "binary": len(compiled.asm["cubin"]),
+                "shared": compiled.metadata.shared,
+                "tensor_cores": "mma" in ptx and ".bf16.bf16" in ptx,
+                "atomics": "atom." in ptx or "\tred." in ptx,
+            }
+        )
+
+    JITFunction.run = compile_only
+    for case in cases:
+        launch_all(*CASES[case])
+    print(json.dumps(found))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,133 @@
+"""Attention on both sets of GPU kernels, against each query attended alone in float64."""
+
+import importlib
+
+import pytest
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from tandem.kernels import KeySpans, flash, gpu
+from tandem.kernels.gpu.attention_gradient import readers
+from tandem.model.packing import Layout, pack
+from tests.kernels.gpu.comparing import TOLERANCE, both_types, compare
+from tests.support import random_groups, relative_error
+
+pytestmark = pytest.mark.usefixtures("simulated_gpu")
+module = importlib.import_module("tandem.kernels.gpu.attention")
+
+TREES = st.lists(
+    st.tuples(st.integers(1, 40), st.lists(st.integers(2, 20), min_size=1, max_size=3)), min_size=1, max_size=2
+)
+WINDOWS = st.sampled_from([0, 0, 3, 21])
+
+
+@pytest.fixture
+def small_tiles(monkeypatch):
+    monkeypatch.setattr(module, "tiling", lambda *_: {"LANES": 16, "KEYS": 16})
+    monkeypatch.setattr(module, "ENOUGH_PROGRAMS", 1)
+
+
+def spans_of(layout, window, **options):
+    spans = KeySpans(torch.tensor(layout.bounds), **options)
+    return spans.within(window) if window else spans
+
+
+def one_by_one(layout, window):
+    def attend(query, key, value, _, scale, softcap):
+        outputs, group = [], len(query) // len(key)
+        for index, (a, b, c, d) in enumerate(layout.bounds):
+            rows = [*range(a, b), *range(c, d)][-window:]
+            keys, values = (tensor[:, rows].repeat_interleave(group, dim=0) for tensor in (key, value))
+            scores = query[:, index, None] @ keys.mT * scale
+            outputs.append((((scores / softcap).tanh() * softcap if softcap else scores).softmax(-1) @ values)[:, 0])
+        return torch.stack(outputs)
+
+    return attend
+
+
+def operands(tokens, heads, key_heads, size, value_size):
+    """Laid out as transformers does, with the heads of a token together."""
+    shapes = (heads, size), (key_heads, size), (key_heads, value_size)
+    return [torch.randn(tokens, *shape).transpose(0, 1) for shape in shapes]
+
+
+@settings(max_examples=8)
+@given(TREES, WINDOWS, st.sampled_from([0.0, 1.5]), st.sampled_from([(1, 1), (3, 1), (4, 2)]))
+@example([(2, [2])], 0, 0.0, (18, 1))  # more heads to a key head than a tile has lanes
+@example([(37, [19, 5]), (16, [3, 18])], 21, 1.5, (2, 1))
+def test_a_tree_and_its_gradient(small_tiles, shapes, window, softcap, heads):
+    layout = pack(random_groups(0, shapes))
+    arguments = [*operands(len(layout), *heads, 20, 8), spans_of(layout, window), 0.3, softcap]
+    compare("attention", arguments, torch.float32, reference=one_by_one(layout, window))
+
+
+@pytest.mark.parametrize(("kernels", "size"), [(gpu, 16), (gpu, 160), (flash, 16)], ids=["exact", "wide", "flash"])
+@pytest.mark.parametrize("window", [0, 30])
+def test_bfloat16_in_the_tiles_of_a_gpu(kernels, size, window, monkeypatch):
+    monkeypatch.setattr(module, "ENOUGH_PROGRAMS", 1)
+    layout = pack(random_groups(0, [(70, [9, 1, 30]), (1, [4, 2])]))
+    arguments = [*operands(len(layout), 4, 2, size, size), spans_of(layout, window), size**-0.5, 0.0]
+    compare("attention", arguments, torch.bfloat16, kernels, one_by_one(layout, window))
+
+
+def decode_step(layout, tokens, split):
+    """Those tokens of a tree over a cache that holds it elsewhere, with `split` of the shared keys among their own."""
+    step, sources, places = Layout(), [], {}
+    for a, b, c, d in (layout.bounds[token] for token in tokens):
+        shared, own = range(a, max(a, b - split)), [*range(max(a, b - split), b), *range(c, d)]
+        if shared not in places:
+            places[shared] = range(len(sources) + 3, len(sources) + 3 + len(shared))
+            sources += [-1] * 3 + list(shared)
+        step.extend([0], own_start=len(sources) + 1, done=len(own) - 1, shared=places[shared])
+        sources += [-1, *own]
+    return step, sources
+
+
+def from_cache(kernels, tensors, layout, tokens, split, window):
+    (query, key, value), (step, sources) = tensors, decode_step(layout, tokens, split)
+    unwritten = torch.full_like(key[:, :1], torch.nan)
+    key, value = (torch.cat([tensor, unwritten], dim=1)[:, sources] for tensor in (key, value))
+    return kernels.attention(query[:, tokens], key, value, spans_of(step, window, resident=True), 0.3, 0.0)
+
+
+@both_types
+@settings(max_examples=6)
+@given(TREES, WINDOWS, st.sampled_from([0, 1, 17]), st.data())
+def test_the_cache_gives_the_bits_of_the_tree(small_tiles, dtype, shapes, window, split, data):
+    layout = pack(random_groups(0, [(35, [6, 17]), *shapes]))
+    tensors = [tensor.to(dtype) for tensor in operands(len(layout), 2, 1, 16, 16)]
+    tree = gpu.attention(*tensors, spans_of(layout, window), 0.3, 0.0)
+    tokens = [39, 55, *data.draw(st.lists(st.integers(0, len(layout) - 1), max_size=9))]
+    assert torch.equal(from_cache(gpu, tensors, layout, tokens, split, window), tree[tokens])
+
+
+@pytest.mark.parametrize("window", [0, 3, 21])
+def test_flash_attention_from_the_cache(window):
+    layout, tokens = pack(random_groups(0, [(35, [6, 17]), (1, [3])])), [39, 55, 0, 20, 57]
+    tensors = [tensor.bfloat16() for tensor in operands(len(layout), 6, 2, 16, 16)]
+    expected = one_by_one(layout, window)(*(tensor.double() for tensor in tensors), None, 0.3, 0.0)[tokens]
+    assert relative_error(from_cache(flash, tensors, layout, tokens, 1, window), expected) < TOLERANCE[torch.bfloat16]
+
+
+def test_masked_blocks_are_skipped(small_tiles, monkeypatch):
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    def products(groups):
+        layout, dot, count = pack(random_groups(0, [(16, [17, 17])] * groups)), InterpreterBuilder.create_dot, []
+        tensors = [tensor.requires_grad_() for tensor in operands(len(layout), 1, 1, 16, 16)]
+        with monkeypatch.context() as patch:
+            patch.setattr(InterpreterBuilder, "create_dot", lambda *a: count.append(1) or dot(*a))
+            gpu.attention(*tensors, layout.spans(), 1.0, 0.0).sum().backward()
+        return len(count)
+
+    assert [products(1), products(3)] == [5 * 9, 15 * 9]  # 5 of a group's 9 blocks are seen, at 2 + 3 + 4 products
+
+
+@given(TREES, WINDOWS)
+def test_every_reader_of_a_block_of_keys_is_in_its_range(shapes, window):
+    spans = spans_of(pack(random_groups(0, shapes)), window)
+    ranges = readers(spans, len(spans.bounds), 8, torch.device("cpu")).view(-1, 2, 2)
+    for query, both in enumerate(spans.bounds.view(-1, 2, 2).tolist()):
+        for span, (start, stop) in enumerate(both):
+            assert all(ranges[row // 8, span, 0] <= query < ranges[row // 8, span, 1] for row in range(start, stop))

@@ -1,0 +1,99 @@
+"""Each Triton kernel in the interpreter: against float64, and the same bits for a row in any batch."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tandem.kernels import Draws, LogitTransform, gpu, stock
+from tandem.kernels.gpu import matmul, softmax
+from tests.kernels.gpu.comparing import both_types, compare
+
+pytestmark = pytest.mark.usefixtures("simulated_gpu")
+
+
+def same_bits_in_any_batch(function, rows, dtype):
+    with torch.autocast("cpu", enabled=dtype == torch.bfloat16):
+        whole = function(rows.clone())
+        for part in (slice(0, 1), slice(len(rows) - 1, None), slice(1, 4), slice(3, None, 2)):
+            assert torch.equal(function(rows[part].clone()), whole[part])
+
+
+@both_types
+@settings(max_examples=8)
+@given(st.integers(1, 150), st.integers(1, 140), st.integers(1, 140), st.booleans())
+def test_linear(dtype, rows, inputs, outputs, transposed):
+    weight = torch.randn(inputs, outputs).T if transposed else torch.randn(outputs, inputs)  # as GPT-2 keeps it
+    compare("linear", [torch.randn(1, rows, inputs), weight, torch.randn(outputs)], dtype)
+
+
+@both_types
+def test_linear_in_every_tiling_and_past_a_band_of_tiles(dtype):
+    x, weight = torch.randn(1100, 70), torch.randn(130, 70)
+    compare("linear", [x, weight, None], dtype)
+    same_bits_in_any_batch(lambda rows: gpu.linear(rows, weight, None), x[: matmul.FEW_ROWS + 5], dtype)
+
+
+def test_linear_takes_no_rows_and_refuses_wrong_shapes():
+    assert gpu.linear(torch.randn(1, 0, 8), torch.randn(5, 8), None).shape == (1, 0, 5)
+    with pytest.raises(ValueError, match="cannot multiply"):
+        gpu.linear(torch.randn(2, 7), torch.randn(5, 8), None)
+
+
+@both_types
+@pytest.mark.parametrize("center", [False, True])
+@pytest.mark.parametrize(("rows", "size"), [(150, 100), (11, 2100)])
+def test_norm(dtype, center, rows, size):
+    x, weight, bias = torch.randn(rows, size) + 0.5, torch.randn(size), torch.randn(size) if center else None
+    compare("norm", [x, weight, bias, 1e-2, center], dtype)
+    same_bits_in_any_batch(lambda rows: gpu.norm(rows, weight, bias, 1e-6, center), x, dtype)
+
+
+@both_types
+@pytest.mark.parametrize("kind", ["silu", "gelu", "gelu_tanh"])
+def test_activations(dtype, kind):
+    gate, up, weight = (3 * torch.randn(23, 50)).to(dtype), torch.randn(23, 50).to(dtype), torch.randn(9, 50)
+    gate[0, :2] = torch.tensor([-200, 200])
+    compare("activate", [gate, kind], dtype)
+    compare("gated_linear", [gate, up, kind, weight, None], dtype)
+    same_bits_in_any_batch(lambda rows: gpu.activate(rows, kind), gate, dtype)
+
+
+@both_types
+@pytest.mark.parametrize("transform", [LogitTransform(), LogitTransform(0.5, 3.0)])
+def test_log_probabilities_and_the_samplers_own(dtype, transform):
+    logits = (4 * torch.randn(5, softmax.LARGEST_BLOCK + 77)).to(dtype)
+    draws = Draws(
+        torch.tensor([0.0, 0.3, 0.5, 0.9, 0.9999]), torch.full((5,), 0.7), torch.ones(5), torch.zeros(5).long()
+    )
+    tokens, logprobs, _ = gpu.sample(logits, transform, draws)
+    assert torch.equal(logprobs, gpu.token_logprobs(logits, tokens, transform, 0.7))
+    compare("token_logprobs", [logits, tokens, transform, 0.7], dtype)
+    same_bits_in_any_batch(
+        lambda rows: gpu.token_logprobs(rows, tokens[:1].expand(len(rows)), transform, 2), logits, dtype
+    )
+
+
+@settings(max_examples=12)
+@given(st.integers(2, 150), st.sampled_from([1.0, 0.9, 0.3, 1e-6]), st.sampled_from([0, 1, 5, 10_000]))
+def test_the_sampler_draws_what_pytorch_draws(size, top_p, top_k):
+    logits, temperature = 3 * torch.randn(3, size), torch.tensor([0.0, 0.6, 1.7])
+    draws = Draws(torch.randn(3).sigmoid(), temperature, torch.full((3,), top_p), torch.full((3,), top_k))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(softmax, "LARGEST_BLOCK", 64)
+        tokens, logprobs, entropy = gpu.sample(logits, LogitTransform(), draws)
+    expected = (logits.double() / temperature.where(temperature > 0, 1)[:, None]).log_softmax(-1)
+    assert torch.equal(tokens, stock.sample(logits, LogitTransform(), draws)[0])
+    assert (logprobs - expected[range(3), tokens]).abs().max() < 1e-5
+    assert (entropy - torch.special.entr(expected.exp()).sum(-1)).abs().max() < 1e-5
+
+
+def test_the_sampler_at_the_edges():
+    inf, nan = torch.inf, torch.nan
+    logits = torch.tensor([[-inf, 1, 2, -inf], [-inf, 1, 2, -inf], [0, 2, 2, 1], [0, nan, 1, 0], [0, inf, 1, 0]])
+    uniform, temperature = torch.tensor([0, 1 - 2**-24, 0.9, 0.5, 0.5]), torch.tensor([1.0, 1, 0, 1, 1])
+    tokens, logprobs, _ = gpu.sample(
+        logits, LogitTransform(), Draws(uniform, temperature, torch.ones(5), torch.zeros(5).long())
+    )
+    assert tokens[:3].tolist() == [1, 2, 1] and tokens.min() >= 0 and tokens.max() < 4
+    assert logprobs.isfinite().tolist() == [True, True, True, False, False]

@@ -1,0 +1,186 @@
+"""Whole models on the code that a GPU would run: the start-up check, generation, training and `make gpu-check`."""
+
+import copy
+import logging
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import tandem.kernels
+from tandem.errors import InputError
+from tandem.generator import burst
+from tandem.generator.graphs import first_wait
+from tandem.generator.interface import Request, Sampling
+from tandem.kernels import flash, gpu, stock
+from tandem.model import trials
+from tandem.model.policy import Policy
+from tandem.rollout import Group, Prompt, samples_of
+from tests import support
+from tests.kernels.gpu.simulation import Recording
+from tests.support import generator_of, gradient_of, policy_of, random_groups, relative_error, tiny_model
+
+pytestmark = pytest.mark.usefixtures("simulated_gpu")
+
+SMALLEST = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
+SMALLEST |= {"num_key_value_heads": 1, "head_dim": 16}
+GEMMA2 = {"sliding_window": 4, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}
+
+
+@pytest.fixture(autouse=True)
+def _less_to_interpret(monkeypatch):
+    monkeypatch.setattr(trials, "DEVICE_PROMPT", 7)
+    monkeypatch.setattr(sys.modules["tandem.kernels.gpu.attention"], "ENOUGH_PROGRAMS", 1)
+    monkeypatch.setattr("tandem.generator.decoder.FEWEST_SLOTS", 2)
+    monkeypatch.setattr(burst, "BURST_STEPS", 3)
+
+
+def generate(policy, requests, **settings):
+    found = generator_of(policy, **settings).generate(requests)
+    return [Group(Prompt(request.prompt_ids, ""), group) for request, group in zip(requests, found, strict=True)]
+
+
+def gap(policy, groups):
+    trainer = policy.sample_logprobs(groups, 1.0, 1000)
+    return max(abs(a - b) for sample in trainer for a, b in zip(sample.logprobs, trainer[sample], strict=True))
+
+
+@pytest.mark.parametrize(
+    "extra", [{}, {"lora__rank": 2, "trainer__activation_checkpointing": True}], ids=["full", "lora"]
+)
+def test_two_steps_of_training_in_bfloat16_have_no_gap(tmp_path, extra):
+    project, replays = support.write_project(tmp_path, "qwen3", **SMALLEST), Recording.replays
+    sizes = {"rollout__prompts_per_step": 2, "rollout__group_size": 2, "rollout__max_new_tokens": 5, "run__steps": 2}
+    rewards = {"rewards": lambda completion_ids, **_: [float(sum(ids)) for ids in completion_ids]}
+    result = support.train(project, python=rewards, model__dtype="bfloat16", model__kernels="exact", **sizes, **extra)
+    lines = support.steps(result)
+    assert [line["logprob_gap/max"] for line in lines] == [0.0, 0.0] and Recording.replays > replays
+    assert all(line["grad_norm"] > 0 and line["logprob_gap/tokens"] > 8 for line in lines)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options", "dtype", "kernels", "tolerance"),
+    [
+        ("gemma2", GEMMA2, "float32", gpu, 1e-5),
+        ("gpt2", {"head_dim": None}, "bfloat16", gpu, 0.03),
+        ("mistral", {"sliding_window": 4}, "bfloat16", flash, 0.03),
+    ],
+)
+def test_a_model_matches_transformers_and_its_own_generator(model_type, options, dtype, kernels, tolerance):
+    model = tiny_model(model_type, **{key: value for key, value in (SMALLEST | options).items() if value})
+    plain, policy = copy.deepcopy(model), policy_of(model, dtype=dtype, kernels="auto" if kernels.EXACT else "stock")
+    assert policy.mode.kernels is kernels
+    groups = random_groups(0, [(7, [5, 1, 3]), (1, [4])])
+    groups[0].prompt.ids[2:5] = [0, 9, 9]  # the padding token's embedding gets no gradient, and a repeated one two
+    expected, logprobs = torch.cat(support.padded_logprobs(plain, groups, 0.7)), policy.logprobs(groups, 0.7)
+    torch.autograd.backward([expected.sum(), logprobs.sum()])
+    assert relative_error(logprobs.detach(), expected.detach()) < tolerance
+    assert relative_error(gradient_of(model), gradient_of(plain)) < tolerance
+
+    replays = Recording.replays
+    generated = generate(policy, [Request([5, 6, 7], 2, 0, Sampling(7)), Request([8], 1, 1, Sampling(3))])
+    assert gap(policy, generated) <= (0 if kernels.EXACT else 0.05) and Recording.replays > replays
+
+
+def test_bursts_give_the_samples_of_single_steps():
+    class OneStepAtATime(Policy):
+        pass
+
+    policy = policy_of(tiny_model("llama", **SMALLEST))
+    requests = [
+        Request([5, 6, 7], 3, 0, Sampling(8)),
+        Request([8], 1, 1, Sampling(2, temperature=0.0)),
+        Request([9, 9], 2, 2, Sampling(5, 1.3, top_k=9)),
+    ]
+    options = {"stop_ids": range(2, 9), "max_batch_size": 3}
+    expected = samples_of(generate(OneStepAtATime(policy.model, policy.mode), requests, **options))
+    found = samples_of(generate(policy, requests, **options))
+    assert [vars(sample) for sample in found] == [vars(sample) for sample in expected]
+    assert {sample.finish_reason for sample in found} == {"stop", "length"}
+
+
+def test_a_model_that_waits_for_the_device_decodes_without_graphs(caplog):
+    model, replays = tiny_model("llama", **SMALLEST), Recording.replays
+    policy = policy_of(model, dtype="bfloat16", kernels="stock")
+    model.model.norm.register_forward_hook(lambda _, __, output: output if output.isfinite().all() else None)
+    with caplog.at_level(logging.WARNING, "tandem"):
+        for _ in range(2):
+            assert gap(policy, generate(policy, [Request([5, 6], 2, 0, Sampling(5))])) < 0.05
+    assert caplog.text.count("without CUDA graphs") == 1 and Recording.replays == replays
+
+
+@torch.inference_mode()
+def test_every_kind_of_wait_is_seen():
+    x, cpu = torch.arange(4.0), torch.device("cpu")
+    waits = [
+        lambda: bool(x[0]),
+        lambda: x[x > 1],
+        lambda: torch.where(x > 1),
+        lambda: torch.tensor([1]),
+        lambda: x.to("meta"),
+    ]
+    assert all(first_wait(step, cpu) for step in [*waits, lambda: x.equal(x)])
+    assert first_wait(lambda: x[x.long()].where(x > 1, 0.0).softmax(0), cpu) is None
+
+
+def varying_with_the_batch(x, weight, bias, linear=gpu.linear):
+    y = linear(x, weight, bias)
+    return y * 1.01 if y.dtype == torch.bfloat16 and x[..., 0].numel() == 1 else y
+
+
+def with_a_wrong_gradient(x, weight, bias, linear=gpu.linear):
+    return linear(x + (x - x.detach()), weight, bias)
+
+
+def failing_to_compile(*_):
+    raise NotImplementedError("no such instruction")
+
+
+@pytest.mark.parametrize(
+    ("broken", "reason"),
+    [
+        (varying_with_the_batch, "different bits"),
+        (with_a_wrong_gradient, "gradients"),
+        (failing_to_compile, "instruction"),
+    ],
+)
+def test_kernels_that_fail_on_this_device_are_left_with_the_reason(broken, reason, monkeypatch, caplog):
+    monkeypatch.setattr(gpu, "linear", broken)
+    with caplog.at_level(logging.WARNING, "tandem"):
+        assert policy_of(tiny_model("llama", **SMALLEST), dtype="bfloat16").mode.kernels is flash
+    assert reason in caplog.text
+
+
+def test_without_triton_it_says_so(monkeypatch):
+    monkeypatch.delattr(tandem.kernels, "gpu")
+    monkeypatch.setitem(sys.modules, "tandem.kernels.gpu", None)
+    with pytest.raises(InputError, match=r"model\.kernels.*need Triton"):
+        policy_of(tiny_model("llama", **SMALLEST), kernels="exact")
+
+
+def test_what_flash_attention_cannot_do_runs_on_plain_operations(caplog):
+    with caplog.at_level(logging.WARNING, "tandem"):
+        mode = policy_of(tiny_model("gemma2", **SMALLEST, **GEMMA2), dtype="bfloat16", kernels="stock").mode
+    assert mode.kernels is stock and mode.packed and "soft cap" in caplog.text
+
+
+def test_the_rehearsal_of_gpu_check(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(Path(__file__).parents[3] / "benchmarks")
+    import gpu_check
+
+    monkeypatch.setattr(gpu_check.Workload, "dtype", "bfloat16")
+    status, table = gpu_check.main(["--tiny", "--one-process"]), capsys.readouterr().out
+    assert status == 0, table
+    for row in (
+        "exact | gpu |",
+        "stock | flash |",
+        "| Gap, exact | 0 |",
+        "1 + 1 | identical |",
+        "| Time, TRL / exact |",
+    ):
+        assert row in table
+
+    monkeypatch.setitem(gpu_check.STAGES, "resume", failing_to_compile)
+    assert gpu_check.main(["--tiny", "--one-process", "--only", "resume", "ranks"]) == 1
+    assert "instruction') |  | FAILED |\n| Gap, two sharded ranks" in capsys.readouterr().out
