@@ -47,6 +47,9 @@ class Engine(ABC):
         self.connection, self.stops = connection, stops
         self.version = Version(0, "none")
 
+    async def check_ready(self, timeout: float) -> None:
+        await self.connection.get("/health", timeout)
+
     @abstractmethod
     async def describe(self) -> Description:
         """It comes first, and again whenever the server may have been replaced."""

@@ -38,7 +38,9 @@ def sends_adapter(config: Config) -> bool:
 
 def builtin_command(config: Config, file: Path, seat: Seat, port: int) -> Command:
     words = [interpreter(config), "-P", "-m", "tandem", "serve", str(file), f"--port={port}"]
-    return Command(words + ([f"--run.threads={seat.threads}"] if seat.threads else []), _seated(seat), grace=0.0)
+    words += [f"--run.threads={seat.threads}"] if seat.threads else []
+    imports = {} if config.generator.python else {"PYTHONPATH": os.pathsep.join(path or os.curdir for path in sys.path)}
+    return Command(words, _seated(seat) | imports, grace=0.0)
 
 
 def engine_command(config: Config, seat: Seat, host: str, port: int, *, sleeps: bool = False) -> Command:

@@ -35,9 +35,9 @@ class Connection:
     async def get(self, path: str, timeout: float | None = None) -> Any:
         return await self._send("GET", path, timeout or self.timeout)
 
-    async def post(self, path: str, body: dict[str, Any] | bytes | None = None) -> Any:
+    async def post(self, path: str, body: dict[str, Any] | bytes | None = None, timeout: float | None = None) -> Any:
         content = {"content": body} if isinstance(body, bytes) else {"json": body or {}}
-        return await self._send("POST", path, self.timeout, **content)
+        return await self._send("POST", path, timeout or self.timeout, **content)
 
     async def _send(self, method: str, path: str, timeout: float, **content: Any) -> Any:
         """The reply's JSON, or None if it has none."""

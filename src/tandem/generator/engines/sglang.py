@@ -1,5 +1,6 @@
 """Speaks to SGLang's server."""
 
+import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -16,18 +17,21 @@ class SglangEngine(Engine):
     _adapter: str | None = None
     _group: str | None = None
 
+    async def check_ready(self, timeout: float) -> None:
+        await self.connection.post("/continue_generation", timeout=timeout)  # a trainer may have died in an update
+        await super().check_ready(timeout)
+
     async def describe(self) -> Description:
         self._settings = settings = await self.connection.get("/server_info")
         self._adapter = self._group = None
-        # With data-parallel attention the replicas are the ranks of one tensor-parallel group.
-        separate_replicas = settings["dp_size"] > 1 and not settings.get("enable_dp_attention")
-        whole = not separate_replicas and settings.get("pp_size", 1) == 1
+        single = settings["dp_size"] == 1  # otherwise it takes only whole weights, from a folder
+        whole = single and settings.get("pp_size", 1) == 1
         return Description(
             workers=settings["tp_size"],
             replicas=settings["dp_size"],
             on_gpu=settings["device"] == "cuda",
-            no_broadcast=None if whole else "with --dp-size or --pp-size, SGLang gives several workers the same rank",
-            takes_adapters=bool(settings.get("enable_lora")),
+            no_broadcast=None if whole else "SGLang has none with --dp-size or --pp-size",
+            takes_adapters=single and bool(settings.get("enable_lora")),
         )
 
     async def generate(self, request: Request) -> list[Sample]:
@@ -76,6 +80,8 @@ class SglangEngine(Engine):
         await self._change("/load_lora_adapter", lora_name=self._adapter, lora_path=str(folder))
 
     async def join_group(self, invitation: dict[str, Any]) -> None:
+        with contextlib.suppress(ServerFailed):  # one that broke off would block the next
+            await self._change("/end_weight_update")
         self._group = invitation["name"]
         await self._change(
             "/init_weights_update_group",
@@ -95,7 +101,7 @@ class SglangEngine(Engine):
         await self._change("/end_weight_update")
 
     async def end_update(self) -> None:
-        await self.connection.post("/flush_cache")
+        await self.connection.post("/flush_cache?timeout=60")
         await self._change("/update_weight_version", new_version=str(self.version))
         await self.connection.post("/continue_generation")
 

@@ -24,10 +24,13 @@ class VllmEngine(Engine):
                 f"generator.urls: the vLLM server at {self.connection.url} cannot take weights. Start it with "
                 "`tandem serve`, or with VLLM_SERVER_DEV_MODE=1, and check its version against docs/engines.md."
             ) from None
+        workers = (await self.connection.get("/get_world_size?include_dp=true"))["world_size"]
+        replicas = workers // (await self.connection.get("/get_world_size?include_dp=false"))["world_size"]
         try:
-            return Description(**json.loads((await self._call_workers("tandem_describe"))[0]))
+            facts = json.loads((await self._call_workers("tandem_describe"))[0])
         except Refused:
-            return Description(no_broadcast="it lacks the worker extension that `tandem serve` gives it")
+            facts = {"no_broadcast": "it lacks the worker extension that `tandem serve` gives it"}
+        return Description(workers, replicas, **facts)
 
     async def generate(self, request: Request) -> list[Sample]:
         sampling = request.sampling

@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import math
 import os
+import resource
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Coroutine, Sequence
@@ -103,9 +104,10 @@ class Fleet:
         """Each group goes to the least busy server, and to another if that one fails."""
         waiting, load, results = deque(range(len(requests))), Counter[Replica](), dict[int, list[Sample]]()
         running: dict[asyncio.Task[list[Sample] | None], tuple[Replica, int]] = {}
+        most = max(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2, 64)  # each request holds a socket
         try:
             while waiting or running:
-                while waiting and self.up:
+                while waiting and self.up and len(running) < most:
                     replica = min(self.up, key=lambda replica: load[replica] / replica.description.replicas)
                     if load[replica] >= self.capacity * replica.description.replicas:
                         break

@@ -37,7 +37,7 @@ class Replica:
         self.recipe, self.url = (None, source) if isinstance(source, str) else (source, "")
         self.process: ServerProcess | None = None
         self.description = Description()
-        self.is_up, self.failure = False, "has not started"
+        self.is_up, self.failure = False, ""
         self.setbacks = 0  # failures since it last finished its share of a batch
         self._connect = connect
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -62,7 +62,7 @@ class Replica:
                         raise
             self.description = await self._understood(self.engine.describe())
         except ServerFailed as failure:
-            if self.recipe or self.failure == "has not started":
+            if self.recipe or not self.failure:
                 self.failure, self.setbacks = str(failure), self.setbacks + 1
             if self.process:
                 self.process.dismiss()
@@ -110,17 +110,19 @@ class Replica:
         self.engine = self._connect(self.url)
 
     async def _until_healthy(self, patience: float) -> None:
-        connection, started = self.engine.connection, time.monotonic()
+        timeout = self.engine.connection.timeout
+        started = heard = time.monotonic()
         while True:
             try:
-                await connection.get("/health", min(connection.timeout, PING_SECONDS, patience))
+                await self.engine.check_ready(min(timeout, PING_SECONDS, patience))
                 return
             except ServerFailed as failure:
-                loading = isinstance(failure, Refused) and failure.status == 503 and self.failure == "has not started"
-                limit = connection.timeout if self.process or loading else min(patience, connection.timeout)
                 self._check_process()
-                if time.monotonic() - started > limit:
-                    raise ServerFailed(f"was not ready within {limit:g} s: it {failure}") from None
+                now, is_loading = time.monotonic(), isinstance(failure, Refused) and failure.status == 503
+                if self.process or (is_loading and not self.failure):
+                    heard = now
+                if now - started > timeout or now - heard > patience:
+                    raise ServerFailed(f"was not ready after {now - started:.0f} s: it {failure}") from None
             await asyncio.sleep(0.25)
 
     async def _watch(self) -> None:

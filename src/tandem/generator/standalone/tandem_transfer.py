@@ -56,15 +56,7 @@ class VllmWorker:
     """For `--worker-extension-cls`. `/collective_rpc` calls its methods, and passes only text."""
 
     def tandem_describe(self: Any) -> str:
-        config = self.vllm_config
-        return json.dumps(
-            {
-                "workers": config.parallel_config.world_size_across_dp,
-                "replicas": config.parallel_config.data_parallel_size,
-                "on_gpu": self.device.type == "cuda",
-                "takes_adapters": config.lora_config is not None,
-            }
-        )
+        return json.dumps({"on_gpu": self.device.type == "cuda", "takes_adapters": bool(self.vllm_config.lora_config)})
 
     def tandem_join(self: Any, invitation: str) -> None:
         self.tandem_receiver = Receiver(**json.loads(invitation))
