@@ -63,7 +63,7 @@ class ServedPart:
         return self.policy.decode_unpacked(torch.tensor(ids), self._cache(number, alive, OwnCache()).contents)
 
     def _cache(self, number: int, alive: list[int], new: Any) -> Any:
-        for gone in self.caches.keys() - set(alive):
+        for gone in set(self.caches) - set(alive):
             self.caches.pop(gone, None)
         return self.caches.setdefault(number, new)
 

@@ -17,6 +17,7 @@ from tandem.errors import InputError, TandemError
 Failure = TypeVar("Failure", bound=BaseException)
 
 PATIENCE = timedelta(days=365)  # rank 0 may be busy for hours; a rank that dies closes its sockets
+FRAME = 2048  # bytes that always travel, with the size first, so that most messages take one round
 SHARED_ERRORS = (InputError, TandemError, OSError)
 
 
@@ -45,10 +46,10 @@ def announce(value: Any = None) -> Any:
     """Rank 0's value, on every rank."""
     group, leads = world().group, dist.get_rank() == 0
     data = _encode(value)
-    size = torch.tensor(len(data))
-    dist.broadcast(size, 0, group)
-    data = data if leads else torch.empty(int(size), dtype=torch.uint8)
-    dist.broadcast(data, 0, group)
+    dist.broadcast(data[:FRAME], 0, group)
+    if (size := _size(data)) > FRAME:
+        data = _padded(data, size)
+        dist.broadcast(data[FRAME:], 0, group)
     return value if leads else _decode(data)
 
 
@@ -60,9 +61,10 @@ def announce_tensor(tensor: Tensor) -> None:
 def exchange(value: Any) -> list[Any]:
     """Every rank's value, on every rank."""
     data = _encode(value)
-    sizes = [int(size) for size in _collect(torch.tensor([len(data)]))]
-    padded = torch.nn.functional.pad(data, (0, max(sizes) - len(data)))
-    return [_decode(part[:size]) for part, size in zip(_collect(padded), sizes, strict=True)]
+    parts = _collect(data[:FRAME])
+    if (size := max(map(_size, parts))) > FRAME:
+        parts = _collect(_padded(data, size))
+    return list(map(_decode, parts))
 
 
 def together(error: Failure) -> Failure:
@@ -96,8 +98,18 @@ def _collect(tensor: Tensor) -> list[Tensor]:
 
 
 def _encode(value: Any) -> Tensor:
-    return torch.from_numpy(np.frombuffer(bytearray(json.dumps(value, separators=(",", ":")).encode()), np.uint8))
+    text = json.dumps(value, separators=(",", ":")).encode()
+    data = bytearray((8 + len(text)).to_bytes(8, "little") + text).ljust(FRAME)
+    return torch.from_numpy(np.frombuffer(data, np.uint8))
+
+
+def _size(data: Tensor) -> int:
+    return int.from_bytes(data[:8].numpy().tobytes(), "little")
+
+
+def _padded(data: Tensor, size: int) -> Tensor:
+    return torch.nn.functional.pad(data, (0, size - len(data)))
 
 
 def _decode(data: Tensor) -> Any:
-    return json.loads(data.numpy().tobytes())
+    return json.loads(data[8 : _size(data)].numpy().tobytes())
