@@ -130,7 +130,7 @@ def test_runs_overlay(tmp_path, show):
     second = write_run(
         tmp_path / "fast" / "run",
         8,
-        line=lambda step: step_line(step, kl=None),
+        line=lambda step: step_line(step, kl=None, **{"logprob_gap/probe": 0.003}),
         samples=lambda step: sample_lines(-step),
         config={"optimizer": {"lr": 0.5}},
     )
@@ -138,10 +138,11 @@ def test_runs_overlay(tmp_path, show):
     curves = chart(page, "reward").locator("path").all()
     assert [len(points(curve)) for curve in curves] == [4, 8]
     assert len({curve.evaluate("path => getComputedStyle(path).stroke") for curve in curves}) == 2
-    assert chart(page, "kl").locator("path").count() == 1
-    assert [row[:5] for row in rows(page.locator("#summary"))] == [
-        ["slow/run", "tiny", "4", "0.01 → 0.04", "0.25 → 0.29"],
-        ["fast/run", "tiny", "8", "0.01 → 0.08", "0.25 → 0.33"],
+    for metric in ("kl", "logprob_gap/probe"):
+        assert chart(page, metric).locator("path").count() == 1
+    assert [row[:6] for row in rows(page.locator("#summary"))] == [
+        ["slow/run", "tiny", "4", "0.01 → 0.04", "0.25 → 0.29", "0"],
+        ["fast/run", "tiny", "8", "0.01 → 0.08", "0.25 → 0.33", "0.003"],
     ]
     assert rows(page.locator("#differences")) == [["optimizer.lr", "0.000001", "0.5"]]
     page.select_option("#run", "fast/run")

@@ -88,6 +88,11 @@ def test_the_size_of_a_steady_gap(warnings_of, gap, exact, dtype, said):
     assert [said in message for message in messages] == ([True] if said else [])
 
 
+def test_under_lag_the_probe_is_watched(warnings_of):
+    (message,) = warnings_of([{GAP: None, "logprob_gap/probe": gap} for gap in [1e-5] * 5 + [5e-4] * 5])
+    assert "is growing" in message
+
+
 @given(st.lists(st.tuples(st.none() | st.floats(0.3, 2.5), st.none() | st.floats(0, 1e-4)), min_size=1, max_size=40))
 def test_noise_and_values_that_were_not_measured_raise_no_alarm(warnings_of, values):
     assert not warnings_of([{"entropy": entropy, GAP: gap} for entropy, gap in values])

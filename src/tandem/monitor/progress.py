@@ -9,7 +9,7 @@ from rich import progress
 
 from tandem.config.schema import Config
 from tandem.monitor.callback import Callback
-from tandem.monitor.reading import read_metrics
+from tandem.monitor.reading import gap_of, read_metrics
 from tandem.monitor.terminal import console, excerpt, labelled, number, printable, question
 from tandem.rollout import Group, Metrics, TrainerState
 
@@ -33,8 +33,6 @@ class Progress(Callback):
         self.examples: dict[str, list[Group]] = {}  # held-out groups, "before" and "after" training
 
     def __enter__(self) -> Self:
-        if self.console.is_terminal:
-            self.bar.start()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -44,6 +42,8 @@ class Progress(Callback):
     def on_start(self, state: TrainerState) -> None:
         rollout, self.first_step, self.started = self.config.rollout, state.step, time.monotonic()
         self.bar.update(self.task, total=state.total_steps, completed=state.step)
+        if self.console.is_terminal:  # not earlier, when a tracker may be asking for a login
+            self.bar.start()
         resumed = f", of which {state.step} are done" if state.step else ""
         self.console.print(
             f"Training {printable(self.config.model.name)} for {state.total_steps} steps of "
@@ -55,7 +55,7 @@ class Progress(Callback):
         pace = (time.monotonic() - self.started) / (state.step - self.first_step)
         left = f"{timedelta(seconds=round(pace * (state.total_steps - state.step)))} left"
         self.bar.update(self.task, completed=state.step, description=left)
-        gap = metrics.get("logprob_gap/max")
+        gap = gap_of(metrics)
         parts = [
             f"step {state.step:>{len(str(state.total_steps))}}/{state.total_steps}",
             f"reward {number(metrics['reward'])}",

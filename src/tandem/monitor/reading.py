@@ -42,6 +42,12 @@ def numbers(line: Metrics) -> dict[str, float]:
     return {name: value for name, value in line.items() if isinstance(value, int | float) and math.isfinite(value)}
 
 
+def gap_of(line: Metrics) -> float | None:
+    """Generator against trainer: on the step's samples or, where those are from older weights, on the probe."""
+    gap = line.get("logprob_gap/max")
+    return line.get("logprob_gap/probe") if gap is None else gap
+
+
 def read_settings(run_dir: Path) -> dict[str, Any]:
     """The saved config by dotted key, to show to others. It is not checked, as another release may have written it."""
     try:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from statistics import fmean, median
 
 from tandem.monitor.callback import Callback
+from tandem.monitor.reading import gap_of
 from tandem.rollout import Group, Metrics, Sample, TrainerState, samples_of
 
 logger = logging.getLogger(__name__)
@@ -51,7 +52,7 @@ class Warnings(Callback):
             *self._about_batches(self._window(BATCH_STEPS, state), samples),
             *self._about_rewards(self._window(CONSTANT_STEPS, state), samples),
             *self._about_entropy(),
-            *self._about_gap(metrics.get("logprob_gap/max")),
+            *self._about_gap(gap_of(metrics)),
         ]
         for kind, message in findings:
             if kind not in self.said:
@@ -61,7 +62,7 @@ class Warnings(Callback):
     def _remember(self, line: Metrics) -> None:
         self.lines.append(line)
         self.entropy.add(line.get("entropy"))
-        self.gap.add(line.get("logprob_gap/max"))
+        self.gap.add(gap_of(line))
 
     def _window(self, steps: int, state: TrainerState) -> list[Metrics]:
         """The latest lines, or none until there are enough. A shorter run is judged whole."""

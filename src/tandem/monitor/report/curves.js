@@ -19,6 +19,12 @@ const HEALTH = [
     remark: "Generator against trainer, in log-probability. 0 is bit-exact.",
     average: false,
   },
+  {
+    metric: "logprob_gap/probe",
+    title: "Gap on the probe",
+    remark: "Servers against trainer, after each weight sync.",
+    average: false,
+  },
   { metric: "grad_norm", title: "Gradient norm", remark: "Before clipping." },
   { metric: "loss", title: "Loss", remark: "Near 0 is normal: the advantages of a group sum to 0." },
   { metric: "step_time", title: "Step time", remark: "Seconds, generation included." },

@@ -18,7 +18,8 @@ function showSummary(runs) {
       ? `${number(mean(values.slice(0, count)))} → ${number(mean(values.slice(-count)))}`
       : number(values[0]);
   const rows = runs.map((run) => {
-    const [rewards, gaps] = [valuesOf(run, "reward"), valuesOf(run, "logprob_gap/max")];
+    const rewards = valuesOf(run, "reward");
+    const gaps = ["logprob_gap/max", "logprob_gap/probe"].flatMap((metric) => valuesOf(run, metric));
     const [model, planned] = [`${run.settings["model.name"] ?? "unknown"}`, run.settings["run.steps"]];
     return [
       label(run),
