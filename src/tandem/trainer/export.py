@@ -82,7 +82,7 @@ def save_adapter(model: Any, folder: Path, weights: Weights) -> None:
 def write_safetensors(path: Path, shapes: Mapping[str, Tensor], tensors: Iterable[tuple[str, Tensor]]) -> None:
     """`shapes` describes the tensors, in order. The library's writer would need them all in memory."""
     header, end = dict[str, Any](__metadata__={"format": "pt"}), 0
-    for name, tensor in shapes.items():
+    for name, tensor in sorted(shapes.items(), key=lambda entry: (-entry[1].itemsize, entry[0])):  # as it does
         code = "BF16" if tensor.dtype == torch.bfloat16 else TYPE_CODES[tensor.dtype]
         header[name] = {"dtype": code, "shape": tensor.shape, "data_offsets": [end, end := end + tensor.nbytes]}
     text = json.dumps(header, separators=(",", ":")).encode()
@@ -91,6 +91,7 @@ def write_safetensors(path: Path, shapes: Mapping[str, Tensor], tensors: Iterabl
         file.write(len(text).to_bytes(8, "little") + text)
         for (expected, described), (name, tensor) in zip(shapes.items(), tensors, strict=True):
             assert (name, tensor.shape) == (expected, described.shape)
+            file.seek(8 + len(text) + header[name]["data_offsets"][0])
             file.write(tensor.detach().to("cpu", described.dtype).contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
