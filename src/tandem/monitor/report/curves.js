@@ -74,4 +74,5 @@ function showCurves(runs, onPick) {
   const addOthers = () => others.map((metric) => ({ metric })).forEach(add("other-charts"));
   byId("more").addEventListener("toggle", addOthers, { once: true });
   byId("smooth").onchange = () => charts.forEach((chart) => chart.draw());
+  return charts;
 }

@@ -6,13 +6,14 @@ async function main() {
   document.title = `${title} · Tandem`;
   const browser = new SampleBrowser(runs);
   showSummary(runs);
-  showCurves(runs, (step) => {
+  const charts = showCurves(runs, (step) => {
     browser.showNear(step);
     byId("samples").scrollIntoView();
   });
   showTimes(runs);
   showSettings(runs);
   await browser.ready;
+  for (const chart of charts) chart.draw(); // a page that is saved or printed at once has had no frame yet
 }
 
 main()
