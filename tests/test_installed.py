@@ -13,15 +13,16 @@ ROOT = Path(__file__).parents[1]
 def test_the_starter_project_trains_from_an_installed_wheel(tmp_path):
     site = tmp_path / "site"
 
-    def run(*words):
-        done = subprocess.run(words, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}, capture_output=True)
+    def run(*words, cwd=tmp_path):
+        done = subprocess.run(words, cwd=cwd, env=os.environ | {"PYTHONPATH": str(site)}, capture_output=True)
         assert done.returncode == 0, done.stderr.decode()
         return done.stdout.decode()
 
     # The wheel is built from the source archive, so a file that either of them lacks is missed.
-    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", "dist", ROOT)
-    (wheel,) = tmp_path.glob("dist/*.whl")
-    run(sys.executable, "-m", "pip", "install", "--no-index", "--no-deps", "--no-compile", "--target", site, wheel)
+    run(sys.executable, "-m", "hatchling", "build", "--target", "sdist", "--directory", tmp_path, cwd=ROOT)
+    pip, alone = [sys.executable, "-m", "pip", "--no-cache-dir"], ["--no-index", "--no-deps"]
+    run(*pip, "wheel", *alone, "--no-build-isolation", *tmp_path.glob("*.tar.gz"))
+    run(*pip, "install", *alone, "--no-compile", "--target", site, *tmp_path.glob("*.whl"))
     assert run(sys.executable, "-c", "import tandem; print(tandem.__file__)").startswith(str(site))
 
     run(site / "bin/tandem", "init", "task")
