@@ -13,9 +13,9 @@ from quickstart import RECIPE
 from step_time import varied
 
 import tandem
-from tandem.cli.common import open_job
 from tandem.model.selfcheck import transformers_logprobs
 from tandem.rollout import samples_of
+from tandem.startup import open_job
 from tandem.threads import threads
 from tandem.trainer.update import Trainer
 
@@ -34,15 +34,17 @@ def compare_log_probabilities(job) -> None:
         sampling = replace(job.sampler.sampling, max_new_tokens=8, temperature=temperature)
         with threads(count):
             (group,) = job.sampler.generate([job.train_prompts[samples]], samples, sampling, ())
-            trainer = job.policy.sample_logprobs([group], temperature, 500)
+            trainer = job.learner.policy.sample_logprobs([group], temperature, 500)
         gap = largest_gap({sample: sample.logprobs for sample in group.samples}, trainer)
-        plain = transformers_logprobs(job.policy.model, [replace(group, samples=group.samples[:16])], temperature)
+        plain = transformers_logprobs(
+            job.learner.policy.model, [replace(group, samples=group.samples[:16])], temperature
+        )
         error = largest_gap(trainer, plain)
         print(f"batch {samples}, {count} threads, T {temperature}: gap {gap}; against transformers {error:.1e}")
 
 
 def compare_gradients(job) -> None:
-    model = job.policy.model
+    model = job.learner.policy.model
     groups = job.sampler.generate([job.train_prompts[0], job.train_prompts[1]], 4, job.sampler.sampling, ())
     samples = samples_of(groups)
     for index, sample in enumerate(samples):
@@ -61,7 +63,7 @@ def compare_gradients(job) -> None:
     print(f"padded gradient, float32 log-softmax against float64: {relative_error(single, double):.1e}")
     for budget in (1, 110, 4096):
         settings = {"trainer.micro_batch_tokens": budget, "optimizer.lr": 0.0, "optimizer.max_grad_norm": 0.0}
-        list(Trainer(job.policy, tandem.load_config(job.config, settings), 1).train_on(groups))
+        list(Trainer(job.learner.policy, tandem.load_config(job.config, settings), 1).train_on(groups))
         errors = [relative_error(gradient_of(model), expected) for expected in (double, single)]
         print(f"micro_batch_tokens {budget}: gradient against float64 {errors[0]:.1e}, float32 {errors[1]:.1e}")
 

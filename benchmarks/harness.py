@@ -75,9 +75,10 @@ class Meter:
 def run_tandem(work: Work) -> Measurement:
     import tandem
     from tandem import api
-    from tandem.inputs import Inputs, Supplied
-    from tandem.job import Job
+    from tandem.inputs import Supplied
+    from tandem.model import loading
     from tandem.monitor.run_folder import RunFolder
+    from tandem.startup import starting
 
     class Timing(tandem.Callback):
         def on_start(self, state: Any) -> None:
@@ -101,13 +102,14 @@ def run_tandem(work: Work) -> Measurement:
                     "max_new_tokens": work.new_tokens,
                 },
                 "optimizer": {"lr": work.lr},
-                "run": {"dir": folder, "steps": work.steps, "seed": work.seed},
+                "run": {"dir": folder, "steps": work.steps, "seed": work.seed, "keep_checkpoints": 0},
             }
         )
-        with Inputs(config, Supplied([tandem.Reward(work.reward)], work.rows), needs="train") as inputs:
-            job = Job(inputs)
-            meter = Meter(work, job.policy.model, job.tokenizer)
-            api.run(job, RunFolder(config, []), [Timing()])
+        model, tokenizer = loading.load_model(config.model), loading.load_tokenizer(config.model)
+        meter = Meter(work, model, tokenizer)
+        supplied = Supplied([tandem.Reward(work.reward)], work.rows, model=model, tokenizer=tokenizer)
+        with starting(config, supplied, needs="train") as startup:
+            api.train_in(RunFolder(config), startup, [Timing()])
     return meter.result
 
 

@@ -7,6 +7,7 @@ import runpy
 
 import peft
 import pytest
+import safetensors.torch
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, ByT5Tokenizer
 
@@ -193,7 +194,8 @@ def test_a_run_that_cannot_learn_says_so_once_and_leaves_the_weights_alone(proje
     assert {(line["loss"], line["grad_norm"], line["kl"], line["logprob_gap/max"]) for line in result.metrics} == {
         (0, 0, 0, 0)
     }
-    assert weights(result) == (project.parent / "tiny/model.safetensors").read_bytes()
+    start = safetensors.torch.load_file(project.parent / "tiny/model.safetensors")
+    torch.testing.assert_close(safetensors.torch.load(weights(result)), start, rtol=0, atol=0)
 
 
 def test_long_prompts_are_dropped_before_step_1_to_fit_the_context(tmp_path, caplog):

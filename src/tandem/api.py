@@ -16,6 +16,7 @@ from tandem.monitor.callback import Callback
 from tandem.monitor.run_folder import RunFolder
 from tandem.monitor.trackers import check_installed
 from tandem.resume.identity import Identity
+from tandem.resume.lock import locked
 from tandem.resume.record import Record
 from tandem.rewards.scorer import Reward
 from tandem.rollout import Metrics
@@ -71,7 +72,7 @@ def train_in(
     """A model that Python supplied gets the weights of a finished run too, so that run is opened all the same."""
     config, identity = startup.inputs.config, Identity.of(startup.inputs)
     check_installed(config)
-    with folder.locked():
+    with locked(folder.path):
         earlier = folder.earlier_run(identity)
         if startup.inputs.supplied.model is None and _is_finished(folder, earlier, identity):
             return
@@ -106,7 +107,7 @@ def _submit(config: Config, from_python: list[str], folder: RunFolder) -> None:
         raise InputError(f"slurm: a job cannot be given Python objects ({', '.join(from_python)}). Name files instead.")
     with Inputs(config, Supplied(), needs="train") as inputs:
         identity = Identity.of(inputs)
-    with folder.locked():
+    with locked(folder.path):
         if _is_finished(folder, folder.earlier_run(identity), identity):
             return
     slurm.submit(config, ["--restart"] * folder.restart + ["--accept-changes"] * folder.accept_changes)

@@ -9,8 +9,8 @@ import pytest
 import safetensors.torch
 
 from tandem.cli import main
-from tandem.generator import builtin
-from tandem.model import selfcheck
+from tandem.generator import decoder
+from tandem.trainer.learner import Learner
 
 WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from tandem.cli import main; sys.exit(main())"
 
@@ -100,11 +100,13 @@ def test_eval_repeats_the_runs_own_evaluations(project, capsys):
 
 
 def test_generate_is_seeded_and_needs_no_data(project, capsys):
-    def generate(seed):
-        assert main(["generate", str(project), "--prompt", "--1 + 1", "--run.seed", seed, "--data.train", "none"]) == 0
+    def generate(seed, *flags):
+        command = ["generate", str(project), *flags, "--prompt", "--1 + 1", "--run.seed", seed, "--data.train", "none"]
+        assert main(command) == 0
         return capsys.readouterr().out
 
     assert generate("1") == generate("1") != generate("2")
+    assert generate("1", "--greedy") == generate("2", "--greedy")
     assert main(["generate", str(project), "--prompt", "a" * 2000]) == 2
 
 
@@ -122,11 +124,11 @@ def test_check_shows_the_evidence(project, capsys):
 @pytest.mark.parametrize("side", ["generator", "transformers"])
 def test_check_fails_where_a_side_is_wrong(project, capsys, monkeypatch, side):
     if side == "generator":
-        advance = builtin.advance
-        monkeypatch.setattr(builtin, "advance", lambda rows, logits, *rest: advance(rows, logits * 1.00001, *rest))
+        advance = decoder.advance
+        monkeypatch.setattr(decoder, "advance", lambda rows, logits, *rest: advance(rows, logits * 1.00001, *rest))
     else:
-        logprobs = selfcheck.transformers_logprobs
-        monkeypatch.setattr(selfcheck, "transformers_logprobs", lambda model, groups, _: logprobs(model, groups, 1.1))
+        logprobs = Learner.transformers_logprobs
+        monkeypatch.setattr(Learner, "transformers_logprobs", lambda self, groups, _: logprobs(self, groups, 1.1))
     assert main(["check", str(project)]) == 1
     (failure,) = (line for line in capsys.readouterr().out.splitlines() if "FAILED" in line)
     assert side in failure

@@ -81,7 +81,7 @@ class GRPOConfig(_Unmapped):
     num_generations_eval: int | None = None
     metric_for_best_model: str | None = None
     greater_is_better: bool | None = None
-    report_to: str | list[str] | None = "none"
+    report_to: str | None = "none"  # or a list
 
     save_strategy: str = "steps"
     save_steps: float = 500

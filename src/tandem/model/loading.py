@@ -1,18 +1,16 @@
-"""Reads and writes Hugging Face model folders."""
+"""Reads Hugging Face model folders."""
 
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from tandem.config.schema import ModelConfig
 from tandem.errors import InputError
-from tandem.model.lora import has_adapters, merged
 
 
 def load_architecture(config: ModelConfig) -> Any:
@@ -106,24 +104,6 @@ def stop_token_ids(model: Any, tokenizer: Any) -> frozenset[int]:
     return frozenset(
         token for ids in declared for token in (ids if isinstance(ids, list | tuple) else [ids]) if token is not None
     )
-
-
-def save_model(model: Any, tokenizer: Any, folder: Path) -> None:
-    """A folder for `from_pretrained`. A model with adapters is saved merged, and is itself left as it is."""
-    if has_adapters(model):
-        model = merged(model)
-    generation = model.generation_config
-    try:
-        generation.validate(strict=True)
-    except ValueError:  # transformers loads contradictory sampling settings, but refuses to save them
-        names = ("bos_token_id", "eos_token_id", "pad_token_id")
-        model.generation_config = GenerationConfig(**{name: getattr(generation, name) for name in names})
-    try:
-        with _without_progress_bars():
-            model.save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
-    finally:
-        model.generation_config = generation
 
 
 @contextmanager

@@ -1,13 +1,11 @@
-"""The run folder: who may use it, and its config, metrics and rollouts."""
+"""The run folder: which run it holds, and its config, metrics and rollouts."""
 
-import fcntl
 import itertools
 import json
 import logging
 import math
-import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -37,29 +35,6 @@ class RunFolder(Callback):
         self.model_dir = self.path / "model"
         self.evaluated_step: int | None = None
         self._metrics, self._record = self.path / "metrics.jsonl", self.path / "run.json"
-
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """The lock ends with the process, however that ends."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(self.path / ".lock", os.O_CREAT | os.O_RDWR, 0o666)
-        except OSError as error:
-            raise InputError(f"run.dir: cannot write in {self.path}: {error.strerror}. Choose another.") from None
-        try:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(
-                    f"run.dir: another process is training in {self.path}. Stop it, or choose another run.dir."
-                ) from None
-            except OSError:
-                logger.warning(f"The file system of {self.path} has no locks. Start only one run in it.")
-            yield
-        finally:
-            with suppress(OSError):
-                fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked child would otherwise keep it
-            os.close(descriptor)
 
     def earlier_run(self, identity: Identity) -> Record | None:
         """The run here to go on with. Raises if there is one that cannot be; changes nothing."""

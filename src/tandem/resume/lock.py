@@ -1,0 +1,41 @@
+"""Keeps two processes from training in one folder."""
+
+import fcntl
+import logging
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from tandem.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Makes the folder if need be. The lock ends with the process, however that ends."""
+    lock, is_new = folder / ".lock", not folder.exists()
+    with ExitStack() as release:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            file = release.enter_context(lock.open("a"))
+        except OSError as error:
+            raise InputError(f"run.dir: cannot write in {folder}: {error.strerror}. Choose another.") from None
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            release.callback(fcntl.flock, file, fcntl.LOCK_UN)  # a forked child would otherwise keep it
+            taken = not os.fstat(file.fileno()).st_nlink  # its last holder has just removed it
+        except BlockingIOError:
+            taken = True
+        except OSError:
+            taken = False
+            logger.warning(f"The file system of {folder} has no locks. Start only one run in it.")
+        if taken:
+            raise InputError(f"run.dir: another process is training in {folder}. Stop it, or choose another run.dir.")
+        try:
+            yield
+        finally:
+            if is_new and list(folder.glob("*")) == [lock]:  # a mistake leaves no folder behind
+                shutil.rmtree(folder, ignore_errors=True)
