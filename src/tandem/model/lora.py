@@ -1,6 +1,5 @@
 """LoRA through peft. Adapters stay unmerged, so the generator and the trainer compute the same thing."""
 
-import copy
 from typing import Any
 
 import torch
@@ -58,14 +57,3 @@ def original_layers(model: Any) -> dict[torch.nn.Module, torch.nn.Module]:
     """For each layer that peft has put in, the one that it wraps."""
     wrapped = ("base_layer", "original_module")
     return {layer: getattr(layer, name) for layer in model.modules() for name in wrapped if hasattr(layer, name)}
-
-
-def merged(model: Any) -> Any:
-    """A plain copy of the model with its adapters added into the weights."""
-    model = copy.deepcopy(model)
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    adapted = hasattr(embedding, "base_layer") or hasattr(head, "base_layer")
-    if adapted and head.weight is embedding.weight:  # an adapter on one must not be merged into both
-        getattr(head, "base_layer", head).weight = torch.nn.Parameter(head.weight.detach().clone())
-        model.config.tie_word_embeddings = False
-    return model.merge_and_unload()

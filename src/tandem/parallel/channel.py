@@ -28,6 +28,7 @@ class World:
     default_group: Any
     group: Any
     meshes: dict[tuple[int, ...], Any] = field(default_factory=dict)
+    objects: set[int] = field(default_factory=set)  # the handles of those that the other ranks have now
     out_of_step: bool = False  # a command broke off on this rank, so the others cannot be reached
 
 

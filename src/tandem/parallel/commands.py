@@ -39,6 +39,7 @@ class Mirrored(Generic[Local]):
         supplied = {name: value for name, value in supplied.items() if value is not None}
         with self._command({"make": f"{kind.__module__}:{kind.__qualname__}", "supplied": list(supplied)}, arguments):
             if not self._alone:
+                channel.world().objects.add(self._handle)
                 weakref.finalize(self, _forgotten.append, self._handle)
                 _check_supplied(list(supplied), supplied)
             self.local = kind(*arguments, **supplied)
@@ -50,6 +51,8 @@ class Mirrored(Generic[Local]):
         **keywords: Arguments.kwargs,
     ) -> Result:
         """Run a method on every rank, and return rank 0's result. Each argument is a tensor or fits in JSON."""
+        if not self._alone and not (dist.is_initialized() and self._handle in channel.world().objects):
+            raise TandemError("The other ranks have been dismissed.")
         with self._command({"call": method.__name__, "keywords": keywords}, arguments):
             return method(self.local, *arguments, **keywords)
 
@@ -95,6 +98,7 @@ def dismiss() -> None:
     """On rank 0: let `follow` return on the others. Does nothing once a command has broken off, or a rank is gone."""
     if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
         with interrupts.deferred(), suppress(TandemError, RuntimeError), _in_step():
+            channel.world().objects.clear()
             channel.announce(None)
             dist.barrier(channel.world().group)
 

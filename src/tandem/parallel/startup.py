@@ -41,11 +41,13 @@ def start_policy(config: Config, model: Any = None, *, serving: bool = False) ->
         raise channel.together(InputError("trainer.cpu_offload: needs trainer.parallel.shard above 1. Raise that."))
     options = {"activation_checkpointing": config.trainer.activation_checkpointing and not serving}
     if layout.processes == 1:
+        _check_given(model)
         model = _with_adapters(config, whole_model(loading.load_model(config.model) if model is None else model))
         return Policy(model, choose_mode(model, config.model), **options)
 
     mesh, key = mesh_of(layout), f"{section}.parallel.tensor"
     with channel.agreed():
+        _check_given(model)
         architecture = loading.load_architecture(config.model) if model is None else model.config
         check_tensor_degree(key, layout.tensor, config.model.name, architecture)
         model = load_hollow(config.model) if model is None else model
@@ -145,6 +147,11 @@ def _divided(model: Any, mesh: Mesh, offload: bool) -> Spread:
         message = "trainer.parallel: this model is already divided in another layout, or over ranks that have ended."
         raise channel.together(InputError(f"{message} Save it, and load it anew."))
     return spread
+
+
+def _check_given(model: Any) -> None:
+    if model is not None and any(weight.is_inference() for weight in model.parameters()):
+        raise InputError("model: it was made under torch.inference_mode, so it has no gradients. Load it outside that.")
 
 
 def _with_adapters(config: Config, model: Any) -> Any:

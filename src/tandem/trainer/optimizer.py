@@ -28,9 +28,8 @@ class Optimizer:
         self.spread, self.config, self.total_updates = spread, config, total_updates
         self.updates_done, self._norm = 0, 0.0
         self.pieces = {name: local(weight) for name, weight in spread.parameters.items() if weight.requires_grad}
-        if not self.pieces or any(piece.is_inference() for piece in self.pieces.values()):
-            message = "model: its weights are all frozen, or were made under torch.inference_mode. Load it trainable."
-            raise together(InputError(message))
+        if not self.pieces:
+            raise together(InputError("model: all its weights are frozen. Load saved adapters with is_trainable=True."))
         offloaded = next(iter(self.pieces.values())).is_cpu and spread.mesh.device.type != "cpu"
         self.kernels: Kernels = stock if offloaded else kernels
         groups = [
