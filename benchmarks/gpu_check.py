@@ -4,6 +4,7 @@ Each stage has a process of its own, so one that fails or hangs costs only its o
 """
 
 import argparse
+import importlib.util
 import json
 import subprocess
 import sys
@@ -20,6 +21,16 @@ RATIOS = [  # slower, faster, the target on an H100, whether a ratio meets it
     ("exact", "stock", "at most 1.25x", lambda ratio: ratio <= 1.25),
     ("TRL", "exact", "at least 4x", lambda ratio: ratio >= 4),
 ]
+
+
+PACKAGES = ["transformers", "accelerate", "pydantic", "tomli_w", "yaml", "rich", "psutil", "httpx", "jinja2"]
+STAGE_PACKAGES = {"TRL": ["trl", "datasets"], "server": ["starlette", "uvicorn"]}
+
+
+def missing(modules: list[str]) -> str:
+    """By the names under which they are installed."""
+    absent = [module for module in modules if importlib.util.find_spec(module) is None]
+    return " ".join(absent).replace("_", "-").replace("yaml", "pyyaml")
 
 
 def run_stage(name: str, work: Workload) -> list[Row]:
@@ -62,16 +73,21 @@ def main(flags: list[str]) -> int:
     arguments, started = parser.parse_args(flags), time.monotonic()
     if not arguments.tiny and not torch.cuda.device_count():
         parser.error("PyTorch sees no CUDA device. Pass --tiny to rehearse on the CPU.")
+    if absent := missing([*PACKAGES, "triton" if torch.cuda.device_count() else "numba"]):
+        parser.error(f"Install these first: {absent}. docs/gpu.md says how, without a network.")
     if arguments.stage:
         rows = run_stage(arguments.stage, Workload.of(arguments.folder, arguments.tiny))
         (arguments.folder / f"{arguments.stage}.json").write_text(json.dumps([astuple(row) for row in rows]))
         return 0
 
-    results: dict[str, list[Row]] = {}
+    lacking = {name: absent for name in arguments.only if (absent := missing(STAGE_PACKAGES.get(name, [])))}
+    results = {name: [Row(name, f"needs {absent}", verdict="skipped")] for name, absent in lacking.items()}
+    for name, absent in lacking.items():
+        print(f"The {name} stage will be skipped. Install these to run it: {absent}", file=sys.stderr)
     with tempfile.TemporaryDirectory() as folder:
         work = Workload.of(Path(folder), arguments.tiny)
         write_model(work)
-        for name in arguments.only:
+        for name in (name for name in arguments.only if name not in lacking):
             left = 60 * arguments.minutes - (time.monotonic() - started)
             limit = min(left, 30 * arguments.minutes)
             results[name] = run_stage(name, work) if arguments.one_process else run_apart(name, work, flags, limit)

@@ -30,7 +30,7 @@ def check(work: Any) -> Iterator[Finding]:
         wanted = {"exact": ("gpu", "cpu"), "stock": ("flash", "stock")}[kernels][
             : 1 if torch.cuda.is_available() else 2
         ]
-        yield f"Kernels after the start-up check, {kernels}", taken, wanted[0], taken in wanted
+        yield f"Kernels after the start-up check, {kernels}", taken, " or ".join(wanted), taken in wanted
         yield from ((f"{name}, {kernels}", *rest) for name, *rest in _check_policy(policy, work))
 
 

@@ -18,8 +18,6 @@ from typing import Any
 
 import torch
 
-import tandem
-
 SHAPES = {  # Qwen3-0.6B's, and the rehearsal's
     "vocab_size": (151936, 64),
     "hidden_size": (1024, 32),
@@ -71,7 +69,7 @@ class Workload:
 
     @property
     def dtype(self) -> str:
-        """A CPU's exact kernels, and Triton's interpreter as it comes, have no bfloat16."""
+        """A CPU's exact kernels have no bfloat16."""
         return "bfloat16" if torch.cuda.is_available() else "float32"
 
     def brief(self) -> "Workload":
@@ -103,6 +101,10 @@ def write_model(work: Workload) -> None:
     config = transformers.Qwen3Config(**work.shape, tie_word_embeddings=True, max_position_embeddings=context)
     torch.manual_seed(0)
     transformers.Qwen3ForCausalLM(config).to(torch.bfloat16).save_pretrained(work.model)
+    loaded = transformers.AutoTokenizer.from_pretrained(work.model)
+    assert loaded.encode(work.rows()[0]["prompt"]) == work.prompt_ids(1)[0], (
+        "the prompts would not be as long as stated"
+    )
 
 
 def varied(completion_ids: list[list[int]], **_: Any) -> list[float]:
@@ -115,16 +117,18 @@ def memory_share() -> int:
     return min(4, max(1, round(torch.cuda.mem_get_info()[1] / 21e9))) if torch.cuda.is_available() else 1
 
 
-def train(work: Workload, name: str, kernels: str, steps: int, checkpoints: int = 0, shard: int = 1) -> Any:
+def train(work: Workload, name: str, kernels: str, steps: int, checkpoints: int = 0, **overrides: Any) -> Any:
+    import tandem  # only after the check for its dependencies
+
     group_tokens = work.prompt_tokens + work.samples * work.new_tokens
     config = {
         "model": {"name": work.model, "kernels": kernels, "dtype": work.dtype},
         "rollout": {"prompts_per_step": work.prompts, "group_size": work.samples, "max_new_tokens": work.new_tokens},
-        "trainer": {"micro_batch_tokens": group_tokens * memory_share(), "parallel": {"shard": shard}},
+        "trainer": {"micro_batch_tokens": group_tokens * memory_share()},
         "generator": {"placement": "shared"},
         "run": {"dir": str(work.folder / name), "steps": steps, "keep_checkpoints": checkpoints},
     }
-    return tandem.train(config, rewards=varied, dataset=work.rows())
+    return tandem.train(tandem.load_config(config, overrides), rewards=varied, dataset=work.rows())
 
 
 def gap_row(check: str, result: Any, exact: bool = True) -> Row:
@@ -148,8 +152,6 @@ def time_tandem(kernels: str, work: Workload) -> list[Row]:
 
 def time_trl(work: Workload) -> list[Row]:
     """The same recipe: bfloat16 over float32 weights, and no activation checkpointing."""
-    if importlib.util.find_spec("trl") is None:
-        return [Row("Step, TRL", "TRL is not installed", verdict="skipped")]
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     import datasets
     import transformers
@@ -187,10 +189,12 @@ def check_resume(work: Workload) -> list[Row]:
     return [checked("Weights after 2 steps, and 1 + 1", "identical" if same else "different", "identical", same)]
 
 
-def check_ranks(work: Workload) -> list[Row]:
-    if torch.cuda.device_count() < 2:
-        return [Row("Gap, two sharded ranks", "needs two GPUs", verdict="skipped")]
-    return [gap_row("Gap, two sharded ranks", train(work.brief(), "ranks", "exact", 2, shard=2))]
+def check_two_gpus(name: str, overrides: dict[str, Any], work: Workload) -> list[Row]:
+    """A rehearsal takes two CPU processes."""
+    if torch.cuda.device_count() == 1:
+        return [Row(f"Gap, {name}", "needs two GPUs", verdict="skipped")]
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[:2])
+    return [gap_row(f"Gap, {name}", train(work.brief(), name, "exact", 2, **overrides))]
 
 
 def check_kernels(work: Workload) -> list[Row]:
@@ -212,5 +216,8 @@ STAGES = {
     "stock": partial(time_tandem, "stock"),
     "TRL": time_trl,
     "resume": check_resume,
-    "ranks": check_ranks,
+    "ranks": partial(check_two_gpus, "sharded", {"trainer.parallel.shard": 2}),
+    "server": partial(
+        check_two_gpus, "server", {"generator.placement": "separate", "generator.weight_sync": "broadcast"}
+    ),
 }

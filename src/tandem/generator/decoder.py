@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -124,7 +125,7 @@ def row_bytes(policy: Policy) -> int:
     return _row_bytes[policy]
 
 
-def _layers_to_round(policy: Policy) -> list[nn.Module]:
+def _layers_to_round(policy: Policy) -> list[Any]:
     if type(policy) is not Policy:
         return []
     layers = (module for module in policy.model.modules() if type(module) in (nn.Linear, Conv1D))

@@ -1,7 +1,9 @@
 """CUDA graphs: a step's thousand kernels, recorded once and then started with one call."""
 
 import functools
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -45,9 +47,26 @@ def _capture_stream(device: torch.device) -> "torch.cuda.Stream":
 
 def first_wait(step: Step, device: torch.device) -> str | None:
     """Run the step, and name its first operation that makes the host wait for the device. No graph can hold one."""
-    with _Watch(device.type) as watch:
+    with _waits_inside_operations(device) as hidden, _Watch(device.type) as watch:
         step()
-    return watch.waits[0] if watch.waits else None
+    return next(iter(watch.waits + hidden), None)
+
+
+@contextmanager
+def _waits_inside_operations(device: torch.device) -> Iterator[list[str]]:
+    """As warnings, because the setting is the whole process's, and an error could hit another thread."""
+    places: list[str] = []
+    if device.type != "cuda":
+        yield places
+        return
+    earlier = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield places
+        finally:
+            torch.cuda.set_sync_debug_mode(earlier)
+    places += ["one of its operations" for warning in caught or [] if "called a synchronizing" in str(warning.message)]
 
 
 class _Watch(TorchDispatchMode):
@@ -68,6 +87,8 @@ class _Watch(TorchDispatchMode):
             waits = len(places) > 1 or any(index is not None and index.dtype == torch.bool for index in args[1])
         elif operation is aten._to_copy.default or operation is aten.copy_.default:
             waits = len(places) > 1
+        elif operation.namespace not in ("aten", "prim", "profiler") or "grouped_mm" in str(operation):
+            waits = True  # what an extension does is hidden, and float32 experts read their sizes on the host
         else:
             by_value = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}.intersection(operation.tags)
             waits = bool(by_value) or operation is aten.lift_fresh.default  # the second is `torch.tensor(...)`

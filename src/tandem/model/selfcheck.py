@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tandem.config.schema import ModelConfig
-from tandem.errors import InputError
+from tandem.errors import InputError, TandemError
 from tandem.kernels import Kernels, LogitTransform, flash, runs_on_device, stock
 from tandem.model.errors import Unsupported
 from tandem.model.policy import Mode, Policy
@@ -98,10 +98,26 @@ def _trial() -> Iterator[None]:
     """Any error of the model's, or of a compiler's, is an answer. A lack of memory says nothing about the model."""
     try:
         yield
-    except (Unsupported, MemoryError, torch.OutOfMemoryError):
+    except (Unsupported, TandemError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        raise Unsupported(f"a trial pass raised {textwrap.shorten(repr(error), 300)}") from error
+        reason = f"a trial pass raised {textwrap.shorten(repr(error), 300)}"
+        if not _cuda_still_works():
+            raise TandemError(
+                f'The GPU cannot be used after the start-up check: {reason}. Try model.kernels = "stock", and if that '
+                'fails too, model.dtype = "float32".'
+            ) from error
+        raise Unsupported(reason) from error
+
+
+def _cuda_still_works() -> bool:
+    """After an illegal access every later call fails too, so no other way of running the model could pass."""
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError:
+        return False
+    return True
 
 
 def _find_logit_transform(model: Any) -> LogitTransform:

@@ -1,4 +1,4 @@
-"""Compiles every kernel as a step of Qwen3-0.6B and of Gemma 2 would launch it, and prints what came of each as JSON.
+"""Compiles every kernel as a model would launch it, and prints what came of each: `compile_all.py 90 qwen3 gemma2`.
 
 No GPU is needed: Triton is told of one, and nothing is started.
 """
@@ -25,7 +25,7 @@ def launch_all(dtype, hidden, head_size, softcap, kind, center):
     spans = KeySpans(torch.tensor([[0, 0, 0, row + 1] for row in range(rows)]))
     logits, gate = tensor(1, 151936, dtype=dtype), tensor(rows, hidden, dtype=dtype)
     with torch.autocast("cpu", enabled=dtype == torch.bfloat16):
-        gpu.linear(x[:16], weight, bias)
+        gpu.linear(x[:1], weight, bias)
         gpu.sample(logits, transform, Draws(*torch.ones(3, 1), torch.ones(1, dtype=torch.int64)))
         outputs = [
             gpu.gated_linear(gate, gate, kind, weight, bias),

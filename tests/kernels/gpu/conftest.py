@@ -1,5 +1,8 @@
+import os
+
 import pytest
 
+os.environ.pop("TRITON_INTERPRET", None)  # the fixture interprets, and for its own tests only
 pytest.importorskip("triton")
 
 

@@ -30,6 +30,7 @@ def interpret(patch):
 
     # Once, and not again for each call within a kernel, which would take most of the time.
     scope = interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    scope.set_attr(tl.tensor, "__index__", lambda scalar: scalar.handle.data.item())  # Triton 3.6's needs an old NumPy
     patch.setattr(interpreter, "_patch_lang", lambda _: interpreter._LangPatchScope())
     patch.setattr(JITFunction, "run", run)
     patch.setattr(JITFunction, "__call__", lambda function, *a, **k: twin(function.fn).rewrite()(*a, **k))

@@ -71,6 +71,16 @@ def test_bfloat16_in_the_tiles_of_a_gpu(kernels, size, window, monkeypatch):
     compare("attention", arguments, torch.bfloat16, kernels, one_by_one(layout, window))
 
 
+@pytest.mark.parametrize("kernels", [gpu, flash], ids=["exact", "flash"])
+def test_some_of_the_queries_with_all_the_keys(small_tiles, kernels):
+    """As one rank has them in sequence parallelism."""
+    whole = pack(random_groups(0, [(20, [9, 12]), (5, [8])]))
+    own = [token for token in range(len(whole)) if token // 7 % 2]
+    layout, (query, *rest) = Layout(bounds=[whole.bounds[token] for token in own]), operands(len(whole), 2, 1, 16, 16)
+    arguments = [query[:, own], *rest, spans_of(layout, 11), 0.25, 0.0]
+    compare("attention", arguments, torch.bfloat16, kernels, one_by_one(layout, 11))
+
+
 def decode_step(layout, tokens, split):
     """Those tokens of a tree over a cache that holds it elsewhere, with `split` of the shared keys among their own."""
     step, sources, places = Layout(), [], {}

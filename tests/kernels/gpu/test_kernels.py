@@ -1,5 +1,8 @@
 """Each Triton kernel in the interpreter: against float64, and the same bits for a row in any batch."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -32,6 +35,17 @@ def test_linear_in_every_tiling_and_past_a_band_of_tiles(dtype):
     x, weight = torch.randn(1100, 70), torch.randn(130, 70)
     compare("linear", [x, weight, None], dtype)
     same_bits_in_any_batch(lambda rows: gpu.linear(rows, weight, None), x[: matmul.FEW_ROWS + 5], dtype)
+
+
+def test_the_interpreter_as_it_comes_gives_every_row_the_same_bits_too():
+    script = """
+import torch
+from tandem.kernels import gpu
+x, weight = torch.randn(1, 40), torch.randn(50, 40)
+y = gpu.linear(x.repeat(64, 1), weight, None)
+assert (y == y[0]).all() and (y - x @ weight.T).abs().max() < 1e-4
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)  # with the fixture's TRITON_INTERPRET
 
 
 def test_linear_takes_no_rows_and_refuses_wrong_shapes():

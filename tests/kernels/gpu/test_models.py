@@ -3,13 +3,14 @@
 import copy
 import logging
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
 import torch
 
 import tandem.kernels
-from tandem.errors import InputError
+from tandem.errors import InputError, TandemError
 from tandem.generator import burst
 from tandem.generator.graphs import first_wait
 from tandem.generator.interface import Request, Sampling
@@ -72,7 +73,7 @@ def test_a_model_matches_transformers_and_its_own_generator(model_type, options,
     plain, policy = copy.deepcopy(model), policy_of(model, dtype=dtype, kernels="auto" if kernels.EXACT else "stock")
     assert policy.mode.kernels is kernels
     groups = random_groups(0, [(7, [5, 1, 3]), (1, [4])])
-    groups[0].prompt.ids[2:5] = [0, 9, 9]  # the padding token's embedding gets no gradient, and a repeated one two
+    groups[0].prompt.ids[4:] = [9, 0, 9]  # the padding token's embedding gets no gradient, and a repeated one two
     expected, logprobs = torch.cat(support.padded_logprobs(plain, groups, 0.7)), policy.logprobs(groups, 0.7)
     torch.autograd.backward([expected.sum(), logprobs.sum()])
     assert relative_error(logprobs.detach(), expected.detach()) < tolerance
@@ -87,7 +88,7 @@ def test_bursts_give_the_samples_of_single_steps():
     class OneStepAtATime(Policy):
         pass
 
-    policy = policy_of(tiny_model("llama", **SMALLEST))
+    policy = policy_of(tiny_model("llama", **SMALLEST), kernels="exact")
     requests = [
         Request([5, 6, 7], 3, 0, Sampling(8)),
         Request([8], 1, 1, Sampling(2, temperature=0.0)),
@@ -100,10 +101,12 @@ def test_bursts_give_the_samples_of_single_steps():
     assert {sample.finish_reason for sample in found} == {"stop", "length"}
 
 
-def test_a_model_that_waits_for_the_device_decodes_without_graphs(caplog):
-    model, replays = tiny_model("llama", **SMALLEST), Recording.replays
+@pytest.mark.parametrize("model_type", ["llama", "mixtral"])
+def test_a_model_that_waits_for_the_device_decodes_without_graphs(model_type, caplog):
+    model, replays = tiny_model(model_type, **SMALLEST), Recording.replays
     policy = policy_of(model, dtype="bfloat16", kernels="stock")
-    model.model.norm.register_forward_hook(lambda _, __, output: output if output.isfinite().all() else None)
+    if model_type == "llama":
+        model.model.norm.register_forward_hook(lambda _, __, output: output if output.isfinite().all() else None)
     with caplog.at_level(logging.WARNING, "tandem"):
         for _ in range(2):
             assert gap(policy, generate(policy, [Request([5, 6], 2, 0, Sampling(5))])) < 0.05
@@ -122,6 +125,18 @@ def test_every_kind_of_wait_is_seen():
     ]
     assert all(first_wait(step, cpu) for step in [*waits, lambda: x.equal(x)])
     assert first_wait(lambda: x[x.long()].where(x > 1, 0.0).softmax(0), cpu) is None
+
+
+def test_a_wait_that_only_cuda_reports_is_seen(monkeypatch):
+    modes, cuda = [0], torch.device("cuda")
+    monkeypatch.setattr(torch.cuda, "get_sync_debug_mode", lambda: modes[-1])
+    monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", modes.append)
+    assert first_wait(lambda: warnings.warn("called a synchronizing CUDA operation", stacklevel=1), cuda)
+    assert (
+        first_wait(lambda: warnings.warn("it does not yet detect all synchronizing operations", stacklevel=1), cuda)
+        is None
+    )
+    assert modes == [0, "warn", 0, "warn", 0]
 
 
 def varying_with_the_batch(x, weight, bias, linear=gpu.linear):
@@ -152,6 +167,15 @@ def test_kernels_that_fail_on_this_device_are_left_with_the_reason(broken, reaso
     assert reason in caplog.text
 
 
+def test_a_kernel_that_breaks_the_device_is_not_blamed_on_the_model(monkeypatch):
+    model = tiny_model("llama", **SMALLEST)
+    monkeypatch.setattr(gpu, "linear", failing_to_compile)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "synchronize", failing_to_compile)
+    with pytest.raises(TandemError, match=r'GPU cannot be used.*model\.kernels = "stock"'):
+        policy_of(model)
+
+
 def test_without_triton_it_says_so(monkeypatch):
     monkeypatch.delattr(tandem.kernels, "gpu")
     monkeypatch.setitem(sys.modules, "tandem.kernels.gpu", None)
@@ -169,8 +193,9 @@ def test_the_rehearsal_of_gpu_check(monkeypatch, capsys):
     monkeypatch.syspath_prepend(Path(__file__).parents[3] / "benchmarks")
     import gpu_check
 
+    flags = ["--tiny", "--one-process", "--only"]  # other processes would not have the simulation
     monkeypatch.setattr(gpu_check.Workload, "dtype", "bfloat16")
-    status, table = gpu_check.main(["--tiny", "--one-process"]), capsys.readouterr().out
+    status, table = gpu_check.main([*flags, "kernels", "exact", "stock", "TRL", "resume"]), capsys.readouterr().out
     assert status == 0, table
     for row in (
         "exact | gpu |",
@@ -182,5 +207,12 @@ def test_the_rehearsal_of_gpu_check(monkeypatch, capsys):
         assert row in table
 
     monkeypatch.setitem(gpu_check.STAGES, "resume", failing_to_compile)
-    assert gpu_check.main(["--tiny", "--one-process", "--only", "resume", "ranks"]) == 1
-    assert "instruction') |  | FAILED |\n| Gap, two sharded ranks" in capsys.readouterr().out
+    monkeypatch.setitem(sys.modules, "uvicorn", None)
+    assert gpu_check.main([*flags, "resume", "server"]) == 1
+    table = capsys.readouterr().out
+    assert "instruction') |  | FAILED |" in table and "| server | needs uvicorn |  | skipped |" in table
+
+    monkeypatch.setitem(sys.modules, "tomli_w", None)
+    with pytest.raises(SystemExit):
+        gpu_check.main(["--tiny"])
+    assert "Install these first: tomli-w." in capsys.readouterr().err

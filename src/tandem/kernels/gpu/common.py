@@ -9,6 +9,7 @@ from torch import Tensor
 
 # Not `int`: Triton would take that to mean 32 bits, and would no longer notice a stride of 1.
 Scalar = tl.tensor
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **settings: Any) -> None:
@@ -30,7 +31,11 @@ def differentiable(*tensors: Tensor | None) -> bool:
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     """`total + a @ b`. Float32 operands keep all their bits."""
-    return tl.dot(a, b, total, input_precision="ieee")
+    if INTERPRETED:  # there `tl.dot` is NumPy's, whose bits depend on a row's place in the tile
+        total += tl.sum(a.to(tl.float32)[:, :, None] * b.to(tl.float32)[None, :, :], 1)
+    else:
+        total = tl.dot(a, b, total, input_precision="ieee")
+    return total
 
 
 @triton.jit
