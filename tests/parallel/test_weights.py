@@ -106,6 +106,7 @@ def test_a_saved_model_is_an_ordinary_folder(ranks, tied, tmp_path, monkeypatch,
     monkeypatch.setattr(export, "FILE_BYTES", 50_000)
     with ranks(4):
         learner = trained(tied, {"shard": 2, "tensor": 2}, (0, 1), **adapters)
+        learner.release_memory()
         learner.save_model(tmp_path)
         model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
         assert model.lm_head.weight is model.model.embed_tokens.weight
@@ -152,6 +153,14 @@ def test_merging_leaves_the_model_alone_and_unties_what_differs(tmp_path, option
     adapted = peft.PeftModel.from_pretrained(tiny_model(tie_word_embeddings=True), tmp_path / "adapter")
     assert not merged.config.tie_word_embeddings and torch.equal(padded_logprobs(model, groups, 1.0)[0], before)
     assert all((padded_logprobs(other, groups, 1.0)[0] - before).abs().max() < 1e-4 for other in (merged, adapted))
+
+
+@pytest.mark.parametrize("resized", [False, True])
+def test_an_adapter_has_the_embeddings_only_if_they_were_resized(tied, tmp_path, resized):
+    model = load_model(ModelConfig(name=tied))
+    model.resize_token_embeddings(59 + resized, mean_resizing=False)
+    learner_of(tied, model=model, lora__rank=2).save_adapter(tmp_path)
+    assert any("embed_tokens" in name for name in load_file(tmp_path / "adapter_model.safetensors")) == resized
 
 
 def in_several_files(folder, model, weights):

@@ -26,7 +26,7 @@ STYLES = {
 }
 
 
-def divide_layers(model: Any, axis: Axis) -> tuple[set[nn.Parameter], set[nn.Module]]:
+def divide_layers(model: Any, axis: Axis) -> tuple[set[Tensor], set[nn.Module]]:
     """Add the gathers. Returns the parameters to divide by rows, and the layers that now have hooks."""
     model = without_wrapper(model)
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig
+from transformers import AutoConfig, GenerationConfig
 from transformers.core_model_loading import revert_weight_conversion
 
 from tandem.model.lora import without_wrapper
@@ -56,7 +56,7 @@ def save_model(model: Any, tokenizer: Any, folder: Path, weights: Weights | None
             size = 0
         files[-1][name] = tensor
         size += tensor.nbytes
-    tensors, places = checkpoint_tensors(model, weights or weights_of(model)), {}
+    tensors, places = checkpoint_tensors(model, weights or weights_of(model)), dict[str, str]()
     for number, contents in enumerate(files, 1):
         file = f"model-{number:05}-of-{len(files):05}.safetensors" if len(files) > 1 else "model.safetensors"
         write_safetensors(folder / file, contents, itertools.islice(tensors, len(contents)))
@@ -70,13 +70,14 @@ def save_adapter(model: Any, folder: Path, weights: Weights) -> None:
     import peft  # slow to import
 
     state = {name: tensor.to("meta") for name, tensor in model.state_dict().items()}
-    parts = [peft.get_peft_model_state_dict(model, dict(state), adapter) for adapter in model.peft_config]
+    options = {"save_embedding_layers": _needs_own_embeddings(without_wrapper(model))}
+    parts = [peft.get_peft_model_state_dict(model, dict(state), adapter, **options) for adapter in model.peft_config]
     wanted = {id(tensor) for part in parts for tensor in part.values()}
     names = {weight: name for name, weight in model.named_parameters()}
     for key, tensor in model.state_dict(keep_vars=True).items():
         if id(state[key]) in wanted:
             state[key] = (weights(names[tensor]) if tensor in names else tensor).cpu()
-    model.save_pretrained(str(folder), state_dict=state)
+    model.save_pretrained(str(folder), state_dict=state, **options)
 
 
 def write_safetensors(path: Path, shapes: Mapping[str, Tensor], tensors: Iterable[tuple[str, Tensor]]) -> None:
@@ -125,6 +126,17 @@ def _merge(layer: Any) -> nn.Module:
         return layer.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
     layer.merge()
     return layer.get_base_layer()
+
+
+def _needs_own_embeddings(plain: Any) -> bool:
+    """Whether they are adapted or resized. Left to find that out, peft would ask the hub at every save."""
+    if hasattr(plain.get_input_embeddings(), "base_layer") or hasattr(plain.get_output_embeddings(), "base_layer"):
+        return True
+    try:
+        base = AutoConfig.from_pretrained(plain.name_or_path, local_files_only=True, trust_remote_code=False)
+    except (OSError, ValueError):  # it was not loaded from files
+        return False
+    return base.get_text_config().vocab_size != plain.config.get_text_config().vocab_size
 
 
 def _shapes_of(model: Any) -> Weights:

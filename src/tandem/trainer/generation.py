@@ -1,6 +1,7 @@
 """The built-in generator on the ranks of a trainer."""
 
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -89,5 +90,5 @@ def tokenizer_files(tokenizer: Any) -> dict[str, str]:
 
 
 def _request(fields: dict[str, Any]) -> Request:
-    sampling = Sampling(**fields["sampling"] | {"stop": tuple(fields["sampling"]["stop"])})
-    return Request(**fields | {"sampling": sampling})
+    sampling = Sampling(**fields["sampling"])
+    return replace(Request(**fields), sampling=replace(sampling, stop=tuple(sampling.stop)))

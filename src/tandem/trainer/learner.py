@@ -86,6 +86,10 @@ class Learner:
             before_change()
             yield metrics | self.ranks.call(Worker.apply_gradient)
 
+    def release_memory(self) -> None:
+        """Hand back the device memory that PyTorch keeps for reuse, so that a server beside it can have it."""
+        self.ranks.call(Worker.release_memory)
+
     def weight_shapes(self, kind: WeightKind) -> dict[str, tuple[int, ...]]:
         """In the order of `weights`."""
         if kind == "merged":

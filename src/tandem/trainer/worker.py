@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tandem.config.schema import Config
@@ -81,6 +82,10 @@ class Worker:
     def generate(self, requests: Plain, version: int) -> list[Plain]:
         assert self.generator is not None
         return self.generator.generate(requests, version)
+
+    def release_memory(self) -> None:
+        torch.cuda.empty_cache()
+        self.policy.mesh.from_ranks(None)  # rank 0 returns only when all have
 
     def free_generator(self) -> None:
         if self.generator:
