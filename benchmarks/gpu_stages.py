@@ -97,7 +97,7 @@ def write_model(work: Workload) -> None:
     transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<0>", eos_token="<1>").save_pretrained(
         work.model
     )
-    context = 2 * (work.prompt_tokens + work.new_tokens)
+    context = max(64, 2 * (work.prompt_tokens + work.new_tokens))
     config = transformers.Qwen3Config(**work.shape, tie_word_embeddings=True, max_position_embeddings=context)
     torch.manual_seed(0)
     transformers.Qwen3ForCausalLM(config).to(torch.bfloat16).save_pretrained(work.model)
