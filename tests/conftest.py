@@ -1,6 +1,7 @@
 import os
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the exactness tests are about the CPU kernels
+os.environ.pop("TRITON_INTERPRET", None)  # it would put every test on the interpreted GPU kernels
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side; those about threads ask for more
 os.environ["OMP_WAIT_POLICY"] = "passive"

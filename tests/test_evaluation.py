@@ -47,3 +47,8 @@ def test_the_best_model_is_kept(project):
     assert json.loads((best / "eval.json").read_text())["step"] == 2
     assert (best / "model.safetensors").read_bytes() == (second.model_dir / "model.safetensors").read_bytes()
     assert not (second.run_dir / "best").exists()
+
+    harder = {"eval_dataset": [{"prompt": "b", "held_out": True}]}
+    train(project, python={"rewards": reward, **data, **harder}, run__steps=5)
+    assert json.loads((best / "eval.json").read_text())["step"] == 5
+    assert json.loads((result.run_dir / "previous/1/best/eval.json").read_text())["step"] == 2

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from tandem.config.files import load_config
 from tandem.config.schema import Config
 from tandem.errors import InputError
+from tandem.generator.checks import check_generator, check_settings
 from tandem.inputs import Inputs, Supplied
 from tandem.launch import ranks, slurm
 from tandem.monitor.callback import Callback
@@ -76,6 +77,7 @@ def train_in(
         earlier = folder.earlier_run(identity)
         if startup.inputs.supplied.model is None and _is_finished(folder, earlier, identity):
             return
+        checkpoint = folder.checkpoint_of(earlier)
         if earlier is not None and not folder.accept_changes:  # what `auto` came to at the start still holds
             resolved = earlier.identity.config.model
             config.model.dtype = resolved.dtype
@@ -84,16 +86,11 @@ def train_in(
         from tandem.run import run  # only now, so that mistakes are reported before PyTorch loads
 
         folder.begin(replace(identity, config=job.resolved_config()), earlier, startup.inputs.supplied.names())
-        run(job, startup.placement, folder, callbacks, conductor)
+        run(job, startup.placement, folder, checkpoint, callbacks, conductor)
 
 
 def _is_finished(folder: RunFolder, earlier: Record | None, identity: Identity) -> bool:
     if earlier is None or not earlier.is_finished(identity) or not folder.model_dir.is_dir():
-        if earlier is not None and earlier.finished_step and not any(folder.path.glob("checkpoints/step-*")):
-            raise InputError(
-                f"run.dir: the finished run in {folder.path} has no checkpoint to go on from. "
-                "Pass --restart, or train its model/ in another run.dir."
-            )
         return False
     logger.warning(
         f"{folder.path} holds a finished run, which ended at step {earlier.finished_step}. "
@@ -105,6 +102,8 @@ def _is_finished(folder: RunFolder, earlier: Record | None, identity: Identity) 
 def _submit(config: Config, from_python: list[str], folder: RunFolder) -> None:
     if from_python:
         raise InputError(f"slurm: a job cannot be given Python objects ({', '.join(from_python)}). Name files instead.")
+    check_installed(config)
+    (check_settings if config.slurm and config.slurm.setup else check_generator)(config)  # set-up may bring the engine
     with Inputs(config, Supplied(), needs="train") as inputs:
         identity = Identity.of(inputs)
     with locked(folder.path):

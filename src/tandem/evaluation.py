@@ -1,14 +1,20 @@
 """When a run is evaluated, and the best model that it has had."""
 
 import json
+import logging
 from pathlib import Path
 
 from tandem.interrupts import deferred
 from tandem.job import Job
 from tandem.monitor.callback import Callback
 from tandem.monitor.run_folder import RunFolder
+from tandem.resume.digest import digest
 from tandem.resume.storage import write_folder
-from tandem.rollout import Metrics
+from tandem.rollout import Group, Metrics
+
+logger = logging.getLogger(__name__)
+
+SCORING = {"samples", "temperature", "top_p", "top_k", "max_new_tokens"}
 
 
 class Evaluator:
@@ -26,16 +32,29 @@ class Evaluator:
         state = self.job.state
         groups, metrics = self.job.sampler.evaluate(self.job.eval_prompts, state)
         line = {"step": state.step, **metrics}
-        if self.job.config.eval.keep_best and self._is_best(metrics["eval/reward"]):
-            write_folder(self.folder.path / "best", lambda path: self._write_best(path, line))
+        if self.job.config.eval.keep_best and metrics["eval/reward"] is not None:
+            self._keep_if_best(line | {"conditions": self._conditions(groups)})
         with deferred():
             self.callback.on_eval(state, line, groups)
         return metrics
 
-    def _is_best(self, reward: float | None) -> bool:
-        record = self.folder.path / "best" / "eval.json"
-        return reward is not None and (not record.exists() or reward > json.loads(record.read_text())["eval/reward"])
+    def _conditions(self, groups: list[Group]) -> str:
+        """Scores can be compared only where this is the same."""
+        settings = self.job.config.eval.model_dump(include=SCORING, exclude_none=True)
+        prompts = ((group.prompt.ids, group.prompt.columns) for group in groups)
+        return digest([self.folder.record.revision, sorted(settings.items()), *prompts])
 
-    def _write_best(self, path: Path, line: Metrics) -> None:
-        self.job.learner.save_model(path)
-        (path / "eval.json").write_text(json.dumps(line, indent=1))
+    def _keep_if_best(self, line: Metrics) -> None:
+        def write(path: Path) -> None:
+            self.job.learner.save_model(path)
+            (path / "eval.json").write_text(json.dumps(line, indent=1))
+
+        folder = self.folder.path / "best"
+        best = json.loads((folder / "eval.json").read_text()) if (folder / "eval.json").exists() else None
+        if best and best["conditions"] != line["conditions"]:
+            aside, best = self.folder.next_aside(), None
+            logger.warning(
+                f"The evaluation has changed, so the best model so far is now {folder.rename(aside / 'best')}."
+            )
+        if best is None or line["eval/reward"] > best["eval/reward"]:
+            write_folder(folder, write)

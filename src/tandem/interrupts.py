@@ -1,5 +1,6 @@
 """Turns Ctrl-C and SIGTERM into an exception that arrives only where the run can be saved."""
 
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -34,6 +35,22 @@ class _Watch:
 
 
 _watch = _Watch()
+
+
+def _restore_defaults() -> None:
+    """A process that a reward forks must die when the reward terminates it."""
+    for number in SIGNALS:
+        if signal.getsignal(number) == _watch.receive:
+            signal.signal(number, signal.SIG_DFL)
+
+
+os.register_at_fork(after_in_child=_restore_defaults)
+
+
+def raise_if_received() -> None:
+    """Again, because a bare `except:` in a reward or a callback may have swallowed it."""
+    _watch.raised = False
+    _watch.raise_if_due()
 
 
 @contextmanager

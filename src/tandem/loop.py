@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 from tandem.errors import if_out_of_memory
 from tandem.evaluation import Evaluator
-from tandem.interrupts import deferred
+from tandem.interrupts import deferred, raise_if_received
 from tandem.job import Job
 from tandem.monitor.callback import Callback
 from tandem.monitor.metrics import average
@@ -19,6 +19,7 @@ def train(job: Job, pipeline: Pipeline, evaluator: Evaluator, saver: Saver, call
     state = job.state
     callback.on_start(state)
     while True:
+        raise_if_received()
         if state.finished or state.step % job.config.run.checkpoint_every == 0:
             saver.save()
         pipeline.publish()
@@ -36,8 +37,7 @@ def _take_step(job: Job, pipeline: Pipeline, saver: Saver, callback: Callback, s
     started, tokens_before = time.perf_counter() - pipeline.publish_seconds, learner.tokens_processed
 
     def before_change() -> None:
-        if job.config.algorithm.updates_per_step == 1:
-            pipeline.wait()  # costs no overlap, and leaves the weights to fall back on if the servers fail
+        pipeline.before_change()
         step.enter_context(deferred())
         saver.mid_step = True
 

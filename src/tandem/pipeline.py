@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+import torch
+
 from tandem.data import PromptStream
 from tandem.generator.interface import ServersLost
 from tandem.interrupts import deferred
@@ -62,7 +64,15 @@ class Pipeline:
             self.publish()  # which restarts those that Tandem started
             self._sample_until(count, self._sampling_state)
 
-    def wait(self) -> None:
+    def before_change(self) -> None:
+        """A server can be restarted only while the trainer has its weights, so the first update waits for it.
+
+        That would cost a step of several updates most of its overlap, so there it relies on other servers, if any.
+        """
+        if self.job.config.algorithm.updates_per_step == 1 or self._published.get("servers", 1) == 1:
+            self._wait()
+
+    def _wait(self) -> None:
         """Until the generator has finished with its weights."""
         if self._thread is None:
             return
@@ -79,7 +89,7 @@ class Pipeline:
     def updating(self) -> Iterator[None]:
         with self._timed("update"):
             yield
-            self.wait()
+            self._wait()
 
     def finish_step(self, started: float) -> Metrics:
         """Drop the batch that was trained on, and say where the step's time went."""
@@ -102,6 +112,8 @@ class Pipeline:
 
     def _fill_ahead(self) -> None:
         try:
+            if (device := self.job.learner.policy.device).type == "cuda":
+                torch.cuda.set_device(device)  # each thread has its own, and Triton launches on that one
             self._sample_until(self.depth, self._sampling_state, annotate=self.job.learner.annotates_during_updates)
         except BaseException as failure:
             self._failure = failure

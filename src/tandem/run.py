@@ -13,6 +13,7 @@ from tandem.monitor.trackers import trackers
 from tandem.monitor.warnings import Warnings
 from tandem.pipeline import Pipeline
 from tandem.placement import Placement
+from tandem.resume.checkpoints import Checkpoint
 from tandem.resume.saver import Saver
 from tandem.resume.storage import write_folder
 
@@ -21,12 +22,17 @@ Conductor = Callable[[Evaluator, Pipeline], Callback]
 
 
 def run(
-    job: Job, placement: Placement, folder: RunFolder, callbacks: Sequence[Callback], conductor: Conductor | None
+    job: Job,
+    placement: Placement,
+    folder: RunFolder,
+    checkpoint: Checkpoint | None,
+    callbacks: Sequence[Callback],
+    conductor: Conductor | None,
 ) -> None:
     learner, pipeline = job.learner, Pipeline(job)
     saver = Saver(job, pipeline, folder)
     learner.begin_training(job.state.max_steps)
-    saver.restore()
+    saver.restore(checkpoint)
     with (
         interrupts.caught(),
         closing(pipeline),

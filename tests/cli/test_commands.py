@@ -30,6 +30,7 @@ WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from tandem.cli import
         (["--rewards.0.function", "rewards.py:count_of_b"], "count_of_a"),
         (["--rewards.1.model", "./judge"], "rewards.1.model: there is no folder"),
         (["--rewards", "[]"], "rewards: at least one is required"),
+        (["--slurm.trainer_nodes", "2", "--generator.engine", "vllm"], "has no package vllm"),
         (["--run.dir", "rows.jsonl/run"], "run.dir"),
     ],
 )

@@ -222,6 +222,12 @@ def test_it_resumes_only_when_asked(make_trainer, tmp_path):
     assert [line["step"] for line in read_lines(tmp_path / "out" / "metrics.jsonl")] == [1, 2, 3]
 
 
+def test_it_does_not_resume_with_other_adapters(make_trainer):
+    make_trainer(peft_config=peft.LoraConfig(lora_alpha=2)).train()
+    with pytest.raises(InputError, match=r"(?s)peft_config.*Remove resume_from_checkpoint"):
+        make_trainer(peft_config=peft.LoraConfig(lora_alpha=64)).train(resume_from_checkpoint=True)
+
+
 @pytest.mark.parametrize("start", ["pissa", False])
 def test_the_kl_starts_at_0_with_adapters_that_do_not(make_trainer, start):
     adapters = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=start)

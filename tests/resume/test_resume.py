@@ -1,8 +1,11 @@
+import contextlib
 import errno
 import json
+import multiprocessing
 import os
 import shutil
 import signal
+import time
 from pathlib import Path
 
 import psutil
@@ -14,6 +17,7 @@ import tandem
 from tandem.cli import main
 from tandem.model.policy import Policy
 from tandem.resume import checkpoints
+from tandem.resume.digest import digest
 from tests.support import count_of_a, steps, train, weights
 
 FORMAT_1 = Path(__file__).with_name("format-1")
@@ -82,12 +86,13 @@ def append(path, text):
         ({"rewards__0__weight": 2.0}, None, "rewards.0: its code, weight or args"),
         ({}, ("rows.jsonl", '{"prompt": "new", "answer": 1}\n'), "data.train: its contents have changed .*rows.jsonl"),
         ({}, ("rewards.py", "BONUS = 1\n"), "rewards.0: its code.*rewards.py"),
+        ({}, ("tiny/chat_template.jinja", " "), "model files: the config, tokenizer or chat template"),
     ],
 )
 def test_a_change_is_named_and_needs_a_flag(project, settings, edit, named):
     train_until(2, project)
     if edit:
-        append(project.with_name(edit[0]), edit[1])
+        append(project.parent / edit[0], edit[1])
     with pytest.raises(tandem.InputError, match=f"(?s){named}.*--accept-changes.*--restart"):
         train(project, **settings)
     result = train(project, python={"accept_changes": True}, **settings)
@@ -285,3 +290,58 @@ def test_a_format_1_run_resumes(tmp_path):
     actual = safetensors.torch.load_file(result.model_dir / "model.safetensors")
     torch.testing.assert_close(actual, expected, atol=1e-5, rtol=0)  # processors differ in their last bits
     assert main(["report", str(result.run_dir)]) == 0
+
+
+def test_a_signal_that_a_reward_swallows_still_ends_the_run(project):
+    def reward(completions, **kwargs):
+        with contextlib.suppress(BaseException):
+            signal.raise_signal(signal.SIGTERM)
+        return count_of_a(completions)
+
+    with pytest.raises(KeyboardInterrupt):
+        train(project, python={"rewards": reward})
+    assert saved(project) == ["step-000001"]
+
+
+def test_a_forked_child_neither_ignores_sigterm_nor_keeps_the_lock(project):
+    def fork():
+        child = multiprocessing.get_context("fork").Process(target=lambda: (started.set(), time.sleep(20)))
+        child.start()
+        started.wait()
+        assert not any(file.path.endswith(".lock") for file in psutil.Process(child.pid).open_files())
+        child.terminate()
+        child.join()
+        assert child.exitcode == -signal.SIGTERM
+
+    started = multiprocessing.Event()
+    train(project, python={"callbacks": [At(fork, update=1)]})
+    assert started.is_set()
+
+
+def test_a_stop_that_an_evaluation_asked_for_is_remembered(project):
+    class Stop(tandem.Callback):
+        def on_eval(self, state, metrics, groups):
+            state.should_stop = state.step == 2
+
+        def on_end(self, state):
+            crash()
+
+    settings = {"data__eval": project.with_name("rows.jsonl"), "run__eval_every": 2, "run__checkpoint_every": 2}
+    with pytest.raises(ZeroDivisionError):
+        train(project, python={"callbacks": [Stop()]}, **settings)
+    assert len(steps(train(project, **settings))) == 2
+
+
+def test_a_run_that_cannot_be_made_longer_stays_finished(project):
+    first = train(project)
+    (first.run_dir / "checkpoints/step-000003/state.json").write_text("")
+    with pytest.raises(tandem.TandemError, match="damaged"):
+        train(project, run__steps=5)
+    assert train(project).metrics == first.metrics
+
+
+def test_rows_may_hold_what_json_cannot(project):
+    rows = [{"prompt": "a", "grid": {(0, 1): "x"}, "words": {"b", "a"}}]
+    train(project, python={"dataset": rows}, **LAG)
+    assert len(train(project, python={"dataset": rows}, run__steps=4, **LAG).metrics) == 4
+    assert digest([{1, 9}]) == digest([{9, 1}]) and repr({1, 9}) != repr({9, 1})

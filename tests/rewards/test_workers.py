@@ -186,3 +186,19 @@ Scorer([RewardConfig(function={in_file(source).function!r})]).score(groups, Trai
         trainer.send_signal(ending)
         assert len(pids) == 3
         eventually(lambda: all(map(is_gone, pids)))
+
+
+def test_a_worker_outlasts_sigterm_but_what_it_forks_does_not(in_file, make_groups, score):
+    source = """
+        import multiprocessing, signal, time
+        def reward(completions):
+            signal.raise_signal(signal.SIGTERM)
+            started = multiprocessing.Event()
+            child = multiprocessing.get_context("fork").Process(target=lambda: (started.set(), time.sleep(20)))
+            child.start()
+            started.wait()
+            child.terminate()
+            child.join()
+            return [child.exitcode] * len(completions)
+    """
+    assert score(make_groups(["a"]), in_file(source))[0] == [-signal.SIGTERM]

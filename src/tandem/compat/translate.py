@@ -94,7 +94,10 @@ def in_trl_terms() -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        error.args = (re.sub(r"(?<![\w./])\w+\.\w+", lambda key: options.get(key[0], key[0]), str(error)),)
+        message = re.sub(
+            r"Pass --(accept-changes|restart)\b.*", "Remove resume_from_checkpoint to begin anew.", str(error)
+        )
+        error.args = (re.sub(r"(?<![\w./])\w+\.\w+", lambda key: options.get(key[0], key[0]), message),)
         raise
 
 

@@ -15,6 +15,7 @@ from tandem.errors import InputError
 from tandem.monitor.callback import Callback
 from tandem.monitor.terminal import question
 from tandem.resume import storage
+from tandem.resume.checkpoints import Checkpoint, Checkpoints
 from tandem.resume.identity import Identity
 from tandem.resume.record import Record
 from tandem.rollout import Group, Metrics, Sample, TrainerState
@@ -33,6 +34,7 @@ class RunFolder(Callback):
         self.config, self.restart, self.accept_changes = config, restart, accept_changes
         self.path = Path(config.run.dir)
         self.model_dir = self.path / "model"
+        self.checkpoints = Checkpoints(self.path / "checkpoints", config.run.keep_checkpoints)
         self.evaluated_step: int | None = None
         self._metrics, self._record = self.path / "metrics.jsonl", self.path / "run.json"
 
@@ -51,6 +53,15 @@ class RunFolder(Callback):
             return None
         record.alterations(identity, self.accept_changes)
         return record
+
+    def checkpoint_of(self, earlier: Record | None) -> Checkpoint | None:
+        checkpoint = None if earlier is None else self.checkpoints.newest()
+        if checkpoint is None and earlier is not None and earlier.finished_step:
+            raise InputError(
+                f"run.dir: the finished run in {self.path} has no checkpoint to go on from. "
+                "Pass --restart, or train its model/ in another run.dir."
+            )
+        return checkpoint
 
     def begin(self, identity: Identity, earlier: Record | None, from_python: list[str]) -> None:
         """`identity` has the resolved config. `from_python` names the inputs that the config does not describe."""
@@ -109,6 +120,12 @@ class RunFolder(Callback):
         except Exception as error:  # a page is not worth a run
             logger.warning(f"report.html was not written: {error}")
 
+    def next_aside(self) -> Path:
+        """A new folder for what must make way."""
+        aside = next(path for n in itertools.count(1) if not (path := self.path / "previous" / str(n)).exists())
+        aside.mkdir(parents=True)
+        return aside
+
     def read_metrics(self) -> list[Metrics]:
         return list(self._lines())
 
@@ -126,8 +143,7 @@ class RunFolder(Callback):
     def _move_aside(self) -> None:
         if not self._record.exists():
             return
-        aside = next(path for n in itertools.count(1) if not (path := self.path / "previous" / str(n)).exists())
-        aside.mkdir(parents=True)
+        aside = self.next_aside()
         revisions = (path.name for path in self.path.glob("config-*.toml") if path.stem[7:].isdecimal())
         for name in (*CONTENTS, *BY_PRODUCTS, *revisions, self._record.name):
             if (self.path / name).exists():

@@ -10,12 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from tandem.errors import InputError, TandemError
-from tandem.resume.storage import remove, write_folder
+from tandem.resume.digest import to_json
+from tandem.resume.storage import recover, remove, write_folder
 
 logger = logging.getLogger(__name__)
 
 FORMAT = 1  # of checkpoints and run.json. A later release must still read it: see tests/resume/format-1.
 MANIFEST, STATE, TENSORS = "manifest.json", "state.json", "tensors"
+
+Checkpoint = tuple[dict[str, Any], Path]  # the state, and the folder of the tensors
 
 
 def check_format(values: dict[str, Any], file: Path) -> None:
@@ -30,17 +33,17 @@ class Checkpoints:
     def save(self, step: int, state: dict[str, Any], write_tensors: Callable[[Path], None]) -> None:
         def write(folder: Path) -> None:
             write_tensors(folder / TENSORS)
-            (folder / STATE).write_text(json.dumps(state, default=str))
+            (folder / STATE).write_text(to_json(state))
             (folder / MANIFEST).write_text(json.dumps({"format": FORMAT, "crc32": _checksums(folder)}, indent=1))
 
         write_folder(self.path / f"step-{step:06d}", write)
         for old in self._all()[: -self.keep]:
             remove(old)
 
-    def newest(self) -> tuple[dict[str, Any], Path] | None:
-        """The state and the tensors' folder of the newest that is intact. Damaged ones are renamed, not deleted."""
-        for partial in self.path.glob(".step-*.partial"):
-            shutil.rmtree(partial)
+    def newest(self) -> Checkpoint | None:
+        """The newest that is intact. Damaged ones are renamed, not deleted."""
+        for leftover in list(self.path.glob(".step-*.*")):
+            recover(self.path / leftover.stem.removeprefix("."))
         damaged: dict[Path, str] = {}
         for folder in reversed(self._all()):
             if fault := _fault(folder):
@@ -70,7 +73,10 @@ def _fault(folder: Path) -> str | None:
         raise
     except (OSError, ValueError, KeyError, TypeError):
         return f"{MANIFEST} cannot be read"
-    found = _checksums(folder)
+    try:
+        found = _checksums(folder)
+    except OSError as error:
+        return str(error)
     wrong = next((name for name, checksum in expected.items() if found.get(name) != checksum), None)
     return wrong and f"{wrong} {'has changed' if wrong in found else 'is missing'}"
 

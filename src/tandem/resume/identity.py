@@ -1,11 +1,10 @@
 """What decides the result of a run, so that a change to it can be named before the run goes on."""
 
 import functools
-import hashlib
 import importlib.util
 import inspect
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any
 
 from tandem.config.schema import Config, RewardConfig
 from tandem.inputs import Inputs
+from tandem.resume.digest import digest
 from tandem.rewards.scorer import Reward
 
 # These change speed, memory or what is recorded. At most they change rounding, as another parallel layout does.
@@ -22,6 +22,14 @@ INCIDENTAL = (
 )  # fmt: skip
 BY_CONTENT = ("data.train", "rewards")  # so that a project may move
 WEIGHTS_SAMPLE_BYTES = 2**20
+MODEL_TEXTS = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+)
+ADAPTER_SETTINGS = ("r", "lora_alpha", "alpha_pattern", "use_rslora", "use_dora", "init_lora_weights", "target_modules")
 
 
 @dataclass(frozen=True)
@@ -33,11 +41,15 @@ class Identity:
     def of(cls, inputs: Inputs) -> "Identity":
         config, rewards = inputs.config, inputs.supplied.rewards
         assert inputs.train_rows is not None
-        digests = {"data.train": _digest(inputs.train_rows.blocks())}
+        digests = {"data.train": digest(inputs.train_rows.blocks())}
         if Path(config.model.name).is_dir():
-            digests["model.name"] = _digest(_model_parts(Path(config.model.name)))
+            digests["model.name"] = digest(_model_parts(Path(config.model.name)))
+            texts = (Path(config.model.name, name) for name in MODEL_TEXTS)
+            digests["model files"] = digest(path.read_bytes() for path in texts if path.is_file())
+        if adapters := getattr(inputs.supplied.model, "active_peft_config", None):
+            digests["lora.peft_config"] = digest(getattr(adapters, name, None) for name in ADAPTER_SETTINGS)
         for index, reward in enumerate(config.rewards if rewards is None else rewards):
-            digests[f"rewards.{index}"] = _digest(_reward_parts(reward))
+            digests[f"rewards.{index}"] = digest(_reward_parts(reward))
         return cls(config, digests)
 
     def changes_from(self, earlier: "Identity") -> dict[str, str]:
@@ -59,7 +71,9 @@ class Identity:
             index = int(key.removeprefix("rewards."))
             named = f" ({self.config.rewards[index].function})" if index < len(self.config.rewards) else ""
             return f"its code, weight or args have changed{named}"
-        source = self.config.model.name if key == "model.name" else self.config.data.train
+        if key == "model files":
+            return f"the config, tokenizer or chat template in {self.config.model.name} has changed"
+        source = {"model.name": self.config.model.name, "data.train": self.config.data.train}.get(key)
         return f"its contents have changed{f' ({source})' if source else ''}"
 
     def _settings(self) -> dict[str, Any]:
@@ -76,18 +90,6 @@ class Identity:
 
 def _shown(value: Any) -> str:
     return "unset" if value is None else json.dumps(value, default=str)
-
-
-def _digest(parts: Iterable[Any]) -> str:
-    digest = hashlib.sha256()
-    for part in parts:
-        digest.update(part if isinstance(part, bytes) else json.dumps(part, default=_stable).encode())
-    return digest.hexdigest()[:32]
-
-
-def _stable(value: Any) -> str:
-    """Text for what JSON cannot hold, and never an address in memory."""
-    return type(value).__name__ if " at 0x" in repr(value) else repr(value)
 
 
 def _model_parts(folder: Path) -> Iterator[bytes]:

@@ -7,10 +7,22 @@ import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import IO
 
 from tandem.errors import InputError
 
 logger = logging.getLogger(__name__)
+
+_held: set[IO[str]] = set()
+
+
+def _let_go() -> None:
+    """A forked child would otherwise keep the lock after its parent is killed."""
+    while _held:
+        _held.pop().close()
+
+
+os.register_at_fork(after_in_child=_let_go)
 
 
 @contextmanager
@@ -25,7 +37,8 @@ def locked(folder: Path) -> Iterator[None]:
             raise InputError(f"run.dir: cannot write in {folder}: {error.strerror}. Choose another.") from None
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            release.callback(fcntl.flock, file, fcntl.LOCK_UN)  # a forked child would otherwise keep it
+            _held.add(file)
+            release.callback(_held.discard, file)
             taken = not os.fstat(file.fileno()).st_nlink  # its last holder has just removed it
         except BlockingIOError:
             taken = True

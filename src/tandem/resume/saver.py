@@ -13,7 +13,7 @@ from tandem.job import Job
 from tandem.monitor.callback import Callback
 from tandem.monitor.run_folder import RunFolder
 from tandem.pipeline import Pipeline
-from tandem.resume.checkpoints import Checkpoints
+from tandem.resume.checkpoints import Checkpoint
 from tandem.resume.storage import CannotWrite
 from tandem.rollout import Batch, Group, Metrics, TrainerState, from_plain, to_plain
 
@@ -27,16 +27,16 @@ class Saver(Callback):
 
     def __init__(self, job: Job, pipeline: Pipeline, folder: RunFolder) -> None:
         self.job, self.pipeline, self.folder = job, pipeline, folder
-        self.checkpoints = Checkpoints(folder.path / "checkpoints", job.config.run.keep_checkpoints)
         self.mid_step = False  # the weights have changed, and the step is not yet on record
-        self.saved_step = 0
+        self.saved_step, self._saved_stop = 0, False
 
     def on_step(self, state: TrainerState, metrics: Metrics, groups: list[Group]) -> None:
         self.mid_step = False
 
     def save(self) -> None:
         state = self.job.state
-        if state.step == self.saved_step or not self.checkpoints.keep:
+        is_saved = (state.step, state.should_stop) == (self.saved_step, self._saved_stop)
+        if is_saved or not state.step or not self.folder.checkpoints.keep:
             return
         with deferred():
             values = {
@@ -47,19 +47,19 @@ class Saver(Callback):
                 "sampled_under": self.folder.record.revision,
             }
             self.folder.flush()
-            self.checkpoints.save(state.step, values, self.job.learner.save_state)
-            self.saved_step = state.step
+            self.folder.checkpoints.save(state.step, values, self.job.learner.save_state)
+            self.saved_step, self._saved_stop = state.step, state.should_stop
         self.folder.write_report()
 
-    def restore(self) -> None:
-        """From the newest checkpoint, if there is one. What the folder recorded after it is dropped."""
+    def restore(self, checkpoint: Checkpoint | None) -> None:
+        """What the folder recorded after the checkpoint is dropped."""
         state = self.job.state
-        if found := self.checkpoints.newest():
-            values, tensors = found
+        if checkpoint:
+            values, tensors = checkpoint
             self.job.learner.load_state(tensors, values["global_step"])
             for name in COUNTERS:
                 setattr(state, name, values[name])
-            state.should_stop = values["should_stop"] and not self.folder.record.extended
+            state.should_stop = self._saved_stop = values["should_stop"] and not self.folder.record.extended
             self.saved_step, self.pipeline.position = state.step, values["position"]
             if values["sampled_under"] == self.folder.record.revision:  # or other settings sampled and scored them
                 batches = (batch | {"groups": from_plain(batch["groups"])} for batch in values["batches"])

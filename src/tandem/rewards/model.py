@@ -26,6 +26,7 @@ class RewardModel(InProcess):
         return super().start(batch)
 
     def _prepare(self) -> None:
+        import torch
         from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
         if isinstance(self._model, str):
@@ -37,7 +38,7 @@ class RewardModel(InProcess):
                     f"{self._model} has no weights for {min(missing)}, so its scores would be random. "
                     "Name a model that was trained for sequence classification."
                 )
-            self._model = model
+            self._model = model.cuda() if torch.cuda.is_available() else model
         config = getattr(self._model, "config", None)
         if self._tokenizer is None:
             if not (source := getattr(config, "name_or_path", "")):

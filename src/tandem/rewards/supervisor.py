@@ -34,6 +34,7 @@ def main(trainer: int, requests: int, replies: int) -> None:
 
 def work(request_pipe: int, reply_pipe: int) -> None:
     os.setpgid(0, 0)
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.set_inheritable(request_pipe, False)
     os.set_inheritable(reply_pipe, False)
