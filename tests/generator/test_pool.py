@@ -11,6 +11,7 @@ import torch
 import tandem
 from tandem.errors import InputError, TandemError
 from tandem.generator import network
+from tandem.generator.engines.base import Description, Version
 from tandem.generator.engines.builtin import BuiltinEngine
 from tandem.generator.interface import Request, Sampling, ServersLost
 from tandem.generator.remote import fleet, pool
@@ -178,6 +179,20 @@ def test_a_server_on_the_trainers_gpu_sleeps_and_then_gets_the_weights(project, 
             generator.sleep()
             generator.publish(1)
             assert not generator.overlaps and StandIn.calls == ["load", "sleep", "wake", "load"]
+
+
+def test_an_adapter_is_not_put_on_weights_that_an_earlier_run_replaced(project, monkeypatch):
+    class TakesAdapters(BuiltinEngine):
+        async def describe(self):
+            return Description(takes_adapters=True)
+
+    monkeypatch.setitem(pool.ENGINES, "sglang", TakesAdapters)
+    with on_a_thread(project) as (url, worker):
+        for held, is_adapter in ((None, True), (Version(3, "a", is_adapter=True), True), (Version(3, "a"), False)):
+            worker.version = held and str(held)
+            settings = {"generator.engine": "sglang", "generator.weight_sync": "disk", "lora.rank": 4}
+            with pool_of(project, url, **settings) as generator:
+                assert generator.transport.is_adapter == is_adapter
 
 
 @pytest.mark.parametrize("setting", [{"rollout.temperature": 0.98}, {"rollout.top_p": 0.99}])

@@ -154,7 +154,7 @@ def test_with_no_server_left_the_run_saves_and_names_it(project, servers, expect
     assert weights(train(project, "lost", python={"callbacks": [Count()]})) == expected[0] and trained == [3]
 
 
-def test_a_started_server_is_restarted_and_leaves_nothing_behind(project, expected, monkeypatch):
+def test_a_started_server_is_restarted_and_leaves_nothing_behind(project, monkeypatch):
     monkeypatch.delenv("TANDEM_TOKEN")
     processes, tokens = [], set()
 
@@ -169,9 +169,10 @@ def test_a_started_server_is_restarted_and_leaves_nothing_behind(project, expect
 
     during(monkeypatch, "generate", 1, lambda url: look(kill=True))
     during(monkeypatch, "end_update", 3, lambda url: look(kill=False))
-    result = train(project, "started", generator__placement="separate", rollout__max_lag=1)
+    settings = {"rollout__max_lag": 1, "algorithm__iterations": 2}
+    result = train(project, "started", generator__placement="separate", **settings)
 
-    assert weights(result) == expected[1]
+    assert weights(result) == weights(train(project, "not-started", generator__placement="shared", **settings))
     assert len(set(processes)) == 4 and all(map(is_gone, processes))
     assert (result.run_dir / "servers/server-0.log").read_text().count("Ready.") == 2
     (token,) = tokens

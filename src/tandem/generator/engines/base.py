@@ -32,9 +32,14 @@ class Description:
 class Version:
     number: int
     trainer: str  # tells this trainer's weights from those of an earlier one, or of another
+    is_adapter: bool = False  # for vLLM or SGLang, which then keep their base weights
 
     def __str__(self) -> str:
-        return f"tandem-{self.trainer}-{self.number}"
+        return f"tandem-{'adapter-' * self.is_adapter}{self.trainer}-{self.number}"
+
+    @staticmethod
+    def replaced_the_base(held: object) -> bool:
+        return str(held).startswith("tandem-") and not str(held).startswith("tandem-adapter-")
 
 
 class Engine(ABC):
@@ -53,6 +58,9 @@ class Engine(ABC):
     @abstractmethod
     async def describe(self) -> Description:
         """It comes first, and again whenever the server may have been replaced."""
+
+    @abstractmethod
+    async def held_version(self) -> str | None: ...
 
     @abstractmethod
     async def generate(self, request: Request) -> list[Sample]: ...

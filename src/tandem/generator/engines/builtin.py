@@ -18,13 +18,16 @@ class BuiltinEngine(Engine):
         shapes = {name: tuple(shape) for name, shape in found["shapes"].items()}
         return Description(on_gpu=found["on_gpu"], mode=(found["kernels"], found["dtype"]), shapes=shapes)
 
+    async def held_version(self) -> str | None:
+        return (await self.connection.get("/info"))["version"]
+
     async def generate(self, request: Request) -> list[Sample]:
         body = {"prompt_ids": request.prompt_ids, "samples": request.samples, "seed": request.seed}
         try:
             reply = await self._post("/generate", **body, **asdict(request.sampling))
         except Refused as refusal:
             if refusal.status == 409:
-                self.check_version((await self.connection.get("/info"))["version"])
+                self.check_version(await self.held_version())
             raise
         self.check_version(reply["version"])
         return [

@@ -34,6 +34,9 @@ class SglangEngine(Engine):
             takes_adapters=single and bool(settings.get("enable_lora")),
         )
 
+    async def held_version(self) -> str | None:
+        return (await self.connection.get("/model_info"))["weight_version"]
+
     async def generate(self, request: Request) -> list[Sample]:
         sampling = request.sampling
         parameters = {

@@ -32,6 +32,9 @@ class VllmEngine(Engine):
             facts = {"no_broadcast": "it lacks the worker extension that `tandem serve` gives it"}
         return Description(workers, replicas, **facts)
 
+    async def held_version(self) -> str | None:
+        return (await self.connection.get("/weight_info"))["weight_version"]
+
     async def generate(self, request: Request) -> list[Sample]:
         sampling = request.sampling
         count = request.samples if sampling.temperature else 1  # it refuses to repeat a greedy sample
@@ -59,7 +62,7 @@ class VllmEngine(Engine):
             "return_token_ids": True,
         }
         choices = (await self.connection.post("/v1/completions", body))["choices"]
-        self.check_version((await self.connection.get("/weight_info"))["weight_version"])
+        self.check_version(await self.held_version())
         samples = [
             self.to_sample(found["token_ids"], found["logprobs"]["token_logprobs"], found["finish_reason"], sampling)
             for found in sorted(choices, key=lambda found: found["index"])

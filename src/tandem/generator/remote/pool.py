@@ -6,8 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import torch
-
 from tandem.config.files import dump_config
 from tandem.config.locations import check_model
 from tandem.config.schema import Config, RunConfig
@@ -24,6 +22,7 @@ from tandem.generator.remote.fleet import Fleet
 from tandem.generator.remote.probe import Probe
 from tandem.generator.remote.replica import Recipe, Replica
 from tandem.generator.sync.choice import choose_transport
+from tandem.generator.sync.disk import Disk
 from tandem.placement import Placement, Seat
 from tandem.rollout import Metrics, Sample
 
@@ -47,6 +46,8 @@ class ServerPool:
         # Twice a batch, so that a server never waits for us when a sample ends.
         self.fleet = Fleet([Replica(source, self._connect) for source in sources], 2 * config.generator.max_batch_size)
         try:
+            if self._sleeps:
+                learner.release_memory()
             self.fleet.start()
             self.transport = choose_transport(config, placement, learner, self.fleet, folder / "weights")
         except BaseException:
@@ -55,9 +56,10 @@ class ServerPool:
 
     def publish(self, version: int) -> Metrics:
         self._wake()
+        is_adapter = isinstance(self.transport, Disk) and self.transport.is_adapter
         for _ in range(2):  # an update may be the first to find that the last server has died
             self.fleet.revive()
-            gap = self._update(Version(version, self._trainer_id)) if self.fleet.up else None
+            gap = self._update(Version(version, self._trainer_id, is_adapter)) if self.fleet.up else None
             if not self._has_published and (failed := [each for each in self.fleet.replicas if not each.is_up]):
                 raise TandemError(failed[0].report())  # more likely a mistake than an accident
             if self.fleet.up:
@@ -81,7 +83,7 @@ class ServerPool:
 
     def _wake(self) -> None:
         if self._is_asleep:
-            torch.cuda.empty_cache()
+            self.learner.release_memory()
             self.fleet.on_all(lambda engine: engine.wake())
             self._is_asleep = False
 

@@ -38,8 +38,7 @@ class Probe:
     def __init__(self, config: Config, learner: "Learner") -> None:
         self.config, self.learner = config, learner
         merged = learner.has_adapters and config.lora is None
-        undivided = config.trainer.parallel.tensor == config.generator.parallel.tensor == 1
-        self.exact = config.generator.engine == "builtin" and learner.mode.kernels.EXACT and undivided and not merged
+        self.exact = config.generator.engine == "builtin" and learner.mode.kernels.EXACT and not merged
         self.prompt = learner.stops.tokenizer.encode(TEXT)[:PROMPT_TOKENS] or [0]
         self._first_seen = WeakKeyDictionary[Engine, list[Answer]]()  # its present answers, when they were new
         self._understood = WeakSet[Engine]()

@@ -1,6 +1,7 @@
 """The `torch.distributed` group over which the trainer, as rank 0, broadcasts weights to one server."""
 
 import json
+import os
 import socket
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 JOIN_TIMEOUT = timedelta(seconds=60)
+ON_NCCL_ERROR = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 
 
 def address_towards(host: str) -> str:
@@ -27,7 +29,13 @@ def form_group(store: Any, name: str, rank: int, size: int, backend: str, addres
     for prefix in (name, f"{name}/", "cuda/" if backend == "nccl" else "cpu/"):
         store = dist.PrefixStore(prefix, store)
     if backend == "nccl":
-        group = c10d.ProcessGroupNCCL(store, rank, size, c10d.ProcessGroupNCCL.Options())
+        before = os.environ.get(ON_NCCL_ERROR)
+        os.environ[ON_NCCL_ERROR] = "2"  # abort this group; by default the other side's death ends this process
+        try:
+            group = c10d.ProcessGroupNCCL(store, rank, size, c10d.ProcessGroupNCCL.Options())
+        finally:
+            del os.environ[ON_NCCL_ERROR]
+            os.environ.update({} if before is None else {ON_NCCL_ERROR: before})
     else:
         options = c10d.ProcessGroupGloo._Options()
         options._devices, options._timeout = [c10d.ProcessGroupGloo.create_device(hostname=address)], JOIN_TIMEOUT

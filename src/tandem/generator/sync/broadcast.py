@@ -3,7 +3,8 @@
 import secrets
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -63,18 +64,16 @@ class Broadcast:
                 self._join(replica)
         calls = [fleet.submit(each.run(each.engine.receive(weights.layout, weights.dtype))) for each in fleet.up]
         for bucket in weights.buckets("cuda" if self.backend == "nccl" else "cpu"):
-            sending = [
-                (replica, self._links[replica.engine].group.broadcast(weight, 0))
-                for replica in fleet.up
-                for weight in bucket.values()
-            ]
-            for replica, work in sending:
-                try:
-                    if _wait(replica, work.is_completed):
-                        work.wait()
-                except RuntimeError as error:
-                    self._fail(replica, f"broke off a broadcast: {error}")
-            sending.clear()
+            sending = {}
+            for replica in fleet.up:
+                with self._guarded(replica) as group:
+                    sending[replica] = [group.broadcast(weight, 0) for weight in bucket.values()]
+            for replica, works in sending.items():
+                with self._guarded(replica):
+                    for work in works:
+                        if _wait(replica, work.is_completed):
+                            work.wait()
+                works.clear()
         for call in calls:
             call.result()
 
@@ -83,6 +82,16 @@ class Broadcast:
             link.ended.set()
         while self._links:
             self._links.popitem()[1].thread.join(2)
+
+    @contextmanager
+    def _guarded(self, replica: Replica) -> Iterator[Any]:
+        link = self._links[replica.engine]
+        try:
+            yield link.group
+        except RuntimeError as error:
+            self._fail(replica, f"broke off a broadcast: {error}")
+        if not replica.is_up:  # or NCCL would keep the GPU busy waiting for it
+            link.ended.set()
 
     def _join(self, replica: Replica) -> None:
         link = Link(replica.url, 1 + replica.description.workers, self.backend, self.seconds)

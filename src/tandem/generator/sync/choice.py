@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from tandem.config.schema import Config
 from tandem.errors import InputError
+from tandem.generator.engines.base import Version
 from tandem.generator.engines.commands import sends_adapter
 from tandem.generator.remote.fleet import Fleet
 from tandem.generator.remote.replica import Replica
@@ -25,7 +26,7 @@ def choose_transport(config: Config, placement: Placement, learner: "Learner", f
         weights = _for_builtin(config, learner, replicas)
     else:
         _check_adapters(learner)
-        if sends_adapter(config) and all(replica.description.takes_adapters for replica in replicas):
+        if sends_adapter(config) and _take_adapters(fleet):
             return Disk(fleet, folder, learner.save_adapter, is_adapter=True)
         weights = Weights(learner, "merged", config.model.dtype)
 
@@ -68,6 +69,13 @@ def _for_builtin(config: Config, learner: "Learner", replicas: list[Replica]) ->
             "[model] and [lora]."
         )
     return Weights(learner, "trained" if as_trained else "merged", "float32")
+
+
+def _take_adapters(fleet: Fleet) -> bool:
+    """Not on top of whole weights from an earlier run, which may have the adapter in them already."""
+    if not all(replica.description.takes_adapters for replica in fleet.replicas):
+        return False
+    return not any(map(Version.replaced_the_base, fleet.on_all(lambda engine: engine.held_version()).values()))
 
 
 def _check_adapters(learner: "Learner") -> None:
