@@ -2,6 +2,7 @@ import json
 import sys
 
 import pytest
+from safetensors.torch import load_file
 
 import tandem
 from tandem.errors import InputError
@@ -90,17 +91,44 @@ def test_the_child_of_a_rank_is_no_rank(environment, configured):
     assert not is_follower()
 
 
-def accelerate(count):
-    machine = ["--num_machines=1", "--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}"]
-    launch = [sys.executable, "-m", "accelerate.commands.launch", f"--num_processes={count}", *machine]
-    return [*launch, "--use_fsdp", "--fsdp_version=2", "--mixed_precision=no", "--dynamo_backend=no"]
+TRL_SCRIPT = """
+import pathlib, sys
+from tandem import GRPOConfig, GRPOTrainer
+
+folder, rows = pathlib.Path(sys.argv[1]), [{"prompt": f"{n} + 1 = ?"} for n in range(8)]
+args = GRPOConfig(folder / "run", max_steps=2, num_generations=4, max_completion_length=16, learning_rate=1e-2)
+trainer = GRPOTrainer(str(folder / "tiny"), lambda completions, **_: [c.count("a") for c in completions], args, rows)
+trainer.train()
+if metrics := trainer.evaluate(rows[:2]):
+    print("evaluated", "eval_reward" in metrics)
+trainer.save_model(folder / "saved")
+"""
 
 
-@pytest.mark.parametrize(("launcher", "dimension"), [(torchrun, "replicas"), (accelerate, "shard")])
-def test_training_under_a_real_launcher(project, launcher, dimension):
-    done = run_alone(*launcher(2), "-m", "tandem", "train", project, "--run.steps", "2")
-    assert done.returncode == 0, done.stderr
-    layout = tandem.load_config(project.parent / "run" / "config.toml").trainer.parallel
+def check_run(run, dimension):
+    layout = tandem.load_config(run / "config.toml").trainer.parallel
     assert getattr(layout, dimension) == layout.processes == 2
-    lines = [json.loads(line) for line in (project.parent / "run" / "metrics.jsonl").read_text().splitlines()]
+    lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     assert [(line["step"], line["logprob_gap/max"]) for line in lines] == [(1, 0), (2, 0)]
+
+
+def test_the_command_under_torchrun(project):
+    done = run_alone(*torchrun(2), "-m", "tandem", "train", project, "--run.steps", "2")
+    assert done.returncode == 0, done.stderr
+    check_run(project.parent / "run", "replicas")
+
+
+def test_a_trl_script_under_accelerate_with_fsdp_trains_evaluates_and_saves(project):
+    folder = project.parent
+    (folder / "script.py").write_text(TRL_SCRIPT)
+    machine = ["--num_machines=1", "--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}"]
+    launch = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes=2", *machine]
+    done = run_alone(*launch, "--use_fsdp", "--fsdp_version=2", folder / "script.py", folder)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("evaluated True") == 1
+    check_run(folder / "run", "shard")
+    before, trained, saved = (
+        load_file(folder / name / "model.safetensors")["lm_head.weight"] for name in ("tiny", "run/model", "saved")
+    )
+    assert saved.equal(trained)
+    assert not saved.equal(before)

@@ -53,6 +53,16 @@ def test_a_suggestion_fits_when_it_is_pasted(file, tmp_path, capsys, model, over
     assert "so the run fits" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    ("gpus", "memory", "fraction", "fits"),
+    [(1, 80, None, True), (1, 56, None, False), (1, 56, 0.4, True), (2, 80, 0.1, False)],
+)
+def test_the_weights_of_vllm_must_fit_in_its_part_of_a_gpu(file, capsys, gpus, memory, fraction, fits):
+    overrides = {"lora.rank": 8, "trainer.activation_checkpointing": "true", "generator.engine": "vllm"}
+    overrides |= {"generator.memory_fraction": fraction}
+    assert plan_of(capsys, file, hardware(1, gpus, memory) | overrides)["fits"] == fits
+
+
 def test_nothing_is_suggested_where_nothing_fits(file, capsys):
     plan = plan_of(capsys, file, hardware(1, 0, 8))
     assert (plan["fits"], plan["suggestion"]) == (False, None)

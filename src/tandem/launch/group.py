@@ -1,9 +1,11 @@
 """Forms the default process group, and leaves the process as it was afterwards."""
 
 import atexit
+import ctypes
 import functools
 import itertools
 import os
+import platform
 import socket
 import sys
 from collections.abc import Iterator
@@ -21,6 +23,7 @@ from tandem.threads import threads
 
 TIME_TO_MEET = timedelta(hours=1)
 TIME_TO_WAIT = timedelta(days=1)  # a slow rank is no fault, and it is the lifelines that notice a dead one
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 _meetings = itertools.count()
 
 
@@ -73,6 +76,8 @@ def member(store: dist.Store, rank: int, size: int, *, gpus: bool, one_machine: 
     """Under a launcher the group lasts as long as the process, because the user's sharded model holds on to it."""
     if dist.is_initialized() and dist.get_world_size() != size:  # by the user's script
         raise TandemError(f"This process is in a process group already, and cannot start {size} ranks. Destroy it.")
+    if not gpus:
+        _keep_buffers_off_the_heap()
     with ExitStack() as undo:
         undo.callback(setattr, sys, "excepthook", sys.excepthook)  # PyTorch puts the rank before every line
         if one_machine and "GLOO_SOCKET_IFNAME" not in os.environ:
@@ -89,6 +94,13 @@ def member(store: dist.Store, rank: int, size: int, *, gpus: bool, one_machine: 
             if gpus:
                 dist.distributed_c10d._abort_process_group()  # NCCL would wait for its unfinished work
             raise
+
+
+def _keep_buffers_off_the_heap() -> None:
+    """glibc fails to reuse the buffers of each layer's collectives, and would hold more than sharding saves."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2 * 2**20)
+        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 64 * 2**20)
 
 
 def _destroy() -> None:

@@ -119,13 +119,15 @@ class Watch:
                 line.send(dismissed=True)
             if self.processes or not abort:  # otherwise they wait on it, while this process prints its error
                 line.close()
+        if self._on_main_thread:
+            signal.signal(WAKE, self._handler or signal.SIG_DFL)
+
+    def reap(self) -> None:
         for process in self.processes.values():
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(SECONDS_TO_LEAVE)
             process.kill()
             process.wait()
-        if self._on_main_thread:
-            signal.signal(WAKE, self._handler or signal.SIG_DFL)
 
     def _listen(self, rank: int, line: Line) -> None:
         while (message := line.receive()).get("ready"):

@@ -96,6 +96,8 @@ class Ranks:
             with suppress(RuntimeError):  # from a broken group
                 self._joined.__exit__(type(failure), failure, failure.__traceback__)
         self._joined.close()
+        if watch:
+            watch.reap()  # only now, because with NCCL the ranks leave their group together
         if cause and not isinstance(error, InputError):
             raise cause from (None if isinstance(error, RankLost) else error)
 

@@ -39,10 +39,13 @@ class Plan:
     def needed(self) -> float:
         """The most bytes on any GPU, or on any machine without them."""
         if self.node.gpus:
-            # vLLM and SGLang get a fixed part of a GPU that they share, and their weights must fit in that.
-            confined = self.generation == "shared" and self.servers > 0
-            engine = self.roles[0].memory.generator / float(SHARED_MEMORY_FRACTION) if confined else 0
-            return max(engine, *(role.memory.peak for role in self.roles))
+            # vLLM and SGLang may get a fixed part of a GPU, as of one that they share. Their weights must fit in it.
+            generator, shared = self.config.generator, self.generation == "shared"
+            part = generator.memory_fraction or (SHARED_MEMORY_FRACTION if shared else None)
+            confined = generator.engine != "builtin" and self.servers > 0
+            engine = self.roles[-1].memory
+            needs = engine.generator + (0 if shared else engine.lasting)
+            return max(needs / part if confined and part else 0, *(role.memory.peak for role in self.roles))
         return max(
             sum(role.processes * role.memory.peak for role in self.roles if node in role.nodes)
             for node in range(self.nodes)

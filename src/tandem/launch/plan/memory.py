@@ -126,7 +126,7 @@ class Estimate:
         ends = FLOAT * shape.ends / layout.tensor
         layer = (FLOAT * self._parameters(layout.tensor) - ends) / shape.layers
         # PyTorch's own operations keep each weight's bfloat16 copy for the backward pass.
-        autocasts = config.model.kernels == "stock" or not self.on_gpu
+        autocasts = config.model.kernels == "stock" or shape.has_experts or not self.on_gpu
         keeps = autocasts and (trains_all or not config.trainer.activation_checkpointing)
         casts = self._cast_weights(layout.tensor) if keeps else 0
         if layout.shard > 1:

@@ -24,6 +24,7 @@ class Shape:
     architecture: Any
     parameters: int
     undivided: int  # of them, those that tensor parallelism leaves whole: norms, biases and experts
+    has_experts: bool
     ends: int  # those of the embedding and the head, once if they are tied
     linears: list[tuple[str, int, int]]  # the name, inputs and outputs of each but the head
     layers: int
@@ -57,6 +58,7 @@ def read_shape(config: Config) -> Shape:
         architecture,
         sum(parameter.numel() for parameter in model.parameters()),
         sum(parameter.numel() for parameter in model.parameters() if parameter.ndim != 2),
+        bool(getattr(text, "num_experts_per_tok", None)),
         sum(weight.numel() for weight in {embedding.weight, head.weight}),
         [
             (name, *(module.weight.shape if isinstance(module, Conv1D) else module.weight.shape[::-1]))
