@@ -157,10 +157,11 @@ def test_the_reference_of_adapters_runs_on_another_thread_in_the_middle_of_a_pas
     reference, undisturbed = Reference(policy), policy.logprobs(groups, 0.8)
 
     def annotate_meanwhile(*_):
+        hook.remove()
         with ThreadPoolExecutor() as pool:
             pool.submit(reference.annotate, groups, 0.8, 30).result()
 
-    with policy.model.get_base_model().model.layers[1].register_forward_pre_hook(annotate_meanwhile):
-        assert torch.equal(policy.logprobs(groups, 0.8), undisturbed)
+    hook = policy.model.get_base_model().model.layers[1].register_forward_pre_hook(annotate_meanwhile)
+    assert torch.equal(policy.logprobs(groups, 0.8), undisturbed)
     base = policy_of(tiny_model()).sample_logprobs(groups, 0.8, 30)
     assert {sample: sample.reference_logprobs for sample in base} == base

@@ -51,21 +51,23 @@ class Spread:
         embeddings = {module.weight for module in modules if isinstance(module, nn.Embedding)}
         for module in modules:
             for name, buffer in module.named_buffers(recurse=False):
-                setattr(
-                    module, name, buffer.to(self.mesh.device, torch.float32 if buffer.is_floating_point() else None)
-                )
+                dtype = torch.float32 if buffer.is_floating_point() else buffer.dtype
+                setattr(module, name, buffer.to(self.mesh.device, dtype))
         root = _Root(self.model)
         for unit in (*_layers(self.model), root):
-            own = [weight for weight in unit.parameters() if weight in names]
-            for weight in own:
-                name, dtype = names.pop(weight), torch.float32 if weight.ndim < 2 or weight in embeddings else matrices
-                rows = self._tensor_part(name, weights(name)).to(self.mesh.device)
-                set_value(weight, rows.to(dtype, memory_format=torch.contiguous_format, copy=True))
+            own = {names.pop(weight): weight for weight in unit.parameters() if weight in names}
+            wholes = {name: weights(name) for name in own}
+            for name, weight in own.items():
+                shape = self._tensor_part(name, wholes[name]).shape
+                dtype = torch.float32 if len(shape) < 2 or weight in embeddings else matrices
+                set_value(weight, torch.empty(shape, dtype=dtype, device=self.mesh.device))
             if self.mesh.shard.size > 1:
                 self._shard(unit, offload, is_root=unit is root)
-                for weight in own:  # FSDP has replaced them
+                for weight in own.values():  # FSDP has replaced them
                     set_value(weight, placeholder(weight.shape))
-        self.parameters = dict(self.model.named_parameters())
+            for name in own:  # only now, so that no other rank's rows are read or written
+                self.parameters[name] = self.model.get_parameter(name)
+                self.assign(name, wholes.pop(name))
 
     def empty(self) -> None:
         """Free the weights of a model that is not sharded."""
@@ -87,8 +89,9 @@ class Spread:
 
     @torch.no_grad()
     def assign(self, name: str, whole: Tensor) -> None:
-        """Overwrite a weight of a model that is not sharded."""
-        self.parameters[name].copy_(self._tensor_part(name, whole))
+        """Overwrite this rank's rows of a weight."""
+        piece = local(self.parameters[name])
+        piece.copy_(whole[self.first_row(name) :][: len(piece)] if piece.ndim else whole)
 
     def run(self, work: Callable[[], Result]) -> Result:
         """Anything that calls the model or its head. Sharded weights are gathered as it needs them."""

@@ -1,5 +1,6 @@
 """From a config to this rank's policy: check the model and the layout, and only then load the weights."""
 
+import gc
 import math
 import re
 from dataclasses import replace
@@ -60,6 +61,7 @@ def start_policy(config: Config, model: Any = None, *, serving: bool = False) ->
     check_tensor_plan(key, config.model.name, trial, mode, mesh)
     model.config._attn_implementation = trial.config._attn_implementation
     del trial
+    gc.collect()  # its modules hold cycles
 
     policy = ParallelPolicy(_divided(model, mesh, offload), mode, **options)
     (logprobs,) = policy.sample_logprobs([_probe()], 1.0, 1).values()
