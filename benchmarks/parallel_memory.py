@@ -87,7 +87,7 @@ def measure(arguments: argparse.Namespace, axis: str, size: int) -> dict[str, fl
     return {
         "weights": growth(empty, loaded, peak=False),
         "with gradients and AdamW": growth(empty, ready, peak=False),
-        "peak while loading": growth(empty, loaded, peak=True),
+        "peak while starting": growth(empty, loaded, peak=True),
         "extra while saving": growth(ready, gauge.call(Gauge.read), peak=True),
     }
 
