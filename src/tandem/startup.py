@@ -29,12 +29,9 @@ class Startup:
 
     def load(self) -> "Job":
         self.ranks.start()
-        import torch
-
         from tandem.job import Job
         from tandem.threads import threads
 
-        self.cleanup.enter_context(torch.inference_mode(False))  # which also turns gradients on
         self.cleanup.enter_context(threads(self.placement.trainer.threads))
         return Job(self.inputs)
 

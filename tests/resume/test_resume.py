@@ -121,9 +121,9 @@ def test_the_length_matters_only_to_a_rate_that_decays(project):
 
 
 def test_batches_in_flight_are_sampled_anew_once_the_rewards_have_changed(project):
-    train_until(2, project, **LAG)
+    train_until(1, project, **LAG)
     result = train(project, python={"accept_changes": True}, rewards__0__weight=10.0, **LAG)
-    assert result.metrics[2]["reward"] == pytest.approx(10 * result.metrics[2]["rewards/count_of_a/mean"])
+    assert 0 < result.metrics[1]["reward"] == pytest.approx(10 * result.metrics[1]["rewards/count_of_a/mean"])
 
 
 def test_what_python_supplies_is_compared_too(project):
