@@ -22,16 +22,16 @@ def settings(arguments: argparse.Namespace, folder: str, lag: int) -> dict[str, 
         "model": {"name": arguments.model, "dtype": "float32", "kernels": "exact"},
         "rollout": rollout | {"max_lag": lag},
         "generator": {"placement": "separate"},
-        "run": {"dir": folder, "steps": arguments.steps + 2 * lag + (not lag), "threads": 1},
+        "run": {"dir": folder, "steps": 1 + arguments.steps, "threads": 1},
     }
 
 
 def timed_steps(arguments: argparse.Namespace, lag: int) -> list[dict[str, Any]]:
-    """Not the first step, which warms up; nor, under lag, the last, in which nothing may be left to generate."""
+    """After one that warms up. Under lag, the last step also generates a batch."""
     rows = [QUESTION.format(number, 2 * number + 5) for number in range(10, 110)]
     with tempfile.TemporaryDirectory() as folder:
         lines = tandem.train(settings(arguments, folder, lag), rewards=[varied], dataset=rows).metrics
-    return lines[1 : 1 + arguments.steps]
+    return lines[1:]
 
 
 def update_seconds(arguments: argparse.Namespace, transport: str) -> list[float]:

@@ -97,7 +97,7 @@ def test_started_with_a_broadcast(project, model):
     assert tokens.pop() not in (result.run_dir / "servers/server-0.log").read_text()
 
 
-def test_started_with_an_adapter(project, model):
+def test_started_with_an_adapter(project, model, engine):
     sent = set()
 
     class Look(tandem.Callback):
@@ -105,7 +105,7 @@ def test_started_with_an_adapter(project, model):
             sent.update(path.name for path in project.parent.glob("run/servers/weights/*/*.safetensors"))
 
     three_steps(project, model, [Look()], lora__rank=8, optimizer__lr=1e-3)
-    assert sent == {"adapter_model.safetensors"}
+    assert sent == ({"adapter_model.safetensors"} if engine == "vllm" else set())  # on a CPU, SGLang gets it merged
 
 
 def test_attached_with_a_folder(project, model, engine, monkeypatch):

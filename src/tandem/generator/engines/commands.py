@@ -91,10 +91,9 @@ def _sglang(config: Config, on_gpu: bool, sleeps: bool) -> Command:
     words += [f"--max-running-requests={config.generator.max_batch_size}", "--log-level-http=warning"]
     words += ["--sleep-on-idle"]  # or it spins on a core that the trainer needs
     variables = {}
-    if config.lora and sends_adapter(config):
+    if config.lora and sends_adapter(config) and on_gpu:  # its adapters need pinned memory
         words += ["--enable-lora", f"--max-lora-rank={config.lora.rank}", "--max-loras-per-batch=2"]
         words += ["--lora-target-modules", *(config.lora.target_modules or ["all"])]
-        words += [] if on_gpu else ["--lora-backend=torch_native"]
     if not on_gpu:
         words += ["--device=cpu", "--attention-backend=torch_native", "--sampling-backend=pytorch"]
         words += ["--disable-overlap-schedule", "--max-total-tokens=32768"]  # or its cache takes most of the memory
@@ -112,4 +111,5 @@ def _memory(flag: str, config: Config, sleeps: bool) -> list[str]:
 
 def _seated(seat: Seat) -> dict[str, str]:
     threads = {"OMP_NUM_THREADS": str(seat.threads)} if seat.threads else {}
-    return {"CUDA_VISIBLE_DEVICES": ",".join(seat.devices), **threads}
+    # vLLM takes an empty list to mean that its GPUs are yet to come.
+    return {"CUDA_VISIBLE_DEVICES": ",".join(seat.devices) or "-1", **threads}

@@ -34,7 +34,8 @@ class Recipe:
 class Replica:
     def __init__(self, source: str | Recipe, connect: Callable[[str], Engine]) -> None:
         """`source` is the URL of a running server, or the way to start one."""
-        self.recipe, self.url = (None, source) if isinstance(source, str) else (source, "")
+        self.recipe = source if isinstance(source, Recipe) else None
+        self.url = source if isinstance(source, str) else ""
         self.process: ServerProcess | None = None
         self.description = Description()
         self.is_up, self.failure = False, ""

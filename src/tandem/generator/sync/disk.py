@@ -41,7 +41,7 @@ class Disk:
 
 
 def write_shards(weights: Weights, folder: Path) -> None:
-    files = {}
+    files: dict[str, str] = {}
     for number, bucket in enumerate(weights.buckets("cpu"), 1):
         name = f"model-{number:05d}-of-{len(weights.layout):05d}.safetensors"
         save_file(bucket, folder / name, {"format": "pt"})
