@@ -52,8 +52,8 @@ def main() -> None:
     ]
     rollout = config.rollout
     work = Work(
-        config.model.name, rows, correct, arguments.steps or config.run.steps, rollout.prompts_per_step, rollout.group_size,
-        rollout.max_new_tokens, config.optimizer.lr, shuffle=True, snapshot_every=arguments.every,
+        config.model.name, rows, correct, arguments.steps or config.run.steps, rollout.prompts_per_step,
+        rollout.group_size, rollout.max_new_tokens, config.optimizer.lr, shuffle=True, snapshot_every=arguments.every,
     )  # fmt: skip
     print(machine(), end="\n\n")
     start, curves = (0, 0.0, held_out()), {}

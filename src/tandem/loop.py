@@ -11,6 +11,7 @@ from tandem.monitor.callback import Callback
 from tandem.monitor.metrics import average
 from tandem.pipeline import Pipeline
 from tandem.resume.saver import Saver
+from tandem.rollout import Metrics
 
 LESS_MEMORY = "Lower trainer.micro_batch_tokens, or see trainer.activation_checkpointing and trainer.parallel.shard."
 
@@ -41,7 +42,7 @@ def _take_step(job: Job, pipeline: Pipeline, saver: Saver, callback: Callback, s
         step.enter_context(deferred())
         saver.mid_step = True
 
-    batch, updates = pipeline.next(), []
+    batch, updates = pipeline.next(), list[Metrics]()
     with if_out_of_memory("training", LESS_MEMORY), pipeline.updating():
         for update in learner.train_on(batch.groups, state.step, before_change):
             if not updates:

@@ -4,7 +4,7 @@ import functools
 import importlib.util
 import inspect
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,7 +39,8 @@ class Identity:
 
     @classmethod
     def of(cls, inputs: Inputs) -> "Identity":
-        config, rewards = inputs.config, inputs.supplied.rewards
+        config = inputs.config
+        rewards: Sequence[RewardConfig | Reward] = inputs.supplied.rewards or config.rewards
         assert inputs.train_rows is not None
         digests = {"data.train": digest(inputs.train_rows.blocks())}
         if Path(config.model.name).is_dir():
@@ -48,7 +49,7 @@ class Identity:
             digests["model files"] = digest(path.read_bytes() for path in texts if path.is_file())
         if adapters := getattr(inputs.supplied.model, "active_peft_config", None):
             digests["lora.peft_config"] = digest(getattr(adapters, name, None) for name in ADAPTER_SETTINGS)
-        for index, reward in enumerate(config.rewards if rewards is None else rewards):
+        for index, reward in enumerate(rewards):
             digests[f"rewards.{index}"] = digest(_reward_parts(reward))
         return cls(config, digests)
 
