@@ -133,7 +133,7 @@ def test_a_model_that_cannot_be_packed(tmp_path):
     [
         ({"lora__rank": 4}, "does not run the trainer's model: .*lora_A.* is absent there"),
         ({"model__kernels": "stock"}, "are exact, float32, not stock, float32"),
-        ({"generator__engine": "sglang"}, "/server_info with status 404"),
+        ({"generator__engine": "sglang"}, "Does it run SGLang"),
     ],
 )
 def test_a_server_that_differs_is_refused(project, overrides, message):

@@ -119,8 +119,10 @@ class Replica:
                 return
             except ServerFailed as failure:
                 self._check_process()
-                now, is_loading = time.monotonic(), isinstance(failure, Refused) and failure.status == 503
-                if self.process or (is_loading and not self.failure):
+                now, status = time.monotonic(), failure.status if isinstance(failure, Refused) else 0
+                if 400 <= status < 500 and not self.process:
+                    raise ServerFailed(f"{failure}\nDoes it run {self.engine.NAME}? See generator.engine.") from None
+                if self.process or (status == 503 and not self.failure):  # still loading
                     heard = now
                 if now - started > timeout or now - heard > patience:
                     raise ServerFailed(f"was not ready after {now - started:.0f} s: it {failure}") from None
