@@ -4,8 +4,6 @@ import itertools
 import json
 import logging
 import math
-from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +11,7 @@ from tandem.config.files import dump_config
 from tandem.config.schema import Config
 from tandem.errors import InputError
 from tandem.monitor.callback import Callback
+from tandem.monitor.reading import read_metrics
 from tandem.monitor.terminal import question
 from tandem.resume import storage
 from tandem.resume.checkpoints import Checkpoint, Checkpoints
@@ -48,7 +47,7 @@ class RunFolder(Callback):
         if self.restart or not self._record.exists():
             return None
         record = Record.read(self._record)
-        trained = (self.path / "checkpoints").exists() or any("loss" in line for line in self._lines())
+        trained = (self.path / "checkpoints").exists() or any("loss" in line for line in read_metrics(self.path))
         if not trained and identity.changes_from(record.identity):
             return None
         record.alterations(identity, self.accept_changes)
@@ -85,7 +84,7 @@ class RunFolder(Callback):
 
     def rewind(self, step: int) -> None:
         """Forget what came after `step`, which will be done again."""
-        kept = [line for line in self._lines() if line["step"] <= step]
+        kept = [line for line in read_metrics(self.path) if line["step"] <= step]
         storage.write_text(self._metrics, "".join(map(json_line, kept)))
         self.evaluated_step = max((line["step"] for line in kept if "eval/reward" in line), default=None)
         for path in (self.path / "rollouts").glob("step-*.jsonl"):
@@ -127,14 +126,7 @@ class RunFolder(Callback):
         return aside
 
     def read_metrics(self) -> list[Metrics]:
-        return list(self._lines())
-
-    def _lines(self) -> Iterator[Metrics]:
-        if self._metrics.exists():
-            with self._metrics.open(errors="replace") as file:
-                for text in file:
-                    with suppress(json.JSONDecodeError):  # torn by a kill or a full disk
-                        yield json.loads(text)
+        return list(read_metrics(self.path))
 
     def _append(self, metrics: Metrics) -> None:
         with storage.writing(self._metrics), self._metrics.open("a") as file:
