@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from harness import machine
+from harness import MODEL, machine
 from quickstart import RECIPE
 from step_time import varied
 
@@ -79,7 +79,7 @@ def compare_weights(config: tandem.Config) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=MODEL)
     settings = {"model.name": parser.parse_args().model, "data.eval": None, "generator.max_batch_size": 257}
     config = tandem.load_config(RECIPE, settings)
     print(machine())

@@ -15,6 +15,10 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
+from floor import operations
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
 Rows = list[dict[str, Any]]
 
 
@@ -40,6 +44,7 @@ class Step:
     generation_seconds: float = 0.0
     tokens_processed: int = 0  # into the model, in generation and training, with any padding
     tokens_generated: float = 0.0
+    operations: int = 0  # the necessary ones; counted for Tandem only
 
 
 @dataclass
@@ -52,9 +57,8 @@ class Meter:
     def __init__(self, work: Work, model: Any, tokenizer: Any) -> None:
         self.work, self.model, self.tokenizer = work, model, tokenizer
         self.result, self.current = Measurement(), Step()
-        model.get_input_embeddings().register_forward_pre_hook(self._count)
 
-    def _count(self, _: Any, inputs: Any) -> None:
+    def count_tokens(self, _: Any, inputs: Any) -> None:
         self.current.tokens_processed += inputs[0].numel()
 
     def begin_step(self) -> None:
@@ -72,7 +76,7 @@ class Meter:
                 part.save_pretrained(self.work.snapshots / str(done))
 
 
-def run_tandem(work: Work) -> Measurement:
+def run_tandem(work: Work, kernels: str = "exact") -> Measurement:
     import tandem
     from tandem import api
     from tandem.inputs import Supplied
@@ -85,7 +89,9 @@ def run_tandem(work: Work) -> Measurement:
             meter.begin_step()
 
         def on_step(self, state: Any, metrics: dict[str, Any], groups: Any) -> None:
-            assert metrics["logprob_gap/max"] == 0
+            assert metrics["logprob_gap/max"] == 0 or kernels == "stock"
+            meter.current.tokens_processed = metrics["tokens_processed"]
+            meter.current.operations = operations(model, groups)
             meter.current.generation_seconds = metrics["time/generate"]
             meter.current.tokens_generated = metrics["completions/mean_length"] * work.prompts * work.group_size
             meter.end_step()
@@ -94,7 +100,7 @@ def run_tandem(work: Work) -> Measurement:
     with tempfile.TemporaryDirectory() as folder:
         config = tandem.load_config(
             {
-                "model": {"name": work.model, "dtype": "float32", "kernels": "exact"},
+                "model": {"name": work.model, "dtype": "float32", "kernels": kernels},
                 "data": {"shuffle": work.shuffle},
                 "rollout": {
                     "prompts_per_step": work.prompts,
@@ -159,6 +165,7 @@ def run_trl(work: Work, micro_batch: int, **options: Any) -> Measurement:
         dataset = datasets.Dataset.from_list(work.rows)
         trainer = Trainer(work.model, work.reward, arguments, train_dataset=dataset, callbacks=[Timing()])
         meter = Meter(work, trainer.model, trainer.processing_class)
+        trainer.model.get_input_embeddings().register_forward_pre_hook(meter.count_tokens)
         trainer.train()
     return meter.result
 
@@ -167,6 +174,11 @@ def in_fresh_process(function: Callable[..., Any], *arguments: Any, **keywords: 
     """So that peak memory is the work's own. What it prints goes to standard error."""
     with ProcessPoolExecutor(1, get_context("spawn"), initializer=os.dup2, initargs=(2, 1)) as pool:
         return pool.submit(function, *arguments, **keywords).result()
+
+
+def resident_bytes(field: str) -> int:
+    """`VmRSS` is now, and `VmHWM` the peak. Needs Linux."""
+    return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) * 1024
 
 
 def read_rows(path: Path) -> Rows:

@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
-from harness import machine
+from harness import MODEL, machine
 from step_time import varied
 
 import tandem
@@ -53,7 +53,7 @@ def update_seconds(arguments: argparse.Namespace, transport: str) -> list[float]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--prompts", type=int, default=4, help="each has 8 samples")
     parser.add_argument("--new-tokens", type=int, default=64)
     parser.add_argument("--steps", type=int, default=2, help="timed steps at each lag; 0 times only the updates")

@@ -10,18 +10,15 @@ import gc
 import json
 import os
 import random
-import re
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
+from harness import MODEL, resident_bytes
+
 MB = 1e6
-
-
-def resident(field: str) -> int:
-    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
 
 class CalledOff(Exception):
@@ -35,11 +32,11 @@ class Gauge:
         """Each rank's memory now, and its peak since the last reading."""
         from tandem.parallel import channel
 
-        peak = resident("VmHWM")
+        peak = resident_bytes("VmHWM")
         gc.collect()
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")
-        return channel.exchange([resident("VmRSS"), peak])
+        return channel.exchange([resident_bytes("VmRSS"), peak])
 
 
 def measure(arguments: argparse.Namespace, axis: str, size: int) -> dict[str, float]:
@@ -132,7 +129,7 @@ def in_fresh_ranks(axis: str, size: int) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--tokens", type=int, default=4093, help="the length of the long sample")
     parser.add_argument("--axes", nargs="+", choices=["sequence", "shard"], default=["sequence", "shard"])
     parser.add_argument("--rank", nargs=4, help=argparse.SUPPRESS)
