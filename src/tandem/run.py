@@ -46,6 +46,7 @@ def run(
         evaluator = Evaluator(job, folder, Callbacks(members), scheduled=conductor is None)
         members += [conductor(evaluator, pipeline)] if conductor else []
         loop.train(job, pipeline, evaluator, saver, Callbacks(members))
+        learner.release_memory()
         if learner.has_adapters:
             write_folder(folder.path / "adapter", learner.save_adapter)
         write_folder(folder.model_dir, learner.save_model)

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 
 from tandem.config.generator import GeneratorConfig
 from tandem.errors import TandemError
-from tandem.generator import decoder, scheduler
+from tandem.generator import decoder, replay, scheduler
 from tandem.generator.interface import Request, Sampling
+from tandem.model.rotary import RotaryTable
 from tandem.rollout import Group, Prompt
 from tandem.threads import threads
 from tests.support import generator_of, policy_of, random_ids, tiny_model, tiny_tokenizer
@@ -43,41 +44,66 @@ def test_the_same_bits_at_every_batch_size_and_thread_count(model_type, temperat
         assert all(logprobs == sample.logprobs for sample, logprobs in trainer.items()) and len(trainer) == 257
 
 
+def watch_steps(patch):
+    """The size of the cache and the number of samples in each step."""
+    seen, step = [], decoder.ReplayDecoder.step
+
+    def watched(self, layout, decoding):
+        step(self, layout, decoding)
+        seen.append((self.cache.nbytes, len(decoding)))
+
+    patch.setattr(decoder.ReplayDecoder, "step", watched)
+    return seen
+
+
 @given(
     st.lists(st.tuples(st.integers(1, 30), st.integers(1, 5), st.integers(1, 12)), min_size=1, max_size=5),
-    st.integers(41, 150),
+    st.integers(42, 150),  # one sample and the spare row always fit
     st.integers(1, 9),
     st.integers(1, 40),
 )
 def test_budgets_change_the_schedule_but_not_the_samples(policy, shapes, rows, batch_size, prefill):
-    rng, decode, seen = random.Random(0), policy.decode, []
+    rng = random.Random(0)
     requests = [Request(random_ids(rng, size), count, size, Sampling(new)) for size, count, new in shapes]
     alone = [generator_of(policy, stop_ids=(2, 7, 20)).generate([request])[0] for request in requests]
-
-    def watched(layout, cache):
-        logits = decode(layout, cache)
-        seen.append((cache.nbytes, len(logits)))
-        return logits
 
     generator = generator_of(policy, stop_ids=(2, 7, 20), cache_gb=rows * ROW_GB, max_batch_size=batch_size)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(scheduler, "PREFILL_TOKENS", prefill)
-        patch.setattr(policy, "decode", watched)
+        seen = watch_steps(patch)
         assert contents(generator.generate(requests)) == contents(alone)
-    assert all(nbytes <= rows * ROW_GB * 2**30 and decoding <= batch_size for nbytes, decoding in seen)
+    assert seen and all(nbytes <= rows * ROW_GB * 2**30 and decoding <= batch_size for nbytes, decoding in seen)
 
 
 def test_a_prompt_runs_once_and_a_finished_sample_gives_up_its_place_at_once(policy, monkeypatch):
-    generator, decode, batch_sizes = generator_of(policy, stop_ids=range(2, 9), max_batch_size=4), policy.decode, []
+    generator = generator_of(policy, stop_ids=range(2, 9), max_batch_size=4)
     generator.generate([Request([5], 1, 0, Sampling(1))])
-    monkeypatch.setattr(
-        policy, "decode", lambda layout, cache: batch_sizes.append(len(layout.outputs)) or decode(layout, cache)
-    )
-    before = policy.tokens_processed
+    seen, before = watch_steps(monkeypatch), policy.tokens_processed
     (group,) = generator.generate([Request(list(range(10, 50)), 16, 0, Sampling(30))])
     assert len({len(sample.ids) for sample in group}) > 4
     assert policy.tokens_processed - before == 39 + sum(len(sample.ids) for sample in group)
+    batch_sizes = [decoding for _, decoding in seen]
     assert batch_sizes == sorted(batch_sizes, reverse=True) and batch_sizes[0] == 4  # full until nobody waits
+
+
+def gap_is_zero(policy, requests, **settings):
+    generated = generator_of(policy, **settings).generate(requests)
+    groups = [Group(Prompt(request.prompt_ids, ""), group) for request, group in zip(requests, generated, strict=True)]
+    return all(logprobs == sample.logprobs for sample, logprobs in policy.sample_logprobs(groups, 1.0, 500).items())
+
+
+def test_replayed_steps_go_on_past_the_lengths_at_which_they_were_recorded(monkeypatch):
+    monkeypatch.setattr(replay, "SHORTEST_REACH", 4)
+    monkeypatch.setattr(RotaryTable, "BLOCK", 4)
+    policy = policy_of(tiny_model(max_position_embeddings=100))
+    assert gap_is_zero(policy, [Request([5, 6], 9, 0, Sampling(20)), Request([7], 2, 1, Sampling(100))], stop_ids=())
+
+
+def test_a_model_that_looks_at_its_values_is_not_replayed():
+    model = tiny_model()
+    policy = policy_of(model)
+    model.model.norm.register_forward_hook(lambda _, __, y: y * torch.tensor(y.tolist()).sign())
+    assert gap_is_zero(policy, [Request([5, 6], 3, 0, Sampling(12))], stop_ids=())
 
 
 def test_randomness_is_keyed_by_seed_and_sample(policy):
@@ -151,7 +177,11 @@ def test_bfloat16_rounds_each_matrix_once_and_follows_the_float32_weights():
 def test_on_a_gpu_the_cache_takes_most_of_what_is_free_beside_the_rounded_weights(monkeypatch):
     policy = policy_of(tiny_model(), dtype="bfloat16")
     rounded = 2 * sum(layer.weight.numel() for layer in policy.model.modules() if isinstance(layer, torch.nn.Linear))
-    assert decoder.cache_budget(policy, GeneratorConfig()) == 2 * 2**30 // 128 == 2 * 2**30 // decoder.row_bytes(policy)
+    assert (
+        decoder.cache_budget(policy, GeneratorConfig()) + 1
+        == 2 * 2**30 // 128
+        == 2 * 2**30 // decoder.row_bytes(policy)
+    )
     monkeypatch.setattr(policy, "device", torch.device("cuda"))
     for name, value in {
         "mem_get_info": (rounded + 100_000, 10**9),
@@ -159,5 +189,5 @@ def test_on_a_gpu_the_cache_takes_most_of_what_is_free_beside_the_rounded_weight
         "memory_allocated": 30_000,
     }.items():
         monkeypatch.setattr(torch.cuda, name, lambda _, value=value: value)
-    assert decoder.cache_budget(policy, GeneratorConfig()) == 1000
-    assert decoder.cache_budget(policy, GeneratorConfig(cache_gb=2**-20)) == 8
+    assert decoder.cache_budget(policy, GeneratorConfig()) + 1 == 1000
+    assert decoder.cache_budget(policy, GeneratorConfig(cache_gb=2**-20)) + 1 == 8

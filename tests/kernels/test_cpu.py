@@ -56,7 +56,7 @@ def test_long_products_keep_their_bits_in_every_storage_order(rows):
             assert torch.equal(matmul(left, right), expected)
 
 
-def test_a_vocabulary_wider_than_one_slab():
+def test_a_wide_vocabulary():
     x, weight = randn(0, (40, 24), (20011, 24))
     assert relative_error(cpu.linear(x, weight, None), x.double() @ weight.double().T) < 3e-7
 
@@ -89,6 +89,19 @@ def test_norm(seed, rows, size, center):
     assert torch.equal(cpu.norm(x[-1:], weight, bias, 1e-5, center), whole[-1:])
 
 
+@pytest.mark.parametrize("changed", [False, True])
+def test_a_linear_layer_keeps_no_copy_of_a_norm_unless_that_was_changed(changed):
+    def both(kernels, x, scale, weight):
+        normed = kernels.norm(x, scale, scale, 1e-5, True)
+        return kernels.linear(normed.mul_(2) if changed else normed, weight, None)
+
+    inputs, kept = randn(0, (9, 40), (40,), (21, 40)), {}
+    assert_right_at_any_thread_count(both, inputs)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.setdefault(x.data_ptr(), x), lambda x: x):
+        both(cpu, *(tensor.requires_grad_() for tensor in inputs))
+    assert sum(tensor.shape == (9, 40) for tensor in kept.values()) == 1 + changed
+
+
 @given(seeds, st.integers(1, 1000), kinds, st.sampled_from([0.1, 3.0, 100.0]))
 def test_activate(seed, size, kind, scale):
     (x,) = randn(seed, (size,), scale=scale)
@@ -112,6 +125,29 @@ def test_token_logprobs(seed, rows, size, temperature, softcap):
         lambda kernels, logits: kernels.token_logprobs(logits, tokens, LogitTransform(0.5, softcap), temperature),
         randn(seed, (rows, size), scale=5.0),
     )
+
+
+@given(seeds, st.integers(1, 5), st.integers(1, 40), st.integers(1, 40))
+def test_rotate_has_the_bits_of_pytorch(seed, heads, rows, half):
+    x, cos, sin = randn(seed, (rows, heads, 2 * half), (rows, 2 * half), (rows, 2 * half))
+
+    def rotated(kernels, x):
+        return kernels.rotate(x.transpose(0, 1), cos.to(x.dtype), sin.to(x.dtype))
+
+    assert_right_at_any_thread_count(rotated, [x])
+    ours, theirs = (output_and_gradients(rotated, kernels, [x], torch.float32) for kernels in (cpu, stock))
+    assert all(map(torch.equal, ours, theirs))
+
+
+@given(seeds, st.integers(1, 70), st.sampled_from([None, 0, 3]))
+def test_embed(seed, size, padding):
+    (weight,), ids = randn(seed, (7, size)), torch.randint(6, (1, 40), generator=torch.Generator().manual_seed(seed))
+    assert_right_at_any_thread_count(lambda kernels, weight: kernels.embed(ids, weight, padding), [weight])
+    ours, theirs = (weight.clone().requires_grad_() for _ in range(2))
+    for dy in randn(seed, (1, 40, size), (1, 40, size)):  # the second adds to the first in place
+        cpu.embed(ids, ours, padding).backward(dy)
+        torch.nn.functional.embedding(ids, theirs, padding).backward(dy)
+    assert torch.allclose(ours.grad, theirs.grad, atol=1e-5)
 
 
 def test_a_long_tail_of_unlikely_tokens_still_counts():

@@ -9,6 +9,7 @@ import transformers
 
 from tandem.errors import InputError
 from tandem.generator.interface import Request, Sampling
+from tandem.kernels import cpu
 from tandem.model.loading import context_length
 from tandem.model.reference import Reference
 from tandem.rollout import Group, samples_of
@@ -147,6 +148,16 @@ def test_the_generator_agrees_with_the_trainer(case):
     )
     assert gap == 0.0 if name in EXACT else gap < 1e-4
     assert len({len(sample.ids) for sample in trainer}) > 1
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_decode_steps_are_replayed_and_rotations_fused(name, monkeypatch):
+    policy, passes, rotations, rotate = policy_of(tiny_model(EXACT[name][0], **EXACT[name][1])), [], [], cpu.rotate
+    monkeypatch.setattr(cpu, "rotate", lambda *inputs: rotations.append(1) or rotate(*inputs))
+    with policy.model.register_forward_pre_hook(lambda *_: passes.append(1)):
+        generator_of(policy, stop_ids=()).generate([Request([5, 6], 2, 0, Sampling(20))])
+    assert len(passes) == 4  # to size the cache, for the prompt, as usual, and to record
+    assert bool(rotations) == (name not in ("gpt2", "gpt_neox", "cohere"))
 
 
 @torch.no_grad()

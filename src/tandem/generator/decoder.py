@@ -32,8 +32,10 @@ _capturable: WeakKeyDictionary[Policy, bool] = WeakKeyDictionary()
 
 def open_decoder(policy: Policy, stops: Stops, cache_rows: int) -> "Decoder":
     """A policy that is divided among ranks can only `decode`, a step at a time."""
-    in_bursts = type(policy) is Policy and runs_on_device(policy.mode.kernels)
-    return (BurstDecoder if in_bursts else Decoder)(policy, stops, cache_rows)
+    kernels, whole = policy.mode.kernels, type(policy) is Policy
+    if whole and runs_on_device(kernels):
+        return BurstDecoder(policy, stops, cache_rows)
+    return (ReplayDecoder if whole and kernels.EXACT else Decoder)(policy, stops, cache_rows)
 
 
 class Decoder:
@@ -63,6 +65,26 @@ class Decoder:
             yield
         finally:
             _set_weights(masters)
+
+
+class ReplayDecoder(Decoder):
+    """For the exact CPU kernels. Once the prompts are cached, its steps are replayed from tapes."""
+
+    def __init__(self, policy: Policy, stops: Stops, cache_rows: int) -> None:
+        from tandem.generator.replay import Replays  # it loads Numba, which the other kernels do without
+
+        super().__init__(policy, stops, cache_rows + 1)  # a spare row, for idle slots to write to
+        self.replays = Replays(policy, self.cache)
+
+    def step(self, layout: Layout, decoding: Sequence[Completion]) -> None:
+        if len(layout) > len(decoding):
+            super().step(layout, decoding)
+        else:
+            advance(decoding, self.replays.decode(layout), self.policy.mode, self.stops)
+
+    def close(self) -> None:
+        self.replays.clear()
+        super().close()
 
 
 class BurstDecoder(Decoder):
@@ -106,14 +128,14 @@ class BurstDecoder(Decoder):
 
 
 def cache_budget(policy: Policy, config: GeneratorConfig) -> int:
-    """The rows that a decoder's cache may have, if it is opened now."""
+    """The rows that a decoder's cache may have besides its spare one, if it is opened now."""
     if config.cache_gb is None and policy.device.type == "cuda":
         unused = torch.cuda.memory_reserved(policy.device) - torch.cuda.memory_allocated(policy.device)
         rounded = sum(layer.weight.numel() for layer in _layers_to_round(policy)) * policy.mode.dtype.itemsize
         budget = (torch.cuda.mem_get_info(policy.device)[0] + unused - rounded) * SHARE_OF_FREE_MEMORY
     else:
         budget = (config.cache_gb or CPU_CACHE_GB) * 2**30
-    return min(max(0, int(budget)) // row_bytes(policy), MAX_CACHE_ROWS)
+    return max(0, min(int(budget) // row_bytes(policy), MAX_CACHE_ROWS) - 1)
 
 
 def row_bytes(policy: Policy) -> int:

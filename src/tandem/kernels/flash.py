@@ -8,7 +8,20 @@ from torch import Tensor
 
 from tandem.kernels import stock
 from tandem.kernels.interface import KeySpans, compute_type
-from tandem.kernels.stock import activate, adamw, gated_linear, gradient_norm, linear, norm, sample, token_logprobs
+from tandem.kernels.stock import (
+    activate,
+    adamw,
+    embed,
+    gated_linear,
+    gradient_norm,
+    linear,
+    new_cache,
+    norm,
+    release_memory,
+    rotate,
+    sample,
+    token_logprobs,
+)
 
 EXACT = False
 ON_DEVICE = True
@@ -19,10 +32,14 @@ __all__ = [
     "activate",
     "adamw",
     "attention",
+    "embed",
     "gated_linear",
     "gradient_norm",
     "linear",
+    "new_cache",
     "norm",
+    "release_memory",
+    "rotate",
     "sample",
     "token_logprobs",
 ]

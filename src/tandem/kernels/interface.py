@@ -20,14 +20,15 @@ class KeySpans:
     """
 
     bounds: Tensor  # [queries, 4]: shared start, shared stop, own start, own stop; on the CPU unless `resident`
-    resident: bool = False  # a decode step whose bounds lie on the device, where the host must not look at them
+    resident: bool = False  # a decode step that is replayed with other bounds, so the host must not look at them
     window: int = 0
     before_window: "KeySpans | None" = None  # which still says each key's position in its sequence
+    reach: int = 0  # a promise in place of `longest`, for resident spans on a CPU
     _derived: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
     def longest(self) -> int:
-        return int((self.bounds[:, 1::2] - self.bounds[:, ::2]).sum(1).max())
+        return self.reach or int((self.bounds[:, 1::2] - self.bounds[:, ::2]).sum(1).max())
 
     @cached_property
     def key_rows(self) -> int:
@@ -39,7 +40,8 @@ class KeySpans:
         own_start = own_start.maximum(own_stop - window)
         shared_start = shared_start.maximum(shared_stop - (window - (own_stop - own_start)))
         bounds = torch.stack([shared_start, shared_stop, own_start, own_stop], dim=1)
-        return KeySpans(bounds, self.resident, min(window, self.window or window), self.before_window or self)
+        window = min(window, self.window or window)
+        return KeySpans(bounds, self.resident, window, self.before_window or self, min(window, self.reach))
 
     def derived(self, build: Callable[..., T], *arguments: Any) -> T:
         """`build(self, *arguments)`, worked out once for all the layers."""
@@ -76,6 +78,9 @@ class Kernels(Protocol):
 
     EXACT: bool
 
+    def embed(self, ids: Tensor, weight: Tensor, padding: int | None) -> Tensor:
+        """The row `padding` gets no gradient."""
+
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor: ...
 
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, center: bool) -> Tensor:
@@ -85,6 +90,9 @@ class Kernels(Protocol):
 
     def gated_linear(self, gate: Tensor, up: Tensor, kind: Activation, weight: Tensor, bias: Tensor | None) -> Tensor:
         """`linear(activate(gate) * up)`"""
+
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """The rotary embedding of [heads, rows, size], by angles of [rows, size]. It pairs the two halves of a head."""
 
     def attention(
         self, query: Tensor, key: Tensor, value: Tensor, spans: KeySpans, scale: float, softcap: float
@@ -96,6 +104,12 @@ class Kernels(Protocol):
 
     def sample(self, logits: Tensor, transform: LogitTransform, draws: Draws) -> tuple[Tensor, Tensor, Tensor]:
         """A token for each row, its log-probability and the row's entropy. May overwrite `logits`."""
+
+    def new_cache(self, like: Tensor, *shape: int) -> Tensor:
+        """Room for keys or values."""
+
+    def release_memory(self) -> None:
+        """Hand back the memory that is kept for reuse."""
 
     def gradient_norm(self, gradients: Iterable[Tensor]) -> float: ...
 

@@ -13,6 +13,12 @@ EXACT = False
 QUERY_BLOCK = 256  # bounds the attention mask, which would otherwise grow with the square of the packed length
 
 
+def embed(ids: Tensor, weight: Tensor, padding: int | None) -> Tensor:
+    """On CUDA the gradient of indexing sorts the repeats of a row and adds them in order, with no atomics."""
+    rows = weight[ids]
+    return rows if padding is None else rows.where(ids[..., None] != padding, rows.detach())
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(x, weight, bias)
 
@@ -30,6 +36,11 @@ def activate(x: Tensor, kind: Activation) -> Tensor:
 
 def gated_linear(gate: Tensor, up: Tensor, kind: Activation, weight: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(activate(gate, kind) * up, weight, bias)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    low, high = x.chunk(2, dim=-1)
+    return x * cos + torch.cat([-high, low], dim=-1) * sin
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, spans: KeySpans, scale: float, softcap: float) -> Tensor:
@@ -85,6 +96,14 @@ def _lowest_kept(weights: Tensor, top_p: Tensor, top_k: Tensor) -> Tensor:
     cumulative = ranked.where(ranked >= by_count, 0.0).double().cumsum(-1)
     by_mass = ranked.gather(1, torch.searchsorted(cumulative, top_p * cumulative[:, -1:]).clamp(max=size - 1))
     return by_mass.where(top_p < 1, by_count)
+
+
+def new_cache(like: Tensor, *shape: int) -> Tensor:
+    return like.new_empty(shape)
+
+
+def release_memory() -> None:
+    torch.cuda.empty_cache()
 
 
 def gradient_norm(gradients: Iterable[Tensor]) -> float:

@@ -29,9 +29,9 @@ class KVCache:
         self.rows = rows
         self.layers: list[tuple[Tensor, Tensor]] = []
 
-    def store(self, layer: int, rows: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    def store(self, layer: int, rows: Tensor, key: Tensor, value: Tensor, kernels: Kernels) -> tuple[Tensor, Tensor]:
         if layer == len(self.layers):
-            keys, values = (value.new_empty(len(new), self.rows, new.shape[2]) for new in (key, value))
+            keys, values = (kernels.new_cache(value, len(new), self.rows, new.shape[2]) for new in (key, value))
             self.layers.append((keys, values))
         keys, values = self.layers[layer]
         return keys.index_copy_(1, rows, key.to(keys.dtype)), values.index_copy_(1, rows, value)
@@ -69,6 +69,11 @@ def attending(forward: ForwardPass) -> Iterator[None]:
         _current.reset(token)
 
 
+def promised_reach() -> int:
+    """Above every position of a pass whose positions must not be looked at. Otherwise 0."""
+    return forward.spans.reach if (forward := _current.get(None)) else 0
+
+
 def _make_mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **options: Any) -> SpanMask:
     forward = _current.get()
     # The probe would make a resident step wait for the device, and the passes before it have made it already.
@@ -102,7 +107,7 @@ def _attend(
             raise Unsupported(f"its attention takes an extra input, `{name}`")
     forward, key, value = attention_mask.forward, key[0], value[0]
     if forward.cache is not None:
-        key, value = forward.cache.store(forward.attention_calls, forward.rows, key, value)
+        key, value = forward.cache.store(forward.attention_calls, forward.rows, key, value, forward.kernels)
     forward.attention_calls += 1
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
 

@@ -22,8 +22,7 @@ from tandem.parallel.mesh import Mesh
 from tandem.parallel.spread import Spread
 from tandem.rollout import Group, Prompt, Sample, samples_of
 
-# All the logits of a batch never exist together. Under 32 MiB, the allocator reuses a chunk's memory for the next.
-LOGITS_AT_ONCE, MIN_CHUNK_ROWS = 8_000_000, 128
+LOGITS_AT_ONCE, MIN_CHUNK_ROWS = 2**25, 128  # all the logits of a batch never exist together
 GPU_LOGITS_AT_ONCE = 2**28  # each chunk writes a whole gradient of the head
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
@@ -128,8 +127,9 @@ class Policy:
 
         at_once = GPU_LOGITS_AT_ONCE if hidden.is_cuda else LOGITS_AT_ONCE
         rows = max(MIN_CHUNK_ROWS, at_once // self.model.config.get_text_config().vocab_size)
-        *chunks, last = zip(hidden.split(rows), tokens.to(self.device).split(rows), strict=True)
-        with self._installed():  # the last chunk's gradient comes first, so its logits may as well stay
+        sizes = [len(part) for part in reversed(tokens.split(rows))]
+        *chunks, last = zip(hidden.split(sizes), tokens.to(self.device).split(sizes), strict=True)
+        with self._installed():  # the last chunk's gradient comes first, so it is a full one, whose logits stay
             return torch.cat([*(self._recomputed(chunk_logprobs)(*chunk) for chunk in chunks), chunk_logprobs(*last)])
 
     def _forward_packed(

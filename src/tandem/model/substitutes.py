@@ -14,11 +14,11 @@ from transformers.pytorch_utils import Conv1D
 
 from tandem.kernels import Activation, Kernels, runs_on_device, stock
 from tandem.model.errors import Unsupported
-from tandem.threads import one_thread
+from tandem.model.rotary import RotaryTable, with_fused_rotation
 
 Forward = Callable[..., Any]
 
-ALREADY_EXACT = (nn.Embedding, nn.Dropout, nn.Identity, nn.ReLU, nn.ModuleDict, nn.ModuleList, nn.ParameterDict)
+ALREADY_EXACT = (nn.Dropout, nn.Identity, nn.ReLU, nn.ModuleDict, nn.ModuleList, nn.ParameterDict)
 ACTIVATIONS: tuple[Activation, ...] = ("silu", "gelu_tanh", "gelu")
 
 
@@ -37,6 +37,8 @@ def exact_forwards(model: Any, kernels: Kernels, context: int | None) -> dict[nn
             forwards[module] = functools.partial(_refuse, module)
             if module in text_modules:
                 _refuse(module)
+        elif not runs_on_device(kernels) and (rotating := with_fused_rotation(type(module).forward, kernels)):
+            forwards[module] = functools.partial(rotating, module)
     return forwards
 
 
@@ -53,8 +55,8 @@ def _substitute(module: Any, kernels: Kernels, context: int | None) -> Forward |
     if name.endswith("RotaryEmbedding"):
         # A GPU computes each element alone, so it needs no table, which would have to ask it for the positions.
         return module.forward if runs_on_device(kernels) else RotaryTable(module, context)
-    if isinstance(module, nn.Embedding) and runs_on_device(kernels):
-        return functools.partial(_embed, module.forward)
+    if isinstance(module, nn.Embedding):
+        return functools.partial(_embed, kernels, module.forward)
     if name.endswith("Norm"):
         return _norm(module, kernels)
     if _same_code(forward, LlamaMLP.forward) and type(module.down_proj) is nn.Linear:
@@ -104,40 +106,21 @@ def _norm(module: Any, kernels: Kernels) -> Forward | None:
     )
 
 
-def _embed(forward: Forward, *inputs: Any, **options: Any) -> Tensor:
-    with _EmbeddingByIndex():
+def _embed(kernels: Kernels, forward: Forward, *inputs: Any, **options: Any) -> Tensor:
+    """Through the module's own `forward`, which may scale the rows or shift the ids."""
+    if not torch.is_grad_enabled():
+        return forward(*inputs, **options)
+    with _EmbeddingBy(kernels):
         return forward(*inputs, **options)
 
 
-class _EmbeddingByIndex(TorchFunctionMode):
-    """On CUDA the gradient of indexing sorts the repeats of a row and adds them in order, with no atomics."""
+class _EmbeddingBy(TorchFunctionMode):
+    def __init__(self, kernels: Kernels) -> None:
+        super().__init__()
+        self.kernels = kernels
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is not F.embedding or not torch.is_grad_enabled():
+        if function is not F.embedding:
             return function(*args, **kwargs or {})
         ids, weight = args
-        rows, padding = weight[ids], kwargs["padding_idx"]
-        return rows if padding is None else rows.where(ids[..., None] != padding, rows.detach())
-
-
-class RotaryTable:
-    """Looks sines and cosines up by position. Each is computed once, in a block of fixed shape, on one thread."""
-
-    BLOCK = 512
-
-    def __init__(self, module: nn.Module, context: int | None) -> None:
-        self.module, self.context = module, context
-        self.tables: dict[str, list[Tensor]] = {}
-
-    def __call__(self, x: Tensor, position_ids: Tensor, *kind: Any, **named_kind: Any) -> tuple[Tensor, ...]:
-        tables = self.tables.setdefault(repr((kind, named_kind)), [])  # some models have one for each kind of layer
-        while (start := len(tables[0]) if tables else 0) <= position_ids.max():
-            stop = min(start + self.BLOCK, self.context or start + self.BLOCK)
-            if stop <= start:
-                raise ValueError(f"position {int(position_ids.max())} is past the model's context of {self.context}")
-            with one_thread():
-                block = type(self.module).forward(self.module, x, torch.arange(start, stop)[None], *kind, **named_kind)
-            if not isinstance(block, tuple) or block[0].shape[:2] != (1, stop - start):
-                _refuse(self.module)
-            tables[:] = [torch.cat([*tables[index : index + 1], part[0]]) for index, part in enumerate(block)]
-        return tuple(table[position_ids] for table in tables)
+        return self.kernels.embed(ids, weight, kwargs["padding_idx"])

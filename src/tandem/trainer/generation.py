@@ -54,7 +54,7 @@ class GeneratorPart:
         self.engine.publish(version)
         if self.mesh.tensor.size > 1:  # its ranks must schedule alike, though their free memory differs
             rows = min(self.mesh.from_ranks(cache_budget(self.engine.policy, self._config)))
-            budget = max(1, rows) * row_bytes(self.engine.policy) / 2**30
+            budget = (rows + 1) * row_bytes(self.engine.policy) / 2**30
             self.engine.config = self._config.model_copy(update={"cache_gb": budget})
         with channel.agreed():  # the ranks of an engine see the same logits, so they fail together
             own = self.engine.generate([_request(fields) for fields in plain[self.mesh.team :: self.mesh.teams]])
@@ -70,6 +70,7 @@ class GeneratorPart:
 
     def _refresh(self) -> None:
         if not self._is_current:
+            self._mode.kernels.release_memory()
             self._spread.fill(self._source.whole, matrices=self._mode.dtype)
             self._is_current = True
 

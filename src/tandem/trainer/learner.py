@@ -87,7 +87,7 @@ class Learner:
             yield metrics | self.ranks.call(Worker.apply_gradient)
 
     def release_memory(self) -> None:
-        """Hand back the device memory that PyTorch keeps for reuse, so that a server beside it can have it."""
+        """Hand back the memory that is kept for reuse, so that a server beside the trainer can have it."""
         self.ranks.call(Worker.release_memory)
 
     def weight_shapes(self, kind: WeightKind) -> dict[str, tuple[int, ...]]:

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from tandem.config.schema import Config
@@ -66,6 +65,7 @@ class Worker:
         return self.policy.spread.whole(name)
 
     def save_state(self, folder: str) -> None:
+        self.policy.mode.kernels.release_memory()
         state.save(self.trainer.optimizer, Path(folder))
 
     def load_state(self, folder: str, updates_done: int) -> None:
@@ -84,7 +84,7 @@ class Worker:
         return self.generator.generate(requests, version)
 
     def release_memory(self) -> None:
-        torch.cuda.empty_cache()
+        self.policy.mode.kernels.release_memory()
         self.policy.mesh.from_ranks(None)  # rank 0 returns only when all have
 
     def free_generator(self) -> None:

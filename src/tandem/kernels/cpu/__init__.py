@@ -1,9 +1,12 @@
 """Exact float32 kernels for the CPU. No result depends on batch shape, thread count or instruction set."""
 
 from tandem.kernels.cpu.activation import activate
+from tandem.kernels.cpu.embedding import embed
 from tandem.kernels.cpu.linear_layers import gated_linear, linear
+from tandem.kernels.cpu.memory import new_cache, release_memory
 from tandem.kernels.cpu.normalization import norm
 from tandem.kernels.cpu.optimizer import adamw, gradient_norm
+from tandem.kernels.cpu.rotary import rotate
 from tandem.kernels.cpu.sampling import sample
 from tandem.kernels.cpu.softmax import token_logprobs
 from tandem.kernels.cpu.span_attention import attention
@@ -15,10 +18,14 @@ __all__ = [
     "activate",
     "adamw",
     "attention",
+    "embed",
     "gated_linear",
     "gradient_norm",
     "linear",
+    "new_cache",
     "norm",
+    "release_memory",
+    "rotate",
     "sample",
     "token_logprobs",
 ]

@@ -5,7 +5,8 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
-from tandem.kernels.cpu.launch import Floats, Kernel, differentiable, empty, inlined, share
+from tandem.kernels.cpu.launch import Floats, Kernel, Worker, differentiable, inlined, share
+from tandem.kernels.cpu.memory import empty
 from tandem.kernels.cpu.simd import LANES, Vec, fma, splat
 from tandem.kernels.cpu.vectors import exp, normal_cdf, normal_pdf, read, write
 from tandem.kernels.interface import Activation
@@ -62,8 +63,8 @@ def _gate_and_slope(x: Vec, kind: int) -> tuple[Vec, Vec]:
 
 
 @Kernel
-def _forward(worker: int, workers: int, x: Floats, factor: Floats, gated: int, y: Floats, size: int, kind: int) -> None:
-    start, stop = share(size, LANES, worker, workers)
+def _forward(worker: Worker, x: Floats, factor: Floats, gated: int, y: Floats, size: int, kind: int) -> None:
+    start, stop = share(size, LANES, worker)
     for at in range(start, stop, LANES):
         values = read(x + at, stop - at)
         values *= _gate_and_slope(values, kind)[0]
@@ -72,10 +73,10 @@ def _forward(worker: int, workers: int, x: Floats, factor: Floats, gated: int, y
 
 @Kernel
 def _backward(
-    worker: int, workers: int,
+    worker: Worker,
     dy: Floats, x: Floats, factor: Floats, gated: int, dx: Floats, d_factor: Floats, size: int, kind: int,
 ) -> None:  # fmt: skip
-    start, stop = share(size, LANES, worker, workers)
+    start, stop = share(size, LANES, worker)
     for at in range(start, stop, LANES):
         values, incoming = read(x + at, stop - at), read(dy + at, stop - at)
         gate, slope = _gate_and_slope(values, kind)

@@ -7,6 +7,7 @@ on which queries share its block, nor on where its keys are stored.
 import math
 
 from tandem.kernels.cpu.launch import compiled, inlined
+from tandem.kernels.cpu.memory import FLOAT
 from tandem.kernels.cpu.simd import LANES, Pointer, Vec, load, maximum, splat, store, where_less
 from tandem.kernels.cpu.tile import CONTINUE, OVERWRITE, TILE_ROWS, narrow_tile
 from tandem.kernels.cpu.vectors import clear, exp, tanh
@@ -16,6 +17,7 @@ RUN_SIZE = 3 * LANES
 RUNS_SPACE = 2 * LANES * RUN_SIZE
 MAX_KEY_ROWS = 2**24  # row numbers are held as floats, to be compared in vectors
 KEYS_AT_ONCE = 64  # stay in the first-level cache while every tile of the head passes over them
+PACE = TILE_ROWS * FLOAT  # a tile fetches as much as it reads
 
 Runs = tuple[Pointer, int]  # the first run, and their number
 Rows = tuple[Pointer, int, int]  # keys or values of one head: the first element, the row stride and the row size
@@ -47,6 +49,13 @@ def run_rows(runs: Runs, index: int) -> tuple[int, int]:
     return int(run[0]), int(run[1])
 
 
+@inlined
+def _rows_ahead(runs: Runs, index: int, key: int, distance: int) -> int:
+    """The row that comes so many after `key`, which near the end of a run is in the next one."""
+    beyond = key + distance - run_rows(runs, index)[1]
+    return run_rows(runs, index + 1)[0] + beyond if beyond >= 0 and index + 1 < runs[1] else key + distance
+
+
 @compiled
 def dot_with_rows(runs: Runs, matrix: Rows, lanes: Pointer, products: Pointer) -> None:
     """products[key] = sum over d of matrix[key, d] * lanes[d]"""
@@ -54,9 +63,9 @@ def dot_with_rows(runs: Runs, matrix: Rows, lanes: Pointer, products: Pointer) -
     for index in range(runs[1]):
         start, stop = run_rows(runs, index)
         for key in range(start, stop, TILE_ROWS):
-            rows, count = first + key * stride, min(TILE_ROWS, stop - key)
+            count, upcoming = min(TILE_ROWS, stop - key), first + _rows_ahead(runs, index, key, 2 * TILE_ROWS) * stride
             narrow_tile(
-                rows, stride, 1, lanes, LANES, products, LANES, count, size, OVERWRITE, rows + 2 * TILE_ROWS * stride
+                first + key * stride, stride, 1, lanes, LANES, products, LANES, count, size, OVERWRITE, upcoming, PACE
             )
             products = products + count * LANES
 
@@ -70,21 +79,13 @@ def sum_of_rows(runs: Runs, matrix: Rows, weights: Pointer, sums: Pointer) -> No
         start, stop = run_rows(runs, index)
         for key in range(start, stop, KEYS_AT_ONCE):
             rows, count = first + key * stride, min(KEYS_AT_ONCE, stop - key)
+            following = first + _rows_ahead(runs, index, key, count) * stride
             for d in range(0, size, TILE_ROWS):
-                target, upcoming = sums + d * LANES, rows + (stride + d) * KEYS_AT_ONCE
-                narrow_tile(
-                    rows + d,
-                    1,
-                    stride,
-                    weights,
-                    LANES,
-                    target,
-                    LANES,
-                    min(TILE_ROWS, size - d),
-                    count,
-                    CONTINUE,
-                    upcoming,
-                )
+                a, c, upcoming = rows + d, sums + d * LANES, following + d * count
+                if d + TILE_ROWS <= size:  # as a constant, it spares the loop a register for each row
+                    narrow_tile(a, 1, stride, weights, LANES, c, LANES, TILE_ROWS, count, CONTINUE, upcoming, PACE)
+                else:
+                    narrow_tile(a, 1, stride, weights, LANES, c, LANES, size - d, count, CONTINUE, upcoming, PACE)
             weights = weights + count * LANES
 
 

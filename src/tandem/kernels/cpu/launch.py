@@ -4,27 +4,30 @@ import ctypes
 import functools
 import hashlib
 import inspect
-import math
 import struct
-import threading
 from collections.abc import Callable
+from contextvars import ContextVar
 from pathlib import Path
 from types import FunctionType
 from typing import Annotated, Any
 
 import numba
-import numpy as np
 import torch
 from numba import types
 from numba.extending import register_jitable
 
-from tandem.kernels.cpu.simd import LANES, emit_load, floats, instruction
+from tandem.kernels.cpu.simd import emit_load, floats, instruction
 
 # A kernel's parameters are annotated with these, `int` or `float`. Tensors arrive as pointers to their first element.
 Floats = Annotated[Any, torch.float32]
 Integers = Annotated[Any, torch.int64]
 
-_NUMBA_TYPES = {Floats: floats, Integers: types.CPointer(types.int64), int: types.int64, float: types.float64}
+# A kernel's first parameter: the thread's number, how many there are, and their counts of the tasks taken.
+Worker = tuple[int, int, Any]
+COUNTER = 8  # integers from one count to the next, so that each has a cache line
+
+_integers = types.CPointer(types.int64)
+_NUMBA_TYPES = {Floats: floats, Integers: _integers, int: types.int64, float: types.float64}
 _OPTIONS = {"error_model": "numpy", "_nrt": False}  # a kernel can neither raise nor allocate
 
 # Numba's cache notices changes to a function's own file only, so the cached names carry a digest of all of them.
@@ -34,17 +37,20 @@ _DIGEST = hashlib.sha256(_SOURCES).hexdigest()[:10]
 compiled = register_jitable(**_OPTIONS)
 inlined = register_jitable(forceinline=True, **_OPTIONS)
 
-_per_thread = threading.local()
+Launch = Callable[[], None]
+
+# Is told of each launch, with its arguments. The launch can be repeated while their memory lasts.
+listener: ContextVar[Callable[[Launch, tuple[Any, ...]], None] | None] = ContextVar("listener", default=None)
 
 
 class Kernel:
-    """Runs `body(worker, workers, *arguments)` once on each thread. The body takes its own share of the work."""
+    """Runs `body(worker, *arguments)` once on each thread. The body takes its own part of the work."""
 
     def __init__(self, body: Callable[..., None]) -> None:
         self.body = body
         self.kinds = [parameter.annotation for parameter in inspect.signature(body).parameters.values()][1:]
-        self.dtypes = [getattr(kind, "__metadata__", [None])[0] for kind in self.kinds[1:]]
-        self.layout = struct.Struct("".join("d" if kind is float else "q" for kind in self.kinds))
+        self.dtypes = [getattr(kind, "__metadata__", [None])[0] for kind in self.kinds]
+        self.layout = struct.Struct("qq" + "".join("d" if kind is float else "q" for kind in self.kinds))
 
     def __call__(self, *arguments: Any) -> None:
         words = []
@@ -53,17 +59,26 @@ class Kernel:
                 raise TypeError(f"{self.body.__name__} needs {dtype} on the CPU, not {argument.type()}")
             words.append(argument if dtype is None else argument.data_ptr())
         workers = torch.get_num_threads()
-        if _parallel_for()(0, workers, 1, self.entry.address, self.layout.pack(workers, *words)):
+        counts = (ctypes.c_int64 * ((workers + 1) * COUNTER))()
+        launch = functools.partial(
+            self._launch, workers, self.layout.pack(workers, ctypes.addressof(counts), *words), counts
+        )
+        launch()
+        if listen := listener.get():
+            listen(launch, arguments)
+
+    def _launch(self, workers: int, block: bytes, _kept_alive: Any) -> None:
+        if _parallel_for()(0, workers, 1, self.entry.address, block):
             raise RuntimeError(f"PyTorch could not run {self.body.__name__} on its threads")
 
     @functools.cached_property
     def entry(self) -> Any:
-        arguments = types.Tuple([_NUMBA_TYPES[kind] for kind in self.kinds])
+        arguments = types.Tuple([types.int64, _integers, *(_NUMBA_TYPES[kind] for kind in self.kinds)])
         unpack = instruction(arguments(types.voidptr))(
             lambda builder, block: emit_load(builder, block, _llvm_type(arguments))
         )
         # Globals rather than a closure, because Numba cannot cache a closure over functions.
-        names = {"__name__": __name__, "body": compiled(self.body), "unpack": unpack}
+        names = {"__name__": __name__, "body": compiled(self.body), "unpack": unpack, "_finish": _finish}
         entry = FunctionType(_entry_template.__code__, names)
         entry.__qualname__ = f"{Path(self.body.__code__.co_filename).stem}{self.body.__name__}_{_DIGEST}"
         signature = types.void(types.int64, types.int64, types.voidptr)
@@ -74,8 +89,24 @@ class Kernel:
 
 
 def _entry_template(first: int, stop: int, block: Any) -> None:
-    for worker in range(first, stop):
-        body(worker, *unpack(block))  # type: ignore[name-defined]  # noqa: F821
+    words = unpack(block)  # type: ignore[name-defined]  # noqa: F821
+    for index in range(first, stop):
+        body((index, words[0], words[1]), *words[2:])  # type: ignore[name-defined]  # noqa: F821
+        _finish(words[0], words[1])
+
+
+@instruction(types.int64(_integers, types.int64))
+def _increment(builder: Any, counts: Any, index: Any) -> Any:
+    """Atomically. Returns the count before."""
+    return builder.atomic_rmw("add", builder.gep(counts, [index]), index.type(1), "acq_rel")
+
+
+@compiled
+def _finish(workers: int, counts: Any) -> None:
+    """The last thread to finish clears the counts, so that the launch can be repeated."""
+    if _increment(counts, workers * COUNTER) == workers - 1:
+        for index in range(workers + 1):
+            counts[index * COUNTER] = 0
 
 
 def _llvm_type(numba_type: Any) -> Any:
@@ -92,28 +123,6 @@ def _parallel_for() -> Any:
     return function
 
 
-def workspace(floats_per_worker: int) -> torch.Tensor:
-    """Scratch memory for one kernel call, reused by the next."""
-    size = floats_per_worker * torch.get_num_threads()
-    if getattr(_per_thread, "size", -1) < size:
-        _per_thread.size, _per_thread.memory = size, torch.empty(size, dtype=torch.float32, device="cpu")
-    return _per_thread.memory
-
-
-def empty(*shape: int) -> torch.Tensor:
-    """A float32 tensor for a kernel to fill.
-
-    A large one comes from NumPy. PyTorch asks for aligned blocks, which glibc cannot place in a freed block of the same
-    size, so its heap would fill with holes.
-    """
-    size = math.prod(shape)
-    if size < 2**16:
-        return torch.empty(shape, dtype=torch.float32)
-    block = np.empty(size + LANES, np.float32)
-    start = -block.ctypes.data // block.itemsize % LANES
-    return torch.from_numpy(block[start : start + size].reshape(shape))
-
-
 def differentiable(*tensors: torch.Tensor | None) -> bool:
     """Whether a gradient is wanted. If not, skipping `autograd.Function` saves much of a decode step's overhead."""
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
@@ -125,7 +134,29 @@ def ceil_div(count: int, size: int) -> int:
 
 
 @inlined
-def share(count: int, unit: int, worker: int, workers: int) -> tuple[int, int]:
-    """This worker's range of `count` items, cut at multiples of `unit`."""
+def part(count: int, unit: int, index: int, parts: int) -> tuple[int, int]:
+    """One of so many ranges of `count` items, cut at multiples of `unit`."""
     units = ceil_div(count, unit)
-    return min(count, units * worker // workers * unit), min(count, units * (worker + 1) // workers * unit)
+    return min(count, units * index // parts * unit), min(count, units * (index + 1) // parts * unit)
+
+
+@inlined
+def share(count: int, unit: int, worker: Worker) -> tuple[int, int]:
+    """This worker's part, for work so short that no thread falls far behind."""
+    return part(count, unit, worker[0], worker[1])
+
+
+@compiled
+def next_task(tasks: int, worker: Worker) -> int:
+    """A task that nobody has taken, or -1: those of the worker's own part in order, then the others'.
+
+    Cores are seldom equally fast, and which thread does a task never changes its result.
+    """
+    index, workers, counts = worker
+    for distance in range(workers):
+        owner = (index + distance) % workers
+        start, stop = part(tasks, 1, owner, workers)
+        task = start + _increment(counts, owner * COUNTER)
+        if task < stop:
+            return task
+    return -1

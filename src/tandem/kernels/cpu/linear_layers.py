@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from tandem.kernels.cpu.activation import activation_backward, activation_forward
-from tandem.kernels.cpu.launch import differentiable, empty
+from tandem.kernels.cpu.launch import differentiable
 from tandem.kernels.cpu.matmul import column_sums, matmul
+from tandem.kernels.cpu.memory import empty
+from tandem.kernels.cpu.normalization import smallest_form
 from tandem.kernels.interface import Activation
 
 
@@ -21,6 +23,11 @@ def gated_linear(gate: Tensor, up: Tensor, kind: Activation, weight: Tensor, bia
     return _forward(activation_forward(gate, up, kind), weight, bias)
 
 
+def accumulates_in_place(weight: Tensor) -> bool:
+    """Whether a kernel can add to its gradient, which spares a temporary as large as the weight, and a pass over it."""
+    return weight.is_leaf and weight.grad is not None and weight.grad.is_contiguous()
+
+
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     y = empty(*x.shape[:-1], len(weight))
     matmul(x.reshape(-1, x.shape[-1]), weight.T, out=y.view(-1, len(weight)))
@@ -31,8 +38,8 @@ def _backward(dy: Tensor, x: Tensor, weight: Tensor, needed: tuple[bool, ...]) -
     dy, rows = dy.reshape(-1, len(weight)).contiguous(), x.reshape(-1, x.shape[-1])
     dx = matmul(dy, weight).view(x.shape) if needed[0] else None
     d_weight = None
-    if needed[1] and weight.is_leaf and weight.grad is not None and weight.grad.is_contiguous():
-        matmul(dy.T, rows, out=weight.grad, add=True)  # spares a temporary as large as the weight, and a pass over it
+    if needed[1] and accumulates_in_place(weight):
+        matmul(dy.T, rows, out=weight.grad, add=True)
     elif needed[1]:
         d_weight = matmul(dy.T, rows)
     return dx, d_weight, column_sums(dy) if needed[2] else None
@@ -41,13 +48,14 @@ def _backward(dy: Tensor, x: Tensor, weight: Tensor, needed: tuple[bool, ...]) -
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x)
+        kept, ctx.restore = smallest_form(x)
+        ctx.save_for_backward(kept)
         ctx.weight = weight  # not through save_for_backward, whose copy under checkpointing has no `grad`
         return _forward(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        return _backward(dy, ctx.saved_tensors[0], ctx.weight, ctx.needs_input_grad)
+        return _backward(dy, ctx.restore(*ctx.saved_tensors), ctx.weight, ctx.needs_input_grad)
 
 
 class _GatedLinear(torch.autograd.Function):

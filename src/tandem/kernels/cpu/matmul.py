@@ -6,21 +6,25 @@ Weights are read where they lie. There is no packed copy to pay memory for, or t
 import torch
 from torch import Tensor
 
-from tandem.kernels.cpu.launch import Floats, Kernel, ceil_div, compiled, empty, inlined, share, workspace
-from tandem.kernels.cpu.simd import LANES, Pointer
-from tandem.kernels.cpu.tile import ADD, OVERWRITE, TILE_ROWS, WIDE, narrow_tile, wide_tile
+from tandem.kernels.cpu.launch import Floats, Kernel, Worker, ceil_div, compiled, inlined, next_task, part
+from tandem.kernels.cpu.memory import FLOAT, empty, workspace
+from tandem.kernels.cpu.simd import HALF, LANES, Pointer, copy_half, load, prefetch, store
+from tandem.kernels.cpu.tile import ADD, OVERWRITE, TILE_ROWS, WIDE, half_tile, narrow_tile, wide_tile
 from tandem.kernels.cpu.vectors import clear, copy, transpose
 
 CHAIN = 256  # part of the result's definition; one long chain would round away the small terms of a long sum
 
 # These only set the speed.
-BLOCK_COLUMNS = 288  # of b, packed to stay in the second-level cache
-STRIP_ROWS = 48  # of a, packed where it is stored by columns
-SLAB = 1 << 17  # floats of the transposed result that a worker holds
-B_SPACE, A_SPACE, EDGE_SPACE = BLOCK_COLUMNS * CHAIN, STRIP_ROWS * CHAIN, TILE_ROWS * WIDE
-SPACE = B_SPACE + A_SPACE + EDGE_SPACE + SLAB
+BLOCK = 288 * CHAIN  # floats of b, packed to stay in the second-level cache
+STRIP_ROWS = 48  # of a. A task is one strip times one block.
+DEPTH_BY_ROWS, DEPTH_BY_COLUMNS = 3 * CHAIN, 2 * CHAIN  # of a block, by how a is stored
+FEW_ROWS = 288
+STRIP_TILE = HALF * DEPTH_BY_COLUMNS + LANES  # a little more, so that the tiles fall in different cache sets
+STRIP_SPACE, EDGE_SPACE = STRIP_ROWS // TILE_ROWS * STRIP_TILE, TILE_ROWS * WIDE
+SPACE = BLOCK + STRIP_SPACE + EDGE_SPACE
 
 Matrix = tuple[Pointer, int, int]  # the first element, the row stride and the column stride; one stride is 1
+Panels = tuple[Pointer, int]  # as `_pack` lays them out, and the depth of each
 
 
 def matmul(a: Tensor, b: Tensor, *, out: Tensor | None = None, add: bool = False) -> Tensor:
@@ -32,11 +36,14 @@ def matmul(a: Tensor, b: Tensor, *, out: Tensor | None = None, add: bool = False
     if depth == 0 or c.numel() == 0:
         return c if add else c.zero_()
     a, b = (matrix if 1 in matrix.stride() else matrix.contiguous() for matrix in (a, b))
-    operands = (a, *a.stride(), b, *b.stride(), c, rows, columns, depth, workspace(SPACE))
-    if not add and rows <= BLOCK_COLUMNS and b.stride(0) == 1:
-        _multiply_few_rows(*operands)
-    else:
-        _multiply(*operands, add)
+    operands = (a, *a.stride(), b, *b.stride(), c, rows, columns)
+    if not add and rows <= FEW_ROWS and b.stride(0) == 1:
+        size = ceil_div(rows, WIDE) * WIDE * (depth + STRIP_ROWS)
+        _multiply_few_rows(*operands, depth, workspace(size), size)
+        return c
+    space, reach = workspace(SPACE), DEPTH_BY_ROWS if a.stride(1) == 1 else DEPTH_BY_COLUMNS
+    for front in range(0, depth, reach):
+        _multiply(*operands, front, min(reach, depth - front), space, add or front > 0)
     return c
 
 
@@ -46,90 +53,111 @@ def column_sums(matrix: Tensor) -> Tensor:
 
 @Kernel
 def _multiply(
-    worker: int, workers: int,
-    a: Floats, a_row: int, a_column: int, b: Floats, b_row: int, b_column: int, c: Floats,
-    rows: int, columns: int, depth: int, space: Floats, add: int,
+    worker: Worker, a: Floats, a_row: int, a_column: int, b: Floats, b_row: int, b_column: int, c: Floats,
+    rows: int, columns: int, front: int, depth: int, space: Floats, add: int,
 ) -> None:  # fmt: skip
-    # Workers that share columns each pack them, so split by columns as far as that comes out even.
-    panels, across = ceil_div(columns, WIDE), workers
-    while workers % across or (panels % across and panels < 8 * across):
-        across -= 1
-    left, right = share(columns, WIDE, worker % across, across)
-    top, bottom = share(rows, STRIP_ROWS, worker // across, workers // across)
-    blocks = ceil_div(right - left, BLOCK_COLUMNS)
-    for block in range(blocks):
-        start, stop = share(right - left, WIDE, block, blocks)
-        _multiply_block(
-            (a + top * a_row, a_row, a_column), (b + (left + start) * b_column, b_row, b_column),
-            c + top * columns + left + start, columns,
-            bottom - top, stop - start, stop - start, depth, space + worker * SPACE, add,
+    """The terms from `front` to `front + depth`."""
+    a, b = a + front * a_column, b + front * b_row
+    block = space + worker[0] * SPACE
+    strip, edge = block + BLOCK, block + (BLOCK + STRIP_SPACE)
+    strips, blocks = ceil_div(rows, STRIP_ROWS), ceil_div(columns, BLOCK // depth // WIDE * WIDE)
+    packed = -1
+    while True:
+        task = next_task(blocks * strips, worker)
+        if task < 0:
+            return
+        top, (left, right) = task % strips * STRIP_ROWS, part(columns, WIDE, task // strips, blocks)
+        if packed != left:
+            _pack(b + left * b_column, b_row, b_column, block, depth, right - left)
+            packed = left
+        _multiply_strip(
+            (a + top * a_row, a_row, a_column), (block, depth), c + top * columns + left, columns,
+            min(STRIP_ROWS, rows - top), right - left, depth, add, strip, edge,
         )  # fmt: skip
 
 
 @Kernel
 def _multiply_few_rows(
-    worker: int, workers: int,
-    a: Floats, a_row: int, a_column: int, b: Floats, b_row: int, b_column: int, c: Floats,
-    rows: int, columns: int, depth: int, space: Floats,
+    worker: Worker, a: Floats, a_row: int, a_column: int, b: Floats, b_row: int, b_column: int, c: Floats,
+    rows: int, columns: int, depth: int, space: Floats, size: int,
 ) -> None:  # fmt: skip
     """Decoding: compute the transposed product, which packs the few activations and streams the weights."""
-    space = space + worker * SPACE
-    slab = space + (SPACE - SLAB)
-    padded = ceil_div(rows, LANES) * LANES
-    slab_rows = SLAB // padded // STRIP_ROWS * STRIP_ROWS
-    first, stop = share(columns, TILE_ROWS, worker, workers)
-    for start in range(first, stop, slab_rows):
-        count = min(slab_rows, stop - start)
-        _multiply_block(
-            (b + start * b_column, b_column, b_row), (a, a_column, a_row), slab, padded,
-            count, rows, padded, depth, space, 0,
-        )  # fmt: skip
-        transpose(slab, padded, c + start, columns, count, rows)
+    whole = (rows - 1) // WIDE * WIDE
+    padded = whole + _tile_columns(rows - whole)
+    packed = space + worker[0] * size
+    result = packed + (whole + WIDE) * depth
+    reach = BLOCK // CHAIN // (whole + WIDE) * CHAIN
+    _pack(a, a_column, a_row, packed, depth, rows)
+    while True:
+        task = next_task(ceil_div(columns, STRIP_ROWS), worker)
+        if task < 0:
+            return
+        left, count = task * STRIP_ROWS, min(STRIP_ROWS, columns - task * STRIP_ROWS)
+        for front in range(0, depth, reach):
+            _multiply_strip(
+                (b + left * b_column + front, b_column, 1), (packed + front * WIDE, depth), result, padded,
+                count, padded, min(reach, depth - front), front, result, result,
+            )  # fmt: skip
+        transpose(result, padded, c + left, columns, count, rows)
 
 
 @compiled
-def _multiply_block(
-    a: Matrix, b: Matrix, c: Pointer, c_row: int,
-    rows: int, columns: int, writable_columns: int, depth: int, space: Pointer, add: int,
+def _multiply_strip(
+    a: Matrix, b: Panels, c: Pointer, c_row: int,
+    rows: int, columns: int, depth: int, add: int, strip: Pointer, edge: Pointer,
 ) -> None:  # fmt: skip
-    """One worker's product with at most BLOCK_COLUMNS columns."""
-    (a_first, a_row, a_column), (b_first, b_row, b_column) = a, b
-    packed_b, packed_a, edge = space, space + B_SPACE, space + (B_SPACE + A_SPACE)
-    reach = BLOCK_COLUMNS // (ceil_div(columns, WIDE) * WIDE) * CHAIN if a_column == 1 else CHAIN
-    for front in range(0, depth, reach):
-        span = min(reach, depth - front)
-        _pack(b_first + front * b_row, b_row, b_column, packed_b, span, columns)
-        for top in range(0, rows, TILE_ROWS):
-            source = a_first + top * a_row + front * a_column
-            if a_column != 1 and top % STRIP_ROWS == 0:
-                copy(source, a_column, packed_a, STRIP_ROWS, span, min(STRIP_ROWS, rows - top))
-            for k in range(0, span, CHAIN):
-                strip = (source + k, a_row, 1) if a_column == 1 else (packed_a + top % STRIP_ROWS, 1, STRIP_ROWS)
-                mode = ADD if add or front + k > 0 else OVERWRITE
-                for left in range(0, columns, WIDE):
-                    # Fetch the next rows of a meanwhile: straight through if they are whole, else one for each tile.
-                    ahead = k * TILE_ROWS if span == a_row else k + left // WIDE * a_row
-                    _multiply_tile(
-                        strip, packed_b + left * span + k * WIDE, c + top * c_row + left, c_row,
-                        min(TILE_ROWS, rows - top), min(WIDE, writable_columns - left), min(CHAIN, span - k),
-                        mode, source + TILE_ROWS * a_row + ahead, edge,
-                    )  # fmt: skip
+    """`strip` is written only if a is stored by columns, and `edge` only if the columns do not fill their tiles."""
+    first, a_row, a_column = a
+    panels = ceil_div(columns, WIDE)
+    if a_column != 1:
+        _pack_strip(first, a_column, strip, rows, depth)
+    for top in range(0, rows, TILE_ROWS):
+        following = first + (top + TILE_ROWS) * a_row
+        for k in range(0, depth, CHAIN):
+            terms, mode = min(CHAIN, depth - k), ADD if add or k else OVERWRITE
+            for panel in range(panels):
+                # Each tile fetches some of the part of a that comes next.
+                tile = first + top * a_row + k, a_row, 1
+                if a_column != 1:
+                    number = top // TILE_ROWS
+                    tile = strip + number * STRIP_TILE + k * HALF, 1, HALF
+                    upcoming = first + STRIP_ROWS + (k + number % 2) * a_column + number // 2 * LANES
+                    pace = 0 if panel else a_column * FLOAT
+                elif depth == a_row:
+                    upcoming = following + (k + panel * terms // panels) * TILE_ROWS
+                    pace = ceil_div(TILE_ROWS * FLOAT, panels)
+                else:
+                    upcoming, pace = following + panel % TILE_ROWS * a_row + k, FLOAT
+                _multiply_tile(
+                    tile, b[0] + (panel * b[1] + k) * WIDE, c + top * c_row + panel * WIDE, c_row,
+                    min(TILE_ROWS, rows - top), min(WIDE, columns - panel * WIDE), terms, mode, upcoming, pace, edge,
+                )  # fmt: skip
+
+
+@inlined
+def _tile_columns(columns: int) -> int:
+    """Of the narrowest tile that has so many."""
+    return HALF if columns <= HALF else LANES if columns <= LANES else WIDE
 
 
 @inlined
 def _multiply_tile(
     a: Matrix, panel: Pointer, c: Pointer, c_row: int,
-    rows: int, columns: int, depth: int, mode: int, upcoming: Pointer, edge: Pointer,
+    rows: int, columns: int, depth: int, mode: int, upcoming: Pointer, pace: int, edge: Pointer,
 ) -> None:  # fmt: skip
-    first, a_row, a_step = a
-    ragged = columns % LANES != 0  # then whole vectors would overrun c, so go through `edge`
+    width = _tile_columns(columns) if a[2] == 1 else WIDE
+    ragged = columns < width  # then whole vectors would overrun c, so go through `edge`
     target, target_row = (edge, WIDE) if ragged else (c, c_row)
     if ragged and mode == ADD:
         copy(c, c_row, edge, WIDE, rows, columns)
-    if columns > LANES:
-        wide_tile(first, a_row, a_step, panel, WIDE, target, target_row, rows, depth, mode, upcoming)
+    if a[2] != 1:  # the steps are constants, or the loop would run out of registers
+        wide_tile(a[0], 1, HALF, panel, WIDE, target, target_row, rows, depth, mode, upcoming, pace)
+    elif width == WIDE:
+        wide_tile(a[0], a[1], 1, panel, WIDE, target, target_row, rows, depth, mode, upcoming, pace)
+    elif width == LANES:
+        narrow_tile(a[0], a[1], 1, panel, WIDE, target, target_row, rows, depth, mode, upcoming, pace)
     else:
-        narrow_tile(first, a_row, a_step, panel, WIDE, target, target_row, rows, depth, mode, upcoming)
+        half_tile(a[0], a[1], 1, panel, WIDE, target, target_row, rows, depth, mode, upcoming, pace)
     if ragged:
         copy(edge, WIDE, c, c_row, rows, columns)
 
@@ -143,7 +171,22 @@ def _pack(b: Pointer, b_row: int, b_column: int, packed: Pointer, depth: int, co
         for left in range(0, columns, WIDE):
             transpose(b + left * b_column, b_column, packed + left * depth, WIDE, min(WIDE, columns - left), depth)
         return
-    for k in range(0, depth, 4):  # a few rows at a time, so that memory is read in order
-        for left in range(0, columns, WIDE):
-            target = packed + left * depth + k * WIDE
-            copy(b + k * b_row + left, b_row, target, WIDE, min(4, depth - k), min(WIDE, columns - left))
+    whole = columns // WIDE * WIDE
+    for k in range(depth):
+        for left in range(0, whole, LANES):
+            prefetch(b + (k + 8) * b_row + left)
+            store(packed + left // WIDE * WIDE * depth + k * WIDE + left % WIDE, load(b + k * b_row + left))
+    copy(b + whole, b_row, packed + whole * depth, WIDE, depth if columns > whole else 0, columns - whole)
+
+
+@compiled
+def _pack_strip(a: Pointer, a_column: int, strip: Pointer, rows: int, depth: int) -> None:
+    """Lay a, which is stored by columns, out as [depth, HALF] for each tile."""
+    # A whole strip is read by vectors, which overrun it a little. So not in its last column, where a may end.
+    by_vectors = depth - 1 if rows == STRIP_ROWS and a_column >= HALF else 0
+    for k in range(by_vectors):
+        for tile in range(STRIP_ROWS // TILE_ROWS):
+            copy_half(a + k * a_column + tile * TILE_ROWS, strip + tile * STRIP_TILE + k * HALF)
+    for k in range(by_vectors, depth):
+        for row in range(rows):
+            strip[row // TILE_ROWS * STRIP_TILE + k * HALF + row % TILE_ROWS] = a[k * a_column + row]

@@ -1,13 +1,15 @@
 """RMS norm and layer norm. One thread sums a row, lane by lane, in a fixed order."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tandem.kernels.cpu.launch import Floats, Kernel, differentiable, empty, inlined, share
+from tandem.kernels.cpu.launch import Floats, Kernel, Worker, differentiable, inlined, share
 from tandem.kernels.cpu.matmul import column_sums
+from tandem.kernels.cpu.memory import empty
 from tandem.kernels.cpu.simd import LANES, Pointer, fma, lane_sum, splat
 from tandem.kernels.cpu.vectors import read, write
 
@@ -17,8 +19,21 @@ ROW_BLOCK = 32  # rows whose weight gradients are summed together; fixed, so tha
 def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, center: bool) -> Tensor:
     if weight.shape != x.shape[-1:]:
         raise ValueError(f"cannot normalize {tuple(x.shape)} with a weight of {tuple(weight.shape)}")
-    run = _Norm.apply if differentiable(x, weight, bias) else _normalize
-    return run(x.contiguous(), weight.contiguous(), bias, eps, center)
+    inputs = x.contiguous(), weight.contiguous(), bias, eps, center
+    if not differentiable(x, weight, bias):
+        return _normalize(*inputs)
+    y = _Norm.apply(*inputs)
+    y._made_from = y._version, inputs
+    return y
+
+
+def smallest_form(x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """A tensor to keep for the backward pass, and what makes `x` of it. A norm keeps its input anyway."""
+    version, inputs = getattr(x, "_made_from", (None, None))
+    if inputs is None or version != x._version:
+        return x, lambda kept: kept
+    source, *settings = inputs
+    return source, lambda kept: _normalize(kept, *settings)
 
 
 def _normalize(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, center: bool) -> Tensor:
@@ -57,9 +72,9 @@ def _mean_and_scale(x: Pointer, size: int, eps: float, center: int) -> tuple[flo
 
 @Kernel
 def _forward(
-    worker: int, workers: int, x: Floats, weight: Floats, y: Floats, rows: int, size: int, eps: float, center: int
+    worker: Worker, x: Floats, weight: Floats, y: Floats, rows: int, size: int, eps: float, center: int
 ) -> None:
-    start, stop = share(rows, 1, worker, workers)
+    start, stop = share(rows, 1, worker)
     for row in range(start * size, stop * size, size):
         mean, scale = _mean_and_scale(x + row, size, eps, center)
         for at in range(0, size, LANES):
@@ -69,10 +84,10 @@ def _forward(
 
 @Kernel
 def _backward(
-    worker: int, workers: int, dy: Floats, x: Floats, weight: Floats, dx: Floats, block_sums: Floats,
+    worker: Worker, dy: Floats, x: Floats, weight: Floats, dx: Floats, block_sums: Floats,
     rows: int, size: int, eps: float, center: int,
 ) -> None:  # fmt: skip
-    start, stop = share(rows, ROW_BLOCK, worker, workers)
+    start, stop = share(rows, ROW_BLOCK, worker)
     for index in range(start, stop):
         row, d_weight = index * size, block_sums + index // ROW_BLOCK * size
         mean, scale = _mean_and_scale(x + row, size, eps, center)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tandem.kernels.cpu.launch import Floats, Kernel, share
+from tandem.kernels.cpu.launch import Floats, Kernel, Worker, share
 from tandem.kernels.cpu.simd import LANES, fma, lane_sum, splat, sqrt
 from tandem.kernels.cpu.vectors import read, write
 
@@ -50,8 +50,8 @@ class AdamW(torch.optim.AdamW):
 
 
 @Kernel
-def _sum_squares(worker: int, workers: int, values: Floats, sums: Floats, size: int) -> None:
-    start, stop = share(size, BLOCK, worker, workers)
+def _sum_squares(worker: Worker, values: Floats, sums: Floats, size: int) -> None:
+    start, stop = share(size, BLOCK, worker)
     for block in range(start, stop, BLOCK):
         squares = splat(0.0)
         for at in range(block, min(stop, block + BLOCK), LANES):
@@ -62,10 +62,10 @@ def _sum_squares(worker: int, workers: int, values: Floats, sums: Floats, size: 
 
 @Kernel
 def _update(
-    worker: int, workers: int, weights: Floats, gradients: Floats, means: Floats, squares: Floats, size: int,
+    worker: Worker, weights: Floats, gradients: Floats, means: Floats, squares: Floats, size: int,
     beta1: float, beta2: float, decay: float, step_size: float, correction: float, eps: float,
 ) -> None:  # fmt: skip
-    start, stop = share(size, LANES, worker, workers)
+    start, stop = share(size, LANES, worker)
     for at in range(start, stop, LANES):
         count = stop - at
         gradient = read(gradients + at, count)

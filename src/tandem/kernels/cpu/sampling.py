@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from tandem.kernels.cpu.launch import Floats, Integers, Kernel, compiled, share, workspace
+from tandem.kernels.cpu.launch import Floats, Integers, Kernel, Worker, compiled, share
+from tandem.kernels.cpu.memory import workspace
 from tandem.kernels.cpu.simd import LANES, Pointer, fma, lane_sum, maximum, splat, where_less
 from tandem.kernels.cpu.softmax import BLOCK, logprob, to_scores, weights_at
 from tandem.kernels.cpu.vectors import read, write
@@ -27,13 +28,13 @@ def sample(logits: Tensor, transform: LogitTransform, draws: Draws) -> tuple[Ten
 
 @Kernel
 def _sample(
-    worker: int, workers: int,
+    worker: Worker,
     logits: Floats, uniform: Floats, temperature: Floats, top_p: Floats, top_k: Integers,
     tokens: Integers, logprobs: Floats, entropies: Floats, space: Floats,
     rows: int, size: int, scale: float, softcap: float,
 ) -> None:  # fmt: skip
-    weights = space + worker * size
-    start, stop = share(rows, 1, worker, workers)
+    weights = space + worker[0] * size
+    start, stop = share(rows, 1, worker)
     for index in range(start, stop):
         row, greedy = logits + index * size, temperature[index] == 0
         peak, total = to_scores(row, size, scale, softcap, 1.0 if greedy else temperature[index])

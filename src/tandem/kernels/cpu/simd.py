@@ -13,8 +13,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_cast, models, overload, register_model
 
-LANES = 16
-VECTOR = ir.VectorType(ir.FloatType(), LANES)
+LANES, HALF = 16, 8
+VECTOR, HALF_VECTOR = (ir.VectorType(ir.FloatType(), lanes) for lanes in (LANES, HALF))
 INT32 = ir.IntType(32)
 
 # Numba infers the types of compiled code; these names are for the reader.
@@ -59,9 +59,9 @@ def emit_shuffle(builder: Any, first: Any, second: Any, order: list[int]) -> Any
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(INT32, len(order)), order))
 
 
-def emit_splat(builder: Any, value: Any) -> Any:
-    single = builder.insert_element(ir.Constant(VECTOR, None), value, INT32(0))
-    return emit_shuffle(builder, single, single, [0] * LANES)
+def emit_splat(builder: Any, value: Any, kind: Any = VECTOR) -> Any:
+    single = builder.insert_element(ir.Constant(kind, None), value, INT32(0))
+    return emit_shuffle(builder, single, single, [0] * kind.count)
 
 
 def emit_load(builder: Any, pointer: Any, kind: Any = VECTOR) -> Any:
@@ -72,9 +72,16 @@ def emit_store(builder: Any, pointer: Any, value: Any) -> None:
     builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=4)
 
 
+def emit_prefetch(builder: Any, pointer: Any) -> None:
+    pointer = builder.bitcast(pointer, cgutils.voidptr_t)
+    kind = ir.FunctionType(ir.VoidType(), [pointer.type, INT32, INT32, INT32])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [pointer, INT32(0), INT32(2), INT32(1)])  # a read of data, kept in the second level
+
+
 def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
-    kind = ir.FunctionType(VECTOR, [VECTOR] * 3)
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.fma.v{LANES}f32"), [a, b, c])
+    kind = ir.FunctionType(a.type, [a.type] * 3)
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.fma.v{a.type.count}f32"), [a, b, c])
 
 
 def emit_maximum(builder: Any, a: Any, b: Any) -> Any:
@@ -95,6 +102,7 @@ def _widen(context: Any, builder: Any, number_type: Any, _: Any, value: Any) -> 
 splat = instruction(vec(vec))(lambda builder, value: value)
 load = instruction(vec(floats))(emit_load)
 store = instruction(types.void(floats, vec))(emit_store)
+prefetch = instruction(types.void(floats))(emit_prefetch)
 fma = instruction(vec(vec, vec, vec))(emit_fma)
 maximum = instruction(vec(vec, vec))(emit_maximum)
 lane_sum = instruction(types.float32(vec))(lambda builder, value: emit_fold(builder, value, builder.fadd))
@@ -120,6 +128,11 @@ def low_bits_as_exponent(builder: Any, value: Any) -> Any:
     return builder.bitcast(builder.shl(builder.bitcast(value, integers), integers([23] * LANES)), VECTOR)
 
 
+@instruction(types.void(floats, floats))
+def copy_half(builder: Any, source: Any, target: Any) -> None:
+    emit_store(builder, target, emit_load(builder, source, HALF_VECTOR))
+
+
 @instruction(floats())
 def spare_lanes(builder: Any) -> Any:
     """Room for one vector on the caller's stack."""
@@ -131,7 +144,7 @@ def transpose_8x8(builder: Any, source: Any, source_stride: Any, target: Any, ta
     def row(pointer: Any, stride: Any, index: int) -> Any:
         return builder.gep(pointer, [builder.mul(stride, stride.type(index))])
 
-    rows = [emit_load(builder, row(source, source_stride, i), ir.VectorType(ir.FloatType(), 8)) for i in range(8)]
+    rows = [emit_load(builder, row(source, source_stride, i), HALF_VECTOR) for i in range(8)]
     for distance in (1, 2, 4):  # swap the off-diagonal blocks of each size
         for upper in (i for i in range(8) if not i & distance):
             a, b = rows[upper], rows[upper + distance]

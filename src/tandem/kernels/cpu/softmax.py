@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tandem.kernels.cpu.launch import Floats, Integers, Kernel, compiled, inlined, share
+from tandem.kernels.cpu.launch import Floats, Integers, Kernel, Worker, compiled, inlined, share
 from tandem.kernels.cpu.simd import LANES, Pointer, Vec, lane_max, lane_sum, maximum, splat
 from tandem.kernels.cpu.vectors import exp, read, tanh, write
 from tandem.kernels.interface import LogitTransform
@@ -69,10 +69,10 @@ def logprob(score: float, peak: float, total: float) -> float:
 
 @Kernel
 def _forward(
-    worker: int, workers: int, logits: Floats, tokens: Integers, logprobs: Floats, peaks_and_totals: Floats,
+    worker: Worker, logits: Floats, tokens: Integers, logprobs: Floats, peaks_and_totals: Floats,
     rows: int, size: int, scale: float, softcap: float, temperature: float,
 ) -> None:  # fmt: skip
-    start, stop = share(rows, 1, worker, workers)
+    start, stop = share(rows, 1, worker)
     for index in range(start, stop):
         row = logits + index * size
         peak, total = to_scores(row, size, scale, softcap, temperature)
@@ -82,10 +82,10 @@ def _forward(
 
 @Kernel
 def _backward(
-    worker: int, workers: int, scores: Floats, tokens: Integers, d_logprobs: Floats, peaks_and_totals: Floats,
+    worker: Worker, scores: Floats, tokens: Integers, d_logprobs: Floats, peaks_and_totals: Floats,
     rows: int, size: int, scale: float, softcap: float, temperature: float,
 ) -> None:  # fmt: skip
-    start, stop = share(rows, 1, worker, workers)
+    start, stop = share(rows, 1, worker)
     to_tanh = temperature / softcap if softcap else 0.0
     for index in range(start, stop):
         row, incoming = scores + index * size, d_logprobs[index] * scale / temperature

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tandem.kernels.cpu.attention_block import (
     MAX_KEY_ROWS,
+    PACE,
     RUNS_SPACE,
     Runs,
     dot_with_rows,
@@ -15,7 +16,8 @@ from tandem.kernels.cpu.attention_block import (
     sum_of_rows,
     to_weights,
 )
-from tandem.kernels.cpu.launch import Floats, Integers, Kernel, ceil_div, compiled, differentiable, empty, workspace
+from tandem.kernels.cpu.launch import Floats, Integers, Kernel, Worker, ceil_div, compiled, differentiable, next_task
+from tandem.kernels.cpu.memory import empty, workspace
 from tandem.kernels.cpu.simd import LANES, Pointer, fma, load, splat, store
 from tandem.kernels.cpu.tile import ADD, TILE_ROWS, narrow_tile
 from tandem.kernels.cpu.vectors import clear, copy, transpose
@@ -28,7 +30,8 @@ Heads = tuple[Pointer, int, int]  # queries or outputs of one key head: the firs
 
 def attention(query: Tensor, key: Tensor, value: Tensor, spans: KeySpans, scale: float, softcap: float) -> Tensor:
     fits = key.shape[:2] == value.shape[:2] and query.shape[2] == key.shape[2] and len(query) % len(key) == 0
-    if not fits or len(spans.bounds) != query.shape[1] or spans.key_rows > min(key.shape[1], MAX_KEY_ROWS):
+    key_rows = key.shape[1] if spans.resident else spans.key_rows
+    if not fits or len(spans.bounds) != query.shape[1] or key_rows > min(key.shape[1], MAX_KEY_ROWS):
         raise ValueError(f"queries {tuple(query.shape)} and keys {tuple(key.shape)} do not fit their spans")
     query, key, value = (tensor if tensor.stride(2) == 1 else tensor.contiguous() for tensor in (query, key, value))
     run = _Attention.apply if differentiable(query, key, value) else _attend
@@ -94,17 +97,20 @@ def _scatter(
 
 @Kernel
 def _forward(
-    worker: int, workers: int,
+    worker: Worker,
     query: Floats, query_head: int, query_row: int, key: Floats, key_head: int, key_row: int,
     value: Floats, value_head: int, value_row: int,
     bounds: Integers, tokens: int, key_heads: int, group: int, key_size: int, value_size: int,
     space: Floats, width: int, keys_space: int, scale: float, softcap: float, output: Floats,
 ) -> None:  # fmt: skip
-    space = space + worker * (RUNS_SPACE + 4 * width * LANES + 3 * keys_space)
+    space = space + worker[0] * (RUNS_SPACE + 4 * width * LANES + 3 * keys_space)
     rows = space + RUNS_SPACE
     lanes, weights = rows + width * LANES, rows + 4 * width * LANES
     blocks = ceil_div(tokens * group, LANES)
-    for task in range(worker, key_heads * blocks, workers):  # in turns, because later tokens see more keys
+    while True:
+        task = next_task(key_heads * blocks, worker)
+        if task < 0:
+            return
         head, first = task // blocks, task % blocks * LANES
         count = min(LANES, tokens * group - first)
         queries = (query + head * group * query_head, query_row, query_head)
@@ -122,19 +128,22 @@ def _forward(
 
 @Kernel
 def _backward(
-    worker: int, workers: int,
+    worker: Worker,
     query: Floats, query_head: int, query_row: int, key: Floats, key_head: int, key_row: int,
     value: Floats, value_head: int, value_row: int,
     bounds: Integers, tokens: int, key_heads: int, group: int, key_size: int, value_size: int,
     space: Floats, width: int, keys_space: int, scale: float, softcap: float,
     d_output: Floats, d_query: Floats, parts: Floats, key_rows: int,
 ) -> None:  # fmt: skip
-    space = space + worker * (RUNS_SPACE + 4 * width * LANES + 3 * keys_space)
+    space = space + worker[0] * (RUNS_SPACE + 4 * width * LANES + 3 * keys_space)
     query_rows = space + RUNS_SPACE
     d_output_rows, lanes = query_rows + width * LANES, query_rows + 2 * width * LANES
     weights = query_rows + 4 * width * LANES
     slopes, d_scores = weights + keys_space, weights + 2 * keys_space
-    for task in range(worker, key_heads * PARTS, workers):
+    while True:
+        task = next_task(key_heads * PARTS, worker)
+        if task < 0:
+            return
         head, part = divmod(task, PARTS)
         queries = (query + head * group * query_head, query_row, query_head)
         d_outputs = (d_output + head * group * value_size, key_heads * group * value_size, value_size)
@@ -174,8 +183,10 @@ def _add_to_rows(runs: Runs, weights: Pointer, rows: Pointer, count: int, width:
         for key in range(start, stop, TILE_ROWS):
             keys = min(TILE_ROWS, stop - key)
             for d in range(0, width, LANES):
-                target = gradient + key * width + d
-                narrow_tile(
-                    weights, LANES, 1, rows + d, width, target, width, keys, count, ADD, target + TILE_ROWS * width
-                )
+                b, c = rows + d, gradient + key * width + d
+                upcoming = gradient + (key + 2 * TILE_ROWS) * width + d * TILE_ROWS
+                if keys == TILE_ROWS and count == LANES:  # so short a product is mostly set-up, unless it is constant
+                    narrow_tile(weights, LANES, 1, b, width, c, width, TILE_ROWS, LANES, ADD, upcoming, PACE)
+                else:
+                    narrow_tile(weights, LANES, 1, b, width, c, width, keys, count, ADD, upcoming, PACE)
             weights = weights + keys * LANES

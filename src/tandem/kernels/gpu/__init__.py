@@ -6,7 +6,7 @@ from tandem.kernels.gpu.matmul import linear
 from tandem.kernels.gpu.normalization import norm
 from tandem.kernels.gpu.sampling import sample
 from tandem.kernels.gpu.softmax import token_logprobs
-from tandem.kernels.stock import adamw, gradient_norm  # fused, and the same on every run
+from tandem.kernels.stock import adamw, embed, gradient_norm, new_cache, release_memory, rotate  # the same on every run
 
 EXACT = True
 ON_DEVICE = True
@@ -17,10 +17,14 @@ __all__ = [
     "activate",
     "adamw",
     "attention",
+    "embed",
     "gated_linear",
     "gradient_norm",
     "linear",
+    "new_cache",
     "norm",
+    "release_memory",
+    "rotate",
     "sample",
     "token_logprobs",
 ]

@@ -1,0 +1,135 @@
+"""Memory for the kernels' results.
+
+The system's allocator hands large blocks back when they are freed, and the next pass faults them in again, page by
+page. A pool keeps them, in huge pages where the system has those.
+"""
+
+import bisect
+import math
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+FLOAT, LINE = 4, 64  # bytes; blocks start on a cache line
+CHUNK = 1 << 30  # bytes asked of the system at once; they cost nothing until they are written
+SMALLEST = 1 << 14  # floats; the system's allocator does well on less
+
+
+class Chunk:
+    def __init__(self, size: int) -> None:
+        memory = np.empty(size + LINE, np.uint8)  # NumPy asks for huge pages
+        self.bytes = memory[-memory.ctypes.data % LINE :][:size]
+        self.address = self.bytes.ctypes.data
+        self.free = [(0, size)]
+
+    @property
+    def unused(self) -> bool:
+        return self.free == [(0, len(self.bytes))]
+
+    def take(self, size: int) -> int | None:
+        for index, (start, stop) in enumerate(self.free):
+            if start + size <= stop:
+                self.free[index : index + 1] = [(start + size, stop)] if start + size < stop else []
+                return start
+        return None
+
+    def give_back(self, start: int, stop: int) -> None:
+        first = last = bisect.bisect(self.free, (start, stop))
+        if first and self.free[first - 1][1] == start:
+            first, start = first - 1, self.free[first - 1][0]
+        if last < len(self.free) and self.free[last][0] == stop:
+            last, stop = last + 1, self.free[last][1]
+        self.free[first:last] = [(start, stop)]
+
+
+class Pool:
+    """A block is free again when the last tensor on it is gone."""
+
+    def __init__(self, chunk: int = CHUNK) -> None:
+        self.chunks: list[Chunk] = []
+        self._chunk, self._lock = chunk, threading.Lock()
+        self._lent: dict[int, tuple[weakref.ref[np.ndarray], Chunk, int, int]] = {}
+        self._returned = deque[weakref.ref[np.ndarray]]()  # a tensor may die anywhere, even while the lock is held
+
+    def take(self, shape: tuple[int, ...], otherwise: Callable[[], Tensor] | None = None) -> Tensor:
+        """If there is no room, the pool grows, unless there is an `otherwise`."""
+        size = (math.prod(shape) * FLOAT // LINE + 1) * LINE
+        with self._lock:
+            self._collect()
+            for chunk in self.chunks:
+                if (start := chunk.take(size)) is not None:
+                    break
+            else:
+                if otherwise:
+                    return otherwise()
+                chunk, start = self._grow(size), 0
+            block = np.ndarray(shape, np.float32, chunk.bytes, start)
+            loan = weakref.ref(block, self._returned.append)
+            self._lent[id(loan)] = loan, chunk, start, start + size
+        return torch.from_numpy(block)
+
+    def chunk_of(self, tensor: Tensor) -> Chunk | None:
+        address = tensor.untyped_storage().data_ptr()
+        return next((chunk for chunk in self.chunks if 0 <= address - chunk.address < len(chunk.bytes)), None)
+
+    @property
+    def blocks_in_use(self) -> int:
+        return len(self._lent) - len(self._returned)
+
+    def release(self) -> None:
+        """Hand the unused chunks back to the system."""
+        with self._lock:
+            self._collect()
+            self.chunks = [chunk for chunk in self.chunks if not chunk.unused]
+
+    def _grow(self, size: int) -> Chunk:
+        chunk = Chunk(max(size, self._chunk))
+        chunk.take(size)
+        self.chunks = [*(chunk for chunk in self.chunks if not chunk.unused), chunk]  # those were too small
+        return chunk
+
+    def _collect(self) -> None:
+        while self._returned:
+            _, chunk, start, stop = self._lent.pop(id(self._returned.popleft()))
+            chunk.give_back(start, stop)
+
+
+_shared = Pool()
+_private: ContextVar[Pool | None] = ContextVar("pool", default=None)
+
+
+def empty(*shape: int) -> Tensor:
+    """A float32 tensor for a kernel to fill."""
+    if pool := _private.get():
+        return pool.take(shape)
+    return _shared.take(shape) if math.prod(shape) >= SMALLEST else torch.empty(shape, dtype=torch.float32)
+
+
+def workspace(floats_per_worker: int) -> Tensor:
+    """Scratch memory for one kernel call."""
+    return empty(floats_per_worker * torch.get_num_threads())
+
+
+def new_cache(like: Tensor, *shape: int) -> Tensor:
+    """In the memory that the update has left, as far as that goes. Beyond it, a row costs nothing until it is used."""
+    return _shared.take(shape, otherwise=lambda: like.new_empty(shape))
+
+
+def release_memory() -> None:
+    _shared.release()
+
+
+@contextmanager
+def taking_from(pool: Pool) -> Iterator[None]:
+    token = _private.set(pool)
+    try:
+        yield
+    finally:
+        _private.reset(token)

@@ -1,0 +1,117 @@
+"""What a CUDA graph is to a GPU: a pass is recorded once, and then runs again without the Python around its work."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from tandem.kernels.cpu.launch import Launch, listener
+from tandem.kernels.cpu.memory import FLOAT, Pool, taking_from
+
+# Besides the elementwise ones, the operations whose results have a shape that no value decides.
+FIXED_SHAPE = {
+    *("embedding", "index_select", "index_copy_", "index", "cat", "stack", "dropout"),
+    *("copy_", "zero_", "contiguous", "reshape", "to", "_to_copy", "type_as", "expand_as"),
+    *("arange", "empty", "ones", "ones_like", "zeros", "zeros_like"),
+}
+READERS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)  # they never reach the dispatcher
+
+
+class Tape:
+    """Runs `function` once. If there was no `obstacle`, `replay` repeats it on what its inputs hold by then.
+
+    Tapes may share a pool. Each then overwrites the others' `result`.
+    """
+
+    def __init__(self, function: Callable[[], Tensor], pool: Pool) -> None:
+        self.obstacle: str | None = None
+        self._pool, self._actions, self._memory = pool, list[Callable[[], Any]](), dict[int, Any]()
+        in_use, token = pool.blocks_in_use, listener.set(self._add_launch)
+        try:
+            with taking_from(pool), _Readers(self), _Operations(self):
+                result = function()
+        finally:
+            listener.reset(token)
+        self.result = self._hold(result)
+        del result
+        if pool.blocks_in_use > in_use:
+            self.obstacle = self.obstacle or "it keeps a tensor for later"
+
+    def replay(self) -> Tensor:
+        for action in self._actions:
+            action()
+        return self.result
+
+    def run_and_add(self, operation: Any, args: Any, kwargs: Any) -> Any:
+        result, name = operation(*args, **kwargs), operation.overloadpacket.__name__
+        inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        mutates = operation._schema.is_mutable and name != "detach_"
+        is_view = not mutates and bool(inputs) and all(_same_memory(leaf, inputs[0]) for leaf in tree_leaves(result))
+        constant = name == "lift_fresh" and self._pool.chunk_of(result) is None  # from `torch.tensor`
+        by_mask = name == "index" and any(index.dtype in (torch.bool, torch.uint8) for index in inputs[1:])
+        known = isinstance(result, Tensor) and (name in FIXED_SHAPE or torch.Tag.pointwise in operation.tags)
+        if is_view and not constant and (known or len(inputs) == 1):
+            return result
+        if by_mask or not (known or constant):
+            self.obstacle = self.obstacle or f"{operation} may depend on the values of its inputs"
+            return result
+
+        args, kwargs = tree_map_only(Tensor, self._hold, (args, kwargs))
+        again = functools.partial(operation, *args, **kwargs)
+        if mutates:
+            self._actions.append(again)
+            return result
+        result = self._moved_to_pool(result)
+        target = self._hold(result)
+        self._actions.append(lambda: target.copy_(again()))
+        return result
+
+    def _add_launch(self, launch: Launch, arguments: tuple[Any, ...]) -> None:
+        self._actions.append(launch)
+        for tensor in (argument for argument in arguments if isinstance(argument, Tensor)):
+            self._keep_memory(tensor)
+
+    def _keep_memory(self, tensor: Tensor) -> Any:
+        memory = self._pool.chunk_of(tensor) or tensor.untyped_storage()
+        return self._memory.setdefault(id(memory), memory)
+
+    def _hold(self, tensor: Tensor) -> Tensor:
+        """The same place in memory, but leaving the pool free to lend it again once the pass is done with it."""
+        memory = self._keep_memory(tensor)
+        if isinstance(memory, torch.UntypedStorage):
+            return tensor
+        offset = (tensor.untyped_storage().data_ptr() - memory.address) // tensor.itemsize + tensor.storage_offset()
+        return torch.from_numpy(memory.bytes).view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), offset)
+
+    def _moved_to_pool(self, tensor: Tensor) -> Tensor:
+        block = self._pool.take((tensor.untyped_storage().nbytes() // FLOAT + 1,)).untyped_storage()
+        return tensor.new_empty(0).set_(block, tensor.storage_offset(), tensor.shape, tensor.stride()).copy_(tensor)
+
+
+def _same_memory(result: Any, source: Tensor) -> bool:
+    return isinstance(result, Tensor) and result.untyped_storage() is source.untyped_storage()
+
+
+class _Operations(TorchDispatchMode):
+    def __init__(self, tape: Tape) -> None:
+        super().__init__()
+        self.tape = tape
+
+    def __torch_dispatch__(self, operation: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.tape.run_and_add(operation, args, kwargs or {})
+
+
+class _Readers(TorchFunctionMode):
+    def __init__(self, tape: Tape) -> None:
+        super().__init__()
+        self.tape = tape
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in READERS:
+            self.tape.obstacle = self.tape.obstacle or f"it reads a tensor with {function.__name__}"
+        return function(*args, **kwargs or {})
