@@ -10,6 +10,7 @@ import torch
 from tandem.config.schema import Config
 from tandem.data import Prompts, Rows
 from tandem.errors import InputError, if_out_of_memory
+from tandem.gap import is_exact
 from tandem.generator.factory import open_generator
 from tandem.inputs import Inputs
 from tandem.model import loading
@@ -49,8 +50,7 @@ class Job:
 
     @property
     def is_exact(self) -> bool:
-        """Whether generator and trainer must give the same bits."""
-        return self.learner.mode.kernels.EXACT and self.config.generator.engine == "builtin"
+        return is_exact(self.config, self.learner.mode)
 
     def resolved_config(self) -> Config:
         """The config, with what `auto` came to on this machine."""

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 from tandem.config.schema import Config
 from tandem.data import PromptStream
 from tandem.errors import TandemError
+from tandem.gap import GAP_LIMITS
 from tandem.monitor.terminal import console, excerpt, labelled, number, printable, question
-from tandem.monitor.warnings import GAP_LIMITS
 from tandem.rollout import Group, Metrics, samples_of
 from tandem.startup import open_job
 

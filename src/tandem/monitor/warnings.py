@@ -5,13 +5,13 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from statistics import fmean, median
 
+from tandem.gap import GAP_LIMITS
 from tandem.monitor.callback import Callback
 from tandem.monitor.reading import gap_of
 from tandem.rollout import Group, Metrics, Sample, TrainerState, samples_of
 
 logger = logging.getLogger(__name__)
 
-GAP_LIMITS = {"float32": 1e-3, "bfloat16": 0.5}  # rounding stays well below these, and a fault does not
 # A warning comes once, so one unlucky batch must not use it up. Each looks at this many steps.
 BATCH_STEPS, TREND_STEPS, CONSTANT_STEPS = 3, 5, 10
 ENTROPY_SHARE, ENTROPY_FLOOR = 0.1, 0.01  # collapsed: below this share of the start, or this many nats

@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from tandem.algorithm.losses import LossInputs, UpdateSize, mismatch_weights, policy_loss
 from tandem.config.schema import Config
 from tandem.errors import TandemError
+from tandem.gap import is_exact
 from tandem.model.policy import Policy
 from tandem.parallel.channel import together
 from tandem.rollout import Group, Metrics, Sample, samples_of, select
@@ -40,7 +41,7 @@ class Trainer:
     def __init__(self, policy: Policy, config: Config, total_updates: int) -> None:
         self.policy, self.config = policy, config
         self.optimizer = Optimizer(policy.spread, policy.mode.kernels, config.optimizer, total_updates)
-        self.exact = policy.mode.kernels.EXACT and config.generator.engine == "builtin"
+        self.exact = is_exact(config, policy.mode)
 
     def train_on(self, groups: Sequence[Group], version: int = 0) -> Iterator[Metrics]:
         """Run the step's updates one by one, and yield the metrics of each."""

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from tandem.config.schema import Config
 from tandem.errors import InputError, TandemError
+from tandem.gap import GAP_LIMITS, is_exact
 from tandem.generator.engines.base import Engine
 from tandem.generator.engines.commands import truncates
 from tandem.generator.interface import Request, Sampling
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
 # The model is unsure how this goes on, so its log-probabilities move with any change of the weights.
 TEXT = "purple seven, said the kettle to nobody: 4 of 19 maps quietly disagree with an otter about whether some"
 PROMPT_TOKENS, TOKENS = 24, 8
-LIMITS = {"float32": 1e-3, "bfloat16": 0.5}  # on the root mean square of the gaps; rounding stays well below
 MEANING_LIMITS = {"float32": 0.01, "bfloat16": 0.3}
 DRIFT = 5  # times the rounding error
 
@@ -37,8 +37,8 @@ class Answer:
 class Probe:
     def __init__(self, config: Config, learner: "Learner") -> None:
         self.config, self.learner = config, learner
-        merged = learner.has_adapters and config.lora is None
-        self.exact = config.generator.engine == "builtin" and learner.mode.kernels.EXACT and not merged
+        merged = learner.has_adapters and config.lora is None  # adding them into the weights rounds differently
+        self.exact = is_exact(config, learner.mode) and not merged
         self.prompt = learner.stops.tokenizer.encode(TEXT)[:PROMPT_TOKENS] or [0]
         self._first_seen = WeakKeyDictionary[Engine, list[Answer]]()  # its present answers, when they were new
         self._understood = WeakSet[Engine]()
@@ -56,7 +56,7 @@ class Probe:
     def _judge(self, engine: Engine, answer: Answer) -> Answer:
         """A small update hides within the limit. But a server that missed it repeats its answer to the last bit."""
         first = next((old for old in self._first_seen.get(engine, []) if old.logprobs == answer.logprobs), answer)
-        limit = 0.0 if self.exact else LIMITS[self.config.model.dtype]
+        limit = 0.0 if self.exact else GAP_LIMITS[self.config.model.dtype]
         if first is not answer and answer.error > DRIFT * first.error + (0 if self.exact else 1e-6):
             evidence = f"answers as it did before, while the trainer's answer has moved by {answer.error:.2g}."
         elif not answer.error <= limit:
