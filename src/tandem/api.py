@@ -15,7 +15,7 @@ from tandem.inputs import Inputs, Supplied
 from tandem.launch import ranks, slurm
 from tandem.monitor.callback import Callback
 from tandem.monitor.run_folder import RunFolder
-from tandem.monitor.trackers import check_installed
+from tandem.monitor.trackers import check_trackers_installed
 from tandem.resume.identity import Identity
 from tandem.resume.lock import locked
 from tandem.resume.record import Record
@@ -72,7 +72,7 @@ def train_in(
 ) -> None:
     """A model that Python supplied gets the weights of a finished run too, so that run is opened all the same."""
     config, identity = startup.inputs.config, Identity.of(startup.inputs)
-    check_installed(config)
+    check_trackers_installed(config)
     with locked(folder.path):
         earlier = folder.earlier_run(identity)
         if startup.inputs.supplied.model is None and _is_finished(folder, earlier, identity):
@@ -102,7 +102,7 @@ def _is_finished(folder: RunFolder, earlier: Record | None, identity: Identity) 
 def _submit(config: Config, from_python: list[str], folder: RunFolder) -> None:
     if from_python:
         raise InputError(f"slurm: a job cannot be given Python objects ({', '.join(from_python)}). Name files instead.")
-    check_installed(config)
+    check_trackers_installed(config)
     (check_settings if config.slurm and config.slurm.setup else check_generator)(config)  # set-up may bring the engine
     with Inputs(config, Supplied(), needs="train") as inputs:
         identity = Identity.of(inputs)

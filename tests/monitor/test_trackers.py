@@ -8,7 +8,7 @@ from contextlib import suppress
 import pytest
 
 import tandem
-from tandem.monitor.trackers import check_installed, trackers
+from tandem.monitor.trackers import check_trackers_installed, trackers
 from tandem.rollout import TrainerState
 from tests.monitor.folders import eval_line, step_line, write_lines
 
@@ -139,9 +139,9 @@ def test_a_tracker_that_fails_is_dropped_and_one_that_cannot_start_names_the_fix
 @pytest.mark.parametrize("name", READERS)
 def test_a_missing_library_names_its_extra_even_beside_a_folder_of_its_logs(tmp_path, monkeypatch, name):
     config = tandem.load_config({"model": {"name": "tiny"}, "run": {"report_to": [name]}})
-    check_installed(config)
+    check_trackers_installed(config)
     monkeypatch.delitem(sys.modules, name)
     monkeypatch.setattr(sys, "path", [str(tmp_path)])
     (tmp_path / name).mkdir()
     with pytest.raises(tandem.InputError, match=rf"run.report_to: .*\[{name}\] extra"):
-        check_installed(config)
+        check_trackers_installed(config)

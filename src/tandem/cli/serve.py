@@ -10,7 +10,7 @@ from tandem.config.locations import check_model
 from tandem.config.schema import Config
 from tandem.errors import InputError, TandemError
 from tandem.generator import network
-from tandem.generator.checks import check_installed, check_settings
+from tandem.generator.checks import check_engine_installed, check_settings
 from tandem.generator.engines.commands import engine_command
 from tandem.generator.remote.process import ServerProcess
 from tandem.launch import layouts
@@ -50,7 +50,7 @@ def run(config: Config, arguments: Namespace) -> None:
         _serve_builtin(config, seat, listener, token)
     else:
         listener.close()
-        check_installed(config)
+        check_engine_installed(config)
         with closing(ServerProcess(engine_command(config, seat, host, port), token, log=None)) as process:
             process.wait()
         raise TandemError(f"The {config.generator.engine} server has ended. Its output is above.")

@@ -20,7 +20,7 @@ def check_generator(config: Config) -> None:
     if len({url.rstrip("/") for url in urls}) < len(urls):
         raise InputError("generator.urls names a server twice. Name each one once.")
     if not urls:
-        check_installed(config)
+        check_engine_installed(config)
 
 
 def check_settings(config: Config) -> None:
@@ -38,7 +38,7 @@ def check_settings(config: Config) -> None:
         )
 
 
-def check_installed(config: Config) -> None:
+def check_engine_installed(config: Config) -> None:
     """The engine is looked for, not imported."""
     engine, python = config.generator.engine, interpreter(config)
     if engine == "builtin" and config.generator.python is None:

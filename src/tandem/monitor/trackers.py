@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 Send = Callable[[int, dict[str, float]], None]  # a step and its values
 
 
-def check_installed(config: Config) -> None:
+def check_trackers_installed(config: Config) -> None:
     for name in config.run.report_to:
         spec = importlib.util.find_spec(name)
         if spec is None or spec.origin is None:  # the second is a folder of logs with the package's name
