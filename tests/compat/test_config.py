@@ -2,6 +2,7 @@ import ast
 import dataclasses
 import pickle
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ import transformers
 import trl
 
 from tandem import GRPOConfig, InputError
-from tandem.compat import unmapped
+from tandem.compat import services, unmapped
 from tandem.compat.translate import KEYS, native_config
 
 DOCS = Path(__file__).parents[2] / "docs" / "trl.md"
@@ -80,6 +81,15 @@ def test_translation(options, key, value):
 def test_mistakes_are_refused_by_name(options, message):
     with pytest.raises(InputError, match=f"^{message}"):
         GRPOConfig(**options)
+
+
+def test_a_folder_of_logs_is_not_taken_for_its_tracker(tmp_path, monkeypatch):
+    args = GRPOConfig(report_to="wandb")
+    monkeypatch.delitem(sys.modules, "wandb", raising=False)
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    (tmp_path / "wandb").mkdir()
+    assert native_config(args, "tiny").run.report_to == []
+    assert "nothing goes to wandb" in next(services.notices(args))
 
 
 def test_it_is_an_ordinary_dataclass():

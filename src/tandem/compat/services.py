@@ -1,12 +1,12 @@
 """TRL's options for what works beside the trainer: vLLM, trackers and checkpoints."""
 
-import importlib.util
 import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from tandem.compat.batches import batching, total_updates
 from tandem.errors import InputError
+from tandem.monitor.trackers import is_installed
 
 if TYPE_CHECKING:
     from tandem.compat.config import GRPOConfig
@@ -19,7 +19,7 @@ def settings(args: "GRPOConfig", rows: int) -> dict[str, Any]:
 
 
 def has_vllm(args: "GRPOConfig") -> bool:
-    return args.use_vllm and (_wants_server(args) or _installed("vllm"))
+    return args.use_vllm and (_wants_server(args) or is_installed("vllm"))
 
 
 def notices(args: "GRPOConfig") -> Iterator[str]:
@@ -27,10 +27,6 @@ def notices(args: "GRPOConfig") -> Iterator[str]:
         yield "use_vllm: vLLM is not installed, so samples come from the built-in generator."
     if missed := [name for name in _asked_trackers(args) if name not in (*_trackers(args), "all", "none")]:
         yield f"report_to: nothing goes to {', '.join(missed)}. Tandem reports to tensorboard and wandb, if installed."
-
-
-def _installed(package: str) -> bool:
-    return importlib.util.find_spec(package) is not None
 
 
 def _wants_server(args: "GRPOConfig") -> bool:
@@ -61,7 +57,7 @@ def _asked_trackers(args: "GRPOConfig") -> list[str]:
 
 def _trackers(args: "GRPOConfig") -> list[str]:
     asked = _asked_trackers(args)
-    return [name for name in TRACKERS if (name in asked or "all" in asked) and _installed(name)]
+    return [name for name in TRACKERS if (name in asked or "all" in asked) and is_installed(name)]
 
 
 def _checkpoints(args: "GRPOConfig", rows: int) -> dict[str, Any]:

@@ -20,10 +20,14 @@ logger = logging.getLogger(__name__)
 Send = Callable[[int, dict[str, float]], None]  # a step and its values
 
 
+def is_installed(package: str) -> bool:
+    spec = importlib.util.find_spec(package)
+    return spec is not None and spec.origin is not None  # a folder of logs with the package's name has no origin
+
+
 def check_trackers_installed(config: Config) -> None:
     for name in config.run.report_to:
-        spec = importlib.util.find_spec(name)
-        if spec is None or spec.origin is None:  # the second is a folder of logs with the package's name
+        if not is_installed(name):
             raise InputError(
                 f"run.report_to: {name} is not installed. Install Tandem's [{name}] extra or run "
                 f"`pip install {name}`, or take it out of the list."
