@@ -32,16 +32,19 @@ def run(
     learner, pipeline = job.learner, Pipeline(job)
     saver = Saver(job, pipeline, folder)
     learner.begin_training(job.state.max_steps)
-    saver.restore(checkpoint)
+    if checkpoint:
+        saver.restore(checkpoint)
+    history = folder.rewind(job.state.step)
     with (
         interrupts.caught(),
         closing(pipeline),
         job.generating(placement, folder.path),
         Progress(job.resolved_config()) as progress,
-        trackers(job.config, folder.path, folder.record.id, job.state.step) as tracking,
+        trackers(job.config, folder.path, folder.record.id, job.state.step, history) as tracking,
         saver.saving_on_failure(),
     ):
-        warnings = Warnings(job.is_exact, job.resolved_config().model.dtype, folder.read_metrics())
+        warnings = Warnings(job.is_exact, job.resolved_config().model.dtype, history)
+        history.clear()  # that of a long run is large
         members = [folder, saver, progress, warnings, *tracking, *callbacks]
         evaluator = Evaluator(job, folder, Callbacks(members), scheduled=conductor is None)
         members += [conductor(evaluator, pipeline)] if conductor else []

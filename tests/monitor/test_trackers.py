@@ -10,7 +10,7 @@ import pytest
 import tandem
 from tandem.monitor.trackers import check_trackers_installed, trackers
 from tandem.rollout import TrainerState
-from tests.monitor.folders import eval_line, step_line, write_lines
+from tests.monitor.folders import eval_line, step_line
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -68,12 +68,11 @@ READERS = {"tensorboard": read_tensorboard, "wandb": read_wandb}
 
 
 def attempt(run_dir, names, kept, lines, interrupted=False):
-    """One start of a run: metrics.jsonl is cut back to `kept`, and then `lines` are logged."""
+    """One start of a run: it keeps the lines `kept`, and then `lines` are logged."""
     config = tandem.load_config({"model": {"name": "tiny"}, "run": {"report_to": names}})
-    write_lines(run_dir / "metrics.jsonl", kept)
-    with suppress(KeyboardInterrupt), trackers(config, run_dir, "c0ffee", kept[-1]["step"] if kept else 0) as opened:
+    done = kept[-1]["step"] if kept else 0
+    with suppress(KeyboardInterrupt), trackers(config, run_dir, "c0ffee", done, kept) as opened:
         for line in lines:
-            write_lines(run_dir / "metrics.jsonl", [line], mode="a")
             for tracker in opened:
                 (tracker.on_step if "reward" in line else tracker.on_eval)(TrainerState(), line, [])
         if interrupted:

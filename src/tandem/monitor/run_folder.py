@@ -4,6 +4,7 @@ import itertools
 import json
 import logging
 import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -47,8 +48,8 @@ class RunFolder(Callback):
         if self.restart or not self._record.exists():
             return None
         record = Record.read(self._record)
-        trained = (self.path / "checkpoints").exists() or any("loss" in line for line in read_metrics(self.path))
-        if not trained and identity.changes_from(record.identity):
+        may_be_untrained = not (self.path / "checkpoints").exists()
+        if may_be_untrained and identity.changes_from(record.identity) and not _has_steps(read_metrics(self.path)):
             return None
         record.alterations(identity, self.accept_changes)
         return record
@@ -82,14 +83,18 @@ class RunFolder(Callback):
         note = f"# Python passed these in place of what is named here: {', '.join(from_python)}\n\n"
         storage.write_text(self.path / "config.toml", note * bool(from_python) + dump_config(identity.config))
 
-    def rewind(self, step: int) -> None:
-        """Forget what came after `step`, which will be done again."""
-        kept = [line for line in read_metrics(self.path) if line["step"] <= step]
+    def rewind(self, step: int) -> list[Metrics]:
+        """Forget what came after `step`, which will be done again. Returns the lines that stay in metrics.jsonl."""
+        lines = self.read_metrics()
+        if not step and _has_steps(lines):
+            logger.warning(f"The run in {self.path} has no checkpoint, so it starts again from step 1.")
+        kept = [line for line in lines if line["step"] <= step]
         storage.write_text(self._metrics, "".join(map(json_line, kept)))
         self.evaluated_step = max((line["step"] for line in kept if "eval/reward" in line), default=None)
         for path in (self.path / "rollouts").glob("step-*.jsonl"):
             if path.stem[5:].isdecimal() and int(path.stem[5:]) > step:
                 path.unlink()
+        return kept
 
     def finish(self, step: int) -> None:
         self.write_report()
@@ -149,6 +154,10 @@ def json_line(values: dict[str, Any]) -> str:
         name: None if isinstance(value, float) and not math.isfinite(value) else value for name, value in values.items()
     }
     return json.dumps(finite, default=str) + "\n"
+
+
+def _has_steps(lines: Iterable[Metrics]) -> bool:
+    return any("loss" in line for line in lines)
 
 
 def _rollout(index: int, group: Group, sample: Sample) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from pathlib import Path
 from tandem.config.schema import Config
 from tandem.errors import InputError
 from tandem.monitor.callback import Callback
-from tandem.monitor.reading import numbers, read_metrics, read_settings
+from tandem.monitor.reading import numbers, read_settings
 from tandem.rollout import Group, Metrics, TrainerState
 
 logger = logging.getLogger(__name__)
@@ -35,14 +35,16 @@ def check_trackers_installed(config: Config) -> None:
 
 
 @contextmanager
-def trackers(config: Config, run_dir: Path, run_id: str, first_step: int) -> Iterator[list[Callback]]:
-    """`first_step` is the number of steps already done, and metrics.jsonl holds nothing later."""
+def trackers(
+    config: Config, run_dir: Path, run_id: str, first_step: int, history: list[Metrics]
+) -> Iterator[list[Callback]]:
+    """`first_step` is the number of steps already done, and `history` their lines of metrics.jsonl."""
     with ExitStack() as stack:
         opened: list[Callback] = []
         for name in dict.fromkeys(config.run.report_to):
             service = _tensorboard(run_dir, first_step) if name == "tensorboard" else _wandb(run_dir, run_id)
             tracker = Tracker(name, *stack.enter_context(service))
-            for line in read_metrics(run_dir):
+            for line in history:
                 tracker.record(line)
             opened.append(tracker)
         yield opened

@@ -51,23 +51,18 @@ class Saver(Callback):
             self.saved_step, self._saved_stop = state.step, state.should_stop
         self.folder.write_report()
 
-    def restore(self, checkpoint: Checkpoint | None) -> None:
-        """What the folder recorded after the checkpoint is dropped."""
+    def restore(self, checkpoint: Checkpoint) -> None:
         state = self.job.state
-        if checkpoint:
-            values, tensors = checkpoint
-            self.job.learner.load_state(tensors, values["global_step"])
-            for name in COUNTERS:
-                setattr(state, name, values[name])
-            state.should_stop = self._saved_stop = values["should_stop"] and not self.folder.record.extended
-            self.saved_step, self.pipeline.position = state.step, values["position"]
-            if values["sampled_under"] == self.folder.record.revision:  # or other settings sampled and scored them
-                batches = (batch | {"groups": from_plain(batch["groups"])} for batch in values["batches"])
-                self.pipeline.ready.extend(Batch(**batch) for batch in batches)
-            logger.warning(f"Continuing the run in {self.folder.path} after step {state.step}.")
-        elif any("loss" in line for line in self.folder.read_metrics()):
-            logger.warning(f"The run in {self.folder.path} has no checkpoint, so it starts again from step 1.")
-        self.folder.rewind(state.step)
+        values, tensors = checkpoint
+        self.job.learner.load_state(tensors, values["global_step"])
+        for name in COUNTERS:
+            setattr(state, name, values[name])
+        state.should_stop = self._saved_stop = values["should_stop"] and not self.folder.record.extended
+        self.saved_step, self.pipeline.position = state.step, values["position"]
+        if values["sampled_under"] == self.folder.record.revision:  # or other settings sampled and scored them
+            batches = (batch | {"groups": from_plain(batch["groups"])} for batch in values["batches"])
+            self.pipeline.ready.extend(Batch(**batch) for batch in batches)
+        logger.warning(f"Continuing the run in {self.folder.path} after step {state.step}.")
 
     @contextmanager
     def saving_on_failure(self) -> Iterator[None]:
