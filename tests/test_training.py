@@ -174,6 +174,17 @@ def test_resampling_replaces_groups_without_signal_up_to_its_cap(project):
     assert result.metrics[0]["resampled_groups"] == 3
 
 
+def test_a_reward_may_first_log_its_timeouts_while_resampling(project):
+    def judge(completions, slow, log_metric, **kwargs):
+        if any(slow):
+            log_metric("judge/timeouts", 2)
+        return [0.0] * len(completions)
+
+    python = {"rewards": judge, "dataset": [{"prompt": str(n), "slow": n > 2} for n in range(6)]}
+    result = train(project, python=python, data__shuffle=False, rollout__resample_rounds=1, run__steps=1)
+    assert result.metrics[0]["judge/timeouts"] == 2
+
+
 def test_a_run_that_cannot_learn_says_so_once_and_leaves_the_weights_alone(project, caplog):
     python = {
         "rewards": [

@@ -93,7 +93,7 @@ class Sampler:
                 groups[slot] = group
             metrics["resampled_groups"] += len(slots)
             for name in (name for name in more if name.startswith("time/") or name.endswith("/timeouts")):
-                metrics[name] += more[name]
+                metrics[name] = metrics.get(name, 0) + more[name]  # a reward may log one only now
         return groups, metrics
 
     def _scored(
