@@ -66,6 +66,13 @@ def test_weights_that_do_not_change_are_not_taken_for_stale(project):
         assert len(steps(train(project, generator__urls=[url], model__kernels="stock", optimizer__lr=0.0))) == 3
 
 
+@pytest.mark.parametrize(("kernels", "context"), [("exact", 16), ("stock", 6)])
+def test_the_probe_fits_a_tiny_context(tmp_path, kernels, context):
+    project, settings = write_project(tmp_path, max_position_embeddings=context), {"model.kernels": kernels}
+    with on_a_thread(project, **settings) as (url, _), pool_of(project, url, **settings) as generator:
+        assert generator.publish(0)["logprob_gap/probe"] < 1e-4
+
+
 def test_another_trainers_weights_stop_the_run(project):
     with on_a_thread(project) as (url, _), pool_of(project, url) as ours, pool_of(project, url) as theirs:
         ours.publish(4)

@@ -39,13 +39,15 @@ class Probe:
         self.config, self.learner = config, learner
         merged = learner.has_adapters and config.lora is None  # adding them into the weights rounds differently
         self.exact = is_exact(config, learner.mode) and not merged
-        self.prompt = learner.stops.tokenizer.encode(TEXT)[:PROMPT_TOKENS] or [0]
+        room = learner.policy.context or PROMPT_TOKENS + TOKENS
+        self.tokens = min(TOKENS, room // 2)
+        self.prompt = learner.stops.tokenizer.encode(TEXT)[: min(PROMPT_TOKENS, room - self.tokens)] or [0]
         self._first_seen = WeakKeyDictionary[Engine, list[Answer]]()  # its present answers, when they were new
         self._understood = WeakSet[Engine]()
 
     def check(self, fleet: Fleet) -> float | None:
         """The largest gap."""
-        answers = self._ask(fleet, Sampling(2 if self.exact else TOKENS, temperature=0.0))
+        answers = self._ask(fleet, Sampling(min(2, self.tokens) if self.exact else self.tokens, temperature=0.0))
         for engine, found in answers.items():
             self._first_seen[engine] = [self._judge(engine, answer) for answer in found]
         if self.config.generator.engine != "builtin" and any(engine not in self._understood for engine in answers):
@@ -75,8 +77,9 @@ class Probe:
     def _check_meaning(self, fleet: Fleet) -> None:
         """With settings like the run's, but so strong that a wrong meaning cannot pass for rounding."""
         rollout = self.config.rollout
-        sampling = Sampling(TOKENS, 1.0 if rollout.temperature == 1 else 0.5, top_k=2 if truncates(rollout) else 0)
-        if sampling == Sampling(TOKENS):
+        temperature = 1.0 if rollout.temperature == 1 else 0.5
+        sampling = Sampling(self.tokens, temperature, top_k=2 if truncates(rollout) else 0)
+        if sampling == Sampling(self.tokens):
             return
         for engine, found in self._ask(fleet, sampling).items():
             if any(answer.error > MEANING_LIMITS[self.config.model.dtype] for answer in found):
