@@ -1,6 +1,7 @@
 """Runs against servers that misbehave, or that differ from the trainer."""
 
 import asyncio
+import gc
 import re
 from contextlib import closing
 
@@ -103,6 +104,22 @@ def test_a_server_that_is_healthy_but_never_answers_meets_the_deadline(project, 
         monkeypatch.setattr(worker, "_accept", lambda order, version: None)
         with pytest.raises(ServersLost, match=f"{url} did not answer /generate within 0.5 s"):
             generator.generate([REQUEST])
+
+
+def test_a_failure_leaves_no_request_unawaited(project, monkeypatch, recwarn):
+    with on_a_thread(project) as (url, _), pool_of(project, url) as generator:
+        (replica,) = generator.fleet.replicas
+        run = replica.run
+
+        async def fails_before_it_begins(work):
+            failing = asyncio.create_task(replica.fail("broke"))
+            return (await run(work), await failing)[0]
+
+        monkeypatch.setattr(replica, "run", fails_before_it_begins)
+        with pytest.raises(ServersLost):
+            generator.generate([REQUEST])
+    gc.collect()
+    assert not [warning for warning in recwarn if "never awaited" in str(warning.message)]
 
 
 @pytest.mark.parametrize("transport", ["disk", "broadcast"])

@@ -8,15 +8,16 @@ import os
 import resource
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Coroutine, Sequence
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, TypeVar
 
 from tandem.errors import TandemError
 from tandem.generator.engines.base import Engine
 from tandem.generator.engines.connection import Refused, ServerFailed
 from tandem.generator.interface import Request, ServersLost
-from tandem.generator.remote.replica import Replica
+from tandem.generator.remote.replica import Replica, Work
 from tandem.rollout import Sample
 
 Result = TypeVar("Result")
@@ -46,9 +47,9 @@ class Fleet:
                 raise TandemError("The servers have been dismissed.")
             return asyncio.run_coroutine_threadsafe(work, self._loop)
 
-    def on_all(self, work: Callable[[Engine], Coroutine[Any, Any, Result]]) -> dict[Replica, Result | None]:
+    def on_all(self, work: Work[Result]) -> dict[Replica, Result | None]:
         """The results of the servers that are still up afterwards."""
-        calls = {replica: self.submit(replica.run(work(replica.engine))) for replica in self.up}
+        calls = {replica: self.submit(replica.run(work)) for replica in self.up}
         results = {replica: call.result() for replica, call in calls.items()}
         return {replica: result for replica, result in results.items() if replica.is_up}
 
@@ -113,10 +114,8 @@ class Fleet:
                         break
                     index = waiting.popleft()
                     load[replica] += requests[index].samples
-                    running[asyncio.create_task(replica.run(generate(replica.engine, requests[index])))] = (
-                        replica,
-                        index,
-                    )
+                    work = partial(generate, request=requests[index])
+                    running[asyncio.create_task(replica.run(work))] = replica, index
                 if not running:
                     raise self.lost()
                 for task in (await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED))[0]:

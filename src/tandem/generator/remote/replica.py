@@ -17,6 +17,8 @@ from tandem.generator.remote.process import ServerProcess
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
+# Not a coroutine: a task that is cancelled before it starts would leave that unawaited.
+Work = Callable[[Engine], Coroutine[Any, Any, Result]]
 
 PING_EVERY, PING_SECONDS = 2.0, 60.0
 PORTS_TO_TRY = 3
@@ -61,7 +63,7 @@ class Replica:
                 except ServerFailed as failure:  # another process may take a free port before the server does
                     if not ports_left or "address already in use" not in str(failure).lower():
                         raise
-            self.description = await self._understood(self.engine.describe())
+            self.description = await self._understood(lambda engine: engine.describe())
         except ServerFailed as failure:
             if self.recipe or not self.failure:
                 self.failure, self.setbacks = str(failure), self.setbacks + 1
@@ -74,10 +76,9 @@ class Replica:
         self.is_up = True
         self._watcher = asyncio.create_task(self._watch())
 
-    async def run(self, work: Coroutine[Any, Any, Result]) -> Result | None:
+    async def run(self, work: Work[Result]) -> Result | None:
         """None if the server fails, which takes it out of use."""
         if not self.is_up:
-            work.close()
             return None
         task = asyncio.create_task(self._understood(work))
         self._tasks.add(task)
@@ -144,9 +145,9 @@ class Replica:
         if self.process and self.process.has_ended():
             raise ServerFailed(f"has ended:\n{self.process.last_words()}")
 
-    async def _understood(self, work: Coroutine[Any, Any, Result]) -> Result:
+    async def _understood(self, work: Work[Result]) -> Result:
         try:
-            return await work
+            return await work(self.engine)
         except (AttributeError, LookupError, TypeError) as error:
             raise ServerFailed(
                 f"did not answer as {self.engine.NAME} would ({error!r}). Check generator.engine, and its version."

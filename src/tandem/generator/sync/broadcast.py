@@ -62,7 +62,9 @@ class Broadcast:
         for replica in fleet.up:
             if replica.engine not in self._links:
                 self._join(replica)
-        calls = [fleet.submit(each.run(each.engine.receive(weights.layout, weights.dtype))) for each in fleet.up]
+        calls = [
+            fleet.submit(each.run(lambda engine: engine.receive(weights.layout, weights.dtype))) for each in fleet.up
+        ]
         for bucket in weights.buckets("cuda" if self.backend == "nccl" else "cpu"):
             sending = {}
             for replica in fleet.up:
@@ -96,7 +98,7 @@ class Broadcast:
     def _join(self, replica: Replica) -> None:
         link = Link(replica.url, 1 + replica.description.workers, self.backend, self.seconds)
         self._links[replica.engine] = link
-        call = self.fleet.submit(replica.run(replica.engine.join_group(link.invitation)))
+        call = self.fleet.submit(replica.run(lambda engine: engine.join_group(link.invitation)))
         if _wait(replica, lambda: link.group is not None or link.error is not None) and link.error:
             self._fail(replica, f"did not join the trainer's group: {link.error}. {ADVICE}")
         call.result()
