@@ -4,12 +4,13 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Literal
 
 import torch
 
 from tandem.config.schema import Config
-from tandem.data import Prompts, Rows
-from tandem.errors import InputError, if_out_of_memory
+from tandem.data import Prompts, Rows, prompt_limit
+from tandem.errors import if_out_of_memory
 from tandem.gap import is_exact
 from tandem.generator.factory import open_generator
 from tandem.inputs import Inputs
@@ -28,13 +29,8 @@ class Job:
         architecture = loading.load_architecture(config.model) if model is None else model.config
         self.context = loading.context_length(architecture)
         self.vocabulary = getattr(architecture.get_text_config(), "vocab_size", math.inf)
-        self.train_prompts = self._prompts(inputs.train_rows, "rollout", config.rollout.max_new_tokens)
-        eval_limit = (
-            ("eval", config.eval.max_new_tokens)
-            if config.eval.max_new_tokens
-            else ("rollout", config.rollout.max_new_tokens)
-        )
-        self.eval_prompts = self._prompts(inputs.eval_rows, *eval_limit)
+        self.train_prompts = self._prompts(inputs.train_rows, "train")
+        self.eval_prompts = self._prompts(inputs.eval_rows, "eval")
         self.state = _plan(config, len(self.train_prompts))
         with if_out_of_memory("loading the model", "Raise trainer.parallel.shard; `tandem plan` shows what fits."):
             self.learner = Learner(config, self.tokenizer, model, supplied.reference_model)
@@ -59,22 +55,10 @@ class Job:
         resolved.model.dtype = "bfloat16" if mode.dtype == torch.bfloat16 else "float32"
         return resolved
 
-    def prompt_limit(self, section: str, new_tokens: int) -> int | None:
-        """The longest prompt that the config allows and that leaves room for `new_tokens`."""
-        if self.context is not None and new_tokens >= self.context:
-            raise InputError(
-                f"{section}.max_new_tokens: {new_tokens} leaves no room for a prompt in the model's context of "
-                f"{self.context} tokens. Lower it."
-            )
-        limits = (self.config.data.max_prompt_tokens, self.context and self.context - new_tokens)
-        return min(filter(None, limits), default=None)
-
-    def _prompts(self, rows: Rows | None, section: str, new_tokens: int) -> Sequence[Prompt]:
-        return (
-            ()
-            if rows is None
-            else Prompts(rows, self.tokenizer, self.config.data, self.prompt_limit(section, new_tokens))
-        )
+    def _prompts(self, rows: Rows | None, purpose: Literal["train", "eval"]) -> Sequence[Prompt]:
+        if rows is None:
+            return ()
+        return Prompts(rows, self.tokenizer, self.config.data, prompt_limit(self.config, self.context, purpose))
 
 
 def _plan(config: Config, prompts: int) -> TrainerState:

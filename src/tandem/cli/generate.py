@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 
 from tandem.config.schema import Config
-from tandem.data import render_prompt
+from tandem.data import prompt_limit, render_prompt
 from tandem.errors import InputError
 from tandem.monitor.terminal import printable
 from tandem.rollout import Prompt
@@ -21,7 +21,7 @@ def run(config: Config, arguments: Namespace) -> None:
         raise InputError("--prompt is empty. Give it some text.")
     with open_job(config, needs=None) as job:
         prompt = Prompt(render_prompt(arguments.prompt, job.tokenizer, config.data), arguments.prompt)
-        limit = job.prompt_limit("rollout", config.rollout.max_new_tokens)
+        limit = prompt_limit(config, job.context)
         if limit is not None and len(prompt.ids) > limit:
             raise InputError(
                 f"--prompt has {len(prompt.ids)} tokens, and the limit is {limit}. "

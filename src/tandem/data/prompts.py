@@ -4,11 +4,11 @@ import logging
 import math
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import Any, overload
+from typing import Any, Literal, overload
 
 import numpy as np
 
-from tandem.config.schema import DataConfig
+from tandem.config.schema import Config, DataConfig
 from tandem.data.bound import TokenBound
 from tandem.data.content import Content
 from tandem.data.encoder import Encoder
@@ -17,6 +17,19 @@ from tandem.errors import InputError
 from tandem.rollout import Prompt
 
 logger = logging.getLogger(__name__)
+
+
+def prompt_limit(config: Config, context: int | None, purpose: Literal["train", "eval"] = "train") -> int | None:
+    """The longest prompt that the config allows, and that leaves room for a completion in the model's context."""
+    section, new_tokens = "rollout", config.rollout.max_new_tokens
+    if purpose == "eval" and config.eval.max_new_tokens:
+        section, new_tokens = "eval", config.eval.max_new_tokens
+    if context is not None and new_tokens >= context:
+        raise InputError(
+            f"{section}.max_new_tokens: {new_tokens} leaves no room for a prompt in the model's context of "
+            f"{context} tokens. Lower it."
+        )
+    return min(filter(None, (config.data.max_prompt_tokens, context and context - new_tokens)), default=None)
 
 
 class Prompts(Sequence[Prompt]):

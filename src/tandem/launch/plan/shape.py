@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from tandem.config.locations import check_model
 from tandem.config.schema import Config, LoraConfig
-from tandem.data import Prompts, open_rows
+from tandem.data import Prompts, open_rows, prompt_limit
 from tandem.errors import InputError
 from tandem.model import loading
 
@@ -76,10 +76,7 @@ def read_shape(config: Config) -> Shape:
 
 
 def _longest_prompt(config: Config, context: int | None) -> tuple[int, str]:
-    data, new_tokens = config.data, config.rollout.max_new_tokens
-    if context and new_tokens >= context:
-        raise InputError(f"rollout.max_new_tokens: the model's context has only {context} tokens. Lower it.")
-    limit = min(filter(None, (data.max_prompt_tokens, context and context - new_tokens)), default=None)
+    data, limit = config.data, prompt_limit(config, context)
     if data.train and Path(data.train).exists():  # a hub data set would have to be downloaded
         try:
             prompts = Prompts(open_rows(data.train, data, "train"), loading.load_tokenizer(config.model), data, limit)
