@@ -39,7 +39,7 @@ class Job:
     def generating(self, placement: Placement, folder: Path) -> Iterator[None]:
         """Inside, there is a `generator` and a `sampler`. Servers keep their logs and weights in `folder`."""
         config = self.resolved_config()
-        self.generator = open_generator(config, placement, self.learner, self.tokenizer, folder)
+        self.generator = open_generator(config, placement, self.learner, folder)
         with closing(self.generator):
             self.sampler = Sampler(config, self.generator, self.tokenizer, self.scorer, self.vocabulary)
             yield

@@ -45,7 +45,7 @@ def run(config: Config, arguments: Namespace) -> None:
     if signal.getsignal(signal.SIGTERM) != signal.SIG_IGN:  # whoever ignores it for us will end us later
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     port = listener.getsockname()[1]
-    print(f"Listening on http://{f'[{host}]' if ':' in host else host}:{port}", flush=True)
+    print(f"Listening on {network.url_of(host, port)}", flush=True)
     if config.generator.engine == "builtin":
         _serve_builtin(config, seat, listener, token)
     else:

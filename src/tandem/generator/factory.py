@@ -1,7 +1,7 @@
 """Opens the generator that the config and the placement call for."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tandem.config.schema import Config
 from tandem.generator.interface import Generator
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from tandem.trainer.learner import Learner
 
 
-def open_generator(config: Config, placement: Placement, learner: "Learner", tokenizer: Any, folder: Path) -> Generator:
+def open_generator(config: Config, placement: Placement, learner: "Learner", folder: Path) -> Generator:
     """`folder` is for the servers' logs and weights."""
     if placement.generation == "shared" and config.generator.engine == "builtin":
         return learner.shared_generator()

@@ -13,9 +13,10 @@ from contextlib import ExitStack
 from typing import Any
 
 from tandem.errors import InputError, TandemError
+from tandem.generator.network import LOOPBACK
 from tandem.interrupts import SIGNALS
 from tandem.launch.launcher import Launcher
-from tandem.launch.lifelines import LOOPBACK, Line, die_with_parent
+from tandem.launch.lifelines import Line, die_with_parent
 
 LINGER_SECONDS = 3
 

@@ -19,11 +19,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from tandem.errors import InputError, TandemError
+from tandem.generator.network import LOOPBACK
 from tandem.monitor.terminal import printable
 
 logger = logging.getLogger(__name__)
 
-LOOPBACK = "127.0.0.1"
 WAKE = signal.SIGURG  # ignored by default, so a late one does no harm
 SECONDS_TO_LEAVE = 20
 PR_SET_PDEATHSIG = 1

@@ -11,10 +11,11 @@ from types import TracebackType
 from typing import Any, Self
 
 from tandem.errors import InputError
+from tandem.generator.network import LOOPBACK
 from tandem.launch.devices import visible_devices
 from tandem.launch.follower import follow
 from tandem.launch.launcher import Launcher, fit_to_launcher
-from tandem.launch.lifelines import LOOPBACK, Line, RankLost, Watch, listen
+from tandem.launch.lifelines import Line, RankLost, Watch, listen
 from tandem.placement import Seat
 
 __all__ = ["Ranks", "fit_to_launcher", "follow", "is_follower"]

@@ -99,6 +99,11 @@ class Engine(ABC):
     async def part(self) -> None:  # noqa: B027
         """Leave a server that will outlive the run as it should be for the next."""
 
+    async def own_adapters(self) -> list[str]:
+        """Those that a trainer has loaded into vLLM or SGLang, which list them alike."""
+        served = (await self.connection.get("/v1/models"))["data"]
+        return [model["id"] for model in served if model["id"].startswith("tandem-") and model.get("parent")]
+
     def check_version(self, held: object) -> None:
         if held == str(self.version):
             return

@@ -76,8 +76,7 @@ class SglangEngine(Engine):
         await self._change("/update_weights_from_disk", model_path=str(folder))
 
     async def load_adapter(self, folder: Path) -> None:
-        served = (await self.connection.get("/v1/models"))["data"]
-        for name in (model["id"] for model in served if model["id"].startswith("tandem-") and model.get("parent")):
+        for name in await self.own_adapters():
             await self._change("/unload_lora_adapter", lora_name=name)
         self._adapter = str(self.version)
         await self._change("/load_lora_adapter", lora_name=self._adapter, lora_path=str(folder))

@@ -76,8 +76,7 @@ class VllmEngine(Engine):
         await self._call_workers("reload_weights", weights_path=str(folder))
 
     async def load_adapter(self, folder: Path) -> None:
-        served = (await self.connection.get("/v1/models"))["data"]
-        for name in (model["id"] for model in served if model["id"].startswith("tandem-") and model.get("parent")):
+        for name in await self.own_adapters():
             await self.connection.post("/v1/unload_lora_adapter", {"lora_name": name})
         self._model = str(self.version)
         await self.connection.post("/v1/load_lora_adapter", {"lora_name": self._model, "lora_path": str(folder)})

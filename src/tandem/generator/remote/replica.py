@@ -107,7 +107,7 @@ class Replica:
             if self.process:
                 await asyncio.to_thread(self.process.close)
             port = network.free_port()
-            self.url = f"http://{network.LOOPBACK}:{port}"
+            self.url = network.url_of(network.LOOPBACK, port)
             self.process = ServerProcess(self.recipe.command(port), self.recipe.token, self.recipe.log)
         self.engine = self._connect(self.url)
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from tandem.config.cluster import minutes_of
 from tandem.config.files import load_config
 from tandem.errors import InputError, TandemError
+from tandem.generator.network import TOKEN_VARIABLE
 from tandem.launch.devices import JOB_URLS
 from tandem.launch.slurm.commands import Step, ask, show
 from tandem.launch.slurm.nodes import Spread, spread
@@ -29,7 +30,7 @@ class Director:
     def __init__(self, config_file: Path, borrowed: bool) -> None:
         """A `borrowed` allocation is one that Tandem did not submit, so Slurm gives no warning of its end."""
         self.config_file, self.borrowed, self.config = config_file, borrowed, load_config(config_file)
-        self.id, self.token = os.environ["SLURM_JOB_ID"], os.environ.get("TANDEM_TOKEN") or secrets.token_urlsafe()
+        self.id, self.token = os.environ["SLURM_JOB_ID"], os.environ.get(TOKEN_VARIABLE) or secrets.token_urlsafe()
         self.servers: list[Server] = []
         self.trainer: Step | None = None
         self.signalled: int | None = None
@@ -75,7 +76,7 @@ class Director:
             "MASTER_PORT": str(nodes[0].ports[0]),
             JOB_URLS: " ".join(server.url for server in self.servers),
         }
-        variables |= {"TANDEM_TOKEN": self.token} if self.servers else {}
+        variables |= {TOKEN_VARIABLE: self.token} if self.servers else {}
         replicas = ["--trainer.parallel.replicas", str(plan.config.trainer.parallel.replicas)]
         return Step(
             "trainer",

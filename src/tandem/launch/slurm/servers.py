@@ -6,6 +6,7 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
+from tandem.generator.network import TOKEN_VARIABLE, url_of
 from tandem.launch.slurm.commands import Step
 from tandem.launch.slurm.survey import Node
 from tandem.placement import Seat
@@ -17,7 +18,7 @@ OUTLASTING_SIGTERM = ["sh", "-c", 'trap "" TERM; exec "$@"', "server"]
 class Server:
     def __init__(self, config_file: Path, node: Node, index: int, seat: Seat, token: str) -> None:
         self.node, self.port = node, node.ports[index]
-        self.url = f"http://{f'[{node.address}]' if ':' in node.address else node.address}:{self.port}"
+        self.url = url_of(node.address, self.port)
         self.log = config_file.with_name(f"server-{node.name}-{index}.log")
         # Through `env`, because Slurm sets the visible devices anew for each step.
         seating = [f"OMP_NUM_THREADS={seat.threads}"]
@@ -28,7 +29,7 @@ class Server:
                 f"server-{node.name}-{index}",
                 [node.name],
                 [*OUTLASTING_SIGTERM, "env", *seating, *serve, "--host", node.address, "--port", str(self.port)],
-                variables={"TANDEM_TOKEN": token},
+                variables={TOKEN_VARIABLE: token},
                 output=log,
                 errors=subprocess.STDOUT,
             )
