@@ -12,6 +12,7 @@ import torch
 import tandem
 from tandem.errors import InputError, TandemError
 from tandem.generator import network
+from tandem.generator.engines import connection
 from tandem.generator.engines.base import Description, Version
 from tandem.generator.engines.builtin import BuiltinEngine
 from tandem.generator.interface import Request, Sampling, ServersLost
@@ -243,7 +244,10 @@ def test_log_probabilities_with_another_meaning_are_refused(project, monkeypatch
 def test_it_works_inside_a_notebooks_event_loop_and_in_buckets(project, monkeypatch):
     monkeypatch.setattr(buckets, "BUCKET_BYTES", 20_000)
     sizes, upload = [], BuiltinEngine.upload
-    monkeypatch.setattr(BuiltinEngine, "upload", lambda engine, body: sizes.append(len(body)) or upload(engine, body))
+    monkeypatch.setattr(connection, "PIECE_BYTES", 1000)
+    monkeypatch.setattr(
+        BuiltinEngine, "upload", lambda engine, parts: sizes.append(sum(map(len, parts))) or upload(engine, parts)
+    )
 
     async def cell():
         with on_a_thread(project) as (url, _), pool_of(project, url) as generator:

@@ -141,6 +141,18 @@ def test_bad_requests_get_a_4xx_and_the_server_lives_on(served):
     assert client.post("/generate", json=GOOD).json() == expected
 
 
+def test_an_upload_has_a_limit_and_a_type(served):
+    (client, worker), path = served, "/weights/upload?version=b"
+    norm = tiny_model().state_dict()["model.norm.weight"]
+    body = safetensors.torch.save({"model.norm.weight": norm})
+    client.post("/weights/begin", json={"version": "b"}).raise_for_status()
+    worker.max_upload_bytes = len(body)
+    for content, status in ((body, 200), (body + b" ", 413), (body[:-1], 400), (b"", 400)):
+        assert client.post(path, content=content).status_code == status
+        assert client.post(path, content=iter([content[:9], content[9:]])).status_code == status  # no length declared
+    assert upload(client, "b", {"model.norm.weight": norm.half()}).status_code == 400
+
+
 def test_all_but_health_needs_the_token(served):
     client, _ = served
     for headers in ({}, {"Authorization": "Bearer secre"}, {"Authorization": "Bearer sécret".encode()}):

@@ -7,7 +7,7 @@ import copy
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +16,11 @@ from torch import Tensor, nn
 from transformers import AutoConfig, GenerationConfig
 from transformers.core_model_loading import revert_weight_conversion
 
+from tandem import tensor_format
 from tandem.model.lora import without_wrapper
 from tandem.parallel.hollow import Weights, twin, weights_of
 
 FILE_BYTES = 5 * 10**9
-TYPE_CODES = {torch.float32: "F32", torch.int64: "I64", torch.int32: "I32", torch.uint8: "U8", torch.bool: "BOOL"}
 
 
 def checkpoint_shapes(model: Any) -> dict[str, Tensor]:
@@ -59,7 +59,7 @@ def save_model(model: Any, tokenizer: Any, folder: Path, weights: Weights | None
     tensors, places = checkpoint_tensors(model, weights or weights_of(model)), dict[str, str]()
     for number, contents in enumerate(files, 1):
         file = f"model-{number:05}-of-{len(files):05}.safetensors" if len(files) > 1 else "model.safetensors"
-        write_safetensors(folder / file, contents, itertools.islice(tensors, len(contents)))
+        tensor_format.write_file(folder / file, contents, itertools.islice(tensors, len(contents)))
         places |= dict.fromkeys(contents, file)
     if len(files) > 1:
         index = {"metadata": {"total_size": sum(tensor.nbytes for tensor in shapes.values())}, "weight_map": places}
@@ -78,22 +78,6 @@ def save_adapter(model: Any, folder: Path, weights: Weights) -> None:
         if id(state[key]) in wanted:
             state[key] = (weights(names[tensor]) if tensor in names else tensor).cpu()
     model.save_pretrained(str(folder), state_dict=state, **options)
-
-
-def write_safetensors(path: Path, shapes: Mapping[str, Tensor], tensors: Iterable[tuple[str, Tensor]]) -> None:
-    """`shapes` describes the tensors, in order. The library's writer would need them all in memory."""
-    header, end = dict[str, Any](__metadata__={"format": "pt"}), 0
-    for name, tensor in sorted(shapes.items(), key=lambda entry: (-entry[1].itemsize, entry[0])):  # as it does
-        code = "BF16" if tensor.dtype == torch.bfloat16 else TYPE_CODES[tensor.dtype]
-        header[name] = {"dtype": code, "shape": tensor.shape, "data_offsets": [end, end := end + tensor.nbytes]}
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for (expected, described), (name, tensor) in zip(shapes.items(), tensors, strict=True):
-            assert (name, tensor.shape) == (expected, described.shape)
-            file.seek(8 + len(text) + header[name]["data_offsets"][0])
-            file.write(tensor.detach().to("cpu", described.dtype).contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
 @torch.no_grad()

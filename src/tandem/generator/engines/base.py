@@ -87,7 +87,7 @@ class Engine(ABC):
     async def load_adapter(self, folder: Path) -> None:
         raise NotImplementedError
 
-    async def upload(self, safetensors: bytes) -> None:
+    async def upload(self, safetensors: list[memoryview]) -> None:
         raise NotImplementedError
 
     async def sleep(self) -> None:

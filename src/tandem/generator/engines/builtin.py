@@ -47,8 +47,8 @@ class BuiltinEngine(Engine):
     async def receive(self, buckets: list[Shapes], dtype: str) -> None:
         await self._post("/weights/broadcast", names=[name for bucket in buckets for name in bucket])
 
-    async def upload(self, safetensors: bytes) -> None:
-        await self.connection.post(f"/weights/upload?version={self.version}", safetensors)
+    async def upload(self, safetensors: list[memoryview]) -> None:
+        await self.connection.upload(f"/weights/upload?version={self.version}", safetensors)
 
     async def end_update(self) -> None:
         await self._post("/weights/end", stop_token_ids=sorted(self.stops.token_ids))

@@ -2,12 +2,15 @@
 
 import asyncio
 import json
+from collections.abc import AsyncIterator
 from typing import Any
 
 import httpx
 
 from tandem.errors import TandemError
 from tandem.generator.network import TOKEN_VARIABLE
+
+PIECE_BYTES = 2**20  # each write is copied on its way to the socket, which is cheap only while it fits the cache
 
 
 class ServerFailed(Exception):
@@ -35,9 +38,17 @@ class Connection:
     async def get(self, path: str, timeout: float | None = None) -> Any:
         return await self._send("GET", path, timeout or self.timeout)
 
-    async def post(self, path: str, body: dict[str, Any] | bytes | None = None, timeout: float | None = None) -> Any:
-        content = {"content": body} if isinstance(body, bytes) else {"json": body or {}}
-        return await self._send("POST", path, timeout or self.timeout, **content)
+    async def post(self, path: str, body: dict[str, Any] | None = None, timeout: float | None = None) -> Any:
+        return await self._send("POST", path, timeout or self.timeout, json=body or {})
+
+    async def upload(self, path: str, parts: list[memoryview]) -> Any:
+        async def pieces() -> AsyncIterator[memoryview]:
+            for part in parts:
+                for start in range(0, len(part), PIECE_BYTES):
+                    yield part[start : start + PIECE_BYTES]
+
+        length = {"Content-Length": str(sum(map(len, parts)))}
+        return await self._send("POST", path, self.timeout, content=pieces(), headers=length)
 
     async def _send(self, method: str, path: str, timeout: float, **content: Any) -> Any:
         """The reply's JSON, or None if it has none."""

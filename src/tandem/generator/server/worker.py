@@ -8,11 +8,12 @@ from math import prod
 from pathlib import Path
 from typing import Any, NoReturn
 
-import safetensors.torch
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from tandem import tensor_format
 from tandem.config.schema import Config
 from tandem.errors import TandemError
 from tandem.generator.completion import Stops
@@ -102,12 +103,12 @@ class Worker:
         except (OSError, ValueError, SafetensorError) as error:
             raise Rejection(400, f"The weights cannot be read: {error}") from None
 
-    def load_upload(self, message: messages.Update, content: bytes) -> None:
+    def load_upload(self, message: messages.Update, content: np.ndarray) -> None:
         self._expect(message)
         try:
-            weights = safetensors.torch.load(content)
-        except (KeyError, RuntimeError, ValueError, SafetensorError) as error:
-            raise Rejection(400, f"The body is not in the safetensors format: {error}") from None
+            weights = tensor_format.decode_float32(content)
+        except ValueError as error:
+            raise Rejection(400, f"The body is not float32 weights in the safetensors format: {error}") from None
         self._load(weights.items())
 
     def join_group(self, message: messages.Invitation) -> None:

@@ -2,8 +2,7 @@
 
 from operator import methodcaller
 
-import safetensors.torch
-
+from tandem import tensor_format
 from tandem.generator.engines.base import Version
 from tandem.generator.remote.fleet import Fleet
 from tandem.generator.sync.weights import Weights
@@ -15,7 +14,7 @@ class Upload:
 
     def send(self, version: Version) -> None:
         for bucket in self.weights.buckets("cpu"):
-            self.fleet.on_all(methodcaller("upload", safetensors.torch.save(bucket)))
+            self.fleet.on_all(methodcaller("upload", tensor_format.encode(bucket)))
 
     def close(self) -> None:
         """It keeps nothing."""
