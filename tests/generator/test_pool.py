@@ -1,6 +1,7 @@
 """Runs against servers that misbehave, or that differ from the trainer."""
 
 import asyncio
+import gc
 import re
 from contextlib import closing
 
@@ -11,6 +12,7 @@ import torch
 import tandem
 from tandem.errors import InputError, TandemError
 from tandem.generator import network
+from tandem.generator.engines import connection
 from tandem.generator.engines.base import Description, Version
 from tandem.generator.engines.builtin import BuiltinEngine
 from tandem.generator.interface import Request, Sampling, ServersLost
@@ -66,6 +68,13 @@ def test_weights_that_do_not_change_are_not_taken_for_stale(project):
         assert len(steps(train(project, generator__urls=[url], model__kernels="stock", optimizer__lr=0.0))) == 3
 
 
+@pytest.mark.parametrize(("kernels", "context"), [("exact", 16), ("stock", 6)])
+def test_the_probe_fits_a_tiny_context(tmp_path, kernels, context):
+    project, settings = write_project(tmp_path, max_position_embeddings=context), {"model.kernels": kernels}
+    with on_a_thread(project, **settings) as (url, _), pool_of(project, url, **settings) as generator:
+        assert generator.publish(0)["logprob_gap/probe"] < 1e-4
+
+
 def test_another_trainers_weights_stop_the_run(project):
     with on_a_thread(project) as (url, _), pool_of(project, url) as ours, pool_of(project, url) as theirs:
         ours.publish(4)
@@ -96,6 +105,22 @@ def test_a_server_that_is_healthy_but_never_answers_meets_the_deadline(project, 
         monkeypatch.setattr(worker, "_accept", lambda order, version: None)
         with pytest.raises(ServersLost, match=f"{url} did not answer /generate within 0.5 s"):
             generator.generate([REQUEST])
+
+
+def test_a_failure_leaves_no_request_unawaited(project, monkeypatch, recwarn):
+    with on_a_thread(project) as (url, _), pool_of(project, url) as generator:
+        (replica,) = generator.fleet.replicas
+        run = replica.run
+
+        async def fails_before_it_begins(work):
+            failing = asyncio.create_task(replica.fail("broke"))
+            return (await run(work), await failing)[0]
+
+        monkeypatch.setattr(replica, "run", fails_before_it_begins)
+        with pytest.raises(ServersLost):
+            generator.generate([REQUEST])
+    gc.collect()
+    assert not [warning for warning in recwarn if "never awaited" in str(warning.message)]
 
 
 @pytest.mark.parametrize("transport", ["disk", "broadcast"])
@@ -219,7 +244,10 @@ def test_log_probabilities_with_another_meaning_are_refused(project, monkeypatch
 def test_it_works_inside_a_notebooks_event_loop_and_in_buckets(project, monkeypatch):
     monkeypatch.setattr(buckets, "BUCKET_BYTES", 20_000)
     sizes, upload = [], BuiltinEngine.upload
-    monkeypatch.setattr(BuiltinEngine, "upload", lambda engine, body: sizes.append(len(body)) or upload(engine, body))
+    monkeypatch.setattr(connection, "PIECE_BYTES", 1000)
+    monkeypatch.setattr(
+        BuiltinEngine, "upload", lambda engine, parts: sizes.append(sum(map(len, parts))) or upload(engine, parts)
+    )
 
     async def cell():
         with on_a_thread(project) as (url, _), pool_of(project, url) as generator:

@@ -10,7 +10,7 @@ from tandem.config.locations import check_model
 from tandem.config.schema import Config
 from tandem.errors import InputError, TandemError
 from tandem.generator import network
-from tandem.generator.checks import check_installed, check_settings
+from tandem.generator.checks import check_engine_installed, check_settings
 from tandem.generator.engines.commands import engine_command
 from tandem.generator.remote.process import ServerProcess
 from tandem.launch import layouts
@@ -45,12 +45,12 @@ def run(config: Config, arguments: Namespace) -> None:
     if signal.getsignal(signal.SIGTERM) != signal.SIG_IGN:  # whoever ignores it for us will end us later
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     port = listener.getsockname()[1]
-    print(f"Listening on http://{f'[{host}]' if ':' in host else host}:{port}", flush=True)
+    print(f"Listening on {network.url_of(host, port)}", flush=True)
     if config.generator.engine == "builtin":
         _serve_builtin(config, seat, listener, token)
     else:
         listener.close()
-        check_installed(config)
+        check_engine_installed(config)
         with closing(ServerProcess(engine_command(config, seat, host, port), token, log=None)) as process:
             process.wait()
         raise TandemError(f"The {config.generator.engine} server has ended. Its output is above.")

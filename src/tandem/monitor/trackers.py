@@ -12,7 +12,7 @@ from pathlib import Path
 from tandem.config.schema import Config
 from tandem.errors import InputError
 from tandem.monitor.callback import Callback
-from tandem.monitor.reading import numbers, read_metrics, read_settings
+from tandem.monitor.reading import numbers, read_settings
 from tandem.rollout import Group, Metrics, TrainerState
 
 logger = logging.getLogger(__name__)
@@ -20,10 +20,14 @@ logger = logging.getLogger(__name__)
 Send = Callable[[int, dict[str, float]], None]  # a step and its values
 
 
-def check_installed(config: Config) -> None:
+def is_installed(package: str) -> bool:
+    spec = importlib.util.find_spec(package)
+    return spec is not None and spec.origin is not None  # a folder of logs with the package's name has no origin
+
+
+def check_trackers_installed(config: Config) -> None:
     for name in config.run.report_to:
-        spec = importlib.util.find_spec(name)
-        if spec is None or spec.origin is None:  # the second is a folder of logs with the package's name
+        if not is_installed(name):
             raise InputError(
                 f"run.report_to: {name} is not installed. Install Tandem's [{name}] extra or run "
                 f"`pip install {name}`, or take it out of the list."
@@ -31,14 +35,16 @@ def check_installed(config: Config) -> None:
 
 
 @contextmanager
-def trackers(config: Config, run_dir: Path, run_id: str, first_step: int) -> Iterator[list[Callback]]:
-    """`first_step` is the number of steps already done, and metrics.jsonl holds nothing later."""
+def trackers(
+    config: Config, run_dir: Path, run_id: str, first_step: int, history: list[Metrics]
+) -> Iterator[list[Callback]]:
+    """`first_step` is the number of steps already done, and `history` their lines of metrics.jsonl."""
     with ExitStack() as stack:
         opened: list[Callback] = []
         for name in dict.fromkeys(config.run.report_to):
             service = _tensorboard(run_dir, first_step) if name == "tensorboard" else _wandb(run_dir, run_id)
             tracker = Tracker(name, *stack.enter_context(service))
-            for line in read_metrics(run_dir):
+            for line in history:
                 tracker.record(line)
             opened.append(tracker)
         yield opened

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from tandem.config.schema import Config
 from tandem.errors import InputError, TandemError
+from tandem.gap import GAP_LIMITS, is_exact
 from tandem.generator.engines.base import Engine
 from tandem.generator.engines.commands import truncates
 from tandem.generator.interface import Request, Sampling
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
 # The model is unsure how this goes on, so its log-probabilities move with any change of the weights.
 TEXT = "purple seven, said the kettle to nobody: 4 of 19 maps quietly disagree with an otter about whether some"
 PROMPT_TOKENS, TOKENS = 24, 8
-LIMITS = {"float32": 1e-3, "bfloat16": 0.5}  # on the root mean square of the gaps; rounding stays well below
 MEANING_LIMITS = {"float32": 0.01, "bfloat16": 0.3}
 DRIFT = 5  # times the rounding error
 
@@ -37,15 +37,17 @@ class Answer:
 class Probe:
     def __init__(self, config: Config, learner: "Learner") -> None:
         self.config, self.learner = config, learner
-        merged = learner.has_adapters and config.lora is None
-        self.exact = config.generator.engine == "builtin" and learner.mode.kernels.EXACT and not merged
-        self.prompt = learner.stops.tokenizer.encode(TEXT)[:PROMPT_TOKENS] or [0]
+        merged = learner.has_adapters and config.lora is None  # adding them into the weights rounds differently
+        self.exact = is_exact(config, learner.mode) and not merged
+        room = learner.policy.context or PROMPT_TOKENS + TOKENS
+        self.tokens = min(TOKENS, room // 2)
+        self.prompt = learner.stops.tokenizer.encode(TEXT)[: min(PROMPT_TOKENS, room - self.tokens)] or [0]
         self._first_seen = WeakKeyDictionary[Engine, list[Answer]]()  # its present answers, when they were new
         self._understood = WeakSet[Engine]()
 
     def check(self, fleet: Fleet) -> float | None:
         """The largest gap."""
-        answers = self._ask(fleet, Sampling(2 if self.exact else TOKENS, temperature=0.0))
+        answers = self._ask(fleet, Sampling(min(2, self.tokens) if self.exact else self.tokens, temperature=0.0))
         for engine, found in answers.items():
             self._first_seen[engine] = [self._judge(engine, answer) for answer in found]
         if self.config.generator.engine != "builtin" and any(engine not in self._understood for engine in answers):
@@ -56,7 +58,7 @@ class Probe:
     def _judge(self, engine: Engine, answer: Answer) -> Answer:
         """A small update hides within the limit. But a server that missed it repeats its answer to the last bit."""
         first = next((old for old in self._first_seen.get(engine, []) if old.logprobs == answer.logprobs), answer)
-        limit = 0.0 if self.exact else LIMITS[self.config.model.dtype]
+        limit = 0.0 if self.exact else GAP_LIMITS[self.config.model.dtype]
         if first is not answer and answer.error > DRIFT * first.error + (0 if self.exact else 1e-6):
             evidence = f"answers as it did before, while the trainer's answer has moved by {answer.error:.2g}."
         elif not answer.error <= limit:
@@ -75,8 +77,9 @@ class Probe:
     def _check_meaning(self, fleet: Fleet) -> None:
         """With settings like the run's, but so strong that a wrong meaning cannot pass for rounding."""
         rollout = self.config.rollout
-        sampling = Sampling(TOKENS, 1.0 if rollout.temperature == 1 else 0.5, top_k=2 if truncates(rollout) else 0)
-        if sampling == Sampling(TOKENS):
+        temperature = 1.0 if rollout.temperature == 1 else 0.5
+        sampling = Sampling(self.tokens, temperature, top_k=2 if truncates(rollout) else 0)
+        if sampling == Sampling(self.tokens):
             return
         for engine, found in self._ask(fleet, sampling).items():
             if any(answer.error > MEANING_LIMITS[self.config.model.dtype] for answer in found):
