@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the exactness tests are about the CPU kernels
@@ -19,6 +20,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection goes over all that PyTorch, transformers and TRL have imported
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Literal
 
 from tandem.config.schema import Config
 from tandem.generator.checks import check_generator
+from tandem.heavy_imports import heavy_imports
 from tandem.inputs import Inputs, Supplied
 from tandem.launch.devices import place
 from tandem.launch.ranks import Ranks
@@ -29,8 +30,9 @@ class Startup:
 
     def load(self) -> "Job":
         self.ranks.start()
-        from tandem.job import Job
-        from tandem.threads import threads
+        with heavy_imports():
+            from tandem.job import Job
+            from tandem.threads import threads
 
         self.cleanup.enter_context(threads(self.placement.trainer.threads))
         return Job(self.inputs)

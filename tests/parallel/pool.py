@@ -19,7 +19,11 @@ from tandem.trainer.learner import Learner
 from tandem.trainer.worker import Worker
 from tests.support import tiny_tokenizer
 
-SMALL_CHUNKS = {"LOGITS_AT_ONCE": 1, "MIN_CHUNK_ROWS": 7}  # so that the loss comes in several
+SMALL_CHUNKS = {
+    "LOGITS_AT_ONCE": 1,
+    "STOCK_LOGITS_AT_ONCE": 1,
+    "MIN_CHUNK_ROWS": 7,
+}  # so that the loss comes in several
 HANG_SECONDS = 240
 SLOW_IMPORTS = ["tandem.trainer.learner", "tandem.kernels.cpu", "torch.distributed.fsdp", "peft", "pytest"]
 

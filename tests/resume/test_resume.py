@@ -340,6 +340,15 @@ def test_a_run_that_cannot_be_made_longer_stays_finished(project):
     assert train(project).metrics == first.metrics
 
 
+def test_a_reward_file_that_python_names_is_watched_too(project):
+    file = project.with_name("rewards.py")
+    python = {"rewards": [tandem.Reward(f"{file}:count_of_a")]}
+    train(project, python=python)
+    file.write_text(file.read_text().replace('"a"', '"b"'))
+    with pytest.raises(tandem.InputError, match=r"rewards\.0"):
+        train(project, python=python, run__steps=4)
+
+
 def test_rows_may_hold_what_json_cannot(project):
     rows = [{"prompt": "a", "grid": {(0, 1): "x"}, "words": {"b", "a"}}]
     train(project, python={"dataset": rows}, **LAG)

@@ -9,6 +9,7 @@ from rich.table import Table
 
 from tandem.config.schema import Config
 from tandem.generator.checks import check_settings
+from tandem.heavy_imports import heavy_imports
 from tandem.launch.devices import check_agreement
 from tandem.launch.hardware import GIB, Hardware, this_machine
 from tandem.launch.layouts import count, describe
@@ -36,8 +37,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(config: Config, arguments: Namespace) -> None:
     check_agreement(config)
     check_settings(config)
-    from tandem.launch.plan.advice import advise  # only now, so that mistakes are reported before PyTorch loads
-    from tandem.launch.plan.arrangement import arrange, planned_node
+    with heavy_imports():  # only now, so that mistakes are reported before PyTorch loads
+        from tandem.launch.plan.advice import advise
+        from tandem.launch.plan.arrangement import arrange, planned_node
     from tandem.launch.plan.shape import read_shape
 
     here, shape, rollout = this_machine(), read_shape(config), config.rollout

@@ -13,6 +13,7 @@ from tandem.generator import network
 from tandem.generator.checks import check_engine_installed, check_settings
 from tandem.generator.engines.commands import engine_command
 from tandem.generator.remote.process import ServerProcess
+from tandem.heavy_imports import heavy_imports
 from tandem.launch import layouts
 from tandem.launch.devices import visible_devices
 from tandem.placement import Seat
@@ -63,8 +64,9 @@ def _serve_builtin(config: Config, seat: Seat, listener: socket.socket, token: s
     app = App()
     with app.listening(listener, token), Ranks(config.generator.parallel.tensor, seat) as ranks:
         ranks.start()
-        from tandem.generator.server.worker import Worker
-        from tandem.threads import threads
+        with heavy_imports():
+            from tandem.generator.server.worker import Worker
+            from tandem.threads import threads
 
         with threads(seat.threads):
             app.worker = Worker(config)

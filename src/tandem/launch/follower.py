@@ -14,6 +14,7 @@ from typing import Any
 
 from tandem.errors import InputError, TandemError
 from tandem.generator.network import LOOPBACK
+from tandem.heavy_imports import heavy_imports
 from tandem.interrupts import SIGNALS
 from tandem.launch.launcher import Launcher
 from tandem.launch.lifelines import Line, die_with_parent
@@ -42,8 +43,9 @@ def _serve(line: Line, rank: int, local_rank: int, store: Any, models: tuple[Any
     watcher = threading.Thread(target=_exit_unless_dismissed, args=(line,), daemon=True)
     with ExitStack() as stack:
         try:
-            from tandem.launch import group
-            from tandem.parallel import commands
+            with heavy_imports():
+                from tandem.launch import group
+                from tandem.parallel import commands
 
             line.send(ready=True)
             orders = line.receive()

@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from tandem.errors import InputError
 from tandem.generator.network import LOOPBACK
+from tandem.heavy_imports import heavy_imports
 from tandem.launch.devices import visible_devices
 from tandem.launch.follower import follow
 from tandem.launch.launcher import Launcher, fit_to_launcher
@@ -46,7 +47,8 @@ class Ranks:
             raise InputError(f"The launcher started {launcher.size} processes, and this needs {self.count}.")
         if self.count > 1 and not launcher:
             self._spawn()  # first, so that they import PyTorch while this process does
-        from tandem.launch import group
+        with heavy_imports():
+            from tandem.launch import group
 
         self._joined.enter_context(group.seated(gpus[0] if gpus else None, self.seat.threads))
         if self.count == 1:

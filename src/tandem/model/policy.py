@@ -22,9 +22,17 @@ from tandem.parallel.mesh import Mesh
 from tandem.parallel.spread import Spread
 from tandem.rollout import Group, Prompt, Sample, samples_of
 
-LOGITS_AT_ONCE, MIN_CHUNK_ROWS = 2**25, 128  # all the logits of a batch never exist together
+# All the logits of a batch never exist together. Every chunk but the last is computed twice.
+LOGITS_AT_ONCE, MIN_CHUNK_ROWS = 2**25, 128
+STOCK_LOGITS_AT_ONCE = 8_000_000  # under 32 MiB, the system's allocator reuses a chunk's memory for the next
 GPU_LOGITS_AT_ONCE = 2**28  # each chunk writes a whole gradient of the head
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+
+
+def logit_rows(vocabulary: int, *, on_gpu: bool, exact: bool) -> int:
+    """In one chunk."""
+    at_once = GPU_LOGITS_AT_ONCE if on_gpu else LOGITS_AT_ONCE if exact else STOCK_LOGITS_AT_ONCE
+    return max(MIN_CHUNK_ROWS, at_once // vocabulary)
 
 
 @dataclass(frozen=True)
@@ -125,8 +133,8 @@ class Policy:
         def chunk_logprobs(hidden: Tensor, tokens: Tensor) -> Tensor:
             return self.mode.kernels.token_logprobs(self.head(hidden), tokens, self.mode.transform, temperature)
 
-        at_once = GPU_LOGITS_AT_ONCE if hidden.is_cuda else LOGITS_AT_ONCE
-        rows = max(MIN_CHUNK_ROWS, at_once // self.model.config.get_text_config().vocab_size)
+        vocabulary = self.model.config.get_text_config().vocab_size
+        rows = logit_rows(vocabulary, on_gpu=hidden.is_cuda, exact=self.mode.kernels.EXACT)
         sizes = [len(part) for part in reversed(tokens.split(rows))]
         *chunks, last = zip(hidden.split(sizes), tokens.to(self.device).split(sizes), strict=True)
         with self._installed():  # the last chunk's gradient comes first, so it is a full one, whose logits stay

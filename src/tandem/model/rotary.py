@@ -1,6 +1,5 @@
 """Rotary embeddings on a CPU: angles from a table, and the rotation by a kernel."""
 
-import functools
 import inspect
 from collections.abc import Callable
 from types import CellType, FunctionType
@@ -41,7 +40,6 @@ class RotaryTable:
         return tuple(table[position_ids] for table in tables)
 
 
-@functools.cache
 def with_fused_rotation(forward: Any, kernels: Kernels) -> Callable[..., Any] | None:
     """A copy of an attention's `forward` that calls the kernel, if its own rotation gives the same bits."""
     inner = inspect.unwrap(forward)

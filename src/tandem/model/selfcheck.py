@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tandem.config.schema import ModelConfig
 from tandem.errors import InputError, TandemError
+from tandem.heavy_imports import heavy_imports
 from tandem.kernels import Kernels, LogitTransform, flash, runs_on_device, stock
 from tandem.model.errors import Unsupported
 from tandem.model.policy import Mode, Policy
@@ -75,7 +76,8 @@ def _exact_kernels(on_gpu: bool, dtype: torch.dtype, obstacles: list[str]) -> Ke
     if dtype != torch.float32:
         obstacles.append("on a CPU the exact kernels are for float32")
         return None
-    from tandem.kernels import cpu
+    with heavy_imports():
+        from tandem.kernels import cpu
 
     return cpu
 

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from tandem import interrupts
 from tandem.errors import InputError, TandemError
+from tandem.heavy_imports import heavy_imports
 from tandem.parallel import channel
 
 Local = TypeVar("Local")
@@ -115,7 +116,9 @@ def _carry_out(command: dict[str, Any], objects: dict[int, Any], supplied: dict[
     if "make" in command:
         _check_supplied(command["supplied"], supplied)
         own = {name: supplied[name] for name in command["supplied"]}
-        objects[command["handle"]] = pkgutil.resolve_name(command["make"])(*arguments, **own)
+        with heavy_imports():
+            kind = pkgutil.resolve_name(command["make"])
+        objects[command["handle"]] = kind(*arguments, **own)
     else:
         getattr(objects[command["handle"]], command["call"])(*arguments, **command["keywords"])
 

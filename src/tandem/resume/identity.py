@@ -13,6 +13,7 @@ from typing import Any
 from tandem.config.schema import Config, RewardConfig
 from tandem.inputs import Inputs
 from tandem.resume.digest import digest
+from tandem.rewards.resolve import as_config
 from tandem.rewards.scorer import Reward
 
 # These change speed, memory or what is recorded. At most they change rounding, as another parallel layout does.
@@ -103,6 +104,8 @@ def _model_parts(folder: Path) -> Iterator[bytes]:
 
 def _reward_parts(reward: RewardConfig | Reward) -> Iterator[Any]:
     yield reward.weight
+    if isinstance(reward, Reward) and isinstance(reward.function, str):
+        reward = as_config(reward.function)
     if isinstance(reward, Reward):
         yield from _callable_parts(reward.function)
     elif reward.model is not None:

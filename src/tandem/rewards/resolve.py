@@ -50,10 +50,15 @@ def resolve(reward: RewardConfig | Reward, key: str, template_args: dict[str, An
     return target.rpartition(":")[2], _in_workers(target, reward, key)
 
 
+def as_config(name: str) -> RewardConfig:
+    """What a name means when Python passes it."""
+    return RewardConfig(function=name) if name in BUILTINS or ":" in name else RewardConfig(model=name)
+
+
 def _from_python(reward: Reward, key: str, template_args: dict[str, Any]) -> tuple[str, Runner]:
     function = reward.function
-    if isinstance(function, str) and (function in BUILTINS or ":" in function):
-        return resolve(RewardConfig(function=function), key, template_args)
+    if isinstance(function, str) and as_config(function).function:
+        return resolve(as_config(function), key, template_args)
     if isinstance(function, str):
         check_model(key, function, "main")
         return Path(function).name, RewardModel(key, function, reward.tokenizer, template_args)

@@ -8,6 +8,7 @@ from tandem.generator.decoder import CPU_CACHE_GB, SHARE_OF_FREE_MEMORY
 from tandem.generator.scheduler import PREFILL_TOKENS
 from tandem.launch.hardware import GIB, Hardware
 from tandem.launch.plan.shape import Shape
+from tandem.model.policy import logit_rows
 
 FLOAT = 4
 RUNTIME_ON_CPU = 0.6 * GIB  # Python, PyTorch, transformers and the compiled kernels
@@ -43,6 +44,9 @@ class Estimate:
         on_gpu, self.capacity = bool(node.gpus), node.memory or math.inf
         self.config, self.shape, self.on_gpu, self.layout = config, shape, on_gpu, config.trainer.parallel
         self.number = 2 if config.model.dtype == "bfloat16" or (config.model.dtype == "auto" and on_gpu) else FLOAT
+        self.on_cpu_kernels = self.number == FLOAT and not (
+            on_gpu or shape.has_experts or config.model.kernels == "stock"
+        )
         self.runtime = RUNTIME_ON_GPU if on_gpu else RUNTIME_ON_CPU
         self.adapted = shape.adapted(config.lora) if config.lora else []
         self.rank = config.lora.rank if config.lora else 0
@@ -116,10 +120,11 @@ class Estimate:
 
         fused = layout.tensor == 1 and not config.lora and config.model.kernels != "stock"
         widths = (2 * shape.query + 2 * shape.key + (2 if fused else 4) * shape.intermediate) / layout.tensor
-        layer = FLOAT * 4 * shape.hidden + self.number * widths
+        norms = 2 if self.on_cpu_kernels and layout.tensor == 1 else 4  # their inputs, and perhaps their outputs
+        layer = FLOAT * norms * shape.hidden + self.number * widths
         kept = shape.layers * (FLOAT * shape.hidden if config.trainer.activation_checkpointing else layer)
-        logits = min(tokens * shape.vocabulary, 2**28 if self.on_gpu else max(8e6, 128 * shape.vocabulary))
-        return tokens * (kept + 2 * layer) + 2 * FLOAT * logits
+        rows = min(tokens, logit_rows(shape.vocabulary, on_gpu=self.on_gpu, exact=self.on_cpu_kernels))
+        return tokens * (kept + 2 * layer) + (1 if self.on_cpu_kernels else 2) * FLOAT * rows * shape.vocabulary
 
     def _buffers(self) -> float:
         config, shape, layout, trains_all = self.config, self.shape, self.layout, self.config.lora is None
@@ -131,4 +136,5 @@ class Estimate:
         casts = self._cast_weights(layout.tensor) if keeps else 0
         if layout.shard > 1:
             return casts + ends + 2 * layer + trains_all * (2 * ends + layer)
-        return casts + trains_all * FLOAT * shape.vocabulary * shape.hidden / layout.tensor  # the embedding's gradient
+        embedding_gradient = FLOAT * shape.vocabulary * shape.hidden / layout.tensor
+        return casts + (embedding_gradient if trains_all and not self.on_cpu_kernels else 0)
