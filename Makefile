@@ -8,7 +8,7 @@ train: .venv/.installed  ## run the quickstart, or go on with it
 	$(BIN)/tandem train recipes/quickstart.toml
 
 test: setup
-	$(BIN)/pytest --quiet --numprocesses 2
+	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
 
 test-engines: setup  ## installs vLLM and SGLang in .engines, and trains with each
 	tests/engines/install.sh .engines

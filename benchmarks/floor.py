@@ -10,8 +10,10 @@ SHAPES = [(1152, 768, 768), (1152, 576, 1536), (2304, 1536, 1536)]  # rows, dept
 def operations(model: Any, groups: Sequence[Any]) -> int:
     """Of generation, the forward pass and the backward pass, which count 1, 1 and 2. Each prompt counts once."""
     config, head = model.config, model.get_output_embeddings().weight
-    matrices = sum(weight.numel() for weight in model.get_decoder().layers.parameters() if weight.ndim == 2)
-    for_a_key = 2 * config.num_hidden_layers * config.num_attention_heads * config.head_dim
+    layers = (layer for layer in model.base_model.modules() if type(layer).__name__ in ("Linear", "Conv1D"))
+    matrices = sum(layer.weight.numel() for layer in layers)
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    for_a_key = 2 * config.num_hidden_layers * config.num_attention_heads * head_size
     products = 0
     for group in groups:
         prompt, lengths = len(group.prompt.ids), [len(sample.ids) for sample in group.samples]

@@ -13,10 +13,10 @@ from harness import MODEL, in_fresh_process, machine, resident_bytes
 
 GROUP_SIZE = 8
 SIZES = {  # prompts, tokens in each, and new tokens
-    "4 prompts of 64 tokens, 64 new": (4, 64, 64),
-    "40 prompts": (40, 64, 64),
-    "640 prompt tokens": (4, 640, 64),
-    "640 new tokens": (4, 64, 640),
+    "2 prompts of 64 tokens, 64 new": (2, 64, 64),
+    "20 prompts": (20, 64, 64),
+    "640 prompt tokens": (2, 640, 64),
+    "640 new tokens": (2, 64, 640),
 }
 
 

@@ -42,7 +42,7 @@ class Work:
 class Step:
     seconds: float = 0.0
     generation_seconds: float = 0.0
-    tokens_processed: int = 0  # into the model, in generation and training, with any padding
+    tokens_processed: int = 0  # into the model, in generation and training, with TRL's padding
     tokens_generated: float = 0.0
     operations: int = 0  # the necessary ones; counted for Tandem only
 
@@ -91,10 +91,10 @@ def run_tandem(work: Work, kernels: str = "exact") -> Measurement:
         def on_step(self, state: Any, metrics: dict[str, Any], groups: Any) -> None:
             assert metrics["logprob_gap/max"] == 0 or kernels == "stock"
             meter.current.tokens_processed = metrics["tokens_processed"]
-            meter.current.operations = operations(model, groups)
             meter.current.generation_seconds = metrics["time/generate"]
             meter.current.tokens_generated = metrics["completions/mean_length"] * work.prompts * work.group_size
             meter.end_step()
+            meter.result.steps[-1].operations = operations(model, groups)
             meter.begin_step()
 
     with tempfile.TemporaryDirectory() as folder:

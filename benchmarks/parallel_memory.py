@@ -52,6 +52,7 @@ def measure(arguments: argparse.Namespace, axis: str, size: int) -> dict[str, fl
         sample = Sample(completion, [0.0] * len(completion), "length", advantage=1.0)
         with contextlib.suppress(CalledOff):
             list(learner.train_on([Group(Prompt(prompt, ""), [sample])], 0, before_change))
+        learner.release_memory()
 
     def before_change() -> None:
         if axis == "sequence":  # spares every rank AdamW's state, which is no activation

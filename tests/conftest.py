@@ -26,6 +26,10 @@ def pytest_collection_finish():
     gc.freeze()  # or each collection goes over all that PyTorch, transformers and TRL have imported
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton reports leaks at exit
+
+
 @pytest.fixture
 def project(tmp_path):
     """The path of a config with a tiny model, data and a reward beside it."""

@@ -7,13 +7,13 @@ from contextlib import contextmanager
 
 @contextmanager
 def heavy_imports() -> Iterator[None]:
-    if not gc.isenabled() or gc.get_freeze_count():  # the program has its own plans for the collector
-        yield
-        return
+    was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        gc.freeze()  # with the next line, it files them as old without a look at them
-        gc.unfreeze()
-        gc.enable()
+        if not gc.get_freeze_count():  # file them as old without a look at them, unless that would thaw others
+            gc.freeze()
+            gc.unfreeze()
+        if was_enabled:
+            gc.enable()

@@ -236,13 +236,13 @@ def test_the_kl_starts_at_0_with_adapters_that_do_not(make_trainer, start):
     assert trainer.state.log_history[0]["kl"] == 0
 
 
-@pytest.mark.parametrize("zero_3", [False, True])
-def test_the_script_runs_under_torchrun_with_the_batch_that_trl_would_have(model_dir, tmp_path, zero_3):
+def test_the_script_runs_under_torchrun_with_the_batch_that_trl_would_have(model_dir, tmp_path):
     script = SCRIPT.replace("bf16=True", "learning_rate=0.01, adam_epsilon=1e-3, beta=0.1, max_grad_norm=0.0")
     script = script.replace(
         "assert [line", "trainer.evaluate(dataset)\nassert not trainer.state.is_world_process_zero or [line"
     )
-    (tmp_path / "two.py").write_text(script)
+    for name in ("replicas", "shard"):
+        (tmp_path / f"{name}.py").write_text(script.replace('"out"', f'"{name}"'))
     (tmp_path / "one.py").write_text(
         script.replace("accumulation_steps=2", "accumulation_steps=4").replace('"out"', '"one"')
     )
@@ -253,13 +253,16 @@ def test_the_script_runs_under_torchrun_with_the_batch_that_trl_would_have(model
         "--rdzv-backend=c10d",
         "--rdzv-endpoint=127.0.0.1:0",
     ]
-    environment = os.environ | ({"ACCELERATE_USE_FSDP": "true"} if zero_3 else {})
-    for command in ([*launcher, "--local-addr=127.0.0.1", "two.py"], ["one.py"]):
-        done = subprocess.run([sys.executable, *command, model_dir], cwd=tmp_path, env=environment, capture_output=True)
+
+    def run(name, *launcher, **environment):
+        command = [sys.executable, *launcher, f"{name}.py", model_dir]
+        done = subprocess.run(command, cwd=tmp_path, env=os.environ | environment, capture_output=True)
         assert done.returncode == 0, done.stderr.decode()[-3000:]
-        environment = None
-    layout = load_config(tmp_path / "out/config.toml").trainer.parallel
-    assert (layout.replicas, layout.shard) == ((1, 2) if zero_3 else (2, 1))
-    two, one = (transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name) for name in ("out", "one"))
-    assert torch.allclose(logits(two), logits(one), atol=1e-4)
-    assert not torch.allclose(logits(two), logits(tiny_model()), atol=1e-2)
+        return logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name))
+
+    one = run("one")
+    for name, environment in (("replicas", {}), ("shard", {"ACCELERATE_USE_FSDP": "true"})):
+        assert torch.allclose(run(name, *launcher, "--local-addr=127.0.0.1", **environment), one, atol=1e-4)
+        layout = load_config(tmp_path / name / "config.toml").trainer.parallel
+        assert getattr(layout, name) == layout.processes == 2
+    assert not torch.allclose(one, logits(tiny_model()), atol=1e-2)

@@ -1,5 +1,6 @@
 import logging
 import random
+import weakref
 
 import pytest
 import torch
@@ -10,6 +11,9 @@ from tandem.config.generator import GeneratorConfig
 from tandem.errors import TandemError
 from tandem.generator import decoder, replay, scheduler
 from tandem.generator.interface import Request, Sampling
+from tandem.kernels.cpu.tape import Tape
+from tandem.model.attention import KVCache
+from tandem.model.packing import Layout
 from tandem.model.rotary import RotaryTable
 from tandem.rollout import Group, Prompt
 from tandem.threads import threads
@@ -29,7 +33,8 @@ def contents(groups):
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3"])
 @pytest.mark.parametrize("temperature", [0.6, 1.0, 1.5])
-def test_the_same_bits_at_every_batch_size_and_thread_count(model_type, temperature):
+def test_the_same_bits_at_every_batch_size_and_thread_count(model_type, temperature, monkeypatch):
+    monkeypatch.setattr(replay, "WORTH_RECORDING", 0)
     policy, rng = policy_of(tiny_model(model_type, head_dim=16)), random.Random(0)
     sampling = Sampling(6, temperature, top_p=0.9)
     requests = [Request(random_ids(rng, rng.randint(1, 12)), 1, seed, sampling) for seed in range(257)]
@@ -99,11 +104,24 @@ def test_replayed_steps_go_on_past_the_lengths_at_which_they_were_recorded(monke
     assert gap_is_zero(policy, [Request([5, 6], 9, 0, Sampling(20)), Request([7], 2, 1, Sampling(100))], stop_ids=())
 
 
-def test_a_model_that_looks_at_its_values_is_not_replayed():
+def test_a_model_that_looks_at_its_values_is_not_replayed(caplog):
     model = tiny_model()
     policy = policy_of(model)
     model.model.norm.register_forward_hook(lambda _, __, y: y * torch.tensor(y.tolist()).sign())
-    assert gap_is_zero(policy, [Request([5, 6], 3, 0, Sampling(12))], stop_ids=())
+    assert gap_is_zero(policy, [Request([5, 6], 3, 0, Sampling(20))], stop_ids=())
+    assert gap_is_zero(policy, [Request([7], 3, 1, Sampling(20))], stop_ids=())
+    assert caplog.text.count("cannot be replayed") == 1
+
+
+def test_a_growing_batch_keeps_the_memory_of_its_largest_size_only(policy, monkeypatch):
+    replays, tapes = replay.Replays(policy, KVCache(100)), weakref.WeakSet()
+    monkeypatch.setattr(replay, "Tape", lambda *inputs: tapes.add(tape := Tape(*inputs)) or tape)
+    for count in (8, 8, 16, 16, 24, 24, 8, 8):
+        layout = Layout()
+        for row in range(count):
+            layout.extend([5], own_start=row)
+        replays.decode(layout, steps_left=50)
+    assert sorted(len(tape.result) for tape in tapes) == [8, 24]
 
 
 def test_randomness_is_keyed_by_seed_and_sample(policy):

@@ -102,6 +102,14 @@ def test_a_linear_layer_keeps_no_copy_of_a_norm_unless_that_was_changed(changed)
     assert sum(tensor.shape == (9, 40) for tensor in kept.values()) == 1 + changed
 
 
+def test_a_norm_is_recomputed_though_sharding_has_freed_its_weight():
+    x, scale, weight = (tensor.requires_grad_() for tensor in randn(0, (9, 40), (40,), (21, 40)))
+    normed = cpu.norm(x, scale, None, 1e-5, False)
+    scale.data.zero_()
+    (gradient,) = torch.autograd.grad(cpu.linear(normed, weight, None).sum(), weight)
+    assert torch.allclose(gradient[0], normed.sum(0), atol=1e-5)
+
+
 @given(seeds, st.integers(1, 1000), kinds, st.sampled_from([0.1, 3.0, 100.0]))
 def test_activate(seed, size, kind, scale):
     (x,) = randn(seed, (size,), scale=scale)

@@ -37,6 +37,13 @@ def test_ever_larger_blocks_leave_no_trail_of_chunks():
     assert len(pool.chunks) == 1
 
 
+def test_a_cache_gets_only_memory_that_was_used_before():
+    pool = Pool()
+    pool.take((1000,))
+    assert pool.take((2000,), otherwise=lambda: None) is None
+    assert pool.chunk_of(pool.take((900,), otherwise=lambda: None))
+
+
 def test_a_block_saved_for_the_backward_pass_is_in_use():
     pool, weight = Pool(), torch.ones(5, requires_grad=True)
     loss = (weight * pool.take((5,)).fill_(3)).sum()

@@ -71,6 +71,7 @@ EXACT = {
     "granite": ("granite", {"logits_scaling": 3.0, "attention_multiplier": 0.3, "embedding_multiplier": 2.0}),
     "cohere": ("cohere", {"logit_scale": 0.3}),
     "olmo2": ("olmo2", {}),
+    "norms last": ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 24, "ffn_dim": 72}),
 }
 EXPERTS = {"num_experts_per_tok": 2, "output_router_logits": True}
 STOCK = {
@@ -157,7 +158,7 @@ def test_decode_steps_are_replayed_and_rotations_fused(name, monkeypatch):
     with policy.model.register_forward_pre_hook(lambda *_: passes.append(1)):
         generator_of(policy, stop_ids=()).generate([Request([5, 6], 2, 0, Sampling(20))])
     assert len(passes) == 4  # to size the cache, for the prompt, as usual, and to record
-    assert bool(rotations) == (name not in ("gpt2", "gpt_neox", "cohere"))
+    assert bool(rotations) == (name not in ("gpt2", "gpt_neox", "cohere", "norms last"))
 
 
 @torch.no_grad()

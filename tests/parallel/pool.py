@@ -1,6 +1,7 @@
 """Three follower processes that serve one test after another. The test's own process is rank 0."""
 
 import base64
+import gc
 import math
 import multiprocessing
 import pkgutil
@@ -19,11 +20,8 @@ from tandem.trainer.learner import Learner
 from tandem.trainer.worker import Worker
 from tests.support import tiny_tokenizer
 
-SMALL_CHUNKS = {
-    "LOGITS_AT_ONCE": 1,
-    "STOCK_LOGITS_AT_ONCE": 1,
-    "MIN_CHUNK_ROWS": 7,
-}  # so that the loss comes in several
+# So that the loss comes in several.
+SMALL_CHUNKS = {"LOGITS_AT_ONCE": 1, "STOCK_LOGITS_AT_ONCE": 1, "MIN_CHUNK_ROWS": 7}
 HANG_SECONDS = 240
 SLOW_IMPORTS = ["tandem.trainer.learner", "tandem.kernels.cpu", "torch.distributed.fsdp", "peft", "pytest"]
 
@@ -130,6 +128,7 @@ def _join(job, rank):
 
 
 def serve(rank, line):
+    gc.freeze()  # as in conftest.py
     vars(policy).update(SMALL_CHUNKS)
     while job := line.recv():
         models = _join(job, rank)

@@ -6,6 +6,7 @@ Each attempt is a fork of this process, which has already paid for the imports.
 """
 
 import contextlib
+import gc
 import itertools
 import json
 import os
@@ -72,6 +73,7 @@ def attempt(config, clock, file_operations=None):
     """Whether it was killed."""
     if (child := os.fork()) == 0:
         try:
+            gc.freeze()  # or a collection copies every page of the parent
             os.setpgid(0, 0)
             if file_operations is not None:
                 die_at_file_operation(file_operations, config.run.dir)

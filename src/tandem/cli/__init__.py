@@ -1,8 +1,6 @@
 """The `tandem` command. Each module here is one subcommand, with `add_arguments` and `run`."""
 
 import argparse
-import atexit
-import gc
 import io
 import logging
 import sys
@@ -24,7 +22,6 @@ OVERRIDES = "Any config key can be overridden: --optimizer.lr 1e-5, --rewards.0.
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model writes characters that the locale may not have
         sys.stdout.reconfigure(errors="backslashreplace")
-    atexit.register(gc.freeze)  # or Python spends a second taking PyTorch apart
     handler = _Notices()
     logging.getLogger("tandem").addHandler(handler)
     try:

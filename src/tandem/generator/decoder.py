@@ -40,7 +40,8 @@ def open_decoder(policy: Policy, stops: Stops, cache_rows: int) -> "Decoder":
 
 class Decoder:
     def __init__(self, policy: Policy, stops: Stops, cache_rows: int) -> None:
-        self.policy, self.stops, self.cache = policy, stops, KVCache(cache_rows)
+        self.policy, self.stops = policy, stops
+        self.cache = KVCache(cache_rows + 1)  # a spare row, for idle slots to write to
         self._rounded = {layer: layer.weight.detach().to(policy.mode.dtype) for layer in _layers_to_round(policy)}
 
     def step(self, layout: Layout, decoding: Sequence[Completion]) -> None:
@@ -73,14 +74,20 @@ class ReplayDecoder(Decoder):
     def __init__(self, policy: Policy, stops: Stops, cache_rows: int) -> None:
         from tandem.generator.replay import Replays  # it loads Numba, which the other kernels do without
 
-        super().__init__(policy, stops, cache_rows + 1)  # a spare row, for idle slots to write to
+        super().__init__(policy, stops, cache_rows)
         self.replays = Replays(policy, self.cache)
 
     def step(self, layout: Layout, decoding: Sequence[Completion]) -> None:
-        if len(layout) > len(decoding):
+        if len(layout) > len(decoding) or not _capturable.get(self.policy, True):
             super().step(layout, decoding)
-        else:
-            advance(decoding, self.replays.decode(layout), self.policy.mode, self.stops)
+            return
+        logits = self.replays.decode(layout, steps_left=max(completion.tokens_left for completion in decoding))
+        if self.replays.obstacle:
+            _capturable[self.policy] = False
+            logger.warning(
+                f"Decoding is slower, because the model's steps cannot be replayed: {self.replays.obstacle}."
+            )
+        advance(decoding, logits, self.policy.mode, self.stops)
 
     def close(self) -> None:
         self.replays.clear()
@@ -91,7 +98,7 @@ class BurstDecoder(Decoder):
     """Once the prompts are cached, it makes several tokens for each look at the results, from CUDA graphs."""
 
     def __init__(self, policy: Policy, stops: Stops, cache_rows: int) -> None:
-        super().__init__(policy, stops, cache_rows + 1)  # a spare row, for idle slots to write to
+        super().__init__(policy, stops, cache_rows)
         self._graphs = Graphs(policy.device)
         self._slots: dict[int, Slots] = {}
 

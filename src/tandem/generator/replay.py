@@ -15,6 +15,7 @@ from tandem.model.packing import Layout
 from tandem.model.policy import Policy
 
 SHORTEST_REACH = 1024
+WORTH_RECORDING = 10  # steps; a recording costs as much as the Python of several
 CHUNK = 1 << 25  # bytes; a step's activations are small
 
 
@@ -32,14 +33,12 @@ class Replays:
 
     def __init__(self, policy: Policy, cache: KVCache) -> None:
         self.policy, self.cache = policy, cache
-        self.obstacle: str | None = None  # then every step runs as usual
+        self.obstacle: str | None = None  # once there is one, `decode` must not be called again
         self._pool, self._shapes = Pool(CHUNK), dict[tuple[int, int], Shape]()
 
     @torch.inference_mode()
-    def decode(self, layout: Layout) -> Tensor:
+    def decode(self, layout: Layout, steps_left: int) -> Tensor:
         """For a layout in which every token has an output. The logits last until the next call."""
-        if self.obstacle:
-            return self.policy.decode(layout, self.cache)
         slots = math.ceil(len(layout) / HALF) * HALF  # the matrix product takes as long for fewer
         reach = min(max(SHORTEST_REACH, 1 << max(layout.positions).bit_length()), self.policy.context or 2**62)
         if max(layout.positions) >= reach:  # for the model to refuse
@@ -50,12 +49,16 @@ class Replays:
         self.policy.tokens_processed += len(layout)
 
         if (shape := self._shapes.get((slots, reach))) is None:
+            if all(slots > earlier for earlier, _ in self._shapes):  # or each size would keep logits of its own
+                self.clear()
             shape = self._shapes[slots, reach] = Shape(tokens, bounds)
             return self._run(shape, reach)[: len(layout)]
         shape.tokens.copy_(tokens)
         shape.bounds.copy_(bounds)
         if shape.tape:
             return shape.tape.replay()[: len(layout)]
+        if steps_left < WORTH_RECORDING:
+            return self._run(shape, reach)[: len(layout)]
         shape.tape = Tape(lambda: self._run(shape, reach), self._pool)
         self.obstacle = shape.tape.obstacle
         return shape.tape.result[: len(layout)]

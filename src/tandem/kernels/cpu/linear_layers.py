@@ -49,13 +49,14 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         kept, ctx.restore = smallest_form(x)
-        ctx.save_for_backward(kept)
+        ctx.save_for_backward(*kept)
         ctx.weight = weight  # not through save_for_backward, whose copy under checkpointing has no `grad`
         return _forward(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        return _backward(dy, ctx.restore(*ctx.saved_tensors), ctx.weight, ctx.needs_input_grad)
+        kept, needed = ctx.saved_tensors, ctx.needs_input_grad
+        return _backward(dy, ctx.restore(*kept) if needed[1] else kept[0], ctx.weight, needed)
 
 
 class _GatedLinear(torch.autograd.Function):

@@ -41,9 +41,9 @@ def matmul(a: Tensor, b: Tensor, *, out: Tensor | None = None, add: bool = False
         size = ceil_div(rows, WIDE) * WIDE * (depth + STRIP_ROWS)
         _multiply_few_rows(*operands, depth, workspace(size), size)
         return c
-    space, reach = workspace(SPACE), DEPTH_BY_ROWS if a.stride(1) == 1 else DEPTH_BY_COLUMNS
-    for front in range(0, depth, reach):
-        _multiply(*operands, front, min(reach, depth - front), space, add or front > 0)
+    space, slab = workspace(SPACE), DEPTH_BY_ROWS if a.stride(1) == 1 else DEPTH_BY_COLUMNS
+    for front in range(0, depth, slab):
+        _multiply(*operands, front, min(slab, depth - front), space, add or front > 0)
     return c
 
 
@@ -86,17 +86,17 @@ def _multiply_few_rows(
     padded = whole + _tile_columns(rows - whole)
     packed = space + worker[0] * size
     result = packed + (whole + WIDE) * depth
-    reach = BLOCK // CHAIN // (whole + WIDE) * CHAIN
+    slab = BLOCK // CHAIN // (whole + WIDE) * CHAIN
     _pack(a, a_column, a_row, packed, depth, rows)
     while True:
         task = next_task(ceil_div(columns, STRIP_ROWS), worker)
         if task < 0:
             return
         left, count = task * STRIP_ROWS, min(STRIP_ROWS, columns - task * STRIP_ROWS)
-        for front in range(0, depth, reach):
+        for front in range(0, depth, slab):
             _multiply_strip(
                 (b + left * b_column + front, b_column, 1), (packed + front * WIDE, depth), result, padded,
-                count, padded, min(reach, depth - front), front, result, result,
+                count, padded, min(slab, depth - front), front, result, result,
             )  # fmt: skip
         transpose(result, padded, c + left, columns, count, rows)
 

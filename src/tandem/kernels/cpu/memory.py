@@ -28,14 +28,16 @@ class Chunk:
         self.bytes = memory[-memory.ctypes.data % LINE :][:size]
         self.address = self.bytes.ctypes.data
         self.free = [(0, size)]
+        self.touched = 0  # bytes from its start
 
     @property
     def unused(self) -> bool:
         return self.free == [(0, len(self.bytes))]
 
-    def take(self, size: int) -> int | None:
+    def take(self, size: int, touched_only: bool = False) -> int | None:
         for index, (start, stop) in enumerate(self.free):
-            if start + size <= stop:
+            if start + size <= (min(stop, self.touched) if touched_only else stop):
+                self.touched = max(self.touched, start + size)
                 self.free[index : index + 1] = [(start + size, stop)] if start + size < stop else []
                 return start
         return None
@@ -59,12 +61,12 @@ class Pool:
         self._returned = deque[weakref.ref[np.ndarray]]()  # a tensor may die anywhere, even while the lock is held
 
     def take(self, shape: tuple[int, ...], otherwise: Callable[[], Tensor] | None = None) -> Tensor:
-        """If there is no room, the pool grows, unless there is an `otherwise`."""
+        """With an `otherwise`, the pool lends only memory that it has used before."""
         size = (math.prod(shape) * FLOAT // LINE + 1) * LINE
         with self._lock:
             self._collect()
             for chunk in self.chunks:
-                if (start := chunk.take(size)) is not None:
+                if (start := chunk.take(size, touched_only=bool(otherwise))) is not None:
                     break
             else:
                 if otherwise:

@@ -1,5 +1,6 @@
 """RMS norm and layer norm. One thread sums a row, lane by lane, in a fixed order."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -23,17 +24,19 @@ def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, center: boo
     if not differentiable(x, weight, bias):
         return _normalize(*inputs)
     y = _Norm.apply(*inputs)
-    y._made_from = y._version, inputs
+    # Copies, because FSDP may free the weights before a later layer's backward pass wants them.
+    copies = (part if part is None else part.detach().clone() for part in inputs[1:3])
+    y._recipe = y._version, [inputs[0], *copies], functools.partial(_normalize, eps=eps, center=center)
     return y
 
 
-def smallest_form(x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-    """A tensor to keep for the backward pass, and what makes `x` of it. A norm keeps its input anyway."""
-    version, inputs = getattr(x, "_made_from", (None, None))
-    if inputs is None or version != x._version:
-        return x, lambda kept: kept
-    source, *settings = inputs
-    return source, lambda kept: _normalize(kept, *settings)
+def smallest_form(x: Tensor) -> tuple[list[Any], Callable[..., Tensor]]:
+    """Tensors to keep for the backward pass, the first in the shape of `x`, and what makes `x` of them.
+
+    A norm keeps its input anyway, so its output need not stay too.
+    """
+    version, ingredients, make = getattr(x, "_recipe", (None, [], None))
+    return (ingredients, make) if make and version == x._version else ([x], lambda kept: kept)
 
 
 def _normalize(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, center: bool) -> Tensor:

@@ -1,5 +1,6 @@
 """Attention over a packed tree or a cache, and its gradient."""
 
+import functools
 from typing import Any
 
 import torch
@@ -67,9 +68,9 @@ class _Attention(torch.autograd.Function):
         (query, key, value), (spans, scale, softcap) = ctx.saved_tensors, ctx.settings
         operands = _operands(query, key, value, spans)
         d_query = empty(query.shape[1], len(query), query.shape[2])
-        parts = key.new_zeros(PARTS, 2, *key.shape[:2], operands[-2])
+        parts = empty(PARTS, 2, *key.shape[:2], operands[-2])
         _backward(*operands, scale, softcap, d_output.contiguous(), d_query, parts, key.shape[1])
-        d_key, d_value = sum(parts[1:], parts[0])
+        d_key, d_value = functools.reduce(Tensor.add_, parts)
         return d_query.transpose(0, 1), d_key[..., : key.shape[2]], d_value[..., : value.shape[2]], None, None, None
 
 
@@ -151,6 +152,8 @@ def _backward(
         keys, values = (key + head * key_head, key_row, key_size), (value + head * value_head, value_row, value_size)
         d_key = parts + (2 * part * key_heads + head) * key_rows * width
         d_value = d_key + key_heads * key_rows * width
+        clear(d_key, key_rows * width)
+        clear(d_value, key_rows * width)
 
         for first in range(part * LANES, tokens * group, PARTS * LANES):
             count = min(LANES, tokens * group - first)

@@ -19,6 +19,7 @@ FIXED_SHAPE = {
     *("copy_", "zero_", "contiguous", "reshape", "to", "_to_copy", "type_as", "expand_as"),
     *("arange", "empty", "ones", "ones_like", "zeros", "zeros_like"),
 }
+ALWAYS_VIEWS = {"view", "transpose", "numpy_T", "squeeze", "unsqueeze", "select", "slice"}
 READERS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)  # they never reach the dispatcher
 
 
@@ -49,6 +50,8 @@ class Tape:
 
     def run_and_add(self, operation: Any, args: Any, kwargs: Any) -> Any:
         result, name = operation(*args, **kwargs), operation.overloadpacket.__name__
+        if name in ALWAYS_VIEWS:  # most operations are, and a recording should be cheap
+            return result
         inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         mutates = operation._schema.is_mutable and name != "detach_"
         is_view = not mutates and bool(inputs) and all(_same_memory(leaf, inputs[0]) for leaf in tree_leaves(result))

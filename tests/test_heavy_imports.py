@@ -1,0 +1,30 @@
+import subprocess
+import sys
+
+SCRIPT = """
+import gc, weakref
+from tandem.heavy_imports import heavy_imports
+
+class Cycle:
+    pass
+
+try:
+    with heavy_imports():
+        assert not gc.isenabled()
+        cycle = Cycle()
+        cycle.itself, alive = cycle, weakref.ref(cycle)
+        raise ImportError
+except ImportError:
+    del cycle
+gc.collect()
+assert gc.isenabled() and alive() is None
+
+gc.disable()
+with heavy_imports():
+    pass
+assert not gc.isenabled()
+"""
+
+
+def test_the_collector_is_left_as_it_was():
+    assert subprocess.run([sys.executable, "-c", SCRIPT]).returncode == 0
