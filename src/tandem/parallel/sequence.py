@@ -1,5 +1,7 @@
 """Sequence parallelism: each rank runs some of a layout's tokens, and attention gathers the keys and values."""
 
+import ctypes
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -8,6 +10,8 @@ from tandem.model.packing import Layout
 from tandem.parallel.mesh import Axis
 
 STRIPE = 128  # tokens are dealt in turns, because later ones see more keys and only completions have logits
+
+_trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", None)  # glibc's
 
 
 class TokenSlice:
@@ -39,6 +43,8 @@ class TokenSlice:
 
     def all_rows(self, tensor: Tensor) -> Tensor:
         """The [heads, rows, size] keys or values of the whole layout, from this rank's."""
+        if tensor.is_cpu and _trim_heap:  # or each layer's gathered copies stay behind, as holes that are never reused
+            _trim_heap(0)
         return self._axis.gather(tensor, 1, len(self._places)).index_select(1, self._places)
 
     def all_outputs(self, values: Tensor) -> Tensor:
