@@ -13,11 +13,11 @@ from quickstart import RECIPE
 from step_time import varied
 
 import tandem
-from tandem.model.selfcheck import transformers_logprobs
-from tandem.rollout import samples_of
-from tandem.startup import open_job
-from tandem.threads import threads
+from tandem.model.exact.selfcheck import transformers_logprobs
+from tandem.run.startup import open_job
+from tandem.system.threads import threads
 from tandem.trainer.update import Trainer
+from tandem.types import samples_of
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.support import gradient_of, padded_logprobs, relative_error

@@ -10,12 +10,12 @@ from step_time import GROUP_SIZE, PROMPTS, WORKLOADS, prompts
 
 from tandem.config.generator import GeneratorConfig
 from tandem.config.schema import ModelConfig
-from tandem.generator.builtin import BuiltinGenerator
-from tandem.generator.completion import Stops
-from tandem.generator.interface import Request, Sampling
+from tandem.engine.builtin import BuiltinGenerator
+from tandem.engine.completion import Stops
 from tandem.model import loading
+from tandem.model.exact.selfcheck import choose_mode
 from tandem.model.policy import Policy
-from tandem.model.selfcheck import choose_mode
+from tandem.types import Request, Sampling
 
 
 def main() -> None:

@@ -8,13 +8,12 @@ from torch import Tensor
 
 from tandem.config.generator import GeneratorConfig
 from tandem.config.schema import ModelConfig
-from tandem.generator.builtin import BuiltinGenerator
-from tandem.generator.completion import Stops
-from tandem.generator.interface import Request, Sampling
+from tandem.engine.builtin import BuiltinGenerator
+from tandem.engine.completion import Stops
 from tandem.model import loading
+from tandem.model.exact.selfcheck import choose_mode
 from tandem.model.policy import Policy
-from tandem.model.selfcheck import choose_mode
-from tandem.rollout import Group, Prompt, samples_of
+from tandem.types import Group, Prompt, Request, Sampling, samples_of
 
 Finding = tuple[str, object, str, bool]  # the check, its result, the target, whether it passed
 TEMPERATURE = 0.8

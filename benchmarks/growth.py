@@ -23,12 +23,11 @@ SIZES = {  # prompts, tokens in each, and new tokens
 def measure(model: str, size: tuple[int, int, int]) -> tuple[float, float, float, float]:
     """Operations, seconds, peak bytes, and the bytes of those that were not there before the step."""
     import tandem
-    from tandem.generator.builtin import BuiltinGenerator
-    from tandem.generator.completion import Stops
-    from tandem.generator.interface import Request, Sampling
-    from tandem.parallel.startup import start_policy
-    from tandem.rollout import Group, Prompt, samples_of
+    from tandem.engine.builtin import BuiltinGenerator
+    from tandem.engine.completion import Stops
+    from tandem.model.build import start_policy
     from tandem.trainer.update import Trainer
+    from tandem.types import Group, Prompt, Request, Sampling, samples_of
 
     config = tandem.load_config({"model": {"name": model, "dtype": "float32", "kernels": "exact"}})
     policy, rng = start_policy(config), random.Random(0)

@@ -79,10 +79,10 @@ class Meter:
 def run_tandem(work: Work, kernels: str = "exact") -> Measurement:
     import tandem
     from tandem import api
-    from tandem.inputs import Supplied
     from tandem.model import loading
-    from tandem.monitor.run_folder import RunFolder
-    from tandem.startup import starting
+    from tandem.run.folder import RunFolder
+    from tandem.run.inputs import Supplied
+    from tandem.run.startup import starting
 
     class Timing(tandem.Callback):
         def on_start(self, state: Any) -> None:

@@ -36,8 +36,8 @@ def timed_steps(arguments: argparse.Namespace, lag: int) -> list[dict[str, Any]]
 
 def update_seconds(arguments: argparse.Namespace, transport: str) -> list[float]:
     """All of `publish`, the probe included, after one that warms up."""
-    from tandem.inputs import Supplied
-    from tandem.startup import starting
+    from tandem.run.inputs import Supplied
+    from tandem.run.startup import starting
 
     with tempfile.TemporaryDirectory() as folder:
         config = tandem.load_config(settings(arguments, folder, lag=0), {"generator.weight_sync": transport})

@@ -30,7 +30,7 @@ class Gauge:
 
     def read(self) -> list[list[int]]:
         """Each rank's memory now, and its peak since the last reading."""
-        from tandem.parallel import channel
+        from tandem.ranks import channel
 
         peak = resident_bytes("VmHWM")
         gc.collect()
@@ -42,9 +42,9 @@ class Gauge:
 def measure(arguments: argparse.Namespace, axis: str, size: int) -> dict[str, float]:
     import tandem
     from tandem.model.loading import load_tokenizer
-    from tandem.parallel.commands import Mirrored
-    from tandem.rollout import Group, Prompt, Sample
+    from tandem.ranks.commands import Mirrored
     from tandem.trainer.learner import Learner
+    from tandem.types import Group, Prompt, Sample
 
     def update(learner: Any, tokens: int) -> None:
         ids = random.Random(0).choices(range(50), k=tokens + 1)
@@ -103,7 +103,7 @@ def save_miniature(name: str, folder: str) -> None:
 def run_rank(arguments: argparse.Namespace) -> None:
     import torch.distributed as dist
 
-    from tandem.parallel import commands
+    from tandem.ranks import commands
 
     axis, size, rank, store = arguments.rank
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=int(rank), world_size=int(size))

@@ -12,12 +12,12 @@ from torch.nn.utils.rnn import pad_sequence
 import tandem
 from tandem.config.generator import GeneratorConfig
 from tandem.config.schema import ModelConfig
-from tandem.generator.builtin import BuiltinGenerator
-from tandem.generator.completion import Stops
+from tandem.engine.builtin import BuiltinGenerator
+from tandem.engine.completion import Stops
+from tandem.model.exact.selfcheck import choose_mode
 from tandem.model.loading import prepare
 from tandem.model.policy import Policy
-from tandem.model.selfcheck import choose_mode
-from tandem.rollout import Group, Prompt, Sample
+from tandem.types import Group, Prompt, Sample
 
 
 def relative_error(actual, expected):

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tandem
-from tandem.monitor.metrics import pass_at_k
-from tandem.rollout import Group, Prompt, Sample
+from tandem.rollout.metrics import pass_at_k
+from tandem.types import Group, Prompt, Sample
 from tests.support import count_of_a, train
 
 

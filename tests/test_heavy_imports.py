@@ -3,7 +3,7 @@ import sys
 
 SCRIPT = """
 import gc, weakref
-from tandem.heavy_imports import heavy_imports
+from tandem.system.heavy_imports import heavy_imports
 
 class Cycle:
     pass

@@ -7,7 +7,7 @@ import pytest
 import tandem
 from tandem.data import Prompts, open_rows
 from tandem.rewards.scorer import Scorer
-from tandem.rollout import Group, Sample, TrainerState
+from tandem.types import Group, Sample, TrainerState
 from tests.launch.shapes import PARAMETERS, plan_of, save_shape
 from tests.support import save_tiny_model, tiny_tokenizer
 

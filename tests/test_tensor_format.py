@@ -10,7 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tandem.tensor_format import decode_float32, encode
+from tandem.trainer.tensor_format import decode_float32, encode
 
 TENSORS = {
     "matrix": torch.arange(6.0).view(2, 3),

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tandem.api import Result, train
-    from tandem.compat import GRPOConfig, GRPOTrainer
     from tandem.config.files import load_config
     from tandem.config.schema import Config
     from tandem.errors import InputError, TandemError
     from tandem.monitor.callback import Callback
     from tandem.rewards.scorer import Reward
+    from tandem.trl import GRPOConfig, GRPOTrainer
 
 __all__ = [
     "Callback",
@@ -29,8 +29,8 @@ __all__ = [
 _HOMES = {
     "Callback": "monitor.callback",
     "Config": "config.schema",
-    "GRPOConfig": "compat",
-    "GRPOTrainer": "compat",
+    "GRPOConfig": "trl",
+    "GRPOTrainer": "trl",
     "InputError": "errors",
     "Result": "api",
     "Reward": "rewards.scorer",

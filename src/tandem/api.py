@@ -10,21 +10,21 @@ from typing import TYPE_CHECKING, Any
 from tandem.config.files import load_config
 from tandem.config.schema import Config
 from tandem.errors import InputError
-from tandem.generator.checks import check_generator, check_settings
-from tandem.inputs import Inputs, Supplied
 from tandem.launch import ranks, slurm
 from tandem.monitor.callback import Callback
-from tandem.monitor.run_folder import RunFolder
 from tandem.monitor.trackers import check_trackers_installed
-from tandem.resume.identity import Identity
-from tandem.resume.lock import locked
-from tandem.resume.record import Record
 from tandem.rewards.scorer import Reward
-from tandem.rollout import Metrics
-from tandem.startup import Startup, starting
+from tandem.run.folder import RunFolder
+from tandem.run.identity import Identity
+from tandem.run.inputs import Inputs, Supplied
+from tandem.run.record import Record
+from tandem.run.startup import Startup, starting
+from tandem.servers.checks import check_generator, check_settings
+from tandem.system.lock import locked
+from tandem.types import Metrics
 
 if TYPE_CHECKING:
-    from tandem.run import Conductor
+    from tandem.run.training import Conductor
 
 logger = logging.getLogger(__name__)
 
@@ -83,7 +83,7 @@ def train_in(
             config.model.dtype = resolved.dtype
             config.model.kernels = "stock" if resolved.kernels == "stock" else config.model.kernels
         job = startup.load()
-        from tandem.run import run  # only now, so that mistakes are reported before PyTorch loads
+        from tandem.run.training import run  # only now, so that mistakes are reported before PyTorch loads
 
         folder.begin(replace(identity, config=job.resolved_config()), earlier, startup.inputs.supplied.names())
         run(job, startup.placement, folder, checkpoint, callbacks, conductor)

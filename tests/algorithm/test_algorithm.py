@@ -1,4 +1,4 @@
-"""Properties of the formulas. tests/compat compares their values with TRL's."""
+"""Properties of the formulas. tests/trl compares their values with TRL's."""
 
 import math
 import statistics

@@ -9,7 +9,7 @@ import pytest
 import safetensors.torch
 
 from tandem.cli import main
-from tandem.generator import decoder
+from tandem.engine import decoder
 from tandem.trainer.learner import Learner
 
 WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from tandem.cli import main; sys.exit(main())"

@@ -15,9 +15,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import tandem
-from tandem.generator.sync.broadcast import Link
-from tests.generator import conversation
-from tests.generator.servers import as_processes, eventually, is_gone, servers_of
+from tandem.servers.weights.broadcast import Link
+from tests.servers import conversation
+from tests.servers.servers import as_processes, eventually, is_gone, servers_of
 from tests.support import as_groups, padded_logprobs, rollouts, steps, train
 
 pytestmark = pytest.mark.skipif("TANDEM_ENGINES" not in os.environ, reason="needs `make test-engines`")

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tandem.kernels import KeySpans, LogitTransform, cpu, stock
 from tandem.kernels.cpu.matmul import matmul
-from tandem.threads import threads
+from tandem.system.threads import threads
 from tests.support import relative_error
 
 seeds = st.integers(0, 2**16)

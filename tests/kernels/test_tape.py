@@ -4,7 +4,7 @@ import torch
 from tandem.kernels import cpu
 from tandem.kernels.cpu.memory import Pool
 from tandem.kernels.cpu.tape import Tape
-from tandem.threads import threads
+from tandem.system.threads import threads
 
 
 @pytest.fixture(autouse=True)

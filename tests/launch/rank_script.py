@@ -11,11 +11,11 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from tandem import interrupts
 from tandem.errors import InputError, TandemError
 from tandem.launch import lifelines, ranks
-from tandem.parallel.commands import Mirrored
-from tandem.placement import Seat
+from tandem.ranks.commands import Mirrored
+from tandem.system import interrupts
+from tandem.types import Seat
 
 
 class Part:

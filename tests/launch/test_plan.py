@@ -3,9 +3,9 @@ import pytest
 from tandem.cli import main
 from tandem.config.files import dump_config, load_config
 from tandem.launch.hardware import Hardware
-from tandem.launch.plan.memory import Estimate
-from tandem.launch.plan.shape import read_shape
 from tandem.model import loading, lora
+from tandem.plan.memory import Estimate
+from tandem.plan.shape import read_shape
 from tests.launch.shapes import PARAMETERS, flags_of, plan_of, save_shape
 
 

@@ -8,12 +8,11 @@ import torch
 import transformers
 
 from tandem.errors import InputError
-from tandem.generator.interface import Request, Sampling
 from tandem.kernels import cpu
 from tandem.model.loading import context_length
 from tandem.model.reference import Reference
-from tandem.rollout import Group, samples_of
-from tandem.threads import threads
+from tandem.system.threads import threads
+from tandem.types import Group, Request, Sampling, samples_of
 from tests.support import (
     generator_of,
     gradient_of,

@@ -12,7 +12,7 @@ from tandem.model import policy as policy_module
 from tandem.model.loading import load_model, prepare
 from tandem.model.packing import deal, micro_batches, pack
 from tandem.model.policy import Policy
-from tandem.rollout import samples_of
+from tandem.types import samples_of
 from tests.support import (
     gradient_of,
     padded_logprobs,

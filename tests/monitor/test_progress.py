@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 import tandem
 from tandem.monitor import progress
-from tandem.monitor.terminal import excerpt, printable
-from tandem.rollout import Group, Prompt, Sample, TrainerState
+from tandem.system.terminal import excerpt, printable
+from tandem.types import Group, Prompt, Sample, TrainerState
 from tests.monitor.folders import eval_line, step_line, write_lines
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import tandem
 from tandem.monitor.trackers import check_trackers_installed, trackers
-from tandem.rollout import TrainerState
+from tandem.types import TrainerState
 from tests.monitor.folders import eval_line, step_line
 
 

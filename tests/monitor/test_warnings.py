@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tandem.config.schema import Config
 from tandem.monitor.warnings import Warnings
-from tandem.rollout import Group, Prompt, Sample, TrainerState
+from tandem.types import Group, Prompt, Sample, TrainerState
 from tests.monitor.folders import step_line
 
 GROUPS = [Group(Prompt([1], ""), [Sample([1], [0.0], "stop", rewards={"correct": 1.0, "brief": 0.0})])]

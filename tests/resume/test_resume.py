@@ -16,8 +16,8 @@ import torch
 import tandem
 from tandem.cli import main
 from tandem.model.policy import Policy
-from tandem.resume import checkpoints
-from tandem.resume.digest import digest
+from tandem.run import checkpoints
+from tandem.system.digest import digest
 from tests.support import count_of_a, steps, train, weights
 
 FORMAT_1 = Path(__file__).with_name("format-1")

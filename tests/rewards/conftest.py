@@ -5,7 +5,7 @@ import pytest
 
 from tandem.config.schema import RewardConfig
 from tandem.rewards.scorer import Reward, Scorer
-from tandem.rollout import Group, Prompt, Sample, TrainerState
+from tandem.types import Group, Prompt, Sample, TrainerState
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,7 @@ from tandem.config.schema import RewardConfig
 from tandem.errors import InputError
 from tandem.rewards import exact_match, length_penalty, math_answer, regex, think_answer_format
 from tandem.rewards.scorer import Reward
-from tandem.rollout import TrainerState
+from tandem.types import TrainerState
 
 TEXTS = (["18", "<think>9 + 9</think><answer>18</answer>"], ["it is 8 " * 9, "7"])
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tandem.errors import InputError
 from tandem.rewards.scorer import Reward
-from tandem.rollout import TrainerState
+from tandem.types import TrainerState
 
 numbers = st.floats(-100, 100)
 

@@ -11,7 +11,7 @@ import pytest
 from tandem.config.schema import RewardConfig
 from tandem.errors import InputError
 from tandem.rewards import pool
-from tandem.rollout import TrainerState
+from tandem.types import TrainerState
 
 LENGTHS = "def reward(completions): return [len(text) for text in completions]"
 
@@ -176,7 +176,7 @@ def test_a_stuck_worker_and_its_children_die_with_a_script_that_has_no_main_guar
 import signal
 from tandem.config.schema import RewardConfig
 from tandem.rewards.scorer import Scorer
-from tandem.rollout import *
+from tandem.types import *
 signal.signal(signal.SIGINT, signal.default_int_handler)
 groups = [Group(Prompt([1], "q"), [Sample([1], [0.0], "stop")])]
 Scorer([RewardConfig(function={in_file(source).function!r})]).score(groups, TrainerState())

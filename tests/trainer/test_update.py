@@ -9,14 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tandem import TandemError, load_config
-from tandem.compat.models import reference as reference_for
 from tandem.config.schema import OptimizerConfig
 from tandem.model.lora import add_adapters
 from tandem.model.packing import pack
 from tandem.model.reference import Reference
-from tandem.rollout import samples_of, select
 from tandem.trainer.optimizer import learning_rate
 from tandem.trainer.update import Trainer
+from tandem.trl.models import reference as reference_for
+from tandem.types import samples_of, select
 from tests.support import gradient_of, padded_logprobs, policy_of, random_groups, relative_error, tiny_model
 
 SHAPES = [(13, [7, 1, 19, 4]), (2, [5, 11, 3, 8]), (29, [2, 2, 16, 9])]

@@ -11,7 +11,7 @@ from tandem.config.files import load_config
 from tandem.config.keys import parse_value
 from tandem.errors import InputError, TandemError
 from tandem.launch import ranks
-from tandem.monitor.terminal import printable
+from tandem.system.terminal import printable
 
 ON_RANKS = {"train": train, "check": check, "generate": generate, "eval": evaluate}
 WITH_CONFIG = {**ON_RANKS, "plan": plan, "serve": serve}

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 from tandem.config.schema import Config
 from tandem.data import PromptStream
 from tandem.errors import TandemError
-from tandem.gap import GAP_LIMITS
-from tandem.monitor.terminal import console, excerpt, labelled, number, printable, question
-from tandem.rollout import Group, Metrics, samples_of
-from tandem.startup import open_job
+from tandem.model.gap import GAP_LIMITS
+from tandem.run.startup import open_job
+from tandem.system.terminal import console, excerpt, labelled, number, printable, question
+from tandem.types import Group, Metrics, samples_of
 
 if TYPE_CHECKING:
-    from tandem.job import Job
+    from tandem.run.job import Job
 
 GROUPS = 4
 

@@ -3,8 +3,8 @@
 from argparse import ArgumentParser, Namespace
 
 from tandem.config.schema import Config
-from tandem.monitor.run_folder import json_line
-from tandem.startup import open_job
+from tandem.run.folder import json_line
+from tandem.run.startup import open_job
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -6,9 +6,9 @@ from dataclasses import replace
 from tandem.config.schema import Config
 from tandem.data import prompt_limit, render_prompt
 from tandem.errors import InputError
-from tandem.monitor.terminal import printable
-from tandem.rollout import Prompt
-from tandem.startup import open_job
+from tandem.run.startup import open_job
+from tandem.system.terminal import printable
+from tandem.types import Prompt
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -7,7 +7,7 @@ from importlib.resources import files
 from pathlib import Path
 
 from tandem.errors import InputError
-from tandem.monitor.terminal import printable
+from tandem.system.terminal import printable
 
 STARTER = {
     "config.toml": "the model and the settings",

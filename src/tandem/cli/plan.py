@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any
 from rich.table import Table
 
 from tandem.config.schema import Config
-from tandem.generator.checks import check_settings
-from tandem.heavy_imports import heavy_imports
 from tandem.launch.devices import check_agreement
 from tandem.launch.hardware import GIB, Hardware, this_machine
 from tandem.launch.layouts import count, describe
 from tandem.launch.slurm.script import batch_script
-from tandem.monitor.terminal import console, labelled, printable
+from tandem.servers.checks import check_settings
+from tandem.system.heavy_imports import heavy_imports
+from tandem.system.terminal import console, labelled, printable
 
 if TYPE_CHECKING:
-    from tandem.launch.plan.arrangement import Plan, Role
+    from tandem.plan.arrangement import Plan, Role
 
 PARTS = {
     "activations": "update: activations",
@@ -38,9 +38,9 @@ def run(config: Config, arguments: Namespace) -> None:
     check_agreement(config)
     check_settings(config)
     with heavy_imports():  # only now, so that mistakes are reported before PyTorch loads
-        from tandem.launch.plan.advice import advise
-        from tandem.launch.plan.arrangement import arrange, planned_node
-    from tandem.launch.plan.shape import read_shape
+        from tandem.plan.advice import advise
+        from tandem.plan.arrangement import arrange, planned_node
+    from tandem.plan.shape import read_shape
 
     here, shape, rollout = this_machine(), read_shape(config), config.rollout
     plan = arrange(config, planned_node(config, here), shape)

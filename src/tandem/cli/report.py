@@ -8,7 +8,7 @@ from pathlib import Path
 from tandem.errors import InputError, TandemError
 from tandem.monitor.report import write_report
 from tandem.monitor.report.contents import rollout_files
-from tandem.monitor.terminal import printable
+from tandem.system.terminal import printable
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -9,14 +9,14 @@ from contextlib import closing
 from tandem.config.locations import check_model
 from tandem.config.schema import Config
 from tandem.errors import InputError, TandemError
-from tandem.generator import network
-from tandem.generator.checks import check_engine_installed, check_settings
-from tandem.generator.engines.commands import engine_command
-from tandem.generator.remote.process import ServerProcess
-from tandem.heavy_imports import heavy_imports
 from tandem.launch import layouts
 from tandem.launch.devices import visible_devices
-from tandem.placement import Seat
+from tandem.servers.checks import check_engine_installed, check_settings
+from tandem.servers.clients.commands import engine_command
+from tandem.servers.process import ServerProcess
+from tandem.system import network
+from tandem.system.heavy_imports import heavy_imports
+from tandem.types import Seat
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -58,15 +58,15 @@ def run(config: Config, arguments: Namespace) -> None:
 
 
 def _serve_builtin(config: Config, seat: Seat, listener: socket.socket, token: str | None) -> None:
-    from tandem.generator.server.app import App
     from tandem.launch.ranks import Ranks
+    from tandem.servers.serve.app import App
 
     app = App()
     with app.listening(listener, token), Ranks(config.generator.parallel.tensor, seat) as ranks:
         ranks.start()
         with heavy_imports():
-            from tandem.generator.server.worker import Worker
-            from tandem.threads import threads
+            from tandem.servers.serve.worker import Worker
+            from tandem.system.threads import threads
 
         with threads(seat.threads):
             app.worker = Worker(config)

@@ -9,7 +9,7 @@ from tandem.config.schema import DataConfig
 from tandem.data.columns import cell, plain
 from tandem.data.template import Template
 from tandem.errors import InputError, did_you_mean
-from tandem.rollout import Message
+from tandem.types import Message
 
 Content = str | list[Message]
 CHAT_START = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")  # of messages written out as text

@@ -5,7 +5,7 @@ from typing import Any
 from tandem.config.schema import DataConfig
 from tandem.data.content import Content, checked
 from tandem.errors import InputError
-from tandem.rollout import Message
+from tandem.types import Message
 
 # `apply_chat_template` takes these as its own options, so they would never reach the template.
 _RESERVED = ("add_generation_prompt", "tokenize", "padding", "truncation", "max_length", "tokenizer_kwargs")

@@ -14,7 +14,7 @@ from tandem.data.content import Content
 from tandem.data.encoder import Encoder
 from tandem.data.rows import Rows
 from tandem.errors import InputError
-from tandem.rollout import Prompt
+from tandem.types import Prompt
 
 logger = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tandem.rollout import Prompt
+from tandem.types import Prompt
 
 
 class PromptStream:

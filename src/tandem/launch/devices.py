@@ -9,7 +9,7 @@ from tandem.launch import layouts
 from tandem.launch.hardware import Hardware, this_machine
 from tandem.launch.launcher import Launcher
 from tandem.launch.layouts import count
-from tandem.placement import Placement, Seat
+from tandem.types import Placement, Seat
 
 JOB_URLS = "TANDEM_GENERATOR_URLS"  # the servers of a Slurm job, whose addresses mean nothing to a later run
 

@@ -13,11 +13,11 @@ from contextlib import ExitStack
 from typing import Any
 
 from tandem.errors import InputError, TandemError
-from tandem.generator.network import LOOPBACK
-from tandem.heavy_imports import heavy_imports
-from tandem.interrupts import SIGNALS
 from tandem.launch.launcher import Launcher
 from tandem.launch.lifelines import Line, die_with_parent
+from tandem.system.heavy_imports import heavy_imports
+from tandem.system.interrupts import SIGNALS
+from tandem.system.network import LOOPBACK
 
 LINGER_SECONDS = 3
 
@@ -45,7 +45,7 @@ def _serve(line: Line, rank: int, local_rank: int, store: Any, models: tuple[Any
         try:
             with heavy_imports():
                 from tandem.launch import group
-                from tandem.parallel import commands
+                from tandem.ranks import commands
 
             line.send(ready=True)
             orders = line.receive()

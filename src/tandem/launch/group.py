@@ -18,8 +18,8 @@ import torch.distributed as dist
 from tandem.errors import TandemError
 from tandem.launch.launcher import Launcher
 from tandem.launch.lifelines import listen
-from tandem.parallel import commands
-from tandem.threads import threads
+from tandem.ranks import commands
+from tandem.system.threads import threads
 
 TIME_TO_MEET = timedelta(hours=1)
 TIME_TO_WAIT = timedelta(days=1)  # a slow rank is no fault, and it is the lifelines that notice a dead one

@@ -19,8 +19,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tandem.errors import InputError, TandemError
-from tandem.generator.network import LOOPBACK
-from tandem.monitor.terminal import printable
+from tandem.system.network import LOOPBACK
+from tandem.system.terminal import printable
 
 logger = logging.getLogger(__name__)
 

@@ -11,13 +11,13 @@ from types import TracebackType
 from typing import Any, Self
 
 from tandem.errors import InputError
-from tandem.generator.network import LOOPBACK
-from tandem.heavy_imports import heavy_imports
 from tandem.launch.devices import visible_devices
 from tandem.launch.follower import follow
 from tandem.launch.launcher import Launcher, fit_to_launcher
 from tandem.launch.lifelines import Line, RankLost, Watch, listen
-from tandem.placement import Seat
+from tandem.system.heavy_imports import heavy_imports
+from tandem.system.network import LOOPBACK
+from tandem.types import Seat
 
 __all__ = ["Ranks", "fit_to_launcher", "follow", "is_follower"]
 
@@ -82,7 +82,7 @@ class Ranks:
 
     def _dismiss(self) -> None:
         if self._watch:
-            from tandem.parallel import commands
+            from tandem.ranks import commands
 
             commands.dismiss()
         elif self._launcher:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tandem.kernels import KeySpans
-from tandem.rollout import Group, Sample, samples_of, select
+from tandem.types import Group, Sample, samples_of, select
 
 
 @dataclass

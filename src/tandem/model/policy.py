@@ -14,13 +14,13 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from tandem.kernels import Kernels, KeySpans, LogitTransform
 from tandem.model.attention import IMPLEMENTATION, ForwardPass, KVCache, attending
 from tandem.model.errors import Unsupported
+from tandem.model.exact.substitutes import Forward, exact_forwards
 from tandem.model.loading import context_length
 from tandem.model.lora import original_layers
 from tandem.model.packing import Layout, completion_ids, micro_batches, pack
-from tandem.model.substitutes import Forward, exact_forwards
-from tandem.parallel.mesh import Mesh
-from tandem.parallel.spread import Spread
-from tandem.rollout import Group, Prompt, Sample, samples_of
+from tandem.model.sharding.spread import Spread
+from tandem.ranks.mesh import Mesh
+from tandem.types import Group, Prompt, Sample, samples_of
 
 # All the logits of a batch never exist together. Every chunk but the last is computed twice.
 LOGITS_AT_ONCE, MIN_CHUNK_ROWS = 2**25, 128

@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import nn
 
+from tandem.model.build import placed_like
 from tandem.model.lora import has_adapters
 from tandem.model.policy import Policy
-from tandem.parallel.hollow import hollow_like, reader_of, twin
-from tandem.parallel.policy import ParallelPolicy
-from tandem.parallel.spread import Spread
-from tandem.parallel.startup import placed_like
-from tandem.rollout import Group
+from tandem.model.sharding.hollow import hollow_like, reader_of, twin
+from tandem.model.sharding.policy import ParallelPolicy
+from tandem.model.sharding.spread import Spread
+from tandem.types import Group
 
 
 class Reference:

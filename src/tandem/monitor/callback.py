@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tandem.rollout import Group, Metrics, TrainerState
+from tandem.types import Group, Metrics, TrainerState
 
 
 class Callback:

@@ -10,8 +10,8 @@ from rich import progress
 from tandem.config.schema import Config
 from tandem.monitor.callback import Callback
 from tandem.monitor.reading import gap_of, read_metrics
-from tandem.monitor.terminal import console, excerpt, labelled, number, printable, question
-from tandem.rollout import Group, Metrics, TrainerState
+from tandem.system.terminal import console, excerpt, labelled, number, printable, question
+from tandem.types import Group, Metrics, TrainerState
 
 EXAMPLES = 3
 

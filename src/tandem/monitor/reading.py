@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from tandem.rollout import Metrics
+from tandem.types import Metrics
 
 SECRET_NAME = re.compile(r"\.args\.(.*[._-])?((api)?key|token|secret|password|authorization)$", re.IGNORECASE)
 URL_LOGIN = re.compile(r"(?<=://)[^/\s]+(?=@)")

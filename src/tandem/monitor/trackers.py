@@ -13,7 +13,7 @@ from tandem.config.schema import Config
 from tandem.errors import InputError
 from tandem.monitor.callback import Callback
 from tandem.monitor.reading import numbers, read_settings
-from tandem.rollout import Group, Metrics, TrainerState
+from tandem.types import Group, Metrics, TrainerState
 
 logger = logging.getLogger(__name__)
 

@@ -5,10 +5,10 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from statistics import fmean, median
 
-from tandem.gap import GAP_LIMITS
+from tandem.model.gap import GAP_LIMITS
 from tandem.monitor.callback import Callback
 from tandem.monitor.reading import gap_of
-from tandem.rollout import Group, Metrics, Sample, TrainerState, samples_of
+from tandem.types import Group, Metrics, Sample, TrainerState, samples_of
 
 logger = logging.getLogger(__name__)
 

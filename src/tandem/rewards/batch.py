@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from tandem.rewards.signature import Signature
-from tandem.rollout import Prompt, Sample, TrainerState
+from tandem.types import Prompt, Sample, TrainerState
 
 SUPPLIED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 

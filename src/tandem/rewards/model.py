@@ -54,7 +54,7 @@ class RewardModel(InProcess):
     def _score(self, prompts: list[Any], completions: list[Any]) -> list[float]:
         import torch
 
-        from tandem.threads import one_thread
+        from tandem.system.threads import one_thread
 
         # One text at a time on one thread: padding, batch shape and thread count all change the bits.
         with one_thread(), torch.inference_mode():

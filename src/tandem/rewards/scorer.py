@@ -16,7 +16,7 @@ from tandem.rewards.datacheck import Rows, check_data
 from tandem.rewards.outcome import Failure, Outcome
 from tandem.rewards.resolve import BUILTINS, Reward, resolve
 from tandem.rewards.runners import Runner
-from tandem.rollout import Group, TrainerState
+from tandem.types import Group, TrainerState
 
 __all__ = ["Reward", "Scorer"]
 

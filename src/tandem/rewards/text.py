@@ -4,7 +4,7 @@ import math
 from decimal import Decimal
 from typing import Any
 
-from tandem.rollout import Message
+from tandem.types import Message
 
 Completion = str | list[Message]
 

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from transformers import AutoConfig, GenerationConfig
 from transformers.core_model_loading import revert_weight_conversion
 
-from tandem import tensor_format
 from tandem.model.lora import without_wrapper
-from tandem.parallel.hollow import Weights, twin, weights_of
+from tandem.model.sharding.hollow import Weights, twin, weights_of
+from tandem.trainer import tensor_format
 
 FILE_BYTES = 5 * 10**9
 

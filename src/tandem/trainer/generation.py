@@ -7,18 +7,18 @@ from typing import Any
 
 from tandem.config.schema import Config, ModelConfig
 from tandem.config.trainer import TrainerLayout
+from tandem.engine.builtin import BuiltinGenerator
+from tandem.engine.completion import Stops
+from tandem.engine.decoder import cache_budget, row_bytes
 from tandem.errors import InputError
-from tandem.generator.builtin import BuiltinGenerator
-from tandem.generator.completion import Stops
-from tandem.generator.decoder import cache_budget, row_bytes
-from tandem.generator.interface import Request, Sampling
 from tandem.model import loading
+from tandem.model.build import check_tensor_plan, stand_in
 from tandem.model.policy import Policy
-from tandem.parallel import channel
-from tandem.parallel.limits import check_tensor_degree
-from tandem.parallel.mesh import mesh_of
-from tandem.parallel.policy import ParallelPolicy
-from tandem.parallel.startup import check_tensor_plan, stand_in
+from tandem.model.sharding.limits import check_tensor_degree
+from tandem.model.sharding.policy import ParallelPolicy
+from tandem.ranks import channel
+from tandem.ranks.mesh import mesh_of
+from tandem.types import Request, Sampling
 
 KEY = "generator.parallel.tensor"
 

@@ -9,16 +9,15 @@ from typing import Any, Literal
 from torch import Tensor
 
 from tandem.config.schema import Config
-from tandem.generator.builtin import BuiltinGenerator
-from tandem.generator.completion import Stops
-from tandem.generator.interface import Generator, Request
+from tandem.engine.builtin import BuiltinGenerator
+from tandem.engine.completion import Stops
 from tandem.model import loading, lora
-from tandem.parallel.commands import Mirrored
-from tandem.parallel.startup import portable
-from tandem.rollout import Group, Metrics, Sample, samples_of
+from tandem.model.build import portable
+from tandem.ranks.commands import Mirrored
 from tandem.trainer import export
 from tandem.trainer.generation import check_fits, tokenizer_files
 from tandem.trainer.worker import Plain, Worker
+from tandem.types import Generator, Group, Metrics, Request, Sample, samples_of
 
 # "trained": what the optimizer changes, by parameter name; with LoRA, the adapters.
 # "merged": a plain model's weights, by the names in its saved checkpoint, with any adapters added in.

@@ -8,8 +8,8 @@ from torch import Tensor
 from tandem.config.schema import OptimizerConfig
 from tandem.errors import InputError, TandemError
 from tandem.kernels import Kernels, stock
-from tandem.parallel.channel import together
-from tandem.parallel.spread import Spread, local
+from tandem.model.sharding.spread import Spread, local
+from tandem.ranks.channel import together
 
 
 def learning_rate(config: OptimizerConfig, done: int, total: int) -> float:

@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, Wri
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from tandem.errors import TandemError
-from tandem.parallel import channel
+from tandem.ranks import channel
 from tandem.trainer.optimizer import Optimizer
 
 MOMENTS = ("exp_avg", "exp_avg_sq")

@@ -11,12 +11,12 @@ from torch.nn.utils.rnn import pad_sequence
 from tandem.algorithm.losses import LossInputs, UpdateSize, mismatch_weights, policy_loss
 from tandem.config.schema import Config
 from tandem.errors import TandemError
-from tandem.gap import is_exact
+from tandem.model.gap import is_exact
 from tandem.model.policy import Policy
-from tandem.parallel.channel import together
-from tandem.rollout import Group, Metrics, Sample, samples_of, select
-from tandem.threads import one_thread
+from tandem.ranks.channel import together
+from tandem.system.threads import one_thread
 from tandem.trainer.optimizer import Optimizer
+from tandem.types import Group, Metrics, Sample, samples_of, select
 
 
 @dataclass

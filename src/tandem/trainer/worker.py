@@ -7,13 +7,13 @@ from typing import Any
 from torch import Tensor
 
 from tandem.config.schema import Config
+from tandem.model.build import start_policy
+from tandem.model.exact.selfcheck import transformers_logprobs
 from tandem.model.reference import Reference
-from tandem.model.selfcheck import transformers_logprobs
-from tandem.parallel.startup import start_policy
-from tandem.rollout import Metrics, from_plain, samples_of
 from tandem.trainer import state
 from tandem.trainer.generation import GeneratorPart
 from tandem.trainer.update import Trainer
+from tandem.types import Metrics, from_plain, samples_of
 
 Plain = list[dict[str, Any]]
 

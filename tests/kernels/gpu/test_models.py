@@ -10,14 +10,13 @@ import pytest
 import torch
 
 import tandem.kernels
+from tandem.engine import burst
+from tandem.engine.graphs import first_wait
 from tandem.errors import InputError, TandemError
-from tandem.generator import burst
-from tandem.generator.graphs import first_wait
-from tandem.generator.interface import Request, Sampling
 from tandem.kernels import flash, gpu, stock
-from tandem.model import trials
+from tandem.model.exact import trials
 from tandem.model.policy import Policy
-from tandem.rollout import Group, Prompt, samples_of
+from tandem.types import Group, Prompt, Request, Sampling, samples_of
 from tests import support
 from tests.kernels.gpu.simulation import Recording
 from tests.support import generator_of, gradient_of, policy_of, random_groups, relative_error, tiny_model
@@ -33,7 +32,7 @@ GEMMA2 = {"sliding_window": 4, "attn_logit_softcapping": 2.0, "final_logit_softc
 def _less_to_interpret(monkeypatch):
     monkeypatch.setattr(trials, "DEVICE_PROMPT", 7)
     monkeypatch.setattr(sys.modules["tandem.kernels.gpu.attention"], "ENOUGH_PROGRAMS", 1)
-    monkeypatch.setattr("tandem.generator.decoder.FEWEST_SLOTS", 2)
+    monkeypatch.setattr("tandem.engine.decoder.FEWEST_SLOTS", 2)
     monkeypatch.setattr(burst, "BURST_STEPS", 3)
 
 

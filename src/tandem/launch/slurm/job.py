@@ -12,7 +12,6 @@ from pathlib import Path
 from tandem.config.cluster import minutes_of
 from tandem.config.files import load_config
 from tandem.errors import InputError, TandemError
-from tandem.generator.network import TOKEN_VARIABLE
 from tandem.launch.devices import JOB_URLS
 from tandem.launch.slurm.commands import Step, ask, show
 from tandem.launch.slurm.nodes import Spread, spread
@@ -20,7 +19,8 @@ from tandem.launch.slurm.script import seconds_to_save
 from tandem.launch.slurm.servers import Server
 from tandem.launch.slurm.submission import stamp_of
 from tandem.launch.slurm.survey import Node, survey
-from tandem.monitor.terminal import printable
+from tandem.system.network import TOKEN_VARIABLE
+from tandem.system.terminal import printable
 
 AS_A_RANK = ["sh", "-c", 'RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID exec "$@"', "rank"]
 POLL_SECONDS = 0.5

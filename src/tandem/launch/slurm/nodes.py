@@ -6,7 +6,7 @@ from tandem.config.schema import Config
 from tandem.errors import InputError
 from tandem.launch import devices, layouts
 from tandem.launch.hardware import Hardware
-from tandem.placement import Placement, Seat
+from tandem.types import Placement, Seat
 
 
 @dataclass(frozen=True)

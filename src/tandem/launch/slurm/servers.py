@@ -6,10 +6,10 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
-from tandem.generator.network import TOKEN_VARIABLE, url_of
 from tandem.launch.slurm.commands import Step
 from tandem.launch.slurm.survey import Node
-from tandem.placement import Seat
+from tandem.system.network import TOKEN_VARIABLE, url_of
+from tandem.types import Seat
 
 # Slurm sends it to every step at once, and the trainer may need its servers to finish the step that it then saves.
 OUTLASTING_SIGTERM = ["sh", "-c", 'trap "" TERM; exec "$@"', "server"]

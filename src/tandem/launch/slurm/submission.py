@@ -6,7 +6,6 @@ import signal
 import subprocess
 from pathlib import Path
 
-from tandem import interrupts
 from tandem.config.files import dump_config
 from tandem.config.schema import Config
 from tandem.errors import InputError, TandemError
@@ -17,7 +16,8 @@ from tandem.launch.lifelines import die_with_parent
 from tandem.launch.slurm.commands import ask
 from tandem.launch.slurm.nodes import spread
 from tandem.launch.slurm.script import batch_script, job_folder
-from tandem.resume.storage import write_text
+from tandem.system import interrupts
+from tandem.system.storage import write_text
 
 logger = logging.getLogger(__name__)
 

@@ -1,1 +1,0 @@
-"""Generation, behind one interface."""

@@ -1,1 +1,0 @@
-"""Generation on servers: their processes, their failures, and the sharing of work among them."""

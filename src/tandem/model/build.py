@@ -1,0 +1,178 @@
+"""From a config to this rank's policy: check the model and the layout, and only then load the weights."""
+
+import gc
+import math
+import re
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from tandem.config.schema import Config
+from tandem.config.trainer import TrainerLayout
+from tandem.errors import InputError, TandemError
+from tandem.model import loading, lora
+from tandem.model.exact.selfcheck import choose_mode
+from tandem.model.policy import Mode, Policy
+from tandem.model.sharding.hollow import Weights, reader_of, set_value, twin, weights_of
+from tandem.model.sharding.lazy import load_hollow
+from tandem.model.sharding.limits import check_tensor_degree
+from tandem.model.sharding.policy import ParallelPolicy
+from tandem.model.sharding.spread import Spread, spread_of
+from tandem.ranks import channel
+from tandem.ranks.mesh import Mesh, mesh_of
+from tandem.types import Group, Prompt, Sample
+
+SECTIONS = {"model", "lora", "rollout", "algorithm", "optimizer", "trainer", "generator", "run"}
+TOLERANCE = 1e-3  # on a log-probability; a plan that does not fit the model is off by far more
+
+
+def portable(config: Config) -> dict[str, Any]:
+    """What every rank needs of the config, for JSON."""
+    return config.model_dump(mode="json", include=SECTIONS, exclude_defaults=True)
+
+
+def start_policy(config: Config, model: Any = None, *, serving: bool = False) -> Policy:
+    """On every rank: in the trainer's layout, or in a server's. A given `model` is changed in place."""
+    section, layout, offload = "trainer", config.trainer.parallel, config.trainer.cpu_offload
+    if serving:
+        section, layout, offload = "generator", TrainerLayout(tensor=config.generator.parallel.tensor), False
+    if offload and layout.shard == 1:
+        raise channel.together(InputError("trainer.cpu_offload: needs trainer.parallel.shard above 1. Raise that."))
+    options = {"activation_checkpointing": config.trainer.activation_checkpointing and not serving}
+    if layout.processes == 1:
+        _check_given(model)
+        model = _with_adapters(config, whole_model(loading.load_model(config.model) if model is None else model))
+        return Policy(model, choose_mode(model, config.model), **options)
+
+    mesh, key = mesh_of(layout), f"{section}.parallel.tensor"
+    with channel.agreed():
+        _check_given(model)
+        architecture = loading.load_architecture(config.model) if model is None else model.config
+        check_tensor_degree(key, layout.tensor, config.model.name, architecture)
+        model = load_hollow(config.model) if model is None else model
+        earlier = spread_of(model)
+        model = earlier.model if earlier else _with_adapters(config, model)
+    if not earlier:
+        _take_rank_zeros_weights(model)
+    trial = stand_in(earlier.blueprint, earlier.whole) if earlier else stand_in(model, weights_of(model))
+    mode = _choose_mode(config, trial, mesh)
+    check_tensor_plan(key, config.model.name, trial, mode, mesh)
+    model.config._attn_implementation = trial.config._attn_implementation
+    del trial
+    gc.collect()  # its modules hold cycles
+
+    policy = ParallelPolicy(_divided(model, mesh, offload), mode, **options)
+    (logprobs,) = policy.sample_logprobs([_probe()], 1.0, 1).values()
+    if not all(map(math.isfinite, logprobs)):
+        message = f"model.name: the logits of {config.model.name} are not finite, so its weights may be damaged."
+        raise channel.together(InputError(message))
+    policy.tokens_processed = 0
+    return policy
+
+
+def whole_model(model: Any) -> Any:
+    """Ready to run in one process."""
+    if spread_of(model):
+        raise InputError("trainer.parallel: this model is divided over several ranks. Keep the layout that it has.")
+    for weight in model.parameters():
+        if read := reader_of(weight):
+            set_value(weight, read())
+    return loading.prepare(model)
+
+
+def placed_like(policy: Policy, model: Any, offload: bool) -> Policy:
+    """Another model in the same layout."""
+    if policy.mesh.ranks == 1:
+        return Policy(whole_model(model), policy.mode)
+    if not spread_of(model):
+        _take_rank_zeros_weights(model)
+    model.config._attn_implementation = policy.model.config._attn_implementation
+    return ParallelPolicy(_divided(model, policy.mesh, offload), policy.mode)
+
+
+def stand_in(model: Any, weights: Weights) -> Any:
+    """The whole model at the price of one layer: each layer has the weights of the first one like it."""
+    shared: dict[tuple[str, torch.Size], nn.Parameter] = {}
+
+    def first_like(name: str, weight: nn.Parameter) -> nn.Parameter:
+        key = re.sub(r"\.\d+\.", ".", name, count=1), weight.shape
+        if key not in shared:
+            shared[key] = nn.Parameter(weights(name), weight.requires_grad)
+        return shared[key]
+
+    return twin(model, first_like)
+
+
+@torch.no_grad()
+def check_tensor_plan(key: str, name: str, trial: Any, mode: Mode, mesh: Mesh) -> None:
+    """Divide a prepared stand-in, which that spoils, and see that its answers stay."""
+    if mesh.tensor.size == 1:
+        return
+    mode = replace(mode, dtype=torch.float32)
+    expected = Policy(trial, mode).logprobs([_probe()], 1.0)
+    spread = Spread(trial, Mesh(tensor=mesh.tensor, device=mesh.device))
+    spread.fill(weights_of(trial))
+    with channel.agreed():
+        try:
+            error = float((ParallelPolicy(spread, mode).logprobs([_probe()], 1.0) - expected).abs().max())
+            obstacle = None if error <= TOLERANCE else f"its log-probabilities changed by {error:.1e}"
+        except (IndexError, RuntimeError, TypeError, ValueError) as failure:
+            obstacle = f"a trial pass raised {type(failure).__name__}: {failure}"
+        spread.empty()
+        if obstacle:
+            raise InputError(f"{key}: {name} cannot be divided by its tensor-parallel plan: {obstacle}. Set it to 1.")
+
+
+def _choose_mode(config: Config, trial: Any, mesh: Mesh) -> Mode:
+    with channel.agreed():
+        mode = choose_mode(loading.prepare(trial), config.model)
+        if mesh.sequence.size > 1 and not mode.packed:
+            raise InputError(
+                f"trainer.parallel.sequence: {config.model.name} ({trial.config.model_type}) runs unpacked, on its own "
+                "attention or recurrence, which cannot be divided by tokens. Set it to 1."
+            )
+    if len(set(mesh.from_ranks(repr((mode.kernels.EXACT, mode.packed, mode.transform, mode.dtype))))) > 1:
+        message = "The ranks found different ways to run the model. Give them the same software and kind of device."
+        raise channel.together(TandemError(message))
+    return mode
+
+
+def _divided(model: Any, mesh: Mesh, offload: bool) -> Spread:
+    spread = spread_of(model)
+    if spread is None:
+        spread = Spread(model.eval(), mesh)
+        spread.fill(weights_of(model), offload=offload)
+        mesh.from_ranks(None)  # one rank's disk may be slower than a collective's time-out allows
+    elif spread.mesh is not mesh:
+        message = "trainer.parallel: this model is already divided in another layout, or over ranks that have ended."
+        raise channel.together(InputError(f"{message} Save it, and load it anew."))
+    return spread
+
+
+def _check_given(model: Any) -> None:
+    if model is not None and any(weight.is_inference() for weight in model.parameters()):
+        raise InputError("model: it was made under torch.inference_mode, so it has no gradients. Load it outside that.")
+
+
+def _with_adapters(config: Config, model: Any) -> Any:
+    if not config.lora or lora.has_adapters(model):
+        return model
+    return lora.add_adapters(model, lora.peft_config(config.lora), config.run.seed)
+
+
+def _take_rank_zeros_weights(model: Any) -> None:
+    """A script may have made its model or adapters without a seed."""
+    weights = dict(model.named_parameters())
+    present = {name: [weight.shape, str(weight.dtype)] for name, weight in weights.items() if not reader_of(weight)}
+    first, *others = channel.exchange(present)
+    if any(other != first for other in others):
+        raise channel.together(InputError("model: the ranks were given different models. Give each the same."))
+    for name in present:
+        set_value(weights[name], weights[name].detach().clone(memory_format=torch.contiguous_format))
+        channel.announce_tensor(weights[name].detach())
+
+
+def _probe() -> Group:
+    return Group(Prompt([3, 1, 4, 1, 5], ""), [Sample([9, 2, 6], [], "length")])

@@ -1,0 +1,89 @@
+"""Rotary embeddings on a CPU: angles from a table, and the rotation by a kernel."""
+
+import inspect
+from collections.abc import Callable
+from types import CellType, FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tandem.kernels import Kernels, stock
+from tandem.model.attention import promised_reach
+from tandem.model.errors import Unsupported
+from tandem.system.threads import one_thread
+
+ROTATION = "apply_rotary_pos_emb"  # what the attention of nearly every model calls it
+
+
+class RotaryTable:
+    """Looks sines and cosines up by position. Each is computed once, in a block of fixed shape, on one thread."""
+
+    BLOCK = 512
+
+    def __init__(self, module: nn.Module, context: int | None) -> None:
+        self.module, self.context = module, context
+        self.tables: dict[str, list[Tensor]] = {}
+
+    def __call__(self, x: Tensor, position_ids: Tensor, *kind: Any, **named_kind: Any) -> tuple[Tensor, ...]:
+        tables = self.tables.setdefault(repr((kind, named_kind)), [])  # some models have one for each kind of layer
+        needed = promised_reach() or int(position_ids.max()) + 1
+        while (start := len(tables[0]) if tables else 0) < needed:
+            stop = min(start + self.BLOCK, self.context or start + self.BLOCK)
+            if stop <= start:
+                raise ValueError(f"position {needed - 1} is past the model's context of {self.context}")
+            with one_thread():
+                block = type(self.module).forward(self.module, x, torch.arange(start, stop)[None], *kind, **named_kind)
+            if not isinstance(block, tuple) or block[0].shape[:2] != (1, stop - start):
+                raise Unsupported(f"no exact kernel covers its {type(self.module).__name__}")
+            tables[:] = [torch.cat([*tables[index : index + 1], part[0]]) for index, part in enumerate(block)]
+        return tuple(table[position_ids] for table in tables)
+
+
+def with_fused_rotation(forward: Any, kernels: Kernels) -> Callable[..., Any] | None:
+    """A copy of an attention's `forward` that calls the kernel, if its own rotation gives the same bits."""
+    inner = inspect.unwrap(forward)
+    if not isinstance(inner, FunctionType) or ROTATION not in inner.__code__.co_names:
+        return None
+    original = inner.__globals__.get(ROTATION)
+    if original is None or not _pairs_halves(original):
+        return None
+
+    def rotation(*inputs: Any, **options: Any) -> Any:
+        if options or not _fits_the_kernel(inputs):
+            return original(*inputs, **options)
+        query, key, cos, sin = inputs
+        return tuple(kernels.rotate(x.squeeze(0), cos[0], sin[0])[None] for x in (query, key))
+
+    return _with_global(forward, ROTATION, rotation)
+
+
+def _pairs_halves(rotation: Any) -> bool:
+    query, key, cos, sin = torch.rand(4, 1, 3, 8, generator=torch.Generator().manual_seed(0))
+    try:
+        results = rotation(query[None], key[None], cos, sin)
+        return all(torch.equal(y[0], stock.rotate(x, cos, sin)) for x, y in zip((query, key), results, strict=True))
+    except Exception:  # it takes other inputs
+        return False
+
+
+def _fits_the_kernel(inputs: tuple[Any, ...]) -> bool:
+    """Not where only a part of each head is rotated."""
+    if len(inputs) != 4 or any(tensor.dtype != torch.float32 for tensor in inputs):
+        return False
+    query, key, cos, sin = inputs
+    same = (1, *query.shape[2:]) == (1, *key.shape[2:]) == cos.shape == sin.shape
+    return same and len(query) == len(key) == 1 and query.ndim == 4 and not (cos.requires_grad or sin.requires_grad)
+
+
+def _with_global(function: Any, name: str, value: Any) -> FunctionType:
+    """Through its decorators. The model's own module stays as it is, for other threads may be using it."""
+    names, cells = function.__globals__, function.__closure__
+    if wrapped := getattr(function, "__wrapped__", None):
+        inner = CellType(_with_global(wrapped, name, value))
+        cells = cells and tuple(inner if cell == CellType(wrapped) else cell for cell in cells)
+    else:
+        names = names | {name: value}
+    copy = FunctionType(function.__code__, names, function.__name__, function.__defaults__, cells)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy

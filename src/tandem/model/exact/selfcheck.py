@@ -1,0 +1,164 @@
+"""Chooses how to run a model: the fastest way that gives the same answers as unmodified `transformers`."""
+
+import logging
+import os
+import textwrap
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tandem.config.schema import ModelConfig
+from tandem.errors import InputError, TandemError
+from tandem.kernels import Kernels, LogitTransform, flash, runs_on_device, stock
+from tandem.model.errors import Unsupported
+from tandem.model.exact.trials import check_against_transformers, check_on_device, transformers_logits
+from tandem.model.policy import Mode, Policy
+from tandem.system.heavy_imports import heavy_imports
+from tandem.types import Group, Sample
+
+logger = logging.getLogger(__name__)
+
+
+def choose_mode(model: Any, config: ModelConfig) -> Mode:
+    """Try exact kernels, then stock ones, then stock ones without packing. Says once what was given up, and why."""
+    on_gpu = next(model.parameters()).is_cuda
+    dtype = torch.bfloat16 if config.dtype == "bfloat16" or (config.dtype == "auto" and on_gpu) else torch.float32
+    as_on_gpu = on_gpu or os.environ.get("TRITON_INTERPRET") == "1"  # Triton's interpreter runs its kernels on a CPU
+    obstacles: list[str] = []
+    try:
+        with _probing(model), _trial():
+            plain = Mode(stock, True, _find_logit_transform(model), dtype)
+            modes = [plain, replace(plain, packed=False)]
+            if as_on_gpu and dtype == torch.bfloat16:
+                modes.insert(0, replace(plain, kernels=flash))
+            if config.kernels != "stock" and (exact := _exact_kernels(as_on_gpu, dtype, obstacles)):
+                modes.insert(0, replace(plain, kernels=exact))
+            mode = _first_that_passes(model, modes, obstacles)
+    except Unsupported as reason:
+        raise InputError(
+            f"model.name: {config.name} ({type(model).__name__}) cannot be run correctly: {reason}. "
+            "Choose a decoder-only language model."
+        ) from None
+    if config.kernels == "exact" and not mode.kernels.EXACT:
+        raise InputError(f'model.kernels: {config.name} cannot run on exact kernels: {obstacles[0]}. Set it to "auto".')
+    if obstacles:
+        logger.warning(
+            f"{config.name} runs {'' if mode.packed else 'unpacked, '}on stock operations: "
+            f"{'; '.join(dict.fromkeys(obstacles))}. "
+            "Results will vary with batch shape and threads; logprob_gap/max reports the difference."
+        )
+    return mode
+
+
+def transformers_logprobs(model: Any, groups: Sequence[Group], temperature: float) -> dict[Sample, list[float]]:
+    """From the unmodified model, run on each sample alone."""
+    found = {}
+    for group in groups:
+        for sample in group.samples:
+            logprobs = (transformers_logits(model, group.prompt, sample) / temperature).log_softmax(-1)
+            found[sample] = logprobs[range(len(sample.ids)), sample.ids].tolist()
+    return found
+
+
+def _exact_kernels(on_gpu: bool, dtype: torch.dtype, obstacles: list[str]) -> Kernels | None:
+    """Imported only here: Numba is slow to load, and a CPU needs no Triton."""
+    if on_gpu:
+        try:
+            from tandem.kernels import gpu
+        except ImportError as error:
+            obstacles.append(f"the exact GPU kernels need Triton ({error})")
+            return None
+        return gpu
+    if dtype != torch.float32:
+        obstacles.append("on a CPU the exact kernels are for float32")
+        return None
+    with heavy_imports():
+        from tandem.kernels import cpu
+
+    return cpu
+
+
+def _first_that_passes(model: Any, modes: list[Mode], obstacles: list[str]) -> Mode:
+    for mode in modes:
+        try:
+            with _trial():
+                check_against_transformers(Policy(model, replace(mode, dtype=torch.float32)))
+                if runs_on_device(mode.kernels):
+                    check_on_device(Policy(model, mode))
+            return mode
+        except Unsupported as reason:
+            obstacles.append(str(reason))
+    raise Unsupported(obstacles[-1])
+
+
+@contextmanager
+def _trial() -> Iterator[None]:
+    """Any error of the model's, or of a compiler's, is an answer. A lack of memory says nothing about the model."""
+    try:
+        yield
+    except (Unsupported, TandemError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        reason = f"a trial pass raised {textwrap.shorten(repr(error), 300)}"
+        if not _cuda_still_works():
+            raise TandemError(
+                f'The GPU cannot be used after the start-up check: {reason}. Try model.kernels = "stock", and if that '
+                'fails too, model.dtype = "float32".'
+            ) from error
+        raise Unsupported(reason) from error
+
+
+def _cuda_still_works() -> bool:
+    """After an illegal access every later call fails too, so no other way of running the model could pass."""
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _find_logit_transform(model: Any) -> LogitTransform:
+    """Put known values in place of the head's output, and see what the model makes of them."""
+    head = model.get_output_embeddings()
+    if head is None:
+        raise Unsupported("it has no language-model head")
+    given: list[Tensor] = []
+
+    def substitute(_: Any, __: Any, output: Tensor) -> Tensor:
+        given.append(torch.linspace(-60, 60, output.shape[-1], device=output.device))
+        given[0][:2] = given[0].new_tensor([2.0**-20, 2.0**40])
+        return given[0].expand_as(output).clone()
+
+    with head.register_forward_hook(substitute):
+        logits = model(input_ids=torch.zeros(1, 2, dtype=torch.int64, device=model.device), use_cache=False).logits[
+            0, 0
+        ]
+    if not given:
+        raise Unsupported("it does not call its language-model head")
+    slope, ceiling = float(logits[0]) * 2.0**20, float(logits[1])
+    transform = LogitTransform(float(f"{slope:.6g}"), ceiling) if ceiling < 2.0**20 else LogitTransform(slope)
+    if logits.shape != given[0].shape or not torch.allclose(transform(given[0]), logits, rtol=1e-5, atol=1e-5):
+        raise Unsupported("it changes its logits in a way that is neither a scale nor a soft cap")
+    return transform
+
+
+@contextmanager
+def _probing(model: Any) -> Iterator[None]:
+    """No dropout, no gradients for the weights, and a float32 that is not TF32."""
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    model.eval().requires_grad_(False)
+    matmul = torch.backends.cuda.matmul
+    if tf32 := matmul.fp32_precision == "tf32":
+        matmul.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        if tf32:
+            matmul.fp32_precision = "tf32"
+        for parameter in trainable:
+            parameter.requires_grad_(True)

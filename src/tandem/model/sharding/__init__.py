@@ -1,0 +1,1 @@
+"""Divides a model among ranks: by shards, by tensors and by sequence."""

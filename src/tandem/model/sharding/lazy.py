@@ -1,0 +1,118 @@
+"""Loads a model without its weights. Each can then be read alone, so that no rank ever holds them all."""
+
+import copy
+import functools
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+from transformers.modeling_utils import load_state_dict
+from transformers.utils import cached_file
+
+from tandem.config.schema import ModelConfig
+from tandem.errors import InputError
+from tandem.model import loading, lora
+from tandem.model.sharding.hollow import hollow_like
+
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+
+
+def load_hollow(config: ModelConfig, peft_config: Any = None, seed: int = 0) -> Any:
+    """A model for `Learner` to fill. Its adapters are real, and the same as in one process."""
+    if peft_config is not None and lora.starts_from_base_weights(peft_config):
+        return lora.add_adapters(loading.load_model(config), peft_config, seed)
+    from accelerate import init_empty_weights  # slow to import
+
+    model = loading.load_model(config, device_map="meta", use_kernels=False)
+    vars(model).pop("hf_device_map", None)
+    checkpoint = Checkpoint(config, model)
+    with init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):
+        computed = dict(type(model)(copy.deepcopy(model.config)).named_buffers(remove_duplicate=False))
+    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+        _assign(model, name, (checkpoint.read(name).clone() if name in checkpoint else computed[name]).to(buffer.dtype))
+
+    for target, source in model.all_tied_weights_keys.items():  # as transformers does when it has the values
+        both = target in checkpoint and source in checkpoint
+        if both and torch.equal(checkpoint.read(target), checkpoint.read(source)):
+            _assign(model, target, model.get_parameter(source))
+    aliases: dict[Tensor, list[str]] = {}
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        aliases.setdefault(weight, []).append(name)
+    for weight, names in aliases.items():
+        stored = next((name for name in names if name in checkpoint), None)
+        if stored is None:
+            raise InputError(f"model.name: the files of {config.name} lack {names[0]}. Choose a complete model.")
+        hollow = hollow_like(weight, functools.partial(checkpoint.read, stored))
+        for name in names:
+            _assign(model, name, hollow)
+    return model if peft_config is None else lora.add_adapters(model, peft_config, seed)
+
+
+class Checkpoint:
+    """A model's files, by the names of its parameters. Those may be renamed, or put together from several tensors."""
+
+    def __init__(self, config: ModelConfig, model: Any) -> None:
+        self._model, self._shapes = model, model.state_dict()
+        self._files = {key: path for path in _weight_files(config) for key in _keys(path)}
+        renamings = [step for step in model._weight_conversions if isinstance(step, WeightRenaming)]
+        converters = [step for step in model._weight_conversions if isinstance(step, WeightConverter)]
+        self._converters = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+        self._sources: dict[str, list[tuple[str, str | None]]] = {}
+        for key in sorted(self._files, key=dot_natural_key):
+            name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, self._shapes)
+            if name not in self._shapes and key in self._shapes:
+                name, pattern = key, None
+            if name in self._shapes:
+                self._sources.setdefault(name, []).append((key, pattern))
+        # One conversion may make several parameters, and is filed under the first.
+        self._filed_under = {name: first for first in self._sources for name in self._convert(first, "meta")}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._filed_under
+
+    def read(self, name: str) -> Tensor:
+        """In the file's type. It may be a view of the file, of which only what is used takes memory."""
+        return self._convert(self._filed_under[name], "cpu")[name]
+
+    def _convert(self, first: str, device: str) -> dict[str, Tensor]:
+        key, pattern = self._sources[first][0]
+        if pattern is None:
+            return {first: self._shapes[first] if device == "meta" else _tensor(self._files[key], key)}
+        converter = copy.deepcopy(self._converters[pattern])
+        for key, pattern in self._sources[first]:
+            converter.add_tensor(first, key, pattern, _tensor(self._files[key], key).to(device))
+        made = converter.convert(first, model=self._model, config=self._model.config)
+        return {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in made.items()}
+
+
+def _assign(model: Any, name: str, tensor: Tensor) -> None:
+    owner, _, attribute = name.rpartition(".")
+    setattr(model.get_submodule(owner), attribute, tensor)
+
+
+def _weight_files(config: ModelConfig) -> list[Path]:
+    folder = Path(cached_file(config.name, "config.json", revision=config.revision, local_files_only=True)).parent
+    for name in WEIGHT_FILES:
+        if (folder / name).exists():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").exists():
+            return [folder / part for part in sorted(set(json.loads(index.read_text())["weight_map"].values()))]
+    raise InputError(f"model.name: {config.name} has no {WEIGHT_FILES[0]}. Save it again with save_pretrained.")
+
+
+def _keys(path: Path) -> list[str]:
+    if path.suffix != ".safetensors":
+        return list(load_state_dict(str(path), map_location="meta"))
+    with safe_open(path, "pt") as file:
+        return file.keys()
+
+
+def _tensor(path: Path, key: str) -> Tensor:
+    if path.suffix != ".safetensors":
+        return load_state_dict(str(path))[key]
+    with safe_open(path, "pt") as file:
+        return file.get_tensor(key)

@@ -1,0 +1,48 @@
+"""This rank's part of a policy. Every rank makes the same calls, and each does its share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tandem.model.packing import completion_ids, deal, micro_batches, pack
+from tandem.model.policy import Mode, Policy
+from tandem.model.sharding.sequence import TokenSlice
+from tandem.model.sharding.spread import Spread
+from tandem.types import Group, Sample, samples_of
+
+
+class ParallelPolicy(Policy):
+    def __init__(self, spread: Spread, mode: Mode, **options: Any) -> None:
+        super().__init__(spread.model, mode, **options)
+        self.spread, self.mesh, self.device = spread, spread.mesh, spread.mesh.device
+        for module in list(self._forwards):  # a fused MLP would pass over the hooks of its last layer
+            if getattr(module, "down_proj", None) in spread.hooked:
+                del self._forwards[module]
+
+    def own_batches(self, groups: Sequence[Group], budget: int) -> list[list[Group]]:
+        """The ranks that share shards get equally many, so some may be empty."""
+        shard, packed = self.mesh.shard, self.mode.packed
+        budget = budget if packed or shard.size == 1 else 1  # each unpacked sample is a pass that all must make
+        shares = deal(groups, self.mesh.teams)[self.mesh.team - shard.index :][: shard.size]
+        batches = [micro_batches(share, budget, share_prompts=packed) for share in shares]
+        return batches[shard.index] + [[] for _ in range(max(map(len, batches)) - len(batches[shard.index]))]
+
+    def logprobs(self, groups: Sequence[Group], temperature: float) -> Tensor:
+        """The same on the ranks of a team, which must pass the same groups."""
+        compute = self._sliced_logprobs if self.mesh.sequence.size > 1 else super().logprobs
+        logprobs = self.spread.run(lambda: compute(groups, temperature))
+        if logprobs.requires_grad and not self.mesh.leads_team:
+            logprobs.register_hook(torch.zeros_like)  # the team's gradients are added up, so the loss counts on one
+        return logprobs
+
+    def sample_logprobs(self, groups: Sequence[Group], temperature: float, budget: int) -> dict[Sample, list[float]]:
+        samples, own = samples_of(groups), super().sample_logprobs(groups, temperature, budget)
+        found = self.mesh.from_teams([[index, own[sample]] for index, sample in enumerate(samples) if sample in own])
+        return {samples[index]: logprobs for team in found for index, logprobs in team}
+
+    def _sliced_logprobs(self, groups: Sequence[Group], temperature: float) -> Tensor:
+        own = TokenSlice(pack(groups), self.mesh.sequence, self.device)
+        hidden = self._forward_packed(own.layout, None, own.all_rows)
+        return own.all_outputs(self._token_logprobs(hidden, completion_ids(groups)[own.outputs], temperature))

@@ -1,0 +1,53 @@
+"""Sequence parallelism: each rank runs some of a layout's tokens, and attention gathers the keys and values."""
+
+import ctypes
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tandem.model.packing import Layout
+from tandem.ranks.mesh import Axis
+
+STRIPE = 128  # tokens are dealt in turns, because later ones see more keys and only completions have logits
+
+_trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", None)  # glibc's
+
+
+class TokenSlice:
+    """This rank's tokens of a packed layout. Their spans still name rows of the whole."""
+
+    def __init__(self, whole: Layout, axis: Axis, device: torch.device) -> None:
+        while len(whole) % axis.size:
+            whole.extend([0], own_start=len(whole))  # it sees only itself, and nothing sees it
+        turns = torch.arange(len(whole)).split(STRIPE * axis.size)
+        dealt = torch.cat([turn.view(axis.size, -1) for turn in turns], dim=1)
+        places = dealt.flatten().argsort()  # of each token, among the ranks' slices laid end to end
+        outputs = places[whole.outputs]
+        owners, rows = outputs // dealt.shape[1], outputs % dealt.shape[1]
+        counts = F.one_hot(owners, axis.size).cumsum(0)
+
+        # A rank without outputs takes one that is not its own, so that its backward pass joins the others'.
+        own = (owners == axis.index).nonzero()[:, 0]
+        self.outputs = own if len(own) else own.new_zeros(1)  # as indices into the whole layout's outputs
+        tokens = dealt[axis.index].tolist()
+        self.layout = Layout(
+            ids=[whole.ids[token] for token in tokens],
+            positions=[whole.positions[token] for token in tokens],
+            rows=tokens,
+            bounds=[whole.bounds[token] for token in tokens],
+            outputs=rows[self.outputs].tolist(),
+        )
+        self._axis, self._places, self._most_outputs = axis, places.to(device), int(counts.max())
+        self._output_places = (owners * self._most_outputs + counts.gather(1, owners[:, None])[:, 0] - 1).to(device)
+
+    def all_rows(self, tensor: Tensor) -> Tensor:
+        """The [heads, rows, size] keys or values of the whole layout, from this rank's."""
+        if tensor.is_cpu and _trim_heap:  # or each layer's gathered copies stay behind, as holes that are never reused
+            _trim_heap(0)
+        return self._axis.gather(tensor, 1, len(self._places)).index_select(1, self._places)
+
+    def all_outputs(self, values: Tensor) -> Tensor:
+        """A value for each output of the whole layout, from one for each of `outputs`."""
+        stacked = self._axis.stack(F.pad(values, (0, self._most_outputs - len(values))))
+        return stacked.flatten().index_select(0, self._output_places)

@@ -1,0 +1,143 @@
+"""A model's weights over the ranks. Each holds a range of each weight's rows: `tensor` cuts first, then `shard`."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from tandem.model.lora import without_wrapper
+from tandem.model.sharding.hollow import Weights, hollow_like, placeholder, set_value, twin
+from tandem.model.sharding.tensor import divide_layers
+from tandem.ranks.mesh import Mesh
+
+Result = TypeVar("Result")
+
+
+def local(tensor: Any) -> Tensor:
+    """This rank's rows of a parameter or gradient, in place."""
+    return tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def spread_of(model: Any) -> "Spread | None":
+    """If the model's weights have been divided."""
+    return vars(without_wrapper(model)).get("_spread")
+
+
+class Spread:
+    def __init__(self, model: Any, mesh: Mesh) -> None:
+        """If the mesh divides weights, the model is changed in place, and cannot run until `fill`."""
+        self.model, self.mesh = model, mesh
+        self.parameters: dict[str, nn.Parameter] = dict(model.named_parameters())
+        self.shapes = {name: weight.shape for name, weight in self.parameters.items()}
+        self.blueprint = model  # the undivided modules, whose weights are not to be used
+        self._root: Any = None
+        if mesh.divides_weights:
+            self.blueprint = twin(model, lambda _, weight: hollow_like(weight))
+            vars(without_wrapper(model))["_spread"] = self
+        divided, self.hooked = divide_layers(model, mesh.tensor) if mesh.tensor.size > 1 else (set(), set())
+        self.divided_by_tensor = {name for name, weight in self.parameters.items() if weight in divided}
+
+    def hollow_copy(self, mesh: Mesh) -> "Spread":
+        """Frozen, and to be filled."""
+        return Spread(twin(self.blueprint, lambda _, weight: hollow_like(weight)).requires_grad_(False), mesh)
+
+    @torch.no_grad()
+    def fill(self, weights: Weights, *, offload: bool = False, matrices: torch.dtype = torch.float32) -> None:
+        """Take this rank's rows, a layer at a time. `matrices` is the type of all but vectors and embeddings."""
+        names, modules = {weight: name for name, weight in self.parameters.items()}, list(self.model.modules())
+        embeddings = {module.weight for module in modules if isinstance(module, nn.Embedding)}
+        for module in modules:
+            for name, buffer in module.named_buffers(recurse=False):
+                dtype = torch.float32 if buffer.is_floating_point() else buffer.dtype
+                setattr(module, name, buffer.to(self.mesh.device, dtype))
+        root = _Root(self.model)
+        for unit in (*_layers(self.model), root):
+            own = {names.pop(weight): weight for weight in unit.parameters() if weight in names}
+            wholes = {name: weights(name) for name in own}
+            for name, weight in own.items():
+                shape = self._tensor_part(name, wholes[name]).shape
+                dtype = torch.float32 if len(shape) < 2 or weight in embeddings else matrices
+                set_value(weight, torch.empty(shape, dtype=dtype, device=self.mesh.device))
+            if self.mesh.shard.size > 1:
+                self._shard(unit, offload, is_root=unit is root)
+                for weight in own.values():  # FSDP has replaced them
+                    set_value(weight, placeholder(weight.shape))
+            for name in own:  # only now, so that no other rank's rows are read or written
+                self.parameters[name] = self.model.get_parameter(name)
+                self.assign(name, wholes.pop(name))
+
+    def empty(self) -> None:
+        """Free the weights of a model that is not sharded."""
+        for name, weight in self.parameters.items():
+            set_value(weight, placeholder(self.shapes[name]))
+
+    def first_row(self, name: str) -> int:
+        """Where this rank's rows lie in the whole weight."""
+        rows = self._tensor_rows(name)
+        return rows.start + self.mesh.shard.part(len(rows)).start
+
+    @torch.no_grad()
+    def whole(self, name: str, piece: Tensor | None = None) -> Tensor:
+        """A weight, or else what `piece` is this rank's rows of. Every rank must ask."""
+        tensor = local(self.parameters[name] if piece is None else piece).detach()
+        if self.mesh.divides_weights:
+            tensor = self.mesh.shard.gather(tensor.to(self.mesh.device), 0, len(self._tensor_rows(name)))
+        return self.mesh.tensor.gather(tensor, 0, self.shapes[name][0]) if name in self.divided_by_tensor else tensor
+
+    @torch.no_grad()
+    def assign(self, name: str, whole: Tensor) -> None:
+        """Overwrite this rank's rows of a weight."""
+        piece = local(self.parameters[name])
+        piece.copy_(whole[self.first_row(name) :][: len(piece)] if piece.ndim else whole)
+
+    def run(self, work: Callable[[], Result]) -> Result:
+        """Anything that calls the model or its head. Sharded weights are gathered as it needs them."""
+        if self._root is None:
+            return work()
+        result = self._root(work)
+        if not getattr(result, "requires_grad", False):  # otherwise the backward pass does it
+            self._root.reshard()
+        return result
+
+    def _tensor_rows(self, name: str) -> range:
+        rows = self.shapes[name][0] if self.shapes[name] else 0
+        return self.mesh.tensor.part(rows) if name in self.divided_by_tensor else range(rows)
+
+    def _tensor_part(self, name: str, whole: Tensor) -> Tensor:
+        rows = self._tensor_rows(name)
+        return whole[rows.start : rows.stop] if name in self.divided_by_tensor else whole
+
+    def _shard(self, unit: Any, offload: bool, *, is_root: bool) -> None:
+        from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard  # slow to import
+
+        policy = CPUOffloadPolicy(pin_memory=self.mesh.device.type == "cuda") if offload else OffloadPolicy()
+        fully_shard(unit, mesh=self.mesh.shard.mesh, reshard_after_forward=not is_root, offload_policy=policy)
+        unit.set_gradient_divide_factor(1.0)  # the loss already has the whole batch's denominator
+        unit.set_force_sum_reduction_for_comms(True)
+        self._root = unit
+
+
+class _Root(nn.Module):
+    """To FSDP, one forward pass. The model's own would end before the head is called on chunks."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, work: Callable[[], Any]) -> Any:
+        return work()
+
+
+def _layers(model: Any) -> list[nn.Module]:
+    """The blocks that are gathered one at a time, inner ones first. One that shares weights stays with the root."""
+    uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
+    named = without_wrapper(model)._no_split_modules or ()
+    blocks = [
+        module
+        for module in model.modules()
+        if isinstance(module, GradientCheckpointingLayer) or type(module).__name__ in named
+    ]
+    return [block for block in reversed(blocks) if all(uses[weight] == 1 for weight in block.parameters())]

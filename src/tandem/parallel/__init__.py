@@ -1,1 +1,0 @@
-"""Several ranks as one trainer. Rank 0 leads, and the others carry out its commands."""

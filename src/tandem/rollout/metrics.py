@@ -1,0 +1,51 @@
+"""The numbers that describe a batch of samples, under TRL's names."""
+
+from collections.abc import Iterable, Sequence
+from math import comb
+from statistics import fmean, stdev
+
+from tandem.types import Group, Metrics, samples_of
+
+
+def describe(groups: Sequence[Group]) -> Metrics:
+    samples = samples_of(groups)
+    metrics: Metrics = {}
+    metrics["reward"], metrics["reward_std"] = _mean_and_std(sample.reward for sample in samples)
+    for name in samples[0].rewards:
+        values = (sample.rewards[name] for sample in samples)
+        metrics[f"rewards/{name}/mean"], metrics[f"rewards/{name}/std"] = _mean_and_std(values)
+    metrics["frac_reward_zero_std"] = fmean(not group.has_signal for group in groups)
+    metrics["frac_reward_none"] = fmean(sample.reward is None for sample in samples)
+
+    lengths = [len(sample.ids) for sample in samples]
+    terminated = [len(sample.ids) for sample in samples if sample.finish_reason == "stop"]
+    for name, summary in (("mean", fmean), ("min", min), ("max", max)):
+        metrics[f"completions/{name}_length"] = summary(lengths)
+        metrics[f"completions/{name}_terminated_length"] = summary(terminated or [0])
+    metrics["completions/clipped_ratio"] = 1 - len(terminated) / len(samples)
+    metrics["entropy"] = sum(sample.entropy for sample in samples) / sum(lengths)
+    return metrics
+
+
+def pass_at_k(groups: Sequence[Group], pass_reward: float) -> Metrics:
+    """The chance that one of k samples passes, estimated without bias, for powers of 2 and for the group's size."""
+    size = len(groups[0].samples)
+    failures = [sum(s.reward is None or s.reward < pass_reward for s in group.samples) for group in groups]
+    return {
+        f"pass@{k}": fmean(1 - comb(failed, k) / comb(size, k) for failed in failures)
+        for k in sorted({size, *(2**power for power in range(size.bit_length()))})
+    }
+
+
+def average(lines: Sequence[Metrics]) -> Metrics:
+    """Each metric's mean over the lines that have it."""
+    found: dict[str, list[float]] = {name: [] for line in lines for name in line}
+    for line in lines:
+        for name, value in line.items():
+            found[name] += [] if value is None else [value]
+    return {name: fmean(values) if len(values) > 1 else next(iter(values), None) for name, values in found.items()}
+
+
+def _mean_and_std(scores: Iterable[float | None]) -> tuple[float | None, float | None]:
+    values = [score for score in scores if score is not None]
+    return fmean(values) if values else None, stdev(values) if len(values) > 1 else None

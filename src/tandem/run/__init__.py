@@ -1,0 +1,1 @@
+"""One run: the loop, the session that builds its parts, evaluation, the run folder and checkpoints."""

@@ -1,0 +1,178 @@
+"""The run folder: which run it holds, and its config, metrics and rollouts."""
+
+import itertools
+import json
+import logging
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from tandem.config.files import dump_config
+from tandem.config.schema import Config
+from tandem.errors import InputError
+from tandem.monitor.callback import Callback
+from tandem.monitor.reading import read_metrics
+from tandem.run.checkpoints import Checkpoint, Checkpoints
+from tandem.run.identity import Identity
+from tandem.run.record import Record
+from tandem.system import storage
+from tandem.system.terminal import question
+from tandem.types import Group, Metrics, Sample, TrainerState
+
+logger = logging.getLogger(__name__)
+
+MODELS = ("model", "adapter", "best")
+# Anything else in the folder is the user's, and is never touched. run.json vouches for these, so it moves last.
+CONTENTS = ("checkpoints", *MODELS, "config.toml", "metrics.jsonl", "rollouts", "report.html")
+BY_PRODUCTS = ("tensorboard", "wandb")  # they move with a run, but do not stand in the way of a new one
+
+
+class RunFolder(Callback):
+    def __init__(self, config: Config, *, restart: bool = False, accept_changes: bool = False) -> None:
+        assert config.run.dir is not None
+        self.config, self.restart, self.accept_changes = config, restart, accept_changes
+        self.path = Path(config.run.dir)
+        self.model_dir = self.path / "model"
+        self.checkpoints = Checkpoints(self.path / "checkpoints", config.run.keep_checkpoints)
+        self.evaluated_step: int | None = None
+        self._metrics, self._record = self.path / "metrics.jsonl", self.path / "run.json"
+
+    def earlier_run(self, identity: Identity) -> Record | None:
+        """The run here to go on with. Raises if there is one that cannot be; changes nothing."""
+        held = [self.path / name for name in CONTENTS if (self.path / name).exists()]
+        if held and not self._record.exists():
+            raise InputError(f"run.dir: {held[0]} is not from a Tandem run, and is in the way. Choose another run.dir.")
+        if any(Path(self.config.model.name).is_relative_to(path) for path in held):
+            raise InputError(f"run.dir: the model to train is inside {self.path}, and would be moved. Choose another.")
+        if self.restart or not self._record.exists():
+            return None
+        record = Record.read(self._record)
+        may_be_untrained = not (self.path / "checkpoints").exists()
+        if may_be_untrained and identity.changes_from(record.identity) and not _has_steps(read_metrics(self.path)):
+            return None
+        record.alterations(identity, self.accept_changes)
+        return record
+
+    def checkpoint_of(self, earlier: Record | None) -> Checkpoint | None:
+        checkpoint = None if earlier is None else self.checkpoints.newest()
+        if checkpoint is None and earlier is not None and earlier.finished_step:
+            raise InputError(
+                f"run.dir: the finished run in {self.path} has no checkpoint to go on from. "
+                "Pass --restart, or train its model/ in another run.dir."
+            )
+        return checkpoint
+
+    def begin(self, identity: Identity, earlier: Record | None, from_python: list[str]) -> None:
+        """`identity` has the resolved config. `from_python` names the inputs that the config does not describe."""
+        for name in MODELS:
+            storage.recover(self.path / name)
+        if earlier is None:
+            self._move_aside()
+            self.record = Record(identity)
+        else:
+            changes = earlier.alterations(identity, self.accept_changes)
+            extended = earlier.extended or earlier.finished_step is not None
+            self.record = Record(identity, earlier.id, earlier.revision + bool(changes), extended=extended)
+            for key, change in changes.items():
+                logger.warning(f"Going on with a change to {key}: {change}.")
+            if changes:
+                kept = self.path / f"config-{self.record.revision}.toml"
+                storage.write_text(kept, dump_config(earlier.identity.config))
+        self.record.write(self._record)
+        note = f"# Python passed these in place of what is named here: {', '.join(from_python)}\n\n"
+        storage.write_text(self.path / "config.toml", note * bool(from_python) + dump_config(identity.config))
+
+    def rewind(self, step: int) -> list[Metrics]:
+        """Forget what came after `step`, which will be done again. Returns the lines that stay in metrics.jsonl."""
+        lines = self.read_metrics()
+        if not step and _has_steps(lines):
+            logger.warning(f"The run in {self.path} has no checkpoint, so it starts again from step 1.")
+        kept = [line for line in lines if line["step"] <= step]
+        storage.write_text(self._metrics, "".join(map(json_line, kept)))
+        self.evaluated_step = max((line["step"] for line in kept if "eval/reward" in line), default=None)
+        for path in (self.path / "rollouts").glob("step-*.jsonl"):
+            if path.stem[5:].isdecimal() and int(path.stem[5:]) > step:
+                path.unlink()
+        return kept
+
+    def finish(self, step: int) -> None:
+        self.write_report()
+        self.record.finished_step = step
+        self.record.write(self._record)
+
+    def on_step(self, state: TrainerState, metrics: Metrics, groups: list[Group]) -> None:
+        if self.config.run.save_rollouts:
+            lines = (_rollout(index, group, sample) for index, group in enumerate(groups) for sample in group.samples)
+            (self.path / "rollouts").mkdir(exist_ok=True)
+            storage.write_text(self.path / "rollouts" / f"step-{state.step:06d}.jsonl", "".join(map(json_line, lines)))
+        self._append(metrics)
+
+    def on_eval(self, state: TrainerState, metrics: Metrics, groups: list[Group]) -> None:
+        self._append(metrics)
+        self.evaluated_step = state.step
+
+    def flush(self) -> None:
+        with storage.writing(self._metrics):
+            storage.flush(self._metrics)
+
+    def write_report(self) -> None:
+        from tandem.monitor.report import write_report
+
+        try:
+            write_report([self.path], self.path / "report.html")
+        except Exception as error:  # a page is not worth a run
+            logger.warning(f"report.html was not written: {error}")
+
+    def next_aside(self) -> Path:
+        """A new folder for what must make way."""
+        aside = next(path for n in itertools.count(1) if not (path := self.path / "previous" / str(n)).exists())
+        aside.mkdir(parents=True)
+        return aside
+
+    def read_metrics(self) -> list[Metrics]:
+        return list(read_metrics(self.path))
+
+    def _append(self, metrics: Metrics) -> None:
+        with storage.writing(self._metrics), self._metrics.open("a") as file:
+            file.write(json_line(metrics))
+
+    def _move_aside(self) -> None:
+        if not self._record.exists():
+            return
+        aside = self.next_aside()
+        revisions = (path.name for path in self.path.glob("config-*.toml") if path.stem[7:].isdecimal())
+        for name in (*CONTENTS, *BY_PRODUCTS, *revisions, self._record.name):
+            if (self.path / name).exists():
+                (self.path / name).rename(aside / name)
+        logger.warning(f"The earlier run in {self.path} is now in {aside}.")
+
+
+def json_line(values: dict[str, Any]) -> str:
+    """JSON has no NaN, so that becomes null. What it cannot hold at all becomes text."""
+    finite = {
+        name: None if isinstance(value, float) and not math.isfinite(value) else value for name, value in values.items()
+    }
+    return json.dumps(finite, default=str) + "\n"
+
+
+def _has_steps(lines: Iterable[Metrics]) -> bool:
+    return any("loss" in line for line in lines)
+
+
+def _rollout(index: int, group: Group, sample: Sample) -> dict[str, Any]:
+    return {
+        "group": index,
+        "source": group.prompt.source,
+        **({"prompt": question(group.prompt)} if sample is group.samples[0] else {}),
+        "prompt_ids": group.prompt.ids,
+        "completion_ids": sample.ids,
+        "logprobs": sample.logprobs,
+        "completion": sample.text,
+        "finish_reason": sample.finish_reason,
+        "reward": sample.reward,
+        "rewards": sample.rewards,
+        "advantage": sample.advantage,
+        "weight_version": sample.weight_version,
+        **({"extras": sample.extras} if sample.extras else {}),
+    }

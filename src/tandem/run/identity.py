@@ -1,0 +1,142 @@
+"""What decides the result of a run, so that a change to it can be named before the run goes on."""
+
+import functools
+import importlib.util
+import inspect
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tandem.config.schema import Config, RewardConfig
+from tandem.rewards.resolve import as_config
+from tandem.rewards.scorer import Reward
+from tandem.run.inputs import Inputs
+from tandem.system.digest import digest
+
+# These change speed, memory or what is recorded. At most they change rounding, as another parallel layout does.
+INCIDENTAL = (
+    "run.dir", "run.threads", "run.checkpoint_every", "run.keep_checkpoints", "run.eval_every", "run.report_to",
+    "run.save_rollouts", "data.eval", "data.eval_split", "eval", "trainer", "generator", "cluster", "slurm",
+)  # fmt: skip
+BY_CONTENT = ("data.train", "rewards")  # so that a project may move
+WEIGHTS_SAMPLE_BYTES = 2**20
+MODEL_TEXTS = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+)
+ADAPTER_SETTINGS = ("r", "lora_alpha", "alpha_pattern", "use_rslora", "use_dora", "init_lora_weights", "target_modules")
+
+
+@dataclass(frozen=True)
+class Identity:
+    config: Config
+    digests: dict[str, str]  # by the key that names the thing
+
+    @classmethod
+    def of(cls, inputs: Inputs) -> "Identity":
+        config = inputs.config
+        rewards: Sequence[RewardConfig | Reward] = inputs.supplied.rewards or config.rewards
+        assert inputs.train_rows is not None
+        digests = {"data.train": digest(inputs.train_rows.blocks())}
+        if Path(config.model.name).is_dir():
+            digests["model.name"] = digest(_model_parts(Path(config.model.name)))
+            texts = (Path(config.model.name, name) for name in MODEL_TEXTS)
+            digests["model files"] = digest(path.read_bytes() for path in texts if path.is_file())
+        if adapters := getattr(inputs.supplied.model, "active_peft_config", None):
+            digests["lora.peft_config"] = digest(getattr(adapters, name, None) for name in ADAPTER_SETTINGS)
+        for index, reward in enumerate(rewards):
+            digests[f"rewards.{index}"] = digest(_reward_parts(reward))
+        return cls(config, digests)
+
+    def changes_from(self, earlier: "Identity") -> dict[str, str]:
+        """A phrase for each key that differs. A value that is still `auto` matches what it came to."""
+        old, new = earlier._settings(), self._settings()
+        changes = {
+            key: f"{_shown(old.get(key))} is now {_shown(new.get(key))}"
+            for key in {**old, **new}
+            if old.get(key) != new.get(key) and not (key.startswith("model.") and new.get(key) == "auto")
+        }
+        for key in {**earlier.digests, **self.digests}:
+            before, now = earlier.digests.get(key), self.digests.get(key)
+            if before != now:
+                changes.setdefault(key, "is new" if before is None else "is gone" if now is None else self._what(key))
+        return changes
+
+    def _what(self, key: str) -> str:
+        if key.startswith("rewards."):
+            index = int(key.removeprefix("rewards."))
+            named = f" ({self.config.rewards[index].function})" if index < len(self.config.rewards) else ""
+            return f"its code, weight or args have changed{named}"
+        if key == "model files":
+            return f"the config, tokenizer or chat template in {self.config.model.name} has changed"
+        source = {"model.name": self.config.model.name, "data.train": self.config.data.train}.get(key)
+        return f"its contents have changed{f' ({source})' if source else ''}"
+
+    def _settings(self) -> dict[str, Any]:
+        skipped = (*INCIDENTAL, *BY_CONTENT, *self.digests)
+        values = {
+            f"{section}.{key}": value
+            for section, keys in self.config.model_dump().items()
+            if section not in skipped
+            for key, value in (keys or {}).items()
+            if f"{section}.{key}" not in skipped
+        }
+        return values | {"generator.engine": self.config.generator.engine}
+
+
+def _shown(value: Any) -> str:
+    return "unset" if value is None else json.dumps(value, default=str)
+
+
+def _model_parts(folder: Path) -> Iterator[bytes]:
+    """The end of each weight file stands for it, because reading a large model twice would take minutes."""
+    for path in sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]):
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - WEIGHTS_SAMPLE_BYTES))
+            yield file.read()
+
+
+def _reward_parts(reward: RewardConfig | Reward) -> Iterator[Any]:
+    yield reward.weight
+    if isinstance(reward, Reward) and isinstance(reward.function, str):
+        reward = as_config(reward.function)
+    if isinstance(reward, Reward):
+        yield from _callable_parts(reward.function)
+    elif reward.model is not None:
+        yield from _model_parts(Path(reward.model)) if Path(reward.model).is_dir() else [reward.model]
+    else:
+        place, _, name = str(reward.function).rpartition(":")
+        yield [name, sorted(reward.args.items())]
+        if place and not place.endswith(".py"):
+            try:
+                place = getattr(importlib.util.find_spec(place), "origin", None) or ""
+            except (ImportError, ValueError):
+                yield place
+        if place.endswith(".py") and Path(place).is_file():
+            yield Path(place).read_bytes().replace(b"\r\n", b"\n")
+
+
+def _callable_parts(function: Any) -> Iterator[Any]:
+    """Its source, and the numbers and texts that it closes over. What it calls is not followed."""
+    values: dict[str, Any] = {}
+    while isinstance(function, functools.partial):
+        values |= {**dict(zip(map(str, range(len(function.args))), function.args, strict=True)), **function.keywords}
+        function = function.func
+    if inspect.isfunction(function):
+        with suppress(ValueError):  # a variable that is not assigned yet
+            closure = inspect.getclosurevars(function)
+            values |= {**closure.globals, **closure.nonlocals}
+        values |= {str(index - 100): value for index, value in enumerate(function.__code__.co_consts)}
+    else:
+        values |= getattr(getattr(function, "__self__", function), "__dict__", {"": function})
+    yield sorted((name, value) for name, value in values.items() if isinstance(value, int | float | str))
+    try:
+        yield inspect.getsource(function if inspect.isroutine(function) else type(function))
+    except (OSError, TypeError):  # typed at a prompt
+        yield getattr(getattr(function, "__code__", None), "co_code", type(function).__name__)

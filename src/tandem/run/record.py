@@ -1,0 +1,64 @@
+"""run.json: marks a folder as a run, says what the run is, and decides what a new command may do with it."""
+
+import json
+import uuid
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tandem.config.schema import LENGTHS, Config
+from tandem.errors import InputError
+from tandem.run.checkpoints import FORMAT, check_format
+from tandem.run.identity import Identity
+from tandem.system.storage import write_text
+
+FIXED = ("model.name", "model.revision", "lora.")  # a checkpoint means nothing with others
+
+
+@dataclass
+class Record:
+    identity: Identity
+    id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
+    revision: int = 0  # how many times changes were accepted
+    finished_step: int | None = None
+    extended: bool = False  # it had finished, and was made longer
+
+    @classmethod
+    def read(cls, file: Path) -> "Record":
+        try:
+            values = json.loads(file.read_text(encoding="utf-8"))
+            check_format(values, file)
+            identity = Identity(Config.model_validate(values["config"]), values["digests"])
+            return cls(identity, *(values[name] for name in ("id", "revision", "finished_step", "extended")))
+        except InputError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            cause = str(error).partition("\n")[0]
+            raise InputError(f"run.dir: cannot read {file}: {cause}. Restore it, or pass --restart.") from error
+
+    def write(self, file: Path) -> None:
+        config = self.identity.config.model_dump(mode="json", exclude_none=True)
+        own = {name: value for name, value in vars(self).items() if name != "identity"}
+        write_text(file, json.dumps({"format": FORMAT, **own, "digests": self.identity.digests, "config": config}))
+
+    def is_finished(self, now: Identity) -> bool:
+        """Whether `now` asks for nothing more than the run has done."""
+        before, after = self.identity.config.run, now.config.run
+        lengths = [(getattr(before, key), getattr(after, key)) for key in LENGTHS]
+        no_longer = all(old == new or (old and new and new < old) for old, new in lengths)
+        return self.finished_step is not None and no_longer
+
+    def alterations(self, now: Identity, accepted: bool) -> dict[str, str]:
+        """The changes that would alter the run. Raises unless there are none or they may be made."""
+        changes = now.changes_from(self.identity)
+        # A decaying rate depends on the length, but a finished run can only go on by stretching it.
+        if self.finished_step is not None or now.config.optimizer.schedule == "constant":
+            changes = {key: change for key, change in changes.items() if key.removeprefix("run.") not in LENGTHS}
+        fixed = any(key.startswith(FIXED) for key in changes)
+        if changes and (fixed or not accepted):
+            go_on = "" if fixed else "--accept-changes to go on with them, "
+            raise InputError(
+                f"run.dir: {now.config.run.dir} holds a run that these changes would alter:\n"
+                + "".join(f"  {key}: {change}\n" for key, change in changes.items())
+                + f"Pass {go_on}--restart to move that run aside and begin anew, or choose another run.dir."
+            )
+        return changes

@@ -1,0 +1,77 @@
+"""Finds mistakes in the generator's settings, before PyTorch or any weights load."""
+
+import subprocess
+from urllib.parse import urlsplit
+
+from tandem.config.schema import Config
+from tandem.errors import InputError
+from tandem.servers.clients.commands import interpreter, truncates
+from tandem.system.network import TOKEN_VARIABLE, given_token, is_loopback
+
+TESTED_VERSIONS = {"vllm": "0.32.0", "sglang": "0.5.23"}
+FIND_PACKAGE = "import importlib.util, sys; sys.exit(importlib.util.find_spec(sys.argv[1]) is None)"
+
+
+def check_generator(config: Config) -> None:
+    check_settings(config)
+    urls = config.generator.urls
+    for url in urls:
+        _check_url(url)
+    if len({url.rstrip("/") for url in urls}) < len(urls):
+        raise InputError("generator.urls names a server twice. Name each one once.")
+    if not urls:
+        check_engine_installed(config)
+
+
+def check_settings(config: Config) -> None:
+    generator, rollout = config.generator, config.rollout
+    if generator.engine == "builtin" and generator.args:
+        raise InputError("generator.args is for vLLM and SGLang. Remove it, or set generator.engine.")
+    if generator.engine != "builtin" and generator.weight_sync == "http":
+        raise InputError('generator.weight_sync: only the built-in engine takes "http". Use "disk" or "broadcast".')
+    if generator.engine == "vllm" and rollout.temperature != 1 and truncates(rollout):
+        key = "top_p" if rollout.top_p < 1 else "top_k"
+        raise InputError(
+            f"rollout.{key}: vLLM reports log-probabilities either before the temperature, or after top-p and top-k, "
+            f"and training needs them in between. Remove rollout.{key}, set rollout.temperature = 1, or choose "
+            "another engine."
+        )
+
+
+def check_engine_installed(config: Config) -> None:
+    """The engine is looked for, not imported."""
+    engine, python = config.generator.engine, interpreter(config)
+    if engine == "builtin" and config.generator.python is None:
+        return
+    package = "tandem" if engine == "builtin" else engine
+    try:
+        missing = subprocess.run([python, "-P", "-c", FIND_PACKAGE, package], capture_output=True).returncode
+    except OSError as error:
+        raise InputError(
+            f"generator.python: cannot run {python}: {error.strerror}. Name an interpreter, such as env/bin/python."
+        ) from None
+    if missing:
+        advice = f"{engine}=={TESTED_VERSIONS[engine]} is the supported version. " if engine in TESTED_VERSIONS else ""
+        raise InputError(
+            f"generator.engine: {python} (which must be Python 3.11 or newer) has no package {package}. {advice}"
+            "Install it, set generator.python to an interpreter that has it, or attach with generator.urls."
+        )
+
+
+def _check_url(url: str) -> None:
+    if "@" in url:  # not quoted, as it may hold a password
+        raise InputError(f"generator.urls: a URL must hold no credentials. Put the token in {TOKEN_VARIABLE}.")
+    try:
+        parts = urlsplit(url)
+        sound = parts.scheme in ("http", "https") and parts.port != 0 and not (parts.query or parts.fragment)
+        host = parts.hostname if sound and url.isprintable() and " " not in url else None
+    except ValueError:
+        host = None
+    if not host:
+        raise InputError(f"generator.urls: {url!r} is not a server's URL. Write it like http://127.0.0.1:8000.")
+    if parts.path.rstrip("/").endswith("/v1"):
+        raise InputError(f"generator.urls: {url} ends in /v1. Name the server itself, without that.")
+    if not given_token() and not is_loopback(host):
+        raise InputError(
+            f"generator.urls: {url} is not on loopback, so it needs a token. Set {TOKEN_VARIABLE} to the server's."
+        )

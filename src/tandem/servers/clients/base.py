@@ -1,0 +1,143 @@
+"""What the pool asks of a server, whichever engine it runs."""
+
+import bisect
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tandem.engine.completion import Stops
+from tandem.errors import TandemError
+from tandem.model.loading import decode
+from tandem.servers.clients.connection import Connection, ServerFailed
+from tandem.types import Request, Sample, Sampling
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Description:
+    workers: int = 1  # processes behind the URL that each receive a broadcast
+    replicas: int = 1  # whole models behind the URL
+    on_gpu: bool = False
+    no_broadcast: str | None = None  # why it cannot take one
+    takes_adapters: bool = False  # from a peft folder
+    mode: tuple[str, str] | None = None  # the built-in engine's kernels and dtype
+    shapes: Shapes | None = None  # what an update of the built-in engine must hold
+
+
+@dataclass(frozen=True)
+class Version:
+    number: int
+    trainer: str  # tells this trainer's weights from those of an earlier one, or of another
+    is_adapter: bool = False  # for vLLM or SGLang, which then keep their base weights
+
+    def __str__(self) -> str:
+        return f"tandem-{'adapter-' * self.is_adapter}{self.trainer}-{self.number}"
+
+    @staticmethod
+    def replaced_the_base(held: object) -> bool:
+        return str(held).startswith("tandem-") and not str(held).startswith("tandem-adapter-")
+
+
+class Engine(ABC):
+    """An update is `begin_update`, one of the ways to load, and `end_update`."""
+
+    NAME: str
+    PING = "/health"  # answers at once, however busy the engine is
+
+    def __init__(self, connection: Connection, stops: Stops) -> None:
+        self.connection, self.stops = connection, stops
+        self.version = Version(0, "none")
+
+    async def check_ready(self, timeout: float) -> None:
+        await self.connection.get("/health", timeout)
+
+    @abstractmethod
+    async def describe(self) -> Description:
+        """It comes first, and again whenever the server may have been replaced."""
+
+    @abstractmethod
+    async def held_version(self) -> str | None: ...
+
+    @abstractmethod
+    async def generate(self, request: Request) -> list[Sample]: ...
+
+    @abstractmethod
+    async def begin_update(self) -> None:
+        """Ends whatever is running, such as the requests of a trainer that has died."""
+
+    @abstractmethod
+    async def load_folder(self, folder: Path) -> None: ...
+
+    @abstractmethod
+    async def join_group(self, invitation: dict[str, Any]) -> None:
+        """`invitation` holds the arguments of `Receiver`."""
+
+    @abstractmethod
+    async def receive(self, buckets: list[Shapes], dtype: str) -> None:
+        """A broadcast of each tensor, in order."""
+
+    @abstractmethod
+    async def end_update(self) -> None:
+        """Afterwards it holds `version`, and nothing cached from other weights."""
+
+    async def load_adapter(self, folder: Path) -> None:
+        raise NotImplementedError
+
+    async def upload(self, safetensors: list[memoryview]) -> None:
+        raise NotImplementedError
+
+    async def sleep(self) -> None:
+        raise NotImplementedError
+
+    async def wake(self) -> None:
+        raise NotImplementedError
+
+    async def part(self) -> None:  # noqa: B027
+        """Leave a server that will outlive the run as it should be for the next."""
+
+    async def own_adapters(self) -> list[str]:
+        """Those that a trainer has loaded into vLLM or SGLang, which list them alike."""
+        served = (await self.connection.get("/v1/models"))["data"]
+        return [model["id"] for model in served if model["id"].startswith("tandem-") and model.get("parent")]
+
+    def check_version(self, held: object) -> None:
+        if held == str(self.version):
+            return
+        if held in (None, "default"):
+            raise ServerFailed(f"has lost weight version {self.version.number}, as if it had been restarted")
+        raise TandemError(
+            f"The server at {self.connection.url} holds weight version {held}, not {self.version}, so its samples "
+            "cannot be used. Is another trainer attached to it?"
+        )
+
+    def to_sample(self, ids: list[int], logprobs: list[float], reason: str, sampling: Sampling) -> Sample:
+        """Another engine's completion, ended where the built-in one would have ended it."""
+        if reason not in ("stop", "length") or not ids or len(ids) != len(logprobs):
+            raise ServerFailed(f"gave {len(ids)} tokens and {len(logprobs)} log-probabilities, ending with {reason!r}")
+        if not all(isinstance(value, float | int) and math.isfinite(value) for value in logprobs):
+            raise TandemError("The model's logits are not finite: training has diverged. Lower optimizer.lr.")
+        stop = self._first_stop(ids[: sampling.max_new_tokens], sampling)
+        if not stop and reason == "length" and len(ids) < sampling.max_new_tokens:
+            raise TandemError(
+                f"The server at {self.connection.url} cut a completion to {len(ids)} of {sampling.max_new_tokens} "
+                "tokens. Give it a longer context, or lower data.max_prompt_tokens or rollout.max_new_tokens."
+            )
+        end, stopped = stop or sampling.max_new_tokens, stop or reason == "stop"
+        # They report no entropy. Surprise at the sampled tokens is an estimate of it.
+        return Sample(
+            ids[:end], logprobs[:end], "stop" if stopped else "length", self.version.number, -sum(logprobs[:end])
+        )
+
+    def _first_stop(self, ids: list[int], sampling: Sampling) -> int | None:
+        """The length of the shortest beginning that holds a stop token or a stop text."""
+
+        def has_stop(length: int) -> bool:
+            if not self.stops.token_ids.isdisjoint(ids[:length]):
+                return True
+            text = sampling.stop and decode(self.stops.tokenizer, ids[:length], clean_up_tokenization_spaces=False)
+            return any(stop in text for stop in sampling.stop)
+
+        return bisect.bisect(range(len(ids)), False, key=has_stop) if has_stop(len(ids)) else None

@@ -1,0 +1,56 @@
+"""Speaks to `tandem serve`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from tandem.servers.clients.base import Description, Engine, Shapes
+from tandem.servers.clients.connection import Refused
+from tandem.types import Request, Sample
+
+
+class BuiltinEngine(Engine):
+    NAME = "Tandem"
+
+    async def describe(self) -> Description:
+        found = await self.connection.get("/info")
+        shapes = {name: tuple(shape) for name, shape in found["shapes"].items()}
+        return Description(on_gpu=found["on_gpu"], mode=(found["kernels"], found["dtype"]), shapes=shapes)
+
+    async def held_version(self) -> str | None:
+        return (await self.connection.get("/info"))["version"]
+
+    async def generate(self, request: Request) -> list[Sample]:
+        body = {"prompt_ids": request.prompt_ids, "samples": request.samples, "seed": request.seed}
+        try:
+            reply = await self._post("/generate", **body, **asdict(request.sampling))
+        except Refused as refusal:
+            if refusal.status == 409:
+                self.check_version(await self.held_version())
+            raise
+        self.check_version(reply["version"])
+        return [
+            Sample(found["ids"], found["logprobs"], found["finish_reason"], self.version.number, found["entropy"])
+            for found in reply["samples"]
+        ]
+
+    async def begin_update(self) -> None:
+        await self._post("/weights/begin")
+
+    async def load_folder(self, folder: Path) -> None:
+        await self._post("/weights/disk", folder=str(folder))
+
+    async def join_group(self, invitation: dict[str, Any]) -> None:
+        await self.connection.post("/weights/group", invitation)
+
+    async def receive(self, buckets: list[Shapes], dtype: str) -> None:
+        await self._post("/weights/broadcast", names=[name for bucket in buckets for name in bucket])
+
+    async def upload(self, safetensors: list[memoryview]) -> None:
+        await self.connection.upload(f"/weights/upload?version={self.version}", safetensors)
+
+    async def end_update(self) -> None:
+        await self._post("/weights/end", stop_token_ids=sorted(self.stops.token_ids))
+
+    async def _post(self, path: str, **fields: Any) -> Any:
+        return await self.connection.post(path, {"version": str(self.version), **fields})

@@ -1,0 +1,115 @@
+"""The command and environment that start each engine's server."""
+
+import math
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from tandem.config.schema import Config, RolloutConfig
+from tandem.system.network import LOOPBACK, is_loopback
+from tandem.types import Seat
+
+STANDALONE = Path(__file__).parent.with_name("standalone")
+SERVED_NAME = "policy"
+VLLM_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+SHARED_MEMORY_FRACTION = 0.3  # of a GPU that also trains
+
+
+@dataclass(frozen=True)
+class Command:
+    words: list[str]
+    variables: dict[str, str]
+    grace: float = 5.0  # seconds between SIGTERM and SIGKILL, in which an engine removes its shared memory
+
+
+def interpreter(config: Config) -> str:
+    return os.path.expanduser(config.generator.python or sys.executable)  # noqa: PTH111
+
+
+def truncates(rollout: RolloutConfig) -> bool:
+    return rollout.top_p < 1 or rollout.top_k > 0
+
+
+def sends_adapter(config: Config) -> bool:
+    """vLLM and SGLang take an adapter only from a folder."""
+    return config.lora is not None and config.generator.weight_sync != "broadcast"
+
+
+def builtin_command(config: Config, file: Path, seat: Seat, port: int) -> Command:
+    words = [interpreter(config), "-P", "-m", "tandem", "serve", str(file), f"--port={port}"]
+    words += [f"--run.threads={seat.threads}"] if seat.threads else []
+    imports = {} if config.generator.python else {"PYTHONPATH": os.pathsep.join(path or os.curdir for path in sys.path)}
+    return Command(words, _seated(seat) | imports, grace=0.0)
+
+
+def engine_command(config: Config, seat: Seat, host: str, port: int, *, sleeps: bool = False) -> Command:
+    """For vLLM or SGLang. With `sleeps` it shares its devices with the trainer."""
+    model, generator = config.model, config.generator
+    dtype = model.dtype if model.dtype != "auto" else "bfloat16" if seat.devices else "float32"
+    command = (_vllm if generator.engine == "vllm" else _sglang)(config, on_gpu=bool(seat.devices), sleeps=sleeps)
+    flags = [f"--host={host}", f"--port={port}", f"--dtype={dtype}", f"--served-model-name={SERVED_NAME}"]
+    flags.append(f"--tensor-parallel-size={generator.parallel.tensor}")
+    if model.revision != "main":
+        flags.append(f"--revision={model.revision}")
+    # Left alone, both find their own address by routing to a public one. Their workers are all on this machine.
+    defaults = {"VLLM_HOST_IP": LOOPBACK, "SGLANG_HOST_IP": LOOPBACK, "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
+    if is_loopback(host) and sys.platform == "linux":
+        defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    variables = {name: os.environ.get(name, value) for name, value in (defaults | command.variables).items()}
+    variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STANDALONE), os.environ.get("PYTHONPATH")]))
+    python = interpreter(config)
+    if os.sep in python:  # as if its environment were active: engines run its tools, such as ninja
+        variables["PATH"] = os.pathsep.join([str(Path(python).parent), os.environ.get("PATH", os.defpath)])
+    return Command([python, "-P", *command.words, *flags, *generator.args], variables | _seated(seat))
+
+
+def _vllm(config: Config, on_gpu: bool, sleeps: bool) -> Command:
+    # Raw ones come before the temperature and processed ones after top-p and top-k. No run is allowed to use both.
+    logprobs = "raw_logprobs" if config.rollout.temperature == 1 else "processed_logprobs"
+    words = ["-m", "vllm.entrypoints.cli.main", "serve", config.model.name, f"--logprobs-mode={logprobs}"]
+    words += ["--generation-config=vllm", f"--max-num-seqs={config.generator.max_batch_size}"]
+    words += ["--worker-extension-cls=tandem_transfer.VllmWorker", "--middleware=tandem_guard.Guard"]
+    words += ["--disable-uvicorn-access-log"]
+    variables = {"VLLM_SERVER_DEV_MODE": "1"}
+    if config.lora and sends_adapter(config):
+        rank = next((rank for rank in VLLM_LORA_RANKS if rank >= config.lora.rank), config.lora.rank)
+        words += ["--enable-lora", f"--max-lora-rank={rank}"]
+        variables["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+    if not on_gpu:
+        words += ["--enforce-eager"]
+        variables |= {"VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+        variables["VLLM_CPU_KVCACHE_SPACE"] = str(math.ceil(config.generator.cache_gb or 2))
+    else:
+        words += ["--enable-sleep-mode"] if sleeps else []
+        words += _memory("--gpu-memory-utilization", config, sleeps)
+    return Command(words, variables)
+
+
+def _sglang(config: Config, on_gpu: bool, sleeps: bool) -> Command:
+    words = ["-m", "tandem_sglang", f"--model-path={config.model.name}", "--sampling-defaults=openai"]
+    words += [f"--max-running-requests={config.generator.max_batch_size}", "--log-level-http=warning"]
+    words += ["--sleep-on-idle"]  # or it spins on a core that the trainer needs
+    variables = {}
+    if config.lora and sends_adapter(config) and on_gpu:  # its adapters need pinned memory
+        words += ["--enable-lora", f"--max-lora-rank={config.lora.rank}", "--max-loras-per-batch=2"]
+        words += ["--lora-target-modules", *(config.lora.target_modules or ["all"])]
+    if not on_gpu:
+        words += ["--device=cpu", "--attention-backend=torch_native", "--sampling-backend=pytorch"]
+        words += ["--disable-overlap-schedule", "--max-total-tokens=32768"]  # or its cache takes most of the memory
+        variables["SGLANG_USE_CPU_ENGINE"] = "1"
+    else:
+        words += ["--enable-memory-saver", "--enable-weights-cpu-backup"] if sleeps else []
+        words += _memory("--mem-fraction-static", config, sleeps)
+    return Command(words, variables)
+
+
+def _memory(flag: str, config: Config, sleeps: bool) -> list[str]:
+    fraction = config.generator.memory_fraction or (SHARED_MEMORY_FRACTION if sleeps else None)
+    return [f"{flag}={fraction}"] if fraction else []
+
+
+def _seated(seat: Seat) -> dict[str, str]:
+    threads = {"OMP_NUM_THREADS": str(seat.threads)} if seat.threads else {}
+    # vLLM takes an empty list to mean that its GPUs are yet to come.
+    return {"CUDA_VISIBLE_DEVICES": ",".join(seat.devices) or "-1", **threads}

@@ -1,0 +1,118 @@
+"""The generator that is a pool of servers."""
+
+import secrets
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tandem.config.files import dump_config
+from tandem.config.locations import check_model
+from tandem.config.schema import Config, RunConfig
+from tandem.errors import InputError, TandemError
+from tandem.servers.clients.base import Engine, Version
+from tandem.servers.clients.builtin import BuiltinEngine
+from tandem.servers.clients.commands import Command, builtin_command, engine_command
+from tandem.servers.clients.connection import Connection
+from tandem.servers.clients.sglang import SglangEngine
+from tandem.servers.clients.vllm import VllmEngine
+from tandem.servers.fleet import Fleet
+from tandem.servers.probe import Probe
+from tandem.servers.replica import Recipe, Replica
+from tandem.servers.weights.choice import choose_transport
+from tandem.servers.weights.disk import Disk
+from tandem.system.network import LOOPBACK, given_token
+from tandem.types import Metrics, Placement, Request, Sample, Seat
+
+if TYPE_CHECKING:
+    from tandem.trainer.learner import Learner
+
+ENGINES: dict[str, type[Engine]] = {"builtin": BuiltinEngine, "vllm": VllmEngine, "sglang": SglangEngine}
+
+
+class ServerPool:
+    def __init__(self, config: Config, placement: Placement, learner: "Learner", folder: Path) -> None:
+        self.config, self.learner, self.folder = config, learner, folder
+        self.overlaps = placement.generation != "shared"
+        self._sleeps, self._is_asleep = not self.overlaps and bool(placement.trainer.devices), False
+        self._trainer_id, self._has_published = secrets.token_hex(4), False
+        self._probe = Probe(config, learner)
+        attached = placement.generation == "attached"
+        self._token = given_token() if attached else secrets.token_hex(32)
+        folder.mkdir(parents=True, exist_ok=True)
+        sources: Sequence[str | Recipe] = placement.urls if attached else self._recipes(placement.servers)
+        # Twice a batch, so that a server never waits for us when a sample ends.
+        self.fleet = Fleet([Replica(source, self._connect) for source in sources], 2 * config.generator.max_batch_size)
+        try:
+            if self._sleeps:
+                learner.release_memory()
+            self.fleet.start()
+            self.transport = choose_transport(config, placement, learner, self.fleet, folder / "weights")
+        except BaseException:
+            self.fleet.close()
+            raise
+
+    def publish(self, version: int) -> Metrics:
+        self._wake()
+        is_adapter = isinstance(self.transport, Disk) and self.transport.is_adapter
+        for _ in range(2):  # an update may be the first to find that the last server has died
+            self.fleet.revive()
+            gap = self._update(Version(version, self._trainer_id, is_adapter)) if self.fleet.up else None
+            if not self._has_published and (failed := [each for each in self.fleet.replicas if not each.is_up]):
+                raise TandemError(failed[0].report())  # more likely a mistake than an accident
+            if self.fleet.up:
+                self._has_published = True
+                return {"logprob_gap/probe": gap, "servers": len(self.fleet.up)}
+        raise self.fleet.lost()
+
+    def generate(self, requests: Sequence[Request]) -> list[list[Sample]]:
+        return self.fleet.generate(requests)
+
+    def sleep(self) -> None:
+        if self._sleeps and not self._is_asleep:
+            self.fleet.on_all(lambda engine: engine.sleep())
+            self._is_asleep = True
+
+    def close(self) -> None:
+        try:
+            self.fleet.close()
+        finally:
+            self.transport.close()
+
+    def _wake(self) -> None:
+        if self._is_asleep:
+            self.learner.release_memory()
+            self.fleet.on_all(lambda engine: engine.wake())
+            self._is_asleep = False
+
+    def _update(self, version: Version) -> float | None:
+        for replica in self.fleet.up:
+            replica.engine.version = version
+        self.fleet.on_all(lambda engine: engine.begin_update())
+        self.transport.send(version)
+        self.fleet.on_all(lambda engine: engine.end_update())
+        return self._probe.check(self.fleet)
+
+    def _connect(self, url: str) -> Engine:
+        connection = Connection(url, self._token, self.config.generator.timeout)
+        return ENGINES[self.config.generator.engine](connection, self.learner.stops)
+
+    def _recipes(self, seats: Sequence[Seat]) -> list[Recipe]:
+        ours, file = self.config.model_copy(deep=True), self.folder / "config.toml"
+        config = Config(model=ours.model, lora=ours.lora, rollout=ours.rollout, generator=ours.generator)
+        config.run = RunConfig(seed=ours.run.seed)
+        try:
+            check_model("model.name", config.model.name, config.model.revision)
+        except InputError:  # the model came from Python, and was never saved
+            config.model.name, config.model.revision = str(self.folder / "model"), "main"
+            self.learner.save_model(self.folder / "model")
+        file.write_text(dump_config(config), encoding="utf-8")
+
+        def command(seat: Seat, port: int) -> Command:
+            if config.generator.engine == "builtin":
+                return builtin_command(config, file, seat, port)
+            return engine_command(config, seat, LOOPBACK, port, sleeps=self._sleeps)
+
+        assert self._token is not None
+        logs = (self.folder / f"server-{index}.log" for index in range(len(seats)))
+        return [Recipe(partial(command, seat), self._token, log) for seat, log in zip(seats, logs, strict=True)]

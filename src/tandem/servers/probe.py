@@ -1,0 +1,109 @@
+"""Checks that each server computes what the trainer does, from a few tokens after a fixed prompt."""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary, WeakSet
+
+from tandem.config.schema import Config
+from tandem.errors import InputError, TandemError
+from tandem.model.gap import GAP_LIMITS, is_exact
+from tandem.servers.clients.base import Engine
+from tandem.servers.clients.commands import truncates
+from tandem.servers.fleet import Fleet, generate
+from tandem.types import Group, Prompt, Request, Sample, Sampling
+
+if TYPE_CHECKING:
+    from tandem.trainer.learner import Learner
+
+# The model is unsure how this goes on, so its log-probabilities move with any change of the weights.
+TEXT = "purple seven, said the kettle to nobody: 4 of 19 maps quietly disagree with an otter about whether some"
+PROMPT_TOKENS, TOKENS = 24, 8
+MEANING_LIMITS = {"float32": 0.01, "bfloat16": 0.3}
+DRIFT = 5  # times the rounding error
+
+
+@dataclass(frozen=True)
+class Answer:
+    logprobs: list[float]
+    gaps: list[float]
+
+    @property
+    def error(self) -> float:
+        return math.sqrt(sum(gap * gap for gap in self.gaps) / len(self.gaps))
+
+
+class Probe:
+    def __init__(self, config: Config, learner: "Learner") -> None:
+        self.config, self.learner = config, learner
+        merged = learner.has_adapters and config.lora is None  # adding them into the weights rounds differently
+        self.exact = is_exact(config, learner.mode) and not merged
+        room = learner.policy.context or PROMPT_TOKENS + TOKENS
+        self.tokens = min(TOKENS, room // 2)
+        self.prompt = learner.stops.tokenizer.encode(TEXT)[: min(PROMPT_TOKENS, room - self.tokens)] or [0]
+        self._first_seen = WeakKeyDictionary[Engine, list[Answer]]()  # its present answers, when they were new
+        self._understood = WeakSet[Engine]()
+
+    def check(self, fleet: Fleet) -> float | None:
+        """The largest gap."""
+        answers = self._ask(fleet, Sampling(min(2, self.tokens) if self.exact else self.tokens, temperature=0.0))
+        for engine, found in answers.items():
+            self._first_seen[engine] = [self._judge(engine, answer) for answer in found]
+        if self.config.generator.engine != "builtin" and any(engine not in self._understood for engine in answers):
+            self._check_meaning(fleet)
+            self._understood.update(answers)
+        return max((gap for found in answers.values() for answer in found for gap in answer.gaps), default=None)
+
+    def _judge(self, engine: Engine, answer: Answer) -> Answer:
+        """A small update hides within the limit. But a server that missed it repeats its answer to the last bit."""
+        first = next((old for old in self._first_seen.get(engine, []) if old.logprobs == answer.logprobs), answer)
+        limit = 0.0 if self.exact else GAP_LIMITS[self.config.model.dtype]
+        if first is not answer and answer.error > DRIFT * first.error + (0 if self.exact else 1e-6):
+            evidence = f"answers as it did before, while the trainer's answer has moved by {answer.error:.2g}."
+        elif not answer.error <= limit:
+            evidence = (
+                f"is {answer.error:.2g} away from the trainer in log-probability, and the limit is {limit:g}. "
+                "Check that it runs the same model and dtype"
+                + (", with the same software on the same kind of processor." if self.exact else ".")
+            )
+        else:
+            return first
+        raise TandemError(
+            f"Weight version {engine.version.number} did not arrive: on a probe, the server at "
+            f"{engine.connection.url} {evidence}"
+        )
+
+    def _check_meaning(self, fleet: Fleet) -> None:
+        """With settings like the run's, but so strong that a wrong meaning cannot pass for rounding."""
+        rollout = self.config.rollout
+        temperature = 1.0 if rollout.temperature == 1 else 0.5
+        sampling = Sampling(self.tokens, temperature, top_k=2 if truncates(rollout) else 0)
+        if sampling == Sampling(self.tokens):
+            return
+        for engine, found in self._ask(fleet, sampling).items():
+            if any(answer.error > MEANING_LIMITS[self.config.model.dtype] for answer in found):
+                raise InputError(
+                    f"rollout: the log-probabilities of the server at {engine.connection.url} are not those after the "
+                    "temperature and before top-p and top-k. Start it with `tandem serve` and this config."
+                )
+
+    def _ask(self, fleet: Fleet, sampling: Sampling) -> dict[Engine, list[Answer]]:
+        request = Request(self.prompt, 1, 0, sampling)
+        counts = {replica.engine: replica.description.replicas for replica in fleet.up}
+
+        async def ask(engine: Engine) -> list[Sample]:
+            # One at a time, so that nothing changes the rounding, and so that the models behind a URL take turns.
+            return [(await generate(engine, request))[0] for _ in range(counts[engine])]
+
+        replies = {replica.engine: samples or [] for replica, samples in fleet.on_all(ask).items()}
+        distinct = {tuple(sample.ids): sample for samples in replies.values() for sample in samples}
+        if not distinct:
+            return {}
+        group = Group(Prompt(self.prompt, ""), list(distinct.values()))
+        expected = self.learner.sample_logprobs([group], sampling.temperature or 1.0)
+
+        def answer(sample: Sample) -> Answer:
+            pairs = zip(sample.logprobs, expected[distinct[tuple(sample.ids)]], strict=True)
+            return Answer(sample.logprobs, [abs(theirs - ours) for theirs, ours in pairs])
+
+        return {engine: list(map(answer, samples)) for engine, samples in replies.items()}

@@ -1,0 +1,154 @@
+"""One server through its life: coming up, working, failing and coming back. Its coroutines share one event loop."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tandem.errors import TandemError
+from tandem.servers.clients.base import Description, Engine
+from tandem.servers.clients.commands import Command
+from tandem.servers.clients.connection import Refused, ServerFailed
+from tandem.servers.process import ServerProcess
+from tandem.system import network
+
+logger = logging.getLogger(__name__)
+Result = TypeVar("Result")
+# Not a coroutine: a task that is cancelled before it starts would leave that unawaited.
+Work = Callable[[Engine], Coroutine[Any, Any, Result]]
+
+PING_EVERY, PING_SECONDS = 2.0, 60.0
+PORTS_TO_TRY = 3
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to start a server."""
+
+    command: Callable[[int], Command]  # for a port
+    token: str
+    log: Path
+
+
+class Replica:
+    def __init__(self, source: str | Recipe, connect: Callable[[str], Engine]) -> None:
+        """`source` is the URL of a running server, or the way to start one."""
+        self.recipe = source if isinstance(source, Recipe) else None
+        self.url = source if isinstance(source, str) else ""
+        self.process: ServerProcess | None = None
+        self.description = Description()
+        self.is_up, self.failure = False, ""
+        self.setbacks = 0  # failures since it last finished its share of a batch
+        self._connect = connect
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    def report(self) -> str:
+        log = f" (its log is {self.recipe.log})" if self.recipe else ""
+        return f"The server at {self.url}{log} {self.failure}"
+
+    async def come_up(self, patience: float) -> bool:
+        """Start it or find it. One that Tandem did not start may be silent for `patience` seconds.
+
+        Its weights are unknown until the next update, so it is for the caller to `admit` it then.
+        """
+        try:
+            for ports_left in reversed(range(PORTS_TO_TRY)):
+                await self._open()
+                try:
+                    await self._until_healthy(patience)
+                    break
+                except ServerFailed as failure:  # another process may take a free port before the server does
+                    if not ports_left or "address already in use" not in str(failure).lower():
+                        raise
+            self.description = await self._understood(lambda engine: engine.describe())
+        except ServerFailed as failure:
+            if self.recipe or not self.failure:
+                self.failure, self.setbacks = str(failure), self.setbacks + 1
+            if self.process:
+                self.process.dismiss()
+            return False
+        return True
+
+    async def admit(self) -> None:
+        self.is_up = True
+        self._watcher = asyncio.create_task(self._watch())
+
+    async def run(self, work: Work[Result]) -> Result | None:
+        """None if the server fails, which takes it out of use."""
+        if not self.is_up:
+            return None
+        task = asyncio.create_task(self._understood(work))
+        self._tasks.add(task)
+        try:
+            await asyncio.wait([task])
+            return None if task.cancelled() else task.result()
+        except ServerFailed as failure:
+            await self.fail(str(failure))
+            return None
+        finally:
+            task.cancel()
+            self._tasks.discard(task)
+
+    async def fail(self, reason: str) -> None:
+        if not self.is_up:
+            return
+        self.is_up, self.failure, self.setbacks = False, reason, self.setbacks + 1
+        logger.warning(self.report())
+        for task in (*self._tasks, self._watcher):
+            task.cancel()
+        if self.process:
+            self.process.dismiss()
+
+    async def _open(self) -> None:
+        if self.recipe:
+            if self.process:
+                await asyncio.to_thread(self.process.close)
+            port = network.free_port()
+            self.url = network.url_of(network.LOOPBACK, port)
+            self.process = ServerProcess(self.recipe.command(port), self.recipe.token, self.recipe.log)
+        self.engine = self._connect(self.url)
+
+    async def _until_healthy(self, patience: float) -> None:
+        timeout = self.engine.connection.timeout
+        started = heard = time.monotonic()
+        while True:
+            try:
+                await self.engine.check_ready(min(timeout, PING_SECONDS, patience))
+                return
+            except ServerFailed as failure:
+                self._check_process()
+                now, status = time.monotonic(), failure.status if isinstance(failure, Refused) else 0
+                if 400 <= status < 500 and not self.process:
+                    raise ServerFailed(f"{failure}\nDoes it run {self.engine.NAME}? See generator.engine.") from None
+                if self.process or (status == 503 and not self.failure):  # still loading
+                    heard = now
+                if now - started > timeout or now - heard > patience:
+                    raise ServerFailed(f"was not ready after {now - started:.0f} s: it {failure}") from None
+            await asyncio.sleep(0.25)
+
+    async def _watch(self) -> None:
+        """A long request says nothing of a server's health, so a frozen or vanished one would cost a whole deadline."""
+        connection = self.engine.connection
+        try:
+            while True:
+                await asyncio.sleep(PING_EVERY)
+                self._check_process()
+                if self._tasks:
+                    await connection.get(self.engine.PING, min(PING_SECONDS, connection.timeout))
+        except (ServerFailed, TandemError) as failure:
+            await self.fail(str(failure))
+
+    def _check_process(self) -> None:
+        if self.process and self.process.has_ended():
+            raise ServerFailed(f"has ended:\n{self.process.last_words()}")
+
+    async def _understood(self, work: Work[Result]) -> Result:
+        try:
+            return await work(self.engine)
+        except (AttributeError, LookupError, TypeError) as error:
+            raise ServerFailed(
+                f"did not answer as {self.engine.NAME} would ({error!r}). Check generator.engine, and its version."
+            ) from error

@@ -1,0 +1,123 @@
+"""The built-in server's routes. They import no PyTorch, so they answer while the model is still loading."""
+
+import asyncio
+import socket
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import uvicorn
+from pydantic import ValidationError
+from starlette.applications import Starlette
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse
+from starlette.routing import Route
+
+from tandem.servers.serve import messages
+from tandem.servers.serve.messages import Rejection
+from tandem.servers.standalone.tandem_guard import Guard
+
+if TYPE_CHECKING:
+    from tandem.servers.serve.worker import Worker
+
+Handler = Callable[["Worker", Request], Awaitable[dict[str, Any]]]
+SAMPLE_FIELDS = ("ids", "logprobs", "finish_reason", "entropy")
+
+
+class App:
+    def __init__(self) -> None:
+        self.worker: Worker | None = None
+
+    @contextmanager
+    def listening(self, listener: socket.socket, token: str | None) -> Iterator[None]:
+        """On a thread of its own, which leaves the caller's to the model."""
+        routes = [
+            self._route("GET", "/health", _health),
+            self._route("GET", "/info", _info),
+            self._route("POST", "/generate", _generate),
+            self._route("POST", "/weights/group", _update("join_group", messages.Invitation)),
+            self._route("POST", "/weights/begin", _update("begin_update", messages.Update)),
+            self._route("POST", "/weights/disk", _update("load_folder", messages.FromDisk)),
+            self._route("POST", "/weights/broadcast", _update("receive", messages.FromBroadcast)),
+            self._route("POST", "/weights/upload", _upload),
+            self._route("POST", "/weights/end", _update("end_update", messages.EndUpdate)),
+        ]
+        app = Guard(Starlette(routes=routes), token)
+        server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", backlog=4096))
+        threading.Thread(target=server.run, args=([listener],), daemon=True).start()
+        try:
+            yield
+        finally:
+            server.should_exit = server.force_exit = True
+
+    def _route(self, method: str, path: str, handler: Handler) -> Route:
+        async def respond(request: Request) -> JSONResponse:
+            try:
+                if self.worker is None:
+                    raise Rejection(503, "The model is loading.")
+                return JSONResponse(await handler(self.worker, request))
+            except ValidationError as error:
+                first = error.errors()[0]
+                status, reason = 400, f"{'.'.join(map(str, first['loc'])) or 'body'}: {first['msg']}"
+            except ClientDisconnect:
+                status, reason = 400, "The request broke off."
+            except Rejection as rejection:
+                status, reason = rejection.status, str(rejection)
+            return JSONResponse({"error": reason[:1000]}, status)
+
+        return Route(path, respond, methods=[method])
+
+
+async def _health(worker: "Worker", request: Request) -> dict[str, Any]:
+    return {"status": "ok"}
+
+
+async def _info(worker: "Worker", request: Request) -> dict[str, Any]:
+    return worker.describe()
+
+
+async def _generate(worker: "Worker", request: Request) -> dict[str, Any]:
+    result = asyncio.wrap_future(worker.generate(messages.Generate.model_validate_json(await _body(request))))
+    hang_up = asyncio.ensure_future(request.receive())  # all that can follow the body
+    await asyncio.wait([result, hang_up], return_when=asyncio.FIRST_COMPLETED)
+    hang_up.cancel()
+    if result.cancel():
+        raise ClientDisconnect
+    version, samples = result.result()
+    return {"version": version, "samples": [{name: vars(sample)[name] for name in SAMPLE_FIELDS} for sample in samples]}
+
+
+def _update(method: str, kind: type[messages.Message]) -> Handler:
+    async def handle(worker: "Worker", request: Request) -> dict[str, Any]:
+        message = kind.model_validate_json(await _body(request))
+        await asyncio.wrap_future(worker.submit(getattr(worker, method), message))
+        return {}
+
+    return handle
+
+
+async def _upload(worker: "Worker", request: Request) -> dict[str, Any]:
+    message = messages.Update.model_validate(dict(request.query_params))
+    content, size = np.empty(worker.max_upload_bytes, np.uint8), 0  # only what is written takes memory
+    async for chunk in _chunks(request, len(content)):
+        content.data[size : size + len(chunk)] = chunk
+        size += len(chunk)
+    await asyncio.wrap_future(worker.submit(worker.load_upload, message, content[:size]))
+    return {}
+
+
+async def _body(request: Request) -> bytes:
+    return b"".join([chunk async for chunk in _chunks(request, messages.MAX_JSON_BYTES)])
+
+
+async def _chunks(request: Request, limit: int) -> AsyncIterator[bytes]:
+    too_large = Rejection(413, f"The body is larger than {limit} bytes.")
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large
+    size = 0
+    async for chunk in request.stream():
+        if (size := size + len(chunk)) > limit:
+            raise too_large
+        yield chunk

@@ -1,0 +1,66 @@
+"""What the built-in server accepts."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from tandem.types import Request, Sampling
+
+MAX_SAMPLES = 2**14
+MAX_JSON_BYTES = 2**24
+BUCKET_BYTES = 2**27  # weights travel in parts of at most this size, but for a single larger tensor
+
+TokenId = Annotated[int, Field(ge=0)]
+Name = Annotated[str, Field(min_length=1, max_length=4096)]
+
+
+class Rejection(Exception):
+    def __init__(self, status: int, reason: str) -> None:
+        super().__init__(reason)
+        self.status = status
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class Generate(Message):
+    prompt_ids: Annotated[list[TokenId], Field(min_length=1)]
+    max_new_tokens: Annotated[int, Field(ge=1)]
+    samples: Annotated[int, Field(ge=1, le=MAX_SAMPLES)] = 1
+    seed: Annotated[int, Field(ge=0, lt=2**64)] = 0
+    # Beyond these bounds the logits overflow, which would fail the whole batch.
+    temperature: Annotated[float, Field(ge=0, le=0)] | Annotated[float, Field(ge=1e-12, le=1e12)] = 1.0
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    top_k: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    stop: Annotated[tuple[Name, ...], Field(max_length=1024)] = ()
+    version: Name | None = None
+
+    def to_request(self) -> Request:
+        sampling = Sampling(self.max_new_tokens, self.temperature, self.top_p, self.top_k, self.stop)
+        return Request(self.prompt_ids, self.samples, self.seed, sampling)
+
+
+class Update(Message):
+    version: Name
+
+
+class FromDisk(Update):
+    folder: Name
+
+
+class FromBroadcast(Update):
+    names: list[Name]
+
+
+class EndUpdate(Update):
+    stop_token_ids: list[TokenId]
+
+
+class Invitation(Message):
+    host: Name
+    port: Annotated[int, Field(ge=1, le=65535)]
+    name: Name
+    size: Literal[2]
+    backend: Literal["gloo", "nccl"]
+    seconds: Annotated[float, Field(gt=0, le=1e9)]

@@ -1,0 +1,159 @@
+"""Owns the server's model. All work on it happens on the one thread that calls `run`."""
+
+import queue
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from functools import partial
+from math import prod
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from tandem.config.schema import Config
+from tandem.engine.completion import Stops
+from tandem.engine.decoder import MAX_CACHE_ROWS
+from tandem.errors import TandemError
+from tandem.model import loading
+from tandem.servers.serve import messages
+from tandem.servers.serve.batcher import Batcher, Order
+from tandem.servers.serve.messages import Rejection
+from tandem.servers.serve.model import ServedModel
+from tandem.servers.standalone.tandem_transfer import Receiver
+from tandem.trainer import tensor_format
+
+
+class Worker:
+    def __init__(self, config: Config) -> None:
+        tokenizer = loading.load_tokenizer(config.model)
+        self._model = ServedModel(config)
+        policy, self._shapes = self._model.policy, self._model.shapes()
+        stops = Stops(loading.stop_token_ids(policy.model, tokenizer), tokenizer)
+        self._batcher = Batcher(policy, stops, config.generator)
+        self._vocabulary = policy.model.config.get_text_config().vocab_size
+        self._context = loading.context_length(policy.model.config) or MAX_CACHE_ROWS
+        self._tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._receiver: Receiver | None = None
+        self._incoming: str | None = None  # the version that is arriving; until it is whole, nothing is served
+        self._missing: set[str] = set()
+        self.version: str | None = None  # None until a trainer has sent one
+        largest = max(4 * prod(shape) for shape in self._shapes.values())
+        self.max_upload_bytes = max(largest, messages.BUCKET_BYTES) + messages.MAX_JSON_BYTES
+
+    def run(self) -> NoReturn:
+        while True:
+            while not self._batcher.busy or not self._tasks.empty():
+                self._tasks.get()()
+            try:
+                self._batcher.step()
+            except TandemError as error:
+                self._batcher.reset(Rejection(422, str(error)))
+
+    def submit(self, method: Callable[..., None], *arguments: Any) -> Future[None]:
+        """Have one of the update's methods called. Any thread may do this."""
+        result: Future[None] = Future()
+
+        def task() -> None:
+            if result.set_running_or_notify_cancel():
+                try:
+                    method(*arguments)
+                    result.set_result(None)
+                except Rejection as rejection:
+                    result.set_exception(rejection)
+
+        self._tasks.put(task)
+        return result
+
+    def generate(self, message: messages.Generate) -> Future[Any]:
+        """Any thread may call this too."""
+        if max(message.prompt_ids) >= self._vocabulary:
+            raise Rejection(400, f"prompt_ids: the model has only {self._vocabulary} tokens.")
+        if len(message.prompt_ids) + message.max_new_tokens > self._context:
+            raise Rejection(400, f"The prompt and max_new_tokens exceed the model's context of {self._context} tokens.")
+        order = Order(message.to_request(), Future())
+        self._tasks.put(partial(self._accept, order, message.version))
+        return order.result
+
+    def describe(self) -> dict[str, Any]:
+        mode = self._model.policy.mode
+        return {
+            "version": self._incoming or self.version,
+            "kernels": "exact" if mode.kernels.EXACT else "stock",
+            "dtype": str(mode.dtype).removeprefix("torch."),
+            "on_gpu": torch.cuda.is_available(),
+            "shapes": self._shapes,
+        }
+
+    def begin_update(self, message: messages.Update) -> None:
+        self._batcher.reset(Rejection(409, f"The weights were replaced by version {message.version}."))
+        self._incoming, self._missing = message.version, set(self._shapes)
+
+    def load_folder(self, message: messages.FromDisk) -> None:
+        self._expect(message)
+        try:
+            files = sorted(path for path in Path(message.folder).glob("*.safetensors") if path.is_file())
+            if not files:
+                raise Rejection(400, f"The server sees no weights in {message.folder}. Is that file system shared?")
+            for path in files:
+                with safe_open(path, "pt") as file:
+                    self._load((name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118
+        except (OSError, ValueError, SafetensorError) as error:
+            raise Rejection(400, f"The weights cannot be read: {error}") from None
+
+    def load_upload(self, message: messages.Update, content: np.ndarray) -> None:
+        self._expect(message)
+        try:
+            weights = tensor_format.decode_float32(content)
+        except ValueError as error:
+            raise Rejection(400, f"The body is not float32 weights in the safetensors format: {error}") from None
+        self._load(weights.items())
+
+    def join_group(self, message: messages.Invitation) -> None:
+        if message.backend == "nccl" and not torch.cuda.is_available():
+            raise Rejection(400, "This server has no GPU for NCCL.")
+        try:
+            self._receiver = Receiver(**message.model_dump())
+        except (OSError, RuntimeError, ValueError) as error:
+            raise Rejection(424, f"The trainer's group cannot be joined: {error}") from None
+
+    def receive(self, message: messages.FromBroadcast) -> None:
+        self._expect(message)
+        if self._receiver is None:
+            raise Rejection(409, "The server has joined no group.")
+        if unknown := set(message.names) - set(self._shapes):
+            raise Rejection(400, f"The model has no weight {min(unknown)}.")
+        try:
+            self._load(self._receiver.receive([(name, self._shapes[name]) for name in message.names], "float32"))
+        except RuntimeError as error:
+            self._receiver = None
+            raise Rejection(424, f"The broadcast broke off: {error}") from None
+
+    def end_update(self, message: messages.EndUpdate) -> None:
+        self._expect(message)
+        if self._missing:
+            raise Rejection(400, f"The update lacks {len(self._missing)} weights, such as {min(self._missing)}.")
+        self._batcher.stops = Stops(frozenset(message.stop_token_ids), self._batcher.stops.tokenizer)
+        self.version, self._incoming = message.version, None
+
+    def _accept(self, order: Order, version: str | None) -> None:
+        if self._incoming:
+            order.settle(Rejection(409, f"Weight version {self._incoming} has not arrived in full."))
+        elif version not in (None, self.version):
+            order.settle(Rejection(409, f"The server holds weight version {self.version}, not {version}."))
+        else:
+            order.version = self.version
+            self._batcher.waiting.append(order)
+
+    def _expect(self, message: messages.Update) -> None:
+        if message.version != self._incoming:
+            raise Rejection(409, f"No update to version {message.version} has begun.")
+
+    def _load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        for name, weight in weights:
+            if self._shapes.get(name) != tuple(weight.shape) or weight.dtype != torch.float32:
+                raise Rejection(400, f"The model has no {weight.dtype} weight {name} of shape {tuple(weight.shape)}.")
+            self._model.load([(name, weight)])
+            self._missing.discard(name)

@@ -1,0 +1,114 @@
+"""Weights over `torch.distributed`. Each server has a group of its own, so the death of one leaves the others whole."""
+
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import urlsplit
+
+import torch.distributed as dist
+
+from tandem.servers.clients.base import Engine, Version
+from tandem.servers.fleet import Fleet
+from tandem.servers.replica import Replica
+from tandem.servers.standalone.tandem_transfer import JOIN_TIMEOUT, address_towards, form_group
+from tandem.servers.weights.weights import Weights
+from tandem.system import network
+
+ADVICE = "A broadcast needs open ports in both directions; see generator.weight_sync for other ways"
+
+
+class Link:
+    """The trainer's end of one group. Making it and ending it can both block, so they happen on a thread."""
+
+    def __init__(self, url: str, size: int, backend: str, seconds: float) -> None:
+        address = address_towards(urlsplit(url).hostname or "")
+        listener = network.listen(address)  # left to itself, the store would listen on every address
+        port, name = listener.getsockname()[1], f"tandem-{secrets.token_hex(4)}"
+        self.invitation = {"host": address, "port": port, "name": name}
+        self.invitation |= {"size": size, "backend": backend, "seconds": seconds}
+        store = dist.TCPStore(
+            address, port, None, True, JOIN_TIMEOUT, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        self.group: Any = None
+        self.error: RuntimeError | None = None
+        self.ended = threading.Event()
+
+        def hold() -> None:
+            try:
+                self.group = form_group(store, name, 0, size, backend, address, seconds)
+            except RuntimeError as error:
+                self.error = error
+                return
+            self.ended.wait()
+            self.group.abort()
+            self.group = None
+
+        self.thread = threading.Thread(target=hold, name="weight group", daemon=True)
+        self.thread.start()
+
+
+class Broadcast:
+    def __init__(self, fleet: Fleet, weights: Weights, backend: str, seconds: float) -> None:
+        self.fleet, self.weights, self.backend, self.seconds = fleet, weights, backend, seconds
+        self._links: dict[Engine, Link] = {}
+
+    def send(self, version: Version) -> None:
+        fleet, weights = self.fleet, self.weights
+        for engine in set(self._links) - {replica.engine for replica in fleet.up}:
+            self._links.pop(engine).ended.set()
+        for replica in fleet.up:
+            if replica.engine not in self._links:
+                self._join(replica)
+        calls = [
+            fleet.submit(each.run(lambda engine: engine.receive(weights.layout, weights.dtype))) for each in fleet.up
+        ]
+        for bucket in weights.buckets("cuda" if self.backend == "nccl" else "cpu"):
+            sending = {}
+            for replica in fleet.up:
+                with self._guarded(replica) as group:
+                    sending[replica] = [group.broadcast(weight, 0) for weight in bucket.values()]
+            for replica, works in sending.items():
+                with self._guarded(replica):
+                    for work in works:
+                        if _wait(replica, work.is_completed):
+                            work.wait()
+                works.clear()
+        for call in calls:
+            call.result()
+
+    def close(self) -> None:
+        for link in self._links.values():
+            link.ended.set()
+        while self._links:
+            self._links.popitem()[1].thread.join(2)
+
+    @contextmanager
+    def _guarded(self, replica: Replica) -> Iterator[Any]:
+        link = self._links[replica.engine]
+        try:
+            yield link.group
+        except RuntimeError as error:
+            self._fail(replica, f"broke off a broadcast: {error}")
+        if not replica.is_up:  # or NCCL would keep the GPU busy waiting for it
+            link.ended.set()
+
+    def _join(self, replica: Replica) -> None:
+        link = Link(replica.url, 1 + replica.description.workers, self.backend, self.seconds)
+        self._links[replica.engine] = link
+        call = self.fleet.submit(replica.run(lambda engine: engine.join_group(link.invitation)))
+        if _wait(replica, lambda: link.group is not None or link.error is not None) and link.error:
+            self._fail(replica, f"did not join the trainer's group: {link.error}. {ADVICE}")
+        call.result()
+
+    def _fail(self, replica: Replica, reason: str) -> None:
+        self.fleet.submit(replica.fail(reason)).result()
+
+
+def _wait(replica: Replica, is_done: Callable[[], bool]) -> bool:
+    """False if the server fails first. A blocking wait would notice that only at its deadline."""
+    while replica.is_up and not is_done():
+        time.sleep(0.001)
+    return replica.is_up

@@ -1,0 +1,37 @@
+"""Prints text as text. Prompts and completions may hold markup or escape codes, and neither may take effect."""
+
+import re
+
+from rich.console import Console
+from rich.text import Text
+
+from tandem.types import Prompt
+
+# Also the marks that break a line or reverse the rest of it.
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    return CONTROL_CHARACTERS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def console(*, stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def excerpt(text: str, length: int = 160) -> str:
+    """On one line."""
+    line = printable(text).replace("\n", "\\n")
+    return line if len(line) <= length else f"{line[: length - 3]}..."
+
+
+def labelled(label: str, text: str) -> Text:
+    return Text.assemble((label, "bold"), text)
+
+
+def question(prompt: Prompt) -> str:
+    return prompt.content if isinstance(prompt.content, str) else str(prompt.content[-1].get("content"))
+
+
+def number(value: float | None, style: str = ".3f") -> str:
+    return "none" if value is None else format(value, style)

@@ -1,0 +1,73 @@
+"""TRL's batch arithmetic, which counts completions and optimizer updates where Tandem counts prompts and steps."""
+
+import math
+import os
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tandem.errors import InputError
+
+if TYPE_CHECKING:
+    from tandem.trl.config import GRPOConfig
+
+COUNTS = ("per_device_train_batch_size", "gradient_accumulation_steps", "num_generations", "num_iterations")
+OPTIONAL_COUNTS = ("steps_per_generation", "generation_batch_size", "num_generations_eval")
+
+
+@dataclass(frozen=True)
+class Batching:
+    """What one step holds."""
+
+    completions: int
+    prompts: int
+    updates_per_pass: int
+    updates: int
+
+    def updates_per_epoch(self, rows: int) -> int:
+        """TRL counts whole batches only. Where there is none, it would not train at all."""
+        return max(1, rows // self.prompts) * self.updates
+
+
+def world_size() -> int:
+    """The processes that the user's launcher started. Each adds its `per_device_train_batch_size`."""
+    return int(os.environ.get("WORLD_SIZE") or 1)
+
+
+def batching(args: "GRPOConfig") -> Batching:
+    for name in (*COUNTS, *OPTIONAL_COUNTS):
+        value = getattr(args, name)
+        if not (type(value) is int and value > 0) and (value is not None or name in COUNTS):
+            raise InputError(f"{name}: should be a whole number above 0, not {value!r}.")
+    micro_batch = args.per_device_train_batch_size * world_size()
+    per_update = micro_batch * args.gradient_accumulation_steps
+    by_steps = args.steps_per_generation and micro_batch * args.steps_per_generation
+    completions = args.generation_batch_size or by_steps or per_update
+    if by_steps not in (None, completions):
+        raise InputError("generation_batch_size and steps_per_generation disagree. Set only one of them.")
+    if completions % per_update:
+        raise InputError(
+            f"steps_per_generation, generation_batch_size: a batch of {completions} completions is not a whole number "
+            f"of updates of {per_update} (per_device_train_batch_size x processes x gradient_accumulation_steps). "
+            "Make it a multiple, or leave both options unset."
+        )
+    if completions % args.num_generations:
+        raise InputError(
+            f"num_generations: {args.num_generations} does not divide the batch of {completions} completions. "
+            "Change it, per_device_train_batch_size or gradient_accumulation_steps."
+        )
+    per_pass = completions // per_update
+    return Batching(completions, completions // args.num_generations, per_pass, per_pass * args.num_iterations)
+
+
+def total_updates(args: "GRPOConfig", rows: int) -> int:
+    if args.max_steps >= 0:
+        return args.max_steps
+    return math.ceil(args.num_train_epochs * batching(args).updates_per_epoch(rows))
+
+
+def warmup_updates(args: "GRPOConfig", total: int) -> int:
+    if args.lr_scheduler_type == "constant":  # in transformers, only constant_with_warmup warms up
+        return 0
+    if args.warmup_steps >= 1:
+        return int(args.warmup_steps)
+    return math.ceil(total * (args.warmup_steps or args.warmup_ratio or 0))

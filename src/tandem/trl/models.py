@@ -1,0 +1,104 @@
+"""The policy and the rewards, from the forms in which a TRL script passes them."""
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import transformers
+
+from tandem.config.locations import check_model
+from tandem.config.schema import Config
+from tandem.errors import InputError
+from tandem.model import loading, lora
+from tandem.model.reference import frozen_copy
+from tandem.model.sharding.lazy import load_hollow
+from tandem.rewards.scorer import Reward
+from tandem.trl.config import GRPOConfig
+from tandem.trl.translate import asks_for_bfloat16
+
+
+def name_of(model: Any) -> str:
+    if isinstance(model, str | os.PathLike):
+        return os.fspath(model)
+    if not isinstance(model, torch.nn.Module) or not hasattr(model, "config"):
+        raise InputError(f"model: should be a name, a folder or a transformers model, not {model!r:.60}.")
+    return getattr(model.config, "name_or_path", "") or type(model).__name__
+
+
+def load_policy(model: Any, tokenizer: Any, peft_config: Any, config: Config) -> tuple[Any, Any]:
+    """The model to train, with its adapters, and its tokenizer."""
+    by_name = not isinstance(model, torch.nn.Module)
+    if by_name:
+        check_model("model", config.model.name, config.model.revision)
+    if tokenizer is None:
+        if not by_name and not model.config.name_or_path:
+            raise InputError("processing_class: is required for a model that was not loaded from a folder or the hub.")
+        tokenizer = loading.load_tokenizer(config.model)
+    elif not isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
+        raise InputError(f"processing_class: should be a tokenizer, not a {type(tokenizer).__name__}.")
+    if peft_config is not None:
+        _check_lora("peft_config", peft_config)
+        if lora.has_adapters(model):
+            raise InputError("peft_config: the model already has adapters. Remove peft_config, or merge them first.")
+    elif lora.has_adapters(model):
+        _check_lora("model", model.active_peft_config)
+
+    if config.trainer.parallel.processes == 1:
+        model = loading.prepare(loading.load_model(config.model) if by_name else model)
+    elif by_name:  # each rank will read its own part
+        return load_hollow(config.model, peft_config, config.run.seed), tokenizer
+    return model if peft_config is None else lora.add_adapters(model, peft_config, config.run.seed), tokenizer
+
+
+def reference(model: Any, new_adapters: bool) -> Any:
+    """A copy of the model as it is now, or None where switching the adapters off will do."""
+    if lora.has_adapters(model) and model.active_peft_config.bias == "none":  # PiSSA and its kin start above zero
+        untrained = not any(weight.any() for name, weight in model.named_parameters() if "lora_B" in name)
+        if untrained and (new_adapters or not model.active_peft_config.modules_to_save):
+            return None
+    return frozen_copy(model)
+
+
+def notices(model: Any, args: GRPOConfig) -> Iterator[str]:
+    """Where this model will be trained otherwise than TRL would train it."""
+    settings = model.config.get_text_config()
+    if asks_for_bfloat16(args) and not torch.cuda.is_available():
+        yield "bf16: on a CPU, Tandem computes in float32."
+    rates = [module.p for module in model.modules() if isinstance(module, torch.nn.Dropout)]
+    if not args.disable_dropout and (any(rates) or getattr(settings, "attention_dropout", None)):
+        yield "Dropout is always off, lora_dropout included. Set disable_dropout=True to silence this."
+    if args.router_aux_loss_coef is None and getattr(settings, "router_aux_loss_coef", None):
+        yield "The router's auxiliary loss is always off. Set router_aux_loss_coef=0.0 to silence this."
+
+
+def as_rewards(functions: Any, tokenizers: Any, weights: Sequence[float] | None) -> list[Reward]:
+    functions = _listed(functions)
+    if not functions:
+        raise InputError("reward_funcs: at least one reward function or model is required.")
+    tokenizers = _listed(tokenizers) or [None] * len(functions)
+    weights = [1.0] * len(functions) if weights is None else weights
+    for name, values in (("reward_processing_classes", tokenizers), ("reward_weights", weights)):
+        if len(values) != len(functions):
+            raise InputError(f"{name}: has {len(values)} entries for {len(functions)} reward_funcs. Give one for each.")
+    return [_reward(*parts) for parts in zip(functions, tokenizers, map(float, weights), strict=True)]
+
+
+def _reward(function: Any, tokenizer: Any, weight: float) -> Reward:
+    if isinstance(function, str | os.PathLike):
+        function = os.fspath(function)
+        check_model("reward_funcs", function, "main")
+    elif not callable(function):
+        raise InputError(f"reward_funcs: {function!r:.60} is not a function, a model or a model's name.")
+    return Reward(function, weight, tokenizer=tokenizer)
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
+
+
+def _check_lora(argument: str, config: Any) -> None:
+    import peft  # slow to import
+
+    if not isinstance(config, peft.LoraConfig):
+        raise InputError(f"{argument}: adapters need a peft.LoraConfig; a {type(config).__name__} is not supported.")

@@ -1,0 +1,153 @@
+"""From a `GRPOConfig` to Tandem's own config, and from Tandem's messages back to TRL's names."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from tandem.config.files import load_config
+from tandem.config.schema import Config
+from tandem.errors import InputError, did_you_mean
+from tandem.trl import services
+from tandem.trl.batches import batching, total_updates, warmup_updates
+from tandem.trl.unmapped import refuse_unsupported
+
+if TYPE_CHECKING:
+    from tandem.trl.config import GRPOConfig
+
+# Where each option goes. Its value goes as it is, unless `_converted` has another.
+KEYS = {
+    "output_dir": "run.dir",
+    "seed": "run.seed",
+    "max_steps": "run.updates",
+    "shuffle_dataset": "data.shuffle",
+    "max_prompt_length": "data.max_prompt_tokens",
+    "chat_template_kwargs": "data.chat_template_args",
+    "num_generations": "rollout.group_size",
+    "max_completion_length": "rollout.max_new_tokens",
+    "temperature": "rollout.temperature",
+    "top_p": "rollout.top_p",
+    "top_k": "rollout.top_k",
+    "num_iterations": "algorithm.iterations",
+    "loss_type": "algorithm.loss",
+    "beta": "algorithm.beta",
+    "epsilon": "algorithm.epsilon",
+    "epsilon_high": "algorithm.epsilon_high",
+    "delta": "algorithm.delta",
+    "importance_sampling_level": "algorithm.importance_sampling_level",
+    "scale_rewards": "algorithm.scale_rewards",
+    "mask_truncated_completions": "algorithm.mask_truncated_completions",
+    "use_bias_correction_kl": "algorithm.use_bias_correction_kl",
+    "sapo_temperature_pos": "algorithm.sapo_temperature_pos",
+    "sapo_temperature_neg": "algorithm.sapo_temperature_neg",
+    "learning_rate": "optimizer.lr",
+    "lr_scheduler_type": "optimizer.schedule",
+    "warmup_steps": "optimizer.warmup_steps",
+    "adam_beta1": "optimizer.beta1",
+    "adam_beta2": "optimizer.beta2",
+    "adam_epsilon": "optimizer.eps",
+    "weight_decay": "optimizer.weight_decay",
+    "max_grad_norm": "optimizer.max_grad_norm",
+    "activation_checkpointing": "trainer.activation_checkpointing",
+    "num_generations_eval": "eval.samples",
+}
+ARGUMENTS = {
+    "model": "model.name",
+    "train_dataset": "data.train",
+    "eval_dataset": "data.eval",
+    "peft_config": "lora.target_modules",
+}
+SCHEDULES = {"linear": "linear", "cosine": "cosine", "constant": "constant", "constant_with_warmup": "constant"}
+STRATEGIES = ("no", "steps", "epoch")
+NUMBERS = (
+    "num_train_epochs",
+    "warmup_steps",
+    "warmup_ratio",
+    "logging_steps",
+    "eval_steps",
+    "eval_delay",
+    "save_steps",
+)
+LOADING_OPTIONS = ("revision", "dtype", "torch_dtype")
+HARMLESS_LOADING_OPTIONS = ("attn_implementation", "device_map", "low_cpu_mem_usage", "trust_remote_code", "use_cache")
+
+
+def native_config(args: "GRPOConfig", model_name: str, rows: int = 0) -> Config:
+    """`rows` is the size of the training data, on which the length of the run and its warm-up may depend."""
+    refuse_unsupported(args)
+    _check(args)
+    values = {key: getattr(args, option) for option, key in KEYS.items()} | _converted(args, rows)
+    values |= services.settings(args, rows)
+    with in_trl_terms():
+        return load_config({"model": {"name": model_name}}, values)
+
+
+def asks_for_bfloat16(args: "GRPOConfig") -> bool:
+    loading = args.model_init_kwargs or {}
+    return bool(args.bf16) or str(loading.get("dtype", loading.get("torch_dtype"))).endswith("bfloat16")
+
+
+@contextmanager
+def in_trl_terms() -> Iterator[None]:
+    """Make errors name what the user wrote."""
+    options = {key: option for option, key in (KEYS | ARGUMENTS).items()}
+    try:
+        yield
+    except InputError as error:
+        message = re.sub(
+            r"Pass --(accept-changes|restart)\b.*", "Remove resume_from_checkpoint to begin anew.", str(error)
+        )
+        error.args = (re.sub(r"(?<![\w./])\w+\.\w+", lambda key: options.get(key[0], key[0]), message),)
+        raise
+
+
+def _converted(args: "GRPOConfig", rows: int) -> dict[str, Any]:
+    batch, updates = batching(args), total_updates(args, rows)
+    scalings: dict[str | bool, str] = {True: "group", False: "none"}
+    recompute = (args.gradient_checkpointing, args.activation_checkpointing, True)
+    return {
+        "model.revision": (args.model_init_kwargs or {}).get("revision") or "main",
+        "model.dtype": "auto" if args.bf16 is None or asks_for_bfloat16(args) else "float32",
+        "data.chat": False,
+        "data.overlong": "truncate",
+        "data.chat_template_args": args.chat_template_kwargs or {},
+        "rollout.prompts_per_step": batch.prompts,
+        "rollout.top_k": args.top_k or 0,
+        "algorithm.updates_per_batch": batch.updates_per_pass,
+        "algorithm.scale_rewards": scalings.get(args.scale_rewards, args.scale_rewards),
+        "optimizer.schedule": SCHEDULES[args.lr_scheduler_type],
+        "optimizer.warmup_steps": warmup_updates(args, updates),
+        "optimizer.max_grad_norm": args.max_grad_norm or 0,
+        "trainer.activation_checkpointing": next(choice for choice in recompute if choice is not None),
+        "eval.samples": args.num_generations_eval or args.num_generations,
+        "eval.temperature": args.temperature,
+        "run.updates": updates,
+    }
+
+
+def _check(args: "GRPOConfig") -> None:
+    """What the native schema does not see."""
+    choices = {"lr_scheduler_type": tuple(SCHEDULES), "vllm_mode": ("colocate", "server")}
+    choices |= {f"{kind}_strategy": STRATEGIES for kind in ("logging", "eval", "save")}
+    for name, allowed in choices.items():
+        if (value := getattr(args, name)) not in allowed:
+            raise InputError(f"{name}: {value!r} is not supported. Choose one of {', '.join(allowed)}.")
+    for name in NUMBERS:
+        value = getattr(args, name)
+        unset = value is None and name in ("warmup_ratio", "eval_steps")
+        if not unset and not (isinstance(value, int | float) and value >= 0):
+            raise InputError(f"{name}: should be a number, 0 or more, not {value!r}.")
+    if type(args.max_steps) is not int:
+        raise InputError(f"max_steps: should be a whole number, not {args.max_steps!r}.")
+    if args.max_steps < 0 and not args.num_train_epochs:
+        raise InputError("num_train_epochs: should be above 0, unless max_steps is set.")
+    for kind in ("logging", "eval"):
+        every = getattr(args, f"{kind}_steps")
+        if getattr(args, f"{kind}_strategy") == "steps" and (not every or (every > 1 and every % 1)):
+            raise InputError(f"{kind}_steps: should be a number of updates or a fraction of the run, not {every!r}.")
+    if not isinstance(args.model_init_kwargs or {}, dict):
+        raise InputError(f"model_init_kwargs: should be a dict, not {args.model_init_kwargs!r}.")
+    for name in args.model_init_kwargs or {}:
+        if name not in (known := (*LOADING_OPTIONS, *HARMLESS_LOADING_OPTIONS)):
+            hint = did_you_mean(name, known) or " Load the model yourself, and pass it as `model`."
+            raise InputError(f"model_init_kwargs: {name!r} is not supported.{hint}")

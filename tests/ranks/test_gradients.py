@@ -1,0 +1,124 @@
+"""Every layout against one process, from the same weights and samples."""
+
+import math
+
+import pytest
+import torch
+
+from tandem.types import samples_of
+from tests.ranks.pool import assembled, flat, learner_of
+from tests.support import gradient_of, random_groups, relative_error, save_tiny_model
+
+FIVE_PROMPTS = [(13, [7, 1, 19]), (2, [5, 11, 3]), (29, [2, 2, 17]), (1, [31, 13, 2]), (7, [23, 5, 3])]
+STEPS = [
+    FIVE_PROMPTS,
+    [(1, [1])],  # one token: shorter than any sequence degree, and most ranks have nothing
+    [(3, [2, 5])],  # without advantages, so that nobody has anything
+    [(263, [2, 281]), (2, [3])],  # several stripes, and unequal numbers of micro-batches
+]
+AXES = ("replicas", "shard", "sequence", "tensor")
+ALONE = [{axis: size} for axis in AXES for size in (2, 3, 4) if (axis, size) != ("tensor", 3)]
+PAIRS = [{first: 2, second: 2} for index, first in enumerate(AXES) for second in AXES[index + 1 :]]
+EVERYTHING = {"algorithm__beta": 0.3, "trainer__activation_checkpointing": True, "algorithm__loss": "grpo"}
+
+
+def layout_name(layout):
+    return "-".join(f"{axis}{size}" for axis, size in layout.items()) if isinstance(layout, dict) else None
+
+
+def compare_with_one_process(folder, layout, steps=STEPS, exact=True, **settings):
+    many = learner_of(folder, layout, **settings)
+    one = learner_of(folder, **{key: value for key, value in settings.items() if "offload" not in key})
+    for learner in (many, one):
+        learner.begin_training(10)
+    assert torch.equal(flat(many), flat(one)) and many.mode == one.mode and exact == one.mode.kernels.EXACT
+    for step, shapes in enumerate(steps):
+        groups, seen = random_groups(step, shapes), []
+        for sample, logprobs in one.sample_logprobs(groups, 0.8).items():
+            sample.logprobs, sample.advantage = logprobs, sample.advantage * (step != 2)
+        if one.config.algorithm.beta:
+            one.annotate(groups)
+            expected = [sample.reference_logprobs for sample in samples_of(groups)]
+            many.annotate(groups)
+            assert not exact or [sample.reference_logprobs for sample in samples_of(groups)] == expected
+
+        (wanted,) = one.train_on(groups, 0, lambda seen=seen: seen.append(gradient_of(one.policy.model)))
+        (got,) = many.train_on(groups, 0, lambda seen=seen: seen.append(flat(many, "gradient")))
+        assert relative_error(seen[1], seen[0]) < 1e-5 if seen[0].any() else not seen[1].any()
+        assert got.pop("logprob_gap/max") <= (0.0 if exact else 1e-4)
+        assert got == pytest.approx({name: wanted[name] for name in got}, rel=1e-5, abs=1e-5)
+        for name, weight in assembled(many).items():
+            assert (one.policy.model.get_parameter(name) - weight).abs().max() < 1e-5
+            one.policy.spread.assign(name, weight)
+
+
+@pytest.mark.parametrize("layout", ALONE + PAIRS, ids=layout_name)
+def test_every_rank_has_the_gradient_of_one_process_and_no_gap(ranks, tied, layout):
+    with ranks(math.prod(layout.values())):
+        compare_with_one_process(tied, layout)
+
+
+@pytest.mark.parametrize("adapters", [{}, {"lora__rank": 3}], ids=["full", "lora"])
+@pytest.mark.parametrize("layout", PAIRS, ids=layout_name)
+def test_with_kl_and_activation_checkpointing(ranks, tied, layout, adapters):
+    with ranks(4):
+        compare_with_one_process(tied, layout, **EVERYTHING, **adapters)
+
+
+@pytest.mark.parametrize("targets", [["lm_head"], ["embed_tokens", "down_proj"]], ids="+".join)
+def test_adapters_outside_the_layers(ranks, tied, targets):
+    with ranks(4):
+        settings = {"lora__rank": 1, "lora__target_modules": targets, "model__kernels": "stock"}
+        compare_with_one_process(tied, {"shard": 2, "tensor": 2}, STEPS[:2], exact=False, **settings)
+
+
+def test_with_weights_in_host_memory(ranks, tied):
+    with ranks(2):
+        compare_with_one_process(tied, {"shard": 2}, STEPS[:2], trainer__cpu_offload=True, algorithm__beta=0.1)
+
+
+NINE_HEADS = {"hidden_size": 72, "num_attention_heads": 9, "num_key_value_heads": 3}
+WINDOWED = {"head_dim": 16, "sliding_window": 11, "layer_types": ["sliding_attention", "full_attention"]}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "layout", "options", "exact"),
+    [
+        ("llama", {"sequence": 4}, NINE_HEADS, True),
+        ("llama", {"tensor": 3}, NINE_HEADS | {"intermediate_size": 601}, True),
+        ("gemma3_text", {"sequence": 2, "tensor": 2}, WINDOWED, True),
+        ("phi3", {"tensor": 2}, {}, True),
+        ("olmo2", {"tensor": 2}, {}, True),
+        ("gpt_neox", {"shard": 2, "tensor": 2}, {}, True),
+        ("gpt2", {"shard": 2, "sequence": 2}, {}, True),
+        ("mixtral", {"shard": 2, "tensor": 2}, {"num_local_experts": 3}, False),
+        ("mixtral", {"sequence": 2}, {"num_local_experts": 3}, False),
+        ("bloom", {"shard": 3}, {}, False),
+    ],
+    ids=lambda value: layout_name(value) if isinstance(value, dict) and value.keys() <= set(AXES) else None,
+)
+def test_other_architectures(ranks, tmp_path, model_type, layout, options, exact):
+    save_tiny_model(tmp_path, model_type, **options)
+    with ranks(math.prod(layout.values())):
+        compare_with_one_process(tmp_path, layout, STEPS[:2], exact)
+
+
+def test_several_updates_on_stock_kernels_take_their_ratio_from_all_ranks(ranks, tied):
+    settings = {"model__kernels": "stock", "algorithm__iterations": 2, "algorithm__updates_per_batch": 2}
+    groups, results = random_groups(0, FIVE_PROMPTS), []
+    with ranks(4):
+        for layout in ({"shard": 2, "sequence": 2}, None):
+            learner = learner_of(tied, layout, **settings)
+            learner.begin_training(4)
+            results.append(list(learner.train_on(groups, 0, lambda: None)))
+    assert len(results[0]) == 4 and results[0] == [pytest.approx(update, rel=1e-3) for update in results[1]]
+
+
+def test_bfloat16_stays_close(ranks, tied):
+    groups, norms = random_groups(0, FIVE_PROMPTS), []
+    with ranks(4):
+        for layout in ({"sequence": 2, "tensor": 2}, {"shard": 4}, None):
+            learner = learner_of(tied, layout, model__dtype="bfloat16")
+            learner.begin_training(1)
+            norms += [update["grad_norm"] for update in learner.train_on(groups, 0, lambda: None)]
+    assert norms == pytest.approx(norms[-1:] * 3, rel=0.02)

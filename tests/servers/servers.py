@@ -1,0 +1,100 @@
+"""Built-in servers for tests: on a thread, which is cheap, or as real processes."""
+
+import os
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager
+
+import httpx
+import psutil
+
+import tandem
+from tandem.servers.serve.app import App
+from tandem.servers.serve.worker import Worker
+from tandem.system import network
+
+
+@contextmanager
+def on_a_thread(project, token=None, **overrides):
+    """Yields the URL and the worker."""
+    app, listener = App(), network.listen(network.LOOPBACK)
+    url = f"http://{network.LOOPBACK}:{listener.getsockname()[1]}"
+    app.worker = worker = Worker(tandem.load_config(project, overrides))
+
+    def run():
+        try:
+            worker.run()
+        except SystemExit:
+            return
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    with app.listening(listener, token):
+        try:
+            yield url, worker
+        finally:
+            worker.submit(sys.exit)
+            thread.join(10)
+
+
+@contextmanager
+def as_processes(project, count, token, flags=(), seconds=300):
+    """Yields each one's process by its URL."""
+    command = [sys.executable, "-m", "tandem", "serve", str(project), "--port", "0", *flags]
+    variables, processes, by_url = os.environ | {"TANDEM_TOKEN": token}, [], {}
+    try:
+        for index in range(count):
+            with project.with_name(f"serve-{index}.log").open("w") as log:
+                processes.append(subprocess.Popen(command, env=variables, stdout=log, stderr=log))
+        for index, process in enumerate(processes):
+            by_url[_once_healthy(process, project.with_name(f"serve-{index}.log"), seconds)] = process
+        yield by_url
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+
+
+def _once_healthy(process, log, seconds):
+    def healthy_url():
+        assert process.poll() is None, log.read_text()
+        url = next((line.split()[-1] for line in log.read_text().splitlines() if line.startswith("Listening")), None)
+        try:
+            return url and client.get(f"{url}/health").status_code == 200 and url
+        except httpx.TransportError:
+            return None
+
+    with httpx.Client(trust_env=False, timeout=30) as client:
+        return eventually(healthy_url, seconds)
+
+
+def eventually(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+    return result
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def listeners(processes):
+    sockets = (socket for process in processes for socket in process.net_connections("tcp"))
+    return [socket.laddr for socket in sockets if socket.status == psutil.CONN_LISTEN]
+
+
+def servers_of(parent):
+    """The processes of the servers that `parent` has started, with their supervisors."""
+    supervisors = [
+        child
+        for child in psutil.Process(parent).children()
+        if not is_gone(child) and "tandem_supervisor.py" in " ".join(child.cmdline())
+    ]
+    return [process for supervisor in supervisors for process in (supervisor, *supervisor.children(recursive=True))]

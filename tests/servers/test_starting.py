@@ -1,0 +1,117 @@
+"""The checks before a server starts, its command, and its process."""
+
+import os
+import signal
+import sys
+from contextlib import closing
+
+import psutil
+import pytest
+
+import tandem
+from tandem.cli import main
+from tandem.engine.completion import Stops
+from tandem.errors import InputError, TandemError
+from tandem.servers.checks import check_generator
+from tandem.servers.clients.builtin import BuiltinEngine
+from tandem.servers.clients.commands import Command, engine_command
+from tandem.servers.clients.connection import Connection
+from tandem.servers.fleet import Fleet
+from tandem.servers.process import ServerProcess
+from tandem.servers.replica import Recipe, Replica
+from tandem.system import network
+from tandem.types import Seat
+from tests.servers.servers import eventually, is_gone, servers_of
+
+# Like an engine: it prints its key, starts a worker, and does not end when asked to.
+STUBBORN = (
+    "import os, subprocess, sys, time\n"
+    "subprocess.Popen([sys.executable, '-c', 'import time; time.sleep(600)'])\n"
+    "print('key', os.environ['TANDEM_TOKEN'], 'rank', os.environ.get('RANK'))\n"
+    "time.sleep(600)\n"
+)
+
+
+def config_with(**overrides):
+    return tandem.load_config({"model": {"name": "a/b"}}, {k.replace("__", "."): v for k, v in overrides.items()})
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"generator__engine": "vllm"}, r"has no package vllm. vllm==0\.32\.0"),
+        ({"generator__engine": "sglang", "generator__python": "/no/such/python"}, "generator.python: cannot run"),
+        ({"generator__urls": ["127.0.0.1:8000"]}, "not a server's URL"),
+        ({"generator__urls": ["http://127.0.0.1:port"]}, "not a server's URL"),
+        ({"generator__urls": ["http://127.0.0.1:8000/v1/"]}, "ends in /v1"),
+        ({"generator__urls": ["http://127.0.0.1:1", "http://127.0.0.1:1/"]}, "twice"),
+        ({"generator__urls": ["http://me:hunter2@127.0.0.1"]}, "^(?!.*hunter2).*no credentials"),
+        ({"generator__urls": ["http://192.0.2.1:8000"]}, "needs a token"),  # only parsed
+        ({"generator__args": ["--x"]}, "generator.args"),
+        ({"generator__engine": "sglang", "generator__weight_sync": "http"}, "only the built-in"),
+        ({"generator__engine": "vllm", "rollout__temperature": 0.7, "rollout__top_k": 5}, "rollout.top_k: vLLM"),
+    ],
+)
+def test_mistakes(monkeypatch, overrides, message):
+    monkeypatch.delenv("TANDEM_TOKEN", raising=False)
+    with pytest.raises(InputError, match=message):
+        check_generator(config_with(**overrides))
+
+
+def test_an_engine_that_fails_on_import_is_never_imported(tmp_path, monkeypatch):
+    (tmp_path / "vllm.py").write_text("raise ImportError")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    check_generator(config_with(generator__engine="vllm"))
+
+
+def test_serve_refuses_an_open_address_without_a_token_and_a_port_in_use(project, monkeypatch, capsys):
+    monkeypatch.delenv("TANDEM_TOKEN", raising=False)
+    with network.listen(network.LOOPBACK) as taken:
+        port = str(taken.getsockname()[1])
+        for host, message in (("0.0.0.0", "TANDEM_TOKEN"), ("", "TANDEM_TOKEN"), ("127.0.0.1", "cannot listen")):
+            assert main(["serve", str(project), "--port", port, f"--host={host}"]) == 2
+            assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("engine", "flags"),
+    [
+        ("vllm", {"--enable-sleep-mode", "--gpu-memory-utilization=0.3", "--logprobs-mode=processed_logprobs"}),
+        ("sglang", {"--enable-memory-saver", "--mem-fraction-static=0.3", "--sleep-on-idle"}),
+    ],
+)
+def test_the_command_on_shared_gpus(engine, flags):
+    settings = {"generator__parallel__tensor": 2, "generator__args": ["--mine"], "rollout__temperature": 0.7}
+    config = config_with(generator__engine=engine, generator__python="/env/bin/python", **settings)
+    command = engine_command(config, Seat(("6", "7")), network.LOOPBACK, 1234, sleeps=True)
+    assert flags | {"--tensor-parallel-size=2", "--dtype=bfloat16", "--host=127.0.0.1"} < set(command.words)
+    assert (command.words[0], command.words[-1]) == ("/env/bin/python", "--mine")
+    assert command.variables["CUDA_VISIBLE_DEVICES"] == "6,7"
+
+
+@pytest.mark.parametrize("victim", [None, 0, 1])
+def test_a_server_ends_with_all_its_processes(tmp_path, monkeypatch, victim):
+    """When it is dismissed, and when its supervisor or its first process is killed."""
+    monkeypatch.setenv("RANK", "0")
+    log = tmp_path / "log"
+    with closing(ServerProcess(Command([sys.executable, "-c", STUBBORN], {}, grace=0.1), "hunter2", log)) as server:
+        assert eventually(log.read_text) == "key <token> rank None\n"
+        processes = servers_of(os.getpid())
+        for process in processes:  # as when a whole job is signalled
+            process.send_signal(signal.SIGTERM)
+        assert len(processes) == 3 and not psutil.wait_procs(processes[1:], 0.3)[0] and not server.has_ended()
+        if victim is not None:
+            processes[victim].kill()
+            eventually(lambda: server.has_ended() and all(map(is_gone, processes)))
+    eventually(lambda: all(map(is_gone, processes)))
+
+
+def test_a_taken_port_is_tried_again_and_a_failed_start_shows_the_log(tmp_path):
+    words = iter(["OSError: Address already in use", "no such flag"])
+    recipe = Recipe(lambda port: Command([sys.executable, "-c", f"exit({next(words)!r})"], {}), "t", tmp_path / "log")
+    replica = Replica(recipe, lambda url: BuiltinEngine(Connection(url, "t", 60), Stops(frozenset(), None)))
+    with closing(Fleet([replica], 1)) as fleet, pytest.raises(TandemError) as caught:
+        fleet.start()
+    assert str(caught.value).endswith(
+        f"{tmp_path}/log) has ended:\n    no such flag\n    The server ended with status 1."
+    )

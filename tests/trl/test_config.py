@@ -1,0 +1,121 @@
+import ast
+import dataclasses
+import pickle
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import transformers
+import trl
+
+from tandem import GRPOConfig, InputError
+from tandem.trl import services, unmapped
+from tandem.trl.translate import KEYS, native_config
+
+DOCS = Path(__file__).parents[2] / "docs" / "trl.md"
+OURS = {option.name: option.default for option in dataclasses.fields(GRPOConfig)}
+
+
+def test_every_option_of_trl_is_known_and_has_its_default():
+    for option in dataclasses.fields(trl.GRPOConfig):
+        assert OURS[option.name] == (None if option.default is dataclasses.MISSING else option.default), option.name
+
+
+def test_no_option_has_two_fates():
+    names = [*GRPOConfig.__annotations__, *unmapped.HARMLESS, *unmapped.NOTICED, *unmapped.REFUSED]
+    assert sorted(names) == sorted([*OURS, "_"])
+
+
+@pytest.mark.parametrize(
+    ("options", "key", "value"),
+    [
+        ({}, "optimizer.schedule", "linear"),
+        ({}, "model.dtype", "auto"),
+        ({}, "trainer.activation_checkpointing", True),
+        ({"gradient_checkpointing": False}, "trainer.activation_checkpointing", False),
+        ({"bf16": False}, "model.dtype", "float32"),
+        ({"bf16": False, "model_init_kwargs": {"torch_dtype": "bfloat16"}}, "model.dtype", "auto"),
+        ({"model_init_kwargs": {"revision": "v2", "attn_implementation": "sdpa"}}, "model.revision", "v2"),
+        ({"per_device_train_batch_size": 4, "gradient_accumulation_steps": 6}, "rollout.prompts_per_step", 3),
+        ({"gradient_accumulation_steps": 2, "generation_batch_size": 48}, "algorithm.updates_per_batch", 3),
+        ({"max_steps": 25, "warmup_ratio": 0.1}, "optimizer.warmup_steps", 3),
+        ({"lr_scheduler_type": transformers.SchedulerType.COSINE}, "optimizer.schedule", "cosine"),
+        ({"temperature": 0.7}, "eval.temperature", 0.7),
+        ({"num_generations": 4}, "eval.samples", 4),
+        ({"num_generations_eval": 1}, "eval.samples", 1),
+        ({"save_steps": 5, "num_iterations": 2}, "run.checkpoint_every", 3),
+        ({"save_strategy": "no"}, "run.keep_checkpoints", 0),
+        ({"report_to": ["tensorboard", "mlflow"]}, "run.report_to", ["tensorboard"]),
+        ({"use_vllm": True}, "generator.engine", "builtin"),
+        ({"use_vllm": True, "vllm_mode": "server"}, "generator.urls", ["http://127.0.0.1:8000"]),
+        ({"use_vllm": True, "vllm_mode": "server"}, "algorithm.mismatch_correction", "sequence_mask"),
+        ({"top_k": None, "min_p": 0, "optim": "adamw_torch"}, "rollout.top_k", 0),
+    ],
+)
+def test_translation(options, key, value):
+    section, name = key.split(".")
+    assert native_config(GRPOConfig(**options), "any").model_dump()[section][name] == value
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"learning_rat": 1e-5}, "learning_rat: .* Did you mean 'learning_rate'"),
+        ({"learning_rate": -1.0}, "learning_rate: should be greater"),
+        ({"loss_type": "vespo"}, "loss_type: .*'vespo'"),
+        ({"lr_scheduler_type": "polynomial"}, "lr_scheduler_type: 'polynomial'"),
+        ({"max_completion_length": None}, "max_completion_length: "),
+        ({"num_generations": 3}, "num_generations: 3 does not divide the batch of 8"),
+        ({"num_generations": 1}, "num_generations: "),
+        ({"per_device_train_batch_size": 0}, "per_device_train_batch_size: "),
+        ({"gradient_accumulation_steps": 4, "steps_per_generation": 2}, "steps_per_generation.* not a whole number"),
+        ({"generation_batch_size": 16, "steps_per_generation": 4}, "generation_batch_size and .* disagree"),
+        ({"max_steps": 0}, "max_steps: "),
+        ({"num_train_epochs": 0}, "num_train_epochs: "),
+        ({"logging_steps": 0}, "logging_steps: "),
+        ({"model_init_kwargs": {"load_in_4bit": True}}, "model_init_kwargs: 'load_in_4bit'"),
+        *(({name: 0.5}, f"{name}: 0.5 is not supported") for name in unmapped.REFUSED),
+    ],
+)
+def test_mistakes_are_refused_by_name(options, message):
+    with pytest.raises(InputError, match=f"^{message}"):
+        GRPOConfig(**options)
+
+
+def test_a_folder_of_logs_is_not_taken_for_its_tracker(tmp_path, monkeypatch):
+    args = GRPOConfig(report_to="wandb")
+    monkeypatch.delitem(sys.modules, "wandb", raising=False)
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    (tmp_path / "wandb").mkdir()
+    assert native_config(args, "tiny").run.report_to == []
+    assert "nothing goes to wandb" in next(services.notices(args))
+
+
+def test_it_is_an_ordinary_dataclass():
+    @dataclasses.dataclass
+    class Extended(GRPOConfig):
+        task: str = "sums"
+
+    args = GRPOConfig("out", gradient_accumulation_steps=2, hub_token="secret")
+    assert (args.generation_batch_size, args.steps_per_generation) == (16, 2)
+    assert dataclasses.replace(args, beta=0.1).beta == 0.1
+    assert pickle.loads(pickle.dumps(args)) == args
+    assert "secret" not in args.to_dict().values()
+    assert Extended(task="products").task == "products"
+    (parsed,) = transformers.HfArgumentParser(GRPOConfig).parse_args_into_dataclasses(["--beta", "0.5"])
+    assert parsed == GRPOConfig(beta=0.5)
+
+
+def test_the_docs_list_every_option_under_its_fate():
+    sections = dict(re.findall(r"^### ([^\n]+)\n(.*?)(?=^#|\Z)", DOCS.read_text(), re.MULTILINE | re.DOTALL))
+    named = {title: set(re.findall(r"`(\w+)`", text)) for title, text in sections.items()}
+    assert named["Accepted with a notice"] == set(unmapped.NOTICED)
+    assert named["Refused"] == set(unmapped.REFUSED)
+    assert named["Without effect"] == set(unmapped.HARMLESS)
+    first_cells = " ".join(re.findall(r"^\| (`.*?) \|", sections["Mapped"], re.MULTILINE))
+    assert set(re.findall(r"`(\w+)`", first_cells)) == set(OURS) - set(unmapped.DEFAULTS)
+    rows = re.findall(r"^\| `(\w+)` \| `([^`]+)` \| `([\w.]+)` \|", sections["Mapped"], re.MULTILINE)
+    assert {name: (ast.literal_eval(default), key) for name, default, key in rows} == {
+        name: (OURS[name], key) for name, key in KEYS.items()
+    }
