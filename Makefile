@@ -1,14 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PYTEST := $(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
 
-.PHONY: train test test-engines test-slurm gpu-check lint setup docs
+.PHONY: train test test-slow test-engines test-slurm gpu-check lint setup docs
 
 train: .venv/.installed  ## run the quickstart, or go on with it
 	$(BIN)/tandem train recipes/quickstart.toml
 
 test: setup
-	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
+	$(PYTEST) -m "not slow"
+
+test-slow: setup  ## kills, a long run's memory, the notebook, the wheel, and compiling the GPU kernels
+	$(PYTEST) -m slow
 
 test-engines: setup  ## installs vLLM and SGLang in .engines, and trains with each
 	tests/engines/install.sh .engines

@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import nbformat
+import pytest
 from jupyter_client import AsyncKernelManager
 from nbclient import NotebookClient
 
@@ -16,6 +17,7 @@ def test_the_notebook_stores_no_outputs():
     assert not any(cell.get("outputs") or cell.get("execution_count") for cell in notebook.cells)
 
 
+@pytest.mark.slow
 def test_the_notebook_trains_a_model(tmp_path, monkeypatch):
     monkeypatch.setenv("TANDEM_EXAMPLE_MODEL", str(save_tiny_model(tmp_path / "tiny")))
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))

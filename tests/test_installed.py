@@ -5,11 +5,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support import save_tiny_model
 
 ROOT = Path(__file__).parents[1]
 
 
+@pytest.mark.slow
 def test_the_starter_project_trains_from_an_installed_wheel(tmp_path):
     site = tmp_path / "site"
 

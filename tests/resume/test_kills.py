@@ -4,6 +4,7 @@ import sys
 import pytest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kills", "scenarios"),
     [(5, ["plain", "lag-1-kl", "lag-2-lora-mu", "resampling"]), (2, ["lag-1-server", "two-shards"])],

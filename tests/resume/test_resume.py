@@ -263,6 +263,7 @@ def test_out_of_memory_names_the_setting_to_lower(project, monkeypatch, method, 
     assert saved(project) == ["step-000001"]
 
 
+@pytest.mark.slow
 def test_memory_and_file_handles_stay_flat_over_500_steps(project):
     process, seen = psutil.Process(), {}
 

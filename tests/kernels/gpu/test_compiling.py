@@ -15,6 +15,7 @@ def launched_kernels():
     return [name for path in paths for name in re.findall(r"(?<!def )launch\(\s*(\w+),", path.read_text())]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", ["80", "90"])
 def test_every_kernel_compiles_in_bfloat16(capability):
     """In a process of its own, where nothing has been prepared for the interpreter."""
