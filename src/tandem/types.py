@@ -32,6 +32,7 @@ class Sample:
     entropy: float = 0.0  # summed over the tokens
 
     text: str = ""
+    messages: list[Message] | None = None  # the completion of a chat prompt, as rewards get it
     rewards: dict[str, float | None] = field(default_factory=dict)  # by function, unweighted
     reward: float | None = None  # the weighted sum; None where no function applies
     extras: dict[str, Any] = field(default_factory=dict)  # what rewards passed to `log_extra`

@@ -30,8 +30,8 @@ def score():
 
     def run(groups, *rewards):
         with Scorer([one if isinstance(one, Reward | RewardConfig) else Reward(one) for one in rewards]) as scorer:
-            metrics = scorer.score(groups, TrainerState(global_step=7))
-        return [sample.reward for group in groups for sample in group.samples], metrics
+            scores = scorer.score(groups, TrainerState(global_step=7))
+        return [sample.reward for group in groups for sample in group.samples], scores.means | scores.counts
 
     return run
 

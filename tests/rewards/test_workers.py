@@ -71,10 +71,10 @@ def test_only_the_completions_that_hang_lose_their_score(in_file, make_groups, o
     """
     scorer = open_scorer(in_file(source, timeout=1))
     groups = make_groups(["a", "spin"], ["bb", "cccc"])
-    assert scorer.score(groups, TrainerState()) == {"rewards/reward/timeouts": 1}
+    assert scorer.score(groups, TrainerState()).counts == {"rewards/reward/timeouts": 1}
     results = [(sample.reward, sample.extras["seen"]) for group in groups for sample in group.samples]
     assert results == [(0.25, "a"), (None, None), (0.5, "bb"), (1.0, "cccc")]
-    assert scorer.score(groups[1:], TrainerState()) == {"rewards/reward/timeouts": 0}
+    assert scorer.score(groups[1:], TrainerState()).counts == {"rewards/reward/timeouts": 0}
 
 
 def test_a_slow_function_is_not_a_hanging_one(in_file, make_groups, score):

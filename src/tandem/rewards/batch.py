@@ -27,10 +27,7 @@ class Batch:
         """What the function takes of the batch, copied so that it may change it."""
         lists: dict[str, list[Any]] = {
             "prompts": [prompt.content for prompt, _ in self.items],
-            "completions": [
-                sample.text if isinstance(prompt.content, str) else [{"role": "assistant", "content": sample.text}]
-                for prompt, sample in self.items
-            ],
+            "completions": [_completion(prompt, sample) for prompt, sample in self.items],
             "completion_ids": [sample.ids for _, sample in self.items],
         }
         for name in self.columns:
@@ -41,6 +38,12 @@ class Batch:
 
     def where(self, index: int) -> str:
         return self.items[index][0].source or f"completion {index + 1} of the batch"
+
+
+def _completion(prompt: Prompt, sample: Sample) -> Any:
+    if isinstance(prompt.content, str):
+        return sample.text
+    return sample.messages or [{"role": "assistant", "content": sample.text}]
 
 
 def _copy(value: Any) -> Any:

@@ -4,7 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, Self
 
@@ -18,7 +18,7 @@ from tandem.rewards.resolve import BUILTINS, Reward, resolve
 from tandem.rewards.runners import Runner
 from tandem.types import Group, TrainerState
 
-__all__ = ["Reward", "Scorer"]
+__all__ = ["Reward", "Scorer", "Scores"]
 
 # Metrics that `log_metric` must not overwrite.
 TANDEMS_OWN = re.compile(
@@ -26,6 +26,14 @@ TANDEMS_OWN = re.compile(
     r"|reward(_std|_before_resampling)?|frac_reward_(zero_std|none)|cispo_clip_ratio|rewards/.*/(mean|std|timeouts)"
     r"|(completions|clip_ratio|logprob_gap|time|eval)/.*|pass@\d+"
 )
+
+
+@dataclass
+class Scores:
+    """The metrics of one round of scoring. The scores themselves are written to the samples."""
+
+    means: dict[str, float] = field(default_factory=dict)  # what rewards logged
+    counts: dict[str, float] = field(default_factory=dict)  # time-outs and the like, which add up over rounds
 
 
 @dataclass(frozen=True)
@@ -60,11 +68,11 @@ class Scorer:
         for entry in self._entries:
             check_data(entry.name, entry.runner, rows)
 
-    def score(self, groups: list[Group], state: TrainerState) -> dict[str, float]:
+    def score(self, groups: list[Group], state: TrainerState, seed: int = 0) -> Scores:
         """Fill in each sample's `rewards`, `reward` and `extras`. Returns time-out counts and the logged metrics."""
         items = [(group.prompt, sample) for group in groups for sample in group.samples]
         if not items:
-            return {}
+            return Scores()
         batch = Batch(items, list({name: None for group in groups for name in group.prompt.columns}), state)
         started = [(entry, entry.runner.start(batch)) for entry in self._entries]
         results = [(entry, wait()) for entry, wait in started]
@@ -96,7 +104,7 @@ def _distinct(name: str, taken: list[str]) -> str:
     return next(candidate for candidate in candidates if candidate not in taken)
 
 
-def _metrics(results: list[tuple[_Entry, Outcome]]) -> dict[str, float]:
+def _metrics(results: list[tuple[_Entry, Outcome]]) -> Scores:
     counts: dict[str, float] = defaultdict(float)
     logged: dict[str, list[float]] = defaultdict(list)
     for entry, outcome in results:
@@ -108,7 +116,7 @@ def _metrics(results: list[tuple[_Entry, Outcome]]) -> dict[str, float]:
                     counts[f"rewards/{entry.name}/{count}"] += value
                 case _:
                     logged[f"logged/{name}" if TANDEMS_OWN.fullmatch(name) else name].append(value)
-    return {name: fmean(values) for name, values in logged.items()} | dict(counts)
+    return Scores({name: fmean(values) for name, values in logged.items()}, dict(counts))
 
 
 def _explain(entry: _Entry, failure: Failure, batch: Batch) -> str:

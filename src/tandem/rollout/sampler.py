@@ -112,5 +112,6 @@ class Sampler:
         started = time.perf_counter()
         groups = self.generate(prompts, samples, sampling, key)
         generated = time.perf_counter()
-        metrics = self.scorer.score(groups, state)
+        scores = self.scorer.score(groups, state, keyed_seed(self.config.run.seed, "rewards", *key))
+        metrics = scores.means | scores.counts
         return groups, metrics | {"time/generate": generated - started, "time/reward": time.perf_counter() - generated}
