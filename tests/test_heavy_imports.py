@@ -13,6 +13,7 @@ try:
         assert not gc.isenabled()
         cycle = Cycle()
         cycle.itself, alive = cycle, weakref.ref(cycle)
+        import colorsys
         raise ImportError
 except ImportError:
     del cycle
@@ -23,6 +24,15 @@ gc.disable()
 with heavy_imports():
     pass
 assert not gc.isenabled()
+
+gc.freeze()
+with heavy_imports():
+    import graphlib
+assert gc.get_freeze_count()
+
+gc.get_freeze_count = None  # it walks over every frozen object, which is wasted where nothing was imported
+with heavy_imports():
+    import graphlib
 """
 
 

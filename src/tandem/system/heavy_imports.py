@@ -1,18 +1,22 @@
 """PyTorch and transformers make a million objects as they load, and the garbage collector would go over them often."""
 
 import gc
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 
 @contextmanager
 def heavy_imports() -> Iterator[None]:
+    """Pauses the garbage collector while large libraries are imported."""
     was_enabled = gc.isenabled()
+    modules = len(sys.modules)
     gc.disable()
     try:
         yield
     finally:
-        if not gc.get_freeze_count():  # file them as old without a look at them, unless that would thaw others
+        # File the new objects as old without a look at them, unless that would thaw others. Counting those is slow.
+        if len(sys.modules) > modules and not gc.get_freeze_count():
             gc.freeze()
             gc.unfreeze()
         if was_enabled:
