@@ -27,6 +27,7 @@ gpu-check:  ## installs nothing: without a .venv it takes the machine's own PyTo
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy src
 
 setup: .venv/.installed-dev

@@ -10,7 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tandem.trainer.tensor_format import decode_float32, encode
+from tandem.trainer.tensor_format import decode_float32
 
 TENSORS = {
     "matrix": torch.arange(6.0).view(2, 3),
@@ -31,7 +31,6 @@ def file_of(header, data=bytes(8)):
 
 def test_it_writes_and_reads_the_librarys_bytes():
     content = safetensors.torch.save(TENSORS, {"format": "pt"})
-    assert b"".join(encode(TENSORS)) == content
     torch.testing.assert_close(decode(content), TENSORS, rtol=0, atol=0)
 
 

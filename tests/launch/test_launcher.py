@@ -1,4 +1,5 @@
 import json
+import os
 import sys
 
 import pytest
@@ -8,7 +9,7 @@ import tandem
 from tandem.errors import InputError
 from tandem.launch import devices, slurm
 from tandem.launch.hardware import Hardware
-from tandem.launch.launcher import OWNER
+from tandem.launch.launcher import OWNER, claim_rank
 from tandem.launch.ranks import fit_to_launcher, is_follower
 from tests.launch.processes import free_port, run_alone, torchrun
 
@@ -87,6 +88,9 @@ def test_the_child_of_a_rank_is_no_rank(environment, configured):
     environment.update(TWO_MACHINES, RANK="1")
     assert is_follower()
     assert not slurm.should_submit(configured({"slurm": {}}))
+    assert OWNER not in os.environ
+    claim_rank()
+    assert os.environ[OWNER] == str(os.getpid()) and is_follower()
     environment[OWNER] = "1"
     assert not is_follower()
 

@@ -243,9 +243,7 @@ def test_it_works_inside_a_notebooks_event_loop_and_in_buckets(project, monkeypa
     monkeypatch.setattr(buckets, "BUCKET_BYTES", 20_000)
     sizes, upload = [], BuiltinEngine.upload
     monkeypatch.setattr(connection, "PIECE_BYTES", 1000)
-    monkeypatch.setattr(
-        BuiltinEngine, "upload", lambda engine, parts: sizes.append(sum(map(len, parts))) or upload(engine, parts)
-    )
+    monkeypatch.setattr(BuiltinEngine, "upload", lambda engine, body: sizes.append(len(body)) or upload(engine, body))
 
     async def cell():
         with on_a_thread(project) as (url, _), pool_of(project, url) as generator:

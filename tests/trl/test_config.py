@@ -11,6 +11,7 @@ import trl
 
 from tandem import GRPOConfig, InputError
 from tandem.trl import services, unmapped
+from tandem.trl.options import Options
 from tandem.trl.translate import KEYS, native_config
 
 DOCS = Path(__file__).parents[2] / "docs" / "trl.md"
@@ -23,7 +24,7 @@ def test_every_option_of_trl_is_known_and_has_its_default():
 
 
 def test_no_option_has_two_fates():
-    names = [*GRPOConfig.__annotations__, *unmapped.HARMLESS, *unmapped.NOTICED, *unmapped.REFUSED]
+    names = [*Options.__annotations__, *unmapped.HARMLESS, *unmapped.NOTICED, *unmapped.REFUSED]
     assert sorted(names) == sorted([*OURS, "_"])
 
 

@@ -89,7 +89,7 @@ def _notes(config: Config, plan: "Plan", here: Hardware) -> list[str]:
         notes.append(f"{count(idle, 'GPU')} would be idle. Raise trainer.parallel.replicas or shard to use more.")
     if offloaded := plan.roles[0].processes * plan.roles[0].memory.host:
         notes.append(f"Each trainer machine also needs {offloaded / GIB:.0f} GiB of host memory, which is not checked.")
-    if config.generator.engine != "builtin" and plan.node.gpus and plan.servers:
+    if config.generator.spec.reserves_memory and plan.node.gpus and plan.servers:
         notes.append(f"{config.generator.engine} sizes its own KV cache, and takes more than the batch needs.")
     return notes
 

@@ -47,7 +47,7 @@ def run(config: Config, arguments: Namespace) -> None:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     port = listener.getsockname()[1]
     print(f"Listening on {network.url_of(host, port)}", flush=True)
-    if config.generator.engine == "builtin":
+    if config.generator.spec.native:
         _serve_builtin(config, seat, listener, token)
     else:
         listener.close()

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from tandem.config.engines import ENGINE_SPECS, SHARED_MEMORY_FRACTION, EngineSpec
 from tandem.config.section import Count, Location, Positive, Section
 
 
@@ -36,3 +37,14 @@ class GeneratorConfig(Section):
     max_batch_size: Count = 256
     """The most samples that decode together."""
     parallel: GeneratorLayout = GeneratorLayout()
+
+    @property
+    def spec(self) -> EngineSpec:
+        """What the chosen engine can do."""
+        return ENGINE_SPECS[self.engine]
+
+    def reserved_fraction(self, *, shared: bool) -> float | None:
+        """The share of each GPU that the engine is told to reserve, if any. `shared`: the GPU also trains."""
+        if not self.spec.reserves_memory:
+            return None
+        return self.memory_fraction or (SHARED_MEMORY_FRACTION if shared else None)

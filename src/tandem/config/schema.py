@@ -22,6 +22,12 @@ class ModelConfig(Section):
     kernels: Literal["auto", "exact", "stock"] = "auto"
     """`auto` takes the exact kernels where they cover the model and pass the start-up check."""
 
+    def dtype_on(self, *, gpu: bool) -> str:
+        """The compute type on this kind of device, with `auto` resolved."""
+        if self.dtype != "auto":
+            return self.dtype
+        return "bfloat16" if gpu else "float32"
+
 
 class LoraConfig(Section):
     rank: Count = 16

@@ -130,7 +130,7 @@ def _on_gpus(config: Config, trainer: Seat, reserved: tuple[str, ...], spare: tu
         reserved = spare[: max(layout.tensor, len(trainer.devices))]  # not a whole machine for one trainer
     if reserved:
         return Placement("separate", trainer, server_seats(config, reserved, layout.replicas))
-    if generator.engine != "builtin":
+    if not generator.spec.native:
         return Placement("shared", trainer, server_seats(config, trainer.devices, layout.replicas))
     return _in_process(config, trainer)
 
@@ -138,11 +138,11 @@ def _on_gpus(config: Config, trainer: Seat, reserved: tuple[str, ...], spare: tu
 def _on_cpu(config: Config, spare_cores: int) -> Placement:
     generator = config.generator
     overlaps = config.rollout.max_lag > 0 and spare_cores > 0
-    needs_servers = generator.engine != "builtin" or generator.parallel.replicas > 1
+    needs_servers = not generator.spec.native or generator.parallel.replicas > 1
     wanted = needs_servers or overlaps or config.cluster.generator_fraction is not None
     if generator.placement == "separate" or (generator.placement == "auto" and wanted):
         return Placement("separate", Seat(), server_seats(config, (), generator.parallel.replicas))
-    if generator.engine != "builtin":
+    if not generator.spec.native:
         return Placement("shared", Seat(), server_seats(config, (), generator.parallel.replicas))
     return _in_process(config, Seat())
 
@@ -155,7 +155,8 @@ def _in_process(config: Config, trainer: Seat) -> Placement:
             'has no servers. Remove it, or set generator.placement = "separate".'
         )
     if processes % layout.tensor:
-        best = max(degree for degree in layouts.tensor_degrees(config.model, layout.tensor) if processes % degree == 0)
+        degrees = layouts.tensor_limits(config.model).degrees(layout.tensor)
+        best = max(degree for degree in degrees if processes % degree == 0)
         raise InputError(
             f"generator.parallel.tensor: a shared generator runs in the trainer's {count(processes, 'process')}, which "
             f"{layout.tensor} does not divide. The nearest valid layout is tensor = {best}; or set "

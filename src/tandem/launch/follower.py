@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from tandem.errors import InputError, TandemError
-from tandem.launch.launcher import Launcher
+from tandem.launch.launcher import Launcher, claim_rank
 from tandem.launch.lifelines import Line, die_with_parent
 from tandem.system.heavy_imports import heavy_imports
 from tandem.system.interrupts import SIGNALS
@@ -26,6 +26,7 @@ def follow(model: Any = None, reference_model: Any = None) -> None:
     """Join rank 0, and carry out its commands until it leaves its `Ranks`."""
     from tandem.launch import group
 
+    claim_rank()
     launcher = Launcher.find()
     assert launcher is not None
     store, deadline = group.next_meeting(launcher), time.monotonic() + group.TIME_TO_MEET.total_seconds()

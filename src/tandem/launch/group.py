@@ -17,8 +17,8 @@ import torch.distributed as dist
 
 from tandem.errors import TandemError
 from tandem.launch.launcher import Launcher
-from tandem.launch.lifelines import listen
 from tandem.ranks import commands
+from tandem.system.network import listen_for_peers
 from tandem.system.threads import threads
 
 TIME_TO_MEET = timedelta(hours=1)
@@ -52,7 +52,7 @@ def _launcher_store(launcher: Launcher) -> dist.Store:
     if launcher.rank or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         return join_store(launcher.host, launcher.port)
     try:
-        return host_store(listen(launcher.host, launcher.port), launcher.host)
+        return host_store(listen_for_peers(launcher.host, launcher.port), launcher.host)
     except OSError as error:
         raise TandemError(f"Rank 0 cannot listen on MASTER_PORT {launcher.port}: {error}. Choose another.") from None
 

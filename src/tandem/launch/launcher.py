@@ -32,15 +32,26 @@ class Launcher:
     @classmethod
     def find(cls) -> Self | None:
         """The launcher that started this process as one of several ranks."""
-        if "RANK" not in os.environ or _number("WORLD_SIZE", 1) <= 1:
+        if "RANK" not in os.environ or world_size() <= 1:
             return None
-        if os.environ.setdefault(OWNER, str(os.getpid())) != str(os.getpid()):
+        if os.environ.get(OWNER, str(os.getpid())) != str(os.getpid()):
             return None
         if not os.environ.get("MASTER_ADDR") or not os.environ.get("MASTER_PORT"):
             raise InputError("RANK and WORLD_SIZE are set without MASTER_ADDR and MASTER_PORT. Set all four, or none.")
         local_rank = _number("LOCAL_RANK", 0)
         local = local_rank, _number("LOCAL_WORLD_SIZE", local_rank + 1)
-        return cls(_number("RANK"), _number("WORLD_SIZE"), *local, os.environ["MASTER_ADDR"], _number("MASTER_PORT"))
+        return cls(_number("RANK"), world_size(), *local, os.environ["MASTER_ADDR"], _number("MASTER_PORT"))
+
+
+def world_size() -> int:
+    """The number of processes that the user's launcher started."""
+    return _number("WORLD_SIZE", 1)
+
+
+def claim_rank() -> None:
+    """Record in the environment that this process is the launcher's rank, and so that its children are not."""
+    if Launcher.find():
+        os.environ[OWNER] = str(os.getpid())
 
 
 def fit_to_launcher(config: Config) -> Config:

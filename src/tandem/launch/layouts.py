@@ -10,35 +10,35 @@ from tandem.config.locations import check_model
 from tandem.config.schema import Config, ModelConfig
 from tandem.config.trainer import TrainerLayout
 from tandem.errors import InputError
-
-DIVIDED = {"num_attention_heads": "heads", "num_key_value_heads": "KV heads"}
+from tandem.model.sharding.limits import TensorLimits, check_offload
 
 
 def check_trainer(config: Config, totals: Iterable[int]) -> None:
     """`totals` are the numbers of processes that a suggested layout may have."""
-    layout = config.trainer.parallel
-    if config.trainer.cpu_offload and layout.shard == 1:
-        raise InputError("trainer.cpu_offload: it needs trainer.parallel.shard above 1. Set that, or turn it off.")
-    if obstacle := _obstacle(config.model, layout.tensor):
+    check_offload(config.trainer)
+    tensor = config.trainer.parallel.tensor
+    if tensor > 1 and (obstacle := tensor_limits(config.model).obstacle(tensor)):
         raise InputError(f"trainer.parallel.tensor: {obstacle}. {suggest(config, totals)}")
 
 
 def check_generator(config: Config, most: int | None = None) -> None:
     """`most` is the number of GPUs that one server can have."""
     tensor = config.generator.parallel.tensor
-    obstacle = _obstacle(config.model, tensor, kv_heads_repeat=config.generator.engine != "builtin")
+    if tensor == 1:
+        return
+    limits = tensor_limits(config.model)
+    obstacle = limits.obstacle(tensor, kv_heads_repeat=config.generator.spec.repeats_kv_heads)
     if most and tensor > most:
         obstacle = f"{tensor} is more than the {count(most, 'GPU')} that the generator can have"
     if obstacle:
-        degrees = tensor_degrees(config.model, most or 2 * tensor)
-        best = min(degrees, key=lambda degree: abs(math.log(degree / tensor)))
+        best = limits.nearest(tensor, most)
         raise InputError(f"generator.parallel.tensor: {obstacle}. The nearest valid layout is tensor = {best}.")
 
 
 def suggest(config: Config, totals: Iterable[int]) -> str:
     """A sentence that names the valid layout nearest to the config's, among those with one of these totals."""
     wanted, totals = config.trainer.parallel, list(totals)
-    degrees = tensor_degrees(config.model, max(totals)) if wanted.tensor > 1 else [1]
+    degrees = tensor_limits(config.model).degrees(max(totals)) if wanted.tensor > 1 else [1]
 
     def distance(layout: TrainerLayout) -> tuple[float, int, int]:
         moves = sum(abs(math.log(new / old)) for (_, new), (_, old) in zip(layout, wanted, strict=True))
@@ -59,8 +59,15 @@ def layouts_of(processes: int, degrees: Iterable[int]) -> Iterator[TrainerLayout
                 yield TrainerLayout(replicas=data // shard, shard=shard, tensor=tensor, sequence=sequence)
 
 
-def tensor_degrees(model: ModelConfig, most: int) -> list[int]:
-    return [degree for degree in range(1, most + 1) if not _obstacle(model, degree)]
+def tensor_limits(model: ModelConfig) -> TensorLimits:
+    """Read the model's head counts from its config.json, without importing transformers."""
+    folder = Path(model.name)
+    file = folder / "config.json" if (folder / "config.json").is_file() else _from_hub(model.name, model.revision)
+    try:
+        values = json.loads(file.read_bytes())
+        return TensorLimits(model.name, dict(values.get("text_config") or values))
+    except (OSError, TypeError, ValueError, AttributeError) as error:
+        raise InputError(f"model.name: cannot read {file}: {error}") from None
 
 
 def describe(layout: TrainerLayout) -> str:
@@ -73,25 +80,6 @@ def count(number: int, noun: str) -> str:
 
 def _divisors(number: int) -> list[int]:
     return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
-
-
-def _obstacle(model: ModelConfig, tensor: int, *, kv_heads_repeat: bool = False) -> str | None:
-    if tensor > 1:
-        for key, size in _sizes(model).items():
-            if size % tensor and not (kv_heads_repeat and key == "num_key_value_heads" and tensor % size == 0):
-                return f"{tensor} does not divide the {size} {DIVIDED[key]} of {model.name}"
-    return None
-
-
-def _sizes(model: ModelConfig) -> dict[str, int]:
-    folder = Path(model.name)
-    file = folder / "config.json" if (folder / "config.json").is_file() else _from_hub(model.name, model.revision)
-    try:
-        values = json.loads(file.read_bytes())
-        values = values.get("text_config") or values
-        return {key: values[key] for key in DIVIDED if isinstance(values.get(key), int)}
-    except (OSError, ValueError, AttributeError) as error:
-        raise InputError(f"model.name: cannot read {file}: {error}") from None
 
 
 @functools.cache

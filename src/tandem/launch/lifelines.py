@@ -5,7 +5,6 @@ A collective cannot do that: it may wait for ever, and it fails alike on every r
 
 import contextlib
 import ctypes
-import ipaddress
 import json
 import logging
 import os
@@ -19,7 +18,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from tandem.errors import InputError, TandemError
-from tandem.system.network import LOOPBACK
 from tandem.system.terminal import printable
 
 logger = logging.getLogger(__name__)
@@ -57,18 +55,6 @@ class Line:
             self.connection.shutdown(socket.SHUT_RDWR)
         self._reader.close()
         self.connection.close()
-
-
-def listen(host: str, port: int = 0) -> socket.socket:
-    """On that address alone. A machine's own name may resolve to loopback only there, so a name means all of them."""
-    try:
-        address = ipaddress.ip_address(LOOPBACK if host == "localhost" else host)
-    except ValueError:
-        both = socket.has_dualstack_ipv6()
-        family = socket.AF_INET6 if both else socket.AF_INET
-        return socket.create_server(("", port), family=family, backlog=4096, dualstack_ipv6=both)
-    family = socket.AF_INET6 if address.version == 6 else socket.AF_INET
-    return socket.create_server((str(address), port), family=family, backlog=4096)
 
 
 def die_with_parent(number: int) -> None:

@@ -13,10 +13,10 @@ from typing import Any, Self
 from tandem.errors import InputError
 from tandem.launch.devices import visible_devices
 from tandem.launch.follower import follow
-from tandem.launch.launcher import Launcher, fit_to_launcher
-from tandem.launch.lifelines import Line, RankLost, Watch, listen
+from tandem.launch.launcher import Launcher, claim_rank, fit_to_launcher
+from tandem.launch.lifelines import Line, RankLost, Watch
 from tandem.system.heavy_imports import heavy_imports
-from tandem.system.network import LOOPBACK
+from tandem.system.network import LOOPBACK, listen, listen_for_peers
 from tandem.types import Seat
 
 __all__ = ["Ranks", "fit_to_launcher", "follow", "is_follower"]
@@ -36,6 +36,7 @@ class Ranks:
 
     def __init__(self, count: int, seat: Seat) -> None:
         self.count, self.seat = count, seat
+        claim_rank()
         self._launcher = Launcher.find()
         self._watch: Watch | None = None
         self._joined = ExitStack()
@@ -131,7 +132,7 @@ class Ranks:
         self._watch = watch = Watch()
         store, secret = group.next_meeting(launcher), secrets.token_hex()
         host = LOOPBACK if launcher.local_size == launcher.size else launcher.host
-        with listen(host) as listener:
+        with listen_for_peers(host) as listener:
             store.set("lifeline", json.dumps([host, listener.getsockname()[1], secret]))
             while len(watch.lines) < launcher.size - 1:
                 line = Line(listener.accept()[0])

@@ -17,7 +17,7 @@ from tandem.model.exact.selfcheck import choose_mode
 from tandem.model.policy import Mode, Policy
 from tandem.model.sharding.hollow import Weights, reader_of, set_value, twin, weights_of
 from tandem.model.sharding.lazy import load_hollow
-from tandem.model.sharding.limits import check_tensor_degree
+from tandem.model.sharding.limits import check_offload, check_tensor_degree
 from tandem.model.sharding.policy import ParallelPolicy
 from tandem.model.sharding.spread import Spread, spread_of
 from tandem.ranks import channel
@@ -38,17 +38,15 @@ def start_policy(config: Config, model: Any = None, *, serving: bool = False) ->
     section, layout, offload = "trainer", config.trainer.parallel, config.trainer.cpu_offload
     if serving:
         section, layout, offload = "generator", TrainerLayout(tensor=config.generator.parallel.tensor), False
-    if offload and layout.shard == 1:
-        raise channel.together(InputError("trainer.cpu_offload: needs trainer.parallel.shard above 1. Raise that."))
     options = {"activation_checkpointing": config.trainer.activation_checkpointing and not serving}
     if layout.processes == 1:
-        _check_given(model)
+        _check_given(config, model, offload)
         model = _with_adapters(config, whole_model(loading.load_model(config.model) if model is None else model))
         return Policy(model, choose_mode(model, config.model), **options)
 
     mesh, key = mesh_of(layout), f"{section}.parallel.tensor"
     with channel.agreed():
-        _check_given(model)
+        _check_given(config, model, offload)
         architecture = loading.load_architecture(config.model) if model is None else model.config
         check_tensor_degree(key, layout.tensor, config.model.name, architecture)
         model = load_hollow(config.model) if model is None else model
@@ -151,7 +149,9 @@ def _divided(model: Any, mesh: Mesh, offload: bool) -> Spread:
     return spread
 
 
-def _check_given(model: Any) -> None:
+def _check_given(config: Config, model: Any, offload: bool) -> None:
+    if offload:
+        check_offload(config.trainer)
     if model is not None and any(weight.is_inference() for weight in model.parameters()):
         raise InputError("model: it was made under torch.inference_mode, so it has no gradients. Load it outside that.")
 

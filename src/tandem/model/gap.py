@@ -10,6 +10,6 @@ if TYPE_CHECKING:
 GAP_LIMITS = {"float32": 1e-3, "bfloat16": 0.5}  # rounding stays well below these, and a fault does not
 
 
-def is_exact(config: Config, mode: "Mode") -> bool:
-    """Whether generator and trainer must give the same bits."""
-    return mode.kernels.EXACT and config.generator.engine == "builtin"
+def is_exact(config: Config, mode: "Mode", *, adapters_merged: bool = False) -> bool:
+    """Whether generator and trainer must give the same bits. Adding adapters into the weights rounds differently."""
+    return mode.kernels.EXACT and config.generator.spec.native and not adapters_merged

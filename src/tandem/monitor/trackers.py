@@ -73,21 +73,17 @@ class Tracker(Callback):
 
 @contextmanager
 def _tensorboard(run_dir: Path, first_step: int) -> Iterator[tuple[Send, int]]:
-    from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-    from tensorboard.compat.proto.summary_pb2 import Summary
-    from tensorboard.summary.writer.event_file_writer import EventFileWriter
+    from torch.utils.tensorboard import SummaryWriter
 
     def send(step: int, values: dict[str, float]) -> None:
-        scalars = [Summary.Value(tag=name, simple_value=value) for name, value in values.items()]
-        writer.add_event(Event(wall_time=time.time(), step=step, summary=Summary(value=scalars)))
+        for name, value in values.items():
+            writer.add_scalar(name, value, step)
         writer.flush()  # a step that a checkpoint covers must outlive a kill
 
     folder = run_dir / "tensorboard"
     next_step = first_step if any(folder.glob("events.*")) else 0
-    writer = EventFileWriter(str(folder))
+    writer = SummaryWriter(str(folder), purge_step=next_step)  # TensorBoard forgets what it has read from there on
     try:
-        # At this mark TensorBoard forgets what it has read from that step on.
-        writer.add_event(Event(wall_time=time.time(), step=next_step, session_log=SessionLog(status=SessionLog.START)))
         yield send, next_step
     finally:
         with suppress(OSError):

@@ -10,7 +10,7 @@ from tandem.config.trainer import TrainerLayout
 from tandem.errors import InputError
 from tandem.launch.hardware import Hardware, described_node
 from tandem.launch.layouts import layouts_of
-from tandem.model.sharding.limits import tensor_degrees
+from tandem.model.sharding.limits import TensorLimits
 from tandem.plan.arrangement import Plan, arrange
 from tandem.plan.shape import Shape
 
@@ -57,7 +57,7 @@ def _degree(config: Config, key: str) -> int:
 
 def _candidates(config: Config, plan: Plan, shape: Shape) -> Iterator[Changes]:
     gpus = len(plan.node.gpus)
-    degrees = [degree for degree in tensor_degrees(shape.architecture) if degree <= max(gpus, GPUS_PER_NODE)]
+    degrees = TensorLimits.of(config.model.name, shape.architecture).degrees(max(gpus, GPUS_PER_NODE))
     generators: list[Changes] = [{}, *({"generator.parallel.tensor": degree} for degree in degrees[1:] if gpus)]
     small = {
         **CHECKPOINTING,

@@ -11,7 +11,6 @@ from tandem.launch.slurm.nodes import Spread, spread
 from tandem.model.sharding.limits import check_tensor_degree
 from tandem.plan.memory import Estimate, Memory
 from tandem.plan.shape import Shape
-from tandem.servers.clients.commands import SHARED_MEMORY_FRACTION
 
 
 @dataclass(frozen=True)
@@ -40,12 +39,11 @@ class Plan:
         """The most bytes on any GPU, or on any machine without them."""
         if self.node.gpus:
             # vLLM and SGLang may get a fixed part of a GPU, as of one that they share. Their weights must fit in it.
-            generator, shared = self.config.generator, self.generation == "shared"
-            part = generator.memory_fraction or (SHARED_MEMORY_FRACTION if shared else None)
-            confined = generator.engine != "builtin" and self.servers > 0
+            shared = self.generation == "shared"
+            fraction = self.config.generator.reserved_fraction(shared=shared) if self.servers else None
             engine = self.roles[-1].memory
             needs = engine.generator + (0 if shared else engine.lasting)
-            return max(needs / part if confined and part else 0, *(role.memory.peak for role in self.roles))
+            return max(needs / fraction if fraction else 0, *(role.memory.peak for role in self.roles))
         return max(
             sum(role.processes * role.memory.peak for role in self.roles if node in role.nodes)
             for node in range(self.nodes)
@@ -81,7 +79,7 @@ def arrange(config: Config, node: Hardware, shape: Shape) -> Plan:
     check_tensor_degree(
         "trainer.parallel.tensor", config.trainer.parallel.tensor, config.model.name, shape.architecture
     )
-    if config.generator.engine == "builtin":
+    if config.generator.spec.native:
         check_tensor_degree("generator.parallel.tensor", tensor, config.model.name, shape.architecture)
 
     estimate, seat = Estimate(config, shape, node), placement.trainer

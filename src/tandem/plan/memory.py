@@ -43,7 +43,7 @@ class Estimate:
     def __init__(self, config: Config, shape: Shape, node: Hardware) -> None:
         on_gpu, self.capacity = bool(node.gpus), node.memory or math.inf
         self.config, self.shape, self.on_gpu, self.layout = config, shape, on_gpu, config.trainer.parallel
-        self.number = 2 if config.model.dtype == "bfloat16" or (config.model.dtype == "auto" and on_gpu) else FLOAT
+        self.number = 2 if config.model.dtype_on(gpu=on_gpu) == "bfloat16" else FLOAT
         self.on_cpu_kernels = self.number == FLOAT and not (
             on_gpu or shape.has_experts or config.model.kernels == "stock"
         )
@@ -72,13 +72,13 @@ class Estimate:
         """One process of one of them."""
         tensor = self.config.generator.parallel.tensor
         parameters = self._parameters(tensor) + self._adapters(tensor)
-        if self.config.generator.engine == "builtin":
+        if self.config.generator.spec.native:
             return self._generating(Memory(self.runtime, FLOAT * parameters), self._cast_weights(tensor), servers)
         return self._generating(Memory(self.runtime, self.number * parameters), 0, servers)
 
     def _copy_beside_the_trainer(self) -> float:
         tensor = self.config.generator.parallel.tensor
-        if self.config.generator.engine != "builtin":
+        if not self.config.generator.spec.native:
             return self.server(1).lasting
         if self.layout.shard == 1 and self.layout.tensor == tensor:
             return self._cast_weights(tensor)
@@ -95,7 +95,7 @@ class Estimate:
         model = copy + FLOAT * (tokens * (4 * shape.hidden + 3 * shape.intermediate) + 2 * samples * shape.vocabulary)
 
         budget = (generator.cache_gb or CPU_CACHE_GB) * GIB
-        if self.on_gpu and (generator.cache_gb is None or generator.engine != "builtin"):
+        if self.on_gpu and (generator.cache_gb is None or generator.spec.reserves_memory):
             budget = (self.capacity - memory.lasting - model) * SHARE_OF_FREE_MEMORY
         row = 2 * shape.layers * shape.key * self.number / generator.parallel.tensor
         least, wanted = shape.prompt_tokens + rollout.max_new_tokens, prompt_tokens + samples * rollout.max_new_tokens

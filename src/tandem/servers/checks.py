@@ -8,7 +8,6 @@ from tandem.errors import InputError
 from tandem.servers.clients.commands import interpreter, truncates
 from tandem.system.network import TOKEN_VARIABLE, given_token, is_loopback
 
-TESTED_VERSIONS = {"vllm": "0.32.0", "sglang": "0.5.23"}
 FIND_PACKAGE = "import importlib.util, sys; sys.exit(importlib.util.find_spec(sys.argv[1]) is None)"
 
 
@@ -25,11 +24,11 @@ def check_generator(config: Config) -> None:
 
 def check_settings(config: Config) -> None:
     generator, rollout = config.generator, config.rollout
-    if generator.engine == "builtin" and generator.args:
+    if generator.args and not generator.spec.takes_args:
         raise InputError("generator.args is for vLLM and SGLang. Remove it, or set generator.engine.")
-    if generator.engine != "builtin" and generator.weight_sync == "http":
+    if generator.weight_sync == "http" and not generator.spec.takes_uploads:
         raise InputError('generator.weight_sync: only the built-in engine takes "http". Use "disk" or "broadcast".')
-    if generator.engine == "vllm" and rollout.temperature != 1 and truncates(rollout):
+    if rollout.temperature != 1 and truncates(rollout) and not generator.spec.tempers_before_truncating:
         key = "top_p" if rollout.top_p < 1 else "top_k"
         raise InputError(
             f"rollout.{key}: vLLM reports log-probabilities either before the temperature, or after top-p and top-k, "
@@ -40,20 +39,19 @@ def check_settings(config: Config) -> None:
 
 def check_engine_installed(config: Config) -> None:
     """The engine is looked for, not imported."""
-    engine, python = config.generator.engine, interpreter(config)
-    if engine == "builtin" and config.generator.python is None:
+    spec, python = config.generator.spec, interpreter(config)
+    if spec.native and config.generator.python is None:
         return
-    package = "tandem" if engine == "builtin" else engine
     try:
-        missing = subprocess.run([python, "-P", "-c", FIND_PACKAGE, package], capture_output=True).returncode
+        missing = subprocess.run([python, "-P", "-c", FIND_PACKAGE, spec.package], capture_output=True).returncode
     except OSError as error:
         raise InputError(
             f"generator.python: cannot run {python}: {error.strerror}. Name an interpreter, such as env/bin/python."
         ) from None
     if missing:
-        advice = f"{engine}=={TESTED_VERSIONS[engine]} is the supported version. " if engine in TESTED_VERSIONS else ""
+        advice = f"{spec.package}=={spec.tested_version} is the supported version. " if spec.tested_version else ""
         raise InputError(
-            f"generator.engine: {python} (which must be Python 3.11 or newer) has no package {package}. {advice}"
+            f"generator.engine: {python} (which must be Python 3.11 or newer) has no package {spec.package}. {advice}"
             "Install it, set generator.python to an interpreter that has it, or attach with generator.urls."
         )
 

@@ -36,8 +36,7 @@ class Answer:
 class Probe:
     def __init__(self, config: Config, learner: "Learner") -> None:
         self.config, self.learner = config, learner
-        merged = learner.has_adapters and config.lora is None  # adding them into the weights rounds differently
-        self.exact = is_exact(config, learner.mode) and not merged
+        self.exact = is_exact(config, learner.mode, adapters_merged=learner.has_adapters and config.lora is None)
         room = learner.policy.context or PROMPT_TOKENS + TOKENS
         self.tokens = min(TOKENS, room // 2)
         self.prompt = learner.stops.tokenizer.encode(TEXT)[: min(PROMPT_TOKENS, room - self.tokens)] or [0]
@@ -49,7 +48,7 @@ class Probe:
         answers = self._ask(fleet, Sampling(min(2, self.tokens) if self.exact else self.tokens, temperature=0.0))
         for engine, found in answers.items():
             self._first_seen[engine] = [self._judge(engine, answer) for answer in found]
-        if self.config.generator.engine != "builtin" and any(engine not in self._understood for engine in answers):
+        if not self.config.generator.spec.native and any(engine not in self._understood for engine in answers):
             self._check_meaning(fleet)
             self._understood.update(answers)
         return max((gap for found in answers.values() for answer in found for gap in answer.gaps), default=None)

@@ -8,6 +8,7 @@ from tandem.errors import InputError
 
 TOKEN_VARIABLE = "TANDEM_TOKEN"
 LOOPBACK = "127.0.0.1"
+BACKLOG = 4096
 
 
 def given_token() -> str | None:
@@ -29,7 +30,23 @@ def url_of(host: str, port: int) -> str:
 
 
 def listen(host: str, port: int = 0) -> socket.socket:
-    return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=4096)
+    return socket.create_server(
+        (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=BACKLOG
+    )
+
+
+def listen_for_peers(host: str, port: int = 0) -> socket.socket:
+    """Listen where other machines will look for `host`.
+
+    A machine may resolve its own name to loopback, so a name means all its addresses. An address means just that one.
+    """
+    try:
+        address = ipaddress.ip_address(LOOPBACK if host == "localhost" else host)
+    except ValueError:
+        if socket.has_dualstack_ipv6():
+            return socket.create_server(("", port), family=socket.AF_INET6, backlog=BACKLOG, dualstack_ipv6=True)
+        return listen("", port)
+    return listen(str(address), port)
 
 
 def free_port() -> int:

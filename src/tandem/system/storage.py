@@ -3,8 +3,8 @@
 import errno
 import os
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -29,11 +29,28 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def write_text(path: Path, text: str) -> None:
-    partial = _beside(path, "partial")
+    """Replace a text file atomically. Raises CannotWrite."""
     with writing(path):
-        partial.write_text(text, encoding="utf-8")
-        flush(partial)
-        partial.replace(path)
+        replace_file(path, [text])
+
+
+def replace_file(path: Path, parts: Iterable[str]) -> None:
+    """Replace a text file atomically. Raises OSError.
+
+    Two processes may do so at once. The first to finish clears away the other's attempt, and any that a kill left.
+    """
+    partial = _beside(path, f"partial-{os.getpid()}")
+    try:
+        with partial.open("w", encoding="utf-8", newline="\n") as file:
+            file.writelines(parts)
+        with suppress(FileNotFoundError):
+            flush(partial)
+            partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    for leftover in path.parent.iterdir():
+        if leftover.name.startswith(_beside(path, "partial").name):
+            leftover.unlink(missing_ok=True)
 
 
 def write_folder(path: Path, write: Callable[[Path], object]) -> None:

@@ -5,7 +5,6 @@
 
 import copy
 import itertools
-import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,7 +17,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from tandem.model.lora import without_wrapper
 from tandem.model.sharding.hollow import Weights, twin, weights_of
-from tandem.trainer import tensor_format
+from tandem.trainer.shards import Shards
 
 FILE_BYTES = 5 * 10**9
 
@@ -48,22 +47,7 @@ def save_model(model: Any, tokenizer: Any, folder: Path, weights: Weights | None
     for earlier in folder.iterdir():
         if re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?", earlier.name):
             earlier.unlink()
-
-    shapes, files, size = checkpoint_shapes(model), list[dict[str, Tensor]](), FILE_BYTES
-    for name, tensor in shapes.items():
-        if size + tensor.nbytes > FILE_BYTES:
-            files.append({})
-            size = 0
-        files[-1][name] = tensor
-        size += tensor.nbytes
-    tensors, places = checkpoint_tensors(model, weights or weights_of(model)), dict[str, str]()
-    for number, contents in enumerate(files, 1):
-        file = f"model-{number:05}-of-{len(files):05}.safetensors" if len(files) > 1 else "model.safetensors"
-        tensor_format.write_file(folder / file, contents, itertools.islice(tensors, len(contents)))
-        places |= dict.fromkeys(contents, file)
-    if len(files) > 1:
-        index = {"metadata": {"total_size": sum(tensor.nbytes for tensor in shapes.values())}, "weight_map": places}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+    Shards(checkpoint_shapes(model), FILE_BYTES).save(checkpoint_tensors(model, weights or weights_of(model)), folder)
 
 
 def save_adapter(model: Any, folder: Path, weights: Weights) -> None:

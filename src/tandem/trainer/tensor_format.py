@@ -1,9 +1,6 @@
 """The safetensors format, straight from and into the tensors' own memory. The library would copy them."""
 
-import json
-from collections.abc import Iterable, Mapping
 from math import prod
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -11,14 +8,6 @@ import torch
 from pydantic import BaseModel, Field, TypeAdapter
 from torch import Tensor
 
-TYPE_CODES = {
-    torch.float32: "F32",
-    torch.bfloat16: "BF16",
-    torch.int64: "I64",
-    torch.int32: "I32",
-    torch.uint8: "U8",
-    torch.bool: "BOOL",
-}
 MAX_HEADER_BYTES = 2**24
 MAX_DIMENSIONS = 32
 
@@ -32,23 +21,6 @@ class _Entry(BaseModel):
 
 
 _JSON_OBJECT = TypeAdapter(dict[str, Any])
-
-
-def write_file(path: Path, shapes: Mapping[str, Tensor], tensors: Iterable[tuple[str, Tensor]]) -> None:
-    """`shapes` describes the tensors, in order, so that they need not all be in memory."""
-    header, starts = _header(shapes)
-    with path.open("wb") as file:
-        file.write(header)
-        for (expected, described), (name, tensor) in zip(shapes.items(), tensors, strict=True):
-            assert (name, tensor.shape) == (expected, described.shape)
-            file.seek(len(header) + starts[name])
-            file.write(_memory(tensor.to("cpu", described.dtype)))
-
-
-def encode(tensors: Mapping[str, Tensor]) -> list[memoryview]:
-    """The parts of a file, in order. They are views of the tensors, which must be on the CPU."""
-    header, starts = _header(tensors)
-    return [memoryview(header), *(_memory(tensors[name]) for name in starts)]
 
 
 def decode_float32(content: np.ndarray) -> dict[str, Tensor]:
@@ -68,18 +40,3 @@ def decode_float32(content: np.ndarray) -> dict[str, Tensor]:
     if end != len(data):
         raise ValueError("bytes follow the last tensor")
     return tensors
-
-
-def _header(tensors: Mapping[str, Tensor]) -> tuple[bytes, dict[str, int]]:
-    """Also where each tensor starts after it, in the library's order."""
-    entries, starts, end = dict[str, Any](__metadata__={"format": "pt"}), {}, 0
-    for name, tensor in sorted(tensors.items(), key=lambda entry: (-entry[1].itemsize, entry[0])):
-        starts[name], end = end, end + tensor.nbytes
-        entries[name] = {"dtype": TYPE_CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": [starts[name], end]}
-    text = json.dumps(entries, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text, starts
-
-
-def _memory(tensor: Tensor) -> memoryview:
-    return tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().data

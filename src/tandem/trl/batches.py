@@ -1,14 +1,11 @@
 """TRL's batch arithmetic, which counts completions and optimizer updates where Tandem counts prompts and steps."""
 
 import math
-import os
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from tandem.errors import InputError
-
-if TYPE_CHECKING:
-    from tandem.trl.config import GRPOConfig
+from tandem.launch.launcher import world_size
+from tandem.trl.options import Options
 
 COUNTS = ("per_device_train_batch_size", "gradient_accumulation_steps", "num_generations", "num_iterations")
 OPTIONAL_COUNTS = ("steps_per_generation", "generation_batch_size", "num_generations_eval")
@@ -28,12 +25,7 @@ class Batching:
         return max(1, rows // self.prompts) * self.updates
 
 
-def world_size() -> int:
-    """The processes that the user's launcher started. Each adds its `per_device_train_batch_size`."""
-    return int(os.environ.get("WORLD_SIZE") or 1)
-
-
-def batching(args: "GRPOConfig") -> Batching:
+def batching(args: Options) -> Batching:
     for name in (*COUNTS, *OPTIONAL_COUNTS):
         value = getattr(args, name)
         if not (type(value) is int and value > 0) and (value is not None or name in COUNTS):
@@ -59,13 +51,13 @@ def batching(args: "GRPOConfig") -> Batching:
     return Batching(completions, completions // args.num_generations, per_pass, per_pass * args.num_iterations)
 
 
-def total_updates(args: "GRPOConfig", rows: int) -> int:
+def total_updates(args: Options, rows: int) -> int:
     if args.max_steps >= 0:
         return args.max_steps
     return math.ceil(args.num_train_epochs * batching(args).updates_per_epoch(rows))
 
 
-def warmup_updates(args: "GRPOConfig", total: int) -> int:
+def warmup_updates(args: Options, total: int) -> int:
     if args.lr_scheduler_type == "constant":  # in transformers, only constant_with_warmup warms up
         return 0
     if args.warmup_steps >= 1:

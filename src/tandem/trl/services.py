@@ -2,38 +2,36 @@
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tandem.errors import InputError
 from tandem.monitor.trackers import is_installed
 from tandem.trl.batches import batching, total_updates
-
-if TYPE_CHECKING:
-    from tandem.trl.config import GRPOConfig
+from tandem.trl.options import Options
 
 TRACKERS = ("tensorboard", "wandb")
 
 
-def settings(args: "GRPOConfig", rows: int) -> dict[str, Any]:
+def settings(args: Options, rows: int) -> dict[str, Any]:
     return {"run.report_to": _trackers(args), **_checkpoints(args, rows), **(_vllm(args) if has_vllm(args) else {})}
 
 
-def has_vllm(args: "GRPOConfig") -> bool:
+def has_vllm(args: Options) -> bool:
     return args.use_vllm and (_wants_server(args) or is_installed("vllm"))
 
 
-def notices(args: "GRPOConfig") -> Iterator[str]:
+def notices(args: Options) -> Iterator[str]:
     if args.use_vllm and not has_vllm(args):
         yield "use_vllm: vLLM is not installed, so samples come from the built-in generator."
     if missed := [name for name in _asked_trackers(args) if name not in (*_trackers(args), "all", "none")]:
         yield f"report_to: nothing goes to {', '.join(missed)}. Tandem reports to tensorboard and wandb, if installed."
 
 
-def _wants_server(args: "GRPOConfig") -> bool:
+def _wants_server(args: Options) -> bool:
     return args.vllm_mode == "server"
 
 
-def _vllm(args: "GRPOConfig") -> dict[str, Any]:
+def _vllm(args: Options) -> dict[str, Any]:
     corrects = args.vllm_importance_sampling_correction
     if corrects and args.vllm_importance_sampling_clip_min is not None:
         raise InputError("vllm_importance_sampling_clip_min: is not supported. Remove it.")
@@ -51,16 +49,16 @@ def _vllm(args: "GRPOConfig") -> dict[str, Any]:
     }
 
 
-def _asked_trackers(args: "GRPOConfig") -> list[str]:
+def _asked_trackers(args: Options) -> list[str]:
     return [args.report_to] if isinstance(args.report_to, str) else list(args.report_to or ())
 
 
-def _trackers(args: "GRPOConfig") -> list[str]:
+def _trackers(args: Options) -> list[str]:
     asked = _asked_trackers(args)
     return [name for name in TRACKERS if (name in asked or "all" in asked) and is_installed(name)]
 
 
-def _checkpoints(args: "GRPOConfig", rows: int) -> dict[str, Any]:
+def _checkpoints(args: Options, rows: int) -> dict[str, Any]:
     batch = batching(args)
     every = args.save_steps if args.save_steps >= 1 else args.save_steps * total_updates(args, rows)
     updates = batch.updates_per_epoch(rows) if args.save_strategy == "epoch" else every

@@ -3,17 +3,15 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tandem.config.files import load_config
 from tandem.config.schema import Config
 from tandem.errors import InputError, did_you_mean
 from tandem.trl import services
 from tandem.trl.batches import batching, total_updates, warmup_updates
+from tandem.trl.options import Options
 from tandem.trl.unmapped import refuse_unsupported
-
-if TYPE_CHECKING:
-    from tandem.trl.config import GRPOConfig
 
 # Where each option goes. Its value goes as it is, unless `_converted` has another.
 KEYS = {
@@ -72,7 +70,7 @@ LOADING_OPTIONS = ("revision", "dtype", "torch_dtype")
 HARMLESS_LOADING_OPTIONS = ("attn_implementation", "device_map", "low_cpu_mem_usage", "trust_remote_code", "use_cache")
 
 
-def native_config(args: "GRPOConfig", model_name: str, rows: int = 0) -> Config:
+def native_config(args: Options, model_name: str, rows: int = 0) -> Config:
     """`rows` is the size of the training data, on which the length of the run and its warm-up may depend."""
     refuse_unsupported(args)
     _check(args)
@@ -82,7 +80,7 @@ def native_config(args: "GRPOConfig", model_name: str, rows: int = 0) -> Config:
         return load_config({"model": {"name": model_name}}, values)
 
 
-def asks_for_bfloat16(args: "GRPOConfig") -> bool:
+def asks_for_bfloat16(args: Options) -> bool:
     loading = args.model_init_kwargs or {}
     return bool(args.bf16) or str(loading.get("dtype", loading.get("torch_dtype"))).endswith("bfloat16")
 
@@ -101,7 +99,7 @@ def in_trl_terms() -> Iterator[None]:
         raise
 
 
-def _converted(args: "GRPOConfig", rows: int) -> dict[str, Any]:
+def _converted(args: Options, rows: int) -> dict[str, Any]:
     batch, updates = batching(args), total_updates(args, rows)
     scalings: dict[str | bool, str] = {True: "group", False: "none"}
     recompute = (args.gradient_checkpointing, args.activation_checkpointing, True)
@@ -125,7 +123,7 @@ def _converted(args: "GRPOConfig", rows: int) -> dict[str, Any]:
     }
 
 
-def _check(args: "GRPOConfig") -> None:
+def _check(args: Options) -> None:
     """What the native schema does not see."""
     choices = {"lr_scheduler_type": tuple(SCHEDULES), "vllm_mode": ("colocate", "server")}
     choices |= {f"{kind}_strategy": STRATEGIES for kind in ("logging", "eval", "save")}

@@ -1,10 +1,10 @@
 """A `tandem serve` on a generator node."""
 
-import http.client
 import subprocess
 import sys
-from contextlib import closing
 from pathlib import Path
+
+import httpx
 
 from tandem.launch.slurm.commands import Step
 from tandem.launch.slurm.survey import Node
@@ -35,12 +35,11 @@ class Server:
             )
 
     def is_healthy(self) -> bool:
-        with closing(http.client.HTTPConnection(self.node.address, self.port, timeout=5)) as connection:
-            try:
-                connection.request("GET", "/health")
-                return connection.getresponse().status == 200
-            except (OSError, http.client.HTTPException):
-                return False
+        try:
+            # With trust_env it would go through the site's proxy.
+            return httpx.get(f"{self.url}/health", timeout=5, trust_env=False).status_code == 200
+        except httpx.HTTPError:
+            return False
 
     def obituary(self) -> str:
         tail = self.log.read_text(errors="replace").splitlines()[-15:]

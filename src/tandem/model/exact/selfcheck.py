@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 def choose_mode(model: Any, config: ModelConfig) -> Mode:
     """Try exact kernels, then stock ones, then stock ones without packing. Says once what was given up, and why."""
     on_gpu = next(model.parameters()).is_cuda
-    dtype = torch.bfloat16 if config.dtype == "bfloat16" or (config.dtype == "auto" and on_gpu) else torch.float32
+    dtype = getattr(torch, config.dtype_on(gpu=on_gpu))
     as_on_gpu = on_gpu or os.environ.get("TRITON_INTERPRET") == "1"  # Triton's interpreter runs its kernels on a CPU
     obstacles: list[str] = []
     try:

@@ -1,15 +1,14 @@
 """One HTML page with the curves and the samples of one run or of several."""
 
 import json
-import os
 from collections.abc import Sequence
-from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
 
 from tandem.monitor.reading import read_settings
 from tandem.monitor.report.blocks import Blocks
 from tandem.monitor.report.contents import add_metrics, add_samples
+from tandem.system.storage import replace_file
 
 SAMPLES_BUDGET = 20_000_000  # bytes of the page, shared by its runs
 SCRIPTS = ("common.js", "runs.js", "chart.js", "curves.js", "tables.js", "samples.js", "main.js")
@@ -38,7 +37,7 @@ def write_report(run_dirs: Sequence[Path], target: Path, steps: range | None = N
         blocks.element(),
         f"<script>\n{''.join(map(_asset, SCRIPTS))}</script>\n",
     ]
-    _replace(target, parts)
+    replace_file(target, parts)
 
 
 def _names(folders: Sequence[Path]) -> list[str]:
@@ -52,19 +51,3 @@ def _names(folders: Sequence[Path]) -> list[str]:
 
 def _asset(name: str) -> str:
     return (files(__name__) / name).read_text(encoding="utf-8")
-
-
-def _replace(target: Path, parts: Sequence[str]) -> None:
-    """A live run and `tandem report` may write at once. The first to finish clears away the other's attempt."""
-    prefix = f".{target.name}.partial-"
-    partial = target.with_name(f"{prefix}{os.getpid()}")
-    try:
-        with partial.open("w", encoding="utf-8", newline="\n") as file:
-            file.writelines(parts)
-        with suppress(FileNotFoundError):
-            partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
-    for leftover in target.parent.iterdir():
-        if leftover.name.startswith(prefix):
-            leftover.unlink(missing_ok=True)

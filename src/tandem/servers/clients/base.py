@@ -86,7 +86,7 @@ class Engine(ABC):
     async def load_adapter(self, folder: Path) -> None:
         raise NotImplementedError
 
-    async def upload(self, safetensors: list[memoryview]) -> None:
+    async def upload(self, safetensors: bytes) -> None:
         raise NotImplementedError
 
     async def sleep(self) -> None:

@@ -46,7 +46,7 @@ class BuiltinEngine(Engine):
     async def receive(self, buckets: list[Shapes], dtype: str) -> None:
         await self._post("/weights/broadcast", names=[name for bucket in buckets for name in bucket])
 
-    async def upload(self, safetensors: list[memoryview]) -> None:
+    async def upload(self, safetensors: bytes) -> None:
         await self.connection.upload(f"/weights/upload?version={self.version}", safetensors)
 
     async def end_update(self) -> None:

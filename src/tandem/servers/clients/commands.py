@@ -13,7 +13,6 @@ from tandem.types import Seat
 STANDALONE = Path(__file__).parent.with_name("standalone")
 SERVED_NAME = "policy"
 VLLM_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
-SHARED_MEMORY_FRACTION = 0.3  # of a GPU that also trains
 
 
 @dataclass(frozen=True)
@@ -46,8 +45,8 @@ def builtin_command(config: Config, file: Path, seat: Seat, port: int) -> Comman
 def engine_command(config: Config, seat: Seat, host: str, port: int, *, sleeps: bool = False) -> Command:
     """For vLLM or SGLang. With `sleeps` it shares its devices with the trainer."""
     model, generator = config.model, config.generator
-    dtype = model.dtype if model.dtype != "auto" else "bfloat16" if seat.devices else "float32"
-    command = (_vllm if generator.engine == "vllm" else _sglang)(config, on_gpu=bool(seat.devices), sleeps=sleeps)
+    dtype = model.dtype_on(gpu=bool(seat.devices))
+    command = {"vllm": _vllm, "sglang": _sglang}[generator.engine](config, on_gpu=bool(seat.devices), sleeps=sleeps)
     flags = [f"--host={host}", f"--port={port}", f"--dtype={dtype}", f"--served-model-name={SERVED_NAME}"]
     flags.append(f"--tensor-parallel-size={generator.parallel.tensor}")
     if model.revision != "main":
@@ -105,7 +104,7 @@ def _sglang(config: Config, on_gpu: bool, sleeps: bool) -> Command:
 
 
 def _memory(flag: str, config: Config, sleeps: bool) -> list[str]:
-    fraction = config.generator.memory_fraction or (SHARED_MEMORY_FRACTION if sleeps else None)
+    fraction = config.generator.reserved_fraction(shared=sleeps)
     return [f"{flag}={fraction}"] if fraction else []
 
 

@@ -41,13 +41,12 @@ class Connection:
     async def post(self, path: str, body: dict[str, Any] | None = None, timeout: float | None = None) -> Any:
         return await self._send("POST", path, timeout or self.timeout, json=body or {})
 
-    async def upload(self, path: str, parts: list[memoryview]) -> Any:
+    async def upload(self, path: str, body: bytes) -> Any:
         async def pieces() -> AsyncIterator[memoryview]:
-            for part in parts:
-                for start in range(0, len(part), PIECE_BYTES):
-                    yield part[start : start + PIECE_BYTES]
+            for start in range(0, len(body), PIECE_BYTES):
+                yield memoryview(body)[start : start + PIECE_BYTES]
 
-        length = {"Content-Length": str(sum(map(len, parts)))}
+        length = {"Content-Length": str(len(body))}
         return await self._send("POST", path, self.timeout, content=pieces(), headers=length)
 
     async def _send(self, method: str, path: str, timeout: float, **content: Any) -> Any:

@@ -63,7 +63,7 @@ class Broadcast:
             if replica.engine not in self._links:
                 self._join(replica)
         calls = [
-            fleet.submit(each.run(lambda engine: engine.receive(weights.layout, weights.dtype))) for each in fleet.up
+            fleet.submit(each.run(lambda engine: engine.receive(weights.shapes, weights.dtype))) for each in fleet.up
         ]
         for bucket in weights.buckets("cuda" if self.backend == "nccl" else "cpu"):
             sending = {}

@@ -1,6 +1,5 @@
 """Chooses which weights the servers get, and how."""
 
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,7 +10,7 @@ from tandem.servers.clients.commands import sends_adapter
 from tandem.servers.fleet import Fleet
 from tandem.servers.replica import Replica
 from tandem.servers.weights.broadcast import Broadcast
-from tandem.servers.weights.disk import Disk, write_shards
+from tandem.servers.weights.disk import Disk
 from tandem.servers.weights.upload import Upload
 from tandem.servers.weights.weights import Transport, Weights
 from tandem.types import Placement
@@ -21,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def choose_transport(config: Config, placement: Placement, learner: "Learner", fleet: Fleet, folder: Path) -> Transport:
-    replicas, builtin, way = fleet.replicas, config.generator.engine == "builtin", config.generator.weight_sync
+    replicas, builtin, way = fleet.replicas, config.generator.spec.native, config.generator.weight_sync
     if builtin:
         weights = _for_builtin(config, learner, replicas)
     else:
@@ -38,7 +37,7 @@ def choose_transport(config: Config, placement: Placement, learner: "Learner", f
     elif way == "auto" and builtin and placement.generation == "attached" and not nccl:
         way = "http"  # which also passes through a tunnel or a proxy
     if way == "disk":
-        return Disk(fleet, folder, partial(write_shards, weights))
+        return Disk(fleet, folder, weights.save)
     if way == "http":
         return Upload(fleet, weights)
     if unable:

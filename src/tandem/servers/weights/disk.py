@@ -1,18 +1,15 @@
-"""Weights through a folder that the servers can see too. It appears whole or not at all, and the one before goes."""
+"""Weights through a folder that the servers can see too. They learn its name once it is whole."""
 
-import json
 import secrets
 import shutil
 from collections.abc import Callable
 from pathlib import Path
 
 from safetensors import SafetensorError
-from safetensors.torch import save_file
 
 from tandem.errors import TandemError
 from tandem.servers.clients.base import Version
 from tandem.servers.fleet import Fleet
-from tandem.servers.weights.weights import Weights
 
 
 class Disk:
@@ -22,12 +19,10 @@ class Disk:
     def send(self, version: Version) -> None:
         # A name is never used twice, so that no network file system can answer from its cache.
         folder = self.root / f"version-{version.number:06d}-{secrets.token_hex(4)}"
-        partial = folder.with_suffix(".partial")
         self.close()
         try:
-            partial.mkdir(parents=True)
-            self.write(partial)
-            partial.rename(folder)
+            folder.mkdir(parents=True)
+            self.write(folder)
         except (OSError, SafetensorError) as error:
             raise TandemError(
                 f"The servers' weights cannot be written to {self.root}: {error}. Make room, or set "
@@ -38,12 +33,3 @@ class Disk:
     def close(self) -> None:
         for folder in self.root.glob("version-*"):
             shutil.rmtree(folder, ignore_errors=True)
-
-
-def write_shards(weights: Weights, folder: Path) -> None:
-    files: dict[str, str] = {}
-    for number, bucket in enumerate(weights.buckets("cpu"), 1):
-        name = f"model-{number:05d}-of-{len(weights.layout):05d}.safetensors"
-        save_file(bucket, folder / name, {"format": "pt"})
-        files |= dict.fromkeys(bucket, name)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))

@@ -2,10 +2,11 @@
 
 from operator import methodcaller
 
+import safetensors.torch
+
 from tandem.servers.clients.base import Version
 from tandem.servers.fleet import Fleet
 from tandem.servers.weights.weights import Weights
-from tandem.trainer import tensor_format
 
 
 class Upload:
@@ -14,7 +15,7 @@ class Upload:
 
     def send(self, version: Version) -> None:
         for bucket in self.weights.buckets("cpu"):
-            self.fleet.on_all(methodcaller("upload", tensor_format.encode(bucket)))
+            self.fleet.on_all(methodcaller("upload", safetensors.torch.save(bucket)))
 
     def close(self) -> None:
         """It keeps nothing."""

@@ -1,17 +1,16 @@
 """The trainer's weights in buckets, so that a second whole copy never exists."""
 
 from collections.abc import Iterator
-from math import prod
-from typing import TYPE_CHECKING, Protocol
+from pathlib import Path
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from tandem.servers.clients.base import Shapes, Version
 from tandem.servers.serve.messages import BUCKET_BYTES
-
-if TYPE_CHECKING:
-    from tandem.trainer.learner import Learner, WeightKind
+from tandem.trainer.learner import Learner, WeightKind
+from tandem.trainer.shards import Shards
 
 
 class Transport(Protocol):
@@ -22,24 +21,19 @@ class Transport(Protocol):
 
 
 class Weights:
-    def __init__(self, learner: "Learner", kind: "WeightKind", dtype: str) -> None:
-        self.learner, self.kind, self.dtype = learner, kind, dtype
-        self.layout: list[Shapes] = []
-        room = 0
-        for name, shape in learner.weight_shapes(kind).items():
-            size = 4 * prod(shape)  # as the trainer holds it
-            if size > room or not self.layout:
-                self.layout.append({})
-                room = BUCKET_BYTES
-            self.layout[-1][name], room = shape, room - size
+    def __init__(self, learner: Learner, kind: WeightKind, dtype: str) -> None:
+        self.learner = learner
+        self.kind = kind
+        self.dtype = dtype
+        shapes = learner.weight_shapes(kind)
+        like = {name: torch.empty(shape, dtype=getattr(torch, dtype), device="meta") for name, shape in shapes.items()}
+        self._shards = Shards(like, BUCKET_BYTES)
+        self.shapes: list[Shapes] = [{name: shapes[name] for name in names} for names in self._shards.names]
 
     def buckets(self, device: str) -> Iterator[dict[str, Tensor]]:
-        """Each is emptied when the next is asked for."""
-        weights, dtype = self.learner.weights(self.kind), getattr(torch, self.dtype)
-        for shapes in self.layout:
-            pairs = zip(shapes, weights, strict=False)
-            bucket = {name: weight.to(device, dtype).contiguous() for _, (name, weight) in pairs}
-            assert list(bucket) == list(shapes)
-            yield bucket
-            bucket.clear()
-        assert next(weights, None) is None
+        """Yield the present weights, a bucket at a time. Each is emptied when the next is asked for."""
+        return self._shards.fill(self.learner.weights(self.kind), device)
+
+    def save(self, folder: Path) -> None:
+        """Write the present weights as safetensors files, one for each bucket."""
+        self._shards.save(self.learner.weights(self.kind), folder)

@@ -1,0 +1,98 @@
+"""The options of `GRPOConfig`, with TRL's names, units and defaults."""
+
+from dataclasses import KW_ONLY, dataclass, field, make_dataclass
+from typing import Any
+
+from tandem.trl.unmapped import DEFAULTS
+
+_Unmapped: Any = make_dataclass(
+    "_Unmapped",
+    [(name, str | None if value is None else type(value), field(default=value)) for name, value in DEFAULTS.items()],
+    kw_only=True,
+)
+
+
+@dataclass
+class Options(_Unmapped):
+    """TRL's options. The fields below take effect. Its others are accepted where they cannot change the result."""
+
+    output_dir: str | None = None
+    _: KW_ONLY
+    seed: int = 42
+
+    model_init_kwargs: dict[str, Any] | None = None
+    bf16: bool | None = None
+    use_cpu: bool = False
+    disable_dropout: bool = False
+    activation_checkpointing: bool | None = None
+    gradient_checkpointing: bool | None = None
+
+    shuffle_dataset: bool = True
+    max_prompt_length: int | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    reward_weights: list[float] | None = None
+
+    per_device_train_batch_size: int = 8
+    gradient_accumulation_steps: int = 1
+    steps_per_generation: int | None = None
+    generation_batch_size: int | None = None
+    num_iterations: int = 1
+    num_train_epochs: float = 3.0
+    max_steps: int = -1
+
+    num_generations: int = 8
+    max_completion_length: int = 512
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int | None = 0
+
+    loss_type: str = "dapo"
+    beta: float = 0.0
+    epsilon: float = 0.2
+    epsilon_high: float | None = None
+    delta: float | None = None
+    importance_sampling_level: str = "token"
+    scale_rewards: str = "group"  # or a bool
+    mask_truncated_completions: bool = False
+    use_bias_correction_kl: bool = True
+    sapo_temperature_pos: float = 1.0
+    sapo_temperature_neg: float = 1.05
+
+    learning_rate: float = 1e-6
+    lr_scheduler_type: str = "linear"
+    warmup_steps: float = 0
+    warmup_ratio: float | None = None
+    adam_beta1: float = 0.9
+    adam_beta2: float = 0.999
+    adam_epsilon: float = 1e-8
+    weight_decay: float = 0.0
+    max_grad_norm: float | None = 1.0
+
+    logging_strategy: str = "steps"
+    logging_steps: float = 10
+    logging_first_step: bool = False
+    eval_strategy: str = "no"
+    eval_steps: float | None = None
+    eval_delay: float = 0
+    eval_on_start: bool = False
+    num_generations_eval: int | None = None
+    metric_for_best_model: str | None = None
+    greater_is_better: bool | None = None
+    report_to: str | None = "none"  # or a list
+
+    save_strategy: str = "steps"
+    save_steps: float = 500
+    save_total_limit: int | None = None
+
+    use_vllm: bool = False
+    vllm_mode: str = "colocate"
+    vllm_server_base_url: str | None = None
+    vllm_server_host: str = "0.0.0.0"
+    vllm_server_port: int = 8000
+    vllm_gpu_memory_utilization: float = 0.3
+    vllm_tensor_parallel_size: int = 1
+    vllm_importance_sampling_correction: bool = True
+    vllm_importance_sampling_mode: str = "sequence_mask"
+    vllm_importance_sampling_clip_max: float = 3.0
+    vllm_importance_sampling_clip_min: float | None = None
+    vllm_importance_sampling_cap: float | None = None
