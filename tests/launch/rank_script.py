@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from tandem.errors import InputError, TandemError
-from tandem.launch import lifelines, ranks
+from tandem.launch import ranks, watchdog
 from tandem.ranks.commands import Mirrored
 from tandem.system import interrupts
 from tandem.types import Seat
@@ -58,8 +58,8 @@ def session(count, scenario):
             part.call(Part.die_soon)
             threading.Event().wait()
         elif scenario == "deaf":  # as in NCCL
-            lifelines.SECONDS_TO_LEAVE = 1
-            signal.pthread_sigmask(signal.SIG_BLOCK, [lifelines.WAKE])
+            watchdog.SECONDS_TO_LEAVE = 1
+            signal.pthread_sigmask(signal.SIG_BLOCK, [watchdog.WAKE])
             part.call(Part.die_soon)
             time.sleep(600)
         elif scenario == "mistake":

@@ -15,7 +15,7 @@ from tandem.errors import InputError, TandemError
 from tandem.launch import slurm
 from tandem.launch.hardware import described_node
 from tandem.launch.slurm import job
-from tandem.launch.slurm.nodes import spread
+from tandem.launch.slurm.nodes import place_job
 from tandem.launch.slurm.script import batch_script
 from tandem.launch.slurm.survey import best_address
 
@@ -93,7 +93,7 @@ def test_time_limits():
 )
 def test_ranks_and_servers_fill_their_nodes(configured, overrides, replicas, ranks, servers):
     config = configured(NODES | overrides)
-    found = spread(config, described_node(config.cluster))
+    found = place_job(config, described_node(config.cluster))
     assert (found.config.trainer.parallel.replicas, found.ranks) == (replicas, ranks)
     assert ["".join(seat.devices) for seat in found.servers] == servers
 
@@ -145,7 +145,7 @@ def test_restart_applies_until_the_run_has_begun_and_not_after(configured, queue
     slurm.submit(configured(NODES), ["--restart"])
     environment["SLURM_JOB_ID"] = "42"
     monkeypatch.setattr(job.signal, "signal", lambda *_: None)
-    monkeypatch.setattr(job.Director, "run", lambda _, flags: flags)
+    monkeypatch.setattr(job.SlurmJob, "run", lambda _, flags: flags)
     assert flags_of_an_attempt() == flags_of_an_attempt() == ["--restart"]
     (tmp_path / "run" / "config.toml").write_text("the new run's")
     assert flags_of_an_attempt() == []

@@ -20,6 +20,7 @@ OVERRIDES = "Any config key can be overridden: --optimizer.lr 1e-5, --rewards.0.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line, and return its exit status: 2 for bad input, and 1 for any other failure."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model writes characters that the locale may not have
         sys.stdout.reconfigure(errors="backslashreplace")
     handler = _Notices()
@@ -69,7 +70,9 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
 def _take_overrides(argv: Sequence[str], command: argparse.ArgumentParser) -> tuple[list[str], dict[str, object]]:
     """Every flag that is not one of the command's own names a config key."""
     own = command._option_string_actions
-    words, rest, overrides = iter(argv), [], {}
+    words = iter(argv)
+    rest = []
+    overrides = {}
     for word in words:
         flag, equals, text = word.partition("=")
         if not flag.startswith("--") or (flag in own and own[flag].nargs is not None):
@@ -87,6 +90,8 @@ def _take_overrides(argv: Sequence[str], command: argparse.ArgumentParser) -> tu
 
 
 class _Notices(logging.Handler):
+    """Prints Tandem's warnings as notes on stderr."""
+
     def emit(self, record: logging.LogRecord) -> None:
         # Looked up each time, because the live display replaces sys.stderr to keep its bar last.
         print(f"note: {printable(record.getMessage())}", file=sys.stderr)

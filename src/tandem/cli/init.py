@@ -18,10 +18,12 @@ STARTER = {
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    """Add the arguments of `tandem init`."""
     parser.add_argument("dir", metavar="DIR", help="made if it is not there; no file in it is overwritten")
 
 
 def run(arguments: Namespace) -> None:
+    """Copy the starter project into the folder, and say how to train it."""
     folder = Path(arguments.dir).expanduser()
     if taken := [name for name in STARTER if os.path.lexists(folder / name)]:
         raise InputError(f"{folder} already has {', '.join(taken)}, so nothing was written. Name another folder.")

@@ -31,10 +31,12 @@ ALWAYS_SHOWN = ("weights", "gradients", "optimizer", "activations", "kv_cache")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    """Add the flags of `tandem plan`."""
     parser.add_argument("--json", action="store_true", help="print the plan as one JSON object, with memory in GiB")
 
 
 def run(config: Config, arguments: Namespace) -> None:
+    """Work out the plan, and print it as text or as JSON."""
     check_agreement(config)
     check_settings(config)
     with heavy_imports():  # only now, so that mistakes are reported before PyTorch loads
@@ -42,7 +44,9 @@ def run(config: Config, arguments: Namespace) -> None:
         from tandem.plan.arrangement import arrange, planned_node
     from tandem.plan.shape import read_shape
 
-    here, shape, rollout = this_machine(), read_shape(config), config.rollout
+    here = this_machine()
+    shape = read_shape(config)
+    rollout = config.rollout
     plan = arrange(config, planned_node(config, here), shape)
     facts = {
         "model": {"name": config.model.name, "parameters": shape.parameters},
@@ -75,7 +79,8 @@ def _role_facts(role: "Role") -> dict[str, Any]:
 
 
 def _notes(config: Config, plan: "Plan", here: Hardware) -> list[str]:
-    notes, job = [], plan.config.slurm
+    notes = []
+    job = plan.config.slurm
     if job and not config.slurm:
         notes.append(
             f"To run on several nodes, add [slurm] with trainer_nodes = {job.trainer_nodes} and generator_nodes = "
@@ -95,7 +100,10 @@ def _notes(config: Config, plan: "Plan", here: Hardware) -> list[str]:
 
 
 def _show(plan: "Plan", facts: dict[str, Any], prompt_basis: str) -> None:
-    out, batch, node, memory = console(), facts["batch"], plan.node, facts["hardware"]["memory_gb"]
+    out = console()
+    batch = facts["batch"]
+    node = plan.node
+    memory = facts["hardware"]["memory_gb"]
     kind = f"{count(len(node.gpus), 'GPU')}" if node.gpus else "no GPU"
     size = "" if memory is None else f" {'of' if node.gpus else 'and'} {memory:.1f} GiB"
     lines = {
@@ -127,7 +135,8 @@ def _generator(plan: "Plan") -> str:
 
 
 def _where(plan: "Plan", role: "Role") -> str:
-    first, last = role.nodes[0], role.nodes[-1]
+    first = role.nodes[0]
+    last = role.nodes[-1]
     nodes = "" if plan.nodes == 1 else f" of node {first}" if first == last else f" of each of nodes {first} to {last}"
     if not role.gpus:
         return f"on the CPU{nodes}" + (f", {count(role.threads, 'thread')} for each process" if role.threads else "")

@@ -12,12 +12,14 @@ from tandem.system.terminal import printable
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    """Add the arguments of `tandem report`."""
     parser.add_argument("run_dirs", nargs="+", metavar="RUN_DIR", help="a run folder; the run may still be going")
     parser.add_argument("--output", metavar="FILE", help="default: report.html in the first run folder")
     parser.add_argument("--steps", metavar="N[-M]", help="hold the samples of these steps, in place of those that fit")
 
 
 def run(arguments: Namespace) -> None:
+    """Write the page, and print its path."""
     folders = list(dict.fromkeys(map(_run_folder, arguments.run_dirs)))
     steps = None if arguments.steps is None else _steps(arguments.steps, folders)
     target = Path(arguments.output).expanduser() if arguments.output else folders[0] / "report.html"

@@ -20,6 +20,7 @@ from tandem.types import Seat
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    """Add the flags of `tandem serve`."""
     parser.add_argument(
         "--port", required=True, type=int, metavar="N", help="the port to listen on; 0 takes a free one"
     )
@@ -29,7 +30,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(config: Config, arguments: Namespace) -> None:
-    host, token = arguments.host, network.given_token()
+    """Serve until a signal comes."""
+    host = arguments.host
+    token = network.given_token()
     if not token and not network.is_loopback(host):
         raise InputError(
             f"--host {host} is not loopback, so the server needs a token. Set {network.TOKEN_VARIABLE} to the same "

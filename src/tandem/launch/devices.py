@@ -15,7 +15,10 @@ JOB_URLS = "TANDEM_GENERATOR_URLS"  # the servers of a Slurm job, whose addresse
 
 
 def place(config: Config) -> Placement:
-    """Raises InputError for a layout that cannot run. Imports no PyTorch."""
+    """Decide which of this machine's devices train and which generate.
+
+    Raises InputError for a layout that cannot run. Imports no PyTorch.
+    """
     launcher = Launcher.find()
     ranks = launcher.local_size if launcher else config.trainer.parallel.processes
     urls = config.generator.urls or (os.environ.get(JOB_URLS, "").split() if config.slurm else [])
@@ -23,12 +26,12 @@ def place(config: Config) -> Placement:
 
 
 def visible_devices() -> tuple[str, ...]:
-    """Entries for CUDA_VISIBLE_DEVICES; none on a CPU."""
+    """List this machine's GPUs as entries for CUDA_VISIBLE_DEVICES. There are none on a CPU."""
     return this_machine().gpus
 
 
 def divide(config: Config, hardware: Hardware, ranks: int, urls: tuple[str, ...] = ()) -> Placement:
-    """`ranks` of the trainer's processes are on this hardware."""
+    """Divide one machine, present or planned, between `ranks` of the trainer's processes and the generator."""
     check_agreement(config)
     machines = config.trainer.parallel.processes // ranks
     reserved = () if urls else reserved_gpus(config, hardware.gpus)
@@ -53,9 +56,12 @@ def divide(config: Config, hardware: Hardware, ranks: int, urls: tuple[str, ...]
 
 
 def check_agreement(config: Config) -> None:
-    """The first setting that is present decides where generation runs, and the later ones must not contradict it."""
-    generator, cluster, slurm = config.generator, config.cluster, config.slurm
-    fraction, nodes = cluster.generator_fraction, slurm.generator_nodes if slurm else 0
+    """Refuse settings that disagree on where generation runs. The first that is present decides."""
+    generator = config.generator
+    cluster = config.cluster
+    slurm = config.slurm
+    fraction = cluster.generator_fraction
+    nodes = slurm.generator_nodes if slurm else 0
     present = {
         "generator.urls": generator.urls,
         "slurm.generator_nodes": nodes,
@@ -73,8 +79,13 @@ def check_agreement(config: Config) -> None:
 
 
 def reserved_gpus(config: Config, gpus: tuple[str, ...]) -> tuple[str, ...]:
-    """Those that the config keeps for the generator. A single GPU is shared, unless the config says `separate`."""
-    chosen, fraction, generator = config.cluster.generator_devices, config.cluster.generator_fraction, config.generator
+    """List the GPUs that the config keeps for the generator.
+
+    A single GPU is shared, unless the config says `separate`.
+    """
+    chosen = config.cluster.generator_devices
+    fraction = config.cluster.generator_fraction
+    generator = config.generator
     if chosen:
         if max(chosen) >= len(gpus):
             visible = ", ".join(f"{index} is GPU {gpu}" for index, gpu in enumerate(gpus)) or "no GPU is visible"
@@ -105,7 +116,7 @@ def reserved_gpus(config: Config, gpus: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def server_seats(config: Config, gpus: tuple[str, ...], replicas: int) -> tuple[Seat, ...]:
-    """With `replicas` at 1, as many servers as the GPUs hold."""
+    """Divide these GPUs among the servers. With `replicas` at 1, there are as many servers as the GPUs hold."""
     layouts.check_generator(config, len(gpus))
     tensor = config.generator.parallel.tensor
     if not gpus:
@@ -120,12 +131,14 @@ def server_seats(config: Config, gpus: tuple[str, ...], replicas: int) -> tuple[
 
 
 def threads_each(cores: int, processes: int) -> int:
+    """Divide cores among processes, within the limit of OMP_NUM_THREADS."""
     limit = os.environ.get("OMP_NUM_THREADS", "")
     return max(1, min(cores // processes, int(limit) if limit.isdecimal() else cores))
 
 
 def _on_gpus(config: Config, trainer: Seat, reserved: tuple[str, ...], spare: tuple[str, ...]) -> Placement:
-    generator, layout = config.generator, config.generator.parallel
+    generator = config.generator
+    layout = config.generator.parallel
     if not reserved and generator.placement == "auto" and len(spare) >= layout.tensor:
         reserved = spare[: max(layout.tensor, len(trainer.devices))]  # not a whole machine for one trainer
     if reserved:
@@ -148,7 +161,8 @@ def _on_cpu(config: Config, spare_cores: int) -> Placement:
 
 
 def _in_process(config: Config, trainer: Seat) -> Placement:
-    layout, processes = config.generator.parallel, config.trainer.parallel.processes
+    layout = config.generator.parallel
+    processes = config.trainer.parallel.processes
     if layout.replicas > 1 and layout.replicas * layout.tensor != processes:
         raise InputError(
             'generator.parallel.replicas: with placement = "shared" the built-in engine runs inside the trainer, and '
@@ -167,7 +181,8 @@ def _in_process(config: Config, trainer: Seat) -> Placement:
 
 
 def _with_threads(config: Config, placement: Placement, hardware: Hardware, ranks: int) -> Placement:
-    serving, cores = len(placement.servers) * config.generator.parallel.tensor, hardware.cores
+    serving = len(placement.servers) * config.generator.parallel.tensor
+    cores = hardware.cores
     if ranks + serving == 1:
         return replace(placement, trainer=replace(placement.trainer, threads=config.run.threads))
     fraction = config.cluster.generator_fraction or serving / (ranks + serving)
@@ -177,4 +192,5 @@ def _with_threads(config: Config, placement: Placement, hardware: Hardware, rank
 
 
 def share_of(fraction: float, total: int) -> int:
+    """Take a fraction of some devices, rounded down, but so that each side gets at least one."""
     return max(1, min(int(round(fraction * total, 6)), total - 1))

@@ -21,28 +21,30 @@ from tandem.ranks import commands
 from tandem.system.network import listen_for_peers
 from tandem.system.threads import threads
 
-TIME_TO_MEET = timedelta(hours=1)
-TIME_TO_WAIT = timedelta(days=1)  # a slow rank is no fault, and it is the lifelines that notice a dead one
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
-_meetings = itertools.count()
+RENDEZVOUS_TIMEOUT = timedelta(hours=1)
+COLLECTIVE_TIMEOUT = timedelta(days=1)  # a slow rank is no fault, and it is the watchdog that notices a dead one
+M_TRIM_THRESHOLD = -1
+M_MMAP_THRESHOLD = -3
+_rendezvous_count = itertools.count()
 
 
 def host_store(listener: socket.socket, host: str) -> dist.Store:
-    """By itself, a store would listen on every address."""
+    """Start a TCPStore on this socket. By itself, a store would listen on every address."""
     port = listener.getsockname()[1]
     return dist.TCPStore(
-        host, port, None, True, TIME_TO_MEET, wait_for_workers=False, master_listen_fd=listener.detach()
+        host, port, None, True, RENDEZVOUS_TIMEOUT, wait_for_workers=False, master_listen_fd=listener.detach()
     )
 
 
 def join_store(host: str, port: int) -> dist.Store:
-    return dist.TCPStore(host, port, None, False, TIME_TO_MEET)
+    """Connect to the TCPStore of another process."""
+    return dist.TCPStore(host, port, None, False, RENDEZVOUS_TIMEOUT)
 
 
-def next_meeting(launcher: Launcher) -> dist.Store:
-    """Unused keys in the launcher's store. Every rank must ask equally often."""
+def next_rendezvous(launcher: Launcher) -> dist.Store:
+    """Return a fresh namespace in the launcher's store. Every rank must ask equally often."""
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    return dist.PrefixStore(f"tandem/{attempt}/{next(_meetings)}", _launcher_store(launcher))
+    return dist.PrefixStore(f"tandem/{attempt}/{next(_rendezvous_count)}", _launcher_store(launcher))
 
 
 @functools.cache
@@ -58,8 +60,11 @@ def _launcher_store(launcher: Launcher) -> dist.Store:
 
 
 @contextmanager
-def seated(gpu: int | None, thread_count: int | None) -> Iterator[None]:
-    """`gpu` counts within CUDA_VISIBLE_DEVICES, which every rank of a machine sees whole."""
+def using_device(gpu: int | None, thread_count: int | None) -> Iterator[None]:
+    """Run on this GPU, with so many CPU threads.
+
+    `gpu` counts within CUDA_VISIBLE_DEVICES, which every rank of a machine sees whole.
+    """
     if gpu is not None:
         if gpu >= torch.cuda.device_count():
             raise TandemError(
@@ -72,8 +77,11 @@ def seated(gpu: int | None, thread_count: int | None) -> Iterator[None]:
 
 
 @contextmanager
-def member(store: dist.Store, rank: int, size: int, *, gpus: bool, one_machine: bool) -> Iterator[None]:
-    """Under a launcher the group lasts as long as the process, because the user's sharded model holds on to it."""
+def process_group(store: dist.Store, rank: int, size: int, *, gpus: bool, one_machine: bool) -> Iterator[None]:
+    """Join the default process group for the length of the block.
+
+    Under a launcher the group lasts as long as the process, because the user's sharded model holds on to it.
+    """
     if dist.is_initialized() and dist.get_world_size() != size:  # by the user's script
         raise TandemError(f"This process is in a process group already, and cannot start {size} ranks. Destroy it.")
     if not gpus:
@@ -84,8 +92,9 @@ def member(store: dist.Store, rank: int, size: int, *, gpus: bool, one_machine: 
             os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
             undo.callback(os.environ.pop, "GLOO_SOCKET_IFNAME", None)
         if not dist.is_initialized():
-            backend, keys = "cpu:gloo,cuda:nccl" if gpus else "gloo", dist.PrefixStore("group", store)
-            dist.init_process_group(backend, store=keys, rank=rank, world_size=size, timeout=TIME_TO_WAIT)
+            backend = "cpu:gloo,cuda:nccl" if gpus else "gloo"
+            keys = dist.PrefixStore("group", store)
+            dist.init_process_group(backend, store=keys, rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT)
             (atexit.register if Launcher.find() else undo.callback)(_destroy)
         try:
             commands.connect()

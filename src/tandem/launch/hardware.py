@@ -19,13 +19,17 @@ GIB = 2**30
 
 @dataclass(frozen=True)
 class Hardware:
+    """The GPUs, cores and memory of one machine."""
+
     gpus: tuple[str, ...]  # entries for CUDA_VISIBLE_DEVICES
     cores: int
     memory: float | None  # bytes of the smallest GPU, or of a machine without any
 
 
 def this_machine() -> Hardware:
-    installed, listed = _installed_gpus(), listed_gpus()
+    """Find the hardware that this process may use."""
+    installed = _installed_gpus()
+    listed = listed_gpus()
     if not installed:
         return Hardware((), _cores(), _host_memory())
     found: dict[str, float | None] = {}
@@ -39,13 +43,13 @@ def this_machine() -> Hardware:
 
 
 def described_node(cluster: ClusterConfig) -> Hardware:
-    """A machine that is not this one. Its cores are not known."""
+    """Return the hardware that `[cluster]` describes. Its cores are not known, so this machine's are taken."""
     gpus = tuple(map(str, range(cluster.gpus_per_node or 0)))
     return Hardware(gpus, _cores(), cluster.memory_gb and cluster.memory_gb * GIB)
 
 
 def listed_gpus() -> tuple[str, ...] | None:
-    """The entries of CUDA_VISIBLE_DEVICES, whether or not there are such GPUs. None if it is not set."""
+    """Read the entries of CUDA_VISIBLE_DEVICES, whether or not there are such GPUs. None if it is not set."""
     if (text := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return None
     entries: list[str] = []

@@ -22,6 +22,8 @@ ACCELERATE_DIMENSIONS = {
 
 @dataclass(frozen=True)
 class Launcher:
+    """This process's place among the ranks that torchrun, accelerate or srun started."""
+
     rank: int
     size: int
     local_rank: int
@@ -31,7 +33,7 @@ class Launcher:
 
     @classmethod
     def find(cls) -> Self | None:
-        """The launcher that started this process as one of several ranks."""
+        """Read it from the environment. None unless a launcher started this process as one of several ranks."""
         if "RANK" not in os.environ or world_size() <= 1:
             return None
         if os.environ.get(OWNER, str(os.getpid())) != str(os.getpid()):
@@ -55,7 +57,7 @@ def claim_rank() -> None:
 
 
 def fit_to_launcher(config: Config) -> Config:
-    """The config with the layout that the user's torchrun or `accelerate launch` asks for, if there is one."""
+    """Return the config with the layout that the user's torchrun or `accelerate launch` asks for, if any."""
     if (launcher := Launcher.find()) is None:
         return config
     config = config.model_copy(deep=True)

@@ -14,7 +14,10 @@ from tandem.model.sharding.limits import TensorLimits, check_offload
 
 
 def check_trainer(config: Config, totals: Iterable[int]) -> None:
-    """`totals` are the numbers of processes that a suggested layout may have."""
+    """Refuse a trainer layout that the model cannot take.
+
+    `totals` are the numbers of processes that a suggested layout may have.
+    """
     check_offload(config.trainer)
     tensor = config.trainer.parallel.tensor
     if tensor > 1 and (obstacle := tensor_limits(config.model).obstacle(tensor)):
@@ -22,7 +25,7 @@ def check_trainer(config: Config, totals: Iterable[int]) -> None:
 
 
 def check_generator(config: Config, most: int | None = None) -> None:
-    """`most` is the number of GPUs that one server can have."""
+    """Refuse a generator layout that the model cannot take. `most` is the number of GPUs that one server can have."""
     tensor = config.generator.parallel.tensor
     if tensor == 1:
         return
@@ -36,8 +39,9 @@ def check_generator(config: Config, most: int | None = None) -> None:
 
 
 def suggest(config: Config, totals: Iterable[int]) -> str:
-    """A sentence that names the valid layout nearest to the config's, among those with one of these totals."""
-    wanted, totals = config.trainer.parallel, list(totals)
+    """Name, in a sentence, the valid layout nearest to the config's, among those with one of these process counts."""
+    wanted = config.trainer.parallel
+    totals = list(totals)
     degrees = tensor_limits(config.model).degrees(max(totals)) if wanted.tensor > 1 else [1]
 
     def distance(layout: TrainerLayout) -> tuple[float, int, int]:
@@ -51,7 +55,7 @@ def suggest(config: Config, totals: Iterable[int]) -> str:
 
 
 def layouts_of(processes: int, degrees: Iterable[int]) -> Iterator[TrainerLayout]:
-    """All that have one of these tensor degrees."""
+    """Yield every layout of so many processes that has one of these tensor degrees."""
     for tensor in (degree for degree in degrees if processes % degree == 0):
         for sequence in _divisors(processes // tensor):
             data = processes // tensor // sequence
@@ -71,10 +75,12 @@ def tensor_limits(model: ModelConfig) -> TensorLimits:
 
 
 def describe(layout: TrainerLayout) -> str:
+    """Write a layout for a message, as in "shard = 2 x tensor = 4"."""
     return " x ".join(f"{name} = {degree}" for name, degree in layout if degree > 1) or "one process"
 
 
 def count(number: int, noun: str) -> str:
+    """Write a number with its noun, as in "1 GPU" or "2 processes"."""
     return f"{number} {noun}{'' if number == 1 else 'es' if noun.endswith('s') else 's'}"
 
 

@@ -6,7 +6,10 @@ from tandem.types import Group, Metrics, TrainerState
 
 
 class Callback:
-    """Override the events you need. Set `state.should_stop` to end the run early; its model is still saved."""
+    """Is told of a run's events. Override those you need.
+
+    Set `state.should_stop` to end the run early; its model is still saved.
+    """
 
     def on_start(self, state: TrainerState) -> None:
         """Before the first evaluation and the first step."""

@@ -17,8 +17,11 @@ EXAMPLES = 3
 
 
 class Progress(Callback):
+    """Prints the run's progress. It is a context manager, so that the live bar is taken down on an error too."""
+
     def __init__(self, config: Config) -> None:
-        self.config, self.console = config, console()
+        self.config = config
+        self.console = console()
         self.bar = progress.Progress(
             progress.SpinnerColumn(),
             progress.BarColumn(),
@@ -40,7 +43,9 @@ class Progress(Callback):
             self.bar.stop()
 
     def on_start(self, state: TrainerState) -> None:
-        rollout, self.first_step, self.started = self.config.rollout, state.step, time.monotonic()
+        rollout = self.config.rollout
+        self.first_step = state.step
+        self.started = time.monotonic()
         self.bar.update(self.task, total=state.total_steps, completed=state.step)
         if self.console.is_terminal:  # not earlier, when a tracker may be asking for a login
             self.bar.start()
@@ -80,7 +85,10 @@ class Progress(Callback):
         self.console.print(labelled(f"eval at step {state.step}  ", "  ".join(parts)))
 
     def show_outcome(self, model_dir: Path) -> None:
-        """A resumed run has no answers from before training, but its folder has their reward."""
+        """Print some answers from before and after training, the held-out reward, and where the results are.
+
+        A resumed run has no answers from before training, but its folder has their reward.
+        """
         for groups in zip(*self.examples.values(), strict=True):
             self.console.print(f"\n{excerpt(question(groups[0].prompt))}")
             for when, sample in zip(self.examples, (group.samples[0] for group in groups), strict=True):

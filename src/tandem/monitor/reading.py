@@ -16,6 +16,7 @@ HIDDEN = "***"
 
 
 def lines_of(path: Path) -> list[bytes]:
+    """Read a file's lines. A missing file has none."""
     try:
         return path.read_bytes().split(b"\n")
     except FileNotFoundError:
@@ -23,7 +24,7 @@ def lines_of(path: Path) -> list[bytes]:
 
 
 def records(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
-    """The lines that are whole JSON objects."""
+    """Parse the lines that are whole JSON objects, and pass over the others."""
     for line in lines:
         try:
             record = json.loads(line, parse_constant=lambda _: None)
@@ -34,22 +35,26 @@ def records(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
 
 
 def read_metrics(run_dir: Path) -> Iterator[Metrics]:
+    """Yield the lines of metrics.jsonl."""
     return (line for line in records(lines_of(run_dir / "metrics.jsonl")) if "step" in line)
 
 
 def numbers(line: Metrics) -> dict[str, float]:
-    """The values that can be drawn."""
+    """Keep the values that can be drawn, which are the finite numbers."""
     return {name: value for name, value in line.items() if isinstance(value, int | float) and math.isfinite(value)}
 
 
 def gap_of(line: Metrics) -> float | None:
-    """Generator against trainer: on the step's samples or, where those are from older weights, on the probe."""
+    """Return a step's gap between generator and trainer: on its samples or, if those are older, on the probe."""
     gap = line.get("logprob_gap/max")
     return line.get("logprob_gap/probe") if gap is None else gap
 
 
 def read_settings(run_dir: Path) -> dict[str, Any]:
-    """The saved config by dotted key, to show to others. It is not checked, as another release may have written it."""
+    """Read the saved config by dotted key, with secrets hidden.
+
+    It is not checked, as another release may have written it.
+    """
     try:
         return dict(_flatten(tomllib.loads((run_dir / "config.toml").read_text(encoding="utf-8"))))
     except (OSError, ValueError):

@@ -21,11 +21,13 @@ Send = Callable[[int, dict[str, float]], None]  # a step and its values
 
 
 def is_installed(package: str) -> bool:
+    """Whether a package can be imported. It is looked for, not imported."""
     spec = importlib.util.find_spec(package)
     return spec is not None and spec.origin is not None  # a folder of logs with the package's name has no origin
 
 
 def check_trackers_installed(config: Config) -> None:
+    """Raise InputError if `run.report_to` names a library that is missing."""
     for name in config.run.report_to:
         if not is_installed(name):
             raise InputError(
@@ -38,7 +40,10 @@ def check_trackers_installed(config: Config) -> None:
 def trackers(
     config: Config, run_dir: Path, run_id: str, first_step: int, history: list[Metrics]
 ) -> Iterator[list[Callback]]:
-    """`first_step` is the number of steps already done, and `history` their lines of metrics.jsonl."""
+    """Open a callback for each service of `run.report_to`.
+
+    `first_step` is the number of steps already done, and `history` their lines of metrics.jsonl.
+    """
     with ExitStack() as stack:
         opened: list[Callback] = []
         for name in dict.fromkeys(config.run.report_to):
@@ -51,9 +56,14 @@ def trackers(
 
 
 class Tracker(Callback):
+    """Sends metrics to one service. If that fails, it warns once and the run goes on."""
+
     def __init__(self, name: str, send: Send, next_step: int) -> None:
         """The service already has the steps before `next_step`."""
-        self.name, self.send, self.next_step, self.failed = name, send, next_step, False
+        self.name = name
+        self.send = send
+        self.next_step = next_step
+        self.failed = False
 
     def on_step(self, state: TrainerState, metrics: Metrics, groups: list[Group]) -> None:
         self.record(metrics)
@@ -62,6 +72,7 @@ class Tracker(Callback):
         self.record(metrics)
 
     def record(self, line: Metrics) -> None:
+        """Send one line of metrics.jsonl, unless the service has it already."""
         if self.failed or line["step"] < self.next_step:
             return
         try:

@@ -13,8 +13,11 @@ from tandem.types import Group, Metrics, Sample, TrainerState, samples_of
 logger = logging.getLogger(__name__)
 
 # A warning comes once, so one unlucky batch must not use it up. Each looks at this many steps.
-BATCH_STEPS, TREND_STEPS, CONSTANT_STEPS = 3, 5, 10
-ENTROPY_SHARE, ENTROPY_FLOOR = 0.1, 0.01  # collapsed: below this share of the start, or this many nats
+BATCH_STEPS = 3
+TREND_STEPS = 5
+CONSTANT_STEPS = 10
+ENTROPY_SHARE = 0.1  # it has collapsed below this share of its start,
+ENTROPY_FLOOR = 0.01  # or below this many nats
 GAP_GROWTH = 4
 
 Findings = Iterator[tuple[str, str]]  # a kind of warning, and its text
@@ -28,6 +31,7 @@ class Trend:
         self.latest: deque[float] = deque(maxlen=TREND_STEPS)
 
     def add(self, value: float | None) -> None:
+        """Take the next value, if there is one."""
         if value is not None:
             self.latest.append(value)
             if len(self.first) < TREND_STEPS:
@@ -35,12 +39,16 @@ class Trend:
 
 
 class Warnings(Callback):
+    """Watches the metrics, and logs a warning the first time that each kind of trouble shows."""
+
     def __init__(self, exact: bool, dtype: str = "float32", history: Iterable[Metrics] = ()) -> None:
         """`exact`: generator and trainer should agree bit for bit. `history`: metrics.jsonl, after a resume."""
-        self.exact, self.gap_limit = exact, GAP_LIMITS[dtype]
+        self.exact = exact
+        self.gap_limit = GAP_LIMITS[dtype]
         self.said: set[str] = set()
         self.lines: deque[Metrics] = deque(maxlen=CONSTANT_STEPS)
-        self.entropy, self.gap = Trend(), Trend()
+        self.entropy = Trend()
+        self.gap = Trend()
         for line in history:
             if "reward" in line:
                 self._remember(line)
@@ -106,7 +114,8 @@ class Warnings(Callback):
     def _about_entropy(self) -> Findings:
         if len(self.entropy.latest) < TREND_STEPS:
             return
-        start, now = fmean(self.entropy.first), fmean(self.entropy.latest)
+        start = fmean(self.entropy.first)
+        now = fmean(self.entropy.latest)
         if start > 0 and now < max(start * ENTROPY_SHARE, ENTROPY_FLOOR):
             yield (
                 "entropy",
@@ -131,7 +140,8 @@ class Warnings(Callback):
                 f"generator and trainer differ by {gap:.1e} on exact kernels. This model does arithmetic that they do "
                 'not cover, so the run is not reproducible bit for bit. model.kernels = "stock" corrects for the gap.',
             )
-        start, now = median(self.gap.first), median(self.gap.latest)
+        start = median(self.gap.first)
+        now = median(self.gap.latest)
         if len(self.gap.latest) == TREND_STEPS and now > max(start * GAP_GROWTH, self.gap_limit / 10):
             yield (
                 "growing gap",

@@ -12,7 +12,7 @@ from tandem.launch.hardware import Hardware, described_node
 from tandem.launch.layouts import layouts_of
 from tandem.model.sharding.limits import TensorLimits
 from tandem.plan.arrangement import Plan, arrange
-from tandem.plan.shape import Shape
+from tandem.plan.shape import ModelShape
 
 Changes = dict[str, Any]  # by dotted key
 
@@ -22,8 +22,11 @@ HOST_MEMORY_PER_GPU = 2  # what a machine is taken to have, as a multiple of its
 GPUS_PER_NODE = 8  # as many as a machine is advised to have
 
 
-def advise(config: Config, plan: Plan, shape: Shape) -> Changes | None:
-    """Overrides that fit. Offloading, then LoRA, then more GPUs come only where no layout is enough."""
+def advise(config: Config, plan: Plan, shape: ModelShape) -> Changes | None:
+    """Find overrides with which the run fits, if any.
+
+    Offloading, then LoRA, then more GPUs come only where no layout is enough.
+    """
 
     def fits(changes: Changes) -> bool:
         values = config.model_dump()
@@ -55,7 +58,7 @@ def _degree(config: Config, key: str) -> int:
     return getattr(config.trainer.parallel, key.rpartition(".")[2])
 
 
-def _candidates(config: Config, plan: Plan, shape: Shape) -> Iterator[Changes]:
+def _candidates(config: Config, plan: Plan, shape: ModelShape) -> Iterator[Changes]:
     gpus = len(plan.node.gpus)
     degrees = TensorLimits.of(config.model.name, shape.architecture).degrees(max(gpus, GPUS_PER_NODE))
     generators: list[Changes] = [{}, *({"generator.parallel.tensor": degree} for degree in degrees[1:] if gpus)]
@@ -77,7 +80,8 @@ def _candidates(config: Config, plan: Plan, shape: Shape) -> Iterator[Changes]:
 
 def _layouts(plan: Plan, degrees: list[int]) -> list[TrainerLayout]:
     """Those that communicate least come first, and of them those nearest in size to the present one."""
-    present, gpus = plan.config.trainer.parallel, len(plan.node.gpus)
+    present = plan.config.trainer.parallel
+    gpus = len(plan.node.gpus)
     totals = {1, present.processes, *range(1, gpus + 1)}
     totals |= {nodes * each for nodes in range(1, plan.nodes + 1) for each in (gpus, gpus // 2) if each}
     degrees = [degree for degree in degrees if degree <= max(1, gpus)]  # tensor parallelism stays within a machine
@@ -91,7 +95,8 @@ def _layouts(plan: Plan, degrees: list[int]) -> list[TrainerLayout]:
 
 
 def _more_gpus(config: Config, plan: Plan) -> Iterator[Changes]:
-    trainer, gpus = plan.roles[0], len(plan.node.gpus)
+    trainer = plan.roles[0]
+    gpus = len(plan.node.gpus)
     for doublings in range(1, 9):
         total = len(trainer.nodes) * gpus * 2**doublings
         each = gpus if config.slurm else max(gpus, min(GPUS_PER_NODE, total))

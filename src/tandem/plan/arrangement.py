@@ -7,15 +7,15 @@ from tandem.config.cluster import SlurmConfig
 from tandem.config.schema import Config
 from tandem.launch import devices
 from tandem.launch.hardware import Hardware, described_node, listed_gpus
-from tandem.launch.slurm.nodes import Spread, spread
+from tandem.launch.slurm.nodes import JobPlacement, place_job
 from tandem.model.sharding.limits import check_tensor_degree
 from tandem.plan.memory import Estimate, Memory
-from tandem.plan.shape import Shape
+from tandem.plan.shape import ModelShape
 
 
 @dataclass(frozen=True)
 class Role:
-    """Processes that are alike. The counts are those of each of its nodes."""
+    """The trainer's or the generator's processes. The counts are those of each of its nodes."""
 
     name: str
     nodes: range
@@ -27,6 +27,8 @@ class Role:
 
 @dataclass(frozen=True)
 class Plan:
+    """Where a run's processes would go, and the memory of each."""
+
     config: Config  # with its layout filled in; with [slurm] if it takes several nodes
     node: Hardware
     nodes: int
@@ -51,12 +53,14 @@ class Plan:
 
     @property
     def fits(self) -> bool | None:
+        """Whether the run fits in memory. None if the memory is not known."""
         return None if self.node.memory is None else self.needed <= self.node.memory
 
 
 def planned_node(config: Config, here: Hardware) -> Hardware:
-    """What `[cluster]` describes; where it is silent and there is no `[slurm]`, this machine."""
-    described, wanted = described_node(config.cluster), config.cluster.gpus_per_node
+    """Return the hardware that `[cluster]` describes or, where it is silent and there is no `[slurm]`, this machine."""
+    described = described_node(config.cluster)
+    wanted = config.cluster.gpus_per_node
     if config.slurm:
         return described
     gpus = here.gpus or listed_gpus() or ()  # taken at its word, so that a mapping can be tried anywhere
@@ -65,24 +69,31 @@ def planned_node(config: Config, here: Hardware) -> Hardware:
     return Hardware(gpus, here.cores, described.memory or (here.memory if bool(gpus) == bool(here.gpus) else None))
 
 
-def arrange(config: Config, node: Hardware, shape: Shape) -> Plan:
-    """Raises InputError for a layout that cannot run."""
+def arrange(config: Config, node: Hardware, shape: ModelShape) -> Plan:
+    """Place a run on nodes like this one, and estimate its memory. Raises InputError for a layout that cannot run."""
     nodes = config.cluster.nodes or 1
     if nodes > 1 and not config.slurm:
         config = _as_a_job(config, node, nodes)
     if slurm := config.slurm:
-        found, training, generating = spread(config, node), slurm.trainer_nodes, slurm.generator_nodes
+        found = place_job(config, node)
+        training = slurm.trainer_nodes
+        generating = slurm.generator_nodes
     else:
-        ranks, training, generating = config.trainer.parallel.processes, 1, 0
-        found = Spread(config, ranks, devices.divide(config, node, ranks, tuple(config.generator.urls)), ())
-    config, placement, tensor = found.config, found.placement, config.generator.parallel.tensor
+        ranks = config.trainer.parallel.processes
+        training = 1
+        generating = 0
+        found = JobPlacement(config, ranks, devices.divide(config, node, ranks, tuple(config.generator.urls)), ())
+    config = found.config
+    placement = found.placement
+    tensor = config.generator.parallel.tensor
     check_tensor_degree(
         "trainer.parallel.tensor", config.trainer.parallel.tensor, config.model.name, shape.architecture
     )
     if config.generator.spec.native:
         check_tensor_degree("generator.parallel.tensor", tensor, config.model.name, shape.architecture)
 
-    estimate, seat = Estimate(config, shape, node), placement.trainer
+    estimate = Estimate(config, shape, node)
+    seat = placement.trainer
     shares_devices = placement.generation == "shared" and (bool(node.gpus) or not placement.servers)
     roles = [
         Role("trainer", range(training), found.ranks, seat.devices, seat.threads, estimate.trainer(shares_devices))
@@ -103,8 +114,11 @@ def arrange(config: Config, node: Hardware, shape: Shape) -> Plan:
 def _as_a_job(config: Config, node: Hardware, nodes: int) -> Config:
     """Divide `cluster.nodes` into trainer and generator nodes, as `[slurm]` would."""
     devices.check_agreement(config)
-    job, each = config.model_copy(deep=True), max(1, len(node.gpus))
-    cluster, generator, layout = job.cluster, job.generator, job.trainer.parallel
+    job = config.model_copy(deep=True)
+    each = max(1, len(node.gpus))
+    cluster = job.cluster
+    generator = job.generator
+    layout = job.trainer.parallel
     generating = 0
     if cluster.generator_fraction:
         generating = devices.share_of(cluster.generator_fraction, nodes)

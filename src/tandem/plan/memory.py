@@ -8,7 +8,7 @@ from tandem.engine.decoder import CPU_CACHE_GB, SHARE_OF_FREE_MEMORY
 from tandem.engine.scheduler import PREFILL_TOKENS
 from tandem.launch.hardware import GIB, Hardware
 from tandem.model.policy import logit_rows
-from tandem.plan.shape import Shape
+from tandem.plan.shape import ModelShape
 
 FLOAT = 4
 RUNTIME_ON_CPU = 0.6 * GIB  # Python, PyTorch, transformers and the compiled kernels
@@ -17,7 +17,10 @@ RUNTIME_ON_GPU = 2 * GIB  # an allowance for the CUDA context, NCCL and the allo
 
 @dataclass(frozen=True)
 class Memory:
-    """In bytes. Generation and the update take turns, so the peak has only the larger of the two."""
+    """The memory of one process, in bytes.
+
+    Generation and the update take turns, so the peak has only the larger of the two.
+    """
 
     runtime: float
     weights: float = 0
@@ -32,17 +35,25 @@ class Memory:
 
     @property
     def lasting(self) -> float:
+        """The part that is held all through the run."""
         return self.runtime + self.weights + self.gradients + self.optimizer + self.reference
 
     @property
     def peak(self) -> float:
+        """The most that is held at any time."""
         return self.lasting + max(self.activations + self.buffers, self.generator + self.kv_cache)
 
 
 class Estimate:
-    def __init__(self, config: Config, shape: Shape, node: Hardware) -> None:
-        on_gpu, self.capacity = bool(node.gpus), node.memory or math.inf
-        self.config, self.shape, self.on_gpu, self.layout = config, shape, on_gpu, config.trainer.parallel
+    """Estimates the memory of a run's processes on one kind of hardware."""
+
+    def __init__(self, config: Config, shape: ModelShape, node: Hardware) -> None:
+        on_gpu = bool(node.gpus)
+        self.capacity = node.memory or math.inf
+        self.config = config
+        self.shape = shape
+        self.on_gpu = on_gpu
+        self.layout = config.trainer.parallel
         self.number = 2 if config.model.dtype_on(gpu=on_gpu) == "bfloat16" else FLOAT
         self.on_cpu_kernels = self.number == FLOAT and not (
             on_gpu or shape.has_experts or config.model.kernels == "stock"
@@ -52,9 +63,12 @@ class Estimate:
         self.rank = config.lora.rank if config.lora else 0
 
     def trainer(self, generates: bool) -> Memory:
-        """`generates` says whether generation shares its device."""
-        config, shard, tensor = self.config, self.layout.shard, self.layout.tensor
-        base, adapters = FLOAT * self._parameters(tensor) / shard, FLOAT * self._adapters(tensor) / shard
+        """Estimate one of the trainer's processes. `generates` says whether generation shares its device."""
+        config = self.config
+        shard = self.layout.shard
+        tensor = self.layout.tensor
+        base = FLOAT * self._parameters(tensor) / shard
+        adapters = FLOAT * self._adapters(tensor) / shard
         trained = adapters if config.lora else base
         state = {
             "weights": base + adapters,
@@ -69,7 +83,7 @@ class Estimate:
         return self._generating(memory, self._copy_beside_the_trainer(), replicas) if generates else memory
 
     def server(self, servers: int) -> Memory:
-        """One process of one of them."""
+        """Estimate one process of a server, when so many servers share the batch."""
         tensor = self.config.generator.parallel.tensor
         parameters = self._parameters(tensor) + self._adapters(tensor)
         if self.config.generator.spec.native:
@@ -87,7 +101,9 @@ class Estimate:
 
     def _generating(self, memory: Memory, copy: float, replicas: int) -> Memory:
         """The memory with that of generation, for one of so many replicas."""
-        shape, generator, rollout = self.shape, self.config.generator, self.config.rollout
+        shape = self.shape
+        generator = self.config.generator
+        rollout = self.config.rollout
         dealt = math.ceil(rollout.prompts_per_step / replicas) * rollout.group_size
         samples = min(dealt, generator.max_batch_size)
         prompt_tokens = math.ceil(samples / rollout.group_size) * shape.prompt_tokens
@@ -98,7 +114,8 @@ class Estimate:
         if self.on_gpu and (generator.cache_gb is None or generator.spec.reserves_memory):
             budget = (self.capacity - memory.lasting - model) * SHARE_OF_FREE_MEMORY
         row = 2 * shape.layers * shape.key * self.number / generator.parallel.tensor
-        least, wanted = shape.prompt_tokens + rollout.max_new_tokens, prompt_tokens + samples * rollout.max_new_tokens
+        least = shape.prompt_tokens + rollout.max_new_tokens
+        wanted = prompt_tokens + samples * rollout.max_new_tokens
         return replace(memory, generator=model, kv_cache=max(least * row, min(budget, wanted * row)))
 
     def _parameters(self, tensor: int) -> float:
@@ -111,7 +128,10 @@ class Estimate:
         return 0 if self.number == FLOAT else self.number * self._parameters(tensor)
 
     def _activations(self) -> float:
-        config, shape, layout, rollout = self.config, self.shape, self.layout, self.config.rollout
+        config = self.config
+        shape = self.shape
+        layout = self.layout
+        rollout = self.config.rollout
         shares = layout.replicas * layout.shard * config.algorithm.updates_per_batch
         samples = math.ceil(rollout.prompts_per_step * rollout.group_size / shares)
         everything = math.ceil(samples / rollout.group_size) * shape.prompt_tokens + samples * rollout.max_new_tokens
@@ -127,7 +147,10 @@ class Estimate:
         return tokens * (kept + 2 * layer) + (1 if self.on_cpu_kernels else 2) * FLOAT * rows * shape.vocabulary
 
     def _buffers(self) -> float:
-        config, shape, layout, trains_all = self.config, self.shape, self.layout, self.config.lora is None
+        config = self.config
+        shape = self.shape
+        layout = self.layout
+        trains_all = self.config.lora is None
         ends = FLOAT * shape.ends / layout.tensor
         layer = (FLOAT * self._parameters(layout.tensor) - ends) / shape.layers
         # PyTorch's own operations keep each weight's bfloat16 copy for the backward pass.

@@ -16,11 +16,14 @@ from tandem.data import Prompts, open_rows, prompt_limit
 from tandem.errors import InputError
 from tandem.model import loading
 
-ASSUMED_PROMPT_TOKENS, PROMPTS_MEASURED = 512, 256
+ASSUMED_PROMPT_TOKENS = 512
+PROMPTS_MEASURED = 256
 
 
 @dataclass(frozen=True)
-class Shape:
+class ModelShape:
+    """The sizes of a model and of its prompts."""
+
     architecture: Any
     parameters: int
     undivided: int  # of them, those that tensor parallelism leaves whole: norms, biases and experts
@@ -37,11 +40,13 @@ class Shape:
     prompt_basis: str
 
     def adapted(self, lora: LoraConfig) -> list[tuple[str, int, int]]:
+        """List the linear layers that get adapters."""
         endings = tuple(f".{target}" for target in lora.target_modules or ())
         return [linear for linear in self.linears if not endings or f".{linear[0]}".endswith(endings)]
 
 
-def read_shape(config: Config) -> Shape:
+def read_shape(config: Config) -> ModelShape:
+    """Measure the model on the meta device, and a few of the prompts. It loads no weights."""
     check_model("model.name", config.model.name, config.model.revision)
     architecture = loading.load_architecture(config.model)
     try:
@@ -49,12 +54,14 @@ def read_shape(config: Config) -> Shape:
             model = AutoModelForCausalLM.from_config(architecture, trust_remote_code=False)
     except ValueError:
         raise InputError(f"model.name: {config.model.name} is not a causal language model. Choose one.") from None
-    text, embedding, head = model.config.get_text_config(), model.get_input_embeddings(), model.get_output_embeddings()
+    text = model.config.get_text_config()
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings()
     vocabulary, hidden = head.weight.shape
     heads = getattr(text, "num_attention_heads", None) or 1
     head_size = getattr(text, "head_dim", None) or hidden // heads
     mlp = getattr(text, "moe_intermediate_size", None) or getattr(text, "intermediate_size", None) or 4 * hidden
-    return Shape(
+    return ModelShape(
         architecture,
         sum(parameter.numel() for parameter in model.parameters()),
         sum(parameter.numel() for parameter in model.parameters() if parameter.ndim != 2),
@@ -76,7 +83,8 @@ def read_shape(config: Config) -> Shape:
 
 
 def _longest_prompt(config: Config, context: int | None) -> tuple[int, str]:
-    data, limit = config.data, prompt_limit(config, context)
+    data = config.data
+    limit = prompt_limit(config, context)
     if data.train and Path(data.train).exists():  # a hub data set would have to be downloaded
         try:
             prompts = Prompts(open_rows(data.train, data, "train"), loading.load_tokenizer(config.model), data, limit)

@@ -7,6 +7,7 @@ from typing import Any
 
 
 def digest(parts: Iterable[Any]) -> str:
+    """Hash some values, as JSON unless they are bytes."""
     summary = hashlib.sha256()
     for part in parts:
         summary.update(part if isinstance(part, bytes) else to_json(part).encode())
@@ -14,14 +15,14 @@ def digest(parts: Iterable[Any]) -> str:
 
 
 def to_json(value: Any) -> str:
-    """What JSON cannot hold becomes text."""
+    """Write any value as JSON. What JSON cannot hold becomes text."""
     try:
-        return json.dumps(value, default=_stand_in)
+        return json.dumps(value, default=_as_text)
     except TypeError:
-        return json.dumps(_with_text_keys(value), default=_stand_in)
+        return json.dumps(_with_text_keys(value), default=_as_text)
 
 
-def _stand_in(value: Any) -> Any:
+def _as_text(value: Any) -> Any:
     if isinstance(value, set | frozenset):
         return sorted(map(to_json, value))
     return type(value).__name__ if " at 0x" in repr(value) else repr(value)

@@ -1,4 +1,4 @@
-"""PyTorch and transformers make a million objects as they load, and the garbage collector would go over them often."""
+"""Makes large imports faster."""
 
 import gc
 import sys
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def heavy_imports() -> Iterator[None]:
-    """Pauses the garbage collector while large libraries are imported."""
+    """Pause the garbage collector, which would go often over the million objects that PyTorch and transformers make."""
     was_enabled = gc.isenabled()
     modules = len(sys.modules)
     gc.disable()

@@ -12,11 +12,13 @@ SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Interrupted(KeyboardInterrupt):
-    """Its message is the signal's name."""
+    """Raised for Ctrl-C or SIGTERM. Its message is the signal's name."""
 
 
 @dataclass
 class _Watch:
+    """The signal that has arrived, and whether it may be raised yet."""
+
     deferrals: int = 0
     received: int | None = None
     raised: bool = False
@@ -48,14 +50,14 @@ os.register_at_fork(after_in_child=_restore_defaults)
 
 
 def raise_if_received() -> None:
-    """Again, because a bare `except:` in a reward or a callback may have swallowed it."""
+    """Raise `Interrupted` if a signal has come, even a second time: a user's bare `except:` may have swallowed it."""
     _watch.raised = False
     _watch.raise_if_due()
 
 
 @contextmanager
 def caught() -> Iterator[None]:
-    """Inside, the first signal raises `Interrupted`. A second Ctrl-C does not wait for anything."""
+    """Turn the first signal in the block into `Interrupted`. A second Ctrl-C does not wait for anything."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -65,12 +67,13 @@ def caught() -> Iterator[None]:
     finally:
         for number, handler in handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
-        _watch.received, _watch.raised = None, False
+        _watch.received = None
+        _watch.raised = False
 
 
 @contextmanager
 def deferred() -> Iterator[None]:
-    """For work that must not be left half done. A signal takes effect at its end."""
+    """Hold signals back until the end of the block, for work that must not be left half done."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

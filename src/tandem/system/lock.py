@@ -27,8 +27,9 @@ os.register_at_fork(after_in_child=_let_go)
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Makes the folder if need be. The lock ends with the process, however that ends."""
-    lock, is_new = folder / ".lock", not folder.exists()
+    """Lock a run folder, and make it if need be. The lock ends with the process, however that ends."""
+    lock = folder / ".lock"
+    is_new = not folder.exists()
     with ExitStack() as release:
         try:
             folder.mkdir(parents=True, exist_ok=True)

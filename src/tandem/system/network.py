@@ -12,6 +12,7 @@ BACKLOG = 4096
 
 
 def given_token() -> str | None:
+    """Read the servers' token from the environment, if it is set."""
     token = os.environ.get(TOKEN_VARIABLE, "").strip()
     if not all("!" <= character <= "~" for character in token):
         raise InputError(f"{TOKEN_VARIABLE} must be printable ASCII without spaces, because it travels in a header.")
@@ -19,6 +20,7 @@ def given_token() -> str | None:
 
 
 def is_loopback(host: str) -> bool:
+    """Whether every address of this host is on loopback."""
     try:
         return all(ipaddress.ip_address(found[4][0]).is_loopback for found in socket.getaddrinfo(host, None))
     except (OSError, ValueError):
@@ -26,10 +28,12 @@ def is_loopback(host: str) -> bool:
 
 
 def url_of(host: str, port: int) -> str:
+    """The URL of an HTTP server."""
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def listen(host: str, port: int = 0) -> socket.socket:
+    """Open a listening socket on this host's address alone. Port 0 takes a free one."""
     return socket.create_server(
         (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=BACKLOG
     )
@@ -50,5 +54,6 @@ def listen_for_peers(host: str, port: int = 0) -> socket.socket:
 
 
 def free_port() -> int:
+    """Find a port on loopback that is free at this moment."""
     with listen(LOOPBACK) as listener:
         return int(listener.getsockname()[1])

@@ -13,11 +13,12 @@ from tandem.errors import TandemError
 
 
 class CannotWrite(TandemError):
-    pass
+    """A file or folder could not be written. What was there before is intact."""
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turn a failure to write this path into a `CannotWrite` that names the fix."""
     try:
         yield
     except (OSError, SafetensorError) as error:
@@ -54,8 +55,9 @@ def replace_file(path: Path, parts: Iterable[str]) -> None:
 
 
 def write_folder(path: Path, write: Callable[[Path], object]) -> None:
-    """`write` fills the folder that it is given, which then takes the place of any at `path`."""
-    partial, old = _beside(path, "partial"), _beside(path, "old")
+    """Replace a folder atomically. `write` fills a new one, which then takes the place of any at `path`."""
+    partial = _beside(path, "partial")
+    old = _beside(path, "old")
     try:
         with writing(path):
             partial.mkdir(parents=True)
@@ -79,11 +81,12 @@ def recover(path: Path) -> None:
 
 
 def remove(path: Path) -> None:
-    """Renamed first, so that half a folder is never taken for a whole one."""
+    """Remove a folder. It is renamed first, so that half a folder is never taken for a whole one."""
     shutil.rmtree(path.rename(_beside(path, "partial")))
 
 
 def flush(path: Path) -> None:
+    """Wait until a file, or a folder's list of names, is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

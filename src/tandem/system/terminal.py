@@ -12,26 +12,31 @@ CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u206
 
 
 def printable(text: str) -> str:
+    """Write out control characters as escapes, so that the terminal does not act on them."""
     return CONTROL_CHARACTERS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def console(*, stderr: bool = False) -> Console:
+    """Make a console that interprets no markup."""
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 def excerpt(text: str, length: int = 160) -> str:
-    """On one line."""
+    """Shorten text to one printable line."""
     line = printable(text).replace("\n", "\\n")
     return line if len(line) <= length else f"{line[: length - 3]}..."
 
 
 def labelled(label: str, text: str) -> Text:
+    """Put a bold label before some text."""
     return Text.assemble((label, "bold"), text)
 
 
 def question(prompt: Prompt) -> str:
+    """The text of a prompt, or of its last message."""
     return prompt.content if isinstance(prompt.content, str) else str(prompt.content[-1].get("content"))
 
 
 def number(value: float | None, style: str = ".3f") -> str:
+    """Format a number that may be None."""
     return "none" if value is None else format(value, style)

@@ -8,6 +8,7 @@ import torch
 
 @contextmanager
 def threads(count: int | None) -> Iterator[None]:
+    """Run PyTorch on so many threads within the block. None leaves the number as it is."""
     before = torch.get_num_threads()
     torch.set_num_threads(count or before)
     try:
@@ -17,5 +18,5 @@ def threads(count: int | None) -> Iterator[None]:
 
 
 def one_thread() -> AbstractContextManager[None]:
-    """For small work on PyTorch's own operations, whose last bits change with the way threads divide it."""
+    """Run PyTorch on one thread, for small work whose last bits would change with the way threads divide it."""
     return threads(1)

@@ -13,7 +13,7 @@ OPTIONAL_COUNTS = ("steps_per_generation", "generation_batch_size", "num_generat
 
 @dataclass(frozen=True)
 class Batching:
-    """What one step holds."""
+    """What one of Tandem's steps holds, under TRL's options."""
 
     completions: int
     prompts: int
@@ -21,11 +21,12 @@ class Batching:
     updates: int
 
     def updates_per_epoch(self, rows: int) -> int:
-        """TRL counts whole batches only. Where there is none, it would not train at all."""
+        """Count the updates in one pass over the data. TRL counts whole batches only, and with none would not train."""
         return max(1, rows // self.prompts) * self.updates
 
 
 def batching(args: Options) -> Batching:
+    """Work out a step from TRL's batch sizes. Raises InputError where they do not fit together."""
     for name in (*COUNTS, *OPTIONAL_COUNTS):
         value = getattr(args, name)
         if not (type(value) is int and value > 0) and (value is not None or name in COUNTS):
@@ -52,12 +53,14 @@ def batching(args: Options) -> Batching:
 
 
 def total_updates(args: Options, rows: int) -> int:
+    """Count the optimizer updates of the whole run, on so many rows of data."""
     if args.max_steps >= 0:
         return args.max_steps
     return math.ceil(args.num_train_epochs * batching(args).updates_per_epoch(rows))
 
 
 def warmup_updates(args: Options, total: int) -> int:
+    """Count the updates of warm-up, which may be given as a fraction of the `total`."""
     if args.lr_scheduler_type == "constant":  # in transformers, only constant_with_warmup warms up
         return 0
     if args.warmup_steps >= 1:

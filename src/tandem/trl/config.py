@@ -32,5 +32,5 @@ class GRPOConfig(Options):
         native_config(self, "any-model")  # so that a mistake is reported at the line that makes it
 
     def to_dict(self) -> dict[str, Any]:
-        """For callbacks that record the settings, and so without the hub token."""
+        """Return the options for callbacks that record them, and so without the hub token."""
         return {option.name: getattr(self, option.name) for option in fields(self)} | {"hub_token": None}

@@ -19,6 +19,7 @@ from tandem.trl.translate import asks_for_bfloat16
 
 
 def name_of(model: Any) -> str:
+    """The name of a model that was given as a name, a folder or an object."""
     if isinstance(model, str | os.PathLike):
         return os.fspath(model)
     if not isinstance(model, torch.nn.Module) or not hasattr(model, "config"):
@@ -27,7 +28,7 @@ def name_of(model: Any) -> str:
 
 
 def load_policy(model: Any, tokenizer: Any, peft_config: Any, config: Config) -> tuple[Any, Any]:
-    """The model to train, with its adapters, and its tokenizer."""
+    """Load the model to train, with its adapters, and its tokenizer."""
     by_name = not isinstance(model, torch.nn.Module)
     if by_name:
         check_model("model", config.model.name, config.model.revision)
@@ -52,7 +53,7 @@ def load_policy(model: Any, tokenizer: Any, peft_config: Any, config: Config) ->
 
 
 def reference(model: Any, new_adapters: bool) -> Any:
-    """A copy of the model as it is now, or None where switching the adapters off will do."""
+    """Copy the model as it is now, for the KL penalty. None where switching the adapters off will do."""
     if lora.has_adapters(model) and model.active_peft_config.bias == "none":  # PiSSA and its kin start above zero
         untrained = not any(weight.any() for name, weight in model.named_parameters() if "lora_B" in name)
         if untrained and (new_adapters or not model.active_peft_config.modules_to_save):
@@ -61,7 +62,7 @@ def reference(model: Any, new_adapters: bool) -> Any:
 
 
 def notices(model: Any, args: GRPOConfig) -> Iterator[str]:
-    """Where this model will be trained otherwise than TRL would train it."""
+    """Yield a note for each way in which this model will be trained otherwise than TRL would train it."""
     settings = model.config.get_text_config()
     if asks_for_bfloat16(args) and not torch.cuda.is_available():
         yield "bf16: on a CPU, Tandem computes in float32."
@@ -73,6 +74,7 @@ def notices(model: Any, args: GRPOConfig) -> Iterator[str]:
 
 
 def as_rewards(functions: Any, tokenizers: Any, weights: Sequence[float] | None) -> list[Reward]:
+    """Turn `reward_funcs`, with their tokenizers and weights, into Tandem's rewards."""
     functions = _listed(functions)
     if not functions:
         raise InputError("reward_funcs: at least one reward function or model is required.")

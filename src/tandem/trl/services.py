@@ -13,14 +13,17 @@ TRACKERS = ("tensorboard", "wandb")
 
 
 def settings(args: Options, rows: int) -> dict[str, Any]:
+    """Translate the options for vLLM, trackers and checkpoints into values by config key."""
     return {"run.report_to": _trackers(args), **_checkpoints(args, rows), **(_vllm(args) if has_vllm(args) else {})}
 
 
 def has_vllm(args: Options) -> bool:
+    """Whether vLLM will generate: it is asked for, and is either installed or a server."""
     return args.use_vllm and (_wants_server(args) or is_installed("vllm"))
 
 
 def notices(args: Options) -> Iterator[str]:
+    """Yield a note for each service that is asked for and will not be used."""
     if args.use_vllm and not has_vllm(args):
         yield "use_vllm: vLLM is not installed, so samples come from the built-in generator."
     if missed := [name for name in _asked_trackers(args) if name not in (*_trackers(args), "all", "none")]:

@@ -71,7 +71,10 @@ HARMLESS_LOADING_OPTIONS = ("attn_implementation", "device_map", "low_cpu_mem_us
 
 
 def native_config(args: Options, model_name: str, rows: int = 0) -> Config:
-    """`rows` is the size of the training data, on which the length of the run and its warm-up may depend."""
+    """Translate TRL's options into Tandem's config.
+
+    `rows` is the size of the training data, on which the length of the run and its warm-up may depend.
+    """
     refuse_unsupported(args)
     _check(args)
     values = {key: getattr(args, option) for option, key in KEYS.items()} | _converted(args, rows)
@@ -81,13 +84,14 @@ def native_config(args: Options, model_name: str, rows: int = 0) -> Config:
 
 
 def asks_for_bfloat16(args: Options) -> bool:
+    """Whether `bf16` or the options for loading the model name bfloat16."""
     loading = args.model_init_kwargs or {}
     return bool(args.bf16) or str(loading.get("dtype", loading.get("torch_dtype"))).endswith("bfloat16")
 
 
 @contextmanager
 def in_trl_terms() -> Iterator[None]:
-    """Make errors name what the user wrote."""
+    """Rewrite the config keys in an InputError as the TRL options that the user wrote."""
     options = {key: option for option, key in (KEYS | ARGUMENTS).items()}
     try:
         yield
@@ -100,7 +104,8 @@ def in_trl_terms() -> Iterator[None]:
 
 
 def _converted(args: Options, rows: int) -> dict[str, Any]:
-    batch, updates = batching(args), total_updates(args, rows)
+    batch = batching(args)
+    updates = total_updates(args, rows)
     scalings: dict[str | bool, str] = {True: "group", False: "none"}
     recompute = (args.gradient_checkpointing, args.activation_checkpointing, True)
     return {

@@ -119,6 +119,7 @@ DEFAULTS: dict[str, Any] = {
 
 
 def refuse_unsupported(args: object) -> None:
+    """Raise InputError, naming every option that is set to something Tandem does not do."""
     problems = [
         f"{name}: {getattr(args, name)!r:.80} is not supported. Remove it, or set it to {accepted[0]!r}."
         for name, accepted in REFUSED.items()
@@ -129,7 +130,7 @@ def refuse_unsupported(args: object) -> None:
 
 
 def notices(args: object) -> list[str]:
-    """One for each thing that will not happen, however many options ask for it."""
+    """List a note for each thing that will not happen, however many options ask for it."""
     asked: dict[str, list[str]] = {}
     for name, (quiet, notice) in NOTICED.items():
         if getattr(args, name) not in quiet:

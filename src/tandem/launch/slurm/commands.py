@@ -1,4 +1,4 @@
-"""Slurm's commands."""
+"""Runs Slurm's commands."""
 
 import os
 import re
@@ -8,14 +8,14 @@ from collections.abc import Mapping, Sequence
 from typing import IO, Any
 
 from tandem.errors import TandemError
-from tandem.launch.lifelines import die_with_parent
+from tandem.launch.watchdog import die_with_parent
 
 # srun would take the allocation's own shape of tasks from these.
 TASK_SHAPE = re.compile(r"(SLURM|SRUN)_(NTASKS|NPROCS|\w+_PER_TASK|CPU_BIND|GPU_BIND|DISTRIBUTION|LABELIO)\w*")
 
 
 def ask(*command: str, required: bool = True) -> str:
-    """What the command prints. Unless it is `required`, a failure is an empty answer."""
+    """Run a command and return what it prints. Unless it is `required`, a failure is an empty answer."""
     try:
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
     except OSError as error:
@@ -29,13 +29,13 @@ def ask(*command: str, required: bool = True) -> str:
 
 
 def show(*thing: str) -> dict[str, str]:
-    """The fields of `scontrol show`. Where users' text imitates a later one, the first counts."""
+    """Return the fields of `scontrol show`. Where users' text imitates a later field, the first counts."""
     fields = re.findall(r"(\w+)=(\S*)", ask("scontrol", "show", *thing, required=False))
     return dict(reversed(fields))
 
 
 class Step:
-    """One srun. Its tasks share all that the job has on their nodes."""
+    """A job step: one running srun. Its tasks share all that the job has on their nodes."""
 
     def __init__(
         self,
@@ -66,10 +66,14 @@ class Step:
 
     @property
     def is_running(self) -> bool:
+        """Whether srun has not exited yet."""
         return self.process.poll() is None
 
     def tell(self, number: signal.Signals) -> bool:
-        """Signal the tasks; given to srun, SIGTERM would kill them. False if they have not started."""
+        """Send a signal to the tasks, and return False if they have not started.
+
+        Sent to srun, SIGTERM would kill them.
+        """
         job = os.environ["SLURM_JOB_ID"]
         listed = ask("squeue", "--noheader", "--steps", f"--jobs={job}", "--format=%i %j", required=False)
         steps = [line.split()[0] for line in listed.splitlines() if line.split()[1:] == [self.name]]
@@ -78,6 +82,7 @@ class Step:
         return bool(steps)
 
     def end(self, patience: float) -> None:
+        """Wait `patience` seconds for the step to end, and then end it with ever stronger signals."""
         # srun passes SIGUSR1 on by itself, even in a job that is ending, for which Slurm takes no more requests.
         for number in (signal.SIGUSR1, signal.SIGTERM, signal.SIGKILL):
             try:

@@ -4,34 +4,81 @@ import argparse
 import os
 import secrets
 import signal
+import subprocess
 import sys
 import time
 from contextlib import suppress
 from pathlib import Path
+
+import httpx
 
 from tandem.config.cluster import minutes_of
 from tandem.config.files import load_config
 from tandem.errors import InputError, TandemError
 from tandem.launch.devices import JOB_URLS
 from tandem.launch.slurm.commands import Step, ask, show
-from tandem.launch.slurm.nodes import Spread, spread
+from tandem.launch.slurm.nodes import JobPlacement, place_job
 from tandem.launch.slurm.script import seconds_to_save
-from tandem.launch.slurm.servers import Server
 from tandem.launch.slurm.submission import stamp_of
 from tandem.launch.slurm.survey import Node, survey
-from tandem.system.network import TOKEN_VARIABLE
+from tandem.system.network import TOKEN_VARIABLE, url_of
 from tandem.system.terminal import printable
+from tandem.types import Seat
 
 AS_A_RANK = ["sh", "-c", 'RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID exec "$@"', "rank"]
 POLL_SECONDS = 0.5
+# Slurm sends SIGTERM to every step at once, and the trainer may need its servers to finish its last step.
+OUTLASTING_SIGTERM = ["sh", "-c", 'trap "" TERM; exec "$@"', "server"]
 
 
-class Director:
+class ServerStep:
+    """A job step that runs `tandem serve` on a generator node."""
+
+    def __init__(self, config_file: Path, node: Node, index: int, seat: Seat, token: str) -> None:
+        self.node = node
+        self.port = node.ports[index]
+        self.url = url_of(node.address, self.port)
+        self.log = config_file.with_name(f"server-{node.name}-{index}.log")
+        # Through `env`, because Slurm sets the visible devices anew for each step.
+        seating = [f"OMP_NUM_THREADS={seat.threads}"]
+        seating += [f"CUDA_VISIBLE_DEVICES={','.join(seat.devices)}"] if seat.devices else []
+        serve = [sys.executable, "-m", "tandem", "serve", str(config_file), "--run.threads", str(seat.threads)]
+        with self.log.open("ab") as log:
+            self.step = Step(
+                f"server-{node.name}-{index}",
+                [node.name],
+                [*OUTLASTING_SIGTERM, "env", *seating, *serve, "--host", node.address, "--port", str(self.port)],
+                variables={TOKEN_VARIABLE: token},
+                output=log,
+                errors=subprocess.STDOUT,
+            )
+
+    def is_healthy(self) -> bool:
+        """Whether it has loaded its model and answers."""
+        try:
+            # With trust_env it would go through the site's proxy.
+            return httpx.get(f"{self.url}/health", timeout=5, trust_env=False).status_code == 200
+        except httpx.HTTPError:
+            return False
+
+    def exit_report(self) -> str:
+        """Say how it exited, with the end of its log."""
+        tail = self.log.read_text(errors="replace").splitlines()[-15:]
+        heading = f"The server on {self.node.name} ({self.url}) exited with status {self.step.process.returncode}."
+        return "\n  ".join([f"{heading} The end of {self.log}:", *tail])
+
+
+class SlurmJob:
+    """Runs a config inside an allocation: it starts and watches the job steps, and requeues the job when due."""
+
     def __init__(self, config_file: Path, borrowed: bool) -> None:
         """A `borrowed` allocation is one that Tandem did not submit, so Slurm gives no warning of its end."""
-        self.config_file, self.borrowed, self.config = config_file, borrowed, load_config(config_file)
-        self.id, self.token = os.environ["SLURM_JOB_ID"], os.environ.get(TOKEN_VARIABLE) or secrets.token_urlsafe()
-        self.servers: list[Server] = []
+        self.config_file = config_file
+        self.borrowed = borrowed
+        self.config = load_config(config_file)
+        self.id = os.environ["SLURM_JOB_ID"]
+        self.token = os.environ.get(TOKEN_VARIABLE) or secrets.token_urlsafe()
+        self.servers: list[ServerStep] = []
         self.trainer: Step | None = None
         self.signalled: int | None = None
         self.deadline = self._deadline() if borrowed else float("inf")
@@ -39,6 +86,7 @@ class Director:
             signal.signal(number, self._note)
 
     def run(self, flags: list[str]) -> int:
+        """Train with these flags of `tandem train`, and return the job's exit status."""
         checkpoints = self._checkpoints()
         try:
             status = self._train(flags)
@@ -50,7 +98,8 @@ class Director:
 
     def _train(self, flags: list[str]) -> int:
         assert self.config.slurm is not None
-        training, generating = self.config.slurm.trainer_nodes, self.config.slurm.generator_nodes
+        training = self.config.slurm.trainer_nodes
+        generating = self.config.slurm.generator_nodes
         names = ask("scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]).split()
         if len(names) < training + generating:
             raise InputError(
@@ -59,16 +108,16 @@ class Director:
             )
         nodes = survey(names[: training + generating], ports=max(64, self.config.generator.parallel.replicas))
         trainer_nodes = nodes[:training]
-        plan = spread(self.config, min((node.hardware for node in trainer_nodes), key=lambda has: len(has.gpus)))
+        plan = place_job(self.config, min((node.hardware for node in trainer_nodes), key=lambda has: len(has.gpus)))
         for node in nodes[training:]:
-            for index, seat in enumerate(spread(plan.config, node.hardware).servers):
-                self.servers.append(Server(self.config_file, node, index, seat, self.token))
+            for index, seat in enumerate(place_job(plan.config, node.hardware).servers):
+                self.servers.append(ServerStep(self.config_file, node, index, seat, self.token))
                 _say(f"server on {node.name} at {self.servers[-1].url}, logging to {self.servers[-1].log}")
         _say(f"trainer on {', '.join(node.name for node in trainer_nodes)}, ranks on each: {plan.ranks}")
         self.trainer = self._start_trainer(plan, trainer_nodes, flags)
         return self._watch(self.trainer)
 
-    def _start_trainer(self, plan: Spread, nodes: list[Node], flags: list[str]) -> Step:
+    def _start_trainer(self, plan: JobPlacement, nodes: list[Node], flags: list[str]) -> Step:
         variables = {
             "WORLD_SIZE": str(plan.ranks * len(nodes)),
             "LOCAL_WORLD_SIZE": str(plan.ranks),
@@ -89,16 +138,19 @@ class Director:
 
     def _watch(self, trainer: Step) -> int:
         """The run goes on without a server that dies, unless that was the last one or had never been ready."""
-        alive, starting, asked, crippled = list(self.servers), list(self.servers), False, False
+        alive = list(self.servers)
+        starting = list(self.servers)
+        asked = False
+        lacks_servers = False
         while trainer.is_running:
             time.sleep(POLL_SECONDS)
             starting = [server for server in starting if not server.is_healthy()]
             for server in [server for server in alive if not server.step.is_running]:
                 alive.remove(server)
-                crippled |= server in starting or not alive
+                lacks_servers |= server in starting or not alive
                 if not self._must_stop() and not self._is_preempted():
-                    _say(server.obituary())
-            if not asked and (self._must_stop() or crippled):
+                    _say(server.exit_report())
+            if not asked and (self._must_stop() or lacks_servers):
                 asked = trainer.tell(signal.SIGTERM)
         return trainer.process.returncode
 
@@ -146,14 +198,15 @@ def _say(text: str) -> None:
 
 
 def main() -> int:
+    """Run the job that the command line describes. Queued scripts call this module by name, so it must not move."""
     parser = argparse.ArgumentParser(allow_abbrev=False)
     parser.add_argument("config", type=Path)
     parser.add_argument("--borrowed", action="store_true")
     parser.add_argument("--while-stamp", help="pass the other flags to `tandem train` only while the run has this")
     arguments, flags = parser.parse_known_args()
     try:
-        director = Director(arguments.config, arguments.borrowed)
-        return director.run(flags if arguments.while_stamp == stamp_of(director.config) else [])
+        job = SlurmJob(arguments.config, arguments.borrowed)
+        return job.run(flags if arguments.while_stamp == stamp_of(job.config) else [])
     except TandemError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1

@@ -1,4 +1,4 @@
-"""Spreads the trainer's ranks and the servers over the nodes of a job."""
+"""Places the trainer's ranks and the servers on the nodes of a job."""
 
 from dataclasses import dataclass, replace
 
@@ -10,17 +10,23 @@ from tandem.types import Placement, Seat
 
 
 @dataclass(frozen=True)
-class Spread:
+class JobPlacement:
+    """What runs on each kind of node."""
+
     config: Config  # with its layout filled in
     ranks: int  # on each trainer node
     placement: Placement  # of the first trainer node
     servers: tuple[Seat, ...]  # on each generator node
 
 
-def spread(config: Config, node: Hardware) -> Spread:
-    """A layout with no data-parallel degree gets as many replicas as fill the trainer nodes."""
+def place_job(config: Config, node: Hardware) -> JobPlacement:
+    """Place a `[slurm]` config on nodes like this one.
+
+    A layout with no data-parallel degree gets as many replicas as fill the trainer nodes.
+    """
     config = config.model_copy(deep=True)
-    slurm, layout = config.slurm, config.trainer.parallel
+    slurm = config.slurm
+    layout = config.trainer.parallel
     assert slurm is not None
     devices.check_agreement(config)
     nodes = slurm.trainer_nodes
@@ -40,7 +46,7 @@ def spread(config: Config, node: Hardware) -> Spread:
     ranks = layout.processes // nodes
     urls = tuple(config.generator.urls) or ("",) * slurm.generator_nodes  # not known before the job starts
     placement = devices.divide(config, node, ranks, urls)
-    return Spread(config, ranks, placement, _servers(config, node, slurm.generator_nodes))
+    return JobPlacement(config, ranks, placement, _servers(config, node, slurm.generator_nodes))
 
 
 def _servers(config: Config, node: Hardware, nodes: int) -> tuple[Seat, ...]:

@@ -20,11 +20,14 @@ DISPLACES |= {
 
 
 def job_folder(config: Config) -> Path:
+    """The folder of the job's script, config and logs."""
     return Path(str(config.run.dir)) / "slurm"
 
 
 def batch_script(config: Config, arguments: Sequence[str] = ()) -> str:
-    slurm, folder = config.slurm, job_folder(config)
+    """Write the script for sbatch. `arguments` go to the job's own command."""
+    slurm = config.slurm
+    folder = job_folder(config)
     assert slurm is not None
     if not str(folder).isprintable() or "\\" in str(folder):
         raise InputError(f"run.dir: Slurm cannot write its log under {config.run.dir!r}. Choose a plainer name.")
@@ -45,7 +48,7 @@ def batch_script(config: Config, arguments: Sequence[str] = ()) -> str:
 
 
 def seconds_to_save(limit: str | None) -> int:
-    """How long before the time limit the job stops."""
+    """How long before this time limit the job stops, in order to save."""
     minutes = minutes_of(limit) if limit else 0
     return int(min(600, max(30, minutes * 60 / 5))) if minutes else 300
 

@@ -12,10 +12,10 @@ from tandem.errors import InputError, TandemError
 from tandem.launch.devices import JOB_URLS
 from tandem.launch.hardware import described_node
 from tandem.launch.launcher import Launcher
-from tandem.launch.lifelines import die_with_parent
 from tandem.launch.slurm.commands import ask
-from tandem.launch.slurm.nodes import spread
+from tandem.launch.slurm.nodes import place_job
 from tandem.launch.slurm.script import batch_script, job_folder
+from tandem.launch.watchdog import die_with_parent
 from tandem.system import interrupts
 from tandem.system.storage import write_text
 
@@ -23,19 +23,21 @@ logger = logging.getLogger(__name__)
 
 
 def should_submit(config: Config) -> bool:
-    """Not from within the job itself, nor where the user's launcher has started the ranks already."""
+    """Whether to run this as a Slurm job: not from within the job, nor where a launcher has started the ranks."""
     return config.slurm is not None and JOB_URLS not in os.environ and Launcher.find() is None
 
 
 def submit(config: Config, flags: list[str]) -> None:
-    """Returns once the job is queued, or inside an allocation, once it is done.
+    """Queue the job or, inside an allocation, run it to its end.
 
     `flags` are for `tandem train`. They apply until the run has begun, and so not again after a requeue.
     """
-    folder, allocation = job_folder(config), os.environ.get("SLURM_JOB_ID")
+    folder = job_folder(config)
+    allocation = os.environ.get("SLURM_JOB_ID")
     if not allocation:
-        spread(config, described_node(config.cluster))  # to refuse it now, rather than after hours in the queue
-    script, record = folder / "job.sh", folder / "job-id"
+        place_job(config, described_node(config.cluster))  # to refuse it now, rather than after hours in the queue
+    script = folder / "job.sh"
+    record = folder / "job-id"
     text = batch_script(config, [*flags, "--while-stamp", stamp_of(config)] if flags else [])
     earlier = record.read_text().strip() if record.exists() else None
     if earlier and earlier != allocation and ask("squeue", "--noheader", f"--jobs={earlier}", required=False).strip():
@@ -55,7 +57,7 @@ def submit(config: Config, flags: list[str]) -> None:
 
 
 def stamp_of(config: Config) -> str:
-    """Changes when a run begins or goes on in the folder, since that writes its config anew."""
+    """Return a mark that changes when a run begins or resumes in the folder, since that writes its config anew."""
     file = Path(str(config.run.dir)) / "config.toml"
     return str(file.stat().st_mtime_ns) if file.exists() else "none"
 

@@ -18,6 +18,8 @@ MARK = "tandem-survey "  # a site's prolog may print too
 
 @dataclass(frozen=True)
 class Node:
+    """One node of the job, with some ports that were free on it."""
+
     name: str
     address: str
     ports: list[int]
@@ -25,7 +27,7 @@ class Node:
 
 
 def survey(names: list[str], ports: int) -> list[Node]:
-    """In the order in which srun numbers them."""
+    """Ask each node about itself. They come back in the order in which srun numbers them."""
     hosts = {name: show("node", name).get("NodeAddr", name) for name in names}
     command = [sys.executable, "-m", __name__, str(ports), json.dumps(hosts)]
     printed = Step("survey", names, command, output=subprocess.PIPE).process.communicate()[0].decode(errors="replace")
@@ -44,7 +46,7 @@ def survey(names: list[str], ports: int) -> list[Node]:
 
 
 def best_address(host: str, answers: list[str | None]) -> str:
-    """A node often resolves its own name to loopback, so the other nodes know better."""
+    """Choose among the nodes' answers for a host's address. A node often resolves its own name to loopback."""
     found = sorted(filter(None, answers), key=lambda address: ipaddress.ip_address(address).is_loopback)
     if not found:
         raise TandemError(f"No node of the job can resolve {host}, which Slurm gives as a node's address.")
@@ -52,7 +54,9 @@ def best_address(host: str, answers: list[str | None]) -> str:
 
 
 def _report(port_count: int, hosts: dict[str, str]) -> None:
-    name, hardware, addresses = os.environ["SLURMD_NODENAME"], this_machine(), {}
+    name = os.environ["SLURMD_NODENAME"]
+    hardware = this_machine()
+    addresses = {}
     for node, host in hosts.items():
         with suppress(OSError):
             addresses[node] = min(socket.getaddrinfo(host, None), key=lambda answer: answer[0])[4][0]  # IPv4 first

@@ -15,8 +15,9 @@ SCRIPTS = ("common.js", "runs.js", "chart.js", "curves.js", "tables.js", "sample
 
 
 def write_report(run_dirs: Sequence[Path], target: Path, steps: range | None = None) -> None:
-    """The page appears whole or not at all. With `steps` it has the samples of just those, whatever their size."""
-    blocks, runs = Blocks(earlier_page=target), []
+    """Write the page, atomically. With `steps` it has the samples of just those steps, whatever their size."""
+    blocks = Blocks(earlier_page=target)
+    runs = []
     folders = [folder.resolve() for folder in run_dirs]
     for folder, name in zip(folders, _names(folders), strict=True):
         runs.append(

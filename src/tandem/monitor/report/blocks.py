@@ -13,23 +13,29 @@ from pathlib import Path
 from typing import Any
 
 # Raise the format when what a block holds changes, so that earlier pages are not reused.
-START, END = '<script type="text/plain" id="blocks" data-format="1">\n', "</script>\n"
+START = '<script type="text/plain" id="blocks" data-format="1">\n'
+END = "</script>\n"
 
 
 class Blocks:
+    """Collects the blocks of one page, reusing those of the page that it replaces."""
+
     def __init__(self, earlier_page: Path) -> None:
-        self.earlier, self.used = _blocks_of(earlier_page), dict[str, str]()
+        self.earlier = _blocks_of(earlier_page)
+        self.used = dict[str, str]()
 
     def add(self, source: bytes, make: Callable[[], Any]) -> str:
-        """The name of the block that holds `make()`, which depends on nothing but `source`."""
+        """Add the block that holds `make()`, which must depend on nothing but `source`. Returns its name."""
         name = hashlib.sha256(source).hexdigest()[:16]
         self.used[name] = self.earlier.get(name) or _pack(make())
         return name
 
     def size(self, name: str) -> int:
+        """The bytes that a block takes in the page."""
         return len(self.used[name])
 
     def element(self) -> str:
+        """The HTML element that holds all the blocks."""
         return "".join([START, *(f"{name} {block}\n" for name, block in self.used.items()), END])
 
 

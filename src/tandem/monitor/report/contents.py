@@ -17,14 +17,14 @@ SHOWN = ("group", "source", "prompt", "completion", "finish_reason", "reward", "
 
 
 def add_metrics(blocks: Blocks, run_dir: Path) -> list[str]:
-    """The names of the blocks, in order."""
+    """Add a run's metrics, and return the names of their blocks in order."""
     lines = lines_of(run_dir / "metrics.jsonl")
     chunks = (lines[start : start + LINES_PER_BLOCK] for start in range(0, len(lines), LINES_PER_BLOCK))
     return [blocks.add(b"\n".join(chunk), partial(_columns, chunk)) for chunk in chunks]
 
 
 def add_samples(blocks: Blocks, run_dir: Path, budget: int, only: range | None) -> dict[int, str | None]:
-    """The name of the block for each step that has rollouts, or None where the step is left out."""
+    """Add a run's samples, up to `budget` bytes. Returns each step's block by name, or None where it is left out."""
     files = rollout_files(run_dir)
     names: dict[int, str | None] = dict.fromkeys(sorted(files))
     for step in _by_interest(list(names)) if only is None else filter(only.__contains__, files):
@@ -42,7 +42,7 @@ def add_samples(blocks: Blocks, run_dir: Path, budget: int, only: range | None) 
 
 
 def rollout_files(run_dir: Path) -> dict[int, str]:
-    """Their names, by step."""
+    """List the names of the files in rollouts/, by step."""
     folder = run_dir / "rollouts"
     matches = map(ROLLOUT_FILE.fullmatch, os.listdir(folder) if folder.is_dir() else [])  # noqa: PTH208
     return {int(match[1]): match[0] for match in matches if match}
@@ -51,8 +51,8 @@ def rollout_files(run_dir: Path) -> dict[int, str]:
 def _by_interest(steps: list[int]) -> list[int]:
     """The ends of the run, then ever less round numbers, so that the choice changes little as the run grows."""
     newest_first = steps[::-1]
-    spread = [step for stride in STRIDES for step in newest_first if step % stride == 0]
-    return list(dict.fromkeys([*steps[-1:], *steps[:1], *newest_first[:LATEST_STEPS], *spread]))
+    rounder = [step for stride in STRIDES for step in newest_first if step % stride == 0]
+    return list(dict.fromkeys([*steps[-1:], *steps[:1], *newest_first[:LATEST_STEPS], *rounder]))
 
 
 def _columns(lines: list[bytes]) -> dict[str, tuple[list[float], list[float]]]:

@@ -1,4 +1,4 @@
-"""A socket between rank 0 and each follower, beside the process group. Its end is how each learns of the other's.
+"""Notices when a rank fails, through a socket between rank 0 and each other rank, beside the process group.
 
 A collective cannot do that: it may wait for ever, and it fails alike on every rank, which hides the first cause.
 """
@@ -28,11 +28,12 @@ PR_SET_PDEATHSIG = 1
 KEEP_ALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}  # a lost machine shows in 30 s
 
 
-class Line:
-    """Carries JSON objects."""
+class ControlSocket:
+    """One end of the socket between rank 0 and another rank. It carries JSON objects."""
 
     def __init__(self, connection: socket.socket) -> None:
-        self.connection, self._reader = connection, connection.makefile("rb")
+        self.connection = connection
+        self._reader = connection.makefile("rb")
         if connection.family != socket.AF_UNIX:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             for option, value in KEEP_ALIVE.items():
@@ -40,17 +41,19 @@ class Line:
                     connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
 
     def send(self, **message: Any) -> None:
+        """Send a message, unless the other end has gone."""
         with contextlib.suppress(OSError):
             self.connection.sendall(json.dumps(message).encode() + b"\n")
 
     def receive(self) -> dict[str, Any]:
-        """Empty if the other end has gone."""
+        """Wait for a message. It is empty if the other end has gone."""
         try:
             return dict(json.loads(self._reader.readline(2**20)))
         except (OSError, TypeError, ValueError):
             return {}
 
     def close(self) -> None:
+        """Close the socket, which wakes a thread that waits on it."""
         with contextlib.suppress(OSError):
             self.connection.shutdown(socket.SHUT_RDWR)
         self._reader.close()
@@ -67,61 +70,68 @@ class RankLost(BaseException):
 
 
 @dataclass(frozen=True)
-class Failure:
+class RankFailure:
+    """What rank 0 knows of a rank that failed."""
+
     rank: int
     report: dict[str, Any]  # empty for a rank that died without a word
 
 
-class Watch:
-    """Rank 0's ends of the lines. When a rank fails, it says why, ends the others and stops the main thread."""
+class Watchdog:
+    """Watches the other ranks from rank 0. When one fails, it says why, ends the rest and stops the main thread."""
 
     def __init__(self) -> None:
-        self.lines: dict[int, Line] = {}
+        self.controls: dict[int, ControlSocket] = {}
         self.processes: dict[int, subprocess.Popen[bytes]] = {}  # unless a launcher started them
         self.ready = threading.Semaphore(0)
         self.leaving = False  # the main thread is on its way out already
         self._error: TandemError | None = None
-        self._failures: list[Failure] = []
-        self._lock, self._explained, self._closed = threading.Lock(), threading.Event(), threading.Event()
+        self._failures: list[RankFailure] = []
+        self._lock = threading.Lock()
+        self._explained = threading.Event()
+        self._closed = threading.Event()
         self._on_main_thread = threading.current_thread() is threading.main_thread()
         self._handler = signal.signal(WAKE, self._unwind) if self._on_main_thread else None
 
-    def add(self, rank: int, line: Line) -> None:
-        self.lines[rank] = line
-        threading.Thread(target=self._listen, args=(rank, line), daemon=True).start()
+    def add(self, rank: int, control: ControlSocket) -> None:
+        """Start to watch a rank."""
+        self.controls[rank] = control
+        threading.Thread(target=self._listen, args=(rank, control), daemon=True).start()
 
     def error(self, wait: float = 0) -> TandemError | None:
-        """That of the rank that failed first."""
+        """Return the error of the rank that failed first, if one fails within `wait` seconds."""
         if not self._explained.wait(wait) and self._failures:
             self._explained.wait()
         return self._error
 
     def close(self, *, abort: bool) -> None:
+        """Stop watching, and tell the ranks either to leave in good order or to abort."""
         self._closed.set()
         if abort:
             self._abort()
-        for line in self.lines.values():
+        for control in self.controls.values():
             if not abort:
-                line.send(dismissed=True)
+                control.send(dismissed=True)
             if self.processes or not abort:  # otherwise they wait on it, while this process prints its error
-                line.close()
+                control.close()
         if self._on_main_thread:
             signal.signal(WAKE, self._handler or signal.SIG_DFL)
 
     def reap(self) -> None:
+        """Wait for the ranks that rank 0 started, and kill any that stays."""
         for process in self.processes.values():
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(SECONDS_TO_LEAVE)
             process.kill()
             process.wait()
 
-    def _listen(self, rank: int, line: Line) -> None:
-        while (message := line.receive()).get("ready"):
+    def _listen(self, rank: int, control: ControlSocket) -> None:
+        while (message := control.receive()).get("ready"):
             self.ready.release()
         with self._lock:
             if self._closed.is_set():
                 return
-            self._failures.append(Failure(rank, message))
+            self._failures.append(RankFailure(rank, message))
             if len(self._failures) > 1:
                 return
         time.sleep(0.3)  # a rank that is killed breaks its neighbours' collectives, and their reports may come first
@@ -134,8 +144,9 @@ class Watch:
             print(f"error: {printable(str(self._error))}", file=sys.stderr, flush=True)
             os._exit(1)
 
-    def _explain(self, failure: Failure) -> TandemError:
-        rank, report = failure.rank, failure.report
+    def _explain(self, failure: RankFailure) -> TandemError:
+        rank = failure.rank
+        report = failure.report
         if report.get("is_input"):
             return InputError(report["summary"])
         message = f"Rank {rank} failed: {report['summary']}" if report else f"Rank {rank} {self._fate(rank)}."
@@ -151,8 +162,8 @@ class Watch:
         return "died, or its machine cannot be reached"
 
     def _abort(self) -> None:
-        for line in self.lines.values():
-            line.send(abort=True)
+        for control in self.controls.values():
+            control.send(abort=True)
         for process in self.processes.values():
             process.kill()
 
