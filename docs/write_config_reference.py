@@ -5,6 +5,8 @@ import typing
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from tandem.config.keys import all_keys
 from tandem.config.section import Section
 
@@ -17,14 +19,29 @@ def page() -> str:
     for key, field in all_keys():
         if "." not in key:
             heading = f"[[{key}]]" if key == "rewards" else f"[{key}]"
-            lines += ["", f"## `{heading}`", "", "| Key | Default | Meaning |", "|---|---|---|"]
+            lines += ["", f"## `{heading}`", "", "| Key | Default | Range | Meaning |", "|---|---|---|---|"]
         elif not (isinstance(field.annotation, type) and issubclass(field.annotation, Section)):
-            lines.append(f"| `{key.partition('.')[2]}` | {default(field)} | {field.description}{choices(field)} |")
+            cells = (f"`{key.partition('.')[2]}`", default(field), bounds(field), field.description + choices(field))
+            lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines) + "\n"
 
 
 def default(field: Any) -> str:
     return "required" if field.is_required() else "" if field.default is None else f"`{json.dumps(field.default)}`"
+
+
+def bounds(field: Any) -> str:
+    schema = TypeAdapter(field.rebuild_annotation()).json_schema()
+    schema = schema.get("anyOf", [schema])[0]
+    schema = schema.get("items", schema)
+    words = {"minimum": "", "exclusiveMinimum": "over ", "maximum": "to ", "exclusiveMaximum": "to under "}
+    return " ".join(word + number(schema[name]) for name, word in words.items() if name in schema)
+
+
+def number(value: float) -> str:
+    if isinstance(value, int) and value > 2**20 and value % 10:
+        return f"2^{value.bit_length()} - 1" if value % 2 else f"2^{value.bit_length() - 1}"
+    return f"{value:g}".replace("e+0", "e").replace("e+", "e").replace("e-0", "e-")
 
 
 def choices(field: Any) -> str:

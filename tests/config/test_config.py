@@ -1,13 +1,17 @@
+import json
+import re
 import runpy
 import tomllib
 
 import pytest
-from hypothesis import given
+import tomli_w
+import yaml
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tandem import Config, InputError, load_config
 from tandem.config.files import dump_config
-from tandem.config.keys import parse_value
+from tandem.config.keys import all_keys, parse_value, set_key
 
 TOML = """
 [model]
@@ -41,7 +45,9 @@ def write(folder, name, text, encoding="utf-8"):
 
 
 @pytest.mark.parametrize(("name", "text"), [("a.toml", TOML), ("a.yaml", YAML), ("a.YML", YAML)])
-@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("cp1252", "\r")]
+)
 def test_toml_and_yaml_as_editors_save_them(tmp_path, name, text, encoding, newline):
     config = load_config(write(tmp_path, name, text.replace("\n", newline), encoding))
     assert (config.optimizer.lr, config.run.seed, config.data.system_prompt) == (1e-5, 10, "Réfléchis")
@@ -127,7 +133,13 @@ def test_a_mistake_names_the_key_and_the_fix(tmp_path, overrides, message):
         ("a.yaml", "run:\n  seed: 1\n  seed: 2", "(?s)`seed` is set twice.*line 3"),
         ("a.yaml", "- a", "mapping of sections"),
         ("a.ini", "", ".toml or .yaml"),
-        ("a.toml", "\n# é", "line 2: the text is not UTF-8"),
+        ("a.toml", "\n# Ñêîëüêî", "line 2: this is not valid utf-8.*Save the file as UTF-8"),
+        ("a.yaml", "model: {revision: 2024-13-45}", "(?s)'2024-13-45' is not a valid timestamp.*line 1"),
+        ("a.yaml", "run: {seed: !!bool maybe}", "not a valid bool"),
+        ("a.yaml", "model: {name: m, revision: 2024}", "model.revision: .*Put it in quotes"),
+        ("a.yaml", 'data: {system_prompt: "\\ud83d"}', "data.system_prompt.*half of a character"),
+        ("a.yaml", "a: &a [*a]", "nested over 32"),
+        ("a.toml", 'run.dir = "a\\u0000"', "run.dir: this cannot be a path"),
     ],
 )
 def test_an_unreadable_file_says_where(tmp_path, name, text, message):
@@ -161,3 +173,100 @@ def test_a_length_in_a_flag_takes_the_place_of_the_files():
 
 def test_pefts_word_for_every_linear_layer():
     assert load_config({"model": {"name": "m"}, "lora": {"target_modules": "all-linear"}}).lora.target_modules is None
+
+
+ALIASES = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(12))
+PAST_LIMITS = {
+    "deep.toml": ("a = " + "[" * 5000 + "]" * 5000, "nested over 32"),
+    "deep.yaml": ("a: " + "[" * 600 + "]" * 600, "nested over 32"),
+    "dotted.toml": ("a." * 100 + "a = 1", "nested over 32"),
+    "digits.toml": ("run.seed = " + "9" * 5000, "too many digits"),
+    "digits.yaml": ("run: {seed: " + "9" * 5000 + "}", "not a valid int"),
+    "hex.toml": ("run.seed = 0x" + "f" * 5000, "run.seed: .* over 300 digits"),
+    "aliases.yaml": (ALIASES, "at most 100,000 values"),
+    "large.toml": ("#" * 2**21, "at most 1,048,576 bytes"),
+}
+
+
+@pytest.mark.parametrize("name", PAST_LIMITS)
+def test_a_file_past_a_limit_is_refused(tmp_path, name):
+    text, message = PAST_LIMITS[name]
+    with pytest.raises(InputError, match=message):
+        load_config(write(tmp_path, name, text))
+
+
+NUMBERS = [key for key, field in all_keys() if re.search(r"\b(int|float)\b", str(field.annotation))]
+
+
+@pytest.mark.parametrize("text", ["1e308", "-1e308", "9" * 40, "9" * 5000, "[" * 5000], ids=lambda text: text[:9])
+def test_every_number_has_a_limit(text):
+    assert len(NUMBERS) > 50
+    for key in NUMBERS:
+        key = key.replace("rewards.", "rewards.0.")
+        with pytest.raises(InputError, match=key) as refusal:
+            load_config({"model": {"name": "m"}, "rewards": [{"function": "f"}]}, {key: parse_value(key, text)})
+        assert len(str(refusal.value)) < 600
+
+
+SCALARS = st.booleans() | st.integers() | st.floats() | st.dates() | st.text(max_size=4)
+SCALARS |= st.sampled_from(["no", "1e-6", "4:00:00", "007", "auto", "~", "=", "0o7", "1_0", ".5"])
+VALUES = st.recursive(SCALARS, lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=2), inner))
+
+
+class QuotingDumper(yaml.SafeDumper):
+    """Puts text in quotes, as TOML must."""
+
+
+QuotingDumper.add_representer(str, lambda dumper, text: dumper.represent_scalar("tag:yaml.org,2002:str", text, '"'))
+
+
+@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@given(st.sampled_from([key for key, _ in all_keys()] + ["rewards.args.x"] * 20), VALUES)
+def test_any_value_is_taken_or_refused_alike_in_toml_and_yaml(tmp_path_factory, key, value):
+    values = {"model": {"name": "m"}, "rewards": [{"function": "f"}]}
+    set_key(values, key.replace("rewards.", "rewards.0."), value)
+    outcomes = []
+    texts = {"any.toml": tomli_w.dumps(values), "any.yaml": yaml.dump(values, Dumper=QuotingDumper, sort_keys=False)}
+    for name, text in texts.items():
+        try:
+            outcomes.append(tomllib.loads(dump_config(load_config(write(tmp_path_factory.getbasetemp(), name, text)))))
+        except InputError:
+            outcomes.append("refused")
+    assert json.dumps(outcomes[0], sort_keys=True, default=repr) == json.dumps(
+        outcomes[1], sort_keys=True, default=repr
+    )
+
+
+@pytest.mark.parametrize(
+    ("in_yaml", "in_toml"),
+    [
+        ("lora:", "[lora]"),
+        ("lora: null", ""),
+        ("slurm: {time: 4:00:00}", 'slurm.time = "4:00:00"'),
+        ("optimizer: {lr: .5e1}", "optimizer.lr = 5.0"),
+        ("data: {chat_template_args: {on: -010, 1: 0o17}}", "data.chat_template_args = {on = -10, 1 = 0o17}"),
+    ],
+)
+def test_yaml_means_what_toml_means(tmp_path, in_yaml, in_toml):
+    config = load_config(write(tmp_path, "a.yaml", "model: {name: m}\n" + in_yaml))
+    assert config == load_config(write(tmp_path, "a.toml", 'model.name = "m"\n' + in_toml))
+
+
+@pytest.mark.parametrize(
+    ("text", "warning"),
+    [
+        (r'data: {system_prompt: "Use \boxed{}"}', "data.system_prompt has a control character"),
+        (r'rewards: [{function: regex, args: {pattern: "\bA"}}]', "rewards.0.args.pattern has a control character"),
+        ("data:\n  system_prompt: End with #### and a number", "data.system_prompt ends at its `#`"),
+        ("rewards: [{function: f, args: {gold: no}}]", "args.gold: no is read as true or false"),
+    ],
+)
+def test_text_that_the_file_format_changes_is_reported(tmp_path, caplog, text, warning):
+    load_config(write(tmp_path, "a.yaml", "model: {name: m}\n" + text))
+    [message] = caplog.messages
+    assert warning in message
+
+
+def test_an_override_changes_one_use_of_an_alias(tmp_path):
+    file = write(tmp_path, "a.yaml", "model: {name: m}\nrewards: [&first {function: f}, *first]")
+    assert [reward.weight for reward in load_config(file, {"rewards.1.weight": 2}).rewards] == [1, 2]

@@ -7,6 +7,7 @@ from tokenizers import normalizers, pre_tokenizers
 
 from tandem.config.schema import DataConfig
 from tandem.data.bound import TokenBound
+from tandem.data.content import RowPrompt
 from tandem.data.encoder import Encoder
 
 # Characters that grow under normalization, and text that templates and tokenizers treat specially.
@@ -45,15 +46,20 @@ def test_the_bound_holds(make_tokenizer, name):
         steps = [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=True)]
         tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
     encoder = Encoder(tokenizer, DataConfig())
-    bound = TokenBound(encoder)
+    bounds = TokenBound(encoder)
+
+    def check_together(contents):
+        for content, bound in zip(contents, bounds([RowPrompt(content, {}) for content in contents]), strict=True):
+            assert len(encoder.encode(content)) <= bound, content
 
     @settings(max_examples=30, derandomize=True, deadline=None, database=None)
-    @given(TEXTS | st.lists(MESSAGES, min_size=1, max_size=3) if encoder.template else TEXTS)
+    @given(TEXTS | st.lists(MESSAGES, min_size=1, max_size=3) if encoder.chat.has_template else TEXTS)
     @example("")
     @example("a7" * 20)
     def check(content):
-        assert len(encoder.encode(content)) <= bound(content)
+        check_together([content])
+        check_together(["a", content, "/think"])
 
     check()
     for piece in PIECES:
-        assert len(encoder.encode(piece * 20)) <= bound(piece * 20), piece
+        check_together([piece * 20])

@@ -3,6 +3,7 @@
 import csv
 import gzip
 import json
+import tracemalloc
 
 import pytest
 from hypothesis import given, settings
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 
 from tandem.config.schema import DataConfig
 from tandem.data import open_rows
+from tandem.data.formats import json_text
 from tandem.errors import InputError
 
 ROWS = [{"prompt": 'Café "Zoë",\nhow much?', "answer": "007"}, {"prompt": "Half; of 5 €", "answer": "2.50"}]
@@ -42,6 +44,11 @@ LAYOUTS = {
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
     "splits.json": json.dumps({"test": ROWS[:1], "train": ROWS}),
     "columns.json": json.dumps({key: [row[key] for row in ROWS] for key in ROWS[0]}),
+    "pandas.json": json.dumps({key: dict(enumerate(row[key] for row in ROWS)) for key in ROWS[0]}),
+    "last-comma.json": JSON.replace("}\n]", "},\n]"),
+    "joined.jsonl": JSONL.replace("}\n", "}\n\ufeff"),
+    "separator-line.csv": "sep=,\n" + CSV,
+    "joined-capitals.csv": CSV.replace("007\n", "007\nPrompt,Answer\n"),
     "packed.jsonl.gz": gzip.compress(JSONL.encode()),
 }
 
@@ -119,6 +126,17 @@ MISTAKES = [
     ("a.json", '[{"prompt": "\\ud83d"}]', "a.json, line 1: the prompt has half of a character"),
     ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-12], "a.jsonl.gz is damaged"),
     ("a.parquet", "text", "a.parquet is not a readable Parquet file"),
+    ("a.csv", "prompt\na\nb\nDefine: swift; prompt\nc; d\n", "the header could be line 1 or line 4"),
+    ("a.csv", "word,synonym\nslow,late\nswift,prompt\nbig,large\n", "the header could be line 1 or line 3"),
+    ("a.csv", "prompt,answer\na,1\nanswer,prompt\n2,b\n", "line 3: the header comes again"),
+    ("a.json", '{"prompt": "Solve", "data": [{"prompt": "a"}]}', "unclear which are the rows"),
+    ("a.json", '{"prompt": ["a", "b"], "version": 1}', "not lists of one length"),
+    ("a.json", '{"train": [], "test": [{"prompt": "a"}]}', "data.train .* has no rows"),
+    ("a.json", '[{"prompt": "a"},\n', "a.json, line 1: not valid JSON"),
+    ("a.jsonl", JSONL + '{"prompt": "a", "prompt": "b"}', "line 3: an object has two values for 'prompt'"),
+    ("a.jsonl", JSONL + '{"prompt": "a", "x": ' + "9" * 5000 + "}", "line 3: a number has too many digits"),
+    ("a.jsonl", '{"prompt": "a", "x": ' + "[" * 101 + "]" * 101 + "}", "line 1: .* nested over 100"),
+    ("a.json", "[" * 100_000, "a.json, line 1: .* nested over 100"),
     ("a.xlsx", "", "data.train: the format of .*a.xlsx is unknown"),
 ]
 
@@ -164,3 +182,52 @@ def test_any_text_survives_a_file(read, tmp_path_factory, rows, separator, encod
         writer.writerows(rows)
     (folder / "any.jsonl").write_text("\n".join(json.dumps(row, ensure_ascii=False) for row in rows), encoding)
     assert read(folder / "any.csv") == read(folder / "any.jsonl") == rows
+
+
+def test_valid_utf8_is_read_as_utf8_whatever_is_named(read, write):
+    assert read(write("a.csv", CSV), encoding="cp1251") == ROWS
+
+
+def test_a_split_of_bare_texts_is_not_passed_over(read, write):
+    assert read(write("a.json", '{"train": ["a"], "test": [{"prompt": "b"}]}')) == [{"prompt": "a"}]
+
+
+def test_lines_that_are_not_read_are_reported(read, write, caplog):
+    assert read(write("a.csv", "My questions\nprompt\na\nprompt\nb\n")) == [{"prompt": "a"}, {"prompt": "b"}]
+    assert "the header is on line 2" in caplog.text
+    assert "1 row(s) repeat the header" in caplog.text
+
+
+def test_fetching_a_row_costs_about_that_row(write):
+    rows = open_rows(write("a.jsonl", (json.dumps("x" * 100_000) + "\n") * 70), DataConfig(), "train")
+    tracemalloc.start()
+    rows[3]
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 400_000
+
+
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | CELLS,
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(CELLS, inner, max_size=2),
+    max_leaves=4,
+)
+
+
+@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@given(
+    rows=st.lists(
+        st.fixed_dictionaries({"prompt": CELLS.filter(str.strip)}, optional={"x": VALUES}), min_size=1, max_size=4
+    ),
+    chunk=st.integers(1, 40),
+    indent=st.sampled_from([None, 1]),
+)
+def test_any_rows_survive_json_wherever_a_chunk_ends(tmp_path_factory, rows, chunk, indent):
+    path = tmp_path_factory.getbasetemp() / "any.json"
+    one_by_one = "\n".join(json.dumps(row, indent=indent) for row in rows)
+    for text in (json.dumps(rows, indent=indent), json.dumps({"data": rows}, indent=indent), one_by_one):
+        path.write_text(text)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(json_text, "_CHUNK", chunk)
+            [block] = open_rows(path, DataConfig(), "train").blocks()
+        assert json.dumps(block) == json.dumps(rows)  # the digest in run.json is made of this text

@@ -1,5 +1,9 @@
 import copy
+import json
 
+import numpy as np
+import pyarrow
+import pydantic
 import pytest
 
 from tandem.config.schema import DataConfig
@@ -98,8 +102,99 @@ def test_overlong_prompts_as_errors(tokenizer, lengths):
         build(lengths[0], tokenizer, 0, overlong="truncate")
 
 
-def test_only_rows_near_the_limit_are_tokenized_at_the_start(tokenizer, monkeypatch):
-    seen, encode_all = [], Encoder.encode_all
-    monkeypatch.setattr(Encoder, "encode_all", lambda self, batch: seen.extend(batch) or encode_all(self, batch))
-    build(["short", [USER], "long" * 50] * 2, tokenizer, 100)
-    assert seen == ["long" * 50] * 2
+def test_of_many_rows_only_those_near_the_limit_are_tokenized_at_the_start(tokenizer, monkeypatch):
+    seen = []
+    encode = Encoder.encode
+    monkeypatch.setattr(Encoder, "encode", lambda self, *given: seen.append(given[0]) or encode(self, *given))
+    assert build(["short", [USER]] * 600 + ["long" * 50], tokenizer, 100).overlong == 1
+    assert seen == ["long" * 50]
+
+
+@pytest.mark.parametrize("chat", [True, False])
+def test_only_the_end_of_a_huge_prompt_is_tokenized(tokenizer, chat):
+    text = "".join(f"{number} " for number in range(30_000))
+    encoder = Encoder(tokenizer, DataConfig(chat=chat))
+    assert len(encoder.encode(text, limit=50)) < len(text) / 2
+    assert build([text], tokenizer, 50, chat=chat, overlong="truncate")[0].ids == encoder.encode(text)[-50:]
+
+
+def test_a_prompt_past_the_limit_in_bytes_is_refused(tokenizer):
+    with pytest.raises(InputError, match="row 1: the prompt has 33,554,434 bytes"):
+        build(["é" * (2**24 + 1)], tokenizer)
+
+
+class ClientMessage(pydantic.BaseModel):
+    role: str = "user"
+    content: str = "Hi"
+    refusal: str | None = None
+
+
+PART = {"type": "text", "text": "Hi"}
+SYSTEM = {"role": "system", "content": "S"}
+SPELLINGS = {
+    "parts": [{**USER, "content": [{**PART, "text": "H"}, {**PART, "text": "i"}]}],
+    "Arrow": [{**USER, "content": [{**PART, "image": None}], "tool_calls": [], "name": None}],
+    "pandas": np.array([{**USER, "content": np.array([PART]), "tool_calls": np.array([]), "name": float("nan")}]),
+    "OpenAI responses": [{**USER, "content": [{**PART, "type": "input_text"}]}],
+    "OpenAI objects": [ClientMessage()],
+    "one part": [{**USER, "content": PART}],
+    "bare parts": [{**USER, "content": ["Hi"]}],
+    "ShareGPT": [{"from": "human", "value": "Hi"}],
+    "JSON text": json.dumps([USER], indent=1),
+    "Python text": repr([{"from": "human", "value": "Hi"}]),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_spellings_of_a_chat(tokenizer, name):
+    assert tokenizer.decode(build([{"prompt": SPELLINGS[name]}], tokenizer)[0].ids) == "<s>" + TURN
+
+
+def test_a_chat_that_pandas_wrote_from_parquet_to_csv(tokenizer, write):
+    path = write("a.csv", f'prompt\n"{np.array([SYSTEM, USER])}"\n')
+    assert build(path, tokenizer)[0].content == [SYSTEM, USER]
+
+
+@pytest.mark.parametrize("reply", [{"role": "assistant", "content": "18"}, {"from": "gpt", "value": "18"}])
+def test_a_reference_reply_is_left_out_and_reported(tokenizer, caplog, reply):
+    [prompt] = build([[USER, reply]], tokenizer)
+    assert (tokenizer.decode(prompt.ids), prompt.content) == ("<s>" + TURN, [USER])
+    assert "1 of 1 chats end with the assistant's reply" in caplog.text
+    [prompt] = build([[USER, reply]], tokenizer, chat_template_args={"continue_final_message": True})
+    assert tokenizer.decode(prompt.ids) == "<s>" + TURN + "18"
+
+
+@pytest.mark.parametrize("text", [TURN, "<|im_start|>user\nHi", [{**USER, "content": TURN}]])
+def test_markup_that_would_be_doubled_is_reported(tokenizer, caplog, text):
+    build(["Answer in <think> tags, user."], tokenizer)
+    build([TURN], tokenizer, chat=False)
+    assert not caplog.messages
+    build(["Hi", text], tokenizer)
+    assert "row 2" in caplog.text and "a second time" in caplog.text
+
+
+def test_a_rows_own_tools_and_template_arguments(make_tokenizer):
+    tokenizer = make_tokenizer("{{ tools | tojson if tools }}{{ mood }}{{ messages[0].content }}")
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {name: "x"}}} for name in "ab"]
+    rows = [
+        {"prompt": "Hi", "tools": tools[:1], "chat_template_kwargs": {"mood": "glad"}},
+        {"prompt": "Hi", "tools": tools[1:], "chat_template_kwargs": {"other": 1}},
+        {"prompt": "Hi", "tools": None, "chat_template_kwargs": None},
+    ]
+    as_text = [{key: value if key == "prompt" else json.dumps(value or {}) for key, value in r.items()} for r in rows]
+    for source in (rows, pyarrow.Table.from_pylist(rows), pyarrow.Table.from_pylist(rows).to_pandas(), as_text):
+        prompts = build(source, tokenizer, chat_template_args={"mood": "calm"})
+        texts = [tokenizer.decode(prompt.ids) for prompt in prompts]
+        assert texts == [json.dumps(tools[:1]) + "gladHi", json.dumps(tools[1:]) + "calmHi", "calmHi"]
+    assert tokenizer.decode(build([{"prompt": "Hi", "tools": ["saw"]}], tokenizer)[0].ids) == "Hi"
+
+
+def test_tools_that_the_template_ignores_are_reported(tokenizer, caplog):
+    build([{"prompt": "Hi", "tools": [{"name": "f", "parameters": {}}]}], tokenizer)
+    assert "does not show them" in caplog.text
+
+
+def test_the_end_of_turn_stops_replies_to_chats_only(make_tokenizer):
+    tokenizer = make_tokenizer("{% for m in messages %}{{ m.content }}<turn>\n{% endfor %}")
+    assert build(["Hi"], tokenizer).stop_token_ids == {tokenizer.convert_tokens_to_ids("<turn>")}
+    assert build(["Hi"], tokenizer, chat=False).stop_token_ids == set()

@@ -133,7 +133,7 @@ def test_a_hub_set(read, write, tmp_path, monkeypatch):
         (["a", " "], "data.eval, row 2: the prompt is empty"),
         ([[{"role": "user", "content": " "}]], "row 1: the prompt is empty"),
         ([{"prompt": 7}], "row 1: the prompt is 7"),
-        ([[{"from": "human", "value": "a"}]], "row 1: message 1 of the prompt"),
+        ([[{"speaker": "human", "text": "a"}]], "row 1: message 1 of the prompt"),
         ([[{"role": "user", "content": [{"type": "image"}]}]], "row 1: message 1 of the prompt"),
     ],
 )
@@ -159,3 +159,40 @@ assert not {"torch", "transformers", "datasets", "pandas", "pyarrow"} & set(sys.
 """
     sources = [write("a.jsonl", jsonl(TEXTS)), write("b.csv", "question\na"), "nowhere/a.parquet"]
     subprocess.run([sys.executable, "-c", script, *sources], check=True)
+
+
+@pytest.mark.parametrize(
+    ("train", "test", "settings"),
+    [
+        ("train/a", "test/strength_training", {}),
+        ("train/unit_test_questions", "test/a", {}),
+        ("training_data/train-00", "training_data/test", {}),
+        ("my_train", "my_train_holdout", {"eval_split": "train_holdout"}),
+    ],
+)
+def test_a_file_is_in_one_split(read, write, tmp_path, train, test, settings):
+    write(f"{train}.jsonl", jsonl(TEXTS[:1]))
+    write(f"{test}.jsonl", jsonl(TEXTS[1:]))
+    assert (read(tmp_path, **settings), read(tmp_path, "eval", **settings)) == (TEXTS[:1], TEXTS[1:])
+
+
+@pytest.mark.parametrize("name", ["train/test.jsonl", "train_and_test.jsonl"])
+def test_a_file_that_names_two_splits_is_refused(read, write, tmp_path, name):
+    write(name, jsonl(TEXTS))
+    with pytest.raises(InputError, match=f"{name} names the splits 'test' and 'train'"):
+        read(tmp_path)
+
+
+def test_held_out_data_inside_the_training_folder_is_refused(read, write, tmp_path):
+    write("a.jsonl", jsonl(TEXTS))
+    held_out = write("held/b.jsonl", jsonl(TEXTS))
+    for source in (held_out, held_out.parent):
+        with pytest.raises(InputError, match=r"held/b\.jsonl would be in both"):
+            read(tmp_path, train=tmp_path, eval=source)
+
+
+def test_a_row_that_holds_itself_is_refused(read):
+    row = {"prompt": "a"}
+    row["x"] = [row, row]
+    with pytest.raises(InputError, match=r"row 1: .* nested over 100"):
+        read([row])

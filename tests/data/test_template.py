@@ -46,3 +46,21 @@ def test_templates_written_for_str_format_mean_the_same(parts):
 def test_mistakes(template, message):
     with pytest.raises(InputError, match=message):
         fill(template)
+
+
+@pytest.mark.parametrize("damaged", ["\boxed{answer}", "\text{answer}", "\textbf{answer}", "\frac{answer}{2}"])
+def test_latex_without_its_backslash_does_not_give_the_answer_away(damaged):
+    with pytest.raises(InputError, match=r"prompt_template.*lost its backslash.*single quotes"):
+        fill("{q} " + damaged)
+
+
+def test_the_gold_answer_in_the_prompt_is_reported(caplog):
+    fill(r"{q} \boxed{answer}")
+    assert not caplog.messages
+    fill("{q} Reply as <answer>{answer}</answer>")
+    assert "gold answer" in caplog.text
+
+
+def test_a_dotted_name_reaches_into_a_column():
+    rows = open_rows([{"info": {"question": "Why?"}}], DataConfig(prompt_template="Q: {info.question}"), "train")
+    assert rows.content(rows[0]) == "Q: Why?"

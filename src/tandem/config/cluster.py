@@ -6,25 +6,27 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from tandem.config.section import Count, Positive, Section
+from tandem.config.section import Gibibytes, Section, SmallCount, SmallCountOrZero
 
 
 class ClusterConfig(Section):
+    """The machines and their devices."""
+
     generator_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
     """The share of the GPUs that generates, rounded down but at least one. Without GPUs, the share of the cores."""
-    generator_devices: Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1)] | None = None
+    generator_devices: Annotated[list[SmallCountOrZero], Field(min_length=1)] | None = None
     """The GPUs that generate, counted from 0 within `CUDA_VISIBLE_DEVICES`."""
-    nodes: Count | None = None
+    nodes: SmallCount | None = None
     """The machines that `tandem plan` plans for. Unset: those of `[slurm]`, or one."""
-    gpus_per_node: Annotated[int, Field(ge=0)] | None = None
+    gpus_per_node: Annotated[int, Field(ge=0, le=1024)] | None = None
     """The GPUs of each machine, for `tandem plan` and for a Slurm job to ask for. Unset: those that are found."""
-    memory_gb: Positive | None = None
+    memory_gb: Gibibytes | None = None
     """For `tandem plan`, the GiB of each GPU, or of a machine without any. Unset: what is found."""
 
 
 def minutes_of(limit: str) -> float:
-    """Slurm's formats are M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
-    match = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", limit, re.ASCII)
+    """A time limit in minutes. Slurm's formats are M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    match = re.fullmatch(r"(?:(\d{1,9})-)?(\d{1,9}(?::\d{1,9}){0,2})", limit, re.ASCII)
     if not match:
         raise ValueError(f'{limit!r} is not a time limit. Write "90" for minutes, "4:00:00", or "2-00:00:00" with days')
     parts = [int(part) for part in match[2].split(":")]
@@ -58,9 +60,11 @@ TimeLimit = Annotated[
 
 
 class SlurmConfig(Section):
-    trainer_nodes: Count = 1
+    """The job that runs on a Slurm cluster."""
+
+    trainer_nodes: SmallCount = 1
     """Nodes that train."""
-    generator_nodes: Annotated[int, Field(ge=0)] = 0
+    generator_nodes: SmallCountOrZero = 0
     """Nodes that generate."""
     partition: Line | None = None
     """Unset: the cluster's default."""

@@ -1,21 +1,24 @@
 """Reads a config from a file or from Python, applies overrides, and writes it back."""
 
 import copy
+import logging
 import os
-import re
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import tomli_w
-import yaml
 from pydantic import ValidationError
 
+from tandem.config.escapes import LOST_BACKSLASH, QUOTING
 from tandem.config.keys import explain, set_key
+from tandem.config.limits import leaves
 from tandem.config.locations import anchor_paths
+from tandem.config.parsing import parse_file
 from tandem.config.schema import LENGTHS, Config
 from tandem.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 
 def load_config(
@@ -27,12 +30,19 @@ def load_config(
     """
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
-        values, name = _read(path), path.stem
-        anchor_paths(values, path.absolute().parent)
+        given = parse_file(path)
+        name = path.stem
+        folder = path.absolute().parent
     else:
-        values, name = source.model_dump() if isinstance(source, Config) else copy.deepcopy(dict(source)), "run"
-        anchor_paths(values, Path.cwd())
+        given = source.model_dump() if isinstance(source, Config) else dict(source)
+        name = "run"
+        folder = Path.cwd()
+    for part in (given, overrides or {}):
+        _check_values(part, warn=not isinstance(source, Config) or part is not given)
+    values = _copy(given)
+    anchor_paths(values, folder)
     _override(values, overrides or {})
+    _check_values(values, warn=False)  # a dotted key adds levels of its own
     try:
         config = Config.model_validate(values)
     except ValidationError as error:
@@ -40,7 +50,7 @@ def load_config(
     config.run.dir = config.run.dir or str(Path.cwd() / "runs" / name)
     try:
         dump_config(config)
-    except TypeError as error:
+    except (TypeError, ValueError) as error:
         raise InputError(
             f"rewards.args and data.chat_template_args must hold what TOML can, and no null: {error}"
         ) from None
@@ -48,7 +58,23 @@ def load_config(
 
 
 def dump_config(config: Config) -> str:
+    """The config as TOML that reads back the same."""
     return tomli_w.dumps(config.model_dump(exclude_none=True))
+
+
+def _check_values(values: Mapping[str, Any], warn: bool) -> None:
+    """Refuses values past the limits, and warns of text that double quotes have damaged."""
+    for key, value in leaves(values):
+        if warn and isinstance(value, str) and (lost := LOST_BACKSLASH.search(value)):
+            word = value[lost.start() :][:12]
+            logger.warning("%s has a control character, in %r, where a backslash may be meant. %s", key, word, QUOTING)
+
+
+def _copy(value: Any) -> Any:
+    """A copy in which no two keys share a section, as they do through a YAML alias: an override changes just one."""
+    if isinstance(value, Mapping):
+        return {key: _copy(item) for key, item in value.items()}
+    return [_copy(item) for item in value] if isinstance(value, list) else copy.deepcopy(value)
 
 
 def _override(values: dict[str, Any], overrides: Mapping[str, Any]) -> None:
@@ -57,45 +83,3 @@ def _override(values: dict[str, Any], overrides: Mapping[str, Any]) -> None:
     for key, value in overrides.items():
         set_key(values, key, copy.deepcopy(value))
     anchor_paths(values, Path.cwd(), only=tuple(overrides))
-
-
-def _read(path: Path) -> dict[str, Any]:
-    if path.suffix.lower() not in (".toml", ".yaml", ".yml"):
-        raise InputError(f"{path}: a config is a .toml or .yaml file.")
-    try:
-        raw = path.read_bytes()
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        values = tomllib.loads(text) if path.suffix.lower() == ".toml" else yaml.load(text, _YamlLoader)
-    except OSError as error:
-        raise InputError(f"{path}: cannot read the config: {error.strerror}. Check the path.") from None
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
-        raise InputError(f"{path}, line {line}: the text is not UTF-8. Save the file as UTF-8.") from None
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(
-            f"{path} is not valid TOML: {error}. Text needs quotes, 'single' if it has a backslash."
-        ) from None
-    except yaml.YAMLError as error:
-        raise InputError(f"{path} is not valid YAML: {error}") from None
-    if not isinstance(values, dict):
-        raise InputError(f"{path}: a config is a mapping of sections, such as `model`, `data` and `rewards`.")
-    return values
-
-
-class _YamlLoader(yaml.SafeLoader):
-    """PyYAML takes `1e-6` for text and `010` for 8, and lets a repeated key win without a word."""
-
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f"`{key.value}` is set twice", problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-    def construct_decimal(self, node: Any) -> int:
-        return int(node.value) if node.value.isdigit() else self.construct_yaml_int(node)
-
-
-_YamlLoader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
-_YamlLoader.add_constructor("tag:yaml.org,2002:int", _YamlLoader.construct_decimal)

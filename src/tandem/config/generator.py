@@ -5,17 +5,21 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from tandem.config.engines import ENGINE_SPECS, SHARED_MEMORY_FRACTION, EngineSpec
-from tandem.config.section import Count, Location, Positive, Section
+from tandem.config.section import Count, Gibibytes, Location, Seconds, Section, SmallCount
 
 
 class GeneratorLayout(Section):
-    replicas: Count = 1
+    """How generation is divided among servers and devices."""
+
+    replicas: SmallCount = 1
     """Servers that share the work."""
-    tensor: Count = 1
+    tensor: SmallCount = 1
     """Devices that divide the matrices of each one."""
 
 
 class GeneratorConfig(Section):
+    """The engine that samples, and where it runs."""
+
     engine: Literal["builtin", "vllm", "sglang"] = "builtin"
     """Only the built-in engine is bit-exact with the trainer."""
     placement: Literal["auto", "shared", "separate"] = "auto"
@@ -28,9 +32,9 @@ class GeneratorConfig(Section):
     """The interpreter that runs the servers, so that an engine can have its own environment. Unset: the trainer's."""
     args: list[str] = []
     """More flags for the vLLM or SGLang servers that Tandem starts. They come after its own."""
-    timeout: Positive = 1800.0
+    timeout: Seconds = 1800.0
     """Seconds that a server may take to start, to answer one request, or to take new weights."""
-    cache_gb: Positive | None = None
+    cache_gb: Gibibytes | None = None
     """The KV cache's budget in GiB. Samples that do not fit wait. Unset: 2 on a CPU, most of what is free on a GPU."""
     memory_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
     """The share of each GPU that vLLM or SGLang takes. Unset: 0.3 beside the trainer, otherwise the engine's choice."""

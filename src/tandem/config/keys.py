@@ -39,9 +39,11 @@ def all_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[tupl
 
 
 def set_key(values: Any, key: str, value: Any) -> None:
+    """Sets a dotted key in a config that is not checked yet, and makes the sections on the way."""
     parts = key.split(".")
     for depth, part in enumerate(parts):
-        parent, index = ".".join(parts[:depth]), int(part) if part.isdecimal() else None
+        parent = ".".join(parts[:depth])
+        index = int(part) if part.isdecimal() and len(part) < 10 else None
         if isinstance(values, list):
             if index is None or index > len(values):
                 raise InputError(f"{key}: {parent} is a list of {len(values)}. Give an index, as in {parent}.0.")
@@ -64,7 +66,7 @@ def parse_value(key: str, text: str) -> Any:
         lambda: json.loads(text.lower() if text.isalpha() else text),
         lambda: float(text),
     ):
-        with suppress(ValueError):
+        with suppress(ValueError, RecursionError):
             literals.append(read())
     field = dict(all_keys()).get(_without_indices(key.split(".")))
     if field is not None and not key.rpartition(".")[2].isdecimal():
@@ -77,10 +79,12 @@ def parse_value(key: str, text: str) -> Any:
 
 
 def explain(error: ValidationError) -> str:
+    """A line for each key that is wrong, with the fix."""
     lines: dict[str, str] = {}
     keys = dict(all_keys())
     for problem in error.errors():
-        path, given = [str(part) for part in problem["loc"]], problem["input"]
+        path = [str(part) for part in problem["loc"]]
+        given = problem["input"]
         if problem["type"] == "extra_forbidden":
             lines[".".join(path)] = f"unknown key.{_suggest_key(path, keys)}"
             continue
@@ -93,12 +97,19 @@ def explain(error: ValidationError) -> str:
             lines[key or "config"] = f"{problem['ctx']['error']}."
         elif problem["type"] == "model_type":
             example = next(name for name in keys if name.startswith(f"{_without_indices(path)}."))
-            lines[key] = f"should be a section with keys such as {example}, not {given!r}."
+            lines[key] = f"should be a section with keys such as {example}, not {given!r:.200}."
         else:
             field = keys[_without_indices(path)]
-            wanted = "should be 'auto', true or false" if key == "data.chat" else problem["msg"].removeprefix("Input ")
-            lines[key] = f"{wanted}, not {given!r}.{_suggest_value(key, given, field)}"
+            wanted = "should be 'auto', true or false" if key == "data.chat" else _wanted(problem)
+            lines[key] = f"{wanted}, not {given!r:.200}.{_suggest_value(key, given, field)}"
     return "\n".join(f"{key}: {line}" for key, line in lines.items())
+
+
+def _wanted(problem: Any) -> str:
+    """Pydantic's message, in which a bound such as 1e-30 would be written out in full."""
+    bound = next(iter(problem.get("ctx", {}).values()), None)
+    message = problem["msg"].removeprefix("Input ")
+    return f"{message.rpartition(' ')[0]} {bound:g}" if isinstance(bound, float) else message
 
 
 def _without_indices(path: Sequence[str]) -> str:
@@ -106,7 +117,8 @@ def _without_indices(path: Sequence[str]) -> str:
 
 
 def _suggest_key(path: list[str], keys: dict[str, Any]) -> str:
-    name, section = path[-1].lower(), _without_indices(path[:-1])
+    name = path[-1].lower()
+    section = _without_indices(path[:-1])
     siblings = [key.rpartition(".")[2] for key in keys if key.rpartition(".")[0] == section]
     elsewhere = [key for key in keys if key.rpartition(".")[2] == name and key.rpartition(".")[0] != section]
     if known := OTHER_NAMES.get(name) or next(iter(elsewhere), None):
@@ -117,10 +129,12 @@ def _suggest_key(path: list[str], keys: dict[str, Any]) -> str:
 def _suggest_value(key: str, given: Any, field: Any) -> str:
     if key == "rewards":
         return " In TOML, write [[rewards]] with two pairs of brackets."
+    if field.annotation in (str, str | None):
+        return " Put it in quotes."
     if isinstance(given, str):
-        parsed = parse_value(key, given)
+        parsed = parse_value(key, given[:200])
         if parsed is not None and not isinstance(parsed, str):
-            return f" Write it as {json.dumps(parsed, default=str)}."
+            return f" Write it as {json.dumps(parsed, default=str):.200}."
         if hint := did_you_mean(
             given, [option for option in typing.get_args(field.annotation) if isinstance(option, str)]
         ):

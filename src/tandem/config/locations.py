@@ -7,8 +7,13 @@ from typing import Any
 
 from tandem.errors import InputError, did_you_mean
 
-HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-DATA_FILE = re.compile(r".*\.(jsonl?|ndjson|[ct]sv|parquet|txt|gz|xlsx?)", re.IGNORECASE)
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_DATA_FILE = re.compile(r".*\.(jsonl?|ndjson|[ct]sv|parquet|txt|gz|xlsx?)", re.IGNORECASE)
+
+
+def is_hub_name(name: str) -> bool:
+    """Whether the text could name a model or a data set on the hub. A file or folder of that name goes first."""
+    return _HUB_NAME.fullmatch(name) is not None and not _DATA_FILE.fullmatch(name)
 
 
 def anchor_paths(values: dict[str, Any], base: Path, only: tuple[str, ...] | None = None) -> None:
@@ -33,16 +38,21 @@ def anchor_paths(values: dict[str, Any], base: Path, only: tuple[str, ...] | Non
     for name, section, key in places:
         chosen = only is None or any(f"{name}.{key}.".startswith(f"{prefix}.") for prefix in only)
         if chosen and isinstance(section, dict) and isinstance(section.get(key), str | os.PathLike) and section[key]:
-            section[key] = _anchor(key, os.fspath(section[key]), base)
+            try:
+                section[key] = _anchor(key, os.fspath(section[key]), base)
+            except (OSError, ValueError, RuntimeError) as error:  # too long, a null character, a loop of links
+                raise InputError(f"{name}.{key}: this cannot be a path ({error!s:.200}). Correct it.") from None
 
 
 def _anchor(key: str, value: str, base: Path) -> str:
+    if len(value) > 4096 or "\0" in value:
+        raise ValueError("it is too long or has a null character")
     if key == "function":
         file, colon, name = value.rpartition(":")
         return f"{_absolute(file, base)}{colon}{name}" if file.endswith(".py") else value
     if key == "python":  # a bare name is found on PATH
         return _absolute(value, base) if "/" in value else value
-    on_hub = key != "dir" and HUB_NAME.fullmatch(value) and not DATA_FILE.fullmatch(value)
+    on_hub = key != "dir" and is_hub_name(value)
     return value if on_hub and not os.path.exists(base / value) else _absolute(value, base)  # noqa: PTH110
 
 
@@ -54,7 +64,7 @@ def _absolute(path: str, base: Path) -> str:
 
 def check_model(key: str, name: str, revision: str) -> None:
     """Raise unless the model is a folder, in the hub's cache or on the hub. Downloads nothing."""
-    if HUB_NAME.fullmatch(name) and not Path(name).exists():
+    if is_hub_name(name) and not Path(name).exists():
         _check_on_hub(key, name, revision)
     elif not Path(name).is_dir():
         parent = Path(name).parent
@@ -81,12 +91,11 @@ def _check_on_hub(key: str, name: str, revision: str) -> None:
         )
         at = "" if revision == "main" else f" at revision {revision!r}"
         if status in (401, 403, 404):
-            cause, fix = (
-                f"the hub has no such model{at} for you",
-                "Check the name; a gated model needs `hf auth login`.",
-            )
+            cause = f"the hub has no such model{at} for you"
+            fix = "Check the name; a gated model needs `hf auth login`."
         else:
-            cause, fix = f"it is not cached{at} and the hub cannot be reached", "Check the name and the connection."
+            cause = f"it is not cached{at} and the hub cannot be reached"
+            fix = "Check the name and the connection."
         raise InputError(
             f"{key}: {name!r} is not a folder, and {cause}. {fix}{did_you_mean(name, set(cached) - {name})}"
         ) from None

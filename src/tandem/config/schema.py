@@ -6,13 +6,33 @@ from pydantic import Field, field_validator, model_validator
 
 from tandem.config.cluster import ClusterConfig, SlurmConfig
 from tandem.config.generator import GeneratorConfig
-from tandem.config.section import Count, Decay, Location, NonNegative, Positive, Section
+from tandem.config.section import (
+    MIN_TEMPERATURE,
+    Count,
+    CountOrZero,
+    Decay,
+    Location,
+    NonNegative,
+    Positive,
+    Probability,
+    Seconds,
+    Section,
+    SmallCount,
+    SmallCountOrZero,
+    Steps,
+    Temperature,
+    Threshold,
+    ThresholdOrZero,
+)
 from tandem.config.trainer import TrainerConfig
 
 LENGTHS = ("steps", "epochs", "updates")  # the keys of [run] that can give its length
+MAX_SAMPLES = 2**22  # in one step
 
 
 class ModelConfig(Section):
+    """The model to train."""
+
     name: Location
     """A hub name or a folder."""
     revision: str = "main"
@@ -30,7 +50,9 @@ class ModelConfig(Section):
 
 
 class LoraConfig(Section):
-    rank: Count = 16
+    """Trains low-rank adapters instead of the weights."""
+
+    rank: SmallCount = 16
     """The rank of each adapter."""
     alpha: Positive | None = None
     """Adapters are scaled by `alpha / rank`. Unset: twice the rank."""
@@ -44,6 +66,8 @@ class LoraConfig(Section):
 
 
 class DataConfig(Section):
+    """Where the rows come from, and how each becomes a prompt."""
+
     train: Location | None = None
     """A file, a folder or a hub name. Required, unless Python passes the data."""
     eval: Location | None = None
@@ -55,7 +79,7 @@ class DataConfig(Section):
     eval_split: str = "test"
     """The split to evaluate on, where `eval` has several."""
     encoding: str | None = None
-    """The encoding of text files. Unset: detected."""
+    """The encoding of text files that are not UTF-8. Unset: UTF-16, UTF-32 and Windows-1252 are detected."""
     prompt_column: str = "prompt"
     """The column that holds the prompt: text, or a list of chat messages."""
     prompt_template: str | None = None
@@ -68,24 +92,26 @@ class DataConfig(Section):
     """Extra variables for the chat template, such as `enable_thinking = false`."""
     shuffle: bool = True
     """Visit the rows in a new seeded order each epoch."""
-    max_prompt_tokens: Count | None = None
+    max_prompt_tokens: Threshold | None = None
     """The longest prompt. Unset: the model's context less `rollout.max_new_tokens`."""
     overlong: Literal["drop", "truncate", "error"] = "drop"
     """What happens to longer prompts, which are counted before step 1. `truncate` keeps their end."""
 
 
 class RewardConfig(Section):
+    """One reward function or reward model."""
+
     function: str | None = None
     """A built-in name, `file.py:name` or `package.module:name`."""
     model: Location | None = None
     """In place of a function: a sequence-classification model, by hub name or folder."""
-    weight: float = 1.0
+    weight: Annotated[float, Field(ge=-1e12, le=1e12)] = 1.0
     """Its factor in the total reward."""
     name: str | None = None
     """Its name in metrics. Unset: the function's or the model's."""
     args: dict[str, Any] = {}
     """Extra keywords for the function."""
-    timeout: Positive = 60.0
+    timeout: Seconds = 60.0
     """Seconds a call may take. A completion that times out scores None and is counted."""
 
     @model_validator(mode="after")
@@ -96,32 +122,36 @@ class RewardConfig(Section):
 
 
 class RolloutConfig(Section):
+    """How a step's samples are drawn."""
+
     prompts_per_step: Count = 8
     """Prompts in one step's batch."""
-    group_size: Annotated[int, Field(ge=2)] = 8
+    group_size: Annotated[int, Field(ge=2, le=2**16)] = 8
     """Samples for each prompt."""
     max_new_tokens: Count = 512
     """The longest completion."""
-    temperature: Positive = 1.0
+    temperature: Temperature = 1.0
     """Divides the logits, in generator and trainer alike. For 0, see `eval.temperature` and `generate --greedy`."""
-    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    top_p: Probability = 1.0
     """Sample from the likeliest tokens that together have this probability."""
-    top_k: Annotated[int, Field(ge=0)] = 0
+    top_k: CountOrZero = 0
     """Sample from this many of the likeliest tokens; 0 is all of them."""
     stop: list[Annotated[str, Field(min_length=1)]] = []
     """Texts that end a completion, besides the model's stop tokens. They stay in the completion."""
-    resample_rounds: Annotated[int, Field(ge=0)] = 0
+    resample_rounds: CountOrZero = 0
     """How many times in a step the groups whose rewards are all equal are replaced with new prompts."""
-    max_lag: Annotated[int, Field(ge=0)] = 0
+    max_lag: SmallCountOrZero = 0
     """Step k trains on samples from the weights of step `k - 1 - max_lag`, so servers generate during the update."""
 
 
 class AlgorithmConfig(Section):
+    """The loss and the advantages."""
+
     loss: Literal["dapo", "grpo", "dr_grpo", "cispo", "sapo"] = "dapo"
     """TRL's `loss_type`."""
     beta: NonNegative = 0.0
     """The weight of the KL penalty. At 0 no reference model is loaded."""
-    iterations: Count = 1
+    iterations: SmallCount = 1
     """Passes over each batch of samples (mu)."""
     updates_per_batch: Count = 1
     """Optimizer updates in each pass."""
@@ -145,22 +175,25 @@ class AlgorithmConfig(Section):
     """Leave samples that reached `max_new_tokens` out of the loss."""
     use_bias_correction_kl: bool = True
     """Multiply the KL estimate by the ratio."""
-    sapo_temperature_pos: Positive = 1.0
+    sapo_temperature_pos: Temperature = 1.0
     """The `sapo` gate's temperature for positive advantages."""
-    sapo_temperature_neg: Positive = 1.05
+    sapo_temperature_neg: Temperature = 1.05
     """The `sapo` gate's temperature for the others."""
 
     @property
     def updates_per_step(self) -> int:
+        """The optimizer updates that one batch of samples gives."""
         return self.iterations * self.updates_per_batch
 
 
 class OptimizerConfig(Section):
+    """AdamW and its schedule."""
+
     lr: NonNegative = 1e-6
     """AdamW's peak learning rate."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """The rate after warm-up; `linear` and `cosine` fall to 0 at the end of the run."""
-    warmup_steps: Annotated[int, Field(ge=0)] = 0
+    warmup_steps: ThresholdOrZero = 0
     """Optimizer updates over which the rate rises from 0."""
     beta1: Decay = 0.9
     """Decay of the mean gradient."""
@@ -175,46 +208,57 @@ class OptimizerConfig(Section):
 
 
 class EvalConfig(Section):
-    samples: Count = 1
+    """How held-out prompts are sampled and scored."""
+
+    samples: SmallCount = 1
     """Samples for each held-out prompt."""
-    temperature: NonNegative = 0.0
+    temperature: Annotated[float, Field(ge=0, le=1e6)] = 0.0
     """0 takes the likeliest token."""
-    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    top_p: Probability | None = None
     """Unset: `rollout.top_p`."""
-    top_k: Annotated[int, Field(ge=0)] | None = None
+    top_k: CountOrZero | None = None
     """Unset: `rollout.top_k`."""
     max_new_tokens: Count | None = None
     """Unset: `rollout.max_new_tokens`."""
-    max_prompts: Count | None = None
+    max_prompts: Threshold | None = None
     """Evaluate on the first rows only. Unset: all of them."""
-    pass_reward: float = 1.0
+    pass_reward: Annotated[float, Field(ge=-1e30, le=1e30)] = 1.0
     """For pass@k, a sample passes if its reward is at least this."""
     keep_best: bool = True
     """Keep the model with the highest `eval/reward` in `best/`."""
 
+    @field_validator("temperature")
+    @classmethod
+    def _zero_or_usable(cls, temperature: float) -> float:
+        if 0 < temperature < MIN_TEMPERATURE:
+            raise ValueError(f"should be 0 or at least {MIN_TEMPERATURE}")
+        return temperature
+
 
 class RunConfig(Section):
+    """The run's folder, length, seed and records."""
+
     dir: Location | None = None
     """The run folder. Unset: `runs/` and the config file's name."""
-    steps: Count | None = None
+    steps: Steps | None = None
     """The length of the run in steps. Set at most one of `steps`, `epochs` and `updates`; none means one epoch."""
-    epochs: Positive | None = None
+    epochs: Annotated[float, Field(ge=1e-6, le=1e9)] | None = None
     """The length in passes over the data. A step may span the end of an epoch."""
-    updates: Count | None = None
+    updates: Steps | None = None
     """The length in optimizer updates. The last step may be cut short."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Decides the data order, the samples and the initial LoRA weights."""
-    eval_every: Count | None = None
+    eval_every: Threshold | None = None
     """Steps between evaluations. With `data.eval` there is always one before the first step and after the last."""
-    checkpoint_every: Count = 10
+    checkpoint_every: Threshold = 10
     """Steps between checkpoints. There is also one at the end, and on Ctrl-C or SIGTERM."""
-    keep_checkpoints: Annotated[int, Field(ge=0)] = 2
+    keep_checkpoints: ThresholdOrZero = 2
     """Older ones are deleted. With 0 none is written, and a run that is stopped starts over."""
     report_to: list[Literal["tensorboard", "wandb"]] = []
     """Where else the metrics go: `tensorboard`, `wandb`."""
     save_rollouts: bool = True
     """Write every sample to `rollouts/`."""
-    threads: Count | None = None
+    threads: Annotated[int, Field(ge=1, le=1024)] | None = None
     """CPU threads. They change the speed, never the result. Unset: PyTorch's choice."""
 
     @model_validator(mode="after")
@@ -243,8 +287,10 @@ class Config(Section):
     run: RunConfig = RunConfig()
 
     @model_validator(mode="after")
-    def _every_update_has_a_sample(self) -> Self:
+    def _check_samples_per_step(self) -> Self:
         samples = self.rollout.prompts_per_step * self.rollout.group_size
+        if samples > MAX_SAMPLES:
+            raise ValueError(f"rollout.prompts_per_step times rollout.group_size is over {MAX_SAMPLES:,}; lower one")
         if self.algorithm.updates_per_batch > samples:
             raise ValueError(f"algorithm.updates_per_batch is more than the {samples} samples of a step; lower it")
         return self

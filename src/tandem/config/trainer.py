@@ -1,24 +1,29 @@
 """The `[trainer]` section."""
 
-from tandem.config.section import Count, Section
+from tandem.config.section import Count, Section, SmallCount
 
 
 class TrainerLayout(Section):
-    replicas: Count = 1
+    """How the trainer is divided among ranks."""
+
+    replicas: SmallCount = 1
     """Data-parallel copies of the model."""
-    shard: Count = 1
+    shard: SmallCount = 1
     """Data-parallel ranks that divide the weights, gradients and optimizer state (FSDP2, like ZeRO-3)."""
-    tensor: Count = 1
+    tensor: SmallCount = 1
     """Ranks that divide each layer's matrices."""
-    sequence: Count = 1
+    sequence: SmallCount = 1
     """Ranks that divide the tokens of each micro-batch."""
 
     @property
     def processes(self) -> int:
+        """The number of ranks."""
         return self.replicas * self.shard * self.tensor * self.sequence
 
 
 class TrainerConfig(Section):
+    """The trainer's use of memory and devices."""
+
     micro_batch_tokens: Count = 1536
     """Tokens in one forward pass. It sets memory and speed, never the gradient. One sample is never split."""
     activation_checkpointing: bool = False

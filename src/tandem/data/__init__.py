@@ -1,9 +1,10 @@
 """Files, hub data sets and Python objects become rows, rows become prompts, and prompts come in a seeded order."""
 
-from tandem.data.encoder import render_prompt
+from tandem.data.chat import ChatRenderer
+from tandem.data.encoder import Encoder, render_prompt
 from tandem.data.prompts import Prompts, prompt_limit
 from tandem.data.rows import Rows
 from tandem.data.sources import open_rows
 from tandem.data.stream import PromptStream
 
-__all__ = ["PromptStream", "Prompts", "Rows", "open_rows", "prompt_limit", "render_prompt"]
+__all__ = ["ChatRenderer", "Encoder", "PromptStream", "Prompts", "Rows", "open_rows", "prompt_limit", "render_prompt"]

@@ -7,45 +7,51 @@ chat template puts around it. Wherever that reasoning may fail the bound is infi
 import json
 import math
 import re
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
-from tandem.data.content import Content
+from tandem.data.chat import shape_of
+from tandem.data.content import Content, RowPrompt, texts_in
 from tandem.data.encoder import Encoder
+from tandem.data.messages import texts_of, with_texts
 from tandem.errors import InputError
 
 # By how much each normalizer can multiply the bytes of text outside ASCII. The forms' figures are Unicode's own.
 _GROWTH = {"NFC": 3, "NFD": 3, "NFKC": 11, "NFKD": 11, "Lowercase": 2, "Strip": 1, "StripAccents": 1}
-# Stands in for a message. It is long and awkward, to show up a template that escapes, cuts or repeats its input.
-_PROBE = "\ue000{}" + " \"a' <B> & \\ é\n" * 64 + "\ue001"
-_SLOT = "\ue002"
-# The texts that a template looks for in a message, as in `'/think' in content` or `content.split('</think>')`.
-_SOUGHT = re.compile(r"""(['"])([^'"]+)\1\s+(?:not\s+)?in\s|(?:swith|split|replace|find|count)\(\s*(['"])(.+?)\3""")
+_OPEN, _CLOSE, _SLOT = "\ue000", "\ue001", "\ue002"
 
 
 class TokenBound:
+    """Bounds the tokens of many prompts with one rendering of the chat template.
+
+    The prompts' texts are joined into one chat. So whatever the template adds for a word in any of them is seen,
+    and so is a template that escapes, cuts or repeats its input.
+    """
+
     def __init__(self, encoder: Encoder) -> None:
         self._encoder = encoder
         self._growth = _growth(encoder.tokenizer)
-        self._frames: dict[tuple[str, ...], float] = {}  # by the roles of the messages; no roles for text
-        sought = {match[2] or match[4] for match in _SOUGHT.finditer(_template_source(encoder.template))}
-        self._sought = [text.encode("latin-1", "backslashreplace").decode("unicode_escape") for text in sought]
+        self._frame_tokens = lru_cache(maxsize=64)(self._count_frame)
 
-    def __call__(self, content: Content) -> float:
-        if isinstance(content, str):
-            return self._frame(()) + self._message_size(content)
-        size = 0.0
-        for message in content:
-            if len(message) != 2 or not isinstance(message.get("content"), str):  # tool calls, or content in parts
-                return math.inf
-            size += self._message_size(message["content"])
-        return self._frame(tuple([message["role"] for message in content])) + size
-
-    def _message_size(self, text: str) -> float:
-        """Infinite where the template may treat the message unlike the probe."""
-        for sought in self._sought:
-            if sought in text:
-                return math.inf
-        return self._size(text) if text and not text.isspace() else math.inf
+    def __call__(self, prompts: Sequence[RowPrompt]) -> list[float]:
+        """A bound for each prompt."""
+        bounds = [math.inf] * len(prompts)
+        alike: dict[Any, dict[int, list[str]]] = defaultdict(dict)
+        for index, (content, options, _) in enumerate(prompts if self._growth < math.inf else ()):
+            texts = texts_in(content)
+            if not all(map(str.strip, texts)):
+                continue  # a template may put a default in the place of an empty message
+            if isinstance(content, str):
+                alike[None, repr(options)][index] = texts
+            elif all(len(message) == 2 and "content" in message for message in content):
+                alike[shape_of(content), repr(options)][index] = texts
+        for members in alike.values():
+            frame = self._frame(prompts[next(iter(members))], list(members.values()))
+            for index, texts in members.items():
+                bounds[index] = frame + self._size("".join(texts))
+        return bounds
 
     def _size(self, text: str) -> float:
         if text.isascii():
@@ -53,35 +59,31 @@ class TokenBound:
         narrow = len(text.encode("ascii", "ignore"))
         return narrow + self._growth * (len(text.encode()) - narrow)
 
-    def _frame(self, roles: tuple[str, ...]) -> float:
-        if roles not in self._frames:
-            self._frames[roles] = self._measure_frame(roles) if self._growth < math.inf else math.inf
-        return self._frames[roles]
-
-    def _measure_frame(self, roles: tuple[str, ...]) -> float:
-        """The most tokens in a prompt with these roles, less the bytes of its messages."""
-        tokenizer = self._encoder.tokenizer
-        probes = [_PROBE.format(number) for number in range(len(roles) or 1)]
-        messages = [{"role": role, "content": probe} for role, probe in zip(roles, probes, strict=False)]
+    def _frame(self, first: RowPrompt, texts: list[list[str]]) -> float:
+        """The most tokens that the template adds to prompts of one shape, which have these texts."""
+        joined = [_OPEN + "\n".join(column) + _CLOSE for column in zip(*texts, strict=True)]
+        remaining = iter(joined)
+        content: Content = joined[0]
+        if not isinstance(first.content, str):
+            content = [with_texts(message, [next(remaining) for _ in texts_of(message)]) for message in first.content]
         try:
-            text = self._encoder.render(messages or probes[0])
+            rendered = self._encoder.render(content, first.options)
         except InputError:
             return math.inf  # the real row will raise it, with its place
-        for probe in probes:
-            text = text.replace(probe, _SLOT, 1)
-        if text.count(_SLOT) != len(probes) or "\ue000" in text or "\ue001" in text:
+        for text in joined:
+            rendered = rendered.replace(text, _SLOT, 1)
+        if rendered.count(_SLOT) != len(joined) or _OPEN in rendered or _CLOSE in rendered:
             return math.inf
+        return self._frame_tokens(rendered)
 
-        # No token spans a special token, so the pieces that hold no message can be counted. The rest may gain a space.
+    def _count_frame(self, frame: str) -> float:
+        """No token spans a special token, so the pieces with no message can be counted. The rest may gain a space."""
+        tokenizer = self._encoder.tokenizer
         specials = sorted((t.content for t in tokenizer.added_tokens_decoder.values() if t.special), key=len)
-        pieces = re.split(f"({'|'.join(map(re.escape, reversed(specials)))})", text) if specials else [text]
+        pieces = re.split(f"({'|'.join(map(re.escape, reversed(specials)))})", frame) if specials else [frame]
         fixed = "".join(piece for piece in pieces if _SLOT not in piece)
         bounded = sum(self._size(piece.replace(_SLOT, "")) + 1 for piece in pieces if _SLOT in piece)
         return len(tokenizer.encode(fixed, verbose=False)) + bounded
-
-
-def _template_source(template: Any) -> str:
-    return "\n".join(template.values()) if isinstance(template, dict) else template or ""
 
 
 def _growth(tokenizer: Any) -> float:

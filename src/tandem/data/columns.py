@@ -19,12 +19,22 @@ def spellings(names: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(spelling for name in names for spelling in (name.strip(), plain(name))))
 
 
+def cells(row: Mapping[str, Any], names: Iterable[str]) -> Row:
+    """The value under each name, or else under the nearest spelling of it; None if there is none."""
+    # Reversed, so that the first of several columns with one spelling wins.
+    by_stripped = {key.strip(): row[key] for key in reversed(list(row))}
+    by_plain = {plain(key): row[key] for key in reversed(list(row))}
+    return {name: row.get(name, by_stripped.get(name.strip(), by_plain.get(plain(name)))) for name in names}
+
+
 def cell(row: Mapping[str, Any], name: str) -> Any:
-    """The value under `name` or else the nearest spelling of it; None if there is none."""
+    """One value, found as by `cells`. A dotted name such as `extra_info.question` reaches into a column of objects."""
     if name in row:
         return row[name]
-    for spell in (str.strip, plain):
-        for key in row:
-            if spell(key) == spell(name):
-                return row[key]
-    return None
+    value = cells(row, [name])[name]
+    if value is None and "." in name:
+        column, _, key = name.partition(".")
+        inner = cell(row, column)
+        if isinstance(inner, Mapping):
+            return cell({str(label): item for label, item in inner.items()}, key)
+    return value

@@ -1,106 +1,143 @@
 """Finds the prompt in a row and checks it."""
 
-import re
 import reprlib
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from tandem.config.schema import DataConfig
 from tandem.data.columns import cell, plain
+from tandem.data.messages import is_absent, is_chat, is_reply, parse_literal, read_message, texts_of, without_nulls
 from tandem.data.template import Template
 from tandem.errors import InputError, did_you_mean
 from tandem.types import Message
 
 Content = str | list[Message]
-CHAT_START = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")  # of messages written out as text
+MAX_PROMPT_BYTES = 32 * 2**20
+OPTION_COLUMNS = ("tools", "chat_template_kwargs")
+_EMPTY = "the prompt is empty or missing. Fill it in or drop the row."
+
+
+class RowPrompt(NamedTuple):
+    """What a row asks of the model."""
+
+    content: Content
+    options: dict[str, Any]  # the row's own arguments for the chat template, `tools` among them
+    had_reply: bool = False  # the chat ended with a reference reply, which `content` lacks
 
 
 class PromptField:
     """Where a row's prompt comes from: one column, or a template over several."""
 
     def __init__(self, config: DataConfig) -> None:
-        self._template = None if config.prompt_template is None else Template(config.prompt_template)
-        self.columns = self._template.columns if self._template else [config.prompt_column]
+        self.template = None if config.prompt_template is None else Template(config.prompt_template)
+        self.columns = self.template.columns if self.template else [config.prompt_column]
+        self._continues = config.chat_template_args.get("continue_final_message")
 
     def missing(self, found: Collection[str]) -> list[str]:
+        """Those of `columns` that are not among the names found."""
         names = {plain(name) for name in found}
-        return [name for name in self.columns if plain(name) not in names]
+        return [name for name in self.columns if names.isdisjoint((plain(name), plain(name.partition(".")[0])))]
 
     def require(self, found: Collection[str], where: str) -> None:
         """Refuses data that lacks one of `columns`."""
         for name in self.missing(found):
             fix = "Set data.prompt_column, or build the prompt with data.prompt_template."
-            if self._template:
+            if self.template:
                 fix = f"data.prompt_template asks for it; if you mean the braces literally, write {{{{{name}}}}}."
-            listed = ", ".join(map(repr, found)) or "none"
+            listed = ", ".join(map(repr, list(found)[:50])) or "none"
             raise InputError(f"{where}: no column {name!r}. Columns found: {listed}.{did_you_mean(name, found)} {fix}")
 
-    def read(self, row: Mapping[str, Any]) -> Content:
+    def read(self, row: Mapping[str, Any], has_options: bool = True) -> RowPrompt:
         """The row's prompt. The caller adds the row's place to an error."""
-        if not self._template:
-            return checked(cell(row, self.columns[0]))
+        options = template_options(row) if has_options else {}
+        if self.template:
+            return RowPrompt(checked(self._fill(self.template, row)), options)
+        content = checked(_parse_if_chat(cell(row, self.columns[0])))
+        if isinstance(content, str) or not is_reply(content[-1]):
+            return RowPrompt(content, options)
+        if options.get("continue_final_message", self._continues):
+            return RowPrompt(content, options)
+        while content and is_reply(content[-1]):
+            content.pop()
+        if all(message["role"] == "system" for message in content):
+            raise InputError("the chat has no question before the assistant's reply. Add one or drop the row.")
+        return RowPrompt(checked(content), options, had_reply=True)
+
+    def _fill(self, template: Template, row: Mapping[str, Any]) -> str:
         values = [cell(row, name) for name in self.columns]
         for name, value in zip(self.columns, values, strict=True):
-            if _is_absent(value):
+            if is_absent(value):
                 raise InputError(
                     f"data.prompt_template needs {name!r}, which has no value. Fill it in or drop the row."
                 )
         if all(isinstance(value, str) and not value.strip() for value in values):
             raise InputError("the columns of data.prompt_template are all empty. Fill them in or drop the row.")
-        return checked(self._template.fill(values))
-
-
-def is_chat(value: Any) -> bool:
-    """Whether the value is meant as a list of messages, well formed or not."""
-    return isinstance(value, (list, tuple)) and bool(value) and isinstance(value[0], Mapping) and "role" in value[0]
+        return template.fill(values)
 
 
 def checked(value: Any) -> Content:
     """The value as a prompt. Messages are copied, so that nothing downstream can change the data."""
+    content: Content
     if isinstance(value, str):
-        if value and not value.isspace():
-            return _encodable(value)
-    elif isinstance(value, (list, tuple)):
-        messages = [_message(message, number) for number, message in enumerate(value, 1)]
-        for message in messages:
-            content = message.get("content")
-            if content and not (isinstance(content, str) and content.isspace()):
-                return messages
-    elif not _is_absent(value):
+        content = text = value
+    elif isinstance(value, (list, tuple, np.ndarray)):
+        content = [read_message(message, number) for number, message in enumerate(value, 1)]
+        text = "".join(texts_in(content))
+    elif is_absent(value):
+        raise InputError(_EMPTY)
+    else:
         raise InputError(f"the prompt is {reprlib.repr(value)}. It must be text or a list of chat messages.")
-    raise InputError("the prompt is empty or missing. Fill it in or drop the row.")
+    if not text or text.isspace():
+        raise InputError(_EMPTY)
+    try:
+        size = len(text) if text.isascii() else len(text.encode())
+    except UnicodeEncodeError as error:
+        raise InputError(f"the prompt has half of a character, {text[error.start]!r}. Remove it.") from None
+    if size > MAX_PROMPT_BYTES:
+        raise InputError(f"the prompt has {size:,} bytes, and the limit is {MAX_PROMPT_BYTES:,}. Drop the row.")
+    return content
 
 
-def _message(message: Any, number: int) -> Message:
-    if isinstance(message, (dict, Mapping)) and isinstance(message.get("role"), str) and message["role"]:
-        content = message.get("content")
-        if isinstance(content, str):
-            _encodable(content)
-        if isinstance(content, str) or _is_text_parts(content) or (content is None and message.get("tool_calls")):
-            copy = dict(message, role=message["role"].strip().lower())  # templates know no "User"
-            if None in copy.values():  # Arrow gives every message every key that any message has
-                return {key: value for key, value in copy.items() if value is not None}
-            return copy
-    raise InputError(
-        f"message {number} of the prompt is {reprlib.repr(message)}. "
-        'Each needs a role and text, as in {"role": "user", "content": "Hello"}.'
-    )
+def texts_in(content: Content) -> list[str]:
+    """The text of a prompt, or of each of its messages and their parts."""
+    return [content] if isinstance(content, str) else [text for message in content for text in texts_of(message)]
 
 
-def _is_text_parts(content: Any) -> bool:
-    return isinstance(content, list) and all(
-        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
-    )
+def template_options(row: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments for the chat template in a row's `chat_template_kwargs` and `tools`."""
+    given, tools = (cell(row, name) for name in ("chat_template_kwargs", "tools"))
+    options = {} if is_absent(given) or (isinstance(given, str) and not given.strip()) else _structured(given)
+    if not isinstance(options, dict):
+        raise InputError(f"chat_template_kwargs is {reprlib.repr(given)}. Make it an object, or rename the column.")
+    if "chat_template" in options:
+        raise InputError("a row cannot bring its own chat_template. Set it in data.chat_template_args.")
+    schemas = _structured(tools)
+    schemas = [_structured(tool) for tool in schemas] if isinstance(schemas, list) else [schemas]
+    if schemas and all(map(_is_tool, schemas)):  # any other column of that name is just data
+        options["tools"] = schemas
+    elif isinstance(tools, str) and tools.lstrip("[ \n").startswith("{") and schemas == [None]:
+        raise InputError("the tools are not valid JSON. Correct them, or rename the column.")
+    return options
 
 
-def _is_absent(value: Any) -> bool:
-    return value is None or (isinstance(value, float) and value != value)  # pandas writes NaN for an empty cell
+def _structured(value: Any) -> Any:
+    """Data sets often keep an object as JSON text, because Arrow wants one type for a whole column."""
+    if isinstance(value, str):
+        return parse_literal(value) if value.lstrip().startswith(("[", "{")) else value
+    return without_nulls(value)
 
 
-def _encodable(text: str) -> str:
-    if not text.isascii():
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(f"the prompt has half of a character, {text[error.start]!r}. Remove it.") from None
-    return text
+def _is_tool(value: Any) -> bool:
+    if not isinstance(value, dict):
+        return callable(value)
+    return "function" in value or ("name" in value and not value.keys().isdisjoint(("parameters", "description")))
+
+
+def _parse_if_chat(value: Any) -> Any:
+    if isinstance(value, str) and value.startswith("[") and value[1:32].lstrip().startswith("{") and len(value) < 2**24:
+        messages = parse_literal(value)
+        if is_chat(messages) and not messages[0].keys().isdisjoint(("content", "value")):
+            return messages
+    return value

@@ -1,5 +1,6 @@
 """Rows as prompts, with the over-long ones dealt with."""
 
+import datetime
 import logging
 import math
 from collections.abc import Iterator, Sequence
@@ -10,7 +11,7 @@ import numpy as np
 
 from tandem.config.schema import Config, DataConfig
 from tandem.data.bound import TokenBound
-from tandem.data.content import Content
+from tandem.data.content import RowPrompt, texts_in
 from tandem.data.encoder import Encoder
 from tandem.data.rows import Rows
 from tandem.errors import InputError
@@ -18,12 +19,14 @@ from tandem.types import Prompt
 
 logger = logging.getLogger(__name__)
 
+_BATCH = 256
+_FEW_ROWS = 1000  # so few are all tokenized at the start, which no chat template can mislead
+
 
 def prompt_limit(config: Config, context: int | None, purpose: Literal["train", "eval"] = "train") -> int | None:
     """The longest prompt that the config allows, and that leaves room for a completion in the model's context."""
-    section, new_tokens = "rollout", config.rollout.max_new_tokens
-    if purpose == "eval" and config.eval.max_new_tokens:
-        section, new_tokens = "eval", config.eval.max_new_tokens
+    section = "eval" if purpose == "eval" and config.eval.max_new_tokens else "rollout"
+    new_tokens = getattr(config, section).max_new_tokens
     if context is not None and new_tokens >= context:
         raise InputError(
             f"{section}.max_new_tokens: {new_tokens} leaves no room for a prompt in the model's context of "
@@ -33,19 +36,36 @@ def prompt_limit(config: Config, context: int | None, purpose: Literal["train", 
 
 
 class Prompts(Sequence[Prompt]):
-    """Each prompt is tokenized when it is asked for, and none is longer than `max_tokens`."""
+    """The prompts of some rows. Each is tokenized when it is asked for, and none is longer than `max_tokens`."""
 
-    def __init__(self, rows: Rows, tokenizer: Any, config: DataConfig, max_tokens: int | None) -> None:
+    def __init__(
+        self,
+        rows: Rows,
+        tokenizer: Any,
+        config: DataConfig,
+        max_tokens: int | None,
+        started: datetime.datetime | None = None,
+    ) -> None:
+        """`started` is the time that a chat template gets when it reads the clock. The default is now."""
         if max_tokens is not None and max_tokens < 1:
             raise InputError("The model's context leaves no room for a prompt. Lower rollout.max_new_tokens.")
+        self.encoder = Encoder(tokenizer, config, started)
         self._rows = rows
-        self._encoder = Encoder(tokenizer, config)
         self._limit = math.inf if max_tokens is None else max_tokens
+        self._truncates = config.overlong == "truncate"
         self._kept = np.arange(len(rows))
-        overlong = np.fromiter(self._find_overlong(), dtype=np.int64)
+        self._has_chats = False
+        self._remarks: set[str] = set()
+        overlong = np.fromiter(self._check(), dtype=np.int64)
         self.overlong = len(overlong)
         if self.overlong:
             self._deal_with(overlong, config.overlong)
+
+    @property
+    def stop_token_ids(self) -> frozenset[int]:
+        """The tokens that end a reply to these prompts, besides the model's own: the chat template's end of turn."""
+        token = self.encoder.chat.end_of_turn_id if self._has_chats else None
+        return frozenset() if token is None else frozenset({token})
 
     def __len__(self) -> int:
         return len(self._kept)
@@ -59,28 +79,55 @@ class Prompts(Sequence[Prompt]):
             return [self[i] for i in range(len(self))[index]]
         index = int(self._kept[index])
         row = self._rows[index]
-        content = self._rows.content(row)
-        ids = self._encode(index, content)
+        prompt = self._rows.prompt(row)
+        ids = self._encode(index, prompt)
         if len(ids) > self._limit:
+            if not self._truncates:
+                self._remark(index, "the chat template made the prompt longer than expected, so it is truncated.")
             ids = ids[-int(self._limit) :]  # the end holds the question and the assistant's header
-        return Prompt(ids, content, row, self._rows.where(index))
+        return Prompt(ids, prompt.content, row, self._rows.where(index))
 
-    def _encode(self, index: int, content: Content) -> list[int]:
+    def _encode(self, index: int, prompt: RowPrompt) -> list[int]:
         try:
-            return self._encoder.encode(content)
+            return self.encoder.encode(prompt.content, prompt.options, self._limit)
         except InputError as error:
             raise InputError(f"{self._rows.where(index)}: {error}") from error
 
-    def _find_overlong(self) -> Iterator[int]:
-        """Rows without a bound are tokenized even with no limit, as they may be ones that the template refuses."""
-        bound = TokenBound(self._encoder)
-        unsure = ((i, content) for i, content in enumerate(self._rows.contents()) if bound(content) >= self._limit)
-        while batch := list(islice(unsure, 256)):
-            try:
-                encoded = self._encoder.encode_all([content for _, content in batch])
-            except InputError:
-                encoded = [self._encode(index, content) for index, content in batch]  # again, to name the row
-            yield from (index for (index, _), ids in zip(batch, encoded, strict=True) if len(ids) > self._limit)
+    def _check(self) -> Iterator[int]:
+        """Looks at every prompt, and yields the rows that are too long.
+
+        Rows without a bound are tokenized even with no limit, as they may be ones that the template refuses.
+        """
+        bound = TokenBound(self.encoder)
+        prompts = self._rows.prompts()
+        start = 0
+        while batch := list(islice(prompts, _BATCH)):
+            self._check_chats(batch, start)
+            bounds = bound(batch) if len(self._rows) > _FEW_ROWS else [math.inf] * len(batch)
+            for index, (prompt, most) in enumerate(zip(batch, bounds, strict=True), start):
+                if most >= self._limit and len(self._encode(index, prompt)) > self._limit:
+                    yield index
+            start += len(batch)
+
+    def _check_chats(self, batch: list[RowPrompt], start: int) -> None:
+        """Warns where the chat template will not do what the user expects of it."""
+        chat = self.encoder.chat
+        for index, prompt in enumerate(batch, start):
+            if not self.encoder.is_chat(prompt.content):
+                continue
+            if not self._has_chats and chat.markup.search(self.encoder.system_prompt or ""):
+                logger.warning("data.system_prompt has chat markup, and the chat template adds it again. Remove it.")
+            self._has_chats = True
+            if chat.markup.search("".join(texts_in(prompt.content))):
+                fix = "Set data.chat = false for such text." if isinstance(prompt.content, str) else "Remove it."
+                self._remark(index, f"the prompt has chat markup, and the chat template wraps it a second time. {fix}")
+            if "tools" in prompt.options and not chat.shows_tools:
+                self._remark(index, "the row has tools, but the chat template does not show them to the model.")
+
+    def _remark(self, index: int, remark: str) -> None:
+        if remark not in self._remarks:
+            self._remarks.add(remark)
+            logger.warning("%s (and perhaps later rows): %s", self._rows.where(index), remark)
 
     def _deal_with(self, overlong: np.ndarray, policy: str) -> None:
         finding = (

@@ -7,15 +7,22 @@ from tandem.config.schema import DataConfig
 from tandem.data.content import PromptField
 from tandem.errors import InputError, did_you_mean
 
+_USUAL_SPLITS = ("train", "test", "validation", "valid", "val", "dev", "eval")
 
-class Request:
+
+class DataRequest:
+    """The split and the prompt's columns that `data.train` or `data.eval` asks for."""
+
     def __init__(self, config: DataConfig, purpose: Literal["train", "eval"]) -> None:
         self.config = config
         self.key = f"data.{purpose}"
         self.split = config.train_split if purpose == "train" else config.eval_split
+        self.other_source = config.eval if purpose == "train" else config.train
+        self.split_names = list(dict.fromkeys((config.train_split, config.eval_split, *_USUAL_SPLITS)))
         self.field = PromptField(config)
 
     def choose_split(self, found: Collection[str]) -> str:
+        """The one of `found` to read."""
         if self.split in found:
             return self.split
         # A lone split needs no name, unless the run would then be evaluated on what it trains on.

@@ -20,6 +20,7 @@ class PromptStream:
 
     @property
     def epoch(self) -> float:
+        """The passes over the data so far."""
         return self.position / len(self.prompts)
 
     def take(self, n: int) -> list[Prompt]:
@@ -35,5 +36,6 @@ class PromptStream:
         if epoch != self._shuffled_epoch:
             # NumPy keeps RandomState's numbers the same from release to release; it does not promise that of Generator.
             random = np.random.RandomState([*divmod(self.seed, 2**32), epoch])
-            self._shuffled_epoch, self._order = epoch, random.permutation(len(self.prompts))
+            self._order = random.permutation(len(self.prompts))
+            self._shuffled_epoch = epoch
         return int(self._order[offset])

@@ -5,6 +5,9 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
+from tandem.config.escapes import LOST_BACKSLASH, QUOTING
 from tandem.errors import InputError
 
 _TOKEN = re.compile(
@@ -18,14 +21,22 @@ _TOKEN = re.compile(
 
 
 class Template:
+    """A prompt template, split into its literal text and the columns between."""
+
     def __init__(self, text: str) -> None:
         self.columns: list[str] = []
         self._literals = [""]  # one before each column, and one after the last
         opened: list[str] = []  # "}}" is an escape only where it closes "{{"; in JSON it closes two objects
         position = 0
         while match := _TOKEN.match(text, position):
-            token, position = match[0], match.end()
+            token = match[0]
+            position = match.end()
             if match["column"]:
+                if lost := re.search(rf"(?:{LOST_BACKSLASH.pattern})[A-Za-z]*$", self._literals[-1]):
+                    raise InputError(
+                        f"data.prompt_template: {lost[0] + token!r} is a LaTeX command that has lost its backslash, "
+                        f"so the column {match['column']!r} would be put into the prompt. {QUOTING}"
+                    )
                 self.columns.append(match["column"])
                 self._literals.append("")
                 continue
@@ -46,5 +57,9 @@ class Template:
         text = self._literals[0]
         for value, literal in zip(values, self._literals[1:], strict=True):
             nested = isinstance(value, (list, dict))
-            text += (json.dumps(value, ensure_ascii=False, default=str) if nested else str(value)) + literal
+            text += (json.dumps(value, ensure_ascii=False, default=_plain) if nested else str(value)) + literal
         return text
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray) else str(value)

@@ -1,63 +1,77 @@
-"""Chooses a file's reader by its extension, and a folder's files by their names."""
+"""Reads one data file, by its extension."""
 
-import re
+import codecs
+import gzip
+import io
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from tandem.data.formats.arrow import read_hub, read_parquet, read_saved
+from tandem.config.encoding import find_encoding
 from tandem.data.formats.csv_text import read_csv
 from tandem.data.formats.json_text import read_json
-from tandem.data.formats.text import read_lines
-from tandem.data.request import Request
-from tandem.data.tables import JoinedTable, Table
+from tandem.data.formats.objects import ARROW_BATCH, numbered
+from tandem.data.request import DataRequest
+from tandem.data.table import Record
 from tandem.errors import InputError
 
-_FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
-_USUAL_SPLITS = ("train", "test", "validation", "valid", "val", "dev", "eval")
-_METADATA = ("dataset_info.json", "dataset_infos.json")
+FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+_BINARY_STARTS = (b"PK\x03\x04", b"PAR1", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")  # zip and xlsx, Parquet, xls, gzip
 
 
 def file_format(path: Path) -> str | None:
+    """One of FORMATS, or None."""
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    return suffix if suffix in _FORMATS else None
+    return suffix if suffix in FORMATS else None
 
 
-def read_file(path: Path, name: str, request: Request) -> Table:
+def read_file(path: Path, name: str, request: DataRequest) -> Iterator[Record]:
+    """The rows of a file, which messages call `name`."""
     suffix = file_format(path)
     if suffix is None:
-        raise InputError(f"{request.key}: the format of {path} is unknown. Save it as one of {', '.join(_FORMATS)}.")
+        raise InputError(f"{request.key}: the format of {path} is unknown. Save it as one of {', '.join(FORMATS)}.")
     if suffix == ".parquet":
-        return read_parquet(path, name, request)
-    lines = read_lines(path, name, request.config.encoding)
-    if suffix in (".csv", ".tsv"):
-        return read_csv(lines, name, request, separator="\t" if suffix == ".tsv" else ",")
-    return read_json(lines, name, request)
+        return numbered(_read_parquet(path, name, request), name)
+    return _read_text(path, name, suffix, request)
 
 
-def read_folder(folder: Path, request: Request) -> Table:
-    if (folder / "dataset_dict.json").exists() or ((folder / "state.json").exists() and any(folder.glob("*.arrow"))):
-        return read_saved(folder, request)
-    card = folder / "README.md"
-    if card.is_file() and re.search(rb"^configs:", card.read_bytes(), re.MULTILINE):
-        return read_hub(str(folder), request)  # the card says which files make each subset and split
-    if request.config.subset and (folder / request.config.subset).is_dir():
-        folder /= request.config.subset
+def _read_text(path: Path, name: str, suffix: str, request: DataRequest) -> Iterator[Record]:
+    encoding = request.config.encoding
+    try:
+        "".encode(codecs.lookup(encoding or "utf-8").name)
+    except (LookupError, ValueError):
+        raise InputError(f"data.encoding: {encoding!r} is unknown. Use a name such as 'utf-8' or 'cp1252'.") from None
+    binary: Any = gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")  # noqa: SIM115
+    try:
+        with binary:
+            if binary.read(4).startswith(_BINARY_STARTS):
+                raise InputError(f"{name} is a binary file, not text. Correct its extension, or save it as CSV.")
+            binary.seek(0)
+            encoding = find_encoding(binary, name, encoding)
+            binary.seek(0)
+            text = io.TextIOWrapper(binary, encoding)
+            if suffix in (".csv", ".tsv"):
+                yield from read_csv(text, name, request, separator="\t" if suffix == ".tsv" else ",")
+            else:
+                yield from read_json(text, name, request, has_lines=suffix != ".json")
+    except UnicodeError as error:
+        problem = str(error)
+        if isinstance(error, UnicodeDecodeError) or not problem.startswith(name):
+            problem = f"{name}: the text is not {encoding} ({error})"
+        raise InputError(f"{problem}. Save the file as UTF-8, or set data.encoding.") from None
+    except (EOFError, zlib.error) as error:
+        raise InputError(f"{name} is damaged: {error}. Copy or download it again.") from None
 
-    files = sorted(path.relative_to(folder) for path in folder.rglob("*") if file_format(path) and path.is_file())
-    files = [file for file in files if file.name not in _METADATA and not re.search(r"(^|/)\.", file.as_posix())]
-    if not files:
-        raise InputError(f"{request.key}: {folder} holds no data file. Add one ending in {', '.join(_FORMATS)}.")
-    return JoinedTable([read_file(folder / file, file.as_posix(), request) for file in _of_split(files, request)])
 
+def _read_parquet(path: Path, name: str, request: DataRequest) -> Iterator[Any]:
+    import pyarrow
+    import pyarrow.parquet
 
-def _of_split(files: list[Path], request: Request) -> list[Path]:
-    """The files with the split's name as a word in their path; if none names a split, they are all one."""
-    splits: dict[str, list[Path]] = {}
-    for split in dict.fromkeys((request.config.train_split, request.config.eval_split, *_USUAL_SPLITS)):
-        word = re.compile(rf"(?<![a-z]){re.escape(split)}(ing)?(?![a-z])", re.IGNORECASE)
-        if matches := [file for file in files if word.search(file.as_posix())]:
-            splits[split] = matches
-    if not splits:
-        splits["train"] = files
-    elif request.split not in splits and len(set().union(*splits.values())) < len(files):
-        splits["(other files)"] = []  # beside data.csv, test.csv is not the only split
-    return splits[request.choose_split(splits)]
+    try:
+        with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+            request.field.require(file.schema_arrow.names, name)
+            for batch in file.iter_batches(ARROW_BATCH, use_threads=False):
+                yield from batch.to_pylist()
+    except pyarrow.ArrowException as error:
+        raise InputError(f"{name} is not a readable Parquet file: {error} Write or download it again.") from None

@@ -1,0 +1,128 @@
+"""Brings chat messages to one form, from those that data sets, Arrow, pandas and OpenAI clients write."""
+
+import ast
+import json
+import re
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tandem.errors import InputError
+from tandem.types import Message
+
+_SHAREGPT_ROLES = {
+    **dict.fromkeys(("human", "prompter"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "bot", "ai", "chatbot"), "assistant"),
+    **dict.fromkeys(("observation", "function_response"), "tool"),
+}
+# NumPy prints no comma between the items of an array. Strings are matched only to step over them.
+_NUMPY_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|\}(?=\s+\{)""")
+_TEXT_TYPES = ("text", "input_text", "output_text")
+_CHAT_START = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from["']\s*:\s*["']\w+["']\s*,\s*["']value)["']\s*:""")
+
+
+def is_chat(value: Any) -> bool:
+    """Whether the value is meant as a list of messages, well formed or not."""
+    if not isinstance(value, (list, tuple)) or not value or not isinstance(value[0], Mapping):
+        return False
+    return "role" in value[0] or ("from" in value[0] and "value" in value[0])
+
+
+def looks_like_chat(text: str) -> bool:
+    """Whether the text starts as a list of messages does when it is written out."""
+    return _CHAT_START.match(text) is not None
+
+
+def is_reply(message: Message) -> bool:
+    """Whether the model is the one who speaks."""
+    return _SHAREGPT_ROLES.get(message["role"], message["role"]) == "assistant"
+
+
+def parse_literal(text: str) -> Any:
+    """The value that a text spells in JSON, or in Python's notation as pandas writes it; None if it spells none."""
+    try:
+        try:
+            return json.loads(text, strict=False)
+        except json.JSONDecodeError:
+            return ast.literal_eval(_NUMPY_GAP.sub(lambda match: match[1] or "},", text.strip()))
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return None
+
+
+def without_nulls(value: Any) -> Any:
+    """A copy in plain lists and dicts, less the keys without a value: Arrow gives each object the keys of all."""
+    if isinstance(value, str):
+        return value
+    if hasattr(value, "model_dump"):  # an object of the OpenAI client
+        value = value.model_dump()
+    if isinstance(value, Mapping):
+        return {key: without_nulls(item) for key, item in value.items() if not is_absent(item)}
+    if isinstance(value, (list, tuple)) or (isinstance(value, np.ndarray) and value.ndim):
+        return [without_nulls(item) for item in value]
+    return value
+
+
+def is_absent(value: Any) -> bool:
+    """Whether the value stands for an empty cell."""
+    return value is None or (isinstance(value, float) and value != value)  # pandas writes NaN
+
+
+def read_message(given: Any, number: int) -> Message:
+    """A checked copy of a message. Its content is text, a list of text parts, or absent beside tool calls."""
+    if type(given) is dict and len(given) == 2 and type(given.get("content")) is type(given.get("role")) is str:
+        message = dict(given)  # nearly every message, and a million rows must be quick
+    else:
+        message = without_nulls(given)
+        if isinstance(message, dict):
+            _tidy(message)
+    if isinstance(message, dict) and isinstance(message.get("role"), str) and message["role"].strip():
+        message["role"] = message["role"].strip().lower()  # templates know no "User"
+        content = message.get("content")
+        if isinstance(content, str) or _is_text_parts(content) or (content is None and "tool_calls" in message):
+            return message
+    raise InputError(
+        f"message {number} of the prompt is {reprlib.repr(given)}. "
+        'Each needs a role and text, as in {"role": "user", "content": "Hello"}; images and audio are not supported.'
+    )
+
+
+def texts_of(message: Message) -> list[str]:
+    """The text of a checked message, or of each of its parts."""
+    content = message.get("content", [])
+    return [content] if isinstance(content, str) else [part["text"] for part in content]
+
+
+def with_texts(message: Message, texts: list[str]) -> Message:
+    """A copy of the message with other texts in the place of `texts_of(message)`."""
+    if not texts:
+        return message
+    if isinstance(message["content"], str):
+        return {**message, "content": texts[0]}
+    return {**message, "content": [{"type": "text", "text": text} for text in texts]}
+
+
+def _tidy(message: Message) -> None:
+    if "role" not in message and isinstance(message.get("from"), str):
+        speaker = message.pop("from").strip().lower()
+        message["role"] = _SHAREGPT_ROLES.get(speaker, speaker)
+        if "value" in message:
+            message["content"] = message.pop("value")
+    if not message.get("tool_calls"):  # templates ask whether the key is there
+        message.pop("tool_calls", None)
+    content = message.get("content")
+    if isinstance(content, (list, dict)):
+        message["content"] = [_part(part) for part in (content if isinstance(content, list) else [content])]
+
+
+def _part(part: Any) -> Any:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    return {**part, "type": "text"} if isinstance(part, dict) and part.get("type", "text") in _TEXT_TYPES else part
+
+
+def _is_text_parts(content: Any) -> bool:
+    return isinstance(content, list) and all(
+        isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str) for part in content
+    )
