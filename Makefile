@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-PYTEST := $(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
+# With bytecode, the processes that tests start need not compile Tandem again, even under PYTHONDONTWRITEBYTECODE.
+PYTEST := $(BIN)/python -m compileall -q src && $(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
 
 .PHONY: train test test-slow test-engines test-slurm gpu-check lint setup docs
 

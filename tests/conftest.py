@@ -1,5 +1,7 @@
+import functools
 import gc
 import os
+import shutil
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the exactness tests are about the CPU kernels
 os.environ.pop("TRITON_INTERPRET", None)  # it would put every test on the interpreted GPU kernels
@@ -22,17 +24,47 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or each collection goes over all that PyTorch, transformers and TRL have imported
+@pytest.hookimpl(wrapper=True)
+def pytest_collection(session):
+    gc.disable()
+    try:
+        collected = yield
+        if worker := getattr(session.config, "workerinput", None):
+            from tests.support import load_kernels
+
+            # Each of xdist's workers compiles its own share first, and then finds the others' in Numba's cache.
+            load_kernels(start=int(worker["workerid"].removeprefix("gw")) / worker["workercount"])
+        return collected
+    finally:
+        gc.freeze()  # or each collection goes over all that PyTorch, transformers and TRL have imported
+        gc.enable()
 
 
 def pytest_sessionfinish():
     gc.unfreeze()  # or Triton reports leaks at exit
 
 
-@pytest.fixture
-def project(tmp_path):
-    """The path of a config with a tiny model, data and a reward beside it."""
+@pytest.fixture(scope="session")
+def original_project(tmp_path_factory):
+    """The folder that `project` copies. No test may change it."""
     from tests.support import write_project
 
-    return write_project(tmp_path)
+    return write_project(tmp_path_factory.mktemp("original")).parent
+
+
+@pytest.fixture
+def project(original_project, tmp_path):
+    """The path of a config with a tiny model, data and a reward beside it."""
+    return shutil.copytree(original_project, tmp_path, dirs_exist_ok=True) / "config.toml"
+
+
+@pytest.fixture(scope="session")
+def usual_weights(original_project, tmp_path_factory):
+    """Gives the final weights of an undisturbed run of `project` with these settings. Each is trained only once."""
+    from tests.support import train, weights
+
+    @functools.cache
+    def trained(**settings):
+        return weights(train(original_project / "config.toml", tmp_path_factory.mktemp("usual"), **settings))
+
+    return trained

@@ -3,6 +3,7 @@
 import inspect
 import json
 import random
+import sys
 
 import tokenizers
 import torch
@@ -18,6 +19,17 @@ from tandem.model.exact.selfcheck import choose_mode
 from tandem.model.loading import prepare
 from tandem.model.policy import Policy
 from tandem.types import Group, Prompt, Sample
+
+
+def load_kernels(start=0.0):
+    """Compiles the CPU kernels, or loads them from Numba's cache, beginning that fraction of the way through them."""
+    from tandem.kernels.cpu.launch import Kernel
+
+    modules = [module for name, module in sys.modules.items() if name.startswith("tandem.kernels.cpu.")]
+    kernels = [value for module in modules for value in vars(module).values() if isinstance(value, Kernel)]
+    first = int(start * len(kernels))
+    for kernel in kernels[first:] + kernels[:first]:
+        assert kernel.entry
 
 
 def relative_error(actual, expected):

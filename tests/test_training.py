@@ -92,6 +92,8 @@ def test_the_saved_config_runs_again_as_it_is_and_nothing_is_overwritten(project
 def test_before_any_update_the_ratio_is_1_and_the_kl_is_0_whatever_the_checkpoint_says(tmp_path, lora, sampling):
     project = write_project(tmp_path, attention_dropout=0.5)
     settings = {"algorithm__beta": 0.1, "algorithm__epsilon": 0.0, "run__steps": 2, **lora, **sampling}
+    # With top-k the model may never write an "a", and then the project's own reward would teach nothing.
+    settings["python"] = {"rewards": lambda completion_ids, **_: [float(sum(ids)) for ids in completion_ids]}
     clean = train(project, "clean", **settings)
     meddling = {"eos_token_id": 2, "temperature": 0.1, "top_k": 2, "repetition_penalty": 3.0, "do_sample": False}
     (tmp_path / "tiny/generation_config.json").write_text(json.dumps(meddling))
@@ -99,7 +101,7 @@ def test_before_any_update_the_ratio_is_1_and_the_kl_is_0_whatever_the_checkpoin
     first, second = steps(result)
     assert (first["kl"], first["clip_ratio/region_mean"], first["logprob_gap/max"]) == (0, 0, 0)
     assert rollouts(result, 2) == rollouts(clean, 2) and weights(result) == weights(clean)
-    assert second["kl"] > 0 or not first["grad_norm"]
+    assert first["grad_norm"] > 0 and second["kl"] > 0
 
 
 def test_every_stop_token_of_the_model_stops(project):
@@ -245,10 +247,10 @@ def test_the_quickstarts_data_is_what_its_script_makes_and_holds_out_its_sums(py
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_it_learns_even_where_the_caller_has_turned_gradients_off(project, mode):
+def test_it_learns_even_where_the_caller_has_turned_gradients_off(project, usual_weights, mode):
     with mode():
         result = train(project, "off")
-    assert weights(result) == weights(train(project))
+    assert weights(result) == usual_weights()
 
 
 def test_a_logged_metric_cannot_overwrite_tandems_own(project):
@@ -278,10 +280,10 @@ def test_a_vocabulary_that_is_padded_beyond_the_tokenizers(tmp_path):
 @pytest.mark.parametrize(
     "wish", [{"return_dict": False}, {"output_attentions": True}, {"attn_implementation": "flash_attention_2"}]
 )
-def test_a_checkpoints_wishes_for_how_to_run_change_nothing(project, wish):
-    expected, file = weights(train(project, "plain")), project.parent / "tiny/config.json"
+def test_a_checkpoints_wishes_for_how_to_run_change_nothing(project, usual_weights, wish):
+    file = project.parent / "tiny/config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | wish))
-    assert weights(train(project)) == expected
+    assert weights(train(project)) == usual_weights()
 
 
 @pytest.mark.parametrize(

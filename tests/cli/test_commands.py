@@ -1,9 +1,10 @@
 import json
 import os
 import pty
+import select
+import shutil
 import subprocess
 import sys
-from contextlib import suppress
 
 import pytest
 import safetensors.torch
@@ -11,35 +12,60 @@ import safetensors.torch
 from tandem.cli import main
 from tandem.engine import decoder
 from tandem.trainer.learner import Learner
+from tests import preloaded
 
 WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from tandem.cli import main; sys.exit(main())"
+# One interpreter tries them all, and prints the status, the errors and whether a run folder was made.
+EACH_WITHOUT_TORCH = """
+import contextlib, io, json, os, sys, traceback
+sys.modules["torch"] = None
+from tandem.cli import main
+
+for folder, flags in json.loads(sys.argv[1]):
+    os.chdir(folder)
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()) as errors:
+        try:
+            status = main(["train", os.path.abspath("config.toml"), *flags])
+        except BaseException:
+            status = traceback.format_exc()
+    print(json.dumps([status, errors.getvalue(), os.path.exists("run")]))
+"""
+MISTAKES = [
+    (["--rollout.group_sise", "4"], "rollout.group_sise: unknown key. Did you mean 'group_size'?"),
+    (["--optimizer.lr=fast"], "optimizer.lr: should be a valid number, not 'fast'"),
+    (["--run.steps"], "--run.steps needs a value"),
+    (["--data.train", "row.jsonl"], "data.train"),
+    (["--data.train", "none"], "data.train: is required"),
+    (["--data.prompt_column", "question"], "answer"),
+    (["--model.name", "./tiyn"], "model.name: there is no folder"),
+    (["--model.name", "."], "has no config.json. Did you mean"),
+    (["--model.name", "nobody/nothing"], "model.name: 'nobody/nothing' is not a folder"),
+    (["--rewards.0.function", "rewards.py:count_of_b"], "count_of_a"),
+    (["--rewards.1.model", "./judge"], "rewards.1.model: there is no folder"),
+    (["--rewards", "[]"], "rewards: at least one is required"),
+    (["--slurm.trainer_nodes", "2", "--generator.engine", "vllm"], "has no package vllm"),
+    (["--run.dir", "rows.jsonl/run"], "run.dir"),
+]
 
 
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        (["--rollout.group_sise", "4"], "rollout.group_sise: unknown key. Did you mean 'group_size'?"),
-        (["--optimizer.lr=fast"], "optimizer.lr: should be a valid number, not 'fast'"),
-        (["--run.steps"], "--run.steps needs a value"),
-        (["--data.train", "row.jsonl"], "data.train"),
-        (["--data.train", "none"], "data.train: is required"),
-        (["--data.prompt_column", "question"], "answer"),
-        (["--model.name", "./tiyn"], "model.name: there is no folder"),
-        (["--model.name", "."], "has no config.json. Did you mean"),
-        (["--model.name", "nobody/nothing"], "model.name: 'nobody/nothing' is not a folder"),
-        (["--rewards.0.function", "rewards.py:count_of_b"], "count_of_a"),
-        (["--rewards.1.model", "./judge"], "rewards.1.model: there is no folder"),
-        (["--rewards", "[]"], "rewards: at least one is required"),
-        (["--slurm.trainer_nodes", "2", "--generator.engine", "vllm"], "has no package vllm"),
-        (["--run.dir", "rows.jsonl/run"], "run.dir"),
-    ],
-)
-def test_a_mistake_exits_2_before_pytorch_is_imported(project, flags, message):
-    command = [sys.executable, "-c", WITHOUT_TORCH, "train", str(project), *flags]
-    result = subprocess.run(command, cwd=project.parent, capture_output=True, text=True)
-    assert (result.returncode, "Traceback" in result.stderr) == (2, False), result.stderr
-    assert message in result.stderr
-    assert not (project.parent / "run").exists()
+@pytest.fixture(scope="module")
+def outcomes(original_project, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mistakes")
+    cases = [(str(shutil.copytree(original_project, folder / str(n))), flags) for n, (flags, _) in enumerate(MISTAKES)]
+    printed = subprocess.check_output([sys.executable, "-c", EACH_WITHOUT_TORCH, json.dumps(cases)], text=True)
+    return [json.loads(line) for line in printed.splitlines()]
+
+
+@pytest.mark.parametrize("case", range(len(MISTAKES)), ids=[" ".join(flags) for flags, _ in MISTAKES])
+def test_a_mistake_exits_2_before_pytorch_is_imported(outcomes, case):
+    status, errors, made_run_folder = outcomes[case]
+    assert (status, "Traceback" in errors, made_run_folder) == (2, False, False), errors
+    assert MISTAKES[case][1] in errors
+
+
+def test_the_process_exits_with_that_status(project):
+    done = subprocess.run([sys.executable, "-c", WITHOUT_TORCH, "train", project, "--run.steps"], capture_output=True)
+    assert (done.returncode, b"Traceback" in done.stderr) == (2, False)
 
 
 def test_help_needs_no_pytorch():
@@ -77,14 +103,15 @@ def test_train_prints_a_line_for_each_step_and_answers_before_and_after(project,
 def test_a_terminal_gets_a_live_bar_with_the_time_left(project):
     ours, theirs = pty.openpty()
     command = [sys.executable, "-m", "tandem", "train", str(project)]
-    with subprocess.Popen(command, stdout=theirs, env=os.environ | {"TERM": "xterm", "COLUMNS": "120"}) as process:
-        os.close(theirs)
-        screen = b""
-        with suppress(OSError):
-            while chunk := os.read(ours, 4096):
-                screen += chunk
+    terminal = {"TERM": "xterm", "COLUMNS": "120"}
+    screen = b""
+    with preloaded.start(command, os.ttyname(theirs), project.with_name("errors"), variables=terminal) as process:
+        while process.is_alive() or select.select([ours], [], [], 0)[0]:
+            if select.select([ours], [], [], 0.1)[0]:
+                screen += os.read(ours, 4096)
     os.close(ours)
-    assert process.returncode == 0
+    os.close(theirs)
+    assert process.exitcode == 0, project.with_name("errors").read_text()
     assert "━" in screen.decode() and " left" in screen.decode()
 
 

@@ -1,16 +1,14 @@
-"""The kernels, compiled for another processor, give the same bits."""
+"""The kernels give the same bits on every processor."""
 
 import hashlib
-import os
-import platform
-import subprocess
-import sys
 
 import numpy as np
-import pytest
 import torch
 
 from tandem.kernels import Draws, KeySpans, LogitTransform, cpu
+
+# From the first release, on an AMD EPYC with AVX2. A change to it changes the weights that every run ends with.
+AVX2_DIGEST = "0d8ba5cd27ccf26c50e2edc08668293b37049d30ab2bb4313153808cb4c62a68"
 
 
 def digest():
@@ -35,13 +33,5 @@ def digest():
     return hashlib.sha256(b"".join(result.detach().numpy().tobytes() for result in results)).hexdigest()
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for AVX2")
-def test_avx2_gives_the_same_bits_as_this_processor():
-    target = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
-    output = subprocess.check_output([sys.executable, __file__], env=os.environ | target, text=True)
-    assert output.strip() == digest()
-
-
-if __name__ == "__main__":
-    torch.set_num_threads(2)
-    print(digest())
+def test_this_processor_gives_the_recorded_bits():
+    assert digest() == AVX2_DIGEST

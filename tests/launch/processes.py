@@ -4,11 +4,14 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 import time
-import uuid
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
+
+from tests import preloaded
 
 MARK = "TANDEM_TEST_MARK"
 
@@ -21,6 +24,14 @@ def marked(mark):
     return found
 
 
+def working_in(folder):
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            found += [process] if process.cwd() == str(folder) else []
+    return found
+
+
 def wait_until(condition, seconds=300):
     deadline = time.monotonic() + seconds
     while not (answer := condition()) and time.monotonic() < deadline:
@@ -28,16 +39,21 @@ def wait_until(condition, seconds=300):
     return answer
 
 
-def run_alone(*command, **variables):
-    mark = uuid.uuid4().hex
-    try:
-        environment = {**os.environ, **variables, MARK: mark}
-        done = subprocess.run(list(map(str, command)), env=environment, capture_output=True, text=True, timeout=400)
-        assert wait_until(lambda: not marked(mark), 30), [process.cmdline() for process in marked(mark)]
-        return done
-    finally:
-        for process in marked(mark):
-            process.kill()
+def run_alone(*command, new_interpreters=False, **variables):
+    """In an empty folder, by which its processes are known. A fork's variables cannot be read from outside."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name).resolve()
+        try:
+            if new_interpreters:
+                options = {"env": os.environ | variables, "capture_output": True, "text": True, "timeout": 400}
+                done = subprocess.run(list(map(str, command)), cwd=folder, **options)
+            else:
+                done = preloaded.run(command, folder, variables)
+            assert wait_until(lambda: not working_in(folder), 30), working_in(folder)
+            return done
+        finally:
+            for process in working_in(folder):
+                process.kill()
 
 
 def free_port():

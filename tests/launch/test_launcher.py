@@ -117,7 +117,7 @@ def check_run(run, dimension):
 
 
 def test_the_command_under_torchrun(project):
-    done = run_alone(*torchrun(2), "-m", "tandem", "train", project, "--run.steps", "2")
+    done = run_alone(*torchrun(2), "-m", "tandem", "train", project, "--run.steps", "2", new_interpreters=True)
     assert done.returncode == 0, done.stderr
     check_run(project.parent / "run", "replicas")
 

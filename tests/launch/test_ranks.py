@@ -9,12 +9,12 @@ from tests.launch.processes import run_alone, torchrun
 SCRIPT = Path(__file__).with_name("rank_script.py")
 
 
-def spawned(scenario, count):
-    return run_alone(sys.executable, SCRIPT, scenario, count)
+def spawned(scenario, count, **options):
+    return run_alone(sys.executable, SCRIPT, scenario, count, **options)
 
 
 def test_ranks_come_and_go_in_one_process_stay_on_loopback_and_outlast_signals():
-    done = spawned("plain,unstarted,signals", 2)
+    done = spawned("plain,unstarted,signals", 2, new_interpreters=True)
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout.splitlines() == ["total 3", "total 3", "saved 3", "listening on 127.0.0.1"]
 

@@ -1,5 +1,4 @@
 import copy
-import subprocess
 import sys
 
 import pytest
@@ -13,6 +12,7 @@ from tandem.model.loading import load_model, prepare
 from tandem.model.packing import deal, micro_batches, pack
 from tandem.model.policy import Policy
 from tandem.types import samples_of
+from tests import preloaded
 from tests.support import (
     gradient_of,
     padded_logprobs,
@@ -112,9 +112,10 @@ print(int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_the_full_logits_never_exist(pytestconfig):
-    output = subprocess.check_output([sys.executable, "-c", PEAK_MEMORY], cwd=pytestconfig.rootpath)
-    assert int(output) < 4096 * 150_000 * 4 / 4
+def test_the_full_logits_never_exist():
+    done = preloaded.run([sys.executable, "-c", PEAK_MEMORY])
+    assert done.returncode == 0, done.stderr
+    assert 0 < int(done.stdout) < 4096 * 150_000 * 4 / 4
 
 
 def test_loaded_weights_do_not_follow_their_file(tmp_path):

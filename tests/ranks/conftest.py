@@ -1,9 +1,7 @@
-import os
-
 import pytest
 
 from tandem.model import policy
-from tests.ranks.pool import SMALL_CHUNKS, Pool
+from tests.ranks.pool import LOOPBACK_INTERFACE, SMALL_CHUNKS, Pool
 from tests.support import save_tiny_model
 
 # Widths that no degree divides, and heads that 2 and 4 do.
@@ -12,7 +10,6 @@ UNEVEN = {"intermediate_size": 71, "vocab_size": 59, "num_attention_heads": 8, "
 
 @pytest.fixture(scope="session")
 def followers():
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if os.uname().sysname == "Linux" else "lo0")
     pool = Pool()
     yield pool
     pool.close()
@@ -20,6 +17,7 @@ def followers():
 
 @pytest.fixture
 def ranks(followers, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK_INTERFACE)
     for name, value in SMALL_CHUNKS.items():
         monkeypatch.setattr(policy, name, value)
     return followers.ranks

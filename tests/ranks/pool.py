@@ -1,10 +1,10 @@
 """Three follower processes that serve one test after another. The test's own process is rank 0."""
 
 import base64
-import gc
 import math
-import multiprocessing
+import os
 import pkgutil
+import sys
 import tempfile
 import threading
 from contextlib import contextmanager
@@ -18,12 +18,13 @@ from tandem.model import policy
 from tandem.ranks import commands
 from tandem.trainer.learner import Learner
 from tandem.trainer.worker import Worker
+from tests import preloaded
 from tests.support import tiny_tokenizer
 
 # So that the loss comes in several.
 SMALL_CHUNKS = {"LOGITS_AT_ONCE": 1, "STOCK_LOGITS_AT_ONCE": 1, "MIN_CHUNK_ROWS": 7}
 HANG_SECONDS = 240
-SLOW_IMPORTS = ["tandem.trainer.learner", "tandem.kernels.cpu", "torch.distributed.fsdp", "peft", "pytest"]
+LOOPBACK_INTERFACE = "lo" if sys.platform == "linux" else "lo0"
 
 
 def visit(worker, function, *arguments):
@@ -80,8 +81,8 @@ def learner_of(folder, layout=None, model=None, reference_model=None, **settings
 
 class Pool:
     def __init__(self):
-        self.context, self.followers = multiprocessing.get_context("forkserver"), {}
-        self.context.set_forkserver_preload(SLOW_IMPORTS)
+        self.context = preloaded.context()
+        self.followers = {}
 
     @contextmanager
     def ranks(self, count, make_models=None, *arguments, sessions=1):
@@ -128,7 +129,7 @@ def _join(job, rank):
 
 
 def serve(rank, line):
-    gc.freeze()  # as in conftest.py
+    os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK_INTERFACE
     vars(policy).update(SMALL_CHUNKS)
     while job := line.recv():
         models = _join(job, rank)

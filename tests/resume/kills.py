@@ -59,11 +59,12 @@ def die():
 def die_at_file_operation(count, folder):
     """Most of them belong to saves, which a timer would seldom hit."""
     remaining = itertools.count(count, -1)
+    trainer = os.getpid()  # a rank that is forked from it keeps the hook
 
     def watch(event, arguments):
         writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
         changes = writes or event in ("os.rename", "os.remove", "os.rmdir", "os.mkdir", "shutil.rmtree")
-        if changes and str(folder) in str(arguments[0]) and next(remaining) == 0:
+        if changes and os.getpid() == trainer and str(folder) in str(arguments[0]) and next(remaining) == 0:
             die()
 
     sys.addaudithook(watch)

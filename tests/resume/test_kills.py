@@ -1,7 +1,8 @@
-import subprocess
 import sys
 
 import pytest
+
+from tests import preloaded
 
 
 @pytest.mark.slow
@@ -9,8 +10,8 @@ import pytest
     ("kills", "scenarios"),
     [(5, ["plain", "lag-1-kl", "lag-2-lora-mu", "resampling"]), (2, ["lag-1-server", "two-shards"])],
 )
-def test_a_run_that_is_killed_again_and_again_ends_as_one_that_was_left_alone(pytestconfig, kills, scenarios):
+def test_a_run_that_is_killed_again_and_again_ends_as_one_that_was_left_alone(kills, scenarios):
     command = [sys.executable, "-m", "tests.resume.kills", str(kills), *scenarios]
-    done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
+    done = preloaded.run(command, timeout=900)
     assert done.returncode == 0, done.stderr[-3000:]
     assert done.stdout.count(f" | {kills} | ") >= done.stdout.count("identical") == len(scenarios)

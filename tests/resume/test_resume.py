@@ -137,13 +137,12 @@ def test_what_python_supplies_is_compared_too(project):
             train(project, python=python)
 
 
-def test_a_moved_project_goes_on_under_other_incidental_settings(project, tmp_path_factory):
-    whole = train(project, "whole")
+def test_a_moved_project_goes_on_under_other_incidental_settings(project, usual_weights, tmp_path_factory):
     train_until(2, project)
     moved = shutil.copytree(project.parent, tmp_path_factory.mktemp("moved") / "project") / project.name
     moved.with_name("rows.jsonl").write_bytes(moved.with_name("rows.jsonl").read_bytes().replace(b"\n", b"\r\n"))
     result = train(moved, run__threads=2, generator__max_batch_size=2, rewards__0__timeout=5.0)
-    assert weights(result) == weights(whole)
+    assert weights(result) == usual_weights()
 
 
 def test_two_processes_cannot_share_a_folder(project):
@@ -162,7 +161,7 @@ def test_files_that_are_not_a_runs_are_never_moved(project):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 @pytest.mark.parametrize("moment", ["between updates", "in a reward"])
-def test_a_signal_saves_and_exits(project, caplog, number, moment):
+def test_a_signal_saves_and_exits(project, usual_weights, caplog, number, moment):
     settings, send = {"algorithm__iterations": 2, "run__steps": 4}, [True]
 
     def reward(completions, trainer_state, **kwargs):
@@ -176,18 +175,18 @@ def test_a_signal_saves_and_exits(project, caplog, number, moment):
     assert saved(project) == ["step-000002"] and "saved at step 2" in caplog.text
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     resumed = train(project, python={"rewards": reward}, **settings)
-    assert weights(resumed) == weights(train(project, "whole", **settings)) and len(resumed.metrics) == 4
+    assert weights(resumed) == usual_weights(**settings) and len(resumed.metrics) == 4
 
 
-def test_weights_from_the_middle_of_a_step_are_not_saved(project):
+def test_weights_from_the_middle_of_a_step_are_not_saved(project, usual_weights):
     settings = {"algorithm__iterations": 2, "run__steps": 4, "run__checkpoint_every": 2}
     with pytest.raises(ZeroDivisionError):
         train(project, python={"callbacks": [At(crash, update=7)]}, **settings)
     assert saved(project) == ["step-000002"]
-    assert weights(train(project, **settings)) == weights(train(project, "whole", **settings))
+    assert weights(train(project, **settings)) == usual_weights(**settings)
 
 
-def test_a_failure_in_the_last_evaluation_loses_no_training(project):
+def test_a_failure_in_the_last_evaluation_loses_no_training(project, usual_weights):
     class Failing(tandem.Callback):
         def on_eval(self, state, metrics, groups):
             if state.step:
@@ -195,12 +194,11 @@ def test_a_failure_in_the_last_evaluation_loses_no_training(project):
 
     with pytest.raises(ZeroDivisionError):
         train(project, python={"callbacks": [Failing()]}, data__eval=project.with_name("rows.jsonl"))
-    whole = train(project, "whole")
-    assert weights(train(project, python={"callbacks": [At(crash, update=3)]})) == weights(whole)
+    assert weights(train(project, python={"callbacks": [At(crash, update=3)]})) == usual_weights()
 
 
 @pytest.mark.parametrize("damage", ["flip", "truncate", "delete", "manifest"])
-def test_a_damaged_checkpoint_gives_way_to_the_one_before(project, caplog, damage):
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(project, usual_weights, caplog, damage):
     settings = {"run__steps": 5, "run__checkpoint_every": 2}
     train_until(4, project, **settings)
     newest = project.parent / "run/checkpoints/step-000004"
@@ -210,7 +208,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(project, caplog, damag
     file.unlink() if damage == "delete" else file.write_bytes(data if damage == "flip" else data[:20])
     result = train(project, **settings)
     assert "step-000004 is damaged" in caplog.text and "after step 2" in caplog.text
-    assert weights(result) == weights(train(project, "whole", **settings)) and len(result.metrics) == 5
+    assert weights(result) == usual_weights(**settings) and len(result.metrics) == 5
     assert "damaged-step-000004" in saved(project)
 
 
@@ -225,7 +223,7 @@ def test_no_usable_checkpoint_is_an_error_and_not_a_fresh_start(project):
         train(project)
 
 
-def test_a_full_disk_leaves_the_previous_checkpoint_usable(project, monkeypatch, capsys):
+def test_a_full_disk_leaves_the_previous_checkpoint_usable(project, usual_weights, monkeypatch, capsys):
     real = os.fsync
 
     def fsync(descriptor):
@@ -239,10 +237,10 @@ def test_a_full_disk_leaves_the_previous_checkpoint_usable(project, monkeypatch,
         assert main(command) == 1
     assert "the disk is full" in capsys.readouterr().err and saved(project) == ["step-000002"]
     assert main(command) == 0
-    assert weights(train(project, run__steps=5)) == weights(train(project, "whole", run__steps=5))
+    assert weights(train(project, run__steps=5)) == usual_weights(run__steps=5)
 
 
-def test_a_gradient_that_is_not_finite_saves_the_step_before(project, monkeypatch):
+def test_a_gradient_that_is_not_finite_saves_the_step_before(project, usual_weights, monkeypatch):
     def poison():
         real = Policy.logprobs
         patch.setattr(Policy, "logprobs", lambda *arguments: real(*arguments) * torch.nan)
@@ -250,7 +248,7 @@ def test_a_gradient_that_is_not_finite_saves_the_step_before(project, monkeypatc
     with monkeypatch.context() as patch, pytest.raises(tandem.TandemError, match="not finite"):
         train(project, python={"callbacks": [At(poison, step=2)]})
     assert saved(project) == ["step-000002"]
-    assert weights(train(project)) == weights(train(project, "whole"))
+    assert weights(train(project)) == usual_weights()
 
 
 @pytest.mark.parametrize(("method", "setting"), [("logprobs", "micro_batch_tokens"), ("decode", "cache_gb")])

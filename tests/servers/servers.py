@@ -1,11 +1,9 @@
 """Built-in servers for tests: on a thread, which is cheap, or as real processes."""
 
-import os
-import subprocess
 import sys
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import httpx
 import psutil
@@ -14,6 +12,7 @@ import tandem
 from tandem.servers.serve.app import App
 from tandem.servers.serve.worker import Worker
 from tandem.system import network
+from tests import preloaded
 
 
 @contextmanager
@@ -41,25 +40,20 @@ def on_a_thread(project, token=None, **overrides):
 
 @contextmanager
 def as_processes(project, count, token, flags=(), seconds=300):
-    """Yields each one's process by its URL."""
-    command = [sys.executable, "-m", "tandem", "serve", str(project), "--port", "0", *flags]
-    variables, processes, by_url = os.environ | {"TANDEM_TOKEN": token}, [], {}
-    try:
+    """Yields each one's `psutil.Process` by its URL."""
+    command = [sys.executable, "-m", "tandem", "serve", project, "--port", "0", *flags]
+    with ExitStack() as running:
+        started = {}
         for index in range(count):
-            with project.with_name(f"serve-{index}.log").open("w") as log:
-                processes.append(subprocess.Popen(command, env=variables, stdout=log, stderr=log))
-        for index, process in enumerate(processes):
-            by_url[_once_healthy(process, project.with_name(f"serve-{index}.log"), seconds)] = process
-        yield by_url
-    finally:
-        for process in processes:
-            process.kill()
-            process.wait()
+            log = project.with_name(f"serve-{index}.log")
+            log.write_text("")
+            started[log] = running.enter_context(preloaded.start(command, log, variables={"TANDEM_TOKEN": token}))
+        yield {_once_healthy(process, log, seconds): psutil.Process(process.pid) for log, process in started.items()}
 
 
 def _once_healthy(process, log, seconds):
     def healthy_url():
-        assert process.poll() is None, log.read_text()
+        assert process.is_alive(), log.read_text()
         url = next((line.split()[-1] for line in log.read_text().splitlines() if line.startswith("Listening")), None)
         try:
             return url and client.get(f"{url}/health").status_code == 200 and url
@@ -74,7 +68,7 @@ def eventually(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline
-        time.sleep(0.1)
+        time.sleep(0.03)
     return result
 
 

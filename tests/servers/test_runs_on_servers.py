@@ -2,9 +2,11 @@
 
 import json
 import os
+import shutil
 import signal
-import subprocess
 import sys
+from contextlib import ExitStack
+from pathlib import Path
 
 import psutil
 import pytest
@@ -14,6 +16,7 @@ from tandem.servers import fleet, replica
 from tandem.servers.clients.builtin import BuiltinEngine
 from tandem.servers.weights import weights as buckets
 from tandem.types import ServersLost
+from tests import preloaded
 from tests.servers.servers import as_processes, eventually, is_gone, listeners, servers_of
 from tests.support import rollouts, steps, train, weights, write_project
 
@@ -27,8 +30,18 @@ def project(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def servers(project):
+    """Three that the tests share, so none may harm them."""
     with as_processes(project, 3, TOKEN) as found:
         yield found
+
+
+@pytest.fixture
+def own_servers(project, tmp_path):
+    """Starts so many servers for this test alone."""
+    copy = shutil.copy(project, tmp_path)  # so that their logs are not those of the shared ones
+    with ExitStack() as running:
+        flags = ["--model.name", project.with_name("tiny")]
+        yield lambda count: running.enter_context(as_processes(Path(copy), count, TOKEN, flags))
 
 
 @pytest.fixture(scope="module")
@@ -98,7 +111,7 @@ def test_every_server_gets_a_share(project, servers, monkeypatch):
     assert sorted(asked) == sorted(2 * list(servers))
 
 
-def test_a_trainer_attaches_after_another_was_killed_in_a_broadcast(project, servers, expected):
+def test_a_trainer_attaches_after_another_was_killed_in_a_broadcast(project, own_servers, expected):
     script = (
         "import os, sys, tandem.cli\n"
         "from tandem.servers.weights import weights\n"
@@ -109,15 +122,18 @@ def test_a_trainer_attaches_after_another_was_killed_in_a_broadcast(project, ser
         "weights.Weights.buckets = half\n"
         "tandem.cli.main(sys.argv[1:])\n"
     )
-    url = next(iter(servers))
+    (url,) = own_servers(1)
     flags = ["--generator.urls", json.dumps([url]), "--generator.weight_sync", "broadcast", "--run.dir", "killed"]
-    killed = subprocess.run([sys.executable, "-c", script, "train", project, *flags], cwd=project.parent, timeout=300)
-    assert killed.returncode == -signal.SIGKILL
+    killed = preloaded.run([sys.executable, "-c", script, "train", project, *flags], cwd=project.parent)
+    assert killed.returncode == -signal.SIGKILL, killed.stderr
     assert weights(train(project, "killed", generator__urls=[url], generator__weight_sync="broadcast")) == expected[0]
 
 
 @pytest.mark.parametrize("method", ["generate", "receive"])
-def test_a_frozen_server_is_given_up_long_before_the_deadline(project, servers, expected, monkeypatch, caplog, method):
+def test_a_frozen_server_is_given_up_long_before_the_deadline(
+    project, own_servers, expected, monkeypatch, caplog, method
+):
+    servers = own_servers(3)
     monkeypatch.setattr(replica, "PING_SECONDS", 3.0)
     frozen = during(monkeypatch, method, 1, lambda url: servers[url].send_signal(signal.SIGSTOP))
     try:
@@ -127,21 +143,24 @@ def test_a_frozen_server_is_given_up_long_before_the_deadline(project, servers, 
     assert weights(result) == expected[0] and steps(result)[-1]["servers"] == 2
     assert f"{frozen[0]} did not answer /health within 3 s" in caplog.text
 
+    thawed = train(project, f"thawed-{method}", generator__urls=list(servers), generator__weight_sync="broadcast")
+    assert weights(thawed) == expected[0] and steps(thawed)[-1]["servers"] == 3
 
-# From here on, the servers die one by one.
-@pytest.mark.parametrize(("method", "lag"), [("generate", 1), ("receive", 0)])
-def test_the_work_of_a_killed_server_moves_to_another(project, servers, expected, monkeypatch, method, lag):
-    urls = [url for url, process in servers.items() if process.poll() is None]
+
+@pytest.mark.parametrize(("method", "lag", "count"), [("generate", 1, 3), ("receive", 0, 2)])
+def test_the_work_of_a_killed_server_moves_to_another(project, own_servers, expected, monkeypatch, method, lag, count):
+    servers = own_servers(count)
+    urls = list(servers)
     killed = during(monkeypatch, method, 1, lambda url: servers[url].kill())
     options = {"generator__weight_sync": "broadcast", "rollout__max_lag": lag}
     result = train(project, f"killed-{method}", generator__urls=urls, **options)
     assert killed and weights(result) == expected[lag] and steps(result)[-1]["servers"] == len(urls) - 1
 
 
-def test_with_no_server_left_the_run_saves_and_names_it(project, servers, expected, monkeypatch):
+def test_with_no_server_left_the_run_saves_and_names_it(project, own_servers, expected, monkeypatch):
     monkeypatch.setattr(fleet, "RETURN_SECONDS", 0.5)
-    url = next(url for url, process in servers.items() if process.poll() is None)
-    during(monkeypatch, "generate", 2, lambda url: servers[url].kill())
+    ((url, server),) = own_servers(1).items()
+    during(monkeypatch, "generate", 2, lambda _: server.kill())
     with pytest.raises(ServersLost, match=f"No server is left.\nThe server at {url} "):
         train(project, "lost", generator__urls=[url])
 
@@ -181,12 +200,12 @@ def test_a_started_server_is_restarted_and_leaves_nothing_behind(project, monkey
 
 def test_no_server_outlives_a_killed_trainer(project):
     flags = ["--generator.placement", "separate", "--run.steps", "100000", "--run.dir", "orphan"]
-    trainer = subprocess.Popen([sys.executable, "-m", "tandem", "train", project, *flags], cwd=project.parent)
-    try:
-        eventually(lambda: (project.parent / "orphan/rollouts/step-000001.jsonl").exists() or trainer.poll(), 300)
+    command = [sys.executable, "-m", "tandem", "train", project, *flags]
+    log = project.with_name("orphan.log")
+    first_step = project.parent / "orphan/rollouts/step-000001.jsonl"
+    with preloaded.start(command, log, cwd=project.parent) as trainer:  # which ends in SIGKILL
+        eventually(lambda: first_step.exists() or not trainer.is_alive(), 300)
+        assert trainer.is_alive(), log.read_text()
         processes = servers_of(trainer.pid)
-    finally:
-        trainer.kill()
-        trainer.wait()
     assert len(processes) == 2
     eventually(lambda: all(map(is_gone, processes)))

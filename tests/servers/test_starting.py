@@ -59,9 +59,14 @@ def test_mistakes(monkeypatch, overrides, message):
 
 
 def test_an_engine_that_fails_on_import_is_never_imported(tmp_path, monkeypatch):
-    (tmp_path / "vllm.py").write_text("raise ImportError")
+    config = config_with(generator__engine="vllm")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    check_generator(config_with(generator__engine="vllm"))
+    with pytest.raises(InputError, match="has no package vllm"):
+        check_generator(config)
+    trace = tmp_path / "imported"
+    (tmp_path / "vllm.py").write_text(f"open({str(trace)!r}, 'w').close()\nraise ImportError")
+    check_generator(config)
+    assert not trace.exists()
 
 
 def test_serve_refuses_an_open_address_without_a_token_and_a_port_in_use(project, monkeypatch, capsys):

@@ -1,6 +1,4 @@
 import json
-import os
-import subprocess
 import sys
 
 import peft
@@ -9,6 +7,7 @@ import torch
 import transformers
 
 from tandem import GRPOTrainer, InputError, load_config
+from tests import preloaded
 from tests.support import tiny_model, tiny_tokenizer
 from tests.trl.cases import ROWS, spread
 
@@ -53,7 +52,7 @@ def logits(model):
 
 
 def test_a_typical_trl_script(model_dir, tmp_path):
-    done = subprocess.run([sys.executable, "-c", SCRIPT, model_dir], cwd=tmp_path, capture_output=True, text=True)
+    done = preloaded.run([sys.executable, "-c", SCRIPT, model_dir], cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("use_vllm") == done.stderr.count("computes in float32") == 1
     assert [line["step"] for line in read_lines(tmp_path / "out" / "metrics.jsonl")] == [1, 2, 3, 4]
@@ -256,8 +255,8 @@ def test_the_script_runs_under_torchrun_with_the_batch_that_trl_would_have(model
 
     def run(name, *launcher, **environment):
         command = [sys.executable, *launcher, f"{name}.py", model_dir]
-        done = subprocess.run(command, cwd=tmp_path, env=os.environ | environment, capture_output=True)
-        assert done.returncode == 0, done.stderr.decode()[-3000:]
+        done = preloaded.run(command, tmp_path, environment)
+        assert done.returncode == 0, done.stderr[-3000:]
         return logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name))
 
     one = run("one")
