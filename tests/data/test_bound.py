@@ -1,13 +1,13 @@
 """The bound may be too high, but never too low."""
 
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 from tokenizers import normalizers, pre_tokenizers
 
 from tandem.config.schema import DataConfig
 from tandem.data.bound import TokenBound
-from tandem.data.content import RowPrompt
+from tandem.data.content import RowPrompt, texts_in
 from tandem.data.encoder import Encoder
 
 # Characters that grow under normalization, and text that templates and tokenizers treat specially.
@@ -49,17 +49,19 @@ def test_the_bound_holds(make_tokenizer, name):
     bounds = TokenBound(encoder)
 
     def check_together(contents):
-        for content, bound in zip(contents, bounds([RowPrompt(content, {}) for content in contents]), strict=True):
+        for content, bound in zip(
+            contents, bounds([RowPrompt(content, texts_in(content), {}) for content in contents]), strict=True
+        ):
             assert len(encoder.encode(content)) <= bound, content
 
     @settings(max_examples=30, derandomize=True, deadline=None, database=None)
     @given(TEXTS | st.lists(MESSAGES, min_size=1, max_size=3) if encoder.chat.has_template else TEXTS)
-    @example("")
     @example("a7" * 20)
     def check(content):
+        assume("".join(texts_in(content)).strip())  # no row is empty
         check_together([content])
         check_together(["a", content, "/think"])
 
     check()
     for piece in PIECES:
-        check_together([piece * 20])
+        check_together([piece * 20 + "a"])

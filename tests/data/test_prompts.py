@@ -198,3 +198,11 @@ def test_the_end_of_turn_stops_replies_to_chats_only(make_tokenizer):
     tokenizer = make_tokenizer("{% for m in messages %}{{ m.content }}<turn>\n{% endfor %}")
     assert build(["Hi"], tokenizer).stop_token_ids == {tokenizer.convert_tokens_to_ids("<turn>")}
     assert build(["Hi"], tokenizer, chat=False).stop_token_ids == set()
+
+
+def test_tool_calls_that_are_kept_as_text(tokenizer):
+    function = {"name": "f", "arguments": {"x": 1}}
+    call = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": function}]}
+    sharegpt = {"from": "function_call", "value": json.dumps(function)}
+    for given in (sharegpt, {**call, "tool_calls": json.dumps(call["tool_calls"])}):
+        assert build([[USER, given, USER]], tokenizer)[0].content == [USER, call, USER]

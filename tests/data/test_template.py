@@ -64,3 +64,8 @@ def test_the_gold_answer_in_the_prompt_is_reported(caplog):
 def test_a_dotted_name_reaches_into_a_column():
     rows = open_rows([{"info": {"question": "Why?"}}], DataConfig(prompt_template="Q: {info.question}"), "train")
     assert rows.content(rows[0]) == "Q: Why?"
+
+
+def test_a_chat_that_becomes_json_is_reported(caplog):
+    open_rows([{"q": [{"role": "user", "content": "Why?"}]}], DataConfig(prompt_template="Q: {q}"), "train")
+    assert "as JSON" in caplog.text

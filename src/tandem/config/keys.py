@@ -107,6 +107,8 @@ def explain(error: ValidationError) -> str:
 
 def _wanted(problem: Any) -> str:
     """Pydantic's message, in which a bound such as 1e-30 would be written out in full."""
+    if problem["type"] in ("too_short", "string_too_short"):
+        return "should have some content"
     bound = next(iter(problem.get("ctx", {}).values()), None)
     message = problem["msg"].removeprefix("Input ")
     return f"{message.rpartition(' ')[0]} {bound:g}" if isinstance(bound, float) else message

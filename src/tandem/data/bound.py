@@ -13,10 +13,11 @@ from functools import lru_cache
 from typing import Any
 
 from tandem.data.chat import shape_of
-from tandem.data.content import Content, RowPrompt, texts_in
+from tandem.data.content import Content, RowPrompt
 from tandem.data.encoder import Encoder
 from tandem.data.messages import texts_of, with_texts
 from tandem.errors import InputError
+from tandem.types import Message
 
 # By how much each normalizer can multiply the bytes of text outside ASCII. The forms' figures are Unicode's own.
 _GROWTH = {"NFC": 3, "NFD": 3, "NFKC": 11, "NFKD": 11, "Lowercase": 2, "Strip": 1, "StripAccents": 1}
@@ -39,14 +40,16 @@ class TokenBound:
         """A bound for each prompt."""
         bounds = [math.inf] * len(prompts)
         alike: dict[Any, dict[int, list[str]]] = defaultdict(dict)
-        for index, (content, options, _) in enumerate(prompts if self._growth < math.inf else ()):
-            texts = texts_in(content)
-            if not all(map(str.strip, texts)):
-                continue  # a template may put a default in the place of an empty message
+        for index, prompt in enumerate(prompts if self._growth < math.inf else ()):
+            content = prompt.content
+            # A template may put a default in the place of an empty message, and may print a message's other keys.
             if isinstance(content, str):
-                alike[None, repr(options)][index] = texts
-            elif all(len(message) == 2 and "content" in message for message in content):
-                alike[shape_of(content), repr(options)][index] = texts
+                shape = None
+            elif all(map(_is_role_and_content, content)) and all(map(str.strip, prompt.texts)):
+                shape = shape_of(content)
+            else:
+                continue
+            alike[shape, repr(prompt.options) if prompt.options else ""][index] = prompt.texts
         for members in alike.values():
             frame = self._frame(prompts[next(iter(members))], list(members.values()))
             for index, texts in members.items():
@@ -84,6 +87,10 @@ class TokenBound:
         fixed = "".join(piece for piece in pieces if _SLOT not in piece)
         bounded = sum(self._size(piece.replace(_SLOT, "")) + 1 for piece in pieces if _SLOT in piece)
         return len(tokenizer.encode(fixed, verbose=False)) + bounded
+
+
+def _is_role_and_content(message: Message) -> bool:
+    return len(message) == 2 and "content" in message
 
 
 def _growth(tokenizer: Any) -> float:

@@ -2,7 +2,8 @@
 
 import reprlib
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -19,10 +20,12 @@ OPTION_COLUMNS = ("tools", "chat_template_kwargs")
 _EMPTY = "the prompt is empty or missing. Fill it in or drop the row."
 
 
-class RowPrompt(NamedTuple):
+@dataclass(slots=True)
+class RowPrompt:
     """What a row asks of the model."""
 
     content: Content
+    texts: list[str]  # `texts_in(content)`
     options: dict[str, Any]  # the row's own arguments for the chat template, `tools` among them
     had_reply: bool = False  # the chat ended with a reference reply, which `content` lacks
 
@@ -53,17 +56,17 @@ class PromptField:
         """The row's prompt. The caller adds the row's place to an error."""
         options = template_options(row) if has_options else {}
         if self.template:
-            return RowPrompt(checked(self._fill(self.template, row)), options)
-        content = checked(_parse_if_chat(cell(row, self.columns[0])))
-        if isinstance(content, str) or not is_reply(content[-1]):
-            return RowPrompt(content, options)
-        if options.get("continue_final_message", self._continues):
-            return RowPrompt(content, options)
-        while content and is_reply(content[-1]):
-            content.pop()
-        if all(message["role"] == "system" for message in content):
+            return read_prompt(self._fill(self.template, row), options)
+        value = cell(row, self.columns[0])
+        prompt = read_prompt(_parse_if_chat(value) if isinstance(value, str) and value[:1] == "[" else value, options)
+        chat = prompt.content
+        if isinstance(chat, str) or not is_reply(chat[-1]) or options.get("continue_final_message", self._continues):
+            return prompt
+        while chat and is_reply(chat[-1]):
+            chat.pop()
+        if all(message["role"] == "system" for message in chat):
             raise InputError("the chat has no question before the assistant's reply. Add one or drop the row.")
-        return RowPrompt(checked(content), options, had_reply=True)
+        return replace(read_prompt(chat, options), had_reply=True)
 
     def _fill(self, template: Template, row: Mapping[str, Any]) -> str:
         values = [cell(row, name) for name in self.columns]
@@ -77,18 +80,24 @@ class PromptField:
         return template.fill(values)
 
 
-def checked(value: Any) -> Content:
+def read_prompt(value: Any, options: dict[str, Any]) -> RowPrompt:
     """The value as a prompt. Messages are copied, so that nothing downstream can change the data."""
     content: Content
     if isinstance(value, str):
-        content = text = value
+        content = value
+        texts = [value]
     elif isinstance(value, (list, tuple, np.ndarray)):
-        content = [read_message(message, number) for number, message in enumerate(value, 1)]
-        text = "".join(texts_in(content))
+        content = []
+        texts = []
+        for given in value:
+            message = read_message(given, len(content) + 1)
+            content.append(message)
+            texts += texts_of(message)
     elif is_absent(value):
         raise InputError(_EMPTY)
     else:
         raise InputError(f"the prompt is {reprlib.repr(value)}. It must be text or a list of chat messages.")
+    text = "".join(texts)
     if not text or text.isspace():
         raise InputError(_EMPTY)
     try:
@@ -97,7 +106,7 @@ def checked(value: Any) -> Content:
         raise InputError(f"the prompt has half of a character, {text[error.start]!r}. Remove it.") from None
     if size > MAX_PROMPT_BYTES:
         raise InputError(f"the prompt has {size:,} bytes, and the limit is {MAX_PROMPT_BYTES:,}. Drop the row.")
-    return content
+    return RowPrompt(content, texts, options)
 
 
 def texts_in(content: Content) -> list[str]:
@@ -135,8 +144,8 @@ def _is_tool(value: Any) -> bool:
     return "function" in value or ("name" in value and not value.keys().isdisjoint(("parameters", "description")))
 
 
-def _parse_if_chat(value: Any) -> Any:
-    if isinstance(value, str) and value.startswith("[") and value[1:32].lstrip().startswith("{") and len(value) < 2**24:
+def _parse_if_chat(value: str) -> Any:
+    if value[1:32].lstrip().startswith("{") and len(value) <= MAX_PROMPT_BYTES:
         messages = parse_literal(value)
         if is_chat(messages) and not messages[0].keys().isdisjoint(("content", "value")):
             return messages

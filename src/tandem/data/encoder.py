@@ -7,7 +7,7 @@ from typing import Any
 
 from tandem.config.schema import DataConfig
 from tandem.data.chat import ChatRenderer
-from tandem.data.content import Content, checked, texts_in
+from tandem.data.content import Content, read_prompt, texts_in
 from tandem.errors import InputError
 from tandem.types import Message
 
@@ -68,4 +68,4 @@ class Encoder:
 
 def render_prompt(content: str | list[Message], tokenizer: Any, config: DataConfig) -> list[int]:
     """The ids that training would use for a finished prompt; `data.prompt_template` is not applied."""
-    return Encoder(tokenizer, config).encode(checked(content))
+    return Encoder(tokenizer, config).encode(read_prompt(content, {}).content)

@@ -19,6 +19,7 @@ _SHAREGPT_ROLES = {
 }
 # NumPy prints no comma between the items of an array. Strings are matched only to step over them.
 _NUMPY_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|\}(?=\s+\{)""")
+_ROLES = ("user", "system", "assistant")
 _TEXT_TYPES = ("text", "input_text", "output_text")
 _CHAT_START = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from["']\s*:\s*["']\w+["']\s*,\s*["']value)["']\s*:""")
 
@@ -71,12 +72,11 @@ def is_absent(value: Any) -> bool:
 
 def read_message(given: Any, number: int) -> Message:
     """A checked copy of a message. Its content is text, a list of text parts, or absent beside tool calls."""
-    if type(given) is dict and len(given) == 2 and type(given.get("content")) is type(given.get("role")) is str:
-        message = dict(given)  # nearly every message, and a million rows must be quick
-    else:
-        message = without_nulls(given)
-        if isinstance(message, dict):
-            _tidy(message)
+    if type(given) is dict and len(given) == 2 and type(given.get("content")) is str and given.get("role") in _ROLES:
+        return given.copy()  # nearly every message, and a million rows must be quick
+    message = without_nulls(given)
+    if isinstance(message, dict):
+        _tidy(message)
     if isinstance(message, dict) and isinstance(message.get("role"), str) and message["role"].strip():
         message["role"] = message["role"].strip().lower()  # templates know no "User"
         content = message.get("content")
@@ -90,7 +90,7 @@ def read_message(given: Any, number: int) -> Message:
 
 def texts_of(message: Message) -> list[str]:
     """The text of a checked message, or of each of its parts."""
-    content = message.get("content", [])
+    content = message.get("content", ())
     return [content] if isinstance(content, str) else [part["text"] for part in content]
 
 
@@ -109,11 +109,16 @@ def _tidy(message: Message) -> None:
         message["role"] = _SHAREGPT_ROLES.get(speaker, speaker)
         if "value" in message:
             message["content"] = message.pop("value")
+        if speaker == "function_call" and isinstance(call := parse_literal(str(message.get("content"))), (dict, list)):
+            made = [{"type": "function", "function": item} for item in (call if isinstance(call, list) else [call])]
+            message.update(role="assistant", content="", tool_calls=made)
+    if isinstance(message.get("tool_calls"), str) and isinstance(calls := parse_literal(message["tool_calls"]), list):
+        message["tool_calls"] = calls
     if not message.get("tool_calls"):  # templates ask whether the key is there
         message.pop("tool_calls", None)
     content = message.get("content")
     if isinstance(content, (list, dict)):
-        message["content"] = [_part(part) for part in (content if isinstance(content, list) else [content])]
+        message["content"] = [_part(part) for part in (content if isinstance(content, list) else [content])] or ""
 
 
 def _part(part: Any) -> Any:

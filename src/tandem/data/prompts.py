@@ -11,7 +11,7 @@ import numpy as np
 
 from tandem.config.schema import Config, DataConfig
 from tandem.data.bound import TokenBound
-from tandem.data.content import RowPrompt, texts_in
+from tandem.data.content import RowPrompt
 from tandem.data.encoder import Encoder
 from tandem.data.rows import Rows
 from tandem.errors import InputError
@@ -112,13 +112,15 @@ class Prompts(Sequence[Prompt]):
     def _check_chats(self, batch: list[RowPrompt], start: int) -> None:
         """Warns where the chat template will not do what the user expects of it."""
         chat = self.encoder.chat
-        for index, prompt in enumerate(batch, start):
-            if not self.encoder.is_chat(prompt.content):
-                continue
-            if not self._has_chats and chat.markup.search(self.encoder.system_prompt or ""):
-                logger.warning("data.system_prompt has chat markup, and the chat template adds it again. Remove it.")
+        if not self._has_chats and any(self.encoder.is_chat(prompt.content) for prompt in batch):
             self._has_chats = True
-            if chat.markup.search("".join(texts_in(prompt.content))):
+            if chat.markup.search(self.encoder.system_prompt or ""):
+                logger.warning("data.system_prompt has chat markup, and the chat template adds it again. Remove it.")
+        has_markup = self._has_chats and chat.markup.search("".join([text for p in batch for text in p.texts]))
+        for index, prompt in enumerate(batch, start):
+            if not (has_markup or prompt.options) or not self.encoder.is_chat(prompt.content):
+                continue
+            if chat.markup.search("".join(prompt.texts)):
                 fix = "Set data.chat = false for such text." if isinstance(prompt.content, str) else "Remove it."
                 self._remark(index, f"the prompt has chat markup, and the chat template wraps it a second time. {fix}")
             if "tools" in prompt.options and not chat.shows_tools:

@@ -4,8 +4,9 @@ import logging
 from collections.abc import Iterator
 from itertools import islice
 
-from tandem.data.columns import Row, cells, plain, spellings
+from tandem.data.columns import Row, cell, cells, plain, spellings
 from tandem.data.content import OPTION_COLUMNS, Content, PromptField, RowPrompt
+from tandem.data.messages import is_chat
 from tandem.data.table import TOO_DEEP, Table
 from tandem.errors import InputError
 
@@ -82,6 +83,11 @@ class Rows:
                 "model to continue that message, set data.chat_template_args = { continue_final_message = true }."
             )
         for column in self._field.columns if self._field.template else ():
+            if is_chat(cell(self._table.row(0), column)):
+                logger.warning(
+                    f"data.prompt_template writes the chat in the column {column!r} into the prompt as JSON, with any "
+                    "assistant's reply in it. To use it as a chat, set data.prompt_column and unset the template."
+                )
             if plain(column).rpartition(".")[2] in _GOLD_NAMES:
                 logger.warning(
                     f"data.prompt_template puts the column {column!r} into the prompt, so the model may see the gold "

@@ -67,11 +67,15 @@ def store(records: Iterable[Record], field: PromptField, name: str) -> Table:
             except (pickle.PicklingError, TypeError, AttributeError) as error:
                 raise InputError(f"{where}: the row cannot be pickled ({error}). Pass a list instead.") from error
 
-    database = sqlite3.connect("", check_same_thread=False, cached_statements=0)  # threads may share no statement
     try:
+        with tempfile.NamedTemporaryFile() as file:  # its name goes at once, so a run that is killed leaves nothing
+            database = sqlite3.connect(file.name, check_same_thread=False, cached_statements=0)  # for any thread
+            database.executescript("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF")
         with database:
             database.execute("CREATE TABLE rows (place TEXT, row BLOB)")
             length = database.executemany("INSERT INTO rows VALUES (?, ?)", entries()).rowcount
+    except (sqlite3.DataError, OverflowError):
+        raise InputError(f"{name} has a row of over 1 GB. Remove it.") from None
     except sqlite3.OperationalError as error:
         raise TandemError(
             f"{name}: cannot copy the rows to the temporary folder ({error}). "

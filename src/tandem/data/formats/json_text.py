@@ -112,7 +112,7 @@ def _values(file: IO[str], text: str, name: str, is_array: bool) -> Iterator[Rec
             raise InputError(f"{where}: {error}") from None
         except ValueError:
             raise InputError(f"{where}: a number has too many digits. Put it in quotes.") from None
-        if text.count("[", start, end) + text.count("{", start, end) > MAX_NESTING:
+        if end - start > 2 * MAX_NESTING and text.count("[", start, end) + text.count("{", start, end) > MAX_NESTING:
             check_nesting(value, where)
         yield where, value
         line = first_line + text.count("\n", start, end)
