@@ -84,11 +84,15 @@ def listeners(processes):
     return [socket.laddr for socket in sockets if socket.status == psutil.CONN_LISTEN]
 
 
+def is_server(command):
+    return "system/child.py" in command and "tandem.rewards" not in command
+
+
 def servers_of(parent):
     """The processes of the servers that `parent` has started, with their supervisors."""
     supervisors = [
         child
         for child in psutil.Process(parent).children()
-        if not is_gone(child) and "tandem_supervisor.py" in " ".join(child.cmdline())
+        if not is_gone(child) and is_server(" ".join(child.cmdline()))
     ]
     return [process for supervisor in supervisors for process in (supervisor, *supervisor.children(recursive=True))]

@@ -26,7 +26,7 @@ from tests.servers.servers import eventually, is_gone, servers_of
 # Like an engine: it prints its key, starts a worker, and does not end when asked to.
 STUBBORN = (
     "import os, subprocess, sys, time\n"
-    "subprocess.Popen([sys.executable, '-c', 'import time; time.sleep(600)'])\n"
+    "subprocess.Popen([sys.executable, '-c', 'import time; time.sleep(600)'], start_new_session=True)\n"
     "print('key', os.environ['TANDEM_TOKEN'], 'rank', os.environ.get('RANK'))\n"
     "time.sleep(600)\n"
 )
@@ -94,9 +94,9 @@ def test_the_command_on_shared_gpus(engine, flags):
     assert command.variables["CUDA_VISIBLE_DEVICES"] == "6,7"
 
 
-@pytest.mark.parametrize("victim", [None, 0, 1])
+@pytest.mark.parametrize("victim", [None, 0, 1, 2])
 def test_a_server_ends_with_all_its_processes(tmp_path, monkeypatch, victim):
-    """When it is dismissed, and when its supervisor or its first process is killed."""
+    """When it is dismissed, and when one of its supervisors or its first process is killed."""
     monkeypatch.setenv("RANK", "0")
     log = tmp_path / "log"
     with closing(ServerProcess(Command([sys.executable, "-c", STUBBORN], {}, grace=0.1), "hunter2", log)) as server:
@@ -104,7 +104,7 @@ def test_a_server_ends_with_all_its_processes(tmp_path, monkeypatch, victim):
         processes = servers_of(os.getpid())
         for process in processes:  # as when a whole job is signalled
             process.send_signal(signal.SIGTERM)
-        assert len(processes) == 3 and not psutil.wait_procs(processes[1:], 0.3)[0] and not server.has_ended()
+        assert len(processes) == 4 and not psutil.wait_procs(processes[1:], 0.3)[0] and not server.has_ended()
         if victim is not None:
             processes[victim].kill()
             eventually(lambda: server.has_ended() and all(map(is_gone, processes)))

@@ -17,7 +17,8 @@ from typing import Any
 
 from tandem.errors import InputError, TandemError
 from tandem.launch.launcher import Launcher, claim_rank
-from tandem.launch.watchdog import ControlSocket, die_with_parent
+from tandem.launch.watchdog import ControlSocket
+from tandem.system.child import die_with_parent
 from tandem.system.heavy_imports import heavy_imports
 from tandem.system.interrupts import SIGNALS
 from tandem.system.network import LOOPBACK

@@ -4,7 +4,6 @@ A collective cannot do that: it may wait for ever, and it fails alike on every r
 """
 
 import contextlib
-import ctypes
 import json
 import logging
 import os
@@ -24,7 +23,6 @@ logger = logging.getLogger(__name__)
 
 WAKE = signal.SIGURG  # ignored by default, so a late one does no harm
 SECONDS_TO_LEAVE = 20
-PR_SET_PDEATHSIG = 1
 KEEP_ALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}  # a lost machine shows in 30 s
 
 
@@ -58,11 +56,6 @@ class ControlSocket:
             self.connection.shutdown(socket.SHUT_RDWR)
         self._reader.close()
         self.connection.close()
-
-
-def die_with_parent(number: int) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, number)
 
 
 class RankLost(BaseException):

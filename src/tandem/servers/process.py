@@ -1,13 +1,13 @@
-"""A server that Tandem starts. It cannot outlive its owner."""
+"""The process of a server that Tandem starts."""
 
 import contextlib
 import os
-import signal
-import subprocess
-import sys
+import threading
 from pathlib import Path
+from typing import IO
 
-from tandem.servers.clients.commands import STANDALONE, Command
+from tandem.servers.clients.commands import Command
+from tandem.system.child import Child
 from tandem.system.network import TOKEN_VARIABLE
 
 # With these of torchrun's, a server would take itself for one of the trainer's ranks.
@@ -20,64 +20,72 @@ LAUNCHER_VARIABLES = (
     "MASTER_ADDR",
     "MASTER_PORT",
 )
-TAIL_BYTES, TAIL_LINES = 2**16, 12
+TAIL_BYTES = 2**16
+TAIL_LINES = 12
+SECONDS_TO_COPY = 2.0
 
 
 class ServerProcess:
+    """Runs a server, which cannot outlive this process, and logs its output."""
+
     def __init__(self, command: Command, token: str | None, log: Path | None) -> None:
-        """Without a `log`, its output is this process's."""
-        self._log, self._grace = log, command.grace
+        """Without a `log`, its output goes to this process's."""
+        self._log = log
+        self._is_dismissed = False
         variables = {
             name: value
             for name, value in os.environ.items()
             if name not in LAUNCHER_VARIABLES and not name.startswith("TORCHELASTIC_")
         }
         variables |= command.variables | {TOKEN_VARIABLE: token or "", "PYTHONUNBUFFERED": "1"}
-        supervisor = [sys.executable, "-I", str(STANDALONE / "tandem_supervisor.py"), str(os.getpid())]
-        with log.open("ab") if log else contextlib.nullcontext() as output:
-            self._log_start = output.tell() if output else 0
-            self._supervisor = subprocess.Popen(
-                [*supervisor, str(command.grace), *command.words],
-                bufsize=0,
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=output,
-                env=variables,
-                start_new_session=True,
-            )
-        self._swept = False
+        destination = log.open("ab", buffering=0) if log else os.fdopen(os.dup(1), "wb", buffering=0)
+        self._log_start = destination.tell() if log else 0
+        ours, theirs = os.pipe()
+        try:
+            self._child = Child(command.words, command.grace, stdout=theirs, stderr=theirs, env=variables)
+        finally:
+            os.close(theirs)
+        arguments = (os.fdopen(ours, "rb"), destination, (token or "").strip().encode())
+        self._copier = threading.Thread(target=self._copy_output, args=arguments, name="tandem-server-log", daemon=True)
+        self._copier.start()
 
     def has_ended(self) -> bool:
-        if not self._swept and self._supervisor.poll() is not None:
-            self._sweep()  # in case it was the supervisor that was killed
-        return self._swept
+        """Whether the server has ended."""
+        return self._child.has_ended()
 
     def last_words(self) -> str:
+        """The last lines that the server logged, indented for an error message."""
         assert self._log is not None
+        if self.has_ended():
+            self._copier.join(SECONDS_TO_COPY)
         with self._log.open("rb") as log:
             log.seek(max(self._log_start, log.seek(0, os.SEEK_END) - TAIL_BYTES))
-            return "\n".join(
-                f"    {line[:300]}" for line in log.read().decode(errors="replace").splitlines()[-TAIL_LINES:]
-            )
+            lines = log.read().decode(errors="replace").splitlines()
+        return "\n".join(f"    {line[:300]}" for line in lines[-TAIL_LINES:])
 
     def wait(self) -> None:
-        self._supervisor.wait()
+        """Wait until the server ends by itself."""
+        self._child.wait()
+        self._copier.join(SECONDS_TO_COPY)
 
     def dismiss(self) -> None:
-        """Without waiting."""
-        assert self._supervisor.stdin is not None
-        with contextlib.suppress(OSError, ValueError), self._supervisor.stdin as pipe:
-            pipe.write(b"\n")
+        """Begin to end the server, without waiting."""
+        self._is_dismissed = True
+        self._child.dismiss()
 
     def close(self) -> None:
+        """End the server and every process that it started."""
         self.dismiss()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._supervisor.wait(self._grace + 10)
-        if not self._swept:
-            self._sweep()
-        self._supervisor.wait()
+        self._child.close()
+        self._copier.join(SECONDS_TO_COPY)
 
-    def _sweep(self) -> None:
-        self._swept = True
-        with contextlib.suppress(OSError):
-            os.killpg(self._supervisor.pid, signal.SIGKILL)
+    def _copy_output(self, output: IO[bytes], destination: IO[bytes], token: bytes) -> None:
+        def write(line: bytes) -> None:
+            with contextlib.suppress(OSError):  # a full disk must not block the server
+                destination.write(line)
+
+        with output, destination:
+            for line in output:
+                write(line.replace(token, b"<token>") if token else line)  # engines print their keys
+            if not self._is_dismissed:
+                write(f"The server ended with status {self._child.wait()}.\n".encode())

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import IO, Any
 
 from tandem.errors import TandemError
-from tandem.launch.watchdog import die_with_parent
+from tandem.system.child import die_with_parent
 
 # srun would take the allocation's own shape of tasks from these.
 TASK_SHAPE = re.compile(r"(SLURM|SRUN)_(NTASKS|NPROCS|\w+_PER_TASK|CPU_BIND|GPU_BIND|DISTRIBUTION|LABELIO)\w*")

@@ -15,8 +15,8 @@ from tandem.launch.launcher import Launcher
 from tandem.launch.slurm.commands import ask
 from tandem.launch.slurm.nodes import place_job
 from tandem.launch.slurm.script import batch_script, job_folder
-from tandem.launch.watchdog import die_with_parent
 from tandem.system import interrupts
+from tandem.system.child import die_with_parent
 from tandem.system.storage import write_text
 
 logger = logging.getLogger(__name__)
