@@ -33,6 +33,7 @@ class Sample:
 
     text: str = ""
     messages: list[Message] | None = None  # the completion of a chat prompt, as rewards get it
+    starts_in_thinking: bool = False  # the prompt ends in <think>, which the text therefore lacks
     rewards: dict[str, float | None] = field(default_factory=dict)  # by function, unweighted
     reward: float | None = None  # the weighted sum; None where no function applies
     extras: dict[str, Any] = field(default_factory=dict)  # what rewards passed to `log_extra`

@@ -1,0 +1,59 @@
+"""Turns sampled token ids into the text and the assistant message that rewards and agents get."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from tandem.model.loading import decode
+from tandem.types import Message, Prompt, Sample
+
+# Part of what the model says, although some tokenizers make special tokens of them.
+TAG = re.compile(r"</?(?:think|thinking|answer)>|\[/?THINK\]|<\|(?:begin|end)_of_box\|>")
+OPENS_THINKING = re.compile(r"(?:<think>|<thinking>|\[THINK\])\s*\Z")
+TAIL_TOKENS = 16  # of a prompt; enough for a tag that is spelled in bytes
+
+
+def read_reply(tokenizer: Any, prompt: Prompt, sample: Sample, tools: Sequence[Any] | None = None) -> None:
+    """Fill in the `text` and `starts_in_thinking` of a sample of one turn and, for a chat prompt, its `messages`."""
+    sample.text = reply_text(tokenizer, sample.ids)
+    sample.starts_in_thinking = bool(OPENS_THINKING.search(decode(tokenizer, prompt.ids[-TAIL_TOKENS:])))
+    if not isinstance(prompt.content, str):
+        sample.messages = [assistant_message(tokenizer, prompt.ids, sample.ids, tools)]
+
+
+def reply_text(tokenizer: Any, ids: Sequence[int]) -> str:
+    """The text of sampled ids, without special tokens other than think and answer tags."""
+    if not TAG.search(decode(tokenizer, list(ids))):
+        return decode(tokenizer, list(ids), skip_special_tokens=True)
+    added = tokenizer.added_tokens_decoder
+    hidden = {token for token in added.keys() & ids if added[token].special and not TAG.fullmatch(added[token].content)}
+    return decode(tokenizer, [token for token in ids if token not in hidden])
+
+
+def assistant_message(
+    tokenizer: Any, prompt_ids: Sequence[int], ids: Sequence[int], tools: Sequence[Any] | None = None
+) -> Message:
+    """The assistant's message in these sampled ids, as TRL gives it to rewards.
+
+    A tokenizer's response template moves thinking and tool calls to fields of their own, and casts a call's arguments
+    by the schemas in `tools`. Without a template, or if the reply does not parse, all the text is the `content`.
+    """
+    if getattr(tokenizer, "response_template", None) is not None and ids:
+        try:
+            return _parsed(tokenizer, list(prompt_ids), list(ids), list(tools) if tools else None)
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+            pass  # a model may write anything, such as half a tool call
+    return {"role": "assistant", "content": reply_text(tokenizer, ids)}
+
+
+def _parsed(tokenizer: Any, prompt_ids: list[int], ids: list[int], tools: list[Any] | None) -> Message:
+    message = {"role": "assistant"} | tokenizer.parse_response(ids, prefix=prompt_ids, tools=tools)
+    content = message.get("content") or ""
+    message["content"] = content.removesuffix(tokenizer.eos_token or "") if isinstance(content, str) else content
+    for call in message.get("tool_calls") or []:
+        function = call.get("function", call)
+        if not isinstance(function["name"], str):
+            raise ValueError("a tool call has no name")
+        if function.get("arguments") is None:
+            function["arguments"] = {}
+    return message
