@@ -36,6 +36,15 @@ assert not {"torch", "transformers", "sympy"} & set(sys.modules)
         ([{"role": "assistant", "content": [{"type": "text", "text": "Paris"}]}], "Paris", 1.0),
         ("NYC", ["New York", "NYC"], 1.0),
         ("100", 100.0, 1.0),
+        ("7.50", 7.5, 1.0),
+        ("7.0", 7.0, 1.0),
+        ("7.0", "7", 0.0),
+        ("true", True, 1.0),
+        ("True", True, 1.0),
+        ("1", True, 0.0),
+        ("true", 1.0, 0.0),
+        ("Paris", {"ground_truth": ["Paris"]}, 1.0),
+        ("<think>Maybe <answer>Paris</answer>", "Paris", 0.0),
         ("", None, None),
     ],
 )
@@ -94,3 +103,20 @@ def test_math_counts_are_reported_under_the_name_in_the_run(make_groups, score):
     rewards, metrics = score(groups, Reward(partial(math_answer, column="gold", timeout=1), name="right"))
     assert rewards == [None, 1.0, None]
     assert metrics == {"rewards/right/timeouts": 1, "rewards/right/unreadable_gold": 1}
+
+
+def test_a_built_in_counts_under_the_name_of_the_function_that_calls_it(make_groups, score):
+    def halved(completions, **kwargs):
+        return [one and one / 2 for one in math_answer(completions, timeout=60, **kwargs)]
+
+    rewards, metrics = score(make_groups(["2"], ["2"], answer=["2", "no idea"]), halved)
+    assert rewards == [0.5, None]
+    assert metrics == {"rewards/halved/timeouts": 0, "rewards/halved/unreadable_gold": 1}
+
+
+@pytest.mark.parametrize("chat", [False, True])
+def test_thinking_that_the_prompt_opened_must_be_closed(make_groups, score, chat):
+    groups = make_groups(["Paris", "Rome?</think>Paris"], chat=chat, answer=["Paris"])
+    for sample in groups[0].samples:
+        sample.starts_in_thinking = True
+    assert score(groups, exact_match)[0] == [0.0, 1.0]

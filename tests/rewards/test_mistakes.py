@@ -6,7 +6,7 @@ import pytest
 
 from tandem.config.schema import RewardConfig
 from tandem.errors import InputError
-from tandem.rewards import math_answer
+from tandem.rewards import exact_match, math_answer
 from tandem.rewards.scorer import Reward, Scorer
 
 
@@ -51,8 +51,8 @@ def test_a_config_mistake_names_the_key_and_the_fix(settings, message):
 @pytest.mark.parametrize(
     ("source", "args", "message"),
     [
-        ("raise SystemExit('must not run')\ndef rewards(): ...", {}, "function: .*Did you mean 'rewards'"),
-        ("def reward(:", {}, r"function: .*mine.py, line 1"),
+        ("def rewards(): ...", {}, "function: .*Did you mean 'rewards'"),
+        ("def reward(:", {}, r"function: .*SyntaxError.*mine.py., line 1"),
         ("import no_such_library\ndef reward(): ...", {}, "function: .*line 1.*No module named 'no_such_library'"),
         ("import os\nos._exit(4)\ndef reward(): ...", {}, "function: .*crashed.*status 4"),
         ("def reward(completions, scale=1): ...", {"scal": 2}, "args.scal: .*Did you mean 'scale'"),
@@ -104,6 +104,18 @@ def test_unreadable_gold_answers_are_reported_with_their_rows(open_scorer, caplo
     assert "line 2: 'see above'" in caplog.text and "line 4: ''" in caplog.text
     with pytest.raises(InputError, match=r"(?s)right column.*line 1: 'Paris'"):
         scorer.check_data(Rows(3, gold=lambda _: "Paris"))
+
+
+def test_a_gold_that_may_be_one_number_or_two_is_reported(open_scorer, caplog):
+    open_scorer(Reward(math_answer)).check_data(Rows(2, answer=["1,500", "1,5"].__getitem__))
+    assert "line 2: '1,5'" in caplog.text and "Write 1.5" in caplog.text and "line 1" not in caplog.text
+
+
+def test_a_field_of_a_column_is_checked(open_scorer):
+    rows = Rows(2, reward_model=lambda index: {"ground_truth": str(index)})
+    open_scorer(Reward(partial(exact_match, column="reward_model.ground_truth"))).check_data(rows)
+    with pytest.raises(InputError, match="no 'truth' in the column 'reward_model'"):
+        open_scorer(Reward(partial(exact_match, column="reward_model.truth"))).check_data(rows)
 
 
 def test_a_million_rows_are_sampled_from_end_to_end(open_scorer, caplog):

@@ -2,6 +2,7 @@ import asyncio
 import functools
 import json
 import math
+import random
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 
 from tandem.errors import InputError
 from tandem.rewards.scorer import Reward
+from tandem.rewards.seeding import seeded
 from tandem.types import TrainerState
 
 numbers = st.floats(-100, 100)
@@ -155,7 +157,7 @@ def test_an_exception_names_the_row_and_the_users_line(make_groups, score, befor
     message = str(caught.value)
     assert f"'parse' raised JSONDecodeError on data.jsonl, line {before + 1}, for the completion 'oops'" in message
     assert "return [json.loads(text)" in message
-    assert "decoder.py" not in message and "local.py" not in message
+    assert "decoder.py" not in message and "calls.py" not in message
 
 
 def test_no_row_is_blamed_for_a_fault_of_the_whole_batch(make_groups, score):
@@ -183,3 +185,36 @@ def test_logged_metrics_are_averaged_and_extras_reach_the_samples(make_groups, s
 def test_extras_of_the_wrong_length_are_refused(make_groups, score):
     with pytest.raises(InputError, match=r"a list of 1 to log_extra\('guess'\)"):
         score(make_groups(["a", "b"]), lambda log_extra: log_extra("guess", [1]) or [0, 0])
+
+
+def draws():
+    return [random.random(), np.random.rand(), torch.rand(()).item()]
+
+
+async def draws_later():
+    return draws()
+
+
+@pytest.mark.parametrize("function", [draws, draws_later])
+def test_the_seed_decides_what_a_reward_draws_and_the_callers_draws_go_on(make_groups, open_scorer, function):
+    scorer = open_scorer(Reward(function), Reward(function))
+
+    def drawn(seed):
+        groups = make_groups(["a", "b", "c"])
+        scorer.score(groups, TrainerState(), seed)
+        return [score for sample in groups[0].samples for score in sample.rewards.values()]
+
+    first = drawn(1)
+    draws()
+    with seeded(5):
+        expected = draws()
+    with seeded(5):
+        assert drawn(1) == first
+        assert draws() == expected
+    assert len({*first, *drawn(2)}) == 12
+
+
+def test_rewards_get_the_messages_of_a_sample_that_has_them(make_groups, score):
+    groups = make_groups(["raw"], chat=True)
+    groups[0].samples[0].messages = messages = [{"role": "assistant", "thinking": "hm", "content": "parsed"}]
+    assert score(groups, lambda completions: [completions == [messages]])[0] == [1]

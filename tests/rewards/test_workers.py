@@ -4,13 +4,15 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import psutil
 import pytest
 
 from tandem.config.schema import RewardConfig
 from tandem.errors import InputError
-from tandem.rewards import pool
+from tandem.rewards.calls import RewardCall
+from tandem.rewards.workers import pool, worker
 from tandem.types import TrainerState
 
 LENGTHS = "def reward(completions): return [len(text) for text in completions]"
@@ -77,14 +79,104 @@ def test_only_the_completions_that_hang_lose_their_score(in_file, make_groups, o
     assert scorer.score(groups[1:], TrainerState()).counts == {"rewards/reward/timeouts": 0}
 
 
-def test_a_slow_function_is_not_a_hanging_one(in_file, make_groups, score):
+def test_a_slow_ranking_still_sees_its_whole_batch(in_file, make_groups, score, caplog):
+    source = """
+        import time
+        def reward(completions):
+            time.sleep(0.3 * len(completions))
+            return [sorted(completions).index(text) for text in completions]
+    """
+    rewards, metrics = score(make_groups(["c", "a", "d", "b"]), in_file(source, timeout=1))
+    assert rewards == [2, 0, 3, 1]
+    assert metrics == {"rewards/reward/timeouts": 0, "rewards/reward/batch_timeouts": 1}
+    assert "Raise its `timeout`" in caplog.text
+
+
+def test_what_completions_score_alone_is_never_used(in_file, make_groups, score):
     source = """
         import time
         def reward(completions):
             time.sleep(0 if len(completions) == 1 else 600)
             return [len(text) for text in completions]
     """
-    assert score(make_groups(["a", "bb"]), in_file(source, timeout=0.5)) == ([1, 2], {"rewards/reward/timeouts": 0})
+    rewards, metrics = score(make_groups(["a", "bb"]), in_file(source, timeout=0.5))
+    assert rewards == [None, None]
+    assert metrics["rewards/reward/timeouts"] == 2
+
+
+@pytest.mark.parametrize(
+    ("is_builtin", "depth", "mishap"),
+    [(True, 2, "kill"), (True, 2, "suspend"), (False, 2, "suspend"), (False, 1, "kill"), (False, 0, "kill")],
+)
+def test_a_worker_lost_between_calls_changes_no_score(
+    in_file, make_groups, open_scorer, monkeypatch, caplog, is_builtin, depth, mishap
+):
+    """The depth picks the outer supervisor, the inner or the worker. One batch fits the pipe, and one does not."""
+    monkeypatch.setattr(worker, "TRANSFER_SECONDS", 1.5)
+    others = psutil.Process().children(recursive=True)
+    regex = RewardConfig(function="regex", args={"pattern": "a"})
+    scorer = open_scorer(regex if is_builtin else in_file("def reward(completions): return [1]"))
+    scorer.score(make_groups(["a"]), TrainerState())
+    processes = [one for one in psutil.Process().children(recursive=True) if one not in others]
+    getattr(processes[depth], mishap)()
+    if mishap == "kill":
+        eventually(lambda: is_gone(processes[2].pid))
+    groups = make_groups(["a" * (1 if is_builtin else 200_000)])
+    assert not any(scorer.score(groups, TrainerState()).counts.values())
+    assert groups[0].samples[0].reward == 1
+    assert "died or froze" in caplog.text
+    assert all(is_gone(process.pid) for process in processes)
+
+
+def test_a_fork_that_returns_does_not_answer_for_the_next_batch(in_file, make_groups, open_scorer):
+    source = """
+        import os
+        def reward(completions):
+            if os.fork():
+                os.wait()
+            return [len(text) for text in completions]
+    """
+    scorer = open_scorer(in_file(source, timeout=20))
+    for text in ("a", "bb"):
+        groups = make_groups([text])
+        scorer.score(groups, TrainerState())
+        assert groups[0].samples[0].reward == len(text)
+
+
+def test_the_seed_holds_from_the_first_call_even_for_a_library_imported_in_it(in_file, make_groups, open_scorer):
+    source = """
+        import random
+        def reward():
+            import numpy
+            return [random.random(), numpy.random.rand()]
+    """
+    scorer = open_scorer(in_file(source))
+
+    def drawn(seed):
+        groups = make_groups(["a", "b"])
+        scorer.score(groups, TrainerState(), seed)
+        return [sample.reward for sample in groups[0].samples]
+
+    first = drawn(1)
+    assert not set(drawn(2)) & set(first)
+    assert drawn(1) == first
+
+
+@pytest.mark.parametrize("victim", [None, "os.getppid()", "psutil.Process(os.getppid()).ppid()"])
+def test_no_descendant_outlives_its_worker(tmp_path, in_file, make_groups, score, victim):
+    """Not even a daemon, in a session of its own with no parent left, and not when a supervisor is killed."""
+    source = f"""
+        import os, psutil, subprocess, time
+        def reward(log):
+            subprocess.run(["sh", "-c", "sleep 100 & echo $! >" + log], start_new_session=True, env={{}})
+            if victim := {victim}:
+                os.kill(victim, 9)
+                time.sleep(100)
+            return [1]
+    """
+    with pytest.raises(InputError, match="crashed") if victim else nullcontext():
+        score(make_groups(["a"]), in_file(source, args={"log": str(tmp_path / "pid")}))
+    eventually(lambda: is_gone(int((tmp_path / "pid").read_text())))
 
 
 def test_stuck_calls_overlap(tmp_path, in_file):
@@ -96,9 +188,11 @@ def test_stuck_calls_overlap(tmp_path, in_file):
                 time.sleep(0.01)
             return [1]
     """
-    workers = pool.Pool(in_file(source).function)
+    workers = pool.RewardPool(in_file(source).function)
     one, two = tmp_path / "one", tmp_path / "two"
-    assert all(workers.map([{"mine": one, "other": two}, {"mine": two, "other": one}], timeout=30))
+    assert all(
+        workers.map([RewardCall({"mine": one, "other": two}), RewardCall({"mine": two, "other": one})], timeout=30)
+    )
     workers.close()
 
 
@@ -168,7 +262,7 @@ def test_a_stuck_worker_and_its_children_die_with_a_script_that_has_no_main_guar
     source = """
         import os, subprocess, sys
         def reward():
-            child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(60)"])
+            child = subprocess.Popen(["sleep", "60"], start_new_session=True)
             print(os.getppid(), os.getpid(), child.pid)
             9**9**9**9
     """

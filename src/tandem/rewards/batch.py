@@ -5,26 +5,31 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from tandem.rewards.calls import LOGGERS, RewardCall
 from tandem.rewards.signature import Signature
 from tandem.types import Prompt, Sample, TrainerState
 
-SUPPLIED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+SUPPLIED = ("prompts", "completions", "completion_ids", "trainer_state", *LOGGERS)
 
 
 @dataclass(frozen=True)
-class Batch:
+class ScoringBatch:
+    """The samples that a reward is to score, each with its prompt."""
+
     items: list[tuple[Prompt, Sample]]
     columns: list[str]
     state: TrainerState
+    seed: int
 
     def __len__(self) -> int:
         return len(self.items)
 
     def select(self, indices: Iterable[int]) -> Self:
+        """The batch with only these samples."""
         return replace(self, items=[self.items[index] for index in indices])
 
-    def keywords(self, signature: Signature) -> dict[str, Any]:
-        """What the function takes of the batch, copied so that it may change it."""
+    def as_call(self, signature: Signature, extra: dict[str, Any]) -> RewardCall:
+        """The call of a function on this batch: what it takes, copied so that it may change it, and `extra`."""
         lists: dict[str, list[Any]] = {
             "prompts": [prompt.content for prompt, _ in self.items],
             "completions": [_completion(prompt, sample) for prompt, sample in self.items],
@@ -34,9 +39,11 @@ class Batch:
             if name not in SUPPLIED:
                 lists[name] = [prompt.columns.get(name) for prompt, _ in self.items]
         everything = {**lists, "trainer_state": copy.copy(self.state)}
-        return {name: _copy(value) for name, value in everything.items() if signature.takes(name)}
+        keywords = {name: _copy(value) for name, value in everything.items() if signature.takes(name)}
+        return RewardCall(keywords | extra, len(self), self.seed, tuple(filter(signature.takes, LOGGERS)))
 
     def where(self, index: int) -> str:
+        """Where a sample's row is, for messages."""
         return self.items[index][0].source or f"completion {index + 1} of the batch"
 
 

@@ -2,48 +2,49 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import cache
 from typing import Any
 
 from tandem.errors import InputError
-from tandem.rewards.pool import Pool
-from tandem.rewards.text import Completion, conclusion, gold_text, text_of
+from tandem.rewards.calls import RewardCall
+from tandem.rewards.outcome import MetricLog
+from tandem.rewards.text import Reply, conclusion, field_of, gold_formula, gold_text, gold_values, spells, text_of
+from tandem.rewards.workers.pool import RewardPool
 
-# Neither sympy nor a backtracking pattern can be interrupted, so they run in workers whoever calls them.
-MATH = Pool("tandem.rewards.maths:judge")
-SEARCH = Pool("tandem.rewards.builtin:_search")
 DEADLINE = 10.0
+POOL_KEYWORD = "tandem_reward_pool"  # under which a run lends a built-in its workers
 
 
 def math_answer(
-    completions: Sequence[Completion], *, column: str = "answer", timeout: float = DEADLINE, **kwargs: Any
+    completions: Sequence[Reply], *, column: str = "answer", timeout: float = DEADLINE, **kwargs: Any
 ) -> list[float | None]:
     """1 where the final answer equals the gold one mathematically, else 0. None for an unreadable gold or time-out."""
     golds = _golds(column, completions, kwargs)
-    pairs = [(text_of(completion), gold_text(gold)) for completion, gold in zip(completions, golds, strict=True)]
-    scores, timeouts = judge_each(MATH, pairs, timeout)
-    if log_metric := kwargs.get("log_metric"):
-        log_metric("rewards/math_answer/timeouts", timeouts)
-        if unreadable := scores.count(None) - timeouts:
-            log_metric("rewards/math_answer/unreadable_gold", unreadable)
+    pairs = [(text_of(completion), gold_formula(gold)) for completion, gold in zip(completions, golds, strict=True)]
+    scores, timeouts = judge_each(_pool(math_answer, kwargs), pairs, timeout)
+    _count(math_answer, "timeouts", timeouts, kwargs)
+    if unreadable := scores.count(None) - timeouts:
+        _count(math_answer, "unreadable_gold", unreadable, kwargs)
     return scores
 
 
 def exact_match(
-    completions: Sequence[Completion], *, column: str = "answer", ignore_case: bool = False, **kwargs: Any
+    completions: Sequence[Reply], *, column: str = "answer", ignore_case: bool = False, **kwargs: Any
 ) -> list[float | None]:
     """1 where the answer is the gold text, or one of a list of them, else 0. None where there is no gold."""
     _require(isinstance(ignore_case, bool), "ignore_case", "true or false", ignore_case)
     fold = str.casefold if ignore_case else str
     scores: list[float | None] = []
     for completion, gold in zip(completions, _golds(column, completions, kwargs), strict=True):
-        accepted = {fold(gold_text(one)) for one in (gold if isinstance(gold, list | tuple) else [gold])} - {""}
-        scores.append(float(fold(conclusion(text_of(completion))) in accepted) if accepted else None)
+        answer = fold(conclusion(text_of(completion)))
+        matches = [answer == fold(gold_text(value)) or spells(answer, value) for value in gold_values(gold)]
+        scores.append(float(any(matches)) if matches else None)
     return scores
 
 
 def regex(
-    completions: Sequence[Completion], *, pattern: str, timeout: float = DEADLINE, **kwargs: Any
+    completions: Sequence[Reply], *, pattern: str, timeout: float = DEADLINE, **kwargs: Any
 ) -> list[float | None]:
     """1 where `re.search` finds the pattern, else 0. None for a time-out."""
     _require(isinstance(pattern, str), "pattern", "text", pattern)
@@ -51,13 +52,13 @@ def regex(
         re.compile(pattern)
     except re.error as error:
         raise InputError(f"`pattern` is not a regular expression: {error}") from None
-    scores, timeouts = judge_each(SEARCH, [(text_of(completion), pattern) for completion in completions], timeout)
-    if log_metric := kwargs.get("log_metric"):
-        log_metric("rewards/regex/timeouts", timeouts)
+    pairs = [(text_of(completion), pattern) for completion in completions]
+    scores, timeouts = judge_each(_pool(regex, kwargs), pairs, timeout)
+    _count(regex, "timeouts", timeouts, kwargs)
     return scores
 
 
-def think_answer_format(completions: Sequence[Completion], **kwargs: Any) -> list[float]:
+def think_answer_format(completions: Sequence[Reply], **kwargs: Any) -> list[float]:
     """1 for `<think>...</think><answer>...</answer>` with only white space around the two parts, else 0."""
     return [float(_is_well_formed(text_of(completion))) for completion in completions]
 
@@ -72,18 +73,51 @@ def length_penalty(
     return [max(-1.0, min(0.0, (free_tokens - len(ids)) / (max_tokens - free_tokens))) for ids in completion_ids]
 
 
-def judge_each(pool: Pool, pairs: list[tuple[str, str]], timeout: float) -> tuple[list[float | None], int]:
+# Neither sympy nor a backtracking pattern can be interrupted, so they run in workers whoever calls them.
+JUDGES: dict[Callable[..., Any], str] = {
+    math_answer: "tandem.rewards.maths.judge:judge",
+    regex: "tandem.rewards.builtin:_search",
+}
+READ_CONCLUSIONS = (math_answer, exact_match)
+
+
+def judge_each(pool: RewardPool, pairs: list[tuple[str, str]], timeout: float) -> tuple[list[float | None], int]:
     """Score (text, reference) pairs in workers, each under its own deadline, and count the time-outs."""
     _require(type(timeout) in (int, float) and 0 < timeout < math.inf, "timeout", "seconds above 0", timeout)
-    distinct = list(dict.fromkeys(pairs))
-    outcomes = pool.map([{"completions": [text], "reference": reference} for text, reference in distinct], timeout)
-    # An answer that uses up its worker's memory or stack is no reason to end the run: it counts as a time-out.
-    scores = {
-        pair: outcome.scores[0]
-        for pair, outcome in zip(distinct, outcomes, strict=True)
-        if outcome and not outcome.failure
-    }
+    scores: dict[tuple[str, str], float | None] = {}
+    unjudged = list(dict.fromkeys(pairs))
+    # A worker may be killed from outside, so a crash gets a second try. An answer that uses up its worker's memory or
+    # stack each time is no reason to end the run: it counts as a time-out.
+    for _ in range(2):
+        calls = [RewardCall({"completions": [text], "reference": reference}) for text, reference in unjudged]
+        outcomes = {pair: one for pair, one in zip(unjudged, pool.map(calls, timeout), strict=True) if one}
+        scores |= {pair: outcome.scores[0] for pair, outcome in outcomes.items() if not outcome.failure}
+        unjudged = [pair for pair, outcome in outcomes.items() if outcome.failure]
     return [scores.get(pair) for pair in pairs], sum(pair not in scores for pair in pairs)
+
+
+def split_column(column: str, columns: Collection[str]) -> tuple[str, list[str]]:
+    """The column that a name such as `reward_model.ground_truth` means, and the keys inside it."""
+    first, *path = column.split(".")
+    return (first, path) if column not in columns and first in columns else (column, [])
+
+
+def _pool(builtin: Callable[..., Any], keywords: dict[str, Any]) -> RewardPool:
+    return keywords.get(POOL_KEYWORD) or _lasting_pool(JUDGES[builtin])
+
+
+@cache
+def _lasting_pool(target: str) -> RewardPool:
+    """For direct calls, as from TRL, where nobody would close it. Its idle worker ends with this process."""
+    return RewardPool(target)
+
+
+def _count(builtin: Callable[..., Any], key: str, number: int, keywords: dict[str, Any]) -> None:
+    log_metric = keywords.get("log_metric")
+    if isinstance(log_metric, MetricLog):
+        log_metric.count(key, number)
+    elif log_metric:
+        log_metric(f"rewards/{builtin.__name__}/{key}", number)
 
 
 def _search(completions: list[str], reference: str) -> list[bool]:
@@ -98,13 +132,14 @@ def _is_well_formed(text: str) -> bool:
     return False
 
 
-def _golds(column: str, completions: Sequence[Completion], columns: dict[str, Any]) -> Sequence[Any]:
+def _golds(column: str, completions: Sequence[Reply], columns: dict[str, Any]) -> Sequence[Any]:
     _require(isinstance(column, str), "column", "the name of a column", column)
     if not completions:
         return []
-    if column not in columns:
+    name, path = split_column(column, columns)
+    if name not in columns:
         raise InputError(f"The data has no column {column!r}. Name the column of gold answers in the option `column`.")
-    return columns[column]
+    return [field_of(cell, path) for cell in columns[name]]
 
 
 def _require(holds: bool, option: str, expected: str, value: Any) -> None:

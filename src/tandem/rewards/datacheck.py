@@ -3,24 +3,25 @@
 import logging
 import re
 from collections.abc import Collection
-from functools import partial
 from typing import Any, Protocol
 
 from tandem.errors import InputError, did_you_mean
 from tandem.rewards.batch import SUPPLIED
-from tandem.rewards.builtin import MATH, judge_each, math_answer
-from tandem.rewards.resolve import BUILTINS
-from tandem.rewards.runners import Runner
-from tandem.rewards.text import gold_text
+from tandem.rewards.builtin import judge_each, math_answer, split_column
+from tandem.rewards.runners import BuiltinRunner, Runner
+from tandem.rewards.text import field_of, gold_formula, gold_values
+from tandem.rewards.workers.pool import RewardPool
 
 MOST_ROWS = 10_000  # read, spread evenly over the data
 MOST_FORMULAS = 300  # parsed; each takes milliseconds, while plain numbers need no parsing
-PLAIN_NUMBER = re.compile(r"(?:\A|####\s*)-?\d+(?:,\d{3})*(?:\.\d+)?\Z")
+PLAIN_NUMBER = re.compile(r"(?:\A|####\s*)-?(?:\d+|[1-9]\d{0,2}(?:,\d{3})+)(?:\.\d+)?\Z")
 
 logger = logging.getLogger(__name__)
 
 
-class Rows(Protocol):
+class CheckedData(Protocol):
+    """What the checks need of a data set."""
+
     @property
     def columns(self) -> Collection[str]: ...
     def __len__(self) -> int: ...
@@ -28,39 +29,52 @@ class Rows(Protocol):
     def where(self, index: int, /) -> str: ...
 
 
-def check_data(name: str, runner: Runner, rows: Rows) -> None:
+def check_data(name: str, runner: Runner, rows: CheckedData) -> None:
+    """Raise InputError if the reward lacks a column or all its gold answers, and warn if it lacks some."""
     for parameter in runner.signature.required:
         if parameter not in SUPPLIED:
             fix = did_you_mean(parameter, [*rows.columns, *SUPPLIED]) or " Add it, or give the parameter a value."
             _require_column(name, parameter, rows, fix)
-    function = getattr(runner, "function", None)
-    if isinstance(function, partial) and function.func in BUILTINS.values() and "column" in function.keywords:
-        column = function.keywords["column"]
-        _require_column(name, column, rows, ' Name the column of gold answers in args = { column = "..." }.')
-        if function.func is math_answer:
-            _check_golds(name, column, function.keywords["timeout"], rows)
+    if not isinstance(runner, BuiltinRunner) or "column" not in runner.function.keywords:
+        return
+    options = runner.function.keywords
+    column, path = split_column(options["column"], rows.columns)
+    _require_column(name, column, rows, ' Name the column of gold answers in args = { column = "..." }.')
+    cells = {index: field_of(rows[index].get(column), path) for index in _spread(len(rows), MOST_ROWS)}
+    if path and cells and not any(map(gold_values, cells.values())):
+        raise InputError(f"The reward {name!r} finds no {'.'.join(path)!r} in the column {column!r}. Check `column`.")
+    if runner.function.func is math_answer and runner.pool:
+        golds = {index: gold_formula(cell) for index, cell in cells.items()}
+        _report_unreadable(name, options["column"], _readability(golds, runner.pool, options["timeout"]), golds, rows)
 
 
-def _require_column(name: str, column: str, rows: Rows, fix: str) -> None:
+def _require_column(name: str, column: str, rows: CheckedData, fix: str) -> None:
     if column not in rows.columns:
         found = ", ".join(map(repr, rows.columns))
         raise InputError(f"The reward {name!r} needs a column {column!r}, but the data has only {found}.{fix}")
 
 
-def _check_golds(name: str, column: str, timeout: float, rows: Rows) -> None:
-    golds = {index: gold_text(rows[index].get(column)) for index in _spread(len(rows), MOST_ROWS)}
+def _readability(golds: dict[int, str], pool: RewardPool, timeout: float) -> dict[int, bool]:
+    """For each row that there is time to check, whether its gold answer can be read."""
     formulas = list(dict.fromkeys(gold for gold in golds.values() if not PLAIN_NUMBER.search(gold)))
     tried = [formulas[index] for index in _spread(len(formulas), MOST_FORMULAS)]
-    scores, _ = judge_each(MATH, [("", gold) for gold in tried], timeout)
+    scores, _ = judge_each(pool, [("", gold) for gold in tried], timeout)
     unreadable = {gold for gold, score in zip(tried, scores, strict=True) if score is None}
     untried = set(formulas) - set(tried)
-    checked = [index for index, gold in golds.items() if gold not in untried]
-    bad = [index for index in checked if golds[index] in unreadable]
+    return {index: gold not in unreadable for index, gold in golds.items() if gold not in untried}
+
+
+def _report_unreadable(
+    name: str, column: str, is_readable: dict[int, bool], golds: dict[int, str], rows: CheckedData
+) -> None:
+    bad = [index for index, readable in is_readable.items() if not readable]
     if not bad:
         return
-    problem = f"The reward {name!r} cannot read the gold answer in {len(bad)} of the {len(checked)} rows it checked"
+    problem = f"The reward {name!r} cannot read the gold answer in {len(bad)} of the {len(is_readable)} rows it checked"
     examples = "".join(f"\n  {rows.where(index)}: {golds[index]!r:.80}" for index in bad[:5])
-    if len(bad) == len(checked):
+    if any(re.search(r"\d,\d", golds[index]) for index in bad[:5]):
+        examples += "\n1,5 may be one number or two. Write 1.5, or 1, 5."
+    if len(bad) == len(is_readable):
         raise InputError(f"{problem}. Is {column!r} the right column? For text answers use exact_match.{examples}")
     logger.warning("%s. Such rows score None.%s", problem, examples)
 

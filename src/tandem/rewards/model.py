@@ -1,29 +1,33 @@
 """A sequence-classification model as a reward, applied as TRL does."""
 
-from collections.abc import Callable
 from typing import Any
 
 from tandem.errors import InputError
-from tandem.rewards.batch import Batch
-from tandem.rewards.outcome import Outcome
+from tandem.rewards.batch import ScoringBatch
+from tandem.rewards.calls import Pending
 from tandem.rewards.runners import InProcess
 
 
 class RewardModel(InProcess):
+    """Scores each prompt and completion with the first logit of a model."""
+
     def __init__(self, key: str, model: Any, tokenizer: Any, template_args: dict[str, Any]) -> None:
         """`model` is a module, or a name to load at the first batch."""
         super().__init__(self._score)
-        self._key, self._model, self._tokenizer, self._template_args = key, model, tokenizer, template_args
+        self._key = key
+        self._model = model
+        self._tokenizer = tokenizer
+        self._template_args = template_args
         self._is_ready = False
 
-    def start(self, batch: Batch) -> Callable[[], Outcome]:
+    def score(self, batch: ScoringBatch) -> Pending:
         if not self._is_ready:
             try:
                 self._prepare()
             except (OSError, ValueError) as error:
                 raise InputError(f"{self._key}: cannot load the reward model: {error}") from error
             self._is_ready = True
-        return super().start(batch)
+        return super().score(batch)
 
     def _prepare(self) -> None:
         import torch

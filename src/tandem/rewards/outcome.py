@@ -13,7 +13,7 @@ LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), str(Pa
 
 
 @dataclass
-class Failure:
+class RewardFailure:
     """Why a call gave no scores."""
 
     what: str  # completes "The reward 'name' ..."
@@ -23,6 +23,7 @@ class Failure:
 
     @classmethod
     def of(cls, error: BaseException) -> Self:
+        """Describe an exception by the user's own lines of its traceback."""
         frames = traceback.extract_tb(error.__traceback__)
         own = [frame for frame in frames if not frame.filename.startswith(LIBRARIES)] or frames[-1:]
         lines = traceback.format_list(own[-5:]) + traceback.format_exception_only(error)
@@ -32,18 +33,17 @@ class Failure:
 
 @dataclass
 class Outcome:
+    """The scores of one call and what it logged, or why it failed."""
+
     scores: list[float | None] = field(default_factory=list)
     metrics: list[tuple[str, float]] = field(default_factory=list)
     extras: dict[str, list[Any]] = field(default_factory=dict)
-    timeouts: int = 0
+    counts: dict[str, int] = field(default_factory=dict)  # logged as rewards/NAME/KEY
     seconds: float = 0.0  # measured for calls in workers
-    failure: Failure | None = None
-
-    def log_metric(self, name: str, value: float) -> None:
-        if math.isfinite(value):  # the mean of nothing is often logged as NaN
-            self.metrics.append((str(name), float(value)))
+    failure: RewardFailure | None = None
 
     def log_extra(self, column: str, values: Iterable[Any]) -> None:
+        """Record one value for each completion. Rewards get this as their keyword `log_extra`."""
         self.extras.setdefault(str(column), []).extend(_plain(value) for value in values)
 
     def accept(self, result: Any, count: int) -> None:
@@ -51,23 +51,38 @@ class Outcome:
         expected = f"It must return a list of {count}: one number or None for each completion."
         values = result.tolist() if hasattr(result, "tolist") else result
         if not isinstance(values, Iterable) or isinstance(values, str | bytes | Mapping | Set):
-            self.failure = Failure(f"returned {reprlib.repr(result)}", expected)
+            self.failure = RewardFailure(f"returned {reprlib.repr(result)}", expected)
             return
         values = list(values)
         if len(values) != count:
-            self.failure = Failure(f"returned a list of {len(values)}", expected)
+            self.failure = RewardFailure(f"returned a list of {len(values)}", expected)
             return
         for index, value in enumerate(values):
             try:
                 self.scores.append(_score(value))
             except (TypeError, ValueError, OverflowError):
                 advice = f"{expected} Numbers must be finite; None means that the reward does not apply."
-                self.failure = Failure(f"returned {reprlib.repr(value)}", advice, index)
+                self.failure = RewardFailure(f"returned {reprlib.repr(value)}", advice, index)
                 return
         for column, logged in self.extras.items():
             if len(logged) != count:
                 advice = f"It must log {count}: one for each completion."
-                self.failure = Failure(f"passed a list of {len(logged)} to log_extra({column!r})", advice)
+                self.failure = RewardFailure(f"passed a list of {len(logged)} to log_extra({column!r})", advice)
+
+
+@dataclass(frozen=True)
+class MetricLog:
+    """The keyword `log_metric` of a reward. Built-in rewards also count through it, wherever they are called from."""
+
+    outcome: Outcome
+
+    def __call__(self, name: str, value: float) -> None:
+        if math.isfinite(value):  # the mean of nothing is often logged as NaN
+            self.outcome.metrics.append((str(name), float(value)))
+
+    def count(self, key: str, number: int) -> None:
+        """Add to the count `rewards/NAME/key`, under the name that the run gives the reward."""
+        self.outcome.counts[key] = self.outcome.counts.get(key, 0) + number
 
 
 def _score(value: Any) -> float | None:

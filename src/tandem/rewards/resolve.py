@@ -1,12 +1,10 @@
-"""From what the user named or passed to something that scores, with every mistake found on the way."""
+"""Turns a reward from the config or from Python into its runner, and reports the mistakes in it."""
 
 import inspect
-import symtable
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from importlib.util import decode_source
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +14,7 @@ from tandem.config.schema import RewardConfig
 from tandem.errors import InputError, did_you_mean
 from tandem.rewards.batch import SUPPLIED
 from tandem.rewards.model import RewardModel
-from tandem.rewards.runners import InProcess, InWorkers, Runner
+from tandem.rewards.runners import BuiltinRunner, InProcess, InWorkers, Runner
 
 BUILTINS: dict[str, Callable[..., Any]] = {name: getattr(tandem.rewards, name) for name in tandem.rewards.__all__}
 
@@ -78,7 +76,6 @@ def _options(builtin: Callable[..., Any]) -> dict[str, Any]:
 
 
 def _builtin(function: Callable[..., Any], args: dict[str, Any], key: str) -> Runner:
-    """Built-ins stay in this process: those that can hang bring their own workers."""
     options = _options(function)
     _check_args(args, list(options), function.__name__, key)
     for option, value in (options | args).items():
@@ -89,7 +86,7 @@ def _builtin(function: Callable[..., Any], args: dict[str, Any], key: str) -> Ru
         bound([])  # an empty batch checks the options and nothing else
     except InputError as error:
         raise InputError(f"{key}.args: {error}.") from None
-    return InProcess(bound)
+    return BuiltinRunner(bound)
 
 
 def _in_workers(target: str, reward: RewardConfig, key: str) -> Runner:
@@ -102,8 +99,6 @@ def _in_workers(target: str, reward: RewardConfig, key: str) -> Runner:
     if supplied := [arg for arg in reward.args if arg in SUPPLIED]:
         raise InputError(f"{key}.args.{supplied[0]}: the trainer passes this keyword itself. Remove it.")
     try:
-        if source.endswith(".py"):
-            _check_file(Path(source), name.partition(".")[0])
         runner = InWorkers(target, reward.args, reward.timeout)
     except InputError as error:
         raise InputError(f"{key}.function: {error}") from None
@@ -121,19 +116,3 @@ def _check_args(args: dict[str, Any], known: list[str], function: str, key: str)
         if arg not in known:
             hint = did_you_mean(arg, known) or f" It takes {', '.join(known) or 'none'}."
             raise InputError(f"{key}.args.{arg}: {function} has no such option.{hint}")
-
-
-def _check_file(path: Path, name: str) -> None:
-    """Find the common mistakes without running the file, whose imports may take long."""
-    if not path.is_file():
-        siblings = (sibling.name for sibling in path.parent.glob("*.py"))
-        raise InputError(f"there is no file {path}.{did_you_mean(path.name, siblings)}")
-    try:
-        source = decode_source(path.read_bytes())
-        names = symtable.symtable(source, str(path), "exec").get_identifiers()
-    except (OSError, SyntaxError, ValueError) as error:
-        raise InputError(f"cannot read {path}: {error}") from None
-    may_be_made_at_import = any(sign in source for sign in ("import *", "global", "__getattr__", "setattr", "exec("))
-    if name not in names and not may_be_made_at_import:
-        hint = did_you_mean(name, names) or f" It has {', '.join(list(names)[-10:]) or 'nothing'}."
-        raise InputError(f"{path} has no function {name!r}.{hint}")

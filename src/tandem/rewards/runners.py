@@ -1,41 +1,79 @@
-"""The two places where a reward scores a batch: this process, or workers with a deadline."""
+"""The places where a reward scores a batch: this process, or workers with a deadline."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol
 
-from tandem.rewards.batch import Batch
-from tandem.rewards.local import Local
+from tandem.rewards.batch import ScoringBatch
+from tandem.rewards.builtin import JUDGES, POOL_KEYWORD, READ_CONCLUSIONS
+from tandem.rewards.calls import Pending, call_function
 from tandem.rewards.outcome import Outcome
-from tandem.rewards.pool import Pool
+from tandem.rewards.seeding import seeded
 from tandem.rewards.signature import Signature
+from tandem.rewards.text import THINKING_CLOSES
+from tandem.rewards.workers.pool import RewardPool
+
+logger = logging.getLogger(__name__)
 
 
 class Runner(Protocol):
+    """Runs one reward."""
+
     signature: Signature
 
-    def start(self, batch: Batch) -> Callable[[], Outcome]:
-        """Begin to score the batch, and return what waits for the outcome."""
+    def score(self, batch: ScoringBatch) -> Pending:
+        """Score the batch. An async function only gets ready to, so that several can run together."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """End the processes that it started."""
 
 
 class InProcess:
+    """Runs a callable from Python in this process, with no deadline."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
-        self._local = Local(function)
-        self.signature = self._local.signature
+        self.signature = Signature.of(function)
 
-    def start(self, batch: Batch) -> Callable[[], Outcome]:
-        return self._local.start(batch.keywords(self.signature), len(batch))
+    def score(self, batch: ScoringBatch) -> Pending:
+        with seeded(batch.seed):
+            return call_function(self.function, batch.as_call(self.signature, {}))
 
     def close(self) -> None:
-        self._local.close()
+        pass
+
+
+class BuiltinRunner:
+    """Runs a built-in reward in this process, and owns the workers of one that can hang."""
+
+    def __init__(self, function: partial[Any]) -> None:
+        self.function = function
+        self.signature = Signature.of(function)
+        self.pool = RewardPool(JUDGES[function.func]) if function.func in JUDGES else None
+
+    def score(self, batch: ScoringBatch) -> Pending:
+        call = batch.as_call(self.signature, {POOL_KEYWORD: self.pool})
+        if self.function.func in READ_CONCLUSIONS:
+            for index, (_, sample) in enumerate(batch.items):
+                if sample.starts_in_thinking and not THINKING_CLOSES.search(sample.text):
+                    call.keywords["completions"][index] = f"<think>{sample.text}"
+        return call_function(self.function, call)
+
+    def close(self) -> None:
+        if self.pool:
+            self.pool.close()
 
 
 class InWorkers:
+    """Runs a function from a file or a module in worker processes, under a deadline."""
+
     def __init__(self, target: str, args: dict[str, Any], timeout: float) -> None:
-        self._pool, self._args, self._timeout = Pool(target), args, timeout
+        self._pool = RewardPool(target)
+        self._args = args
+        self._timeout = timeout
+        self._has_warned = False
         signature = self._pool.signature()
         self.signature = replace(
             signature,
@@ -43,39 +81,54 @@ class InWorkers:
             bound=signature.bound + tuple(args),
         )
 
-    def start(self, batch: Batch) -> Callable[[], Outcome]:
-        return lambda: self._call([batch])[0] or self._rescue(batch)
+    def score(self, batch: ScoringBatch) -> Pending:
+        return self._call([batch], self._timeout)[0] or self._score_after_timeout(batch)
 
     def close(self) -> None:
         self._pool.close()
 
-    def _call(self, batches: list[Batch]) -> list[Outcome | None]:
-        calls = [batch.keywords(self.signature) | self._args for batch in batches]
-        return self._pool.map(calls, self._timeout, len(batches[0]))
+    def _call(self, batches: list[ScoringBatch], timeout: float) -> list[Outcome | None]:
+        return self._pool.map([batch.as_call(self.signature, self._args) for batch in batches], timeout)
 
-    def _rescue(self, batch: Batch) -> Outcome:
-        """After a time-out, try the completions one by one, so that only those that hang lose their score."""
-        singles = self._call([batch.select([index]) for index in range(len(batch))]) if len(batch) > 1 else []
-        alone = {index: outcome for index, outcome in enumerate(singles) if outcome}
-        parts = [([index], outcome) for index, outcome in alone.items()]
-        # A function may compare completions with each other, so the rest are scored together where time allows.
-        fits = len(alone) > 1 and sum(outcome.seconds for outcome in alone.values()) < self._timeout
-        if fits and (together := self._call([batch.select(alone)])[0]):
-            parts = [(list(alone), together)]
-        return _merge(parts, len(batch))
+    def _score_after_timeout(self, batch: ScoringBatch) -> Outcome:
+        """Find the completions that hang by trying each alone, then score all the others in one call.
+
+        What a completion scores alone is never used, because a function may compare completions with each other.
+        """
+        singles = [batch.select([index]) for index in range(len(batch))] if len(batch) > 1 else []
+        seconds = {index: alone.seconds for index, alone in enumerate(self._call(singles, self._timeout)) if alone}
+        rest = None
+        if seconds:
+            (rest,) = self._call([batch.select(seconds)], self._timeout + 2 * sum(seconds.values()))
+        outcome = _spread_over(len(batch), rest, list(seconds)) if rest else _spread_over(len(batch), Outcome(), [])
+        if len(seconds) == len(batch):
+            outcome.counts["batch_timeouts"] = 1
+            self._warn_of_slow_batch()
+        return outcome
+
+    def _warn_of_slow_batch(self) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "%s took longer than its timeout of %g seconds for a batch, though no completion hangs alone. The "
+                "batch was tried again in a new worker, without any state that the function held. Raise its `timeout` "
+                "under [[rewards]].",
+                self._pool.target,
+                self._timeout,
+            )
 
 
-def _merge(parts: list[tuple[list[int], Outcome]], count: int) -> Outcome:
-    """One outcome from those of some of the completions. The others timed out."""
-    whole = Outcome(scores=[None] * count, timeouts=count - sum(len(indices) for indices, _ in parts))
-    for indices, part in parts:
-        if failure := part.failure:
-            index = indices[failure.index or 0] if len(indices) == 1 or failure.index is not None else None
-            detail = f"{failure.detail}\nThe whole batch had timed out, so this call held {len(indices)} of {count}."
-            return Outcome(failure=replace(failure, index=index, detail=detail, mark=None))
-        whole.metrics += part.metrics
-        for position, index in enumerate(indices):
-            whole.scores[index] = part.scores[position]
-            for column, values in part.extras.items():
-                whole.extras.setdefault(column, [None] * count)[index] = values[position]
-    return whole
+def _spread_over(count: int, part: Outcome, indices: list[int]) -> Outcome:
+    """The outcome of `count` completions from that of some of them. The others timed out."""
+    if failure := part.failure:
+        index = None if failure.index is None else indices[failure.index]
+        detail = f"{failure.detail}\nThe whole batch had timed out, and this call held {len(indices)} of {count}."
+        return Outcome(failure=replace(failure, index=index, detail=detail, mark=None))
+
+    def spread(values: list[Any]) -> list[Any]:
+        by_index = dict(zip(indices, values, strict=True))
+        return [by_index.get(index) for index in range(count)]
+
+    counts = part.counts | {"timeouts": part.counts.get("timeouts", 0) + count - len(indices)}
+    extras = {column: spread(values) for column, values in part.extras.items()}
+    return replace(part, scores=spread(part.scores), extras=extras, counts=counts)

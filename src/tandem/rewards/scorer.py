@@ -4,19 +4,21 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, Self
 
 from tandem.config.schema import RewardConfig
 from tandem.errors import InputError
-from tandem.rewards import builtin
-from tandem.rewards.batch import Batch
-from tandem.rewards.datacheck import Rows, check_data
-from tandem.rewards.outcome import Failure, Outcome
-from tandem.rewards.resolve import BUILTINS, Reward, resolve
+from tandem.rewards.batch import ScoringBatch
+from tandem.rewards.calls import AsyncCalls
+from tandem.rewards.datacheck import CheckedData, check_data
+from tandem.rewards.outcome import Outcome, RewardFailure
+from tandem.rewards.resolve import Reward, resolve
 from tandem.rewards.runners import Runner
-from tandem.types import Group, TrainerState
+from tandem.rewards.seeding import seeded
+from tandem.types import Group, TrainerState, keyed_seed
 
 __all__ = ["Reward", "Scorer", "Scores"]
 
@@ -24,7 +26,7 @@ __all__ = ["Reward", "Scorer", "Scores"]
 TANDEMS_OWN = re.compile(
     r"step|epoch|loss|kl|entropy|grad_norm|learning_rate|step_time|num_tokens|tokens_processed|resampled_groups"
     r"|reward(_std|_before_resampling)?|frac_reward_(zero_std|none)|cispo_clip_ratio|rewards/.*/(mean|std|timeouts)"
-    r"|(completions|clip_ratio|logprob_gap|time|eval)/.*|pass@\d+"
+    r"|(completions|clip_ratio|logprob_gap|time|eval)/.*|engine/(passes|preemptions)|pass@\d+"
 )
 
 
@@ -44,11 +46,14 @@ class _Entry:
 
 
 class Scorer:
+    """Holds the rewards of a run, and sums their weighted scores for each sample."""
+
     def __init__(
         self, rewards: Sequence[RewardConfig | Reward], chat_template_args: dict[str, Any] | None = None
     ) -> None:
         """Load the functions, but no model yet. Reward models render chats with `chat_template_args`."""
         self._entries: list[_Entry] = []
+        self._async_calls = AsyncCalls()
         try:
             for position, reward in enumerate(rewards):
                 if not math.isfinite(reward.weight):
@@ -61,24 +66,27 @@ class Scorer:
 
     @property
     def names(self) -> list[str]:
+        """The rewards' names in metrics."""
         return [entry.name for entry in self._entries]
 
-    def check_data(self, rows: Rows) -> None:
+    def check_data(self, rows: CheckedData) -> None:
         """Raise InputError if a reward needs a column that is missing, and warn of unreadable gold answers."""
         for entry in self._entries:
             check_data(entry.name, entry.runner, rows)
 
     def score(self, groups: list[Group], state: TrainerState, seed: int = 0) -> Scores:
-        """Fill in each sample's `rewards`, `reward` and `extras`. Returns time-out counts and the logged metrics."""
+        """Fill in each sample's `rewards`, `reward` and `extras`. `seed` decides what rewards draw at random."""
         items = [(group.prompt, sample) for group in groups for sample in group.samples]
         if not items:
             return Scores()
-        batch = Batch(items, list({name: None for group in groups for name in group.prompt.columns}), state)
-        started = [(entry, entry.runner.start(batch)) for entry in self._entries]
-        results = [(entry, wait()) for entry, wait in started]
-        for entry, outcome in results:
+        columns = list({name: None for group in groups for name in group.prompt.columns})
+        batches = [ScoringBatch(items, columns, state, keyed_seed(seed, n)) for n in range(len(self._entries))]
+        pending = [entry.runner.score(batch) for entry, batch in zip(self._entries, batches, strict=True)]
+        with seeded(seed) if any(map(callable, pending)) else nullcontext():  # the async ones, which run together
+            results = list(zip(self._entries, self._async_calls.finish(pending), strict=True))
+        for (entry, outcome), batch in zip(results, batches, strict=True):
             if outcome.failure:
-                raise InputError(_explain(entry, outcome.failure, batch))
+                raise InputError(self._explain(entry, outcome.failure, batch))
         for index, (_, sample) in enumerate(items):
             sample.rewards = {entry.name: outcome.scores[index] for entry, outcome in results}
             terms = [entry.weight * score for entry, outcome in results if (score := outcome.scores[index]) is not None]
@@ -87,16 +95,43 @@ class Scorer:
         return _metrics(results)
 
     def close(self) -> None:
+        """End the workers and the event loop that this scorer started."""
         for entry in self._entries:
             entry.runner.close()
-        builtin.MATH.close()
-        builtin.SEARCH.close()
+        self._async_calls.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _explain(self, entry: _Entry, failure: RewardFailure, batch: ScoringBatch) -> str:
+        index = failure.index
+        if failure.mark and (found := self._find_culprit(entry.runner, failure, batch)):
+            index, failure = found
+        if index is None:
+            place = f"on the batch that starts with {batch.where(0)}"
+        else:
+            place = f"on {batch.where(index)}, for the completion {batch.items[index][1].text!r:.100}"
+        return f"The reward {entry.name!r} {failure.what} {place}.\n{failure.detail}"
+
+    def _find_culprit(
+        self, runner: Runner, failure: RewardFailure, batch: ScoringBatch
+    ) -> tuple[int, RewardFailure] | None:
+        """Halve the batch until one completion fails in the same way alone. None if it takes several, or luck."""
+        suspects = range(len(batch))
+        while len(suspects) > 1:
+            middle = len(suspects) // 2
+            for half in (suspects[:middle], suspects[middle:]):
+                (again,) = self._async_calls.finish([runner.score(batch.select(half))])
+                if again.failure and again.failure.mark == failure.mark:
+                    suspects = half
+                    failure = again.failure
+                    break
+            else:
+                return None
+        return suspects[0], failure
 
 
 def _distinct(name: str, taken: list[str]) -> str:
@@ -105,41 +140,11 @@ def _distinct(name: str, taken: list[str]) -> str:
 
 
 def _metrics(results: list[tuple[_Entry, Outcome]]) -> Scores:
-    counts: dict[str, float] = defaultdict(float)
+    counts: dict[str, float] = {}
     logged: dict[str, list[float]] = defaultdict(list)
     for entry, outcome in results:
-        counts[f"rewards/{entry.name}/timeouts"] += outcome.timeouts
+        for key, number in ({"timeouts": 0} | outcome.counts).items():
+            counts[f"rewards/{entry.name}/{key}"] = float(number)
         for name, value in outcome.metrics:
-            match name.split("/"):
-                # A built-in does not know what the run calls it, or the function that it is called from.
-                case ["rewards", function, "timeouts" | "unreadable_gold" as count] if function in BUILTINS:
-                    counts[f"rewards/{entry.name}/{count}"] += value
-                case _:
-                    logged[f"logged/{name}" if TANDEMS_OWN.fullmatch(name) else name].append(value)
-    return Scores({name: fmean(values) for name, values in logged.items()}, dict(counts))
-
-
-def _explain(entry: _Entry, failure: Failure, batch: Batch) -> str:
-    index = failure.index
-    if failure.mark and (found := _find_culprit(entry.runner, failure, batch)):
-        index, failure = found
-    if index is None:
-        place = f"on the batch that starts with {batch.where(0)}"
-    else:
-        place = f"on {batch.where(index)}, for the completion {batch.items[index][1].text!r:.100}"
-    return f"The reward {entry.name!r} {failure.what} {place}.\n{failure.detail}"
-
-
-def _find_culprit(runner: Runner, failure: Failure, batch: Batch) -> tuple[int, Failure] | None:
-    """Halve the batch until one completion fails in the same way alone. None if it takes several, or luck."""
-    suspects = range(len(batch))
-    while len(suspects) > 1:
-        middle = len(suspects) // 2
-        for half in (suspects[:middle], suspects[middle:]):
-            again = runner.start(batch.select(half))().failure
-            if again and again.mark == failure.mark:
-                suspects, failure = half, again
-                break
-        else:
-            return None
-    return suspects[0], failure
+            logged[f"logged/{name}" if TANDEMS_OWN.fullmatch(name) else name].append(value)
+    return Scores({name: fmean(values) for name, values in logged.items()}, counts)

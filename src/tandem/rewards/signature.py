@@ -11,7 +11,7 @@ VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 @dataclass(frozen=True)
 class Signature:
-    """Plain data, so that a worker can send it."""
+    """The keywords that a function takes, as plain data, so that a worker can send it."""
 
     names: tuple[str, ...] = ()
     required: tuple[str, ...] = ()
@@ -20,6 +20,7 @@ class Signature:
 
     @classmethod
     def of(cls, function: Callable[..., Any]) -> Self:
+        """Read a function's signature. One that cannot be read takes anything."""
         parameters = _parameters(function)
         if parameters is None:
             return cls()
@@ -32,6 +33,7 @@ class Signature:
         )
 
     def takes(self, name: str) -> bool:
+        """Whether the trainer should pass this keyword."""
         return (self.takes_any or name in self.names) and name not in self.bound
 
 

@@ -1,111 +1,114 @@
 """The trainer's handle on one worker process."""
 
 import contextlib
-import enum
 import os
 import pickle
 import signal
-import subprocess
 import sys
+import threading
 import time
+from collections.abc import Iterator
 from multiprocessing import Pipe
-from pathlib import Path
-from typing import Any
 
 from tandem.errors import InputError
-from tandem.rewards.outcome import Failure, Outcome
+from tandem.rewards.calls import RewardCall
+from tandem.rewards.outcome import Outcome, RewardFailure
 from tandem.rewards.signature import Signature
+from tandem.system.child import Child
 
 IMPORT_SECONDS = 600.0  # imports do not count against a deadline, but they must end too
+TRANSFER_SECONDS = 5.0  # a worker that takes longer to accept a call, or to finish a reply, is frozen
+START = "import sys; sys.path[:] = sys.argv[4:]; from tandem.rewards.workers.serve import main; main(*sys.argv[1:4])"
 
 
-class Clock(enum.Enum):
-    """Sent by a worker before and after an import."""
-
-    STOP = enum.auto()
-    GO = enum.auto()
-
-
-class Worker:
+class RewardWorker:
     """A fresh interpreter with one function loaded. It never sees the trainer's `__main__` or its threads."""
 
     def __init__(self, target: str) -> None:
+        """Load the function that `target` names. Raises InputError if that fails."""
         self.owner = os.getpid()
-        self.started = self.deadline = self._remaining = 0.0
+        self.has_accepted = False  # the last call; if not, its end is no fault of that call
+        self.started = 0.0
+        self.deadline = 0.0
         their_requests, self._requests = Pipe(duplex=False)  # one-way pipes are not sockets
         self.replies, their_replies = Pipe(duplex=False)
         with their_requests, their_replies:
             pipes = (their_requests.fileno(), their_replies.fileno())
-            script = Path(__file__).with_name("supervisor.py")
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", script, *map(str, (self.owner, *pipes))],
-                stdin=subprocess.PIPE,
-                stdout=2,  # what a reward prints must not end up in a command's JSON
+            self._child = Child(
+                [sys.executable, "-u", "-c", START, target, *map(str, pipes), *map(str, sys.path)],
                 pass_fds=pipes,
-                start_new_session=True,  # Ctrl-C is the trainer's to handle
+                stdout=2,  # what a reward prints must not end up in a command's JSON
                 env={"PYTHONHASHSEED": "0"} | dict(os.environ),  # the order of a set is the same in every worker
             )
         try:
-            self.signature = self._load(target)
+            self.signature = self._wait_until_loaded(target)
         except BaseException:
             self.close()
             raise
 
     @property
     def is_open(self) -> bool:
+        """Whether it can take another call."""
         return not self.replies.closed
 
-    def send(self, keywords: dict[str, Any], count: int, timeout: float) -> None:
+    def send(self, call: RewardCall, timeout: float) -> None:
+        """Begin a call, whose outcome `receive` gives."""
         try:
-            request = pickle.dumps((keywords, count))
+            request = pickle.dumps((call, timeout))
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             advice = "Keep the data's columns to plain values, or pass the reward as a Python callable."
             raise InputError(f"A column cannot be sent to a reward's worker process: {error}. {advice}") from None
-        with contextlib.suppress(BrokenPipeError):  # `receive` reports the death
+        self.has_accepted = False
+        with self._killed_if_frozen(), contextlib.suppress(BrokenPipeError):  # `receive` reports the death
             self._requests.send_bytes(request)
         self.started = time.monotonic()
-        self.deadline = self.started + timeout
-        self._remaining = timeout
+        self.deadline = self.started + TRANSFER_SECONDS
 
     def receive(self) -> Outcome | None:
         """The call's outcome, or None while it runs."""
         while self.replies.poll():
             try:
-                reply = self.replies.recv()
+                with self._killed_if_frozen():
+                    reply = self.replies.recv()
             except (EOFError, OSError):
-                return Outcome(failure=Failure("crashed its worker process", self._cause_of_death(), mark="crash"))
-            now = time.monotonic()
-            if reply is Clock.STOP:
-                self._remaining, self.deadline = self.deadline - now, now + IMPORT_SECONDS
-            elif reply is Clock.GO:
-                self.deadline = now + self._remaining
-            else:
-                reply.seconds = now - self.started
+                failure = RewardFailure("crashed its worker process", self._cause_of_death(), mark="crash")
+                return Outcome(failure=failure)
+            if isinstance(reply, Outcome):
                 return reply
+            self.has_accepted = True
+            self.deadline = time.monotonic() + reply
         return None
 
     def close(self) -> None:
         """Kill the worker and whatever it started."""
-        if self.is_open:
-            self._process.communicate(b"stop")
-            self._requests.close()
-            self.replies.close()
+        self._child.close()
+        self._requests.close()
+        self.replies.close()
 
-    def _load(self, target: str) -> Signature:
+    @contextlib.contextmanager
+    def _killed_if_frozen(self) -> Iterator[None]:
+        """A message that is larger than the pipe blocks until the other side moves, or dies."""
+        timer = threading.Timer(TRANSFER_SECONDS, self._child.close)
         try:
-            self._requests.send((sys.path, target))
+            timer.start()
+            yield
+        finally:
+            timer.cancel()
+
+    def _wait_until_loaded(self, target: str) -> Signature:
+        try:
             if not self.replies.poll(IMPORT_SECONDS):
                 raise InputError(f"loading {target} did not end within {IMPORT_SECONDS:.0f} seconds.")
             reply = self.replies.recv()
         except (EOFError, OSError):
             raise InputError(f"loading {target} crashed its worker process. {self._cause_of_death()}") from None
-        if isinstance(reply, Failure):
+        if isinstance(reply, RewardFailure):
             raise InputError(reply.what)
         return reply
 
     def _cause_of_death(self) -> str:
         self.close()
-        status = self._process.returncode
+        status = self._child.wait()
         if status - 128 not in signal.valid_signals():
             return f"The process exited with status {status}."
         hint = " It may have run out of memory." if status - 128 == signal.SIGKILL else ""

@@ -1,0 +1,1 @@
+"""Runs reward functions in processes of their own, where a deadline can stop them."""

@@ -1,0 +1,107 @@
+"""Runs calls of one function in worker processes, each call under a deadline."""
+
+import logging
+import os
+import random
+import threading
+import time
+from multiprocessing.connection import wait
+
+from tandem.rewards.calls import RewardCall
+from tandem.rewards.outcome import Outcome
+from tandem.rewards.signature import Signature
+from tandem.rewards.workers.worker import RewardWorker
+
+MOST_WORKERS = 8
+HOPELESS = 16  # when this many calls time out before any answers, the function is down and the rest are not tried
+
+logger = logging.getLogger(__name__)
+
+
+class RewardPool:
+    """The workers of one function: one, joined by others while calls are stuck, so that their deadlines overlap.
+
+    Any thread may use it.
+    """
+
+    def __init__(self, target: str) -> None:
+        """`target` is `file.py:name` or `module:name`. No process starts until one is needed."""
+        self.target = target
+        self._idle: list[RewardWorker] = []
+        self._lock = threading.Lock()
+
+    def signature(self) -> Signature:
+        """Load the function and return its signature. Raises InputError if that fails."""
+        worker = self._take()
+        self._put_back(worker)
+        return worker.signature
+
+    def map(self, calls: list[RewardCall], timeout: float) -> list[Outcome | None]:
+        """The outcome of each call; None where it timed out."""
+        outcomes: list[Outcome | None] = [None] * len(calls)
+        # Neighbours tend to hang together, and a run of them must not pass for a function that is down.
+        waiting = random.Random(0).sample(range(len(calls)), len(calls))
+        busy: dict[RewardWorker, int] = {}
+        sent_again: set[int] = set()
+        patience = min(1.0, timeout / MOST_WORKERS)
+        timeouts = 0
+
+        def employ(worker: RewardWorker) -> None:
+            busy[worker] = waiting.pop()
+            worker.send(calls[busy[worker]], timeout)
+
+        try:
+            while (busy or waiting) and (timeouts < HOPELESS or any(outcomes)):
+                all_stuck = all(time.monotonic() - worker.started > patience for worker in busy)
+                if waiting and all_stuck and len(busy) < MOST_WORKERS:
+                    employ(self._take())
+                wait([worker.replies for worker in busy], patience)
+                for worker, index in list(busy.items()):
+                    outcome = worker.receive()
+                    if outcome is None:
+                        if time.monotonic() <= worker.deadline:
+                            continue
+                        worker.close()
+                    del busy[worker]
+                    if not worker.has_accepted and index not in sent_again:
+                        self._warn_of_lost_worker()
+                        sent_again.add(index)
+                        waiting.append(index)
+                        continue
+                    outcomes[index] = outcome
+                    timeouts += outcome is None
+                    if waiting and worker.is_open:
+                        employ(worker)
+                    else:
+                        self._put_back(worker)
+        finally:
+            for worker in busy:
+                worker.close()
+        return outcomes
+
+    def close(self) -> None:
+        """End the idle worker. A later call starts a new one."""
+        if worker := self._take_idle():
+            worker.close()
+
+    def _warn_of_lost_worker(self) -> None:
+        logger.warning(
+            "The worker process of %s died or froze between two calls. A new one takes over, without any state that "
+            "the function held.",
+            self.target,
+        )
+
+    def _take(self) -> RewardWorker:
+        return self._take_idle() or RewardWorker(self.target)
+
+    def _take_idle(self) -> RewardWorker | None:
+        with self._lock:
+            worker = self._idle.pop() if self._idle else None
+        return worker if worker and worker.owner == os.getpid() else None  # after a fork it is the parent's
+
+    def _put_back(self, worker: RewardWorker) -> None:
+        with self._lock:
+            if worker.is_open and not self._idle:
+                self._idle.append(worker)
+                return
+        worker.close()
