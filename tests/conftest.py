@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import gc
 import os
@@ -8,6 +9,10 @@ os.environ.pop("TRITON_INTERPRET", None)  # it would put every test on the inter
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side; those about threads ask for more
 os.environ["OMP_WAIT_POLICY"] = "passive"
+if hasattr(os, "SCHED_BATCH"):
+    # With more ranks than cores, gloo's thread would preempt the one that holds its lock, and then spin on that lock.
+    with contextlib.suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings

@@ -56,15 +56,15 @@ def test_the_weights_depend_on_the_seed_and_not_on_the_threads(tmp_path, model_t
         "rollout__group_size": 6,
         "optimizer__max_grad_norm": 0.01,
         "optimizer__lr": 1e-4,
+        "data__shuffle": False,  # so that another seed has the same prompts
     }
-    results = [train(project, f"threads{count}", run__threads=count, **settings) for count in (1, 2, 3, 5)]
+    results = [train(project, f"threads{n}", run__threads=n, run__steps=2, **settings) for n in (1, 2, 3, 5)]
     assert len({weights(result) for result in results}) == 1
     assert all(line["logprob_gap/max"] == 0.0 for result in results for line in steps(result))
     assert all(line["grad_norm"] > 0.01 for line in steps(results[0]))  # so every step was clipped
-    other = train(project, "other", run__seed=1, run__steps=1, data__shuffle=False, **settings)
-    same_prompts = train(project, "same", run__steps=1, data__shuffle=False, **settings)
+    other = train(project, "other", run__seed=1, run__steps=1, **settings)
     assert [line["completion_ids"] for line in rollouts(other, 1)] != [
-        line["completion_ids"] for line in rollouts(same_prompts, 1)
+        line["completion_ids"] for line in rollouts(results[0], 1)
     ]
 
 
