@@ -4,6 +4,7 @@ import gc
 import os
 import shutil
 
+os.environ.setdefault("TANDEM_TEST_GPU", os.environ.get("CUDA_VISIBLE_DEVICES", "0"))  # for the tests marked `gpu`
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the exactness tests are about the CPU kernels
 os.environ.pop("TRITON_INTERPRET", None)  # it would put every test on the interpreted GPU kernels
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -47,6 +48,14 @@ def pytest_collection(session):
 
 def pytest_sessionfinish():
     gc.unfreeze()  # or Triton reports leaks at exit
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _freeze_what_is_left():
+    """Tests import more libraries as they run, and Tandem collects garbage whenever it lets go of a model."""
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

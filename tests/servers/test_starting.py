@@ -94,6 +94,24 @@ def test_the_command_on_shared_gpus(engine, flags):
     assert command.variables["CUDA_VISIBLE_DEVICES"] == "6,7"
 
 
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_a_server_leaves_room_only_for_a_trainer_on_its_gpus_and_the_users_fraction_wins(engine):
+    def flags(sleeps, **settings):
+        config = config_with(generator__engine=engine, **settings)
+        words = engine_command(config, Seat(("0",)), network.LOOPBACK, 1234, sleeps=sleeps).words
+        pairs = [word.partition("=")[::2] for word in words if word.startswith("--")]
+        assert len(dict(pairs)) == len(pairs)  # an engine would silently take the last of two
+        return set(pairs)
+
+    alone = flags(sleeps=False)
+    shared = flags(sleeps=True)
+    assert alone < shared
+    ((memory_flag, fraction),) = ((name, value) for name, value in shared - alone if value)
+    assert 0 < float(fraction) < 0.5
+    for sleeps, usual in ((False, alone), (True, shared)):
+        assert flags(sleeps, generator__memory_fraction=0.77) - usual == {(memory_flag, "0.77")}
+
+
 @pytest.mark.parametrize("victim", [None, 0, 1, 2])
 def test_a_server_ends_with_all_its_processes(tmp_path, monkeypatch, victim):
     """When it is dismissed, and when one of its supervisors or its first process is killed."""

@@ -37,8 +37,33 @@ def interpret(patch):
     patch.setattr(interpreter.InterpreterBuilder, "create_dot", _dot)
     patch.setattr(interpreter, "_convert_float", _convert)
     patch.setattr(interpreter.interpreter_builder, "options", interpreter.InterpreterOptions(sanitize_overflow=False))
+    _remember_types(patch)
     patch.setenv("TRITON_INTERPRET", "1")
     return scope
+
+
+def _remember_types(patch):
+    """The interpreter works out the type of each result anew, which takes longer than the arithmetic."""
+    build = tl.block_type.__init__
+    blocks = {}
+
+    def build_once(block, element, shape):
+        key = (element.name, *map(int, shape))
+        if key not in blocks:
+            build(block, element, shape)
+            blocks[key] = dict(vars(block))
+        vars(block).update(blocks[key])
+
+    convert = interpreter._get_np_dtype
+    numpy_types = {}
+
+    def convert_once(kind):
+        if kind.name not in numpy_types:
+            numpy_types[kind.name] = convert(kind)
+        return numpy_types[kind.name]
+
+    patch.setattr(tl.block_type, "__init__", build_once)
+    patch.setattr(interpreter, "_get_np_dtype", convert_once)
 
 
 def _convert(values, source, target, _):
