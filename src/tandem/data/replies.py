@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from tandem.data.content import template_options
 from tandem.model.loading import decode
 from tandem.types import Message, Prompt, Sample
 
@@ -13,11 +14,12 @@ OPENS_THINKING = re.compile(r"(?:<think>|<thinking>|\[THINK\])\s*\Z")
 TAIL_TOKENS = 16  # of a prompt; enough for a tag that is spelled in bytes
 
 
-def read_reply(tokenizer: Any, prompt: Prompt, sample: Sample, tools: Sequence[Any] | None = None) -> None:
+def read_reply(tokenizer: Any, prompt: Prompt, sample: Sample) -> None:
     """Fill in the `text` and `starts_in_thinking` of a sample of one turn and, for a chat prompt, its `messages`."""
     sample.text = reply_text(tokenizer, sample.ids)
     sample.starts_in_thinking = bool(OPENS_THINKING.search(decode(tokenizer, prompt.ids[-TAIL_TOKENS:])))
     if not isinstance(prompt.content, str):
+        tools = template_options(prompt.columns).get("tools")
         sample.messages = [assistant_message(tokenizer, prompt.ids, sample.ids, tools)]
 
 

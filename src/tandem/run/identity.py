@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tandem.config.schema import Config, RewardConfig
-from tandem.rewards.resolve import as_config
+from tandem.rewards.resolve import BUILTINS, as_config
 from tandem.rewards.scorer import Reward
 from tandem.run.inputs import Inputs
 from tandem.system.digest import digest
@@ -128,7 +128,11 @@ def _callable_parts(function: Any) -> Iterator[Any]:
     while isinstance(function, functools.partial):
         values |= {**dict(zip(map(str, range(len(function.args))), function.args, strict=True)), **function.keywords}
         function = function.func
-    if inspect.isfunction(function):
+    source = _recorded_source(function)
+    if source:
+        code = next(filter(inspect.iscode, compile(source, "<built-in reward>", "exec").co_consts))
+        values |= {str(index - 100): value for index, value in enumerate(code.co_consts)}
+    elif inspect.isfunction(function):
         with suppress(ValueError):  # a variable that is not assigned yet
             closure = inspect.getclosurevars(function)
             values |= {**closure.globals, **closure.nonlocals}
@@ -137,6 +141,14 @@ def _callable_parts(function: Any) -> Iterator[Any]:
         values |= getattr(getattr(function, "__self__", function), "__dict__", {"": function})
     yield sorted((name, value) for name, value in values.items() if isinstance(value, int | float | str))
     try:
-        yield inspect.getsource(function if inspect.isroutine(function) else type(function))
+        yield source or inspect.getsource(function if inspect.isroutine(function) else type(function))
     except (OSError, TypeError):  # typed at a prompt
         yield getattr(getattr(function, "__code__", None), "co_code", type(function).__name__)
+
+
+def _recorded_source(function: Any) -> str | None:
+    """The text that stands for a built-in reward. It is fixed, so that a run can resume under a newer Tandem."""
+    if not inspect.isfunction(function) or function not in BUILTINS.values():
+        return None
+    sources = json.loads(Path(__file__).with_name("builtin_rewards.json").read_text())
+    return sources.get(function.__name__, f"def {function.__name__}(): ...")
