@@ -18,19 +18,23 @@ HOSTILE = (
 
 
 @pytest.fixture(scope="module")
-def browser():
+def window():
+    """Each test opens a tab in it, which costs Chromium far less than a window of its own."""
     api = pytest.importorskip("playwright.sync_api")
     program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     if program is None:
         pytest.skip("there is no Chromium on PATH")
     with api.sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu", "--disable-quic"])
+        browser = playwright.chromium.launch(executable_path=program, args=["--disable-gpu", "--disable-quic"])
+        window = browser.new_context(offline=True)
+        window.new_page()  # or the window would close with each test's tab
+        yield window
 
 
 @pytest.fixture
-def open_page(browser):
+def open_page(window):
     """Opens a file. By the end of the test the page must have raised no error and asked for nothing."""
-    page, problems, opened = browser.new_page(offline=True), [], []
+    page, problems, opened = window.new_page(), [], []
     page.on("pageerror", problems.append)
     page.on("console", lambda message: problems.append(message.text))
     page.on("request", lambda request: request.url in opened or problems.append(request.url))
