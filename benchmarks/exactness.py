@@ -14,7 +14,7 @@ from step_time import varied
 
 import tandem
 from tandem.model.exact.selfcheck import transformers_logprobs
-from tandem.run.startup import open_job
+from tandem.run.start import open_sampler
 from tandem.system.threads import threads
 from tandem.trainer.update import Trainer
 from tandem.types import samples_of
@@ -29,23 +29,23 @@ def largest_gap(first, second) -> float:
     return max(abs(a - b) for sample in second for a, b in zip(first[sample], second[sample], strict=True))
 
 
-def compare_log_probabilities(job) -> None:
+def compare_log_probabilities(session, sampler) -> None:
     for samples, count, temperature in BATCHES:
-        sampling = replace(job.sampler.sampling, max_new_tokens=8, temperature=temperature)
+        sampling = replace(sampler.sampling, max_new_tokens=8, temperature=temperature)
         with threads(count):
-            (group,) = job.sampler.generate([job.train_prompts[samples]], samples, sampling, ())
-            trainer = job.learner.policy.sample_logprobs([group], temperature, 500)
+            (group,) = sampler.generate([session.train_prompts[samples]], samples, sampling, ())
+            trainer = session.learner.policy.sample_logprobs([group], temperature, 500)
         gap = largest_gap({sample: sample.logprobs for sample in group.samples}, trainer)
         plain = transformers_logprobs(
-            job.learner.policy.model, [replace(group, samples=group.samples[:16])], temperature
+            session.learner.policy.model, [replace(group, samples=group.samples[:16])], temperature
         )
         error = largest_gap(trainer, plain)
         print(f"batch {samples}, {count} threads, T {temperature}: gap {gap}; against transformers {error:.1e}")
 
 
-def compare_gradients(job) -> None:
-    model = job.learner.policy.model
-    groups = job.sampler.generate([job.train_prompts[0], job.train_prompts[1]], 4, job.sampler.sampling, ())
+def compare_gradients(session, sampler) -> None:
+    model = session.learner.policy.model
+    groups = sampler.generate([session.train_prompts[0], session.train_prompts[1]], 4, sampler.sampling, ())
     samples = samples_of(groups)
     for index, sample in enumerate(samples):
         sample.advantage = index % 4 - 1.5
@@ -63,7 +63,11 @@ def compare_gradients(job) -> None:
     print(f"padded gradient, float32 log-softmax against float64: {relative_error(single, double):.1e}")
     for budget in (1, 110, 4096):
         settings = {"trainer.micro_batch_tokens": budget, "optimizer.lr": 0.0, "optimizer.max_grad_norm": 0.0}
-        list(Trainer(job.learner.policy, tandem.load_config(job.config, settings), 1).train_on(groups))
+        list(
+            Trainer(session.learner.policy, tandem.load_config(session.config, settings), 1).gradients(
+                groups, version=0
+            )
+        )
         errors = [relative_error(gradient_of(model), expected) for expected in (double, single)]
         print(f"micro_batch_tokens {budget}: gradient against float64 {errors[0]:.1e}, float32 {errors[1]:.1e}")
 
@@ -83,9 +87,9 @@ def main() -> None:
     settings = {"model.name": parser.parse_args().model, "data.eval": None, "generator.max_batch_size": 257}
     config = tandem.load_config(RECIPE, settings)
     print(machine())
-    with open_job(config, needs="train") as job:
-        compare_log_probabilities(job)
-        compare_gradients(job)
+    with open_sampler(config, needs="train") as (session, sampler):
+        compare_log_probabilities(session, sampler)
+        compare_gradients(session, sampler)
     compare_weights(config)
 
 

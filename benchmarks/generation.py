@@ -5,13 +5,13 @@ import time
 from pathlib import Path
 
 import torch
-from harness import MODEL, machine
+from harness import MODEL, generate_all, machine
 from step_time import GROUP_SIZE, PROMPTS, WORKLOADS, prompts
 
 from tandem.config.generator import GeneratorConfig
 from tandem.config.schema import ModelConfig
-from tandem.engine.builtin import BuiltinGenerator
 from tandem.engine.completion import Stops
+from tandem.engine.engine import engine_for
 from tandem.model import loading
 from tandem.model.exact.selfcheck import choose_mode
 from tandem.model.policy import Policy
@@ -29,7 +29,7 @@ def main() -> None:
     config = ModelConfig(name=arguments.model, dtype="float32", kernels="exact")
     model, tokenizer = loading.prepare(loading.load_model(config)), loading.load_tokenizer(config)
     stops = Stops(loading.stop_token_ids(model, tokenizer), tokenizer)
-    generator = BuiltinGenerator(Policy(model, choose_mode(model, config)), stops, GeneratorConfig())
+    generator = engine_for(Policy(model, choose_mode(model, config)), stops, GeneratorConfig())
     chats = [row["prompt"] for row in prompts(arguments.data, 0, PROMPTS)]
     ids = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=True)["input_ids"]
 
@@ -37,7 +37,7 @@ def main() -> None:
         requests = [
             Request(row, GROUP_SIZE, seed * PROMPTS + slot, Sampling(new_tokens)) for slot, row in enumerate(ids)
         ]
-        return sum(len(sample.ids) for group in generator.generate(requests) for sample in group)
+        return sum(len(sample.ids) for group in generate_all(generator, requests) for sample in group)
 
     def plain(new_tokens: int, seed: int) -> int:
         torch.manual_seed(seed)

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from harness import generate_all
 from torch import Tensor
 
 from tandem.config.generator import GeneratorConfig
 from tandem.config.schema import ModelConfig
-from tandem.engine.builtin import BuiltinGenerator
 from tandem.engine.completion import Stops
+from tandem.engine.engine import engine_for
 from tandem.model import loading
 from tandem.model.exact.selfcheck import choose_mode
 from tandem.model.policy import Policy
@@ -39,7 +40,7 @@ def _check_policy(policy: Policy, work: Any) -> Iterator[Finding]:
     requests = [Request(ids, work.samples, seed, sampling) for seed, ids in enumerate(prompts)]
 
     def generate(requests: list[Request], **settings: Any) -> list[Group]:
-        samples = BuiltinGenerator(policy, Stops(frozenset(), None), GeneratorConfig(**settings)).generate(requests)
+        samples = generate_all(engine_for(policy, Stops(frozenset(), None), GeneratorConfig(**settings)), requests)
         return [Group(Prompt(request.prompt_ids, ""), group) for request, group in zip(requests, samples, strict=True)]
 
     groups = generate(requests)

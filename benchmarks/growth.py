@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from floor import operations
-from harness import MODEL, in_fresh_process, machine, resident_bytes
+from harness import MODEL, generate_all, in_fresh_process, machine, resident_bytes
 
 GROUP_SIZE = 8
 SIZES = {  # prompts, tokens in each, and new tokens
@@ -23,8 +23,8 @@ SIZES = {  # prompts, tokens in each, and new tokens
 def measure(model: str, size: tuple[int, int, int]) -> tuple[float, float, float, float]:
     """Operations, seconds, peak bytes, and the bytes of those that were not there before the step."""
     import tandem
-    from tandem.engine.builtin import BuiltinGenerator
     from tandem.engine.completion import Stops
+    from tandem.engine.engine import engine_for
     from tandem.model.build import start_policy
     from tandem.trainer.update import Trainer
     from tandem.types import Group, Prompt, Request, Sampling, samples_of
@@ -32,17 +32,18 @@ def measure(model: str, size: tuple[int, int, int]) -> tuple[float, float, float
     config = tandem.load_config({"model": {"name": model, "dtype": "float32", "kernels": "exact"}})
     policy, rng = start_policy(config), random.Random(0)
     generator, trainer = (
-        BuiltinGenerator(policy, Stops(frozenset(), None), config.generator),
+        engine_for(policy, Stops(frozenset(), None), config.generator),
         Trainer(policy, config, 2),
     )
 
     def step(count: int, length: int, new_tokens: int) -> list[Group]:
         prompts = [Prompt(rng.choices(range(policy.model.config.vocab_size), k=length), "") for _ in range(count)]
         requests = [Request(prompt.ids, GROUP_SIZE, seed, Sampling(new_tokens)) for seed, prompt in enumerate(prompts)]
-        groups = list(map(Group, prompts, generator.generate(requests)))
+        groups = list(map(Group, prompts, generate_all(generator, requests)))
         for sample in samples_of(groups):
             sample.advantage = rng.gauss(0, 1)
-        (metrics,) = trainer.train_on(groups)
+        (metrics,) = trainer.gradients(groups, version=0)
+        trainer.optimizer.step()
         assert metrics["logprob_gap/max"] == 0
         return groups
 

@@ -76,13 +76,22 @@ class Meter:
                 part.save_pretrained(self.work.snapshots / str(done))
 
 
+def generate_all(engine: Any, requests: list[Any]) -> list[list[Any]]:
+    """The samples of each request, from a built-in engine, which is then cleared as before an update."""
+    tickets = [engine.add(request) for request in requests]
+    finished = {}
+    while engine.busy:
+        finished.update(engine.step())
+    engine.clear()
+    return [finished[ticket] for ticket in tickets]
+
+
 def run_tandem(work: Work, kernels: str = "exact") -> Measurement:
     import tandem
-    from tandem import api
     from tandem.model import loading
     from tandem.run.folder import RunFolder
-    from tandem.run.inputs import Supplied
-    from tandem.run.startup import starting
+    from tandem.run.inputs import Supplied, prepare
+    from tandem.run.start import start_or_resume
 
     class Timing(tandem.Callback):
         def on_start(self, state: Any) -> None:
@@ -114,8 +123,8 @@ def run_tandem(work: Work, kernels: str = "exact") -> Measurement:
         model, tokenizer = loading.load_model(config.model), loading.load_tokenizer(config.model)
         meter = Meter(work, model, tokenizer)
         supplied = Supplied([tandem.Reward(work.reward)], work.rows, model=model, tokenizer=tokenizer)
-        with starting(config, supplied, needs="train") as startup:
-            api.train_in(RunFolder(config), startup, [Timing()])
+        with prepare(config, supplied, needs="train") as (inputs, hardware):
+            start_or_resume(inputs, hardware, RunFolder(config), [Timing()])
     return meter.result
 
 

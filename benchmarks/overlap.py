@@ -4,7 +4,6 @@ import argparse
 import os
 import tempfile
 import time
-from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
@@ -36,19 +35,17 @@ def timed_steps(arguments: argparse.Namespace, lag: int) -> list[dict[str, Any]]
 
 def update_seconds(arguments: argparse.Namespace, transport: str) -> list[float]:
     """All of `publish`, the probe included, after one that warms up."""
-    from tandem.run.inputs import Supplied
-    from tandem.run.startup import starting
+    from tandem.run.start import open_sampler
 
     with tempfile.TemporaryDirectory() as folder:
         config = tandem.load_config(settings(arguments, folder, lag=0), {"generator.weight_sync": transport})
-        with starting(config, Supplied(), needs=None) as startup:
-            job, seconds = startup.load(), []
-            with job.generating(startup.placement, Path(folder)):
-                for version in range(6):
-                    started = time.perf_counter()
-                    job.generator.publish(version)
-                    seconds.append(time.perf_counter() - started)
-    return seconds[1:]
+        seconds = []
+        with open_sampler(config, needs=None) as (_, sampler):
+            for version in range(1, 6):
+                started = time.perf_counter()
+                sampler.generator.publish(version)
+                seconds.append(time.perf_counter() - started)
+    return seconds
 
 
 def main() -> None:

@@ -4,7 +4,6 @@ python benchmarks/parallel_memory.py [--model NAME] [--tokens N]
 """
 
 import argparse
-import contextlib
 import ctypes
 import gc
 import json
@@ -19,10 +18,6 @@ from typing import Any
 from harness import MODEL, resident_bytes
 
 MB = 1e6
-
-
-class CalledOff(Exception):
-    pass
 
 
 class Gauge:
@@ -50,13 +45,10 @@ def measure(arguments: argparse.Namespace, axis: str, size: int) -> dict[str, fl
         ids = random.Random(0).choices(range(50), k=tokens + 1)
         prompt, completion = ids[: tokens // 8], ids[tokens // 8 :]
         sample = Sample(completion, [0.0] * len(completion), "length", advantage=1.0)
-        with contextlib.suppress(CalledOff):
-            list(learner.train_on([Group(Prompt(prompt, ""), [sample])], 0, before_change))
+        for _ in learner.gradients([Group(Prompt(prompt, ""), [sample])], version=0):
+            if axis != "sequence":  # spares every rank AdamW's state, which is no activation
+                learner.apply_gradient()
         learner.release_memory()
-
-    def before_change() -> None:
-        if axis == "sequence":  # spares every rank AdamW's state, which is no activation
-            raise CalledOff
 
     def build(name: str) -> Any:
         config = tandem.load_config({"model": {"name": name}}, {f"trainer.parallel.{axis}": size})

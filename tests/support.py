@@ -13,11 +13,12 @@ from torch.nn.utils.rnn import pad_sequence
 import tandem
 from tandem.config.generator import GeneratorConfig
 from tandem.config.schema import ModelConfig
-from tandem.engine.builtin import BuiltinGenerator
 from tandem.engine.completion import Stops
+from tandem.engine.engine import engine_for
 from tandem.model.exact.selfcheck import choose_mode
 from tandem.model.loading import prepare
 from tandem.model.policy import Policy
+from tandem.system.event_loop import gather
 from tandem.types import Group, Prompt, Sample
 
 
@@ -89,8 +90,28 @@ def policy_of(model, **settings):
     return Policy(model, choose_mode(model, ModelConfig(name="tiny", **settings)))
 
 
-def generator_of(policy, stop_ids=(2,), **settings):
-    return BuiltinGenerator(policy, Stops(frozenset(stop_ids), tiny_tokenizer()), GeneratorConfig(**settings))
+def engine_of(policy, stop_ids=(2,), **settings):
+    return engine_for(policy, Stops(frozenset(stop_ids), tiny_tokenizer()), GeneratorConfig(**settings))
+
+
+def generate(source, requests):
+    """The samples of each request, from a generator, or from an engine, which is cleared afterwards."""
+    if hasattr(source, "run"):
+        return source.run(gather(map(source.generate, requests)))
+    tickets, finished = [source.add(request) for request in requests], {}
+    while len(finished) < len(tickets):
+        finished.update(source.step())
+    source.clear()
+    return [finished[ticket] for ticket in tickets]
+
+
+def updates(learner, groups, before_change=lambda: None, version=0):
+    """Train on one batch as the loop does. Returns the metrics of each update."""
+    lines = []
+    for metrics in learner.gradients(groups, version):
+        before_change()
+        lines.append(metrics | learner.apply_gradient())
+    return lines
 
 
 def random_ids(rng, count):

@@ -1,11 +1,10 @@
 """`tandem.train`: a whole run, from a config to a saved model."""
 
-import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tandem.config.files import load_config
 from tandem.config.schema import Config
@@ -16,21 +15,17 @@ from tandem.monitor.trackers import check_trackers_installed
 from tandem.rewards.scorer import Reward
 from tandem.run.folder import RunFolder
 from tandem.run.identity import Identity
-from tandem.run.inputs import Inputs, Supplied
-from tandem.run.record import Record
-from tandem.run.startup import Startup, starting
+from tandem.run.inputs import Supplied, open_inputs, prepare
+from tandem.run.start import is_finished, start_or_resume
 from tandem.servers.checks import check_generator, check_settings
 from tandem.system.lock import locked
 from tandem.types import Metrics
 
-if TYPE_CHECKING:
-    from tandem.run.training import Conductor
-
-logger = logging.getLogger(__name__)
-
 
 @dataclass(frozen=True)
 class Result:
+    """What `train` has made."""
+
     run_dir: Path
     model_dir: Path  # for `from_pretrained`
     metrics: list[Metrics]  # the lines of metrics.jsonl
@@ -62,41 +57,9 @@ def train(
     elif slurm.should_submit(config):
         _submit(config, supplied.names() + ["callbacks"] * bool(callbacks), folder)
     else:
-        with starting(config, supplied, needs="train") as startup:
-            train_in(folder, startup, callbacks)
+        with prepare(config, supplied, needs="train") as (inputs, hardware):
+            start_or_resume(inputs, hardware, folder, callbacks)
     return Result(folder.path, folder.model_dir, folder.read_metrics())
-
-
-def train_in(
-    folder: RunFolder, startup: Startup, callbacks: Sequence[Callback], conductor: "Conductor | None" = None
-) -> None:
-    """A model that Python supplied gets the weights of a finished run too, so that run is opened all the same."""
-    config, identity = startup.inputs.config, Identity.of(startup.inputs)
-    check_trackers_installed(config)
-    with locked(folder.path):
-        earlier = folder.earlier_run(identity)
-        if startup.inputs.supplied.model is None and _is_finished(folder, earlier, identity):
-            return
-        checkpoint = folder.checkpoint_of(earlier)
-        if earlier is not None and not folder.accept_changes:  # what `auto` came to at the start still holds
-            resolved = earlier.identity.config.model
-            config.model.dtype = resolved.dtype
-            config.model.kernels = "stock" if resolved.kernels == "stock" else config.model.kernels
-        job = startup.load()
-        from tandem.run.training import run  # only now, so that mistakes are reported before PyTorch loads
-
-        folder.begin(replace(identity, config=job.resolved_config()), earlier, startup.inputs.supplied.names())
-        run(job, startup.placement, folder, checkpoint, callbacks, conductor)
-
-
-def _is_finished(folder: RunFolder, earlier: Record | None, identity: Identity) -> bool:
-    if earlier is None or not earlier.is_finished(identity) or not folder.model_dir.is_dir():
-        return False
-    logger.warning(
-        f"{folder.path} holds a finished run, which ended at step {earlier.finished_step}. "
-        "Raise run.steps to go on with it, or pass --restart to train again."
-    )
-    return True
 
 
 def _submit(config: Config, from_python: list[str], folder: RunFolder) -> None:
@@ -104,10 +67,10 @@ def _submit(config: Config, from_python: list[str], folder: RunFolder) -> None:
         raise InputError(f"slurm: a job cannot be given Python objects ({', '.join(from_python)}). Name files instead.")
     check_trackers_installed(config)
     (check_settings if config.slurm and config.slurm.setup else check_generator)(config)  # set-up may bring the engine
-    with Inputs(config, Supplied(), needs="train") as inputs:
+    with open_inputs(config, Supplied(), needs="train") as inputs:
         identity = Identity.of(inputs)
     with locked(folder.path):
-        if _is_finished(folder, folder.earlier_run(identity), identity):
+        if is_finished(folder, folder.earlier_run(identity), identity):
             return
     slurm.submit(config, ["--restart"] * folder.restart + ["--accept-changes"] * folder.accept_changes)
 

@@ -1,12 +1,13 @@
-"""The plain data that flows between the parts."""
+"""The plain data that flows between the parts, and the one interface that every generator has."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, TypeVar
 
 from tandem.errors import TandemError
 
+T = TypeVar("T")
 Message = dict[str, Any]
 Metrics = dict[str, Any]  # numbers, or None where there was nothing to measure
 
@@ -23,10 +24,14 @@ class Prompt:
 
 @dataclass(eq=False)
 class Sample:
-    """One completion. The generator fills in the first block, the sampling stage the second."""
+    """All that follows a prompt: the model's tokens and, between its turns, tokens that it did not sample.
+
+    The generator fills in the first block of fields, and scoring the second.
+    """
 
     ids: list[int]
-    logprobs: list[float]  # over the full vocabulary, after temperature, before top-p and top-k
+    # Over the full vocabulary, after temperature, before top-p and top-k. None for a token that was not sampled.
+    logprobs: list[float | None]
     finish_reason: Literal["stop", "length"]
     weight_version: int = 0
     entropy: float = 0.0  # summed over the tokens
@@ -38,11 +43,27 @@ class Sample:
     reward: float | None = None  # the weighted sum; None where no function applies
     extras: dict[str, Any] = field(default_factory=dict)  # what rewards passed to `log_extra`
     advantage: float = 0.0
-    loss_mask: list[bool] = field(default_factory=list)  # the tokens that count; all of them by default
-    reference_logprobs: list[float] | None = None
+    loss_mask: list[bool] = field(default_factory=list)  # the tokens that count; by default, the sampled ones
+    reference_logprobs: list[float] | None = None  # of the sampled tokens
 
     def __post_init__(self) -> None:
-        self.loss_mask = self.loss_mask or [True] * len(self.ids)
+        self.loss_mask = self.loss_mask or [logprob is not None for logprob in self.logprobs] or [True] * len(self.ids)
+
+    @property
+    def length(self) -> int:
+        """The number of sampled tokens."""
+        return len(self.ids) - self.logprobs.count(None)
+
+    @property
+    def sampled_logprobs(self) -> list[float]:
+        """The generator's log-probabilities, without the gaps of the other tokens."""
+        return [logprob for logprob in self.logprobs if logprob is not None]
+
+    def where_sampled(self, values: Sequence[T]) -> list[T]:
+        """Given a value for each token, those of the sampled tokens."""
+        if None not in self.logprobs:
+            return list(values)
+        return [value for value, logprob in zip(values, self.logprobs, strict=True) if logprob is not None]
 
 
 @dataclass
@@ -69,10 +90,12 @@ class Batch:
 
     @property
     def tokens(self) -> int:
+        """The tokens of all its samples, each counted with its prompt."""
         return sum(len(group.prompt.ids) + len(sample.ids) for group in self.groups for sample in group.samples)
 
 
 def samples_of(groups: Iterable[Group]) -> list[Sample]:
+    """The samples of all the groups, in order."""
     return [sample for group in groups for sample in group.samples]
 
 
@@ -83,11 +106,16 @@ def select(groups: Iterable[Group], keep: Callable[[Sample], bool]) -> list[Grou
 
 
 def to_plain(groups: Iterable[Group]) -> list[dict[str, Any]]:
-    """Dicts and lists. Only a prompt's `columns` and a sample's `extras` may hold what JSON cannot."""
-    return [{"prompt": vars(group.prompt), "samples": list(map(vars, group.samples))} for group in groups]
+    """The groups as a checkpoint holds them. Only `columns` and `extras` may have values that JSON has not."""
+
+    def fields(sample: Sample) -> dict[str, Any]:
+        return {name: value for name, value in vars(sample).items() if value is not None}
+
+    return [{"prompt": vars(group.prompt), "samples": list(map(fields, group.samples))} for group in groups]
 
 
 def from_plain(groups: Iterable[dict[str, Any]]) -> list[Group]:
+    """The reverse of `to_plain`."""
     return [Group(Prompt(**group["prompt"]), [Sample(**sample) for sample in group["samples"]]) for group in groups]
 
 
@@ -105,11 +133,14 @@ class TrainerState:
 
     @property
     def finished(self) -> bool:
+        """Whether no more updates are to be made."""
         return self.should_stop or self.global_step >= self.max_steps
 
 
 @dataclass(frozen=True)
 class Sampling:
+    """How tokens are drawn, and when a sample ends."""
+
     max_new_tokens: int
     temperature: float = 1.0  # 0 takes the likeliest token
     top_p: float = 1.0
@@ -119,12 +150,32 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Request:
-    """A group of samples. They depend on these fields and the weights, and on nothing else in the batch."""
+    """Asks for samples of one prompt. They depend on these fields and the weights, and on nothing else in the batch."""
 
     prompt_ids: list[int]
     samples: int
     seed: int
     sampling: Sampling
+    # A token's randomness is keyed by the seed, its sample's number in the group, and its position after the prompt.
+    first_sample: int = 0  # the number of the first of these samples
+    offset: int = 0  # in a later turn, how many of `prompt_ids` come after the group's own prompt
+
+
+@dataclass(frozen=True)
+class EngineCounts:
+    """What the built-in engine has done: forward passes, and samples that it had to compute again."""
+
+    passes: int = 0
+    preemptions: int = 0
+
+    def __add__(self, later: "EngineCounts") -> "EngineCounts":
+        return EngineCounts(self.passes + later.passes, self.preemptions + later.preemptions)
+
+    @staticmethod
+    def side_by_side(engines: Sequence["EngineCounts"]) -> "EngineCounts":
+        """For engines that share a batch: the passes of the busiest, and the preemptions of all."""
+        passes = max((counts.passes for counts in engines), default=0)
+        return EngineCounts(passes, sum(counts.preemptions for counts in engines))
 
 
 class ServersLost(TandemError):
@@ -132,15 +183,27 @@ class ServersLost(TandemError):
 
 
 class Generator(Protocol):
-    """Its methods are never called at the same time, but for `close`."""
+    """Samples from the trainer's weights: with the built-in engine on the trainer's devices, or on servers."""
 
-    overlaps: bool  # it has hardware of its own, so `generate` may run on another thread during an update
+    @property
+    def overlaps(self) -> bool:
+        """Whether it has hardware of its own, so that another thread may call `run` during an update."""
+
+    @property
+    def has_spare_server(self) -> bool:
+        """Whether it could go on if one server died."""
 
     def publish(self, version: int) -> Metrics:
-        """From now on, sample from the trainer's present weights. It comes before the first `generate`."""
+        """From now on, sample from the trainer's present weights. It comes before the first `run`."""
 
-    def generate(self, requests: Sequence[Request]) -> list[list[Sample]]:
-        """The samples of each request. A stop token or stop text stays in its sample."""
+    async def generate(self, request: Request) -> list[Sample]:
+        """The samples of a request, each with its stop token or stop text. Await any number at once, inside `run`."""
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        """Run a coroutine on the generator's event loop, and serve its requests until it returns."""
+
+    def take_counts(self) -> EngineCounts | None:
+        """What the built-in engine has done since the last call. None for the other engines."""
 
     def sleep(self) -> None:
         """Give up any memory that the trainer's devices need for the update. `publish` follows."""

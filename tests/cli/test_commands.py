@@ -149,6 +149,11 @@ def test_check_shows_the_evidence(project, capsys):
     assert not (project.parent / "run").exists()
 
 
+def test_check_takes_a_config_with_more_updates_than_it_has_samples(project, capsys):
+    assert main(["check", str(project), "--rollout.prompts_per_step=8", "--algorithm.updates_per_batch=32"]) == 0
+    assert capsys.readouterr().out.count("  reward ") == 16
+
+
 @pytest.mark.parametrize("side", ["generator", "transformers"])
 def test_check_fails_where_a_side_is_wrong(project, capsys, monkeypatch, side):
     if side == "generator":

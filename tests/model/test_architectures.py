@@ -10,11 +10,12 @@ import transformers
 from tandem.errors import InputError
 from tandem.kernels import cpu
 from tandem.model.loading import context_length
-from tandem.model.reference import Reference
+from tandem.model.reference import reference_for
 from tandem.system.threads import threads
 from tandem.types import Group, Request, Sampling, samples_of
 from tests.support import (
-    generator_of,
+    engine_of,
+    generate,
     gradient_of,
     padded_logprobs,
     policy_of,
@@ -140,7 +141,7 @@ def test_the_generator_agrees_with_the_trainer(case):
     name, _, policy = case
     prompts = [group.prompt for group in random_groups(1, SHAPES)]
     requests = [Request(prompt.ids, 3, seed, Sampling(24, 1.3, top_k=20)) for seed, prompt in enumerate(prompts)]
-    generated = generator_of(policy, stop_ids=(2, 9, 30), max_batch_size=4).generate(requests)
+    generated = generate(engine_of(policy, stop_ids=(2, 9, 30), max_batch_size=4), requests)
     groups = [Group(*pair) for pair in zip(prompts, generated, strict=True)]
     trainer = policy.sample_logprobs(groups, 1.3, budget=40)
     gap = max(
@@ -155,7 +156,7 @@ def test_decode_steps_are_replayed_and_rotations_fused(name, monkeypatch):
     policy, passes, rotations, rotate = policy_of(tiny_model(EXACT[name][0], **EXACT[name][1])), [], [], cpu.rotate
     monkeypatch.setattr(cpu, "rotate", lambda *inputs: rotations.append(1) or rotate(*inputs))
     with policy.model.register_forward_pre_hook(lambda *_: passes.append(1)):
-        generator_of(policy, stop_ids=()).generate([Request([5, 6], 2, 0, Sampling(20))])
+        generate(engine_of(policy, stop_ids=()), [Request([5, 6], 2, 0, Sampling(20))])
     assert len(passes) == 4  # to size the cache, for the prompt, as usual, and to record
     assert bool(rotations) == (name not in ("gpt2", "gpt_neox", "cohere", "norms last"))
 
@@ -180,7 +181,7 @@ def test_stock_kernels_on_request(name):
 def test_a_fallback_is_announced_once_and_refused_where_exact_was_asked_for(caplog):
     model = tiny_model("mixtral", **STOCK["mixtral"][1])
     with caplog.at_level(logging.WARNING, "tandem"):
-        Reference(policy_of(model))
+        reference_for(policy_of(model))
     (notice,) = (record.message for record in caplog.records if record.name.startswith("tandem"))
     assert "stock operations" in notice and "Mixtral" in notice
     with pytest.raises(InputError, match=r"model\.kernels.*Mixtral"):

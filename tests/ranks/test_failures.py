@@ -16,7 +16,7 @@ from tests.ranks.pool import flat, learner_of, on_every_rank
 from tests.ranks.test_generation import REQUESTS
 from tests.ranks.test_gradients import FIVE_PROMPTS
 from tests.ranks.test_weights import train, trained
-from tests.support import random_groups, save_tiny_model, tiny_model
+from tests.support import generate, random_groups, save_tiny_model, tiny_model, updates
 
 
 def spoil_the_last_ranks_gradient(worker):
@@ -58,10 +58,10 @@ def test_a_gradient_or_loss_that_is_not_finite_on_one_rank_changes_nothing_on_an
         learner, groups = trained(tied, layout), random_groups(0, FIVE_PROMPTS)
         on_every_rank(learner, spoil_the_last_ranks_gradient)
         with pytest.raises(TandemError, match="gradient of update 2 is not finite"):
-            list(learner.train_on(groups, 0, pytest.fail))
+            updates(learner, groups, pytest.fail)
         groups[-1].samples[-1].advantage = math.inf
         with pytest.raises(TandemError, match="loss is not finite"):
-            list(learner.train_on(groups, 0, pytest.fail))
+            updates(learner, groups, pytest.fail)
         learner.save_state(tmp_path)
         train(learner, [1])
         assert torch.equal(flat(learner), flat(trained(tied, layout, (0, 1))))
@@ -78,8 +78,8 @@ def test_before_change_may_use_the_learner_or_call_the_update_off(ranks, tied):
             assert torch.equal(flat(learner), start) and learner.sample_logprobs(groups, 1.0) == logprobs
 
         with pytest.raises(ZeroDivisionError):
-            list(learner.train_on(groups, 0, lambda: 1 / 0))
-        list(learner.train_on(groups, 0, look))
+            updates(learner, groups, lambda: 1 / 0)
+        updates(learner, groups, look)
         assert torch.equal(flat(learner), flat(expected))
 
 
@@ -98,8 +98,8 @@ def test_one_ranks_diverged_generator_is_everyones_error(ranks, tied):
         generator = learner.shared_generator()
         on_every_rank(learner, spoil_the_last_ranks_weights)
         with pytest.raises(TandemError, match=r"not finite.*on rank 1"):
-            generator.generate(REQUESTS)
-        assert len(generator.generate(REQUESTS[:1])) == 1
+            generate(generator, REQUESTS)
+        assert len(generate(generator, REQUESTS[:1])) == 1
 
 
 def test_a_signal_waits_for_the_end_of_the_command(ranks, tied):
@@ -143,9 +143,6 @@ def test_layouts_that_a_model_cannot_take_are_refused_before_its_weights_load(ra
     bloom = save_tiny_model(tmp_path / "bloom", "bloom")
     encoder = save_tiny_model(tmp_path / "bert", "bert")
     with ranks(3):
-        learner = learner_of(tied, {"shard": 3}, generator__parallel__tensor=2)
-        with pytest.raises(InputError, match=r"generator\.parallel\.tensor.*3 processes"):
-            learner.shared_generator()
         monkeypatch.setattr(startup, "_divided", pytest.fail)
         for folder, layout, message in [
             (bloom, {"sequence": 3}, r"trainer\.parallel\.sequence.*\(bloom\) runs unpacked"),

@@ -5,14 +5,13 @@ import math
 import pytest
 import torch
 
-from tandem.engine.builtin import BuiltinGenerator
 from tandem.errors import TandemError
 from tandem.servers.serve.model import ServedModel
 from tandem.types import Group, Prompt, Request, Sampling
 from tests.ranks.pool import assembled, config_of, learner_of, on_every_rank
 from tests.ranks.test_gradients import layout_name
 from tests.ranks.test_weights import train, trained
-from tests.support import save_tiny_model
+from tests.support import generate, save_tiny_model, tiny_tokenizer, updates
 
 REQUESTS = [
     Request(list(range(4, 4 + length)), 3, length, Sampling(12, 0.8, stop=("a", "b"))) for length in (1, 7, 13, 2, 5)
@@ -30,7 +29,7 @@ def copy_weights(source, target):
 
 def generator_bytes(worker):
     own = {weight.data_ptr() for weight in worker.policy.model.parameters() if type(weight) is torch.nn.Parameter}
-    weights = worker.generator.engine.policy.model.parameters()
+    weights = worker.counted_policies[-1].model.parameters()
     return sum(weight.nbytes for weight in weights if weight.is_contiguous() and weight.data_ptr() not in own)
 
 
@@ -58,9 +57,9 @@ def test_a_shared_generator_samples_what_one_process_does(ranks, tied, layout, d
             copy_weights(learner, one)
             for generator in generators:
                 generator.publish(version)
-            before = learner.tokens_processed
-            samples, expected = (generator.generate(REQUESTS) for generator in generators)
-            assert plain(samples) == plain(expected) and learner.tokens_processed > before
+            before = learner.count_tokens_processed()
+            samples, expected = (generate(generator, REQUESTS) for generator in generators)
+            assert plain(samples) == plain(expected) and learner.count_tokens_processed() > before
             assert max(on_every_rank(learner, generator_bytes)) == pytest.approx(share * whole, rel=0.15)
 
             groups = [
@@ -69,17 +68,19 @@ def test_a_shared_generator_samples_what_one_process_does(ranks, tied, layout, d
             for index, group in enumerate(groups):
                 group.samples[0].advantage = index - 1.5
             freed = []
+            for generator in generators:
+                generator.sleep()
             watch = lambda freed=freed: freed.extend(on_every_rank(learner, generator_bytes))  # noqa: E731
-            (metrics,) = learner.train_on(groups, version, watch)
+            (metrics,) = updates(learner, groups, watch, version=version)
             assert metrics["logprob_gap/max"] == 0.0 and not any(freed)
-        assert generators[0].generate([]) == []
+        assert generate(generators[0], []) == []
 
 
 def test_in_bfloat16_the_copy_takes_half(ranks, tied):
     with ranks(2):
         learner = learner_of(tied, {"shard": 2}, model__dtype="bfloat16")
         whole = 4 * sum(map(math.prod, learner.weight_shapes("trained").values()))
-        samples = learner.shared_generator().generate(REQUESTS)
+        samples = generate(learner.shared_generator(), REQUESTS)
         assert whole / 2 < max(on_every_rank(learner, generator_bytes)) < whole * 0.55
         groups = [Group(Prompt(request.prompt_ids, ""), own) for request, own in zip(REQUESTS, samples, strict=True)]
         for sample, logprobs in learner.sample_logprobs(groups, 0.8).items():
@@ -90,14 +91,14 @@ def test_in_bfloat16_the_copy_takes_half(ranks, tied):
 def test_a_tensor_parallel_server_has_the_bits_of_the_trainer(ranks, tied, adapters):
     learner = trained(tied, **adapters)
     with ranks(4):
-        served = ServedModel(config_of(tied, generator__parallel__tensor=4, **adapters))
-        assert served.shapes() == learner.weight_shapes("trained")
-        generator = BuiltinGenerator(served.policy, learner.stops, learner.config.generator)
+        served = ServedModel(config_of(tied, generator__parallel__tensor=4, **adapters), tiny_tokenizer())
+        assert served.shapes == learner.weight_shapes("trained")
+        generator = served.engine
         for step in (1, 2):
-            expected = plain(learner.shared_generator().generate(REQUESTS))
-            assert plain(generator.generate(REQUESTS)) != expected
+            expected = plain(generate(learner.shared_generator(), REQUESTS))
+            assert plain(generate(generator, REQUESTS)) != expected
             served.load(learner.weights("trained"))
-            assert plain(generator.generate(REQUESTS)) == expected
+            assert plain(generate(generator, REQUESTS)) == expected
             train(learner, [step])
         with pytest.raises(TandemError, match="no weight lm_head"):
             served.load([("lm_head", torch.zeros(1))])
@@ -107,8 +108,8 @@ def test_a_tensor_parallel_server_of_a_model_that_runs_unpacked(ranks, tmp_path)
     save_tiny_model(tmp_path, "llama4_text", num_local_experts=2, intermediate_size_mlp=32, head_dim=8)
     learner = learner_of(tmp_path)
     with ranks(2):
-        served = ServedModel(config_of(tmp_path, generator__parallel__tensor=2))
+        served = ServedModel(config_of(tmp_path, generator__parallel__tensor=2), tiny_tokenizer())
         assert not served.policy.mode.packed
-        samples = BuiltinGenerator(served.policy, learner.stops, learner.config.generator).generate(REQUESTS)
-    expected = learner.shared_generator().generate(REQUESTS)
+        samples = generate(served.engine, REQUESTS)
+    expected = generate(learner.shared_generator(), REQUESTS)
     assert [sample.ids for group in samples for sample in group] == [sample.ids for own in expected for sample in own]

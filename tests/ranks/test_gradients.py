@@ -7,7 +7,7 @@ import torch
 
 from tandem.types import samples_of
 from tests.ranks.pool import assembled, flat, learner_of
-from tests.support import gradient_of, random_groups, relative_error, save_tiny_model
+from tests.support import gradient_of, random_groups, relative_error, save_tiny_model, updates
 
 FIVE_PROMPTS = [(13, [7, 1, 19]), (2, [5, 11, 3]), (29, [2, 2, 17]), (1, [31, 13, 2]), (7, [23, 5, 3])]
 STEPS = [
@@ -37,13 +37,13 @@ def compare_with_one_process(folder, layout, steps=STEPS, exact=True, **settings
         for sample, logprobs in one.sample_logprobs(groups, 0.8).items():
             sample.logprobs, sample.advantage = logprobs, sample.advantage * (step != 2)
         if one.config.algorithm.beta:
-            one.annotate(groups)
+            one.add_reference_logprobs(groups)
             expected = [sample.reference_logprobs for sample in samples_of(groups)]
-            many.annotate(groups)
+            many.add_reference_logprobs(groups)
             assert not exact or [sample.reference_logprobs for sample in samples_of(groups)] == expected
 
-        (wanted,) = one.train_on(groups, 0, lambda seen=seen: seen.append(gradient_of(one.policy.model)))
-        (got,) = many.train_on(groups, 0, lambda seen=seen: seen.append(flat(many, "gradient")))
+        (wanted,) = updates(one, groups, lambda seen=seen: seen.append(gradient_of(one.policy.model)))
+        (got,) = updates(many, groups, lambda seen=seen: seen.append(flat(many, "gradient")))
         assert relative_error(seen[1], seen[0]) < 1e-5 if seen[0].any() else not seen[1].any()
         assert got.pop("logprob_gap/max") <= (0.0 if exact else 1e-4)
         assert got == pytest.approx({name: wanted[name] for name in got}, rel=1e-5, abs=1e-5)
@@ -110,7 +110,7 @@ def test_several_updates_on_stock_kernels_take_their_ratio_from_all_ranks(ranks,
         for layout in ({"shard": 2, "sequence": 2}, None):
             learner = learner_of(tied, layout, **settings)
             learner.begin_training(4)
-            results.append(list(learner.train_on(groups, 0, lambda: None)))
+            results.append(updates(learner, groups))
     assert len(results[0]) == 4 and results[0] == [pytest.approx(update, rel=1e-3) for update in results[1]]
 
 
@@ -120,5 +120,5 @@ def test_bfloat16_stays_close(ranks, tied):
         for layout in ({"sequence": 2, "tensor": 2}, {"shard": 4}, None):
             learner = learner_of(tied, layout, model__dtype="bfloat16")
             learner.begin_training(1)
-            norms += [update["grad_norm"] for update in learner.train_on(groups, 0, lambda: None)]
+            norms += [update["grad_norm"] for update in updates(learner, groups)]
     assert norms == pytest.approx(norms[-1:] * 3, rel=0.02)

@@ -22,12 +22,12 @@ from tandem.trainer import export
 from tandem.types import samples_of
 from tests.ranks.pool import flat, learner_of, on_every_rank
 from tests.ranks.test_gradients import FIVE_PROMPTS, layout_name
-from tests.support import padded_logprobs, random_groups, save_tiny_model, tiny_model, tiny_tokenizer
+from tests.support import padded_logprobs, random_groups, save_tiny_model, tiny_model, tiny_tokenizer, updates
 
 
 def train(learner, steps):
     for step in steps:
-        list(learner.train_on(random_groups(step, FIVE_PROMPTS), 0, lambda: None))
+        updates(learner, random_groups(step, FIVE_PROMPTS))
 
 
 def trained(folder, layout=None, steps=(0,), **settings):
@@ -46,9 +46,7 @@ def assert_computes_the_same(model, learner):
 def bytes_held(worker):
     optimizer = worker.trainer.optimizer
     moments = [value for state in optimizer.adamw.state.values() for value in state.values() if value.ndim]
-    weights = [
-        local(weight) for policy in (worker.policy, worker.reference.policy) for weight in policy.model.parameters()
-    ]
+    weights = [local(weight) for policy in (worker.policy, worker.reference) for weight in policy.model.parameters()]
     return sum(tensor.untyped_storage().nbytes() for tensor in (*weights, *optimizer.gradients.values(), *moments))
 
 
@@ -59,8 +57,8 @@ def test_each_of_four_ranks_holds_a_quarter(ranks, tied, layout):
         learner = learner_of(tied, layout, algorithm__beta=0.1)
         learner.begin_training(1)
         groups = random_groups(0, FIVE_PROMPTS)
-        learner.annotate(groups)
-        list(learner.train_on(groups, 0, lambda: None))
+        learner.add_reference_logprobs(groups)
+        updates(learner, groups)
         assert max(on_every_rank(learner, bytes_held)) < 5 * whole * 0.27
 
 
@@ -227,8 +225,8 @@ def test_a_scripts_own_model_is_trained_in_place_and_serves_a_second_learner(ran
         first = learner_of(tied, layout, *models, algorithm__beta=0.1)
         first.begin_training(1)
         for _ in range(2):
-            first.annotate(groups)
-            list(first.train_on(groups, 0, lambda: None))
+            first.add_reference_logprobs(groups)
+            updates(first, groups)
         assert {sample: sample.reference_logprobs for sample in samples_of(groups)} == start
         after = first.sample_logprobs(groups, 0.8)
         commands.dismiss()

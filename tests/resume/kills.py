@@ -98,7 +98,8 @@ def outcome(folder):
     ]
     untimed = [{name: value for name, value in line.items() if "time" not in name} for line in lines]
     for line in untimed:
-        line.pop("tokens_processed", None)  # a server or a resumed generator probes anew
+        for name in ("tokens_processed", "engine/passes", "eval/engine/passes"):
+            line.pop(name, None)  # on a server they depend on when the requests arrive
     return untimed, [file.read_bytes() for file in files]
 
 

@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import tandem
-from tests.support import as_groups, padded_logprobs, rollouts, steps, train
+from tests.support import as_groups, padded_logprobs, rollouts, steps, train, weights
 
 
 @pytest.mark.parametrize("lag", [1, 2])
@@ -41,3 +41,13 @@ def test_the_times_of_a_step_add_up(project):
         assert line["time/generate"] + line["time/reward"] <= line["time/trainer_idle"]
         assert line["time/trainer_idle"] + line["time/update"] + line["time/publish"] <= line["step_time"]
         assert line["time/update"] <= line["time/generator_idle"] <= line["step_time"] - line["time/generate"]
+
+
+def test_weights_do_not_depend_on_the_cache_and_its_preemptions_are_logged(project):
+    settings = {"rollout__max_new_tokens": 100, "run__steps": 2}
+    roomy, tight = train(project, **settings), train(project, "tight", generator__cache_gb=2**-14 * 1.1, **settings)
+    assert weights(tight) == weights(roomy)
+    for line, squeezed in zip(steps(roomy), steps(tight), strict=True):
+        assert (line["engine/passes"], line["engine/preemptions"]) == (line["completions/max_length"], 0)
+        assert squeezed["engine/passes"] > line["engine/passes"]
+    assert sum(line["engine/preemptions"] for line in steps(tight)) > 0

@@ -34,7 +34,7 @@ def on_a_thread(project, token=None, **overrides):
         try:
             yield url, worker
         finally:
-            worker.submit(sys.exit)
+            worker._driver._inbox.put([sys.exit])
             thread.join(10)
 
 

@@ -20,7 +20,7 @@ from tandem.system import network
 from tandem.trainer.learner import Learner
 from tandem.types import Group, Placement, Prompt, Request, Sampling, Seat, ServersLost
 from tests.servers.servers import on_a_thread
-from tests.support import padded_logprobs, steps, tiny_model, tiny_tokenizer, train, weights, write_project
+from tests.support import generate, padded_logprobs, steps, tiny_model, tiny_tokenizer, train, weights, write_project
 
 REQUEST = Request([5, 6, 7], 2, 0, Sampling(6))
 
@@ -76,10 +76,10 @@ def test_the_probe_fits_a_tiny_context(tmp_path, kernels, context):
 def test_another_trainers_weights_stop_the_run(project):
     with on_a_thread(project) as (url, _), pool_of(project, url) as ours, pool_of(project, url) as theirs:
         ours.publish(4)
-        assert [sample.weight_version for sample in ours.generate([REQUEST])[0]] == [4, 4]
+        assert [sample.weight_version for sample in generate(ours, [REQUEST])[0]] == [4, 4]
         theirs.publish(4)
         with pytest.raises(TandemError, match="another trainer") as caught:
-            ours.generate([REQUEST])
+            generate(ours, [REQUEST])
         assert not isinstance(caught.value, ServersLost)
 
 
@@ -100,9 +100,9 @@ def test_a_server_that_is_healthy_but_never_answers_meets_the_deadline(project, 
     with on_a_thread(project) as (url, worker), pool_of(project, url) as generator:
         generator.publish(0)
         generator.fleet.replicas[0].engine.connection.timeout = 0.5
-        monkeypatch.setattr(worker, "_accept", lambda order, version: None)
+        monkeypatch.setattr(worker._driver, "_post", lambda task: None)
         with pytest.raises(ServersLost, match=f"{url} did not answer /generate within 0.5 s"):
-            generator.generate([REQUEST])
+            generate(generator, [REQUEST])
 
 
 def test_a_failure_leaves_no_request_unawaited(project, monkeypatch, recwarn):
@@ -116,7 +116,7 @@ def test_a_failure_leaves_no_request_unawaited(project, monkeypatch, recwarn):
 
         monkeypatch.setattr(replica, "run", fails_before_it_begins)
         with pytest.raises(ServersLost):
-            generator.generate([REQUEST])
+            generate(generator, [REQUEST])
     gc.collect()
     assert not [warning for warning in recwarn if "never awaited" in str(warning.message)]
 
@@ -136,7 +136,7 @@ def test_a_model_with_adapters_of_its_own_is_sent_merged_and_left_as_it_is(proje
     before = {name: weight.clone() for name, weight in model.named_parameters()}
     with on_a_thread(project) as (url, _), pool_of(project, url, model) as generator:
         generator.publish(0)
-        group = Group(Prompt(REQUEST.prompt_ids, ""), generator.generate([REQUEST])[0])
+        group = Group(Prompt(REQUEST.prompt_ids, ""), generate(generator, [REQUEST])[0])
     for sample, expected in zip(group.samples, padded_logprobs(model, [group], 1.0), strict=True):
         assert (torch.tensor(sample.logprobs) - expected).abs().max() < 1e-4
     assert all(torch.equal(weight, before[name]) for name, weight in model.named_parameters())

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from tandem.servers.serve import messages
 from tandem.types import Request, Sampling
 from tests.servers.servers import eventually, on_a_thread
-from tests.support import generator_of, policy_of, random_ids, tiny_model, write_project
+from tests.support import engine_of, generate, policy_of, random_ids, tiny_model, write_project
 
 GOOD = {"prompt_ids": [5, 6, 7], "max_new_tokens": 4, "samples": 2}
 JSON = st.recursive(
@@ -48,7 +48,7 @@ def over_http(client, request):
 
 def in_process(model, requests):
     fields = ("ids", "logprobs", "finish_reason", "entropy")
-    groups = generator_of(policy_of(model)).generate(requests)
+    groups = generate(engine_of(policy_of(model)), requests)
     return [[{name: vars(sample)[name] for name in fields} for sample in group] for group in groups]
 
 
@@ -62,17 +62,18 @@ def test_requests_share_steps_and_get_the_bits_of_the_trainers_own_engine(served
         Request(random_ids(rng, rng.choice([1, 3, 9, 70])), rng.randint(1, 4), seed, Sampling(8, 0.8, 0.9, 30, ("a",)))
         for seed in range(16)
     ]
-    deliver, release = worker._batcher._deliver, threading.Event()
+    engine, release = worker._model.engine, threading.Event()
+    step = engine.step
 
     def watched():
-        together.append(len({id(slot.prefix) for slot in worker._batcher._scheduler.running}))
-        deliver()
+        together.append(len({completion.request.seed for completion in engine.scheduler.running}))
+        return step()
 
-    monkeypatch.setattr(worker._batcher, "_deliver", watched)
-    worker.submit(release.wait)
+    monkeypatch.setattr(engine, "step", watched)
+    worker._driver._inbox.put([release.wait])
     with ThreadPoolExecutor(16) as pool:
         replies = pool.map(lambda request: over_http(client, request), requests)
-        eventually(lambda: worker._tasks.qsize() == 16)
+        eventually(lambda: worker._driver._inbox.qsize() > 1)
         release.set()
         assert list(replies) == in_process(tiny_model(), requests)
     assert max(together) > 1
@@ -106,13 +107,13 @@ def test_an_update_or_a_hang_up_ends_a_request_in_flight(served):
     with socket.create_connection((client.base_url.host, client.base_url.port)) as connection:
         head = f"POST /generate HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer secret\r\nContent-Length: {len(body)}"
         connection.sendall(f"{head}\r\n\r\n{body}".encode())
-        eventually(lambda: worker._batcher.busy)
+        eventually(lambda: worker._model.engine.busy)
     request = Request([5, 6], 3, 0, Sampling(20))
     assert over_http(client, request) == in_process(tiny_model(), [request])[0]
 
     with ThreadPoolExecutor(1) as pool:
         reply = pool.submit(client.post, "/generate", json=endless)
-        eventually(lambda: worker._batcher.busy)
+        eventually(lambda: worker._model.engine.busy)
         client.post("/weights/begin", json={"version": "b"})
         assert reply.result().status_code == 409
 

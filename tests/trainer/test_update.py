@@ -12,22 +12,38 @@ from tandem import TandemError, load_config
 from tandem.config.schema import OptimizerConfig
 from tandem.model.lora import add_adapters
 from tandem.model.packing import pack
-from tandem.model.reference import Reference
+from tandem.model.reference import reference_for
+from tandem.trainer.learner import Learner
 from tandem.trainer.optimizer import learning_rate
-from tandem.trainer.update import Trainer
-from tandem.trl.models import reference as reference_for
-from tandem.types import samples_of, select
-from tests.support import gradient_of, padded_logprobs, policy_of, random_groups, relative_error, tiny_model
+from tandem.trl.models import reference as own_reference
+from tandem.types import Sample, samples_of, select
+from tests.support import (
+    gradient_of,
+    padded_logprobs,
+    policy_of,
+    random_groups,
+    relative_error,
+    tiny_model,
+    tiny_tokenizer,
+    updates,
+)
 
 SHAPES = [(13, [7, 1, 19, 4]), (2, [5, 11, 3, 8]), (29, [2, 2, 16, 9])]
 
 
-def trainer_of(model, kernels="auto", **overrides):
-    settings = {"rollout.temperature": 0.8, "optimizer.max_grad_norm": 0.0, "optimizer.lr": 0.0}
+def learner_of(model, kernels="auto", **overrides):
+    settings = {
+        "model.kernels": kernels,
+        "rollout.temperature": 0.8,
+        "optimizer.max_grad_norm": 0.0,
+        "optimizer.lr": 0.0,
+    }
     config = load_config(
         {"model": {"name": "tiny"}}, settings | {key.replace("__", "."): value for key, value in overrides.items()}
     )
-    return Trainer(policy_of(model, kernels=kernels), config, total_updates=10)
+    learner = Learner(config, tiny_tokenizer(), model)
+    learner.begin_training(total_updates=10)
+    return learner
 
 
 def plain_dapo_backward(model, groups):
@@ -47,31 +63,53 @@ def test_the_gradient_is_the_plain_one_whatever_the_micro_batch(model_type, chec
     plain = copy.deepcopy(model).double()
     plain_dapo_backward(plain, groups)
     for budget in (1, 25, 47, 100, 10_000):
-        trainer = trainer_of(model, trainer__micro_batch_tokens=budget)
-        trainer.policy = type(trainer.policy)(model, trainer.policy.mode, activation_checkpointing=checkpointing)
-        (metrics,) = trainer.train_on(groups)
+        learner = learner_of(model, trainer__micro_batch_tokens=budget, trainer__activation_checkpointing=checkpointing)
+        (metrics,) = updates(learner, groups)
         assert relative_error(gradient_of(model), gradient_of(plain)) < 1e-5
         assert metrics["grad_norm"] == pytest.approx(float(gradient_of(plain).norm()), rel=1e-5)
 
 
+@pytest.mark.parametrize("model_type", ["llama", "lfm2"], ids=["packed", "unpacked"])
+def test_tokens_that_were_not_sampled_get_no_logits_no_loss_and_no_part_in_the_gap(model_type):
+    options = {"layer_types": ["conv", "full_attention"]} if model_type == "lfm2" else {}
+    model, groups = tiny_model(model_type, **options), random_groups(0, SHAPES)
+    plain, learner = copy.deepcopy(model).double(), learner_of(model, algorithm__mismatch_correction="none")
+    assert learner.mode.packed == (model_type == "llama")
+    for sample, logprobs in learner.sample_logprobs(groups, 0.8).items():
+        sample.logprobs = logprobs
+    for group, index, unsampled in ((0, 2, range(5, 12)), (1, 1, range(3)), (2, 2, [1, 14, 15])):
+        sample = groups[group].samples[index]
+        logprobs = [None if at in unsampled else value for at, value in enumerate(sample.logprobs)]
+        groups[group].samples[index] = Sample(sample.ids, logprobs, "stop", advantage=sample.advantage)
+    sampled = sum(len(sample.ids) for sample in samples_of(groups)) - 13
+
+    rows = []
+    with model.lm_head.register_forward_hook(lambda _, __, logits: rows.append(logits[..., 0].numel())):
+        (metrics,) = updates(learner, groups)
+    plain_dapo_backward(plain, groups)
+    assert sum(rows) == metrics["logprob_gap/tokens"] == sampled
+    assert metrics["logprob_gap/max"] <= (0.0 if learner.mode.kernels.EXACT else 1e-5)
+    assert relative_error(gradient_of(model), gradient_of(plain)) < 1e-5
+
+
 @pytest.mark.parametrize("beta", [0.0, 0.1])
 def test_samples_without_advantage_are_skipped_only_without_kl(beta):
-    trainer, groups = trainer_of(tiny_model(), algorithm__beta=beta), random_groups(0, SHAPES)
+    learner, groups = learner_of(tiny_model(), algorithm__beta=beta), random_groups(0, SHAPES)
     for sample in samples_of(groups):
         sample.reference_logprobs = sample.logprobs
     for sample in [*groups[0].samples, groups[1].samples[2]]:
         sample.advantage = 0.0
-    list(trainer.train_on(groups))
-    assert trainer.policy.tokens_processed == len(pack(select(groups, lambda sample: sample.advantage or beta)))
+    updates(learner, groups)
+    assert learner.policy.tokens_processed == len(pack(select(groups, lambda sample: sample.advantage or beta)))
 
 
 def test_the_gap_is_measured_and_not_copied():
-    trainer, groups = trainer_of(tiny_model()), random_groups(0, SHAPES)
-    for sample, logprobs in trainer.policy.sample_logprobs(groups, 0.8, 50).items():
+    learner, groups = learner_of(tiny_model()), random_groups(0, SHAPES)
+    for sample, logprobs in learner.policy.sample_logprobs(groups, 0.8, 50).items():
         sample.logprobs = logprobs
-    assert next(trainer.train_on(groups))["logprob_gap/max"] == 0.0
+    assert updates(learner, groups)[0]["logprob_gap/max"] == 0.0
     groups[2].samples[3].logprobs[4] += 0.25
-    assert next(trainer.train_on(groups))["logprob_gap/max"] == 0.25
+    assert updates(learner, groups)[0]["logprob_gap/max"] == 0.25
 
 
 def test_steps_match_pytorchs_adamw_with_clipping_even_when_one_has_nothing_to_learn():
@@ -85,7 +123,7 @@ def test_steps_match_pytorchs_adamw_with_clipping_even_when_one_has_nothing_to_l
         "warmup_steps": 2,
         "schedule": "cosine",
     }
-    trainer = trainer_of(model, **{f"optimizer__{key}": value for key, value in settings.items()})
+    learner = learner_of(model, **{f"optimizer__{key}": value for key, value in settings.items()})
     matrices, vectors = ([p for p in plain.parameters() if p.ndim == axes] for axes in (2, 1))
     adamw = torch.optim.AdamW(
         [{"params": matrices}, {"params": vectors, "weight_decay": 0}], 1e-2, eps=1e-3, weight_decay=0.5
@@ -95,7 +133,7 @@ def test_steps_match_pytorchs_adamw_with_clipping_even_when_one_has_nothing_to_l
         groups = random_groups(step, SHAPES)
         for sample in samples_of(groups) if step == 3 else ():
             sample.advantage = 0.0
-        (metrics,) = trainer.train_on(groups)
+        (metrics,) = updates(learner, groups)
         assert metrics["logprob_gap/tokens"] > 0 and (metrics["grad_norm"] > 0.1) == (step != 3)
         adamw.zero_grad()
         plain_dapo_backward(plain, groups)
@@ -116,17 +154,17 @@ def test_schedules_match_transformers(schedule, warmup, total):
 
 def test_a_gradient_that_is_not_finite_never_reaches_the_weights():
     model, groups = tiny_model(), random_groups(0, SHAPES)
-    trainer, before = trainer_of(model, optimizer__lr=0.1), copy.deepcopy(model.state_dict())
+    learner, before = learner_of(model, optimizer__lr=0.1), copy.deepcopy(model.state_dict())
     groups[0].samples[0].advantage = 1e300
     with pytest.raises(TandemError, match="not finite"):
-        list(trainer.train_on(groups))
+        updates(learner, groups)
     assert all(torch.equal(value, before[name]) for name, value in model.state_dict().items())
-    assert not trainer.optimizer.adamw.state
+    assert not learner.ranks.local.trainer.optimizer.adamw.state
 
 
 def test_on_stock_kernels_the_ratio_is_against_the_trainers_own_log_probabilities():
-    trainer = trainer_of(tiny_model(), "stock", algorithm__iterations=2, algorithm__epsilon=1e-4)
-    first, second = trainer.train_on(random_groups(0, SHAPES))  # the generator's are far off, and the weights stay
+    learner = learner_of(tiny_model(), "stock", algorithm__iterations=2, algorithm__epsilon=1e-4)
+    first, second = updates(learner, random_groups(0, SHAPES))  # the generator's are far off, and the weights stay
     assert first["logprob_gap/max"] > 1 and "logprob_gap/max" not in second
     assert first["clip_ratio/region_mean"] == second["clip_ratio/region_mean"] == 0
 
@@ -138,30 +176,27 @@ def test_the_reference_stays_the_starting_model(adapters):
         model = add_adapters(
             model, peft.LoraConfig(target_modules="all-linear", init_lora_weights=adapters == "new"), 0
         )
-    trainer = trainer_of(model, optimizer__lr=0.01)
-    own_model = reference_for(model, new_adapters=False) if adapters else None
-    reference, start = Reference(trainer.policy, own_model), trainer.policy.sample_logprobs(groups, 0.8, 50)
-    list(trainer.train_on(groups))
-    reference.annotate(groups, 0.8, 30)
-    assert (
-        {sample: sample.reference_logprobs for sample in start}
-        == start
-        != trainer.policy.sample_logprobs(groups, 0.8, 50)
-    )
-    assert (next(reference.policy.model.parameters()) is next(model.parameters())) == (adapters == "new")
+    learner = learner_of(model, optimizer__lr=0.01)
+    own_model = own_reference(model, new_adapters=False) if adapters else None
+    reference, start = reference_for(learner.policy, own_model), learner.policy.sample_logprobs(groups, 0.8, 50)
+    updates(learner, groups)
+    assert reference.sample_logprobs(groups, 0.8, 30) == start != learner.policy.sample_logprobs(groups, 0.8, 50)
+    assert (next(reference.model.parameters()) is next(model.parameters())) == (adapters == "new")
 
 
 def test_the_reference_of_adapters_runs_on_another_thread_in_the_middle_of_a_pass():
     adapters = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
     policy, groups = policy_of(add_adapters(tiny_model(), adapters, 0)), random_groups(0, SHAPES)
-    reference, undisturbed = Reference(policy), policy.logprobs(groups, 0.8)
+    reference, undisturbed = reference_for(policy), policy.logprobs(groups, 0.8)
 
-    def annotate_meanwhile(*_):
+    found = {}
+
+    def run_it_meanwhile(*_):
         hook.remove()
         with ThreadPoolExecutor() as pool:
-            pool.submit(reference.annotate, groups, 0.8, 30).result()
+            found.update(pool.submit(reference.sample_logprobs, groups, 0.8, 30).result())
 
-    hook = policy.model.get_base_model().model.layers[1].register_forward_pre_hook(annotate_meanwhile)
+    hook = policy.model.get_base_model().model.layers[1].register_forward_pre_hook(run_it_meanwhile)
     assert torch.equal(policy.logprobs(groups, 0.8), undisturbed)
     base = policy_of(tiny_model()).sample_logprobs(groups, 0.8, 30)
-    assert {sample: sample.reference_logprobs for sample in base} == base
+    assert found == base

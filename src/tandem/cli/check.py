@@ -4,15 +4,14 @@ from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
 from tandem.config.schema import Config
-from tandem.data import PromptStream
 from tandem.errors import TandemError
 from tandem.model.gap import GAP_LIMITS
-from tandem.run.startup import open_job
+from tandem.run.start import open_sampler
 from tandem.system.terminal import console, excerpt, labelled, number, printable, question
 from tandem.types import Group, Metrics, samples_of
 
 if TYPE_CHECKING:
-    from tandem.run.job import Job
+    from tandem.run.session import Session
 
 GROUPS = 4
 
@@ -22,32 +21,31 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(config: Config, arguments: Namespace) -> None:
-    config.rollout.prompts_per_step, config.rollout.resample_rounds = GROUPS, 0
-    with open_job(config, needs="train") as job:
-        stream = PromptStream(job.train_prompts, config.data.shuffle, config.run.seed)
-        batch = job.sampler.batch(stream, job.state, step=1)
-        groups, metrics = batch.groups, batch.metrics
-        job.generator.sleep()
-        agree = _show_agreement(job, groups)
-        _show_groups(job, groups)
-        _show_summary(groups, metrics)
+    with open_sampler(config, needs="train") as (session, sampler):
+        scored = sampler.scored(session.train_stream().take(GROUPS), session.state, key=(1, 0))
+        sampler.generator.sleep()
+        agree = _show_agreement(session, scored.groups)
+        _show_groups(session, scored.groups)
+        _show_summary(scored.groups, scored.metrics)
     if not agree:
         raise TandemError('The log-probabilities disagree, so do not train this way. Try model.kernels = "stock".')
 
 
-def _show_agreement(job: "Job", groups: list[Group]) -> bool:
-    resolved, temperature, samples = job.resolved_config().model, job.config.rollout.temperature, samples_of(groups)
-    trainer = job.learner.sample_logprobs(groups, temperature)
+def _show_agreement(session: "Session", groups: list[Group]) -> bool:
+    resolved = session.config.model
+    temperature = session.config.rollout.temperature
+    samples = samples_of(groups)
+    trainer = session.learner.sample_logprobs(groups, temperature)
     limit = GAP_LIMITS[resolved.dtype]
     others = [
         (
             "generator against trainer",
-            {sample: sample.logprobs for sample in samples},
-            0.0 if job.is_exact else limit,
+            {sample: sample.sampled_logprobs for sample in samples},
+            0.0 if session.is_exact else limit,
         ),
-        ("trainer against transformers", job.learner.transformers_logprobs(groups, temperature), limit),
+        ("trainer against transformers", session.learner.transformers_logprobs(groups, temperature), limit),
     ]
-    tokens = sum(len(sample.ids) for sample in samples)
+    tokens = sum(sample.length for sample in samples)
     console().print(
         labelled("Log-probabilities", f" of {tokens} tokens ({resolved.kernels} kernels, {resolved.dtype})")
     )
@@ -65,10 +63,10 @@ def _show_agreement(job: "Job", groups: list[Group]) -> bool:
     return all(verdicts)
 
 
-def _show_groups(job: "Job", groups: list[Group]) -> None:
+def _show_groups(session: "Session", groups: list[Group]) -> None:
     out, first = console(), groups[0].prompt
     out.print(labelled("\nRendered prompt", f" ({printable(first.source)}; {len(first.ids)} tokens)"))
-    out.print(printable(job.tokenizer.decode(first.ids)))
+    out.print(printable(session.tokenizer.decode(first.ids)))
     for group in groups:
         out.print(labelled("\nPrompt ", excerpt(question(group.prompt))))
         for sample in group.samples:

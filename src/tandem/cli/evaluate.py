@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from tandem.config.schema import Config
 from tandem.run.folder import json_line
-from tandem.run.startup import open_job
+from tandem.run.start import open_sampler
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -12,6 +12,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(config: Config, arguments: Namespace) -> None:
-    with open_job(config, needs="eval") as job:
-        _, metrics = job.sampler.evaluate(job.eval_prompts, job.state)
+    with open_sampler(config, needs="eval") as (session, sampler):
+        _, metrics = sampler.evaluate(session.eval_prompts, session.state)
     print(json_line(metrics), end="")

@@ -6,7 +6,7 @@ from dataclasses import replace
 from tandem.config.schema import Config
 from tandem.data import prompt_limit, render_prompt
 from tandem.errors import InputError
-from tandem.run.startup import open_job
+from tandem.run.start import open_sampler
 from tandem.system.terminal import printable
 from tandem.types import Prompt
 
@@ -19,14 +19,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(config: Config, arguments: Namespace) -> None:
     if not arguments.prompt.strip():
         raise InputError("--prompt is empty. Give it some text.")
-    with open_job(config, needs=None) as job:
-        prompt = Prompt(render_prompt(arguments.prompt, job.tokenizer, config.data), arguments.prompt)
-        limit = prompt_limit(config, job.context)
+    with open_sampler(config, needs=None) as (session, sampler):
+        prompt = Prompt(render_prompt(arguments.prompt, session.tokenizer, config.data), arguments.prompt)
+        limit = prompt_limit(config, session.context)
         if limit is not None and len(prompt.ids) > limit:
             raise InputError(
                 f"--prompt has {len(prompt.ids)} tokens, and the limit is {limit}. "
                 "Shorten it, or see data.max_prompt_tokens and rollout.max_new_tokens."
             )
-        sampling = replace(job.sampler.sampling, temperature=0.0) if arguments.greedy else job.sampler.sampling
-        (group,) = job.sampler.generate([prompt], 1, sampling, ("generate",))
+        sampling = replace(sampler.sampling, temperature=0.0) if arguments.greedy else sampler.sampling
+        (group,) = sampler.generate([prompt], 1, sampling, ("generate",))
     print(printable(group.samples[0].text))

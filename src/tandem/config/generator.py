@@ -35,10 +35,10 @@ class GeneratorConfig(Section):
     timeout: Seconds = 1800.0
     """Seconds that a server may take to start, to answer one request, or to take new weights."""
     cache_gb: Gibibytes | None = None
-    """The KV cache's budget in GiB. Samples that do not fit wait. Unset: 2 on a CPU, most of what is free on a GPU."""
+    """The KV cache's budget in GiB; it changes speed only. Unset: 2 on a CPU, most of what is free on a GPU."""
     memory_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
     """The share of each GPU that vLLM or SGLang takes. Unset: 0.3 beside the trainer, otherwise the engine's choice."""
-    max_batch_size: Count = 256
+    max_batch_size: Count = 512
     """The most samples that decode together."""
     parallel: GeneratorLayout = GeneratorLayout()
 

@@ -286,6 +286,10 @@ class Config(Section):
     eval: EvalConfig = EvalConfig()
     run: RunConfig = RunConfig()
 
+    def with_model(self, **settings: str) -> Self:
+        """A copy with other values in `[model]`. A config is never changed once it has been checked."""
+        return self.model_copy(update={"model": self.model.model_copy(update=settings)})
+
     @model_validator(mode="after")
     def _check_samples_per_step(self) -> Self:
         samples = self.rollout.prompts_per_step * self.rollout.group_size

@@ -1,6 +1,7 @@
 """A sample while it grows: its randomness, its tokens and its end."""
 
 import math
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -17,10 +18,13 @@ from tandem.types import Request, Sample, Sampling, keyed_seed
 
 @dataclass(frozen=True)
 class Stops:
+    """What ends a sample: the model's stop tokens, and the tokenizer that finds a request's stop texts."""
+
     token_ids: frozenset[int]
     tokenizer: Any
 
     def ends(self, ids: list[int], sampling: Sampling) -> bool:
+        """Whether the last of these sampled tokens is a stop token, or completes a stop text."""
         if ids[-1] in self.token_ids:
             return True
         if not sampling.stop:
@@ -32,8 +36,14 @@ class Stops:
 
 
 class Completion:
+    """One sample of a request, while the engine generates it."""
+
     def __init__(self, request: Request, index: int) -> None:
-        self.request, self.index = request, index
+        self.request = request
+        self.index = request.first_sample + index
+        self.tokens = list(request.prompt_ids)  # the prompt, and then `ids`
+        self.shared_length = len(self.tokens) - request.offset - 1  # of the start that it has in common with its group
+        self.shared_prompt = array("q", self.tokens[: self.shared_length]).tobytes()  # those tokens, quick to compare
         self.ids: list[int] = []
         self.logprobs: list[float] = []
         self.entropy = 0.0
@@ -41,16 +51,20 @@ class Completion:
 
     @property
     def tokens_left(self) -> int:
+        """How many more tokens it may get."""
         return self.request.sampling.max_new_tokens - len(self.ids)
 
     def uniform(self, ahead: int = 0) -> float:
         """The randomness of the next token, or of a later one: 24 bits, which float32 holds exactly."""
-        return (keyed_seed(self.request.seed, self.index, len(self.ids) + ahead) >> 39) / 2**24
+        position = self.request.offset + len(self.ids) + ahead
+        return (keyed_seed(self.request.seed, self.index, position) >> 39) / 2**24
 
     def append(self, token: int, logprob: float, entropy: float, stops: Stops) -> None:
+        """Add a sampled token, which may end it."""
         if not math.isfinite(logprob):
             raise TandemError("The model's logits are not finite: training has diverged. Lower optimizer.lr.")
         self.ids.append(token)
+        self.tokens.append(token)
         self.logprobs.append(logprob)
         self.entropy += entropy
         if stops.ends(self.ids, self.request.sampling):
@@ -58,12 +72,14 @@ class Completion:
         elif not self.tokens_left:
             self.finish_reason = "length"
 
-    def to_sample(self, weight_version: int) -> Sample:
+    def to_sample(self) -> Sample:
+        """The result, once it has finished."""
         assert self.finish_reason is not None
-        return Sample(self.ids, self.logprobs, self.finish_reason, weight_version, self.entropy)
+        return Sample(self.ids, [*self.logprobs], self.finish_reason, entropy=self.entropy)
 
 
 def next_draws(completions: Sequence[Completion]) -> Draws:
+    """The randomness and the sampling settings for the next token of each completion."""
     settings = [completion.request.sampling for completion in completions]
     return Draws(
         uniform=torch.tensor([completion.uniform() for completion in completions], dtype=torch.float32),

@@ -1,20 +1,21 @@
-"""Runs a scheduler's steps. A decoder holds what is made from the weights, so it ends when they change."""
+"""Runs the forward passes that the scheduler lays out, and samples from their logits."""
 
+import functools
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from tandem.config.generator import GeneratorConfig
-from tandem.engine.burst import Slots
+from tandem.engine.burst import BURST_STEPS, Slots
 from tandem.engine.completion import Completion, Stops, advance
+from tandem.engine.fixed_inputs import reach_above
 from tandem.engine.graphs import Graphs, first_wait
-from tandem.kernels import runs_on_device
+from tandem.kernels import PAGE_SIZE, runs_on_device
 from tandem.model.attention import KVCache
 from tandem.model.packing import Layout
 from tandem.model.policy import Policy
@@ -26,41 +27,76 @@ CPU_CACHE_GB = 2.0
 SHARE_OF_FREE_MEMORY = 0.8  # the rest is for activations, logits and graphs
 FEWEST_SLOTS = 16
 
-_row_bytes: WeakKeyDictionary[Policy, int] = WeakKeyDictionary()
-_capturable: WeakKeyDictionary[Policy, bool] = WeakKeyDictionary()
-
-
-def open_decoder(policy: Policy, stops: Stops, cache_rows: int) -> "Decoder":
-    """A policy that is divided among ranks can only `decode`, a step at a time."""
-    kernels, whole = policy.mode.kernels, type(policy) is Policy
-    if whole and runs_on_device(kernels):
-        return BurstDecoder(policy, stops, cache_rows)
-    return (ReplayDecoder if whole and kernels.EXACT else Decoder)(policy, stops, cache_rows)
-
 
 class Decoder:
-    def __init__(self, policy: Policy, stops: Stops, cache_rows: int) -> None:
-        self.policy, self.stops = policy, stops
-        self.cache = KVCache(cache_rows + 1)  # a spare row, for idle slots to write to
-        self._rounded = {layer: layer.weight.detach().to(policy.mode.dtype) for layer in _layers_to_round(policy)}
+    """Runs each pass as it comes. It holds the KV cache, and whatever else is made from the present weights."""
 
-    def step(self, layout: Layout, decoding: Sequence[Completion]) -> None:
-        """Run the layout, and give each of `decoding` at least one more token."""
+    LOOKAHEAD = 1  # the most tokens that one `run` gives a sample
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self.cache = KVCache(1)
+        self._rounded: dict[nn.Module, Tensor] | None = None
+
+    def run(self, layout: Layout, decoding: Sequence[Completion], stops: Stops) -> int:
+        """Run the layout, and give each of `decoding` at least one more token. Returns the number of passes."""
         with self._rounded_weights():
             logits = self.policy.decode(layout, self.cache)
         if decoding:  # not while a long prompt is still being cached
-            advance(decoding, logits, self.policy.mode, self.stops)
+            advance(decoding, logits, self.policy.mode, stops)
+        return 1
 
-    def close(self) -> None:
-        self.cache.layers.clear()
-        self._rounded.clear()
+    def grow(self, pages: int, keep: int) -> None:
+        """Enlarge the cache to so many pages. The first `keep` of them keep their contents."""
+        self._forget_recordings()
+        # One row more, which is the start of a page that the idle slots of a recorded step write to.
+        self.cache.grow(pages * PAGE_SIZE + 1, keep * PAGE_SIZE, self.policy.mode.kernels)
+
+    def clear(self) -> None:
+        """Free the cache, and all that was made from the weights."""
+        self._forget_recordings()
+        self.cache = KVCache(1)
+        self._rounded = None
         if self.policy.device.type == "cuda":
             torch.cuda.empty_cache()
 
+    def budget_pages(self, config: GeneratorConfig) -> int:
+        """The pages that the cache may have. On a GPU that depends on what is free, so ask while the cache is empty."""
+        device = self.policy.device
+        if config.cache_gb is None and device.type == "cuda":
+            unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+            rounded = sum(layer.weight.numel() for layer in self._layers_to_round()) * self.policy.mode.dtype.itemsize
+            budget = (torch.cuda.mem_get_info(device)[0] + unused - rounded) * SHARE_OF_FREE_MEMORY
+        else:
+            budget = (config.cache_gb or CPU_CACHE_GB) * 2**30
+        return max(0, int(min(budget / self.row_bytes, MAX_CACHE_ROWS)) - 1) // PAGE_SIZE
+
+    @functools.cached_property
+    def row_bytes(self) -> int:
+        """What one token takes in the cache, measured on a trial pass."""
+        layout = Layout()
+        layout.extend([0], own_start=0)
+        cache = KVCache(1)
+        self.policy.decode(layout, cache)
+        self.policy.tokens_processed -= 1
+        return cache.nbytes
+
+    def _forget_recordings(self) -> None:
+        """Recorded steps hold the addresses of the cache and of the rounded weights."""
+
+    def _layers_to_round(self) -> list[Any]:
+        if self.policy.mesh.ranks > 1:
+            return []
+        layers = (module for module in self.policy.model.modules() if type(module) in (nn.Linear, Conv1D))
+        return [layer for layer in layers if layer.weight.dtype.itemsize > self.policy.mode.dtype.itemsize]
+
     @contextmanager
     def _rounded_weights(self) -> Iterator[None]:
-        """Otherwise every step would round every float32 matrix again, which takes longer than multiplying by it."""
-        masters = {layer: layer.weight for layer in self._rounded}
+        """Use the matrices in the compute type. Rounding them in every pass would take longer than multiplying."""
+        if self._rounded is None:
+            dtype = self.policy.mode.dtype
+            self._rounded = {layer: layer.weight.detach().to(dtype) for layer in self._layers_to_round()}
+        masters: dict[nn.Module, Any] = {layer: layer.weight for layer in self._rounded}
         try:
             _set_weights(self._rounded)
             yield
@@ -69,96 +105,84 @@ class Decoder:
 
 
 class ReplayDecoder(Decoder):
-    """For the exact CPU kernels. Once the prompts are cached, its steps are replayed from tapes."""
+    """For the exact CPU kernels. A pass that only decodes is replayed from a tape."""
 
-    def __init__(self, policy: Policy, stops: Stops, cache_rows: int) -> None:
+    def __init__(self, policy: Policy) -> None:
         from tandem.engine.replay import Replays  # it loads Numba, which the other kernels do without
 
-        super().__init__(policy, stops, cache_rows)
-        self.replays = Replays(policy, self.cache)
+        super().__init__(policy)
+        self.replays = Replays(policy)
 
-    def step(self, layout: Layout, decoding: Sequence[Completion]) -> None:
-        if len(layout) > len(decoding) or not _capturable.get(self.policy, True):
-            super().step(layout, decoding)
-            return
-        logits = self.replays.decode(layout, steps_left=max(completion.tokens_left for completion in decoding))
+    def run(self, layout: Layout, decoding: Sequence[Completion], stops: Stops) -> int:
+        if not _only_decodes(layout) or self.replays.obstacle:
+            return super().run(layout, decoding, stops)
+        steps_left = max(completion.tokens_left for completion in decoding)
+        logits = self.replays.decode(layout, self.cache, steps_left)
         if self.replays.obstacle:
-            _capturable[self.policy] = False
             logger.warning(
                 f"Decoding is slower, because the model's steps cannot be replayed: {self.replays.obstacle}."
             )
-        advance(decoding, logits, self.policy.mode, self.stops)
+        advance(decoding, logits, self.policy.mode, stops)
+        return 1
 
-    def close(self) -> None:
+    def _forget_recordings(self) -> None:
         self.replays.clear()
-        super().close()
 
 
 class BurstDecoder(Decoder):
-    """Once the prompts are cached, it makes several tokens for each look at the results, from CUDA graphs."""
+    """For a GPU. It replays CUDA graphs, and makes several tokens for each look at the results."""
 
-    def __init__(self, policy: Policy, stops: Stops, cache_rows: int) -> None:
-        super().__init__(policy, stops, cache_rows)
+    LOOKAHEAD = BURST_STEPS
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__(policy)
         self._graphs = Graphs(policy.device)
-        self._slots: dict[int, Slots] = {}
+        self._slots: dict[tuple[int, int], Slots] = {}
 
     @torch.inference_mode()
-    def step(self, layout: Layout, decoding: Sequence[Completion]) -> None:
-        if len(layout) > len(decoding):
-            super().step(layout, decoding)
-            return
+    def run(self, layout: Layout, decoding: Sequence[Completion], stops: Stops) -> int:
+        if not _only_decodes(layout):
+            return super().run(layout, decoding, stops)
         size = max(FEWEST_SLOTS, 1 << (len(decoding) - 1).bit_length())
+        reach = reach_above(max(layout.positions) + BURST_STEPS, self.policy.context)
         with self._rounded_weights():
-            if size not in self._slots:
-                self._slots[size] = Slots(self.policy, self.cache, size, self._graphs if self._can_capture() else None)
-            outcomes = self._slots[size].run(layout, decoding)
+            if (size, reach) not in self._slots:
+                graphs = self._graphs if self._can_capture else None
+                self._slots[size, reach] = Slots(self.policy, self.cache, size, reach, graphs)
+            outcomes = self._slots[size, reach].run(layout, decoding)
         for completion, tokens in zip(decoding, outcomes, strict=True):
             for token, logprob, entropy in tokens:
                 if not completion.finish_reason:
-                    completion.append(int(token), logprob, entropy, self.stops)
+                    completion.append(int(token), logprob, entropy, stops)
                     self.policy.tokens_processed += 1
+        return len(outcomes[0])
 
-    def close(self) -> None:
+    def _forget_recordings(self) -> None:
         self._slots.clear()
-        super().close()
+        self._graphs = Graphs(self.policy.device)
 
+    @functools.cached_property
     def _can_capture(self) -> bool:
         """A failed capture leaves CUDA unusable, so an idle step is watched first."""
-        if self.policy not in _capturable:
-            wait = first_wait(Slots(self.policy, self.cache, FEWEST_SLOTS, None).step, self.policy.device)
-            if wait:
-                logger.warning(
-                    f"Decoding runs without CUDA graphs, and so slower: the model waits for the GPU in {wait}."
-                )
-            _capturable[self.policy] = wait is None
-        return _capturable[self.policy]
+        idle = Slots(self.policy, self.cache, FEWEST_SLOTS, reach_above(0, self.policy.context), None)
+        wait = first_wait(idle.step, self.policy.device)
+        if wait:
+            logger.warning(f"Decoding runs without CUDA graphs, and so slower: the model waits for the GPU in {wait}.")
+        return wait is None
 
 
-def cache_budget(policy: Policy, config: GeneratorConfig) -> int:
-    """The rows that a decoder's cache may have besides its spare one, if it is opened now."""
-    if config.cache_gb is None and policy.device.type == "cuda":
-        unused = torch.cuda.memory_reserved(policy.device) - torch.cuda.memory_allocated(policy.device)
-        rounded = sum(layer.weight.numel() for layer in _layers_to_round(policy)) * policy.mode.dtype.itemsize
-        budget = (torch.cuda.mem_get_info(policy.device)[0] + unused - rounded) * SHARE_OF_FREE_MEMORY
-    else:
-        budget = (config.cache_gb or CPU_CACHE_GB) * 2**30
-    return max(0, min(int(budget) // row_bytes(policy), MAX_CACHE_ROWS) - 1)
+def decoder_for(policy: Policy) -> Decoder:
+    """The fastest decoder for this policy. A pass that needs other ranks cannot be recorded."""
+    kernels = policy.mode.kernels
+    if policy.mesh.ranks > 1:
+        return Decoder(policy)
+    if runs_on_device(kernels):
+        return BurstDecoder(policy)
+    return ReplayDecoder(policy) if kernels.EXACT else Decoder(policy)
 
 
-def row_bytes(policy: Policy) -> int:
-    if policy not in _row_bytes:
-        layout, cache = Layout(), KVCache(1)
-        layout.extend([0], own_start=0)
-        policy.decode(layout, cache)
-        _row_bytes[policy] = cache.nbytes
-    return _row_bytes[policy]
-
-
-def _layers_to_round(policy: Policy) -> list[Any]:
-    if type(policy) is not Policy:
-        return []
-    layers = (module for module in policy.model.modules() if type(module) in (nn.Linear, Conv1D))
-    return [layer for layer in layers if layer.weight.dtype.itemsize > policy.mode.dtype.itemsize]
+def _only_decodes(layout: Layout) -> bool:
+    return len(layout) == len(layout.outputs) and not layout.copies
 
 
 def _set_weights(weights: dict[nn.Module, Tensor]) -> None:

@@ -1,118 +1,131 @@
-"""Decides which tokens run in each step of the built-in engine, and which cache rows they get."""
+"""Decides which tokens run in each forward pass of the engine, and in which pages their keys and values lie."""
 
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable
 
 from tandem.engine.completion import Completion
+from tandem.engine.pages import Page, PagePool, PageTable, pages_for
+from tandem.kernels import PAGE_SIZE
 from tandem.model.packing import Layout
-from tandem.types import Request
 
-PREFILL_TOKENS = 2048  # prompt tokens in one step, which bounds its activations
-
-
-class FreeRows:
-    """The unused stretches of the cache."""
-
-    def __init__(self, rows: int) -> None:
-        self.stretches = [range(rows)]
-
-    def take(self, count: int) -> range | None:
-        for index, stretch in enumerate(self.stretches):
-            if len(stretch) >= count:
-                self.stretches[index] = stretch[count:]
-                return stretch[:count]
-        return None
-
-    def give_back(self, rows: range) -> None:
-        merged: list[range] = []
-        for stretch in sorted(filter(None, [*self.stretches, rows]), key=lambda stretch: stretch.start):
-            touches = merged and merged[-1].stop == stretch.start
-            merged.append(range(merged.pop().start, stretch.stop) if touches else stretch)
-        self.stretches = merged
-
-
-@dataclass
-class Prefix:
-    """A prompt but for its last token, stored once for its whole group.
-
-    Each sample feeds that token itself, so one that starts late needs no logits kept for it.
-    """
-
-    ids: list[int]
-    unfinished: int
-    rows: range | None = None
-    done: int = 0
-
-
-@dataclass
-class Slot:
-    completion: Completion
-    prefix: Prefix
-    rows: range = range(0)
-
-
-def rows_needed(request: Request, samples: int) -> int:
-    return len(request.prompt_ids) - 1 + samples * request.sampling.max_new_tokens
+PREFILL_TOKENS = 2048  # prompt tokens in one pass, which bounds its activations
 
 
 class Scheduler:
-    """First come, first served. A sample reserves rows for its longest outcome, so none is ever evicted."""
+    """Runs samples in the order of their arrival, as many at once as there are pages for.
 
-    def __init__(self, groups: Sequence[Sequence[Completion]], cache_rows: int, max_batch_size: int) -> None:
-        self.free, self.max_batch_size = FreeRows(cache_rows), max_batch_size
-        self.waiting: deque[Slot] = deque()
-        self.running: list[Slot] = []
-        self.add(groups)
+    A sample takes pages as it grows. When none is left, the youngest sample is preempted: it gives its pages back, and
+    is computed again later. Its tokens stay, and its randomness is keyed, so the result is the same.
+    """
 
-    def add(self, groups: Sequence[Sequence[Completion]]) -> None:
-        """Also between steps."""
-        for group in filter(None, groups):
-            prefix = Prefix(group[0].request.prompt_ids[:-1], len(group))
-            self.waiting.extend(Slot(completion, prefix) for completion in group)
+    def __init__(self, max_batch_size: int, lookahead: int = 1) -> None:
+        """`lookahead` is the most tokens that the decoder gives a sample before the next `schedule`."""
+        self.max_batch_size = max_batch_size
+        self.lookahead = lookahead
+        self.pool = PagePool()
+        self.waiting: deque[Completion] = deque()
+        self.running: dict[Completion, PageTable] = {}  # the oldest first
+        self.preemptions = 0
+        self._crowded = False  # pages have run out, so a sample starts only if the others can still grow
+        self._copied_from: list[Page] = []
 
-    def drop_finished(self) -> None:
-        """For completions that were ended from outside, perhaps before they started."""
-        self.running += [slot for slot in self.waiting if slot.completion.finish_reason]
-        self.waiting = deque(slot for slot in self.waiting if not slot.completion.finish_reason)
-        self._retire()
+    def add(self, completions: Iterable[Completion]) -> None:
+        """Queue samples. They start in a later `schedule`."""
+        self.waiting.extend(completions)
 
-    def next_step(self) -> tuple[Layout, list[Completion]]:
-        """The tokens to run, and the completions that get a new one from them. Empty when all are finished."""
-        self._retire()
-        while self.waiting and len(self.running) < self.max_batch_size and self._reserve(self.waiting[0]):
-            self.running.append(self.waiting.popleft())
+    def schedule(self) -> tuple[Layout, list[Completion]]:
+        """The tokens of the next pass, and the samples that get a new token from it.
 
-        layout, decoding, room = Layout(), [], PREFILL_TOKENS
-        for slot in self.running:
-            prefix, completion = slot.prefix, slot.completion
-            assert prefix.rows is not None
-            chunk = prefix.ids[prefix.done : prefix.done + room]
-            layout.extend(chunk, own_start=prefix.rows.start, done=prefix.done)
-            prefix.done, room = prefix.done + len(chunk), room - len(chunk)
-            if prefix.done == len(prefix.ids):
-                last = (completion.ids or completion.request.prompt_ids)[-1]
-                layout.outputs.append(len(layout))
-                layout.extend([last], own_start=slot.rows.start, done=len(completion.ids), shared=prefix.rows)
-                decoding.append(completion)
-        return layout, decoding
+        The layout is empty if there is no work, or if the first sample alone needs more pages than the pool has.
+        """
+        self._retire_finished()
+        self._grow_or_preempt()
+        batch = _Pass()
+        for completion, table in self.running.items():
+            batch.add(completion, table)
+        while self.waiting and batch.prefill_room and len(self.running) < self.max_batch_size:
+            if self.waiting[0].finish_reason:  # cancelled
+                self.waiting.popleft()
+            elif not self._start_next(batch):
+                break
+        return batch.layout, batch.decoding
 
-    def _reserve(self, slot: Slot) -> bool:
-        # A prompt enters together with its first sample, so the next sample can always take over that one's rows.
-        prompt_rows = len(slot.prefix.ids) if slot.prefix.rows is None else 0
-        rows = self.free.take(prompt_rows + slot.completion.request.sampling.max_new_tokens)
-        if rows is None:
+    def record(self, decoding: Iterable[Completion]) -> None:
+        """After a pass: note the tokens that the decoder has cached beyond those of the layout."""
+        for completion in decoding:
+            table = self.running[completion]
+            table.extend(completion.tokens[table.length : -1])
+
+    def pages_needed(self, completion: Completion) -> int:
+        """The pages that a sample must have for its next pass."""
+        return pages_for(self._reach(completion))
+
+    def _reach(self, completion: Completion) -> int:
+        return len(completion.tokens) - 1 + min(self.lookahead, completion.tokens_left)
+
+    def _retire_finished(self) -> None:
+        while self._copied_from:
+            self.pool.release(self._copied_from.pop())
+        for completion in [completion for completion in self.running if completion.finish_reason]:
+            self.running.pop(completion).release()
+        self._crowded &= bool(self.running)
+
+    def _grow_or_preempt(self) -> None:
+        for completion, table in list(self.running.items()):
+            while completion in self.running and not table.reserve(self._reach(completion)):
+                youngest, its_table = self.running.popitem()
+                its_table.release()
+                self.waiting.appendleft(youngest)
+                self.preemptions += bool(self.running)  # one that ran alone gets a larger cache instead
+                self._crowded = True
+
+    def _start_next(self, batch: "_Pass") -> bool:
+        completion = self.waiting[0]
+        known = completion.tokens[:-1]  # the last token must run, for its logits
+        table = PageTable(self.pool)
+        table.share_full_pages(known)
+        if not table.reserve(self._reach(completion), leave=len(self.running) if self._crowded else 0):
+            table.release()
             return False
-        if slot.prefix.rows is None:
-            slot.prefix.rows = rows[:prompt_rows]
-        slot.rows = rows[prompt_rows:]
+        if partial := table.find_partial_page(known):
+            source, count = partial
+            self._copied_from.append(source)
+            batch.layout.copy_rows(source.number, table.pages[table.length // PAGE_SIZE].number, count)
+        self.running[self.waiting.popleft()] = table
+        batch.add(completion, table)
         return True
 
-    def _retire(self) -> None:
-        for slot in self.running:
-            if slot.completion.finish_reason:
-                self.free.give_back(slot.rows)
-                slot.prefix.unfinished -= 1
-                if not slot.prefix.unfinished and slot.prefix.rows:
-                    self.free.give_back(slot.prefix.rows)
-        self.running = [slot for slot in self.running if not slot.completion.finish_reason]
+
+class _Pass:
+    """One forward pass while it is being laid out."""
+
+    def __init__(self) -> None:
+        self.layout = Layout()
+        self.decoding: list[Completion] = []
+        self.prefill_room = PREFILL_TOKENS
+        self._prompt_rows: dict[bytes, range] = {}
+
+    def add(self, completion: Completion, table: PageTable) -> None:
+        """Lay out the tokens of a sample that are not cached yet, as far as there is room for them."""
+        uncached = len(completion.tokens) - table.length
+        decodes = uncached - 1 <= self.prefill_room
+        ids = completion.tokens[table.length : table.length + (uncached if decodes else self.prefill_room)]
+        if not ids:
+            return
+        self.prefill_room -= len(ids) - decodes
+
+        # Siblings all read their prompt from the first one's pages, so that attention loads it once for them all.
+        numbers = [page.number for page in table.pages]
+        shared = range(0)
+        if table.length >= completion.shared_length:
+            if completion.shared_prompt not in self._prompt_rows:
+                start = self.layout.add_pages(numbers[: pages_for(completion.shared_length)])
+                self._prompt_rows[completion.shared_prompt] = range(start, start + completion.shared_length)
+            shared = self._prompt_rows[completion.shared_prompt]
+        first_page, skipped = divmod(len(shared), PAGE_SIZE)
+        own_start = self.layout.add_pages(numbers[first_page:]) + skipped
+        self.layout.extend(ids, own_start=own_start, done=table.length - len(shared), shared=shared)
+        table.extend(ids)
+        if decodes:
+            self.layout.outputs.append(len(self.layout) - 1)
+            self.decoding.append(completion)

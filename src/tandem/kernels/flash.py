@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tandem.kernels import stock
-from tandem.kernels.interface import KeySpans, compute_type
+from tandem.kernels.interface import PAGE_SIZE, KeySpans, compute_type
 from tandem.kernels.stock import (
     activate,
     adamw,
@@ -25,6 +25,7 @@ from tandem.kernels.stock import (
 
 EXACT = False
 ON_DEVICE = True
+MOST_SEQUENCES = 2**15  # in one call, whose grid of blocks has a 16-bit axis for them
 
 __all__ = [
     "EXACT",
@@ -81,25 +82,44 @@ def _runs(spans: KeySpans, device: torch.device) -> Runs:
     rows = torch.arange(int(offsets[-1])) + (starts - offsets[:-1]).repeat_interleave(stops - starts)
     limits = F.pad(ends + 1, (1, 0)), offsets[::2].contiguous()
     query_starts, key_starts = (limit.to(device, torch.int32) for limit in limits)
-    return Runs(rows.to(device), query_starts, key_starts, *(int(limit.diff().max()) for limit in limits))
+    return Runs(
+        spans.cache_rows(rows).to(device), query_starts, key_starts, *(int(limit.diff().max()) for limit in limits)
+    )
 
 
 def _decode(query: Tensor, key: Tensor, value: Tensor, spans: KeySpans, scale: float) -> Tensor:
-    """Attend to each of a token's two spans where it lies in the cache, and mix the two by their softmax totals."""
-    (tokens, heads, size), key_heads = query.shape, key.shape[1]
+    """Attend to each of a token's pages where it lies in the cache, and mix them by their softmax totals."""
+    tokens, heads, size = query.shape
+    key_heads = key.shape[1]
     group = heads // key_heads  # the heads that share keys go in as the queries of one sequence
-    queries = query.reshape(tokens, 1, key_heads, group, size).transpose(2, 3).expand(-1, 2, -1, -1, -1)
-    query_starts, key_starts, lengths, empty = spans.derived(_spans_as_sequences, group)
-    outputs, log_totals = torch.ops.aten._flash_attention_forward(
-        queries.contiguous().view(-1, key_heads, size), key, value,
-        query_starts, key_starts, group, len(key), 0.0, False, False, scale=scale, seqused_k=lengths,
-    )[:2]  # fmt: skip
-    shares = log_totals.T.reshape(tokens, 2, group, key_heads, 1).masked_fill(empty, -torch.inf).softmax(1)
-    mixed = (outputs.view(tokens, 2, group, key_heads, size) * shares).sum(1)
+    query_starts, key_starts, lengths, empty = spans.derived(_pages_as_sequences, group)
+    pieces = empty.shape[1]
+    queries = query.reshape(tokens, 1, key_heads, group, size).transpose(2, 3).expand(-1, pieces, -1, -1, -1)
+    parts = []
+    for index, chunk in enumerate(queries.contiguous().view(-1, key_heads, size).split(MOST_SEQUENCES * group)):
+        first = index * MOST_SEQUENCES
+        count = len(chunk) // group
+        parts.append(torch.ops.aten._flash_attention_forward(
+            chunk, key, value, query_starts[: count + 1], key_starts[first : first + count + 1],
+            group, PAGE_SIZE, 0.0, False, False, scale=scale, seqused_k=lengths[first : first + count],
+        ))  # fmt: skip
+    outputs = torch.cat([part[0] for part in parts])
+    log_totals = torch.cat([part[1] for part in parts], dim=1)
+    shares = log_totals.T.reshape(tokens, pieces, group, key_heads, 1).masked_fill(empty, -torch.inf).softmax(1)
+    mixed = (outputs.view(tokens, pieces, group, key_heads, size) * shares).sum(1)
     return mixed.transpose(1, 2).reshape(tokens, heads, size).to(query.dtype)
 
 
-def _spans_as_sequences(spans: KeySpans, group: int) -> tuple[Tensor, ...]:
-    starts, stops = spans.bounds.reshape(-1, 2).int().unbind(1)
-    query_starts = torch.arange(len(starts) + 1, dtype=torch.int32, device=starts.device) * group
-    return query_starts, F.pad(starts, (0, 1)), stops - starts, (stops == starts).view(-1, 2, 1, 1, 1)
+def _pages_as_sequences(spans: KeySpans, group: int) -> tuple[Tensor, ...]:
+    """Cut each token's two spans at page boundaries, into a fixed number of pieces, of which the last may be empty."""
+    shared_start, shared_stop, own_start, own_stop = spans.bounds[:, :, None].unbind(1)
+    piece = torch.arange(spans.longest // PAGE_SIZE + 4, device=spans.bounds.device)  # a span has two partial pages
+    shared_pieces = (shared_stop + PAGE_SIZE - 1) // PAGE_SIZE - shared_start // PAGE_SIZE
+    is_shared = piece < shared_pieces
+    span_start = shared_start.where(is_shared, own_start)
+    page_start = (span_start // PAGE_SIZE + piece.where(is_shared, piece - shared_pieces)) * PAGE_SIZE
+    starts = page_start.maximum(span_start)
+    lengths = (shared_stop.where(is_shared, own_stop).minimum(page_start + PAGE_SIZE) - starts).clamp(min=0)
+    key_starts = spans.cache_rows(starts * (lengths > 0)).flatten().int()
+    query_starts = torch.arange(len(key_starts) + 1, dtype=torch.int32, device=piece.device) * group
+    return query_starts, F.pad(key_starts, (0, 1)), lengths.flatten().int(), (lengths == 0)[..., None, None, None]

@@ -11,28 +11,38 @@ from torch import Tensor
 Activation = Literal["silu", "gelu", "gelu_tanh"]
 T = TypeVar("T")
 
+PAGE_SIZE = 64  # rows in a page of the KV cache
+
 
 @dataclass(frozen=True, eq=False)
 class KeySpans:
     """The keys that each query sees: a span of rows that it shares with its siblings, then a span of its own.
 
-    This one form describes a packed tree, a prompt being cached and a decode step.
+    This one form describes a packed tree, a prompt being cached and a decode step. With a table of `pages`, the spans
+    count rows as if those pages lay end to end, and `cache_rows` says where each really is.
     """
 
     bounds: Tensor  # [queries, 4]: shared start, shared stop, own start, own stop; on the CPU unless `resident`
     resident: bool = False  # a decode step that is replayed with other bounds, so the host must not look at them
     window: int = 0
     before_window: "KeySpans | None" = None  # which still says each key's position in its sequence
-    reach: int = 0  # a promise in place of `longest`, for resident spans on a CPU
+    reach: int = 0  # a promise in place of `longest`, for resident spans
+    pages: Tensor | None = None  # int64 page numbers, beside `bounds`
     _derived: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
     def longest(self) -> int:
+        """The most keys that any query sees."""
         return self.reach or int((self.bounds[:, 1::2] - self.bounds[:, ::2]).sum(1).max())
 
     @cached_property
     def key_rows(self) -> int:
-        return int(self.bounds.max())
+        """How many rows the keys must have."""
+        return int(self.bounds.max()) if self.pages is None else (int(self.pages.max()) + 1) * PAGE_SIZE
+
+    def cache_rows(self, rows: Tensor) -> Tensor:
+        """Where these rows of the spans lie in the keys and values."""
+        return rows if self.pages is None else self.pages[rows // PAGE_SIZE] * PAGE_SIZE + rows % PAGE_SIZE
 
     def within(self, window: int) -> "KeySpans":
         """Only the last `window` keys of each query."""
@@ -41,7 +51,7 @@ class KeySpans:
         shared_start = shared_start.maximum(shared_stop - (window - (own_stop - own_start)))
         bounds = torch.stack([shared_start, shared_stop, own_start, own_stop], dim=1)
         window = min(window, self.window or window)
-        return KeySpans(bounds, self.resident, window, self.before_window or self, min(window, self.reach))
+        return KeySpans(bounds, self.resident, window, self.before_window or self, min(window, self.reach), self.pages)
 
     def derived(self, build: Callable[..., T], *arguments: Any) -> T:
         """`build(self, *arguments)`, worked out once for all the layers."""

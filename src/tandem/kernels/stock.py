@@ -59,7 +59,8 @@ def attention(query: Tensor, key: Tensor, value: Tensor, spans: KeySpans, scale:
 
 
 def _block_masks(spans: KeySpans, device: torch.device) -> list[list[Tensor]]:
-    return [[tensor.to(device) for tensor in _visible_rows(bounds)] for bounds in spans.bounds.split(QUERY_BLOCK)]
+    blocks = (_visible_rows(bounds) for bounds in spans.bounds.split(QUERY_BLOCK))
+    return [[spans.cache_rows(rows).to(device), visible.to(device)] for rows, visible in blocks]
 
 
 def _visible_rows(bounds: Tensor) -> tuple[Tensor, Tensor]:

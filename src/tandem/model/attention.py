@@ -29,30 +29,52 @@ class KVCache:
         self.rows = rows
         self.layers: list[tuple[Tensor, Tensor]] = []
 
-    def store(self, layer: int, rows: Tensor, key: Tensor, value: Tensor, kernels: Kernels) -> tuple[Tensor, Tensor]:
-        if layer == len(self.layers):
-            keys, values = (kernels.new_cache(value, len(new), self.rows, new.shape[2]) for new in (key, value))
+    def store(self, forward: "ForwardPass", key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Write the next layer's new keys and values, and return all that the layer has."""
+        if forward.attention_calls == len(self.layers):
+            keys, values = (forward.kernels.new_cache(value, len(new), self.rows, new.shape[2]) for new in (key, value))
             self.layers.append((keys, values))
-        keys, values = self.layers[layer]
-        return keys.index_copy_(1, rows, key.to(keys.dtype)), values.index_copy_(1, rows, value)
+        keys, values = self.layers[forward.attention_calls]
+        for cached, new in ((keys, key.to(keys.dtype)), (values, value)):
+            cached.index_copy_(1, forward.rows, new)
+            if forward.copies is not None:  # after the write, because a row may be new in this very pass
+                targets, sources = forward.copies
+                cached.index_copy_(1, targets, cached.index_select(1, sources))
+        return keys, values
+
+    @torch.inference_mode()
+    def grow(self, rows: int, keep: int, kernels: Kernels) -> None:
+        """Enlarge it, a layer at a time. The first `keep` rows keep their contents."""
+        self.rows = rows
+        for index, layer in enumerate(self.layers):
+            keys, values = (kernels.new_cache(old, len(old), rows, old.shape[2]) for old in layer)
+            for new, old in zip((keys, values), layer, strict=True):
+                new[:, :keep] = old[:, :keep]
+            self.layers[index] = keys, values
 
     @property
     def nbytes(self) -> int:
+        """The memory that it takes."""
         return sum(keys.nbytes + values.nbytes for keys, values in self.layers)
 
 
 @dataclass
 class ForwardPass:
+    """What the attention of each layer needs to know about the pass that is running."""
+
     kernels: Kernels
     spans: KeySpans
     rows: Tensor
     cache: KVCache | None
     all_rows: Callable[[Tensor], Tensor] | None = None  # where other ranks have the other tokens' keys and values
+    copies: Tensor | None = None  # [2, count]: cache rows, and the rows that they are copied from
     attention_calls: int = 0
 
 
 @dataclass(frozen=True)
 class SpanMask:
+    """What the model gets in place of an attention mask."""
+
     forward: ForwardPass
     spans: KeySpans
 
@@ -62,6 +84,7 @@ _current: ContextVar[ForwardPass] = ContextVar("forward_pass")
 
 @contextmanager
 def attending(forward: ForwardPass) -> Iterator[None]:
+    """Make this the pass that the model's masks are built for."""
     token = _current.set(forward)
     try:
         yield
@@ -107,7 +130,7 @@ def _attend(
             raise Unsupported(f"its attention takes an extra input, `{name}`")
     forward, key, value = attention_mask.forward, key[0], value[0]
     if forward.cache is not None:
-        key, value = forward.cache.store(forward.attention_calls, forward.rows, key, value, forward.kernels)
+        key, value = forward.cache.store(forward, key, value)
     forward.attention_calls += 1
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
 

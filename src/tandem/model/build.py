@@ -28,9 +28,9 @@ SECTIONS = {"model", "lora", "rollout", "algorithm", "optimizer", "trainer", "ge
 TOLERANCE = 1e-3  # on a log-probability; a plan that does not fit the model is off by far more
 
 
-def portable(config: Config) -> dict[str, Any]:
-    """What every rank needs of the config, for JSON."""
-    return config.model_dump(mode="json", include=SECTIONS, exclude_defaults=True)
+def portable(config: Config) -> Config:
+    """What every rank needs of the config. The rest may hold the user's own objects, which cannot travel."""
+    return Config.model_validate(config.model_dump(mode="json", include=SECTIONS, exclude_defaults=True))
 
 
 def start_policy(config: Config, model: Any = None, *, serving: bool = False) -> Policy:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from tandem.kernels import KeySpans
+from tandem.kernels import PAGE_SIZE, KeySpans
 from tandem.types import Group, Sample, samples_of, select
 
 
@@ -16,9 +16,11 @@ class Layout:
 
     ids: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
-    rows: list[int] = field(default_factory=list)  # where each token's key and value are kept
+    rows: list[int] = field(default_factory=list)  # where each token's key and value are kept, as spans count rows
     bounds: list[tuple[int, int, int, int]] = field(default_factory=list)  # as in KeySpans
     outputs: list[int] = field(default_factory=list)  # the tokens whose next token is predicted
+    pages: list[int] = field(default_factory=list)  # as in KeySpans; none without a paged cache
+    copies: dict[int, int] = field(default_factory=dict)  # cache rows, and the rows that they are copied from
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -31,12 +33,24 @@ class Layout:
             self.rows.append(own_start + offset)
             self.bounds.append((shared.start, shared.stop, own_start, own_start + offset + 1))
 
+    def add_pages(self, numbers: list[int]) -> int:
+        """Append cache pages to the page table. Returns the row at which spans find the first of them."""
+        self.pages += numbers
+        return (len(self.pages) - len(numbers)) * PAGE_SIZE
+
+    def copy_rows(self, source_page: int, target_page: int, count: int) -> None:
+        """Have the pass copy the start of one cache page to another, before any token attends to it."""
+        for offset in range(count):
+            source = source_page * PAGE_SIZE + offset
+            self.copies[target_page * PAGE_SIZE + offset] = self.copies.get(source, source)
+
     def spans(self) -> KeySpans:
-        return KeySpans(torch.tensor(self.bounds))
+        """The keys that each token sees."""
+        return KeySpans(torch.tensor(self.bounds), pages=torch.tensor(self.pages) if self.pages else None)
 
 
 def pack(groups: Iterable[Group]) -> Layout:
-    """The groups as trees, with an output for each completion token, in order."""
+    """Lay the groups out as trees, with an output for each sampled token, in order."""
     layout = Layout()
     for group in groups:
         trunk = range(len(layout), len(layout) + len(group.prompt.ids))
@@ -44,12 +58,13 @@ def pack(groups: Iterable[Group]) -> Layout:
         for sample in group.samples:
             start = len(layout)
             layout.extend(sample.ids[:-1], own_start=start, shared=trunk)  # the last token predicts nothing
-            layout.outputs += [trunk[-1], *range(start, len(layout))]
+            layout.outputs += sample.where_sampled([trunk[-1], *range(start, len(layout))])
     return layout
 
 
-def completion_ids(groups: Iterable[Group]) -> Tensor:
-    return torch.tensor([token for sample in samples_of(groups) for token in sample.ids])
+def sampled_ids(groups: Iterable[Group]) -> Tensor:
+    """The tokens that the outputs of `pack` predict."""
+    return torch.tensor([token for sample in samples_of(groups) for token in sample.where_sampled(sample.ids)])
 
 
 def deal(groups: Sequence[Group], count: int) -> list[list[Group]]:

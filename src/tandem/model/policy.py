@@ -17,7 +17,7 @@ from tandem.model.errors import Unsupported
 from tandem.model.exact.substitutes import Forward, exact_forwards
 from tandem.model.loading import context_length
 from tandem.model.lora import original_layers
-from tandem.model.packing import Layout, completion_ids, micro_batches, pack
+from tandem.model.packing import Layout, micro_batches, pack, sampled_ids
 from tandem.model.sharding.spread import Spread
 from tandem.ranks.mesh import Mesh
 from tandem.types import Group, Prompt, Sample, samples_of
@@ -30,13 +30,15 @@ CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
 def logit_rows(vocabulary: int, *, on_gpu: bool, exact: bool) -> int:
-    """In one chunk."""
+    """How many rows of logits are computed at once."""
     at_once = GPU_LOGITS_AT_ONCE if on_gpu else LOGITS_AT_ONCE if exact else STOCK_LOGITS_AT_ONCE
     return max(MIN_CHUNK_ROWS, at_once // vocabulary)
 
 
 @dataclass(frozen=True)
 class Mode:
+    """How a model is run: on which kernels, in which type, and whether its samples are packed."""
+
     kernels: Kernels
     packed: bool  # otherwise each sample is a sequence of its own, with the attention and cache of `transformers`
     transform: LogitTransform
@@ -49,7 +51,9 @@ class Policy:
     def __init__(
         self, model: Any, mode: Mode, *, activation_checkpointing: bool = False, adapters: bool = True
     ) -> None:
-        self.model, self.mode, self.mesh = model, mode, Mesh()
+        self.model = model
+        self.mode = mode
+        self.mesh = Mesh()
         self.head = model.get_output_embeddings()
         self.device = next(model.parameters()).device
         self.context = context_length(model.config)
@@ -60,7 +64,9 @@ class Policy:
         if activation_checkpointing:
             layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
             forwards |= {layer: self._recomputed(layer.forward) for layer in layers}
-        self._forwards, self._modules, self._is_installed = forwards, list(model.modules()), False
+        self._forwards = forwards
+        self._modules = list(model.modules())
+        self._is_installed = False
 
     @functools.cached_property
     def spread(self) -> Spread:
@@ -77,31 +83,35 @@ class Policy:
             logprobs.backward(torch.zeros_like(logprobs))
 
     def logprobs(self, groups: Sequence[Group], temperature: float) -> Tensor:
-        """Of every completion token, in order, from one forward pass."""
-        return self._token_logprobs(self.hidden_states(groups), completion_ids(groups), temperature)
+        """The log-probability of every sampled token, in order, from one forward pass."""
+        return self._token_logprobs(self.hidden_states(groups), sampled_ids(groups), temperature)
 
     @torch.no_grad()
     def sample_logprobs(self, groups: Sequence[Group], temperature: float, budget: int) -> dict[Sample, list[float]]:
-        """Of each sample, from forward passes of at most `budget` tokens."""
+        """The log-probabilities of each sample's sampled tokens, from forward passes of at most `budget` tokens."""
         found: dict[Sample, list[float]] = {}
         for batch in self.own_batches(groups, budget):
             if not batch:
                 self.keep_in_step()
                 continue
             samples = samples_of(batch)
-            parts = self.logprobs(batch, temperature).split([len(sample.ids) for sample in samples])
+            parts = self.logprobs(batch, temperature).split([sample.length for sample in samples])
             found |= {sample: part.tolist() for sample, part in zip(samples, parts, strict=True)}
         return found
 
     def hidden_states(self, groups: Sequence[Group]) -> Tensor:
-        """What the head receives for each completion token."""
+        """What the head receives for each sampled token."""
         if self.mode.packed:
             return self._forward_packed(pack(groups), None)
-        pairs = [(group.prompt.ids, sample.ids) for group in groups for sample in group.samples]
-        return torch.cat([self._forward(prompt + ids[:-1])[len(prompt) - 1 :] for prompt, ids in pairs])
+        states = []
+        for group in groups:
+            for sample in group.samples:
+                hidden = self._forward(group.prompt.ids + sample.ids[:-1])[len(group.prompt.ids) - 1 :]
+                states.append(hidden[sample.where_sampled(range(len(hidden)))])
+        return torch.cat(states)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Before `mode.transform`."""
+        """The head's output, before `mode.transform`."""
         with self._installed():
             return self.head(hidden)
 
@@ -143,7 +153,10 @@ class Policy:
     def _forward_packed(
         self, layout: Layout, cache: KVCache | None, all_rows: Callable[[Tensor], Tensor] | None = None
     ) -> Tensor:
-        forward = ForwardPass(self.mode.kernels, layout.spans(), self._tensor(layout.rows), cache, all_rows)
+        spans = layout.spans()
+        rows = spans.cache_rows(torch.tensor(layout.rows)).to(self.device)
+        copies = torch.tensor([[*layout.copies], [*layout.copies.values()]]).to(self.device) if layout.copies else None
+        forward = ForwardPass(self.mode.kernels, spans, rows, cache, all_rows, copies)
         with attending(forward):
             hidden = self._forward(layout.ids, position_ids=self._tensor(layout.positions)[None])
         if not forward.attention_calls:

@@ -1,6 +1,5 @@
 """The model that the KL penalty keeps the policy close to: the policy as it was before training."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
@@ -11,18 +10,11 @@ from tandem.model.policy import Policy
 from tandem.model.sharding.hollow import hollow_like, reader_of, twin
 from tandem.model.sharding.policy import ParallelPolicy
 from tandem.model.sharding.spread import Spread
-from tandem.types import Group
 
 
-class Reference:
-    def __init__(self, policy: Policy, model: Any = None, *, offload: bool = False) -> None:
-        """Without a `model` of its own, it is the policy with its adapters off, or else a copy of the policy."""
-        self.policy = _taken_from(policy, offload) if model is None else placed_like(policy, model, offload)
-
-    def annotate(self, groups: Sequence[Group], temperature: float, budget: int) -> None:
-        """Give each sample its reference log-probabilities."""
-        for sample, values in self.policy.sample_logprobs(groups, temperature, budget).items():
-            sample.reference_logprobs = values
+def reference_for(policy: Policy, model: Any = None, *, offload: bool = False) -> Policy:
+    """The reference, in the policy's layout: `model` if given, else the policy with its adapters off, or a copy."""
+    return _taken_from(policy, offload) if model is None else placed_like(policy, model, offload)
 
 
 def _taken_from(policy: Policy, offload: bool) -> Policy:
@@ -41,7 +33,7 @@ def _taken_from(policy: Policy, offload: bool) -> Policy:
 
 
 def frozen_copy(model: Any) -> Any:
-    """Weights that have not been loaded yet stay so."""
+    """A copy of the model that takes no gradients. Weights that have not been loaded yet stay so."""
 
     def copied(_: str, weight: nn.Parameter) -> nn.Parameter:
         read = reader_of(weight)

@@ -1,4 +1,4 @@
-"""How the loop tells others what it does. The run folder and the progress display are callbacks too."""
+"""How the loop tells others what it does. The progress display and the trackers are callbacks too."""
 
 from collections.abc import Sequence
 

@@ -1,14 +1,11 @@
-"""JSON between all the ranks, over a process group that never times out."""
+"""Python objects between all the ranks, over a process group that never times out."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
 
-import numpy as np
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -17,7 +14,6 @@ from tandem.errors import InputError, TandemError
 Failure = TypeVar("Failure", bound=BaseException)
 
 PATIENCE = timedelta(days=365)  # rank 0 may be busy for hours; a rank that dies closes its sockets
-FRAME = 2048  # bytes that always travel, with the size first, so that most messages take one round
 SHARED_ERRORS = (InputError, TandemError, OSError)
 
 
@@ -36,7 +32,7 @@ _world: World | None = None
 
 
 def world() -> World:
-    """The first call forms the group, so every rank must make it."""
+    """The state of the present process group. The first call forms a group, so every rank must make it."""
     global _world
     if _world is None or _world.default_group is not dist.group.WORLD:
         _world = World(dist.group.WORLD, dist.new_group(backend="gloo", timeout=PATIENCE))
@@ -45,13 +41,9 @@ def world() -> World:
 
 def announce(value: Any = None) -> Any:
     """Rank 0's value, on every rank."""
-    group, leads = world().group, dist.get_rank() == 0
-    data = _encode(value)
-    dist.broadcast(data[:FRAME], 0, group)
-    if (size := _size(data)) > FRAME:
-        data = _padded(data, size)
-        dist.broadcast(data[FRAME:], 0, group)
-    return value if leads else _decode(data)
+    box = [value]
+    dist.broadcast_object_list(box, 0, world().group)
+    return value if dist.get_rank() == 0 else box[0]
 
 
 def announce_tensor(tensor: Tensor) -> None:
@@ -61,11 +53,9 @@ def announce_tensor(tensor: Tensor) -> None:
 
 def exchange(value: Any) -> list[Any]:
     """Every rank's value, on every rank."""
-    data = _encode(value)
-    parts = _collect(data[:FRAME])
-    if (size := max(map(_size, parts))) > FRAME:
-        parts = _collect(_padded(data, size))
-    return list(map(_decode, parts))
+    values: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value, world().group)
+    return values
 
 
 def together(error: Failure) -> Failure:
@@ -75,6 +65,7 @@ def together(error: Failure) -> Failure:
 
 
 def is_shared(error: BaseException) -> bool:
+    """Whether every rank has raised this error."""
     return vars(error).get("on_every_rank", False)
 
 
@@ -90,27 +81,3 @@ def agreed() -> Iterator[None]:
     for rank, failure in enumerate(exchange(None)):
         if failure:
             raise together(SHARED_ERRORS[failure[0]](f"{failure[1]} (on rank {rank})"))
-
-
-def _collect(tensor: Tensor) -> list[Tensor]:
-    parts = [torch.empty_like(tensor) for _ in range(dist.get_world_size())]
-    dist.all_gather(parts, tensor, world().group)
-    return parts
-
-
-def _encode(value: Any) -> Tensor:
-    text = json.dumps(value, separators=(",", ":")).encode()
-    data = bytearray((8 + len(text)).to_bytes(8, "little") + text).ljust(FRAME)
-    return torch.from_numpy(np.frombuffer(data, np.uint8))
-
-
-def _size(data: Tensor) -> int:
-    return int.from_bytes(data[:8].numpy().tobytes(), "little")
-
-
-def _padded(data: Tensor, size: int) -> Tensor:
-    return torch.nn.functional.pad(data, (0, size - len(data)))
-
-
-def _decode(data: Tensor) -> Any:
-    return json.loads(data[8 : _size(data)].numpy().tobytes())

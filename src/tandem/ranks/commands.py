@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import torch
@@ -28,22 +29,54 @@ _forgotten: list[int] = []  # objects that rank 0 no longer has; the next comman
 _one_at_a_time = threading.Lock()
 
 
+@dataclass(frozen=True)
+class _Handle:
+    """In a command, it stands for the object that each rank has behind a `Mirrored`."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class _TensorToFollow:
+    """In a command, it stands for a tensor that is broadcast after it, from device to device."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: str
+
+
+@dataclass
+class _Command:
+    handle: int
+    name: str  # of the method to call or, if there is a list of what is `supplied`, of the class to make
+    arguments: list[Any]
+    keywords: dict[str, Any] = field(default_factory=dict)
+    supplied: list[str] | None = None
+    forget: list[int] = field(default_factory=list)
+
+
 class Mirrored(Generic[Local]):
     """Rank 0's hold on an object of which each rank has its own. With one rank, calls go straight to the object."""
 
     def __init__(self, ranks: int, kind: type[Local], *arguments: Any, **supplied: Any) -> None:
-        """`arguments` travel as JSON. `supplied` do not travel: the other ranks have passed their own to `follow`."""
-        self._alone, self._handle = ranks == 1, next(_handles)
+        """Make the object on every rank. An argument that is itself `Mirrored` arrives as that rank's own object.
+
+        `supplied` do not travel: the other ranks have passed their own to `follow`.
+        """
+        self._alone = ranks == 1
+        self._handle = next(_handles)
         present = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
         if not self._alone and present != ranks:
             raise TandemError(f"The layout takes {ranks} ranks, but the process group has {present}.")
         supplied = {name: value for name, value in supplied.items() if value is not None}
-        with self._command({"make": f"{kind.__module__}:{kind.__qualname__}", "supplied": list(supplied)}, arguments):
+        name = f"{kind.__module__}:{kind.__qualname__}"
+        with self._announced(_Command(self._handle, name, list(arguments), supplied=list(supplied))):
             if not self._alone:
                 channel.world().objects.add(self._handle)
                 weakref.finalize(self, _forgotten.append, self._handle)
                 _check_supplied(list(supplied), supplied)
-            self.local = kind(*arguments, **supplied)
+            own = (value.local if isinstance(value, Mirrored) else value for value in arguments)
+            self.local: Local = kind(*own, **supplied)
 
     def call(
         self,
@@ -51,34 +84,30 @@ class Mirrored(Generic[Local]):
         *arguments: Arguments.args,
         **keywords: Arguments.kwargs,
     ) -> Result:
-        """Run a method on every rank, and return rank 0's result. Each argument is a tensor or fits in JSON."""
+        """Run a method on every rank, and return rank 0's result."""
         if not self._alone and not (dist.is_initialized() and self._handle in channel.world().objects):
             raise TandemError("The other ranks have been dismissed.")
-        with self._command({"call": method.__name__, "keywords": keywords}, arguments):
-            return method(self.local, *arguments, **keywords)
+        with self._announced(_Command(self._handle, method.__name__, list(arguments), keywords)):
+            return getattr(self.local, method.__name__)(*arguments, **keywords)
 
     @contextmanager
-    def _command(self, command: dict[str, Any], arguments: tuple[Any, ...]) -> Iterator[None]:
+    def _announced(self, command: _Command) -> Iterator[None]:
         with torch.inference_mode(False):  # gradients on, as on the other ranks, whatever the caller has set
             if self._alone:
                 yield
                 return
-            tensors = {index: value for index, value in enumerate(arguments) if isinstance(value, Tensor)}
+            tensors = [value for value in command.arguments if isinstance(value, Tensor)]
+            command.arguments = list(map(_for_travel, command.arguments))
             with interrupts.deferred(), _in_step():
-                command |= {
-                    "handle": self._handle,
-                    "arguments": [None if index in tensors else value for index, value in enumerate(arguments)],
-                    "tensors": [[index, t.shape, str(t.dtype), t.device.type] for index, t in tensors.items()],
-                    "forget": [_forgotten.pop() for _ in range(len(_forgotten))],
-                }
+                command.forget = [_forgotten.pop() for _ in range(len(_forgotten))]
                 channel.announce(command)
-                for tensor in tensors.values():
+                for tensor in tensors:
                     channel.announce_tensor(tensor.detach().contiguous())
                 yield
 
 
 def connect() -> None:
-    """On every rank, once the default process group exists. Otherwise the first command does it."""
+    """Form the group that commands travel in, on every rank. Otherwise the first command does it."""
     channel.world()
 
 
@@ -104,23 +133,33 @@ def dismiss() -> None:
             dist.barrier(channel.world().group)
 
 
-def _carry_out(command: dict[str, Any], objects: dict[int, Any], supplied: dict[str, Any]) -> None:
-    if gone := objects.keys() & set(command["forget"]):
+def _for_travel(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return _TensorToFollow(value.shape, value.dtype, value.device.type)
+    return _Handle(value._handle) if isinstance(value, Mirrored) else value
+
+
+def _on_arrival(value: Any, objects: dict[int, Any]) -> Any:
+    if isinstance(value, _TensorToFollow):
+        tensor = torch.empty(value.shape, dtype=value.dtype, device=value.device)
+        channel.announce_tensor(tensor)
+        return tensor
+    return objects[value.number] if isinstance(value, _Handle) else value
+
+
+def _carry_out(command: _Command, objects: dict[int, Any], supplied: dict[str, Any]) -> None:
+    if gone := objects.keys() & set(command.forget):
         for handle in gone:
             del objects[handle]
         gc.collect()  # a model holds cycles, and much memory
-    arguments = command["arguments"]
-    for index, shape, dtype, device in command["tensors"]:
-        arguments[index] = torch.empty(shape, dtype=getattr(torch, dtype.removeprefix("torch.")), device=device)
-        channel.announce_tensor(arguments[index])
-    if "make" in command:
-        _check_supplied(command["supplied"], supplied)
-        own = {name: supplied[name] for name in command["supplied"]}
-        with heavy_imports():
-            kind = pkgutil.resolve_name(command["make"])
-        objects[command["handle"]] = kind(*arguments, **own)
-    else:
-        getattr(objects[command["handle"]], command["call"])(*arguments, **command["keywords"])
+    arguments = [_on_arrival(value, objects) for value in command.arguments]
+    if command.supplied is None:
+        getattr(objects[command.handle], command.name)(*arguments, **command.keywords)
+        return
+    _check_supplied(command.supplied, supplied)
+    with heavy_imports():
+        kind = pkgutil.resolve_name(command.name)
+    objects[command.handle] = kind(*arguments, **{name: supplied[name] for name in command.supplied})
 
 
 def _check_supplied(names: list[str], supplied: dict[str, Any]) -> None:

@@ -81,7 +81,7 @@ class Mesh:
         return self.shard.size * self.tensor.size > 1
 
     def from_ranks(self, value: Any) -> list[Any]:
-        """A JSON value of each rank, on every rank."""
+        """A value of each rank, on every rank."""
         return channel.exchange(value) if self.ranks > 1 else [value]
 
     def from_teams(self, value: Any) -> list[Any]:

@@ -8,6 +8,7 @@ from tandem.types import Group, Metrics, samples_of
 
 
 def describe(groups: Sequence[Group]) -> Metrics:
+    """The rewards, lengths and entropy of scored groups. Only sampled tokens count."""
     samples = samples_of(groups)
     metrics: Metrics = {}
     metrics["reward"], metrics["reward_std"] = _mean_and_std(sample.reward for sample in samples)
@@ -17,8 +18,8 @@ def describe(groups: Sequence[Group]) -> Metrics:
     metrics["frac_reward_zero_std"] = fmean(not group.has_signal for group in groups)
     metrics["frac_reward_none"] = fmean(sample.reward is None for sample in samples)
 
-    lengths = [len(sample.ids) for sample in samples]
-    terminated = [len(sample.ids) for sample in samples if sample.finish_reason == "stop"]
+    lengths = [sample.length for sample in samples]
+    terminated = [sample.length for sample in samples if sample.finish_reason == "stop"]
     for name, summary in (("mean", fmean), ("min", min), ("max", max)):
         metrics[f"completions/{name}_length"] = summary(lengths)
         metrics[f"completions/{name}_terminated_length"] = summary(terminated or [0])

@@ -6,97 +6,84 @@ Once the weights of step k are published, they sample every batch up to step k +
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
 
 from tandem.data import PromptStream
-from tandem.run.job import Job
+from tandem.rollout.sampler import Sampler
 from tandem.system.interrupts import deferred
+from tandem.trainer.learner import Learner
 from tandem.types import Batch, Metrics, ServersLost, TrainerState, select
 
 PARTING_SECONDS = 10
 
 
 class Pipeline:
-    def __init__(self, job: Job) -> None:
-        self.job, self.depth = job, job.config.rollout.max_lag + 1
-        self.ready: deque[Batch] = deque()  # from the present step's on
-        self.position = 0  # prompts that finished steps have taken
-        self._stream = PromptStream(job.train_prompts, job.config.data.shuffle, job.config.run.seed)
+    """Gives the loop each step's batch. With a lag and servers, later batches are sampled during the update."""
+
+    def __init__(
+        self, sampler: Sampler, learner: Learner, stream: PromptStream, state: TrainerState, ready: Iterable[Batch] = ()
+    ) -> None:
+        """A resumed run passes its stream at the saved position, and the batches that it had sampled ahead."""
+        self.sampler = sampler
+        self.generator = sampler.generator
+        self.learner = learner
+        self.config = sampler.config
+        self.state = state
+        self.depth = self.config.rollout.max_lag + 1
+        self.ready = deque(ready)  # from the present step's on
+        self.position = stream.position  # prompts that finished steps have taken
+        self._stream = stream
+        self._published_state = replace(state)  # what rewards see, however far the updates are by then
+        self._published_metrics: Metrics = {}
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None
         self._closed = False
         self._seconds: dict[str, float] = defaultdict(float)
-        self._published: Metrics = {}
-
-    @property
-    def publish_seconds(self) -> float:
-        return self._seconds["publish"]
+        self._step_started = self._update_started = 0.0
 
     def publish(self) -> None:
         """Give the generator the present weights. The time counts towards the step that follows."""
         with deferred(), self._timed("publish"):
-            self._published = self.job.generator.publish(self.job.state.step)
-        self._sampling_state = replace(self.job.state)
+            self._published_metrics = self.generator.publish(self.state.step)
+        self._published_state = replace(self.state)
 
     def next(self) -> Batch:
-        """The present step's batch. Later ones are sampled during its update, where the generator can."""
-        overlaps = self.job.generator.overlaps and self.depth > 1
+        """The present step's batch: sampled, scored, and with its advantages."""
+        self._step_started = time.perf_counter() - self._seconds["publish"]
+        overlaps = self.generator.overlaps and self.depth > 1
         with self._timed("trainer_idle"):
             self._fill(1 if overlaps else self.depth)
-        self._annotate(self.ready[0])
-        self._updates_before = self.job.state.global_step
+        self._add_reference(self.ready[0])
         if overlaps:
             self._thread = threading.Thread(target=self._fill_ahead, name="sampling", daemon=True)
             self._thread.start()
         else:
-            self.job.generator.sleep()
+            self.generator.sleep()
+        self._update_started = time.perf_counter()
         return self.ready[0]
 
-    def _fill(self, count: int) -> None:
-        try:
-            self._sample_until(count, self._sampling_state)
-        except ServersLost:
-            self.publish()  # which restarts those that Tandem started
-            self._sample_until(count, self._sampling_state)
-
-    def before_change(self) -> None:
-        """A server can be restarted only while the trainer has its weights, so the first update waits for it.
+    def before_update(self) -> None:
+        """Wait for the sampling that runs ahead, because a lost server can be restarted only with these weights.
 
         That would cost a step of several updates most of its overlap, so there it relies on other servers, if any.
         """
-        if self.job.config.algorithm.updates_per_step == 1 or self._published.get("servers", 1) == 1:
+        if self.config.algorithm.updates_per_step == 1 or not self.generator.has_spare_server:
             self._wait()
 
-    def _wait(self) -> None:
-        """Until the generator has finished with its weights."""
-        if self._thread is None:
-            return
-        with self._timed("waiting"), self._timed("trainer_idle"):
-            self._thread.join()
-            self._thread, failure, self._failure = None, self._failure, None
-            if isinstance(failure, ServersLost) and self.job.state.global_step == self._updates_before:
-                self.publish()
-                self._fill(self.depth)
-            elif failure is not None:
-                raise failure
-
-    @contextmanager
-    def updating(self) -> Iterator[None]:
-        with self._timed("update"):
-            yield
-            self._wait()
-
-    def finish_step(self, started: float) -> Metrics:
+    def finish_step(self) -> Metrics:
         """Drop the batch that was trained on, and say where the step's time went."""
+        self._wait()
         self.position = self.ready.popleft().position
-        seconds, self._seconds = self._seconds, defaultdict(float)
-        whole = time.perf_counter() - started
-        return self._published | {
-            "time/update": seconds["update"] - seconds["waiting"],
+        seconds = self._seconds
+        self._seconds = defaultdict(float)
+        now = time.perf_counter()
+        whole = now - self._step_started
+        return self._published_metrics | {
+            "time/update": now - self._update_started - seconds["waiting"],
             "time/publish": seconds["publish"],
             "time/trainer_idle": seconds["trainer_idle"],
             "time/generator_idle": max(0.0, whole - seconds["generate"] - seconds["publish"]),
@@ -104,34 +91,61 @@ class Pipeline:
         }
 
     def close(self) -> None:
-        """After the generator's own `close`, which ends any request that is still under way."""
+        """End the generator, and with it any sampling that is still under way."""
         self._closed = True
-        if self._thread is not None:
-            self._thread.join(PARTING_SECONDS)
+        try:
+            self.generator.close()
+        finally:
+            if self._thread is not None:
+                self._thread.join(PARTING_SECONDS)
+
+    def _fill(self, count: int) -> None:
+        try:
+            self._sample_until(count)
+        except ServersLost:
+            self.publish()  # which restarts those that Tandem started
+            self._sample_until(count)
 
     def _fill_ahead(self) -> None:
         try:
-            if (device := self.job.learner.policy.device).type == "cuda":
+            if (device := self.learner.policy.device).type == "cuda":
                 torch.cuda.set_device(device)  # each thread has its own, and Triton launches on that one
-            self._sample_until(self.depth, self._sampling_state, annotate=self.job.learner.annotates_during_updates)
+            self._sample_until(self.depth, with_reference=self.learner.reference_runs_during_updates)
         except BaseException as failure:
             self._failure = failure
 
-    def _sample_until(self, count: int, state: TrainerState, annotate: bool = True) -> None:
+    def _wait(self) -> None:
+        if self._thread is None:
+            return
+        with self._timed("waiting"), self._timed("trainer_idle"):
+            self._thread.join()
+            failure = self._failure
+            self._thread = self._failure = None
+            weights_are_unchanged = self.state.global_step == self._published_state.global_step
+            if isinstance(failure, ServersLost) and weights_are_unchanged:
+                self.publish()
+                self._fill(self.depth)
+            elif failure is not None:
+                raise failure
+
+    def _sample_until(self, count: int, with_reference: bool = True) -> None:
+        state = self._published_state
         while len(self.ready) < count and not self._closed:
             self._stream.position = self.ready[-1].position if self.ready else self.position
-            batch = self.job.sampler.batch(self._stream, state, step=state.step + 1 + len(self.ready))
-            self._seconds["generate"] += batch.metrics["time/generate"]
-            if annotate:
-                self._annotate(batch)
+            before = self.sampler.generating_seconds
+            batch = self.sampler.batch(self._stream, state, step=state.step + 1 + len(self.ready))
+            self._seconds["generate"] += self.sampler.generating_seconds - before
+            if with_reference:
+                self._add_reference(batch)
             self.ready.append(batch)
 
-    def _annotate(self, batch: Batch) -> None:
-        if self.job.config.algorithm.beta and "time/reference" not in batch.metrics:
-            started = time.perf_counter()
-            if counted := select(batch.groups, lambda sample: any(sample.loss_mask)):
-                self.job.learner.annotate(counted)
-            batch.metrics["time/reference"] = time.perf_counter() - started
+    def _add_reference(self, batch: Batch) -> None:
+        if not self.config.algorithm.beta:
+            return
+        started = time.perf_counter()
+        if lacking := select(batch.groups, lambda sample: any(sample.loss_mask) and sample.reference_logprobs is None):
+            self.learner.add_reference_logprobs(lacking)
+        batch.metrics["time/reference"] = batch.metrics.get("time/reference", 0.0) + time.perf_counter() - started
 
     @contextmanager
     def _timed(self, name: str) -> Iterator[None]:

@@ -1,16 +1,16 @@
-"""When a run is evaluated, and the best model that it has had."""
+"""Evaluates the model on held-out prompts, and keeps the best one that the run has had."""
 
 import json
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 
-from tandem.monitor.callback import Callback
+from tandem.rollout.sampler import Sampler
 from tandem.run.folder import RunFolder
-from tandem.run.job import Job
 from tandem.system.digest import digest
-from tandem.system.interrupts import deferred
 from tandem.system.storage import write_folder
-from tandem.types import Group, Metrics
+from tandem.trainer.learner import Learner
+from tandem.types import Group, Metrics, Prompt, TrainerState
 
 logger = logging.getLogger(__name__)
 
@@ -18,43 +18,48 @@ SCORING = {"samples", "temperature", "top_p", "top_k", "max_new_tokens"}
 
 
 class Evaluator:
-    def __init__(self, job: Job, folder: RunFolder, callback: Callback, *, scheduled: bool = True) -> None:
-        """If it is not `scheduled`, someone else calls `evaluate`."""
-        self.job, self.folder, self.callback, self.scheduled = job, folder, callback, scheduled
+    """Knows when an evaluation is due, and carries it out."""
 
-    def evaluate_if_due(self) -> None:
-        state, every = self.job.state, self.job.config.run.eval_every
+    def __init__(
+        self, prompts: Sequence[Prompt], sampler: Sampler, learner: Learner, folder: RunFolder, *, scheduled: bool
+    ) -> None:
+        """If it is not `scheduled`, no evaluation is ever due, and a callback asks for them."""
+        self.prompts = prompts
+        self.sampler = sampler
+        self.learner = learner
+        self.folder = folder
+        self.scheduled = scheduled
+        self.config = sampler.config
+
+    def is_due(self, state: TrainerState) -> bool:
+        """Before the first step, after the last, and every `run.eval_every` steps; but once for each."""
+        every = self.config.run.eval_every
         due = state.step == 0 or state.finished or (every and state.step % every == 0)
-        if due and self.scheduled and self.job.eval_prompts and self.folder.evaluated_step != state.step:
-            self.evaluate()
+        return bool(due and self.scheduled and self.prompts and self.folder.evaluated_step != state.step)
 
-    def evaluate(self) -> Metrics:
-        state = self.job.state
-        groups, metrics = self.job.sampler.evaluate(self.job.eval_prompts, state)
-        line = {"step": state.step, **metrics}
-        if self.job.config.eval.keep_best and metrics["eval/reward"] is not None:
-            self._keep_if_best(line | {"conditions": self._conditions(groups)})
-        with deferred():
-            self.callback.on_eval(state, line, groups)
-        return metrics
+    def evaluate(self, state: TrainerState) -> tuple[list[Group], Metrics]:
+        """Sample from the published weights, and save them as `best/` if they have the best reward so far."""
+        groups, metrics = self.sampler.evaluate(self.prompts, state)
+        if self.config.eval.keep_best and metrics["eval/reward"] is not None:
+            self._keep_if_best({"step": state.step, **metrics, "conditions": self._conditions(groups)})
+        return groups, metrics
 
     def _conditions(self, groups: list[Group]) -> str:
         """Scores can be compared only where this is the same."""
-        settings = self.job.config.eval.model_dump(include=SCORING, exclude_none=True)
+        settings = self.config.eval.model_dump(include=SCORING, exclude_none=True)
         prompts = ((group.prompt.ids, group.prompt.columns) for group in groups)
         return digest([self.folder.record.revision, sorted(settings.items()), *prompts])
 
     def _keep_if_best(self, line: Metrics) -> None:
         def write(path: Path) -> None:
-            self.job.learner.save_model(path)
+            self.learner.save_model(path)
             (path / "eval.json").write_text(json.dumps(line, indent=1))
 
         folder = self.folder.path / "best"
         best = json.loads((folder / "eval.json").read_text()) if (folder / "eval.json").exists() else None
         if best and best["conditions"] != line["conditions"]:
-            aside, best = self.folder.next_aside(), None
-            logger.warning(
-                f"The evaluation has changed, so the best model so far is now {folder.rename(aside / 'best')}."
-            )
+            aside = folder.rename(self.folder.next_aside() / "best")
+            logger.warning(f"The evaluation has changed, so the best model so far is now {aside}.")
+            best = None
         if best is None or line["eval/reward"] > best["eval/reward"]:
             write_folder(folder, write)

@@ -11,14 +11,13 @@ from typing import Any
 from tandem.config.files import dump_config
 from tandem.config.schema import Config
 from tandem.errors import InputError
-from tandem.monitor.callback import Callback
-from tandem.monitor.reading import read_metrics
+from tandem.monitor.reading import is_evaluation, read_metrics
 from tandem.run.checkpoints import Checkpoint, Checkpoints
 from tandem.run.identity import Identity
 from tandem.run.record import Record
 from tandem.system import storage
 from tandem.system.terminal import question
-from tandem.types import Group, Metrics, Sample, TrainerState
+from tandem.types import Group, Metrics, Sample
 
 logger = logging.getLogger(__name__)
 
@@ -28,15 +27,20 @@ CONTENTS = ("checkpoints", *MODELS, "config.toml", "metrics.jsonl", "rollouts", 
 BY_PRODUCTS = ("tensorboard", "wandb")  # they move with a run, but do not stand in the way of a new one
 
 
-class RunFolder(Callback):
+class RunFolder:
+    """Decides whether the run in a folder goes on or makes way, and writes its records."""
+
     def __init__(self, config: Config, *, restart: bool = False, accept_changes: bool = False) -> None:
         assert config.run.dir is not None
-        self.config, self.restart, self.accept_changes = config, restart, accept_changes
+        self.config = config
+        self.restart = restart
+        self.accept_changes = accept_changes
         self.path = Path(config.run.dir)
         self.model_dir = self.path / "model"
         self.checkpoints = Checkpoints(self.path / "checkpoints", config.run.keep_checkpoints)
         self.evaluated_step: int | None = None
-        self._metrics, self._record = self.path / "metrics.jsonl", self.path / "run.json"
+        self._metrics = self.path / "metrics.jsonl"
+        self._record = self.path / "run.json"
 
     def earlier_run(self, identity: Identity) -> Record | None:
         """The run here to go on with. Raises if there is one that cannot be; changes nothing."""
@@ -55,6 +59,7 @@ class RunFolder(Callback):
         return record
 
     def checkpoint_of(self, earlier: Record | None) -> Checkpoint | None:
+        """The checkpoint to resume from, if there is an earlier run and it has one."""
         checkpoint = None if earlier is None else self.checkpoints.newest()
         if checkpoint is None and earlier is not None and earlier.finished_step:
             raise InputError(
@@ -64,7 +69,7 @@ class RunFolder(Callback):
         return checkpoint
 
     def begin(self, identity: Identity, earlier: Record | None, from_python: list[str]) -> None:
-        """`identity` has the resolved config. `from_python` names the inputs that the config does not describe."""
+        """Write run.json and the resolved config. `from_python` names the inputs that the config does not describe."""
         for name in MODELS:
             storage.recover(self.path / name)
         if earlier is None:
@@ -90,33 +95,40 @@ class RunFolder(Callback):
             logger.warning(f"The run in {self.path} has no checkpoint, so it starts again from step 1.")
         kept = [line for line in lines if line["step"] <= step]
         storage.write_text(self._metrics, "".join(map(json_line, kept)))
-        self.evaluated_step = max((line["step"] for line in kept if "eval/reward" in line), default=None)
+        self.evaluated_step = max((line["step"] for line in kept if is_evaluation(line)), default=None)
         for path in (self.path / "rollouts").glob("step-*.jsonl"):
             if path.stem[5:].isdecimal() and int(path.stem[5:]) > step:
                 path.unlink()
         return kept
 
     def finish(self, step: int) -> None:
+        """Mark the run as finished, once its model is saved."""
         self.write_report()
         self.record.finished_step = step
         self.record.write(self._record)
 
-    def on_step(self, state: TrainerState, metrics: Metrics, groups: list[Group]) -> None:
+    def record_step(self, metrics: Metrics, groups: list[Group]) -> None:
+        """Write a step's samples, and then its line of metrics, which completes it."""
         if self.config.run.save_rollouts:
             lines = (_rollout(index, group, sample) for index, group in enumerate(groups) for sample in group.samples)
             (self.path / "rollouts").mkdir(exist_ok=True)
-            storage.write_text(self.path / "rollouts" / f"step-{state.step:06d}.jsonl", "".join(map(json_line, lines)))
+            storage.write_text(
+                self.path / "rollouts" / f"step-{metrics['step']:06d}.jsonl", "".join(map(json_line, lines))
+            )
         self._append(metrics)
 
-    def on_eval(self, state: TrainerState, metrics: Metrics, groups: list[Group]) -> None:
+    def record_evaluation(self, metrics: Metrics, groups: list[Group]) -> None:
+        """Write an evaluation's line of metrics."""
         self._append(metrics)
-        self.evaluated_step = state.step
+        self.evaluated_step = metrics["step"]
 
     def flush(self) -> None:
+        """Make sure that the metrics are on the disk."""
         with storage.writing(self._metrics):
             storage.flush(self._metrics)
 
     def write_report(self) -> None:
+        """Bring report.html up to date."""
         from tandem.monitor.report import write_report
 
         try:
@@ -131,6 +143,7 @@ class RunFolder(Callback):
         return aside
 
     def read_metrics(self) -> list[Metrics]:
+        """The whole lines of metrics.jsonl."""
         return list(read_metrics(self.path))
 
     def _append(self, metrics: Metrics) -> None:
@@ -149,7 +162,7 @@ class RunFolder(Callback):
 
 
 def json_line(values: dict[str, Any]) -> str:
-    """JSON has no NaN, so that becomes null. What it cannot hold at all becomes text."""
+    """One line of a JSON Lines file. NaN becomes null, and what JSON cannot hold at all becomes text."""
     finite = {
         name: None if isinstance(value, float) and not math.isfinite(value) else value for name, value in values.items()
     }
@@ -157,7 +170,7 @@ def json_line(values: dict[str, Any]) -> str:
 
 
 def _has_steps(lines: Iterable[Metrics]) -> bool:
-    return any("loss" in line for line in lines)
+    return not all(map(is_evaluation, lines))
 
 
 def _rollout(index: int, group: Group, sample: Sample) -> dict[str, Any]:

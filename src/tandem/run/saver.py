@@ -8,33 +8,48 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tandem.errors import OutOfMemory, TandemError
-from tandem.monitor.callback import Callback
 from tandem.rollout.pipeline import Pipeline
 from tandem.run.checkpoints import Checkpoint
 from tandem.run.folder import RunFolder
-from tandem.run.job import Job
+from tandem.run.record import Record
 from tandem.system.interrupts import Interrupted, deferred
 from tandem.system.storage import CannotWrite
-from tandem.types import Batch, Group, Metrics, TrainerState, from_plain, to_plain
+from tandem.trainer.learner import Learner
+from tandem.types import Batch, TrainerState, from_plain, to_plain
 
 logger = logging.getLogger(__name__)
 
 COUNTERS = ("step", "global_step", "epoch", "num_input_tokens_seen")
 
 
-class Saver(Callback):
-    """As a callback it comes straight after the run folder, whose record completes a step."""
+def restore(checkpoint: Checkpoint, record: Record, state: TrainerState, learner: Learner) -> tuple[int, list[Batch]]:
+    """Load a checkpoint into the state and the learner. Returns the data's position, and the batches sampled ahead."""
+    values, tensors = checkpoint
+    learner.load_state(tensors, values["global_step"])
+    for name in COUNTERS:
+        setattr(state, name, values[name])
+    state.should_stop = values["should_stop"] and not record.extended
+    if values["sampled_under"] != record.revision:  # other settings sampled and scored them
+        return values["position"], []
+    return values["position"], [Batch(**batch | {"groups": from_plain(batch["groups"])}) for batch in values["batches"]]
 
-    def __init__(self, job: Job, pipeline: Pipeline, folder: RunFolder) -> None:
-        self.job, self.pipeline, self.folder = job, pipeline, folder
-        self.mid_step = False  # the weights have changed, and the step is not yet on record
-        self.saved_step, self._saved_stop = 0, False
 
-    def on_step(self, state: TrainerState, metrics: Metrics, groups: list[Group]) -> None:
-        self.mid_step = False
+class Saver:
+    """Writes the checkpoints of a run. The state that it starts from counts as saved."""
+
+    def __init__(self, state: TrainerState, learner: Learner, pipeline: Pipeline, folder: RunFolder) -> None:
+        self.state = state
+        self.learner = learner
+        self.pipeline = pipeline
+        self.folder = folder
+        self.weights_are_ahead = False  # they have changed, and their step is not yet on record
+        self.saved_step = state.step
+        self._saved_stop = state.should_stop
 
     def save(self) -> None:
-        state = self.job.state
+        """Write a checkpoint, unless this state has one."""
+        assert not self.weights_are_ahead
+        state = self.state
         is_saved = (state.step, state.should_stop) == (self.saved_step, self._saved_stop)
         if is_saved or not state.step or not self.folder.checkpoints.keep:
             return
@@ -47,31 +62,20 @@ class Saver(Callback):
                 "sampled_under": self.folder.record.revision,
             }
             self.folder.flush()
-            self.folder.checkpoints.save(state.step, values, self.job.learner.save_state)
-            self.saved_step, self._saved_stop = state.step, state.should_stop
+            self.folder.checkpoints.save(state.step, values, self.learner.save_state)
+            self.saved_step = state.step
+            self._saved_stop = state.should_stop
         self.folder.write_report()
-
-    def restore(self, checkpoint: Checkpoint) -> None:
-        state = self.job.state
-        values, tensors = checkpoint
-        self.job.learner.load_state(tensors, values["global_step"])
-        for name in COUNTERS:
-            setattr(state, name, values[name])
-        state.should_stop = self._saved_stop = values["should_stop"] and not self.folder.record.extended
-        self.saved_step, self.pipeline.position = state.step, values["position"]
-        if values["sampled_under"] == self.folder.record.revision:  # or other settings sampled and scored them
-            batches = (batch | {"groups": from_plain(batch["groups"])} for batch in values["batches"])
-            self.pipeline.ready.extend(Batch(**batch) for batch in batches)
-        logger.warning(f"Continuing the run in {self.folder.path} after step {state.step}.")
 
     @contextmanager
     def saving_on_failure(self) -> Iterator[None]:
+        """If the block fails or is interrupted, save the last whole step where that is still possible."""
         try:
             yield
         except (Exception, Interrupted) as error:
             ranks_in_step = isinstance(error, TandemError | Interrupted) and not isinstance(error, OutOfMemory)
-            can_save = ranks_in_step or self.job.config.trainer.parallel.processes == 1
-            if can_save and not self.mid_step and not isinstance(error, CannotWrite):
+            can_save = ranks_in_step or self.learner.config.trainer.parallel.processes == 1
+            if can_save and not self.weights_are_ahead and not isinstance(error, CannotWrite):
                 try:
                     self.save()
                 except Exception as second:

@@ -1,10 +1,10 @@
 """The generator that is a pool of servers."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any, TypeVar
 
 from tandem.config.files import dump_config
 from tandem.config.locations import check_model
@@ -22,20 +22,27 @@ from tandem.servers.replica import Recipe, Replica
 from tandem.servers.weights.choice import choose_transport
 from tandem.servers.weights.disk import Disk
 from tandem.system.network import LOOPBACK, given_token
-from tandem.types import Metrics, Placement, Request, Sample, Seat
+from tandem.trainer.learner import Learner
+from tandem.types import EngineCounts, Metrics, Placement, Request, Sample, Seat
 
-if TYPE_CHECKING:
-    from tandem.trainer.learner import Learner
+Result = TypeVar("Result")
 
 ENGINES: dict[str, type[Engine]] = {"builtin": BuiltinEngine, "vllm": VllmEngine, "sglang": SglangEngine}
 
 
 class ServerPool:
-    def __init__(self, config: Config, placement: Placement, learner: "Learner", folder: Path) -> None:
-        self.config, self.learner, self.folder = config, learner, folder
+    """The `Generator` that samples on servers. It starts or finds them, and sends them each version of the weights."""
+
+    def __init__(self, config: Config, placement: Placement, learner: Learner, folder: Path) -> None:
+        self.config = config
+        self.learner = learner
+        self.folder = folder
         self.overlaps = placement.generation != "shared"
-        self._sleeps, self._is_asleep = not self.overlaps and bool(placement.trainer.devices), False
-        self._trainer_id, self._has_published = secrets.token_hex(4), False
+        self._sleeps = not self.overlaps and bool(placement.trainer.devices)
+        self._is_asleep = False
+        self._trainer_id = secrets.token_hex(4)
+        self._has_published = False
+        self.has_spare_server = False
         self._probe = Probe(config, learner)
         attached = placement.generation == "attached"
         self._token = given_token() if attached else secrets.token_hex(32)
@@ -62,11 +69,26 @@ class ServerPool:
                 raise TandemError(failed[0].report())  # more likely a mistake than an accident
             if self.fleet.up:
                 self._has_published = True
+                self.has_spare_server = len(self.fleet.up) > 1
                 return {"logprob_gap/probe": gap, "servers": len(self.fleet.up)}
         raise self.fleet.lost()
 
-    def generate(self, requests: Sequence[Request]) -> list[list[Sample]]:
-        return self.fleet.generate(requests)
+    async def generate(self, request: Request) -> list[Sample]:
+        return await self.fleet.generate(request)
+
+    def run(self, work: Coroutine[Any, Any, Result]) -> Result:
+        done = self.fleet.submit(work)
+        try:
+            result = done.result()
+        finally:
+            done.cancel()
+        for replica in self.fleet.up:
+            replica.setbacks = 0
+        return result
+
+    def take_counts(self) -> EngineCounts | None:
+        counts = [counts for replica in self.fleet.up if (counts := replica.engine.take_counts())]
+        return EngineCounts.side_by_side(counts) if counts else None
 
     def sleep(self) -> None:
         if self._sleeps and not self._is_asleep:
@@ -98,13 +120,14 @@ class ServerPool:
         return ENGINES[self.config.generator.engine](connection, self.learner.stops)
 
     def _recipes(self, seats: Sequence[Seat]) -> list[Recipe]:
-        ours, file = self.config.model_copy(deep=True), self.folder / "config.toml"
-        config = Config(model=ours.model, lora=ours.lora, rollout=ours.rollout, generator=ours.generator)
-        config.run = RunConfig(seed=ours.run.seed)
+        ours = self.config
+        file = self.folder / "config.toml"
+        run = RunConfig(seed=ours.run.seed)
+        config = Config(model=ours.model, lora=ours.lora, rollout=ours.rollout, generator=ours.generator, run=run)
         try:
             check_model("model.name", config.model.name, config.model.revision)
         except InputError:  # the model came from Python, and was never saved
-            config.model.name, config.model.revision = str(self.folder / "model"), "main"
+            config = config.with_model(name=str(self.folder / "model"), revision="main")
             self.learner.save_model(self.folder / "model")
         file.write_text(dump_config(config), encoding="utf-8")
 

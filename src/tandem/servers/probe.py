@@ -102,7 +102,7 @@ class Probe:
         expected = self.learner.sample_logprobs([group], sampling.temperature or 1.0)
 
         def answer(sample: Sample) -> Answer:
-            pairs = zip(sample.logprobs, expected[distinct[tuple(sample.ids)]], strict=True)
-            return Answer(sample.logprobs, [abs(theirs - ours) for theirs, ours in pairs])
+            pairs = zip(sample.sampled_logprobs, expected[distinct[tuple(sample.ids)]], strict=True)
+            return Answer(sample.sampled_logprobs, [abs(theirs - ours) for theirs, ours in pairs])
 
         return {engine: list(map(answer, samples)) for engine, samples in replies.items()}

@@ -1,96 +1,106 @@
 """The model that is being trained, as the rest of a run sees it: on rank 0, whatever the layout."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 from torch import Tensor
 
 from tandem.config.schema import Config
-from tandem.engine.builtin import BuiltinGenerator
 from tandem.engine.completion import Stops
+from tandem.engine.driver import LocalGenerator
+from tandem.engine.engine import engine_for
+from tandem.engine.parallel import ParallelEngine
+from tandem.errors import if_out_of_memory
 from tandem.model import loading, lora
 from tandem.model.build import portable
 from tandem.ranks.commands import Mirrored
 from tandem.trainer import export
-from tandem.trainer.generation import check_fits, tokenizer_files
-from tandem.trainer.worker import Plain, Worker
-from tandem.types import Generator, Group, Metrics, Request, Sample, samples_of
+from tandem.trainer.generation import SharedEngine
+from tandem.trainer.worker import Worker
+from tandem.types import Group, Metrics, Prompt, Sample, samples_of
 
 # "trained": what the optimizer changes, by parameter name; with LoRA, the adapters.
 # "merged": a plain model's weights, by the names in its saved checkpoint, with any adapters added in.
 WeightKind = Literal["trained", "merged"]
 
-TRAINED_FIELDS = ("ids", "logprobs", "finish_reason", "weight_version", "advantage", "loss_mask", "reference_logprobs")
+LESS_MEMORY = "Lower trainer.micro_batch_tokens, or see trainer.activation_checkpointing and trainer.parallel.shard."
 
 
 class Learner:
-    """Each command to the ranks is short, so between two of them rank 0 may take its time, or fail."""
+    """Trains the model on however many ranks there are. It lives on rank 0, and sends the others short commands."""
 
     def __init__(self, config: Config, tokenizer: Any, model: Any = None, reference_model: Any = None) -> None:
         """`model` and `reference_model` replace what the config names. Other ranks pass theirs to `follow`."""
-        self.config, self.tokenizer = config, tokenizer
+        self.config = config
+        self.tokenizer = tokenizer
         count = config.trainer.parallel.processes
         self.ranks = Mirrored(count, Worker, portable(config), model=model, reference_model=reference_model)
         self.policy = self.ranks.local.policy  # this rank's part
-        self.mode, self._blueprint = self.policy.mode, self.policy.spread.blueprint
+        self.mode = self.policy.mode
+        self._blueprint = self.policy.spread.blueprint
         self.stops = Stops(loading.stop_token_ids(self._blueprint, tokenizer), tokenizer)
         self.has_adapters = lora.has_adapters(self._blueprint)
 
-    @property
-    def tokens_processed(self) -> int:
-        return self.ranks.call(Worker.tokens_processed)
+    def begin_training(self, total_updates: int) -> None:
+        """Make the optimizer, and fix the KL reference at the present weights."""
+        self.ranks.call(Worker.begin_training, total_updates)
 
-    def shared_generator(self) -> Generator:
+    def gradients(self, groups: Sequence[Group], version: int) -> Iterator[Metrics]:
+        """Compute the gradient of each of a step's updates in turn. Yields its metrics, if it is finite.
+
+        Call `apply_gradient` before asking for the next, or stop. `version` is that of the present weights.
+        """
+        with if_out_of_memory("training", LESS_MEMORY):
+            self.ranks.call(Worker.begin_step, _for_ranks(groups), version)
+            while (metrics := self.ranks.call(Worker.next_gradient)) is not None:
+                yield metrics
+
+    def apply_gradient(self) -> Metrics:
+        """Take one optimizer step. Nothing else in training changes the weights."""
+        with if_out_of_memory("training", LESS_MEMORY):
+            return self.ranks.call(Worker.apply_gradient)
+
+    def shared_generator(self) -> LocalGenerator:
         """The built-in engine on the trainer's own devices."""
-        if self.policy.mesh.ranks > 1:
-            return SharedGenerator(self.ranks, self.stops)
-        check_fits(self.config.generator.parallel.tensor, 1)
-        return BuiltinGenerator(self.policy, self.stops, self.config.generator)
+        count = self.policy.mesh.ranks
+        if count == 1:
+            return LocalGenerator(engine_for(self.policy, self.stops, self.config.generator))
+        return LocalGenerator(ParallelEngine(Mirrored(count, SharedEngine, self.ranks), self.stops))
 
     def sample_logprobs(self, groups: Sequence[Group], temperature: float) -> dict[Sample, list[float]]:
-        found = self.ranks.call(Worker.logprobs, _plain(groups), temperature)
+        """The log-probabilities of each sample's sampled tokens, under the present weights."""
+        found = self.ranks.call(Worker.logprobs, _for_ranks(groups), temperature)
         return dict(zip(samples_of(groups), found, strict=True))
 
     def transformers_logprobs(self, groups: Sequence[Group], temperature: float) -> dict[Sample, list[float]]:
-        """From the model's own attention and operations, on each sample alone."""
-        found = self.ranks.call(Worker.transformers_logprobs, _plain(groups), temperature)
+        """The same from the model's own attention and operations, on each sample alone."""
+        found = self.ranks.call(Worker.transformers_logprobs, _for_ranks(groups), temperature)
         return dict(zip(samples_of(groups), found, strict=True))
 
-    def begin_training(self, total_updates: int) -> None:
-        """Fix the reference at the present weights, and make the optimizer. It comes before `load_state`."""
-        self.ranks.call(Worker.begin_training, total_updates)
-
-    @property
-    def annotates_during_updates(self) -> bool:
-        """Whether another thread may call `annotate` while this one is in `train_on`."""
-        return self.policy.mesh.ranks == 1 or not self.config.algorithm.beta
-
-    def annotate(self, groups: Sequence[Group]) -> None:
-        """Give each sample its reference log-probabilities."""
-        found = self.ranks.call(Worker.reference_logprobs, _plain(groups))
+    def add_reference_logprobs(self, groups: Sequence[Group]) -> None:
+        """Give each sample its log-probabilities under the KL reference."""
+        found = self.ranks.call(Worker.reference_logprobs, _for_ranks(groups))
         for sample, logprobs in zip(samples_of(groups), found, strict=True):
             sample.reference_logprobs = logprobs
 
-    def train_on(self, groups: Sequence[Group], version: int, before_change: Callable[[], None]) -> Iterator[Metrics]:
-        """Run the step's updates one by one, and yield the metrics of each. The caller may stop after any.
+    @property
+    def reference_runs_during_updates(self) -> bool:
+        """Whether another thread may call `add_reference_logprobs` while this one is in `gradients`."""
+        return self.policy.mesh.ranks == 1
 
-        `version` is that of the present weights. `before_change` is called when an update's gradient is known to be
-        finite, and neither the weights nor the optimizer have been touched.
-        """
-        self.ranks.call(Worker.begin_step, _plain(groups), version)
-        while (metrics := self.ranks.call(Worker.next_gradient)) is not None:
-            before_change()
-            yield metrics | self.ranks.call(Worker.apply_gradient)
+    def count_tokens_processed(self) -> int:
+        """The tokens that have gone through the model on the trainer's ranks, in generation and in training."""
+        return self.ranks.call(Worker.count_tokens_processed)
 
     def release_memory(self) -> None:
         """Hand back the memory that is kept for reuse, so that a server beside the trainer can have it."""
         self.ranks.call(Worker.release_memory)
 
     def weight_shapes(self, kind: WeightKind) -> dict[str, tuple[int, ...]]:
-        """In the order of `weights`."""
+        """The names and shapes of what `weights` yields, in its order."""
         if kind == "merged":
             return {name: tuple(like.shape) for name, like in self._saved_shapes.items() if like.is_floating_point()}
         spread = self.policy.spread
@@ -104,18 +114,19 @@ class Learner:
         return ((name, self._weight(name)) for name in self.weight_shapes(kind))
 
     def save_state(self, folder: Path) -> None:
-        """The trained weights and the optimizer. Raises OSError if they cannot be written."""
-        self.ranks.call(Worker.save_state, str(folder.absolute()))
+        """Write the trained weights and the optimizer. Raises OSError if they cannot be written."""
+        self.ranks.call(Worker.save_state, folder.absolute())
 
     def load_state(self, folder: Path, updates_done: int) -> None:
-        self.ranks.call(Worker.load_state, str(folder.absolute()), updates_done)
+        """Read what `save_state` wrote. The optimizer must exist, so the KL reference has been fixed before."""
+        self.ranks.call(Worker.load_state, folder.absolute(), updates_done)
 
     def save_model(self, folder: Path) -> None:
-        """For `from_pretrained`, with the tokenizer, and with any adapters merged."""
+        """Write a folder for `from_pretrained`, with the tokenizer, and with any adapters merged."""
         export.save_model(self._blueprint, self.tokenizer, folder, self._weight)
 
     def save_adapter(self, folder: Path) -> None:
-        """For `peft.PeftModel.from_pretrained`."""
+        """Write a folder for `peft.PeftModel.from_pretrained`."""
         export.save_adapter(self._blueprint, folder, self._weight)
 
     def _weight(self, name: str) -> Tensor:
@@ -128,39 +139,10 @@ class Learner:
         return export.checkpoint_shapes(self._blueprint)
 
 
-class SharedGenerator:
-    """Rank 0's hold on the `GeneratorPart` of each rank. As in one process, it samples from the present weights."""
+def _for_ranks(groups: Sequence[Group]) -> list[Group]:
+    """Copies without the texts and the user's objects, which the ranks do not need and may not be able to receive."""
 
-    overlaps = False
+    def bare(sample: Sample) -> Sample:
+        return replace(sample, text="", messages=None, rewards={}, extras={})
 
-    def __init__(self, ranks: Mirrored[Worker], stops: Stops) -> None:
-        self._ranks, self._unsent_tokenizer, self.version = ranks, stops.tokenizer, 0
-        ranks.call(Worker.open_generator, sorted(stops.token_ids))
-
-    def publish(self, version: int) -> Metrics:
-        self.version = version
-        return {}
-
-    def generate(self, requests: Sequence[Request]) -> list[list[Sample]]:
-        if self._unsent_tokenizer is not None and any(request.sampling.stop for request in requests):
-            self._ranks.call(Worker.take_tokenizer, tokenizer_files(self._unsent_tokenizer))
-            self._unsent_tokenizer = None
-        groups = self._ranks.call(Worker.generate, [asdict(request) for request in requests], self.version)
-        return [[Sample(**fields) for fields in group] for group in groups]
-
-    def sleep(self) -> None:
-        self._ranks.call(Worker.free_generator)
-
-    def close(self) -> None:
-        """It starts nothing."""
-
-
-def _plain(groups: Sequence[Group]) -> Plain:
-    """For `from_plain`, without the texts and the user's objects."""
-    return [
-        {
-            "prompt": {"ids": group.prompt.ids, "content": ""},
-            "samples": [{name: getattr(sample, name) for name in TRAINED_FIELDS} for sample in group.samples],
-        }
-        for group in groups
-    ]
+    return [Group(Prompt(group.prompt.ids, ""), list(map(bare, group.samples))) for group in groups]

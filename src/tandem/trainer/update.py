@@ -29,6 +29,7 @@ class Tally:
     tokens: int = 0
 
     def add(self, other: "Tally") -> None:
+        """Add another one to this."""
         self.loss += other.loss
         self.sums |= {name: self.sums.get(name, 0.0) + total for name, total in other.sums.items()}
         self.gaps += other.gaps
@@ -36,20 +37,18 @@ class Tally:
 
 
 class Trainer:
-    """With several ranks each has one, and gets the same calls with the whole batch."""
+    """Computes the gradients of the GRPO loss. Each rank has one, and gets the same calls with the whole batch."""
 
     def __init__(self, policy: Policy, config: Config, total_updates: int) -> None:
-        self.policy, self.config = policy, config
+        self.policy = policy
+        self.config = config
         self.optimizer = Optimizer(policy.spread, policy.mode.kernels, config.optimizer, total_updates)
         self.exact = is_exact(config, policy.mode)
 
-    def train_on(self, groups: Sequence[Group], version: int = 0) -> Iterator[Metrics]:
-        """Run the step's updates one by one, and yield the metrics of each."""
-        return (metrics | self.optimizer.step() for metrics in self.gradients(groups, version))
-
     def gradients(self, groups: Sequence[Group], version: int) -> Iterator[Metrics]:
         """Yields whenever an update's gradient is ready for `optimizer.step`. `version` is that of the weights."""
-        algorithm, samples = self.config.algorithm, samples_of(groups)
+        algorithm = self.config.algorithm
+        samples = samples_of(groups)
         count = algorithm.updates_per_batch
         tokens = sum(sum(sample.loss_mask) for sample in samples)
         size = UpdateSize(len(samples) / count, max(tokens, 1) / count, self.config.rollout.max_new_tokens)
@@ -71,7 +70,8 @@ class Trainer:
         self, groups: Sequence[Group], size: UpdateSize, old_logprobs: dict[Sample, list[float]] | None = None
     ) -> Metrics:
         """Add these samples' gradient. Without `old_logprobs`, the weights are the ones that sampled them."""
-        own, budget = Tally(), self.config.trainer.micro_batch_tokens
+        own = Tally()
+        budget = self.config.trainer.micro_batch_tokens
         # With nothing to learn from, one sample still runs, so that every step measures the gap.
         useful = select(groups, self._affects_gradient)
         with torch.set_grad_enabled(bool(useful)):
@@ -81,8 +81,8 @@ class Trainer:
                 else:
                     self.policy.keep_in_step()
         tally = Tally()
-        for team in self.policy.mesh.from_teams(vars(own)):
-            tally.add(Tally(**team))
+        for team in self.policy.mesh.from_teams(own):
+            tally.add(team)
 
         tokens = max(1, sum(sum(sample.loss_mask) for sample in samples_of(groups)))
         metrics: Metrics = {"loss": tally.loss, **{name: total / tokens for name, total in tally.sums.items()}}
@@ -97,14 +97,15 @@ class Trainer:
     def _micro_batch(
         self, groups: list[Group], size: UpdateSize, old_logprobs: dict[Sample, list[float]] | None
     ) -> Tally:
-        samples, algorithm = samples_of(groups), self.config.algorithm
+        samples = samples_of(groups)
+        algorithm = self.config.algorithm
         logprobs = self.policy.logprobs(groups, self.config.rollout.temperature)
         with one_thread():
             flat = logprobs.detach().to("cpu", torch.float64).requires_grad_()
-            current = pad_sequence(list(flat.split([len(sample.ids) for sample in samples])), batch_first=True)
+            current = pad_sequence(list(flat.split([sample.length for sample in samples])), batch_first=True)
             old = _padded([old_logprobs[sample] for sample in samples]) if old_logprobs else current.detach()
-            sampled = _padded([sample.logprobs for sample in samples])
-            mask = _padded([sample.loss_mask for sample in samples]).bool()
+            sampled = _padded([sample.sampled_logprobs for sample in samples])
+            mask = _padded([sample.where_sampled(sample.loss_mask) for sample in samples]).bool()
             inputs = LossInputs(
                 logprobs=current,
                 old_logprobs=old,
@@ -116,7 +117,7 @@ class Trainer:
             loss, statistics = policy_loss(inputs, size, algorithm)
             gradient = torch.autograd.grad(loss, flat)[0] if torch.is_grad_enabled() else None
             sums = {name: float(values.sum()) for name, values in statistics.items()}
-        generated = [logprob for sample in samples for logprob in sample.logprobs]
+        generated = [logprob for sample in samples for logprob in sample.sampled_logprobs]
         gap = (flat.detach() - torch.tensor(generated, dtype=torch.float64)).abs().max()
         if gradient is not None:
             logprobs.backward(gradient.to(logprobs))
@@ -127,7 +128,7 @@ class Trainer:
 
     def _old_logprobs(self, groups: Sequence[Group], lagging: bool) -> dict[Sample, list[float]]:
         """The trainer's own, before the first update; but the generator's where they are equal, or under lag."""
-        found = {sample: sample.logprobs for sample in samples_of(groups)}
+        found = {sample: sample.sampled_logprobs for sample in samples_of(groups)}
         if not self.exact and not lagging:
             useful = select(groups, self._affects_gradient)
             found |= self.policy.sample_logprobs(
@@ -139,7 +140,7 @@ class Trainer:
         if not self.config.algorithm.beta:
             return None
         # Only a sample that is masked out entirely has none.
-        return _padded([sample.reference_logprobs if any(sample.loss_mask) else sample.logprobs for sample in samples])
+        return _padded([each.reference_logprobs if any(each.loss_mask) else each.sampled_logprobs for each in samples])
 
 
 def _padded(rows: Sequence[Sequence[float] | None]) -> Tensor:

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,16 +11,14 @@ import torch
 import transformers
 from transformers.trainer_utils import TrainOutput
 
-from tandem import api
+from tandem.config.files import load_config
 from tandem.config.schema import Config
 from tandem.errors import InputError, did_you_mean
 from tandem.launch import ranks
 from tandem.model import lora
-from tandem.rollout.pipeline import Pipeline
-from tandem.run.evaluation import Evaluator
 from tandem.run.folder import RunFolder
-from tandem.run.inputs import Supplied
-from tandem.run.startup import open_job, starting
+from tandem.run.inputs import Supplied, prepare
+from tandem.run.start import open_sampler, open_session, start_or_resume
 from tandem.trainer import export
 from tandem.trl import models, services, unmapped
 from tandem.trl.batches import batching
@@ -88,18 +86,18 @@ class GRPOTrainer:
         if self._followed():
             return TrainOutput(0, 0.0, {})
         supplied, flows = self._supplied(self.train_dataset, self.eval_dataset), list[Flow]()
-        with in_trl_terms(), starting(self._config(), supplied, needs="train") as startup:
-            rows = len(startup.inputs.train_rows or ())
+        with in_trl_terms(), prepare(self._config(), supplied, needs="train") as (inputs, hardware):
+            rows = len(inputs.train_rows or ())
             if rows < (prompts := batching(self.args).prompts):
                 logger.warning(f"train_dataset has {rows} rows and a batch takes {prompts}, so prompts repeat in it.")
-            startup.inputs.config = self._config(rows)
+            sized = replace(inputs, config=self._config(rows))  # the run's length depends on the rows
 
-            def conduct(evaluator: Evaluator, pipeline: Pipeline) -> Flow:
-                flows.append(Flow(self._events, rows, lambda: self._evaluate_in_run(evaluator, pipeline)))
+            def schedule(evaluate: Callable[[], Metrics]) -> Flow:
+                flows.append(Flow(self._events, rows, lambda: self._evaluate_in_run(evaluate)))
                 return flows[0]
 
-            folder = RunFolder(startup.inputs.config, restart=not resume)
-            api.train_in(folder, startup, self._events.native_callbacks, conduct)
+            folder = RunFolder(sized.config, restart=not resume)
+            start_or_resume(sized, hardware, folder, self._events.native_callbacks, schedule)
         self.model.zero_grad()  # frees the gradients
         return TrainOutput(self.state.global_step, flows[0].summary["train_loss"], flows[0].summary)
 
@@ -110,9 +108,9 @@ class GRPOTrainer:
             raise InputError("eval_dataset: is required. Pass it to GRPOTrainer or to evaluate().")
         if self._followed():
             return {}
-        with in_trl_terms(), open_job(self._config(), "eval", self._supplied(None, dataset)) as job:
-            state = replace(job.state, global_step=self.state.global_step, epoch=self.state.epoch or 0.0)
-            _, metrics = job.sampler.evaluate(job.eval_prompts, state)
+        with in_trl_terms(), open_sampler(self._config(), "eval", self._supplied(None, dataset)) as (session, sampler):
+            state = replace(session.state, global_step=self.state.global_step, epoch=self.state.epoch or 0.0)
+            _, metrics = sampler.evaluate(session.eval_prompts, state)
         return self._events.log_evaluation(metrics, metric_key_prefix)
 
     def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
@@ -123,9 +121,11 @@ class GRPOTrainer:
         folder.mkdir(parents=True, exist_ok=True)
         adapted = lora.has_adapters(self.model)
         if config.trainer.parallel.processes > 1:
-            with starting(config, self._supplied(None, None), needs=None) as startup:
-                learner = startup.load().learner
-                (learner.save_adapter if adapted else learner.save_model)(folder)
+            with (
+                prepare(config, self._supplied(None, None), needs=None) as (inputs, hardware),
+                open_session(inputs, hardware) as session,
+            ):
+                (session.learner.save_adapter if adapted else session.learner.save_model)(folder)
         elif adapted:
             self.model.save_pretrained(str(folder))
         else:
@@ -135,7 +135,7 @@ class GRPOTrainer:
     def _config(self, rows: int = 0) -> Config:
         config = ranks.fit_to_launcher(native_config(self.args, self._name, rows))
         if config.generator.engine == "builtin" and not self._servable:
-            config.generator.placement = "shared"
+            return load_config(config, {"generator.placement": "shared"})
         return config
 
     def _followed(self) -> bool:
@@ -149,13 +149,10 @@ class GRPOTrainer:
             raise InputError("eval_dataset: several sets are not supported. Pass one, and the others to evaluate().")
         return Supplied(self._rewards, train_data, eval_data, self.model, self.processing_class, self._reference)
 
-    def _evaluate_in_run(self, evaluator: Evaluator, pipeline: Pipeline) -> Metrics:
-        if not evaluator.job.eval_prompts:
+    def _evaluate_in_run(self, evaluate: Callable[[], Metrics]) -> Metrics:
+        if self.eval_dataset is None:
             raise InputError("eval_dataset: is required, because a callback asked for an evaluation.")
-        pipeline.publish()  # it may come between two updates of a step
-        metrics = evaluator.evaluate()
-        evaluator.job.generator.sleep()
-        return self._events.log_evaluation(metrics)
+        return self._events.log_evaluation(evaluate())
 
     def _resumes(self, checkpoint: Any) -> bool:
         saved = sorted(Path(str(self._config().run.dir)).glob("checkpoints/step-*"))

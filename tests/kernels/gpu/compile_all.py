@@ -26,6 +26,8 @@ def launch_all(dtype, hidden, head_size, softcap, kind, center):
     logits, gate = tensor(1, 151936, dtype=dtype), tensor(rows, hidden, dtype=dtype)
     with torch.autocast("cpu", enabled=dtype == torch.bfloat16):
         gpu.linear(x[:1], weight, bias)
+        paged = KeySpans(spans.bounds, resident=True, pages=torch.arange(5))
+        gpu.attention(*(part.detach() for part in heads), paged, 0.1, softcap)
         gpu.sample(logits, transform, Draws(*torch.ones(3, 1), torch.ones(1, dtype=torch.int64)))
         outputs = [
             gpu.gated_linear(gate, gate, kind, weight, bias),

@@ -11,15 +11,16 @@ import torch
 
 import tandem.kernels
 from tandem.engine import burst
+from tandem.engine.decoder import Decoder
+from tandem.engine.engine import Engine
 from tandem.engine.graphs import first_wait
 from tandem.errors import InputError, TandemError
 from tandem.kernels import flash, gpu, stock
 from tandem.model.exact import trials
-from tandem.model.policy import Policy
 from tandem.types import Group, Prompt, Request, Sampling, samples_of
 from tests import support
 from tests.kernels.gpu.simulation import Recording
-from tests.support import generator_of, gradient_of, policy_of, random_groups, relative_error, tiny_model
+from tests.support import engine_of, gradient_of, policy_of, random_groups, relative_error, tiny_model
 
 pytestmark = pytest.mark.usefixtures("simulated_gpu")
 
@@ -34,10 +35,13 @@ def _less_to_interpret(monkeypatch):
     monkeypatch.setattr(sys.modules["tandem.kernels.gpu.attention"], "ENOUGH_PROGRAMS", 1)
     monkeypatch.setattr("tandem.engine.decoder.FEWEST_SLOTS", 2)
     monkeypatch.setattr(burst, "BURST_STEPS", 3)
+    monkeypatch.setattr(burst, "OVERRUN", 1)
+    monkeypatch.setattr("tandem.engine.decoder.BurstDecoder.LOOKAHEAD", 3)
+    monkeypatch.setattr("tandem.engine.fixed_inputs.SHORTEST_REACH", 32)
 
 
-def generate(policy, requests, **settings):
-    found = generator_of(policy, **settings).generate(requests)
+def generate(policy, requests, engine=None):
+    found = support.generate(engine or engine_of(policy), requests)
     return [Group(Prompt(request.prompt_ids, ""), group) for request, group in zip(requests, found, strict=True)]
 
 
@@ -84,20 +88,28 @@ def test_a_model_matches_transformers_and_its_own_generator(model_type, options,
 
 
 def test_bursts_give_the_samples_of_single_steps():
-    class OneStepAtATime(Policy):
-        pass
-
     policy = policy_of(tiny_model("llama", **SMALLEST), kernels="exact")
     requests = [
         Request([5, 6, 7], 3, 0, Sampling(8)),
         Request([8], 1, 1, Sampling(2, temperature=0.0)),
         Request([9, 9], 2, 2, Sampling(5, 1.3, top_k=9)),
     ]
-    options = {"stop_ids": range(2, 9), "max_batch_size": 3}
-    expected = samples_of(generate(OneStepAtATime(policy.model, policy.mode), requests, **options))
-    found = samples_of(generate(policy, requests, **options))
+    bursts = engine_of(policy, stop_ids=range(2, 9), max_batch_size=3)
+    expected = samples_of(generate(policy, requests, Engine(policy, bursts.stops, bursts.config, Decoder(policy))))
+    found = samples_of(generate(policy, requests, bursts))
     assert [vars(sample) for sample in found] == [vars(sample) for sample in expected]
     assert {sample.finish_reason for sample in found} == {"stop", "length"}
+
+
+@pytest.mark.parametrize("kernels", ["exact", "stock"])
+def test_bursts_cross_pages_and_survive_preemption(kernels):
+    policy = policy_of(tiny_model("llama", **SMALLEST), dtype="bfloat16", kernels=kernels)
+    prompt = [4 + index % 40 for index in range(61)]
+    requests = [Request(prompt, 2, 0, Sampling(7)), Request([*prompt, 9, 9, 9, 9], 1, 1, Sampling(2))]
+    roomy = engine_of(policy, stop_ids=())
+    tight = engine_of(policy, stop_ids=(), cache_gb=(3 * 64 + 1) * roomy.decoder.row_bytes / 2**30)
+    groups = generate(policy, requests, tight)
+    assert tight.take_counts().preemptions and gap(policy, groups) <= (0 if kernels == "exact" else 0.05)
 
 
 @pytest.mark.parametrize("model_type", ["llama", "mixtral"])
@@ -107,8 +119,9 @@ def test_a_model_that_waits_for_the_device_decodes_without_graphs(model_type, ca
     if model_type == "llama":
         model.model.norm.register_forward_hook(lambda _, __, output: output if output.isfinite().all() else None)
     with caplog.at_level(logging.WARNING, "tandem"):
+        engine = engine_of(policy)
         for _ in range(2):
-            assert gap(policy, generate(policy, [Request([5, 6], 2, 0, Sampling(5))])) < 0.05
+            assert gap(policy, generate(policy, [Request([5, 6], 2, 0, Sampling(5))], engine)) < 0.05
     assert caplog.text.count("without CUDA graphs") == 1 and Recording.replays == replays
 
 

@@ -11,6 +11,7 @@ from tandem.kernels.cpu.memory import FLOAT
 from tandem.kernels.cpu.simd import LANES, Pointer, Vec, load, maximum, splat, store, where_less
 from tandem.kernels.cpu.tile import CONTINUE, OVERWRITE, TILE_ROWS, narrow_tile
 from tandem.kernels.cpu.vectors import clear, exp, tanh
+from tandem.kernels.interface import PAGE_SIZE
 
 # A run is a stretch of key rows: its start and stop, then each lane's own start and stop within it.
 RUN_SIZE = 3 * LANES
@@ -19,7 +20,7 @@ MAX_KEY_ROWS = 2**24  # row numbers are held as floats, to be compared in vector
 KEYS_AT_ONCE = 64  # stay in the first-level cache while every tile of the head passes over them
 PACE = TILE_ROWS * FLOAT  # a tile fetches as much as it reads
 
-Runs = tuple[Pointer, int]  # the first run, and their number
+Runs = tuple[Pointer, int, int]  # the first run, their number, and the floats from one to the next
 Rows = tuple[Pointer, int, int]  # keys or values of one head: the first element, the row stride and the row size
 
 
@@ -40,12 +41,30 @@ def find_runs(bounds: Pointer, first_lane: int, lanes: int, group: int, space: P
                 run[0], run[1] = start, stop
             run[0], run[1] = min(run[0], start), max(run[1], stop)
             run[LANES + lane], run[2 * LANES + lane] = start, stop
-    return space, count
+    return space, count, RUN_SIZE
+
+
+@compiled
+def runs_in_cache(runs: Runs, pages: Pointer, space: Pointer) -> Runs:
+    """The same keys in the same order, by where they lie in a paged cache. These runs have only a start and a stop."""
+    count = 0
+    for index in range(runs[1]):
+        key, stop = run_rows(runs, index)
+        while key < stop:
+            page, skipped = divmod(key, PAGE_SIZE)
+            row = pages[page] * PAGE_SIZE + skipped
+            keys = min(PAGE_SIZE - skipped, stop - key)
+            if count == 0 or space[2 * count - 1] != row:
+                space[2 * count] = row
+                count += 1
+            space[2 * count - 1] = row + keys
+            key += keys
+    return space, count, 2
 
 
 @inlined
 def run_rows(runs: Runs, index: int) -> tuple[int, int]:
-    run = runs[0] + index * RUN_SIZE
+    run = runs[0] + index * runs[2]
     return int(run[0]), int(run[1])
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tandem.errors import TandemError
 from tandem.kernels.cpu.attention_block import (
     MAX_KEY_ROWS,
     PACE,
@@ -14,6 +15,7 @@ from tandem.kernels.cpu.attention_block import (
     dot_with_rows,
     find_runs,
     run_rows,
+    runs_in_cache,
     sum_of_rows,
     to_weights,
 )
@@ -22,9 +24,10 @@ from tandem.kernels.cpu.memory import empty, workspace
 from tandem.kernels.cpu.simd import LANES, Pointer, fma, load, splat, store
 from tandem.kernels.cpu.tile import ADD, TILE_ROWS, narrow_tile
 from tandem.kernels.cpu.vectors import clear, copy, transpose
-from tandem.kernels.interface import KeySpans
+from tandem.kernels.interface import PAGE_SIZE, KeySpans
 
 PARTS = 4  # separate sums of a key's gradient; fixed, so that threads do not change the total
+NO_PAGES = torch.zeros(1, dtype=torch.int64, device="cpu")
 
 Heads = tuple[Pointer, int, int]  # queries or outputs of one key head: the first element, row stride and head stride
 
@@ -34,6 +37,8 @@ def attention(query: Tensor, key: Tensor, value: Tensor, spans: KeySpans, scale:
     key_rows = key.shape[1] if spans.resident else spans.key_rows
     if not fits or len(spans.bounds) != query.shape[1] or key_rows > min(key.shape[1], MAX_KEY_ROWS):
         raise ValueError(f"queries {tuple(query.shape)} and keys {tuple(key.shape)} do not fit their spans")
+    if spans.pages is not None and len(spans.pages) * PAGE_SIZE > MAX_KEY_ROWS:
+        raise TandemError("Too many long samples decode at once for the CPU kernels. Lower generator.max_batch_size.")
     query, key, value = (tensor if tensor.stride(2) == 1 else tensor.contiguous() for tensor in (query, key, value))
     run = _Attention.apply if differentiable(query, key, value) else _attend
     return run(query, key, value, spans, scale, softcap)
@@ -41,8 +46,13 @@ def attention(query: Tensor, key: Tensor, value: Tensor, spans: KeySpans, scale:
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, spans: KeySpans, scale: float, softcap: float) -> Tensor:
     output = empty(query.shape[1], len(query), value.shape[2])
-    _forward(*_operands(query, key, value, spans), scale, softcap, output)
+    pages = (NO_PAGES, 0) if spans.pages is None else (spans.pages, 1)
+    _forward(*_operands(query, key, value, spans), scale, softcap, *pages, output)
     return output
+
+
+def _bounds(spans: KeySpans) -> Tensor:
+    return spans.bounds.contiguous()
 
 
 def _operands(query: Tensor, key: Tensor, value: Tensor, spans: KeySpans) -> tuple[Any, ...]:
@@ -51,7 +61,7 @@ def _operands(query: Tensor, key: Tensor, value: Tensor, spans: KeySpans) -> tup
     space = RUNS_SPACE + 4 * width * LANES + 3 * keys_space
     return (
         *(part for tensor in (query, key, value) for part in (tensor, tensor.stride(0), tensor.stride(1))),
-        spans.bounds.contiguous(), query.shape[1], len(key), len(query) // len(key), key.shape[2], value.shape[2],
+        spans.derived(_bounds), query.shape[1], len(key), len(query) // len(key), key.shape[2], value.shape[2],
         workspace(space), width, keys_space,
     )  # fmt: skip
 
@@ -102,7 +112,8 @@ def _forward(
     query: Floats, query_head: int, query_row: int, key: Floats, key_head: int, key_row: int,
     value: Floats, value_head: int, value_row: int,
     bounds: Integers, tokens: int, key_heads: int, group: int, key_size: int, value_size: int,
-    space: Floats, width: int, keys_space: int, scale: float, softcap: float, output: Floats,
+    space: Floats, width: int, keys_space: int, scale: float, softcap: float,
+    pages: Integers, is_paged: int, output: Floats,
 ) -> None:  # fmt: skip
     space = space + worker[0] * (RUNS_SPACE + 4 * width * LANES + 3 * keys_space)
     rows = space + RUNS_SPACE
@@ -118,10 +129,11 @@ def _forward(
         outputs = (output + head * group * value_size, key_heads * group * value_size, value_size)
 
         runs = find_runs(bounds, first, count, group, space)
+        stored = runs_in_cache(runs, pages, weights + 2 * keys_space) if is_paged else runs
         _gather(queries, first, count, group, key_size, width, rows, lanes)
-        dot_with_rows(runs, (key + head * key_head, key_row, key_size), lanes, weights)
+        dot_with_rows(stored, (key + head * key_head, key_row, key_size), lanes, weights)
         _, total = to_weights(runs, weights, weights + keys_space, scale, softcap)
-        sum_of_rows(runs, (value + head * value_head, value_row, value_size), weights, lanes)
+        sum_of_rows(stored, (value + head * value_head, value_row, value_size), weights, lanes)
         for at in range(0, value_size * LANES, LANES):
             store(lanes + at, load(lanes + at) / total)
         _scatter(outputs, first, count, group, value_size, width, rows, lanes)

@@ -8,7 +8,16 @@ import triton.language as tl
 from torch import Tensor
 
 from tandem.kernels.gpu.attention_gradient import key_gradients, query_gradients, readers
-from tandem.kernels.gpu.attention_tiles import FAR, lanes_from, load_rows, next_stretch, rows_at, sequences, store_rows
+from tandem.kernels.gpu.attention_tiles import (
+    FAR,
+    cache_rows,
+    lanes_from,
+    load_rows,
+    next_stretch,
+    rows_at,
+    sequences,
+    store_rows,
+)
 from tandem.kernels.gpu.common import Scalar, capped, differentiable, dot, launch
 from tandem.kernels.interface import KeySpans, compute_type
 
@@ -57,6 +66,11 @@ def _bounds(spans: KeySpans, device: torch.device) -> Tensor:
     return spans.bounds.to(device, torch.int32).contiguous()
 
 
+def _pages(spans: KeySpans, device: torch.device) -> Tensor:
+    """The kernel needs some tensor even where it reads none."""
+    return (spans.bounds.new_zeros(1) if spans.pages is None else spans.pages).to(device)
+
+
 def _walk(spans: KeySpans, device: torch.device) -> tuple[Tensor, int]:
     return (spans.before_window or spans).derived(_bounds, device), min(spans.window or FAR.value, FAR.value)
 
@@ -72,7 +86,7 @@ def _attend(
     launch(
         _forward, (triton.cdiv(lanes, filled), len(key)),
         *_operands(query, key, value), *_walk(spans, query.device), lanes, filled, scale, output, log_totals,
-        **settings,
+        spans.derived(_pages, query.device), PAGED=spans.pages is not None, **settings,
     )  # fmt: skip
     return output, log_totals
 
@@ -110,7 +124,7 @@ def _forward(
     query: tl.tensor, query_head: Scalar, query_row: Scalar, key: tl.tensor, key_head: Scalar, key_row: Scalar,
     value: tl.tensor, value_head: Scalar, value_row: Scalar,
     bounds: tl.tensor, window: Scalar, lanes: Scalar, filled: Scalar, scale: Scalar,
-    output: tl.tensor, log_totals: tl.tensor,
+    output: tl.tensor, log_totals: tl.tensor, pages: tl.tensor, PAGED: tl.constexpr,
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_SIZE: tl.constexpr, KEY_WIDTH: tl.constexpr,
     VALUE_SIZE: tl.constexpr, VALUE_WIDTH: tl.constexpr, SOFTCAP: tl.constexpr, LANES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -129,6 +143,8 @@ def _forward(
         for at in range(start, stop, KEYS):
             position = at + tl.arange(0, KEYS)
             row = rows_at(position, trunk_start, trunk, branch_start)
+            if PAGED:
+                row = cache_rows(row, position < stop, pages)
             keys = load_rows(key + shared_head * key_head + row * key_row, position < stop, KEY_SIZE, KEY_WIDTH)
             scores = capped(dot(queries, tl.trans(keys), tl.zeros((LANES, KEYS), tl.float32)) * scale, SOFTCAP)
             visible = (done[:, None] <= position[None, :]) & (position[None, :] < until[:, None])

@@ -10,8 +10,10 @@ import triton
 import triton.language as tl
 
 from tandem.kernels.gpu.common import Scalar
+from tandem.kernels.interface import PAGE_SIZE
 
 FAR = tl.constexpr(2**30)
+PAGE = tl.constexpr(PAGE_SIZE)
 
 
 @triton.jit
@@ -65,3 +67,9 @@ def next_stretch(
 @triton.jit
 def rows_at(position: tl.tensor, trunk_start: Scalar, trunk: Scalar, branch_start: Scalar) -> tl.tensor:
     return (position + tl.where(position < trunk, trunk_start, branch_start - trunk)).to(tl.int64)
+
+
+@triton.jit
+def cache_rows(row: tl.tensor, used: tl.tensor, pages: tl.tensor) -> tl.tensor:
+    """Where rows of the spans lie in a paged cache."""
+    return tl.load(pages + row // PAGE, used, 0) * PAGE + row % PAGE

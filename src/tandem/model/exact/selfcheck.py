@@ -60,7 +60,7 @@ def transformers_logprobs(model: Any, groups: Sequence[Group], temperature: floa
     for group in groups:
         for sample in group.samples:
             logprobs = (transformers_logits(model, group.prompt, sample) / temperature).log_softmax(-1)
-            found[sample] = logprobs[range(len(sample.ids)), sample.ids].tolist()
+            found[sample] = sample.where_sampled(logprobs[range(len(sample.ids)), sample.ids].tolist())
     return found
 
 

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tandem.kernels import Draws, KeySpans, runs_on_device, stock
+from tandem.kernels import PAGE_SIZE, Draws, KeySpans, runs_on_device, stock
 from tandem.model.attention import KVCache
 from tandem.model.errors import Unsupported
-from tandem.model.packing import Layout, completion_ids
+from tandem.model.packing import Layout, sampled_ids
 from tandem.model.policy import Mode, Policy
 from tandem.types import Group, Prompt, Sample
 
@@ -123,7 +123,7 @@ def _isolated_hidden_states(policy: Policy, group: Group) -> Tensor:
 
 def _logits_and_gradient(policy: Policy, group: Group) -> tuple[Tensor, Tensor]:
     with _tracked_embeddings(policy) as embeddings:
-        logits, tokens = policy.logits(policy.hidden_states([group])), completion_ids([group]).to(policy.device)
+        logits, tokens = policy.logits(policy.hidden_states([group])), sampled_ids([group]).to(policy.device)
         logprobs = policy.mode.kernels.token_logprobs(logits.clone(), tokens, policy.mode.transform, 1.0)
         return logits.detach(), torch.autograd.grad(logprobs.sum(), embeddings[-1])[0]
 
@@ -135,17 +135,21 @@ def _decode(policy: Policy, group: Group) -> Tensor:
         own_cache: dict[str, Any] = {}
         steps = [prompt, *([token] for token in completion[:-1])]
         return torch.cat([policy.decode_unpacked(torch.tensor([ids]), own_cache) for ids in steps])
-    cache, trunk, layout = KVCache(len(prompt) + len(completion)), range(len(prompt) - 1), Layout()
+    pages = [*reversed(range(len(prompt) // PAGE_SIZE + 2))]  # out of order, as in a cache that has been in use
+    cache = KVCache(len(pages) * PAGE_SIZE)
+    trunk = range(len(prompt) - 1)
+    layout = Layout(pages=pages)
     layout.extend(prompt[:-1], own_start=0)
     logits = []
     for done, token in enumerate([prompt[-1], *completion[:-1]]):
         layout.outputs.append(len(layout))
         layout.extend([token], own_start=len(prompt), done=done, shared=trunk)
         if done and runs_on_device(policy.mode.kernels):
-            parts = (layout.ids, layout.positions, layout.rows, layout.bounds)
-            ids, positions, rows, bounds = (torch.tensor(part, device=policy.device) for part in parts)
-            logits.append(policy.decode_resident(ids, positions, rows, KeySpans(bounds, resident=True), cache))
+            parts = (layout.ids, layout.positions, layout.rows, layout.bounds, pages)
+            ids, positions, rows, bounds, table = (torch.tensor(part, device=policy.device) for part in parts)
+            spans = KeySpans(bounds, resident=True, reach=len(prompt) + done, pages=table)
+            logits.append(policy.decode_resident(ids, positions, spans.cache_rows(rows), spans, cache))
         else:
             logits.append(policy.decode(layout, cache))
-        layout = Layout()
+        layout = Layout(pages=pages)
     return torch.cat(logits)

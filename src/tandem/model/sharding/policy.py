@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tandem.model.packing import completion_ids, deal, micro_batches, pack
+from tandem.model.packing import deal, micro_batches, pack, sampled_ids
 from tandem.model.policy import Mode, Policy
 from tandem.model.sharding.sequence import TokenSlice
 from tandem.model.sharding.spread import Spread
@@ -45,4 +45,4 @@ class ParallelPolicy(Policy):
     def _sliced_logprobs(self, groups: Sequence[Group], temperature: float) -> Tensor:
         own = TokenSlice(pack(groups), self.mesh.sequence, self.device)
         hidden = self._forward_packed(own.layout, None, own.all_rows)
-        return own.all_outputs(self._token_logprobs(hidden, completion_ids(groups)[own.outputs], temperature))
+        return own.all_outputs(self._token_logprobs(hidden, sampled_ids(groups)[own.outputs], temperature))

@@ -11,7 +11,7 @@ from tandem.engine.completion import Stops
 from tandem.errors import TandemError
 from tandem.model.loading import decode
 from tandem.servers.clients.connection import Connection, ServerFailed
-from tandem.types import Request, Sample, Sampling
+from tandem.types import EngineCounts, Request, Sample, Sampling
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -83,6 +83,10 @@ class Engine(ABC):
     async def end_update(self) -> None:
         """Afterwards it holds `version`, and nothing cached from other weights."""
 
+    def take_counts(self) -> EngineCounts | None:
+        """What the server has reported since the last call. Only the built-in engine reports anything."""
+        return None
+
     async def load_adapter(self, folder: Path) -> None:
         raise NotImplementedError
 
@@ -128,7 +132,7 @@ class Engine(ABC):
         end, stopped = stop or sampling.max_new_tokens, stop or reason == "stop"
         # They report no entropy. Surprise at the sampled tokens is an estimate of it.
         return Sample(
-            ids[:end], logprobs[:end], "stop" if stopped else "length", self.version.number, -sum(logprobs[:end])
+            ids[:end], [*logprobs[:end]], "stop" if stopped else "length", self.version.number, -sum(logprobs[:end])
         )
 
     def _first_stop(self, ids: list[int], sampling: Sampling) -> int | None:

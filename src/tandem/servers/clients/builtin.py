@@ -6,11 +6,12 @@ from typing import Any
 
 from tandem.servers.clients.base import Description, Engine, Shapes
 from tandem.servers.clients.connection import Refused
-from tandem.types import Request, Sample
+from tandem.types import EngineCounts, Request, Sample
 
 
 class BuiltinEngine(Engine):
     NAME = "Tandem"
+    _counts = EngineCounts()
 
     async def describe(self) -> Description:
         found = await self.connection.get("/info")
@@ -22,17 +23,25 @@ class BuiltinEngine(Engine):
 
     async def generate(self, request: Request) -> list[Sample]:
         body = {"prompt_ids": request.prompt_ids, "samples": request.samples, "seed": request.seed}
+        if request.first_sample or request.offset:  # left out otherwise, as a server of the first release has neither
+            body |= {"first_sample": request.first_sample, "offset": request.offset}
         try:
-            reply = await self._post("/generate", **body, **asdict(request.sampling))
+            reply = await self._post("/generate?counts", **body, **asdict(request.sampling))
         except Refused as refusal:
             if refusal.status == 409:
                 self.check_version(await self.held_version())
             raise
         self.check_version(reply["version"])
+        self._counts += EngineCounts(**reply.get("counts", {}))
         return [
             Sample(found["ids"], found["logprobs"], found["finish_reason"], self.version.number, found["entropy"])
             for found in reply["samples"]
         ]
+
+    def take_counts(self) -> EngineCounts:
+        counts = self._counts
+        self._counts = EngineCounts()
+        return counts
 
     async def begin_update(self) -> None:
         await self._post("/weights/begin")

@@ -51,9 +51,11 @@ class Connection:
 
     async def _send(self, method: str, path: str, timeout: float, **content: Any) -> Any:
         """The reply's JSON, or None if it has none."""
+        url = self.url + path
+        path = path.partition("?")[0]  # for messages
         try:
             async with asyncio.timeout(timeout):
-                reply = await self._client.request(method, self.url + path, **content)
+                reply = await self._client.request(method, url, **content)
         except TimeoutError:
             raise ServerFailed(f"did not answer {path} within {timeout:g} s (see generator.timeout)") from None
         except httpx.HTTPError as error:

@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from tandem.servers.serve.worker import Worker
 
 Handler = Callable[["Worker", Request], Awaitable[dict[str, Any]]]
-SAMPLE_FIELDS = ("ids", "logprobs", "finish_reason", "entropy")
 
 
 class App:
@@ -79,20 +78,20 @@ async def _info(worker: "Worker", request: Request) -> dict[str, Any]:
 
 
 async def _generate(worker: "Worker", request: Request) -> dict[str, Any]:
-    result = asyncio.wrap_future(worker.generate(messages.Generate.model_validate_json(await _body(request))))
+    message = messages.Generate.model_validate_json(await _body(request))
+    result = asyncio.ensure_future(worker.generate(message, with_counts="counts" in request.query_params))
     hang_up = asyncio.ensure_future(request.receive())  # all that can follow the body
     await asyncio.wait([result, hang_up], return_when=asyncio.FIRST_COMPLETED)
     hang_up.cancel()
     if result.cancel():
         raise ClientDisconnect
-    version, samples = result.result()
-    return {"version": version, "samples": [{name: vars(sample)[name] for name in SAMPLE_FIELDS} for sample in samples]}
+    return result.result()
 
 
 def _update(method: str, kind: type[messages.Message]) -> Handler:
     async def handle(worker: "Worker", request: Request) -> dict[str, Any]:
         message = kind.model_validate_json(await _body(request))
-        await asyncio.wrap_future(worker.submit(getattr(worker, method), message))
+        await worker.submit(getattr(worker, method), message)
         return {}
 
     return handle
@@ -104,7 +103,7 @@ async def _upload(worker: "Worker", request: Request) -> dict[str, Any]:
     async for chunk in _chunks(request, len(content)):
         content.data[size : size + len(chunk)] = chunk
         size += len(chunk)
-    await asyncio.wrap_future(worker.submit(worker.load_upload, message, content[:size]))
+    await worker.submit(worker.load_upload, message, content[:size])
     return {}
 
 

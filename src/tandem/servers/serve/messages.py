@@ -34,11 +34,13 @@ class Generate(Message):
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     top_k: Annotated[int, Field(ge=0, lt=2**63)] = 0
     stop: Annotated[tuple[Name, ...], Field(max_length=1024)] = ()
+    first_sample: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    offset: Annotated[int, Field(ge=0)] = 0
     version: Name | None = None
 
     def to_request(self) -> Request:
         sampling = Sampling(self.max_new_tokens, self.temperature, self.top_p, self.top_k, self.stop)
-        return Request(self.prompt_ids, self.samples, self.seed, sampling)
+        return Request(self.prompt_ids, self.samples, self.seed, sampling, self.first_sample, self.offset)
 
 
 class Update(Message):

@@ -1,9 +1,7 @@
 """Owns the server's model. All work on it happens on the one thread that calls `run`."""
 
-import queue
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from functools import partial
 from math import prod
 from pathlib import Path
 from typing import Any, NoReturn
@@ -16,26 +14,28 @@ from torch import Tensor
 from tandem.config.schema import Config
 from tandem.engine.completion import Stops
 from tandem.engine.decoder import MAX_CACHE_ROWS
+from tandem.engine.driver import Driver
 from tandem.errors import TandemError
 from tandem.model import loading
 from tandem.servers.serve import messages
-from tandem.servers.serve.batcher import Batcher, Order
 from tandem.servers.serve.messages import Rejection
 from tandem.servers.serve.model import ServedModel
 from tandem.servers.standalone.tandem_transfer import Receiver
 from tandem.trainer import tensor_format
 
+SAMPLE_FIELDS = ("ids", "logprobs", "finish_reason", "entropy")
+
 
 class Worker:
+    """Carries out the server's requests. Its coroutines run on the HTTP thread, and hand their work to `run`."""
+
     def __init__(self, config: Config) -> None:
-        tokenizer = loading.load_tokenizer(config.model)
-        self._model = ServedModel(config)
-        policy, self._shapes = self._model.policy, self._model.shapes()
-        stops = Stops(loading.stop_token_ids(policy.model, tokenizer), tokenizer)
-        self._batcher = Batcher(policy, stops, config.generator)
+        self._model = ServedModel(config, loading.load_tokenizer(config.model))
+        self._driver = Driver(self._model.engine)
+        self._shapes = self._model.shapes
+        policy = self._model.policy
         self._vocabulary = policy.model.config.get_text_config().vocab_size
         self._context = loading.context_length(policy.model.config) or MAX_CACHE_ROWS
-        self._tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._receiver: Receiver | None = None
         self._incoming: str | None = None  # the version that is arriving; until it is whole, nothing is served
         self._missing: set[str] = set()
@@ -44,40 +44,37 @@ class Worker:
         self.max_upload_bytes = max(largest, messages.BUCKET_BYTES) + messages.MAX_JSON_BYTES
 
     def run(self) -> NoReturn:
+        """Work on the model, for as long as the server lives."""
         while True:
-            while not self._batcher.busy or not self._tasks.empty():
-                self._tasks.get()()
             try:
-                self._batcher.step()
+                self._driver.run_until(Future())
             except TandemError as error:
-                self._batcher.reset(Rejection(422, str(error)))
+                self._driver.reset(Rejection(422, str(error)))
 
-    def submit(self, method: Callable[..., None], *arguments: Any) -> Future[None]:
-        """Have one of the update's methods called. Any thread may do this."""
-        result: Future[None] = Future()
+    async def submit(self, method: Callable[..., None], *arguments: Any) -> None:
+        """Have one of the update's methods called, between two passes of the engine."""
+        await self._driver.between_passes(lambda: method(*arguments), Rejection)
 
-        def task() -> None:
-            if result.set_running_or_notify_cancel():
-                try:
-                    method(*arguments)
-                    result.set_result(None)
-                except Rejection as rejection:
-                    result.set_exception(rejection)
-
-        self._tasks.put(task)
-        return result
-
-    def generate(self, message: messages.Generate) -> Future[Any]:
-        """Any thread may call this too."""
+    async def generate(self, message: messages.Generate, with_counts: bool) -> dict[str, Any]:
+        """The reply to /generate. The engine's counts are those since the last reply that had them."""
         if max(message.prompt_ids) >= self._vocabulary:
             raise Rejection(400, f"prompt_ids: the model has only {self._vocabulary} tokens.")
         if len(message.prompt_ids) + message.max_new_tokens > self._context:
             raise Rejection(400, f"The prompt and max_new_tokens exceed the model's context of {self._context} tokens.")
-        order = Order(message.to_request(), Future())
-        self._tasks.put(partial(self._accept, order, message.version))
-        return order.result
+        if message.offset >= len(message.prompt_ids):
+            raise Rejection(400, "offset: must be less than the number of prompt_ids.")
+        reply: dict[str, Any] = {}
+
+        def admit() -> None:  # an update fails every request that is under way, so this version makes all the tokens
+            self._check_version(message.version)
+            reply["version"] = self.version
+
+        samples = await self._driver.generate(message.to_request(), admit)
+        reply["samples"] = [{name: getattr(sample, name) for name in SAMPLE_FIELDS} for sample in samples]
+        return reply | {"counts": vars(self._driver.take_counts())} if with_counts else reply
 
     def describe(self) -> dict[str, Any]:
+        """The reply to /info."""
         mode = self._model.policy.mode
         return {
             "version": self._incoming or self.version,
@@ -88,8 +85,9 @@ class Worker:
         }
 
     def begin_update(self, message: messages.Update) -> None:
-        self._batcher.reset(Rejection(409, f"The weights were replaced by version {message.version}."))
-        self._incoming, self._missing = message.version, set(self._shapes)
+        self._driver.reset(Rejection(409, f"The weights were replaced by version {message.version}."))
+        self._incoming = message.version
+        self._missing = set(self._shapes)
 
     def load_folder(self, message: messages.FromDisk) -> None:
         self._expect(message)
@@ -135,17 +133,16 @@ class Worker:
         self._expect(message)
         if self._missing:
             raise Rejection(400, f"The update lacks {len(self._missing)} weights, such as {min(self._missing)}.")
-        self._batcher.stops = Stops(frozenset(message.stop_token_ids), self._batcher.stops.tokenizer)
-        self.version, self._incoming = message.version, None
+        engine = self._model.engine
+        engine.stops = Stops(frozenset(message.stop_token_ids), engine.stops.tokenizer)
+        self.version = message.version
+        self._incoming = None
 
-    def _accept(self, order: Order, version: str | None) -> None:
+    def _check_version(self, wanted: str | None) -> None:
         if self._incoming:
-            order.settle(Rejection(409, f"Weight version {self._incoming} has not arrived in full."))
-        elif version not in (None, self.version):
-            order.settle(Rejection(409, f"The server holds weight version {self.version}, not {version}."))
-        else:
-            order.version = self.version
-            self._batcher.waiting.append(order)
+            raise Rejection(409, f"Weight version {self._incoming} has not arrived in full.")
+        if wanted not in (None, self.version):
+            raise Rejection(409, f"The server holds weight version {self.version}, not {wanted}.")
 
     def _expect(self, message: messages.Update) -> None:
         if message.version != self._incoming:

@@ -1,0 +1,168 @@
+"""The built-in engine: `add` a request at any time, and `step` until its samples come back."""
+
+import itertools
+import logging
+from collections import deque
+from typing import Any, Protocol
+
+import torch
+
+from tandem.config.generator import GeneratorConfig
+from tandem.engine.completion import Completion, Stops, advance
+from tandem.engine.decoder import Decoder, decoder_for
+from tandem.engine.pages import pages_for
+from tandem.engine.scheduler import Scheduler
+from tandem.model.policy import Policy
+from tandem.types import EngineCounts, Request, Sample
+
+logger = logging.getLogger(__name__)
+
+Ticket = int  # names a request from `add` until `step` returns its samples
+Finished = list[tuple[Ticket, list[Sample]]]
+
+
+class Steppable(Protocol):
+    """An `Engine`, or rank 0's stand-in for the engines on several ranks."""
+
+    stops: Stops
+
+    def add(self, request: Request) -> Ticket: ...
+
+    def cancel(self, ticket: Ticket) -> None: ...
+
+    def step(self) -> Finished: ...
+
+    def clear(self) -> None: ...
+
+    def take_counts(self) -> EngineCounts: ...
+
+
+class Engine:
+    """Generates with continuous batching and a paged KV cache. It reads the policy's weights in place."""
+
+    def __init__(self, policy: Policy, stops: Stops, config: GeneratorConfig, decoder: Decoder | None = None) -> None:
+        self.policy = policy
+        self.stops = stops
+        self.config = config
+        self.decoder = decoder or decoder_for(policy)
+        self.scheduler = Scheduler(config.max_batch_size, self.decoder.LOOKAHEAD)
+        self.budget: int | None = None  # in pages; measured at the first step after a `clear`
+        self._requests: dict[Ticket, list[Completion]] = {}
+        self._tickets = itertools.count()
+        self._most_pages = 0  # what the requests since the last `clear` would take if no sample ended early
+        self._counts = EngineCounts()
+        self._warned_of_budget = False
+
+    @property
+    def busy(self) -> bool:
+        """Whether any request is unfinished."""
+        return bool(self._requests)
+
+    def add(self, request: Request) -> Ticket:
+        """Queue a request."""
+        ticket = next(self._tickets)
+        self._requests[ticket] = [Completion(request, index) for index in range(request.samples)]
+        self._enqueue(self._requests[ticket])
+        return ticket
+
+    def cancel(self, ticket: Ticket) -> None:
+        """Drop a request, whether it has started or not."""
+        for completion in self._requests.pop(ticket, []):
+            completion.finish_reason = "length"
+
+    def step(self) -> Finished:
+        """Run one forward pass, or one burst of them on a GPU. Returns the requests that it has finished."""
+        try:
+            self._run_pass()
+        except BaseException:
+            self.clear()  # the pages are on record as holding tokens that were never computed
+            raise
+        done = [ticket for ticket, group in self._requests.items() if all(each.finish_reason for each in group)]
+        return [(ticket, [each.to_sample() for each in self._requests.pop(ticket)]) for ticket in done]
+
+    def clear(self) -> None:
+        """Drop every request, and free all that was made from the present weights. Call it before they change."""
+        self._requests.clear()
+        self.decoder.clear()
+        self.scheduler = Scheduler(self.config.max_batch_size, self.decoder.LOOKAHEAD)
+        self.budget = None
+        self._most_pages = 0
+
+    def take_counts(self) -> EngineCounts:
+        """The passes and preemptions since the last call."""
+        counts = self._counts
+        self._counts = EngineCounts()
+        return counts
+
+    def _enqueue(self, siblings: list[Completion]) -> None:
+        self.scheduler.add(siblings)
+        for completion in siblings:
+            # Only the first needs pages for the whole prompt.
+            shared_pages = max(0, pages_for(completion.shared_length) - 1) if completion is not siblings[0] else 0
+            self._most_pages += pages_for(len(completion.tokens) + completion.tokens_left) - shared_pages
+
+    def _run_pass(self) -> None:
+        self._size_cache()
+        preempted = self.scheduler.preemptions
+        layout, decoding = self.scheduler.schedule()
+        if layout:
+            passes = self.decoder.run(layout, decoding, self.stops)
+            self._counts += EngineCounts(passes, self.scheduler.preemptions - preempted)
+            self.scheduler.record(decoding)
+        elif self.scheduler.waiting:
+            self._exceed_budget(self.scheduler.waiting[0])
+
+    def _size_cache(self) -> None:
+        """The cache is as large as the requests could need, up to its budget. It at least doubles when it grows."""
+        if self.budget is None:
+            self.budget = self.decoder.budget_pages(self.config)
+        size = self.scheduler.pool.size
+        if size < min(self._most_pages, self.budget):
+            self._grow_cache(min(max(self._most_pages, 2 * size), self.budget))
+
+    def _exceed_budget(self, completion: Completion) -> None:
+        longest = pages_for(len(completion.tokens) + completion.tokens_left)
+        self._grow_cache(min(longest, 2 * self.scheduler.pages_needed(completion)))
+        if not self._warned_of_budget:
+            self._warned_of_budget = True
+            logger.warning(
+                "One sample needs more KV cache than the whole budget, so it gets what it needs and runs alone. "
+                "Raise generator.cache_gb to go faster."
+            )
+
+    def _grow_cache(self, pages: int) -> None:
+        self.decoder.grow(pages, keep=self.scheduler.pool.touched)
+        self.scheduler.pool.size = pages
+
+
+class UnpackedEngine(Engine):
+    """For a model that must use its own cache. It runs one group at a time, so that cache never meets padding."""
+
+    def __init__(self, policy: Policy, stops: Stops, config: GeneratorConfig) -> None:
+        super().__init__(policy, stops, config, Decoder(policy))
+        self._groups: deque[tuple[list[Completion], dict[str, Any]]] = deque()  # each with the model's cache
+
+    def clear(self) -> None:
+        super().clear()
+        self._groups.clear()
+
+    def _enqueue(self, siblings: list[Completion]) -> None:
+        size = self.config.max_batch_size
+        self._groups.extend((siblings[start : start + size], {}) for start in range(0, len(siblings), size))
+
+    def _run_pass(self) -> None:
+        if not self._groups:
+            return
+        siblings, cache = self._groups[0]
+        if rows := [row for row, completion in enumerate(siblings) if not completion.finish_reason]:
+            ids = torch.tensor([completion.tokens[-1:] if cache else completion.tokens for completion in siblings])
+            logits = self.policy.decode_unpacked(ids, cache)
+            advance([siblings[row] for row in rows], logits[rows], self.policy.mode, self.stops)
+            self._counts += EngineCounts(passes=1)
+        if all(completion.finish_reason for completion in siblings):
+            self._groups.popleft()
+
+
+def engine_for(policy: Policy, stops: Stops, config: GeneratorConfig) -> Engine:
+    """The engine that can run this policy."""
+    return Engine(policy, stops, config) if policy.mode.packed else UnpackedEngine(policy, stops, config)

@@ -1,0 +1,92 @@
+"""Leads from checked inputs to a session. Nothing here imports PyTorch before the last check has passed."""
+
+import logging
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tandem.config.schema import Config
+from tandem.monitor.callback import Callback
+from tandem.monitor.trackers import check_trackers_installed
+from tandem.run.folder import RunFolder
+from tandem.run.identity import Identity
+from tandem.run.inputs import Hardware, Inputs, Needs, Supplied, prepare
+from tandem.run.record import Record
+from tandem.system.heavy_imports import heavy_imports
+from tandem.system.lock import locked
+
+if TYPE_CHECKING:
+    from tandem.rollout.sampler import Sampler
+    from tandem.run.session import EvaluationSchedule, Session
+
+logger = logging.getLogger(__name__)
+
+
+def start_or_resume(
+    inputs: Inputs,
+    hardware: Hardware,
+    folder: RunFolder,
+    callbacks: Sequence[Callback],
+    schedule: "EvaluationSchedule | None" = None,
+) -> None:
+    """Train in the run folder: from the start, or from the newest checkpoint of the run that is there."""
+    identity = Identity.of(inputs)
+    check_trackers_installed(inputs.config)
+    with locked(folder.path):
+        earlier = folder.earlier_run(identity)
+        # A model that Python supplied gets the weights of a finished run too, so that run is opened all the same.
+        if inputs.supplied.model is None and is_finished(folder, earlier, identity):
+            return
+        checkpoint = folder.checkpoint_of(earlier)
+        if earlier is not None and not folder.accept_changes:
+            inputs = replace(inputs, config=_as_first_resolved(inputs.config, earlier))
+        with open_session(inputs, hardware) as session:
+            folder.begin(replace(identity, config=session.config), earlier, inputs.supplied.names())
+            session.train(folder, checkpoint, callbacks, schedule)
+
+
+def is_finished(folder: RunFolder, earlier: Record | None, identity: Identity) -> bool:
+    """Whether the folder's run has done all that is asked. If so, the user is told."""
+    if earlier is None or not earlier.is_finished(identity) or not folder.model_dir.is_dir():
+        return False
+    logger.warning(
+        f"{folder.path} holds a finished run, which ended at step {earlier.finished_step}. "
+        "Raise run.steps to go on with it, or pass --restart to train again."
+    )
+    return True
+
+
+@contextmanager
+def open_session(inputs: Inputs, hardware: Hardware) -> Iterator["Session"]:
+    """Start the ranks, import PyTorch and load the model."""
+    hardware.ranks.start()
+    with heavy_imports():
+        from tandem.run.session import Session
+        from tandem.system.threads import threads
+
+    with threads(hardware.placement.trainer.threads):
+        yield Session(inputs, hardware.placement)
+
+
+@contextmanager
+def open_sampler(
+    config: Config, needs: Needs, supplied: Supplied | None = None
+) -> Iterator[tuple["Session", "Sampler"]]:
+    """A session that is ready to sample, for the commands that write no run folder."""
+    with (
+        prepare(config, supplied or Supplied(), needs) as (inputs, hardware),
+        tempfile.TemporaryDirectory() as folder,
+        open_session(inputs, hardware) as session,
+        session.sampling(Path(folder)) as sampler,
+    ):
+        sampler.generator.publish(0)
+        yield session, sampler
+
+
+def _as_first_resolved(config: Config, earlier: Record) -> Config:
+    """What `auto` came to at the run's first start still holds."""
+    first = earlier.identity.config.model
+    return config.with_model(dtype=first.dtype, kernels="stock" if first.kernels == "stock" else config.model.kernels)
