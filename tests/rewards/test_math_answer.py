@@ -340,6 +340,11 @@ def test_a_number_equals_its_other_spellings_and_no_different_number(number, oth
     assert math_answer(completions, answer=[gold] * len(numbers), timeout=60) == expected, (gold, completions)
 
 
+@pytest.mark.parametrize("loop", ["1", "1, ", "1+", "answer is ", "\\("])
+def test_a_completion_that_loops_is_wrong_and_no_time_out(loop):
+    assert math_answer(["So " + loop * 10_000], answer=["18"], timeout=60) == [0.0]
+
+
 def test_the_gold_may_be_a_field_of_a_column():
     cells = [{"given": "18"}, {"given": "17"}, None]
     assert math_answer(["18"] * 3, column="extra.given", extra=cells, timeout=60) == [1.0, 0.0, None]

@@ -80,6 +80,7 @@ def _supervise(owner: int, grace: float, descriptors: list[int], command: list[s
     """Fork into the outer and the inner supervisor. The outer watches over the inner as that does over the command."""
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if the owner ignores it, no exit status could be read
     _prctl(PR_SET_CHILD_SUBREAPER, 1)  # so that orphans stay its descendants, whatever their group or session
     outer = os.getpid()
     inners_input, to_inner = os.pipe()

@@ -6,7 +6,11 @@ from itertools import pairwise
 from tandem.rewards.maths.notation import BRACES, CHANGES_VALUE, FUNCTION, POWER, SHORT_UNIT
 
 # Unlike two prices, delimiters have space inside both or neither.
-DELIMITED = r"\$\$[^$]+\$\$|\$(?:[^$\s](?:[^$\n]*[^$\s])?| [^$\n]+ )\$(?!\d)|\\\((?s:.+?)\\\)|\\\[(?s:.+?)\\\]"
+DELIMITED = (
+    r"\$\$[^$]+\$\$|\$(?:[^$\s](?:[^$\n]*[^$\s])?| [^$\n]+ )\$(?!\d)"
+    r"|\\\((?:[^\\]|\\[^()])++\\\)|\\\[(?:[^\\]|\\[^\[\]])++\\\]"
+)
+MOST_ANNOUNCEMENTS = 5  # tried, from the end; a model that loops may write thousands
 DELIMITER = re.compile(r"\$|(?<!\\)\\[()\[\]]")
 OR = r"(?:\b(?:or|oder|ou|или)\b|或者?|または)"
 AND = r"(?:\b(?:and|und|et|и)\b|和)"
@@ -69,7 +73,7 @@ def announced(text: str) -> str | None:
 
 def announced_formula(text: str) -> str | None:
     """The formula that directly follows the last announcement which has one."""
-    for announcement in reversed(list(ANNOUNCEMENT.finditer(text))):
+    for announcement in reversed(list(ANNOUNCEMENT.finditer(text))[-MOST_ANNOUNCEMENTS:]):
         rest = text[announcement.end() :]
         rest = re.sub(r"\A(?:(?:about|approximately|exactly|therefore|thus|indeed|equal to),? )+", "", rest)
         found = formulas(rest.partition("\n\n")[0])

@@ -22,6 +22,7 @@ LATEX = LatexExtractionConfig(
     boxed_match_priority=-1,
     normalization_config=replace(LatexExtractionConfig().normalization_config, units=False, boxed="none"),
 )
+LONGEST_ANSWER = 2000  # characters; more is a model that loops, which must score 0 and not time out
 TWO_NUMBERS_OR_ONE = re.compile(r"-?\d+,\d+%?")
 CLOCK_TIME = re.compile(r"0?(\d{1,2}:[0-5]\d(?::[0-5]\d)?)")
 # The parser would do arithmetic on a date, on degrees and minutes, and on numbers with only space between them.
@@ -95,6 +96,8 @@ def _is_right(text: str, letter: str | None, words: str | None, gold: _Answer | 
 
 def _read(span: str) -> _Answer | None:
     """The values and units of a span, if it holds nothing else."""
+    if len(span) > LONGEST_ANSWER:
+        return None
     parts = [split_unit(part) for part in extraction.split_parts(bare(span))]
     if not parts or any(has_words(value) for value, _ in parts) or re.match(r"A: ", span):
         return None
@@ -156,11 +159,15 @@ def _parse(answer: _Answer, values: tuple[str, ...]) -> Any:
 @lru_cache(maxsize=1024)
 def _parse_latex(latex: str) -> Any:
     """The whole formula as a sympy object, or None."""
+    if re.fullmatch(r"-?\d+", latex):  # most answers, and far quicker
+        return sympy.Integer(int(latex))
     found = parse(f"$${latex}$$", [LATEX], "no_fallback", "first_match", parsing_timeout=None)
     return found[0] if found else None
 
 
 def _equal(gold: Any, answer: Any) -> bool:
+    if isinstance(gold, sympy.Integer) and isinstance(answer, sympy.Integer):
+        return bool(gold == answer)
     if gold is None or answer is None or not verify(gold, answer, allow_set_relation_comp=True, timeout_seconds=None):
         return False
     # math-verify's tolerances are absolute, so to it all tiny numbers are equal.
