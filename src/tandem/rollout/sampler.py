@@ -12,8 +12,8 @@ import torch
 from tandem.algorithm.advantages import advantages
 from tandem.config.schema import Config
 from tandem.data import PromptStream
+from tandem.data.replies import read_reply
 from tandem.errors import InputError, if_out_of_memory
-from tandem.model.loading import decode
 from tandem.rewards.scorer import Scorer
 from tandem.rollout.metrics import describe, pass_at_k
 from tandem.system.event_loop import gather
@@ -113,8 +113,9 @@ class Sampler:
 
         with if_out_of_memory("generating", "Lower generator.cache_gb or generator.max_batch_size."):
             groups = self.generator.run(gather(group(slot, prompt) for slot, prompt in enumerate(prompts)))
-        for sample in samples_of(groups):
-            sample.text = decode(self.tokenizer, sample.ids, skip_special_tokens=True)
+        for sampled in groups:
+            for sample in sampled.samples:
+                read_reply(self.tokenizer, sampled.prompt, sample)
         return groups
 
     def _resample(self, scored: Scored, stream: PromptStream, state: TrainerState, step: int) -> None:
