@@ -13,7 +13,7 @@ from quickstart import RECIPE
 from step_time import varied
 
 import tandem
-from tandem.model.exact.selfcheck import transformers_logprobs
+from tandem.model.selfcheck import transformers_logprobs
 from tandem.run.start import open_sampler
 from tandem.system.threads import threads
 from tandem.trainer.update import Trainer

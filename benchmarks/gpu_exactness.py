@@ -12,8 +12,8 @@ from tandem.config.schema import ModelConfig
 from tandem.engine.completion import Stops
 from tandem.engine.engine import engine_for
 from tandem.model import loading
-from tandem.model.exact.selfcheck import choose_mode
 from tandem.model.policy import Policy
+from tandem.model.selfcheck import choose_mode
 from tandem.types import Group, Prompt, Request, Sampling, samples_of
 
 Finding = tuple[str, object, str, bool]  # the check, its result, the target, whether it passed

@@ -15,9 +15,9 @@ from tandem.config.generator import GeneratorConfig
 from tandem.config.schema import ModelConfig
 from tandem.engine.completion import Stops
 from tandem.engine.engine import engine_for
-from tandem.model.exact.selfcheck import choose_mode
 from tandem.model.loading import prepare
 from tandem.model.policy import Policy
+from tandem.model.selfcheck import choose_mode
 from tandem.system.event_loop import gather
 from tandem.types import Group, Prompt, Sample
 

@@ -218,8 +218,8 @@ def keyed_seed(*key: int | str) -> int:
 
 
 @dataclass(frozen=True)
-class Seat:
-    """The hardware of one role."""
+class DeviceAssignment:
+    """The devices and threads of the trainer, or of one server."""
 
     devices: tuple[str, ...] = ()  # entries for CUDA_VISIBLE_DEVICES; none on a CPU
     threads: int | None = None  # for each of its processes; None leaves it to PyTorch
@@ -228,6 +228,7 @@ class Seat:
 @dataclass(frozen=True)
 class Placement:
     generation: Literal["shared", "separate", "attached"] = "shared"
-    trainer: Seat = Seat()
-    servers: tuple[Seat, ...] = ()  # one for each server to start; a shared vLLM or SGLang sits with the trainer
+    trainer: DeviceAssignment = DeviceAssignment()
+    # One for each server to start. A shared vLLM or SGLang has the trainer's devices.
+    servers: tuple[DeviceAssignment, ...] = ()
     urls: tuple[str, ...] = ()  # of the servers to attach to: `generator.urls`, or those that a Slurm job started

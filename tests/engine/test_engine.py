@@ -15,7 +15,7 @@ from tandem.kernels import PAGE_SIZE
 from tandem.kernels.cpu.tape import Tape
 from tandem.model.attention import KVCache
 from tandem.model.exact.rotary import RotaryTable
-from tandem.model.packing import Layout
+from tandem.model.packing import PackedBatch
 from tandem.system.threads import threads
 from tandem.types import EngineCounts, Group, Prompt, Request, Sampling, samples_of
 from tests.support import engine_of, generate, padded_logprobs, policy_of, random_ids, tiny_model, tiny_tokenizer
@@ -54,8 +54,8 @@ def watch_passes(engine):
     """The size of the cache and the number of samples in each pass."""
     seen, run = [], engine.decoder.run
 
-    def watched(layout, decoding, stops):
-        passes = run(layout, decoding, stops)
+    def watched(packed, decoding, stops):
+        passes = run(packed, decoding, stops)
         seen.append((engine.decoder.cache.nbytes, len(decoding)))
         return passes
 
@@ -192,10 +192,10 @@ def test_a_growing_batch_keeps_the_memory_of_its_largest_size_only(policy, monke
     replays, cache, tapes = replay.Replays(policy), KVCache(PAGE_SIZE + 1), weakref.WeakSet()
     monkeypatch.setattr(replay, "Tape", lambda *inputs: tapes.add(tape := Tape(*inputs)) or tape)
     for count in (8, 8, 16, 16, 24, 24, 8, 8):
-        layout = Layout(pages=[0])
+        packed = PackedBatch(pages=[0])
         for row in range(count):
-            layout.extend([5], own_start=row)
-        replays.decode(layout, cache, steps_left=50)
+            packed.extend([5], own_start=row)
+        replays.decode(packed, cache, steps_left=50)
     assert sorted(len(tape.result) for tape in tapes) == [8, 24]
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tandem.kernels import cpu
-from tandem.kernels.cpu.memory import Pool
+from tandem.kernels.cpu.memory import MemoryPool
 from tandem.kernels.cpu.tape import Tape
 from tandem.system.threads import threads
 
@@ -24,7 +24,7 @@ def layers(x, weight, count):
 
 @pytest.mark.parametrize("count", [1, 3])
 def test_tapes_that_share_a_pool_follow_their_inputs(count):
-    pool, weight, inputs = Pool(chunk=8192), torch.randn(100, 100), [torch.randn(rows, 100) for rows in (3, 70)]
+    pool, weight, inputs = MemoryPool(chunk=8192), torch.randn(100, 100), [torch.randn(rows, 100) for rows in (3, 70)]
     with threads(count):
         tapes = [Tape(lambda x=x: layers(x, weight, 3), pool) for x in inputs]
         for tape, x in [*zip(tapes, inputs, strict=True)] * 3:
@@ -35,7 +35,7 @@ def test_tapes_that_share_a_pool_follow_their_inputs(count):
 def test_a_deep_pass_reuses_its_memory():
     x, weight, pools = torch.randn(70, 100), torch.randn(100, 100), {}
     for count in (2, 40):
-        pools[count] = Pool(chunk=1 << 19)
+        pools[count] = MemoryPool(chunk=1 << 19)
         Tape(lambda count=count: layers(x, weight, count), pools[count])
     assert len(pools[40].chunks) == len(pools[2].chunks) == 1
 
@@ -55,5 +55,5 @@ def test_a_deep_pass_reuses_its_memory():
 )
 def test_a_pass_that_depends_on_values_is_not_replayed_but_its_result_is_right(function):
     x, kept = torch.tensor([1.0, -2.0, 3.0]), []
-    tape = Tape(lambda: function(x, kept), Pool())
+    tape = Tape(lambda: function(x, kept), MemoryPool())
     assert tape.obstacle and torch.equal(tape.result, function(x, []))

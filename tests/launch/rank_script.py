@@ -15,7 +15,7 @@ from tandem.errors import InputError, TandemError
 from tandem.launch import ranks, watchdog
 from tandem.ranks.commands import Mirrored
 from tandem.system import interrupts
-from tandem.types import Seat
+from tandem.types import DeviceAssignment
 
 
 class Part:
@@ -44,7 +44,7 @@ def session(count, scenario):
     if ranks.is_follower():
         ranks.follow()
         return
-    with ranks.Ranks(count, Seat(threads=1)) as held:
+    with ranks.Ranks(count, DeviceAssignment(threads=1)) as held:
         if scenario == "unstarted":
             return
         held.start()

@@ -54,8 +54,8 @@ def servers(**degrees):
 )
 def test_who_gets_which_gpu(configured, gpus, overrides, expected):
     placement = on(configured(overrides), gpus)
-    seats = ["".join(seat.devices) for seat in (placement.trainer, *placement.servers)]
-    assert " ".join([placement.generation, *seats]) == expected
+    assignments = ["".join(assignment.devices) for assignment in (placement.trainer, *placement.servers)]
+    assert " ".join([placement.generation, *assignments]) == expected
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_who_gets_which_gpu(configured, gpus, overrides, expected):
 def test_the_cores_of_a_cpu_are_shared_out(configured, environment, overrides, generation, threads):
     placement = on(configured(overrides), "")
     assert placement.generation == generation
-    assert [seat.threads for seat in (placement.trainer, *placement.servers)] == threads
+    assert [assignment.threads for assignment in (placement.trainer, *placement.servers)] == threads
 
 
 @pytest.mark.parametrize(
@@ -127,7 +127,7 @@ def test_a_suggested_layout_runs_and_no_gpu_has_two_roles(configured, gpus, degr
         suggested = str(error).partition("nearest valid layout is")[2]
         degrees |= {name: int(degree) for name, degree in re.findall(r"(\w+) = (\d+)", suggested)}
         placement = on(configured(layout(**degrees) | overrides), names)
-    used = [gpu for seat in (placement.trainer, *placement.servers) for gpu in seat.devices]
+    used = [gpu for assignment in (placement.trainer, *placement.servers) for gpu in assignment.devices]
     assert len(used) == len(set(used))
     assert len(placement.trainer.devices) == configured(layout(**degrees)).trainer.parallel.processes
 

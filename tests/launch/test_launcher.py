@@ -81,7 +81,11 @@ def test_a_contradiction_is_refused(launched, variables, degrees, message):
 def test_gpus_that_the_launcher_left_spare_generate(launched, monkeypatch):
     monkeypatch.setattr(devices, "this_machine", lambda: Hardware(tuple("012345"), 16, None))
     placement = devices.place(launched({}))
-    assert [seat.devices for seat in (placement.trainer, *placement.servers)] == [tuple("0123"), ("4",), ("5",)]
+    assert [assignment.devices for assignment in (placement.trainer, *placement.servers)] == [
+        tuple("0123"),
+        ("4",),
+        ("5",),
+    ]
 
 
 def test_the_child_of_a_rank_is_no_rank(environment, configured):

@@ -95,7 +95,7 @@ def test_ranks_and_servers_fill_their_nodes(configured, overrides, replicas, ran
     config = configured(NODES | overrides)
     found = place_job(config, described_node(config.cluster))
     assert (found.config.trainer.parallel.replicas, found.ranks) == (replicas, ranks)
-    assert ["".join(seat.devices) for seat in found.servers] == servers
+    assert ["".join(assignment.devices) for assignment in found.servers] == servers
 
 
 def test_a_node_is_reached_where_the_others_find_it():

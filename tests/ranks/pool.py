@@ -44,7 +44,7 @@ def own_rows(worker, kind):
     optimizer, found = worker.trainer.optimizer, {}
     for name, piece in optimizer.pieces.items():
         tensor = (optimizer.adamw.state.get(piece, {}) | {"weight": piece, "gradient": piece.grad}).get(kind, piece)
-        found[name] = optimizer.spread.first_row(name), base64.b64encode(tensor.detach().numpy().tobytes()).decode()
+        found[name] = optimizer.sharded.first_row(name), base64.b64encode(tensor.detach().numpy().tobytes()).decode()
     return found
 
 

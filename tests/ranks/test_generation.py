@@ -24,7 +24,7 @@ def plain(groups):
 
 def copy_weights(source, target):
     for name, weight in assembled(source).items():
-        target.policy.spread.assign(name, weight)
+        target.policy.sharded.assign(name, weight)
 
 
 def generator_bytes(worker):

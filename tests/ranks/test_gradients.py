@@ -49,7 +49,7 @@ def compare_with_one_process(folder, layout, steps=STEPS, exact=True, **settings
         assert got == pytest.approx({name: wanted[name] for name in got}, rel=1e-5, abs=1e-5)
         for name, weight in assembled(many).items():
             assert (one.policy.model.get_parameter(name) - weight).abs().max() < 1e-5
-            one.policy.spread.assign(name, weight)
+            one.policy.sharded.assign(name, weight)
 
 
 @pytest.mark.parametrize("layout", ALONE + PAIRS, ids=layout_name)

@@ -11,12 +11,12 @@ from safetensors.torch import load_file, save_file
 from tandem.config.schema import ModelConfig
 from tandem.errors import InputError, TandemError
 from tandem.model import lora
-from tandem.model.build import stand_in
+from tandem.model.build import trial_model
 from tandem.model.loading import load_model
 from tandem.model.reference import frozen_copy
-from tandem.model.sharding.hollow import weights_of
-from tandem.model.sharding.lazy import load_hollow
-from tandem.model.sharding.spread import local
+from tandem.model.sharding.lazy import load_lazily
+from tandem.model.sharding.placeholders import weights_of
+from tandem.model.sharding.weights import local
 from tandem.ranks import commands
 from tandem.trainer import export
 from tandem.types import samples_of
@@ -187,29 +187,29 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_a_hollow_model_reads_what_transformers_would_load(tmp_path, form):
+def test_a_lazy_model_reads_what_transformers_would_load(tmp_path, form):
     save_tiny_model(tmp_path, tie_word_embeddings=True)
     weights = {name: weight.clone() for name, weight in load_file(tmp_path / "model.safetensors").items()}
     FORMS[form](tmp_path, tiny_model(tie_word_embeddings=True), weights)
-    hollow, whole = (load(ModelConfig(name=tmp_path)) for load in (load_hollow, load_model))
-    assert all(weight.untyped_storage().nbytes() == 4 for weight in hollow.parameters())
-    read = weights_of(frozen_copy(hollow))
-    assert dict(hollow.named_parameters()).keys() == dict(whole.named_parameters()).keys()
+    lazy, whole = (load(ModelConfig(name=tmp_path)) for load in (load_lazily, load_model))
+    assert all(weight.untyped_storage().nbytes() == 4 for weight in lazy.parameters())
+    read = weights_of(frozen_copy(lazy))
+    assert dict(lazy.named_parameters()).keys() == dict(whole.named_parameters()).keys()
     assert all(torch.equal(read(name).float(), weight) for name, weight in whole.named_parameters())
-    assert all(torch.equal(hollow.get_buffer(name), buffer) for name, buffer in whole.named_buffers())
+    assert all(torch.equal(lazy.get_buffer(name), buffer) for name, buffer in whole.named_buffers())
 
 
 def test_the_start_up_check_reads_one_layer(tied):
-    model, names = load_hollow(ModelConfig(name=tied)), []
-    stand_in(model, lambda name: names.append(name) or weights_of(model)(name))
+    model, names = load_lazily(ModelConfig(name=tied)), []
+    trial_model(model, lambda name: names.append(name) or weights_of(model)(name))
     assert {name.split(".")[2] for name in names if ".layers." in name} == {"0"}
 
 
 def ready_models(folder, kind):
     """As a script makes them on each rank, and with no seed."""
     adapters = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
-    if kind == "hollow":
-        model = load_hollow(ModelConfig(name=folder), adapters, 0)
+    if kind == "lazy":
+        model = load_lazily(ModelConfig(name=folder), adapters, 0)
     else:
         torch.manual_seed(torch.distributed.get_rank())
         model = load_model(ModelConfig(name=folder))
@@ -217,7 +217,7 @@ def ready_models(folder, kind):
     return model, frozen_copy(model)
 
 
-@pytest.mark.parametrize("kind", ["plain", "peft", "hollow"])
+@pytest.mark.parametrize("kind", ["plain", "peft", "lazy"])
 def test_a_scripts_own_model_is_trained_in_place_and_serves_a_second_learner(ranks, tied, tmp_path, kind):
     layout, groups = {"shard": 2, "tensor": 2}, random_groups(0, FIVE_PROMPTS)
     with ranks(4, ready_models, str(tied), kind, sessions=2) as models:

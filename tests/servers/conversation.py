@@ -8,7 +8,7 @@ import httpx
 from tandem.engine.completion import Stops
 from tandem.servers.clients.base import Version
 from tandem.servers.clients.connection import Connection
-from tandem.servers.pool import ENGINES
+from tandem.servers.pool import CLIENTS
 from tandem.types import Request, Sampling
 
 RECORDINGS = Path(__file__).with_name("recorded")
@@ -31,7 +31,7 @@ class Words:
 
 
 def engine_of(name, url, token, transport):
-    engine = ENGINES[name](Connection(url, token, 600, transport), Stops(frozenset([2]), Words()))
+    engine = CLIENTS[name](Connection(url, token, 600, transport), Stops(frozenset([2]), Words()))
     engine.version = Version(7, "test")
     return engine
 
@@ -48,7 +48,7 @@ async def converse(engine, folder, invitation):
     await engine.join_group(invitation)
     await engine.receive([NORM], "float32")
     await engine.end_update()
-    await engine.part()
+    await engine.detach()
     return found
 
 

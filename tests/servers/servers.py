@@ -10,7 +10,7 @@ import psutil
 
 import tandem
 from tandem.servers.serve.app import App
-from tandem.servers.serve.worker import Worker
+from tandem.servers.serve.worker import ServerWorker
 from tandem.system import network
 from tests import preloaded
 
@@ -20,7 +20,7 @@ def on_a_thread(project, token=None, **overrides):
     """Yields the URL and the worker."""
     app, listener = App(), network.listen(network.LOOPBACK)
     url = f"http://{network.LOOPBACK}:{listener.getsockname()[1]}"
-    app.worker = worker = Worker(tandem.load_config(project, overrides))
+    app.worker = worker = ServerWorker(tandem.load_config(project, overrides))
 
     def run():
         try:

@@ -14,11 +14,11 @@ from tandem.errors import InputError, TandemError
 from tandem.servers import fleet, pool
 from tandem.servers.clients import connection
 from tandem.servers.clients.base import Description, Version
-from tandem.servers.clients.builtin import BuiltinEngine
+from tandem.servers.clients.builtin import BuiltinClient
 from tandem.servers.weights import weights as buckets
 from tandem.system import network
 from tandem.trainer.learner import Learner
-from tandem.types import Group, Placement, Prompt, Request, Sampling, Seat, ServersLost
+from tandem.types import DeviceAssignment, Group, Placement, Prompt, Request, Sampling, ServersLost
 from tests.servers.servers import on_a_thread
 from tests.support import generate, padded_logprobs, steps, tiny_model, tiny_tokenizer, train, weights, write_project
 
@@ -99,7 +99,7 @@ def test_a_server_that_was_restarted_by_others_gets_the_weights_again(project):
 def test_a_server_that_is_healthy_but_never_answers_meets_the_deadline(project, monkeypatch):
     with on_a_thread(project) as (url, worker), pool_of(project, url) as generator:
         generator.publish(0)
-        generator.fleet.replicas[0].engine.connection.timeout = 0.5
+        generator.fleet.replicas[0].client.connection.timeout = 0.5
         monkeypatch.setattr(worker._driver, "_post", lambda task: None)
         with pytest.raises(ServersLost, match=f"{url} did not answer /generate within 0.5 s"):
             generate(generator, [REQUEST])
@@ -175,7 +175,7 @@ def test_a_wrong_token_or_port_is_named(project, monkeypatch):
             train(project, generator__urls=[url])
 
 
-class StandIn(BuiltinEngine):
+class StandIn(BuiltinClient):
     """The built-in server in the place of another engine."""
 
     calls: list
@@ -193,10 +193,10 @@ class StandIn(BuiltinEngine):
 
 def test_a_server_on_the_trainers_gpu_sleeps_and_then_gets_the_weights(project, monkeypatch):
     monkeypatch.setattr(StandIn, "calls", [], raising=False)
-    monkeypatch.setitem(pool.ENGINES, "vllm", StandIn)
-    shared = Placement("shared", Seat(("0",)), (Seat(("0",)),))
+    monkeypatch.setitem(pool.CLIENTS, "vllm", StandIn)
+    shared = Placement("shared", DeviceAssignment(("0",)), (DeviceAssignment(("0",)),))
     with on_a_thread(project) as (url, _):
-        monkeypatch.setattr(pool.ServerPool, "_recipes", lambda self, seats: [url])
+        monkeypatch.setattr(pool.ServerPool, "_server_specs", lambda self, assignments: [url])
         with pool_of(project, url, placement=shared, **{"generator.engine": "vllm"}) as generator:
             generator.publish(0)
             generator.sleep()
@@ -205,11 +205,11 @@ def test_a_server_on_the_trainers_gpu_sleeps_and_then_gets_the_weights(project, 
 
 
 def test_an_adapter_is_not_put_on_weights_that_an_earlier_run_replaced(project, monkeypatch):
-    class TakesAdapters(BuiltinEngine):
+    class TakesAdapters(BuiltinClient):
         async def describe(self):
             return Description(takes_adapters=True)
 
-    monkeypatch.setitem(pool.ENGINES, "sglang", TakesAdapters)
+    monkeypatch.setitem(pool.CLIENTS, "sglang", TakesAdapters)
     with on_a_thread(project) as (url, worker):
         for held, is_adapter in ((None, True), (Version(3, "a", is_adapter=True), True), (Version(3, "a"), False)):
             worker.version = held and str(held)
@@ -220,7 +220,7 @@ def test_an_adapter_is_not_put_on_weights_that_an_earlier_run_replaced(project, 
 
 @pytest.mark.parametrize("setting", [{"rollout.temperature": 0.98}, {"rollout.top_p": 0.99}])
 def test_log_probabilities_with_another_meaning_are_refused(project, monkeypatch, setting):
-    class Untempered(BuiltinEngine):
+    class Untempered(BuiltinClient):
         async def generate(self, request):
             samples = await super().generate(Request(request.prompt_ids, 1, 0, Sampling(8)))
             if request.sampling.top_k:
@@ -228,10 +228,10 @@ def test_log_probabilities_with_another_meaning_are_refused(project, monkeypatch
             return samples
 
     with on_a_thread(project) as (url, _):
-        monkeypatch.setitem(pool.ENGINES, "sglang", BuiltinEngine)
+        monkeypatch.setitem(pool.CLIENTS, "sglang", BuiltinClient)
         with pool_of(project, url, **{"generator.engine": "sglang"}, **setting) as generator:
             generator.publish(0)
-        monkeypatch.setitem(pool.ENGINES, "sglang", Untempered)
+        monkeypatch.setitem(pool.CLIENTS, "sglang", Untempered)
         with (
             pool_of(project, url, **{"generator.engine": "sglang"}, **setting) as generator,
             pytest.raises(InputError, match=re.escape("not those after the temperature")),
@@ -241,9 +241,9 @@ def test_log_probabilities_with_another_meaning_are_refused(project, monkeypatch
 
 def test_it_works_inside_a_notebooks_event_loop_and_in_buckets(project, monkeypatch):
     monkeypatch.setattr(buckets, "BUCKET_BYTES", 20_000)
-    sizes, upload = [], BuiltinEngine.upload
+    sizes, upload = [], BuiltinClient.upload
     monkeypatch.setattr(connection, "PIECE_BYTES", 1000)
-    monkeypatch.setattr(BuiltinEngine, "upload", lambda engine, body: sizes.append(len(body)) or upload(engine, body))
+    monkeypatch.setattr(BuiltinClient, "upload", lambda engine, body: sizes.append(len(body)) or upload(engine, body))
 
     async def cell():
         with on_a_thread(project) as (url, _), pool_of(project, url) as generator:

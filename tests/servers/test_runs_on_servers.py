@@ -13,7 +13,7 @@ import pytest
 
 import tandem
 from tandem.servers import fleet, replica
-from tandem.servers.clients.builtin import BuiltinEngine
+from tandem.servers.clients.builtin import BuiltinClient
 from tandem.servers.weights import weights as buckets
 from tandem.types import ServersLost
 from tests import preloaded
@@ -63,7 +63,7 @@ def settings(monkeypatch):
 
 def during(monkeypatch, method, version, act):
     """Call `act(url)` once, as the first request of that kind goes out under a weight version."""
-    original, done = getattr(BuiltinEngine, method), []
+    original, done = getattr(BuiltinClient, method), []
 
     async def hooked(engine, *arguments):
         is_probe = method == "generate" and arguments[0].samples == 1
@@ -72,7 +72,7 @@ def during(monkeypatch, method, version, act):
             act(engine.connection.url)
         return await original(engine, *arguments)
 
-    monkeypatch.setattr(BuiltinEngine, method, hooked)
+    monkeypatch.setattr(BuiltinClient, method, hooked)
     return done
 
 
@@ -100,13 +100,13 @@ def test_the_same_bytes_as_in_one_process(project, servers, expected, count, tra
 
 
 def test_every_server_gets_a_share(project, servers, monkeypatch):
-    original, asked = BuiltinEngine.generate, []
+    original, asked = BuiltinClient.generate, []
 
     async def counted(engine, request):
         asked.extend([engine.connection.url] * (request.samples > 1))
         return await original(engine, request)
 
-    monkeypatch.setattr(BuiltinEngine, "generate", counted)
+    monkeypatch.setattr(BuiltinClient, "generate", counted)
     train(project, "shares", generator__urls=list(servers), rollout__prompts_per_step=6, run__steps=1)
     assert sorted(asked) == sorted(2 * list(servers))
 
@@ -115,11 +115,11 @@ def test_a_trainer_attaches_after_another_was_killed_in_a_broadcast(project, own
     script = (
         "import os, sys, tandem.cli\n"
         "from tandem.servers.weights import weights\n"
-        "weights.BUCKET_BYTES, whole = 40_000, weights.Weights.buckets\n"
+        "weights.BUCKET_BYTES, whole = 40_000, weights.WeightBuckets.buckets\n"
         "def half(self, device):\n"
         "    yield next(whole(self, device))\n"
         "    os.kill(os.getpid(), 9)\n"
-        "weights.Weights.buckets = half\n"
+        "weights.WeightBuckets.buckets = half\n"
         "tandem.cli.main(sys.argv[1:])\n"
     )
     (url,) = own_servers(1)

@@ -13,14 +13,14 @@ from tandem.cli import main
 from tandem.engine.completion import Stops
 from tandem.errors import InputError, TandemError
 from tandem.servers.checks import check_generator
-from tandem.servers.clients.builtin import BuiltinEngine
+from tandem.servers.clients.builtin import BuiltinClient
 from tandem.servers.clients.commands import Command, engine_command
 from tandem.servers.clients.connection import Connection
 from tandem.servers.fleet import Fleet
 from tandem.servers.process import ServerProcess
-from tandem.servers.replica import Recipe, Replica
+from tandem.servers.replica import Replica, ServerSpec
 from tandem.system import network
-from tandem.types import Seat
+from tandem.types import DeviceAssignment
 from tests.servers.servers import eventually, is_gone, servers_of
 
 # Like an engine: it prints its key, starts a worker, and does not end when asked to.
@@ -88,7 +88,7 @@ def test_serve_refuses_an_open_address_without_a_token_and_a_port_in_use(project
 def test_the_command_on_shared_gpus(engine, flags):
     settings = {"generator__parallel__tensor": 2, "generator__args": ["--mine"], "rollout__temperature": 0.7}
     config = config_with(generator__engine=engine, generator__python="/env/bin/python", **settings)
-    command = engine_command(config, Seat(("6", "7")), network.LOOPBACK, 1234, sleeps=True)
+    command = engine_command(config, DeviceAssignment(("6", "7")), network.LOOPBACK, 1234, sleeps=True)
     assert flags | {"--tensor-parallel-size=2", "--dtype=bfloat16", "--host=127.0.0.1"} < set(command.words)
     assert (command.words[0], command.words[-1]) == ("/env/bin/python", "--mine")
     assert command.variables["CUDA_VISIBLE_DEVICES"] == "6,7"
@@ -98,7 +98,7 @@ def test_the_command_on_shared_gpus(engine, flags):
 def test_a_server_leaves_room_only_for_a_trainer_on_its_gpus_and_the_users_fraction_wins(engine):
     def flags(sleeps, **settings):
         config = config_with(generator__engine=engine, **settings)
-        words = engine_command(config, Seat(("0",)), network.LOOPBACK, 1234, sleeps=sleeps).words
+        words = engine_command(config, DeviceAssignment(("0",)), network.LOOPBACK, 1234, sleeps=sleeps).words
         pairs = [word.partition("=")[::2] for word in words if word.startswith("--")]
         assert len(dict(pairs)) == len(pairs)  # an engine would silently take the last of two
         return set(pairs)
@@ -131,8 +131,8 @@ def test_a_server_ends_with_all_its_processes(tmp_path, monkeypatch, victim):
 
 def test_a_taken_port_is_tried_again_and_a_failed_start_shows_the_log(tmp_path):
     words = iter(["OSError: Address already in use", "no such flag"])
-    recipe = Recipe(lambda port: Command([sys.executable, "-c", f"exit({next(words)!r})"], {}), "t", tmp_path / "log")
-    replica = Replica(recipe, lambda url: BuiltinEngine(Connection(url, "t", 60), Stops(frozenset(), None)))
+    spec = ServerSpec(lambda port: Command([sys.executable, "-c", f"exit({next(words)!r})"], {}), "t", tmp_path / "log")
+    replica = Replica(spec, lambda url: BuiltinClient(Connection(url, "t", 60), Stops(frozenset(), None)))
     with closing(Fleet([replica], 1)) as fleet, pytest.raises(TandemError) as caught:
         fleet.start()
     assert str(caught.value).endswith(

@@ -74,8 +74,13 @@ def run(config: Config, arguments: Namespace) -> None:
 
 def _role_facts(role: "Role") -> dict[str, Any]:
     memory = {name: _gib(size) for name, size in {**asdict(role.memory), "peak": role.memory.peak}.items()}
-    seat = {"nodes": list(role.nodes), "processes_per_node": role.processes, "gpus": role.gpus, "threads": role.threads}
-    return {"name": role.name, **seat, "memory_gb": memory}
+    where = {
+        "nodes": list(role.nodes),
+        "processes_per_node": role.processes,
+        "gpus": role.gpus,
+        "threads": role.threads,
+    }
+    return {"name": role.name, **where, "memory_gb": memory}
 
 
 def _notes(config: Config, plan: "Plan", here: Hardware) -> list[str]:

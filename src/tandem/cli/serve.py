@@ -16,7 +16,7 @@ from tandem.servers.clients.commands import engine_command
 from tandem.servers.process import ServerProcess
 from tandem.system import network
 from tandem.system.heavy_imports import heavy_imports
-from tandem.types import Seat
+from tandem.types import DeviceAssignment
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -41,7 +41,7 @@ def run(config: Config, arguments: Namespace) -> None:
     check_settings(config)
     check_model("model.name", config.model.name, config.model.revision)
     layouts.check_generator(config, len(visible_devices()))
-    seat = Seat(visible_devices()[: config.generator.parallel.tensor], config.run.threads)
+    assignment = DeviceAssignment(visible_devices()[: config.generator.parallel.tensor], config.run.threads)
     try:
         listener = network.listen(host, arguments.port)
     except (OSError, OverflowError) as error:
@@ -51,27 +51,27 @@ def run(config: Config, arguments: Namespace) -> None:
     port = listener.getsockname()[1]
     print(f"Listening on {network.url_of(host, port)}", flush=True)
     if config.generator.spec.native:
-        _serve_builtin(config, seat, listener, token)
+        _serve_builtin(config, assignment, listener, token)
     else:
         listener.close()
         check_engine_installed(config)
-        with closing(ServerProcess(engine_command(config, seat, host, port), token, log=None)) as process:
+        with closing(ServerProcess(engine_command(config, assignment, host, port), token, log=None)) as process:
             process.wait()
         raise TandemError(f"The {config.generator.engine} server has ended. Its output is above.")
 
 
-def _serve_builtin(config: Config, seat: Seat, listener: socket.socket, token: str | None) -> None:
+def _serve_builtin(config: Config, assignment: DeviceAssignment, listener: socket.socket, token: str | None) -> None:
     from tandem.launch.ranks import Ranks
     from tandem.servers.serve.app import App
 
     app = App()
-    with app.listening(listener, token), Ranks(config.generator.parallel.tensor, seat) as ranks:
+    with app.listening(listener, token), Ranks(config.generator.parallel.tensor, assignment) as ranks:
         ranks.start()
         with heavy_imports():
-            from tandem.servers.serve.worker import Worker
+            from tandem.servers.serve.worker import ServerWorker
             from tandem.system.threads import threads
 
-        with threads(seat.threads):
-            app.worker = Worker(config)
+        with threads(assignment.threads):
+            app.worker = ServerWorker(config)
             print("Ready.", flush=True)
             app.worker.run()

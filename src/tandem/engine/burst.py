@@ -14,7 +14,7 @@ from tandem.engine.fixed_inputs import FixedInputs
 from tandem.engine.graphs import Graphs
 from tandem.kernels import Draws
 from tandem.model.attention import KVCache
-from tandem.model.packing import Layout
+from tandem.model.packing import PackedBatch
 from tandem.model.policy import Policy
 
 BURST_STEPS = 16
@@ -42,13 +42,13 @@ class Slots:
         for column, values in zip(self.outcome.unbind(1), results, strict=True):
             column.copy_(values)
 
-    def run(self, layout: Layout, decoding: Sequence[Completion]) -> list[list[list[float]]]:
-        """One burst, from a layout with a token for each of `decoding`. Returns their outcomes in each step."""
+    def run(self, packed: PackedBatch, decoding: Sequence[Completion]) -> list[list[list[float]]]:
+        """One burst, from a packed batch with a token for each of `decoding`. Returns their outcomes in each step."""
         count = len(decoding)
         device = self.policy.device
         most = min(BURST_STEPS, 1 + max(len(completion.ids) for completion in decoding) // OVERRUN)
-        places = self.inputs.plan(layout, [min(most, completion.tokens_left) for completion in decoding]).to(device)
-        self.inputs.load(layout)
+        places = self.inputs.plan(packed, [min(most, completion.tokens_left) for completion in decoding]).to(device)
+        self.inputs.load(packed)
 
         draws = next_draws(decoding)
         self.draws = replace(self.draws, filtered=draws.filtered)

@@ -17,7 +17,7 @@ from tandem.engine.fixed_inputs import reach_above
 from tandem.engine.graphs import Graphs, first_wait
 from tandem.kernels import PAGE_SIZE, runs_on_device
 from tandem.model.attention import KVCache
-from tandem.model.packing import Layout
+from tandem.model.packing import PackedBatch
 from tandem.model.policy import Policy
 
 logger = logging.getLogger(__name__)
@@ -38,10 +38,10 @@ class Decoder:
         self.cache = KVCache(1)
         self._rounded: dict[nn.Module, Tensor] | None = None
 
-    def run(self, layout: Layout, decoding: Sequence[Completion], stops: Stops) -> int:
-        """Run the layout, and give each of `decoding` at least one more token. Returns the number of passes."""
+    def run(self, packed: PackedBatch, decoding: Sequence[Completion], stops: Stops) -> int:
+        """Run the packed batch, and give each of `decoding` at least one more token. Returns the number of passes."""
         with self._rounded_weights():
-            logits = self.policy.decode(layout, self.cache)
+            logits = self.policy.decode(packed, self.cache)
         if decoding:  # not while a long prompt is still being cached
             advance(decoding, logits, self.policy.mode, stops)
         return 1
@@ -74,10 +74,10 @@ class Decoder:
     @functools.cached_property
     def row_bytes(self) -> int:
         """What one token takes in the cache, measured on a trial pass."""
-        layout = Layout()
-        layout.extend([0], own_start=0)
+        packed = PackedBatch()
+        packed.extend([0], own_start=0)
         cache = KVCache(1)
-        self.policy.decode(layout, cache)
+        self.policy.decode(packed, cache)
         self.policy.tokens_processed -= 1
         return cache.nbytes
 
@@ -113,11 +113,11 @@ class ReplayDecoder(Decoder):
         super().__init__(policy)
         self.replays = Replays(policy)
 
-    def run(self, layout: Layout, decoding: Sequence[Completion], stops: Stops) -> int:
-        if not _only_decodes(layout) or self.replays.obstacle:
-            return super().run(layout, decoding, stops)
+    def run(self, packed: PackedBatch, decoding: Sequence[Completion], stops: Stops) -> int:
+        if not _only_decodes(packed) or self.replays.obstacle:
+            return super().run(packed, decoding, stops)
         steps_left = max(completion.tokens_left for completion in decoding)
-        logits = self.replays.decode(layout, self.cache, steps_left)
+        logits = self.replays.decode(packed, self.cache, steps_left)
         if self.replays.obstacle:
             logger.warning(
                 f"Decoding is slower, because the model's steps cannot be replayed: {self.replays.obstacle}."
@@ -140,16 +140,16 @@ class BurstDecoder(Decoder):
         self._slots: dict[tuple[int, int], Slots] = {}
 
     @torch.inference_mode()
-    def run(self, layout: Layout, decoding: Sequence[Completion], stops: Stops) -> int:
-        if not _only_decodes(layout):
-            return super().run(layout, decoding, stops)
+    def run(self, packed: PackedBatch, decoding: Sequence[Completion], stops: Stops) -> int:
+        if not _only_decodes(packed):
+            return super().run(packed, decoding, stops)
         size = max(FEWEST_SLOTS, 1 << (len(decoding) - 1).bit_length())
-        reach = reach_above(max(layout.positions) + BURST_STEPS, self.policy.context)
+        reach = reach_above(max(packed.positions) + BURST_STEPS, self.policy.context)
         with self._rounded_weights():
             if (size, reach) not in self._slots:
                 graphs = self._graphs if self._can_capture else None
                 self._slots[size, reach] = Slots(self.policy, self.cache, size, reach, graphs)
-            outcomes = self._slots[size, reach].run(layout, decoding)
+            outcomes = self._slots[size, reach].run(packed, decoding)
         for completion, tokens in zip(decoding, outcomes, strict=True):
             for token, logprob, entropy in tokens:
                 if not completion.finish_reason:
@@ -181,8 +181,8 @@ def decoder_for(policy: Policy) -> Decoder:
     return ReplayDecoder(policy) if kernels.EXACT else Decoder(policy)
 
 
-def _only_decodes(layout: Layout) -> bool:
-    return len(layout) == len(layout.outputs) and not layout.copies
+def _only_decodes(packed: PackedBatch) -> bool:
+    return len(packed) == len(packed.outputs) and not packed.copies
 
 
 def _set_weights(weights: dict[nn.Module, Tensor]) -> None:

@@ -104,9 +104,9 @@ class Engine:
     def _run_pass(self) -> None:
         self._size_cache()
         preempted = self.scheduler.preemptions
-        layout, decoding = self.scheduler.schedule()
-        if layout:
-            passes = self.decoder.run(layout, decoding, self.stops)
+        packed, decoding = self.scheduler.schedule()
+        if packed:
+            passes = self.decoder.run(packed, decoding, self.stops)
             self._counts += EngineCounts(passes, self.scheduler.preemptions - preempted)
             self.scheduler.record(decoding)
         elif self.scheduler.waiting:

@@ -6,7 +6,7 @@ from torch import Tensor
 from tandem.engine.pages import pages_for
 from tandem.kernels import PAGE_SIZE, KeySpans
 from tandem.model.attention import KVCache
-from tandem.model.packing import Layout
+from tandem.model.packing import PackedBatch
 from tandem.model.policy import Policy
 
 SHORTEST_REACH = 1024
@@ -31,21 +31,21 @@ class FixedInputs:
         self.places = self.idle.repeat(size, 1).to(policy.device)  # a position, a cache row and four bounds
         self.ids = torch.zeros(size, dtype=torch.int64, device=policy.device)
 
-    def load(self, layout: Layout) -> None:
-        """Put a layout's tokens into the first slots, and take its page table."""
-        self.ids[: len(layout)].copy_(torch.tensor(layout.ids))
-        self.pages[: len(layout.pages)].copy_(torch.tensor(layout.pages))
+    def load(self, packed: PackedBatch) -> None:
+        """Put a packed batch's tokens into the first slots, and take its page table."""
+        self.ids[: len(packed)].copy_(torch.tensor(packed.ids))
+        self.pages[: len(packed.pages)].copy_(torch.tensor(packed.pages))
 
-    def plan(self, layout: Layout, steps: list[int]) -> Tensor:
+    def plan(self, packed: PackedBatch, steps: list[int]) -> Tensor:
         """The `places` of the coming passes, as [passes, slots, 6]. Each token's sequence runs for its `steps`."""
-        tokens = zip(layout.positions, layout.rows, layout.bounds, strict=True)
+        tokens = zip(packed.positions, packed.rows, packed.bounds, strict=True)
         first = torch.tensor([(position, row, *bounds) for position, row, bounds in tokens])
         ahead = torch.arange(max(steps))[:, None, None]
         running = ahead < torch.tensor(steps)[:, None]
         grown = first + (ahead * running) * torch.tensor([1, 1, 0, 0, 0, 1])
-        grown[..., 1] = layout.spans().cache_rows(grown[..., 1])
+        grown[..., 1] = packed.spans().cache_rows(grown[..., 1])
         places = self.idle.repeat(len(ahead), len(self.ids), 1)
-        places[:, : len(layout)] = grown.where(running, self.idle)
+        places[:, : len(packed)] = grown.where(running, self.idle)
         return places
 
     def logits(self) -> Tensor:

@@ -53,7 +53,7 @@ class RankEngine:
         except BaseException:
             self.clear()
             raise
-        return self.mesh.from_teams((finished, self.engine.take_counts()))
+        return self.mesh.from_dp_ranks((finished, self.engine.take_counts()))
 
     def wake(self) -> None:
         """Get ready to step, after a `clear`."""
@@ -73,7 +73,7 @@ class RankEngine:
         tokenizer = self.engine.stops.tokenizer if files is None else _tokenizer_from(files)
         self.engine.stops = Stops(changes.stop_token_ids, tokenizer)
         for ticket, index, request in changes.added:
-            if index == self.mesh.team:
+            if index == self.mesh.dp_rank:
                 self._tickets[self.engine.add(request)] = ticket
         for own in [own for own, ticket in self._tickets.items() if ticket in changes.cancelled]:
             self.engine.cancel(own)
@@ -90,7 +90,7 @@ class ParallelEngine:
         self._changes = Changes()
         self._tickets = itertools.count()
         self._engine_of_group: dict[int, int] = {}  # by seed, so that a later turn finds its cached pages
-        self._counts = [EngineCounts() for _ in range(ranks.local.mesh.teams)]
+        self._counts = [EngineCounts() for _ in range(ranks.local.mesh.dp_size)]
         self._has_sent_tokenizer = False
 
     def add(self, request: Request) -> Ticket:

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from tandem.engine.fixed_inputs import FixedInputs, reach_above
-from tandem.kernels.cpu.memory import Pool
+from tandem.kernels.cpu.memory import MemoryPool
 from tandem.kernels.cpu.simd import HALF
 from tandem.kernels.cpu.tape import Tape
 from tandem.model.attention import KVCache
-from tandem.model.packing import Layout
+from tandem.model.packing import PackedBatch
 from tandem.model.policy import Policy
 
 WORTH_RECORDING = 10  # steps; a recording costs as much as the Python of several
@@ -25,18 +25,18 @@ class Replays:
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
         self.obstacle: str | None = None  # once there is one, `decode` must not be called again
-        self._pool = Pool(CHUNK)
+        self._pool = MemoryPool(CHUNK)
         self._inputs: dict[Shape, FixedInputs] = {}
         self._tapes: dict[Shape, Tape] = {}
 
     @torch.inference_mode()
-    def decode(self, layout: Layout, cache: KVCache, steps_left: int) -> Tensor:
-        """The logits of a layout in which every token has an output. They last until the next call."""
-        slots = math.ceil(len(layout) / HALF) * HALF  # the matrix product takes as long for fewer
-        reach = reach_above(max(layout.positions), self.policy.context)
-        if max(layout.positions) >= reach:  # for the model to refuse
-            return self.policy.decode(layout, cache)
-        self.policy.tokens_processed += len(layout)
+    def decode(self, packed: PackedBatch, cache: KVCache, steps_left: int) -> Tensor:
+        """The logits of a packed batch in which every token has an output. They last until the next call."""
+        slots = math.ceil(len(packed) / HALF) * HALF  # the matrix product takes as long for fewer
+        reach = reach_above(max(packed.positions), self.policy.context)
+        if max(packed.positions) >= reach:  # for the model to refuse
+            return self.policy.decode(packed, cache)
+        self.policy.tokens_processed += len(packed)
 
         shape = slots, reach
         is_new = shape not in self._inputs
@@ -45,16 +45,16 @@ class Replays:
                 self.clear()
             self._inputs[shape] = FixedInputs(self.policy, cache, slots, reach)
         inputs = self._inputs[shape]
-        inputs.load(layout)
-        inputs.places.copy_(inputs.plan(layout, [1] * len(layout))[0])
+        inputs.load(packed)
+        inputs.places.copy_(inputs.plan(packed, [1] * len(packed))[0])
 
         if shape in self._tapes:
-            return self._tapes[shape].replay()[: len(layout)]
+            return self._tapes[shape].replay()[: len(packed)]
         if is_new or steps_left < WORTH_RECORDING:
-            return inputs.logits()[: len(layout)]
+            return inputs.logits()[: len(packed)]
         tape = self._tapes[shape] = Tape(inputs.logits, self._pool)
         self.obstacle = tape.obstacle
-        return tape.result[: len(layout)]
+        return tape.result[: len(packed)]
 
     def clear(self) -> None:
         """Forget the tapes, and free their memory."""

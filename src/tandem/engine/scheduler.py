@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from tandem.engine.completion import Completion
 from tandem.engine.pages import Page, PagePool, PageTable, pages_for
 from tandem.kernels import PAGE_SIZE
-from tandem.model.packing import Layout
+from tandem.model.packing import PackedBatch
 
 PREFILL_TOKENS = 2048  # prompt tokens in one pass, which bounds its activations
 
@@ -33,10 +33,10 @@ class Scheduler:
         """Queue samples. They start in a later `schedule`."""
         self.waiting.extend(completions)
 
-    def schedule(self) -> tuple[Layout, list[Completion]]:
+    def schedule(self) -> tuple[PackedBatch, list[Completion]]:
         """The tokens of the next pass, and the samples that get a new token from it.
 
-        The layout is empty if there is no work, or if the first sample alone needs more pages than the pool has.
+        The packed batch is empty if there is no work, or if the first sample alone needs more pages than the pool has.
         """
         self._retire_finished()
         self._grow_or_preempt()
@@ -48,10 +48,10 @@ class Scheduler:
                 self.waiting.popleft()
             elif not self._start_next(batch):
                 break
-        return batch.layout, batch.decoding
+        return batch.packed, batch.decoding
 
     def record(self, decoding: Iterable[Completion]) -> None:
-        """After a pass: note the tokens that the decoder has cached beyond those of the layout."""
+        """After a pass: note the tokens that the decoder has cached beyond those of the packed batch."""
         for completion in decoding:
             table = self.running[completion]
             table.extend(completion.tokens[table.length : -1])
@@ -90,7 +90,7 @@ class Scheduler:
         if partial := table.find_partial_page(known):
             source, count = partial
             self._copied_from.append(source)
-            batch.layout.copy_rows(source.number, table.pages[table.length // PAGE_SIZE].number, count)
+            batch.packed.copy_rows(source.number, table.pages[table.length // PAGE_SIZE].number, count)
         self.running[self.waiting.popleft()] = table
         batch.add(completion, table)
         return True
@@ -100,7 +100,7 @@ class _Pass:
     """One forward pass while it is being laid out."""
 
     def __init__(self) -> None:
-        self.layout = Layout()
+        self.packed = PackedBatch()
         self.decoding: list[Completion] = []
         self.prefill_room = PREFILL_TOKENS
         self._prompt_rows: dict[bytes, range] = {}
@@ -119,13 +119,13 @@ class _Pass:
         shared = range(0)
         if table.length >= completion.shared_length:
             if completion.shared_prompt not in self._prompt_rows:
-                start = self.layout.add_pages(numbers[: pages_for(completion.shared_length)])
+                start = self.packed.add_pages(numbers[: pages_for(completion.shared_length)])
                 self._prompt_rows[completion.shared_prompt] = range(start, start + completion.shared_length)
             shared = self._prompt_rows[completion.shared_prompt]
         first_page, skipped = divmod(len(shared), PAGE_SIZE)
-        own_start = self.layout.add_pages(numbers[first_page:]) + skipped
-        self.layout.extend(ids, own_start=own_start, done=table.length - len(shared), shared=shared)
+        own_start = self.packed.add_pages(numbers[first_page:]) + skipped
+        self.packed.extend(ids, own_start=own_start, done=table.length - len(shared), shared=shared)
         table.extend(ids)
         if decodes:
-            self.layout.outputs.append(len(self.layout) - 1)
+            self.packed.outputs.append(len(self.packed) - 1)
             self.decoding.append(completion)

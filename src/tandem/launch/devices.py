@@ -9,7 +9,7 @@ from tandem.launch import layouts
 from tandem.launch.hardware import Hardware, this_machine
 from tandem.launch.launcher import Launcher
 from tandem.launch.layouts import count
-from tandem.types import Placement, Seat
+from tandem.types import DeviceAssignment, Placement
 
 JOB_URLS = "TANDEM_GENERATOR_URLS"  # the servers of a Slurm job, whose addresses mean nothing to a later run
 
@@ -45,7 +45,7 @@ def divide(config: Config, hardware: Hardware, ranks: int, urls: tuple[str, ...]
         )
     layouts.check_trainer(config, totals)
 
-    trainer = Seat(free[:ranks])
+    trainer = DeviceAssignment(free[:ranks])
     if urls:
         placement = Placement("attached", trainer, urls=urls)
     elif hardware.gpus:
@@ -115,19 +115,21 @@ def reserved_gpus(config: Config, gpus: tuple[str, ...]) -> tuple[str, ...]:
     return ()
 
 
-def server_seats(config: Config, gpus: tuple[str, ...], replicas: int) -> tuple[Seat, ...]:
+def assign_servers(config: Config, gpus: tuple[str, ...], replicas: int) -> tuple[DeviceAssignment, ...]:
     """Divide these GPUs among the servers. With `replicas` at 1, there are as many servers as the GPUs hold."""
     layouts.check_generator(config, len(gpus))
     tensor = config.generator.parallel.tensor
     if not gpus:
-        return (Seat(),) * replicas
+        return (DeviceAssignment(),) * replicas
     room = len(gpus) // tensor
     if replicas > room:
         raise InputError(
             f"generator.parallel.replicas: {replicas} servers on one machine need {replicas * tensor} GPUs, and the "
             f"generator has {len(gpus)}. Set it to 1, which fills them with {count(room, 'server')}."
         )
-    return tuple(Seat(gpus[index * tensor :][:tensor]) for index in range(room if replicas == 1 else replicas))
+    return tuple(
+        DeviceAssignment(gpus[index * tensor :][:tensor]) for index in range(room if replicas == 1 else replicas)
+    )
 
 
 def threads_each(cores: int, processes: int) -> int:
@@ -136,15 +138,15 @@ def threads_each(cores: int, processes: int) -> int:
     return max(1, min(cores // processes, int(limit) if limit.isdecimal() else cores))
 
 
-def _on_gpus(config: Config, trainer: Seat, reserved: tuple[str, ...], spare: tuple[str, ...]) -> Placement:
+def _on_gpus(config: Config, trainer: DeviceAssignment, reserved: tuple[str, ...], spare: tuple[str, ...]) -> Placement:
     generator = config.generator
     layout = config.generator.parallel
     if not reserved and generator.placement == "auto" and len(spare) >= layout.tensor:
         reserved = spare[: max(layout.tensor, len(trainer.devices))]  # not a whole machine for one trainer
     if reserved:
-        return Placement("separate", trainer, server_seats(config, reserved, layout.replicas))
+        return Placement("separate", trainer, assign_servers(config, reserved, layout.replicas))
     if not generator.spec.native:
-        return Placement("shared", trainer, server_seats(config, trainer.devices, layout.replicas))
+        return Placement("shared", trainer, assign_servers(config, trainer.devices, layout.replicas))
     return _in_process(config, trainer)
 
 
@@ -154,13 +156,13 @@ def _on_cpu(config: Config, spare_cores: int) -> Placement:
     needs_servers = not generator.spec.native or generator.parallel.replicas > 1
     wanted = needs_servers or overlaps or config.cluster.generator_fraction is not None
     if generator.placement == "separate" or (generator.placement == "auto" and wanted):
-        return Placement("separate", Seat(), server_seats(config, (), generator.parallel.replicas))
+        return Placement("separate", DeviceAssignment(), assign_servers(config, (), generator.parallel.replicas))
     if not generator.spec.native:
-        return Placement("shared", Seat(), server_seats(config, (), generator.parallel.replicas))
-    return _in_process(config, Seat())
+        return Placement("shared", DeviceAssignment(), assign_servers(config, (), generator.parallel.replicas))
+    return _in_process(config, DeviceAssignment())
 
 
-def _in_process(config: Config, trainer: Seat) -> Placement:
+def _in_process(config: Config, trainer: DeviceAssignment) -> Placement:
     layout = config.generator.parallel
     processes = config.trainer.parallel.processes
     if layout.replicas > 1 and layout.replicas * layout.tensor != processes:
@@ -187,7 +189,9 @@ def _with_threads(config: Config, placement: Placement, hardware: Hardware, rank
         return replace(placement, trainer=replace(placement.trainer, threads=config.run.threads))
     fraction = config.cluster.generator_fraction or serving / (ranks + serving)
     threads = config.run.threads or threads_each(cores - share_of(fraction, cores) if serving else cores, ranks)
-    servers = tuple(replace(seat, threads=threads_each(cores - threads * ranks, serving)) for seat in placement.servers)
+    servers = tuple(
+        replace(assignment, threads=threads_each(cores - threads * ranks, serving)) for assignment in placement.servers
+    )
     return replace(placement, trainer=replace(placement.trainer, threads=threads), servers=servers)
 
 

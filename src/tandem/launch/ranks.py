@@ -17,7 +17,7 @@ from tandem.launch.launcher import Launcher, claim_rank, fit_to_launcher
 from tandem.launch.watchdog import ControlSocket, RankLost, Watchdog
 from tandem.system.heavy_imports import heavy_imports
 from tandem.system.network import LOOPBACK, listen, listen_for_peers
-from tandem.types import Seat
+from tandem.types import DeviceAssignment
 
 __all__ = ["Ranks", "fit_to_launcher", "follow", "is_follower"]
 
@@ -34,9 +34,9 @@ class Ranks:
     If one of them fails, the block is cut short and raises that rank's error.
     """
 
-    def __init__(self, count: int, seat: Seat) -> None:
+    def __init__(self, count: int, assignment: DeviceAssignment) -> None:
         self.count = count
-        self.seat = seat
+        self.assignment = assignment
         claim_rank()
         self._launcher = Launcher.find()
         self._watchdog: Watchdog | None = None
@@ -53,7 +53,7 @@ class Ranks:
         with heavy_imports():
             from tandem.launch import group
 
-        self._joined.enter_context(group.using_device(gpus[0] if gpus else None, self.seat.threads))
+        self._joined.enter_context(group.using_device(gpus[0] if gpus else None, self.assignment.threads))
         if self.count == 1:
             return
         if launcher:
@@ -68,7 +68,9 @@ class Ranks:
             self._watchdog.ready.acquire()
         one_machine = not launcher or launcher.local_size == launcher.size
         for control in self._watchdog.controls.values():
-            control.send(size=self.count, port=port, gpus=gpus, threads=self.seat.threads, one_machine=one_machine)
+            control.send(
+                size=self.count, port=port, gpus=gpus, threads=self.assignment.threads, one_machine=one_machine
+            )
         self._joined.enter_context(group.process_group(store, 0, self.count, gpus=bool(gpus), one_machine=one_machine))
 
     def __enter__(self) -> Self:
@@ -112,8 +114,8 @@ class Ranks:
             raise cause from (None if isinstance(error, RankLost) else error)
 
     def _gpu_indices(self) -> list[int]:
-        visible = visible_devices() if self.seat.devices else ()
-        return [visible.index(device) for device in self.seat.devices]
+        visible = visible_devices() if self.assignment.devices else ()
+        return [visible.index(device) for device in self.assignment.devices]
 
     def _spawn(self) -> None:
         self._watchdog = watchdog = Watchdog()

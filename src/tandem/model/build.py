@@ -13,13 +13,13 @@ from tandem.config.schema import Config
 from tandem.config.trainer import TrainerLayout
 from tandem.errors import InputError, TandemError
 from tandem.model import loading, lora
-from tandem.model.exact.selfcheck import choose_mode
+from tandem.model.parallel_policy import ParallelPolicy
 from tandem.model.policy import Mode, Policy
-from tandem.model.sharding.hollow import Weights, reader_of, set_value, twin, weights_of
-from tandem.model.sharding.lazy import load_hollow
+from tandem.model.selfcheck import choose_mode
+from tandem.model.sharding.lazy import load_lazily
 from tandem.model.sharding.limits import check_offload, check_tensor_degree
-from tandem.model.sharding.policy import ParallelPolicy
-from tandem.model.sharding.spread import Spread, spread_of
+from tandem.model.sharding.placeholders import WeightReader, copy_modules, reader_of, set_value, weights_of
+from tandem.model.sharding.weights import ShardedWeights, sharded_weights_of
 from tandem.ranks import channel
 from tandem.ranks.mesh import Mesh, mesh_of
 from tandem.types import Group, Prompt, Sample
@@ -49,12 +49,12 @@ def start_policy(config: Config, model: Any = None, *, serving: bool = False) ->
         _check_given(config, model, offload)
         architecture = loading.load_architecture(config.model) if model is None else model.config
         check_tensor_degree(key, layout.tensor, config.model.name, architecture)
-        model = load_hollow(config.model) if model is None else model
-        earlier = spread_of(model)
+        model = load_lazily(config.model) if model is None else model
+        earlier = sharded_weights_of(model)
         model = earlier.model if earlier else _with_adapters(config, model)
     if not earlier:
         _take_rank_zeros_weights(model)
-    trial = stand_in(earlier.blueprint, earlier.whole) if earlier else stand_in(model, weights_of(model))
+    trial = trial_model(earlier.skeleton, earlier.whole) if earlier else trial_model(model, weights_of(model))
     mode = _choose_mode(config, trial, mesh)
     check_tensor_plan(key, config.model.name, trial, mode, mesh)
     model.config._attn_implementation = trial.config._attn_implementation
@@ -72,7 +72,7 @@ def start_policy(config: Config, model: Any = None, *, serving: bool = False) ->
 
 def whole_model(model: Any) -> Any:
     """Ready to run in one process."""
-    if spread_of(model):
+    if sharded_weights_of(model):
         raise InputError("trainer.parallel: this model is divided over several ranks. Keep the layout that it has.")
     for weight in model.parameters():
         if read := reader_of(weight):
@@ -84,13 +84,13 @@ def placed_like(policy: Policy, model: Any, offload: bool) -> Policy:
     """Another model in the same layout."""
     if policy.mesh.ranks == 1:
         return Policy(whole_model(model), policy.mode)
-    if not spread_of(model):
+    if not sharded_weights_of(model):
         _take_rank_zeros_weights(model)
     model.config._attn_implementation = policy.model.config._attn_implementation
     return ParallelPolicy(_divided(model, policy.mesh, offload), policy.mode)
 
 
-def stand_in(model: Any, weights: Weights) -> Any:
+def trial_model(model: Any, weights: WeightReader) -> Any:
     """The whole model at the price of one layer: each layer has the weights of the first one like it."""
     shared: dict[tuple[str, torch.Size], nn.Parameter] = {}
 
@@ -100,25 +100,25 @@ def stand_in(model: Any, weights: Weights) -> Any:
             shared[key] = nn.Parameter(weights(name), weight.requires_grad)
         return shared[key]
 
-    return twin(model, first_like)
+    return copy_modules(model, first_like)
 
 
 @torch.no_grad()
 def check_tensor_plan(key: str, name: str, trial: Any, mode: Mode, mesh: Mesh) -> None:
-    """Divide a prepared stand-in, which that spoils, and see that its answers stay."""
+    """Divide a prepared trial model, which that spoils, and see that its answers stay."""
     if mesh.tensor.size == 1:
         return
     mode = replace(mode, dtype=torch.float32)
     expected = Policy(trial, mode).logprobs([_probe()], 1.0)
-    spread = Spread(trial, Mesh(tensor=mesh.tensor, device=mesh.device))
-    spread.fill(weights_of(trial))
+    sharded = ShardedWeights(trial, Mesh(tensor=mesh.tensor, device=mesh.device))
+    sharded.fill(weights_of(trial))
     with channel.agreed():
         try:
-            error = float((ParallelPolicy(spread, mode).logprobs([_probe()], 1.0) - expected).abs().max())
+            error = float((ParallelPolicy(sharded, mode).logprobs([_probe()], 1.0) - expected).abs().max())
             obstacle = None if error <= TOLERANCE else f"its log-probabilities changed by {error:.1e}"
         except (IndexError, RuntimeError, TypeError, ValueError) as failure:
             obstacle = f"a trial pass raised {type(failure).__name__}: {failure}"
-        spread.empty()
+        sharded.empty()
         if obstacle:
             raise InputError(f"{key}: {name} cannot be divided by its tensor-parallel plan: {obstacle}. Set it to 1.")
 
@@ -137,16 +137,16 @@ def _choose_mode(config: Config, trial: Any, mesh: Mesh) -> Mode:
     return mode
 
 
-def _divided(model: Any, mesh: Mesh, offload: bool) -> Spread:
-    spread = spread_of(model)
-    if spread is None:
-        spread = Spread(model.eval(), mesh)
-        spread.fill(weights_of(model), offload=offload)
+def _divided(model: Any, mesh: Mesh, offload: bool) -> ShardedWeights:
+    sharded = sharded_weights_of(model)
+    if sharded is None:
+        sharded = ShardedWeights(model.eval(), mesh)
+        sharded.fill(weights_of(model), offload=offload)
         mesh.from_ranks(None)  # one rank's disk may be slower than a collective's time-out allows
-    elif spread.mesh is not mesh:
+    elif sharded.mesh is not mesh:
         message = "trainer.parallel: this model is already divided in another layout, or over ranks that have ended."
         raise channel.together(InputError(f"{message} Save it, and load it anew."))
-    return spread
+    return sharded
 
 
 def _check_given(config: Config, model: Any, offload: bool) -> None:

@@ -11,7 +11,7 @@ from tandem.types import Group, Sample, samples_of, select
 
 
 @dataclass
-class Layout:
+class PackedBatch:
     """The tokens of one forward pass."""
 
     ids: list[int] = field(default_factory=list)
@@ -49,17 +49,17 @@ class Layout:
         return KeySpans(torch.tensor(self.bounds), pages=torch.tensor(self.pages) if self.pages else None)
 
 
-def pack(groups: Iterable[Group]) -> Layout:
+def pack(groups: Iterable[Group]) -> PackedBatch:
     """Lay the groups out as trees, with an output for each sampled token, in order."""
-    layout = Layout()
+    packed = PackedBatch()
     for group in groups:
-        trunk = range(len(layout), len(layout) + len(group.prompt.ids))
-        layout.extend(group.prompt.ids, own_start=trunk.start)
+        trunk = range(len(packed), len(packed) + len(group.prompt.ids))
+        packed.extend(group.prompt.ids, own_start=trunk.start)
         for sample in group.samples:
-            start = len(layout)
-            layout.extend(sample.ids[:-1], own_start=start, shared=trunk)  # the last token predicts nothing
-            layout.outputs += sample.where_sampled([trunk[-1], *range(start, len(layout))])
-    return layout
+            start = len(packed)
+            packed.extend(sample.ids[:-1], own_start=start, shared=trunk)  # the last token predicts nothing
+            packed.outputs += sample.where_sampled([trunk[-1], *range(start, len(packed))])
+    return packed
 
 
 def sampled_ids(groups: Iterable[Group]) -> Tensor:

@@ -17,8 +17,8 @@ from tandem.model.errors import Unsupported
 from tandem.model.exact.substitutes import Forward, exact_forwards
 from tandem.model.loading import context_length
 from tandem.model.lora import original_layers
-from tandem.model.packing import Layout, micro_batches, pack, sampled_ids
-from tandem.model.sharding.spread import Spread
+from tandem.model.packing import PackedBatch, micro_batches, pack, sampled_ids
+from tandem.model.sharding.weights import ShardedWeights
 from tandem.ranks.mesh import Mesh
 from tandem.types import Group, Prompt, Sample, samples_of
 
@@ -69,8 +69,8 @@ class Policy:
         self._is_installed = False
 
     @functools.cached_property
-    def spread(self) -> Spread:
-        return Spread(self.model, self.mesh)
+    def sharded(self) -> ShardedWeights:
+        return ShardedWeights(self.model, self.mesh)
 
     def own_batches(self, groups: Sequence[Group], budget: int) -> list[list[Group]]:
         """The micro-batches that this rank runs. For an empty one, it calls `keep_in_step`."""
@@ -116,10 +116,10 @@ class Policy:
             return self.head(hidden)
 
     @torch.inference_mode()
-    def decode(self, layout: Layout, cache: KVCache) -> Tensor:
-        """Add the layout's tokens to the cache, and return the logits of its outputs."""
+    def decode(self, packed: PackedBatch, cache: KVCache) -> Tensor:
+        """Add the packed batch's tokens to the cache, and return the logits of its outputs."""
         with self._installed():
-            return self.head(self._forward_packed(layout, cache))
+            return self.head(self._forward_packed(packed, cache))
 
     @torch.inference_mode()
     def decode_resident(self, ids: Tensor, positions: Tensor, rows: Tensor, spans: KeySpans, cache: KVCache) -> Tensor:
@@ -151,17 +151,17 @@ class Policy:
             return torch.cat([*(self._recomputed(chunk_logprobs)(*chunk) for chunk in chunks), chunk_logprobs(*last)])
 
     def _forward_packed(
-        self, layout: Layout, cache: KVCache | None, all_rows: Callable[[Tensor], Tensor] | None = None
+        self, packed: PackedBatch, cache: KVCache | None, all_rows: Callable[[Tensor], Tensor] | None = None
     ) -> Tensor:
-        spans = layout.spans()
-        rows = spans.cache_rows(torch.tensor(layout.rows)).to(self.device)
-        copies = torch.tensor([[*layout.copies], [*layout.copies.values()]]).to(self.device) if layout.copies else None
+        spans = packed.spans()
+        rows = spans.cache_rows(torch.tensor(packed.rows)).to(self.device)
+        copies = torch.tensor([[*packed.copies], [*packed.copies.values()]]).to(self.device) if packed.copies else None
         forward = ForwardPass(self.mode.kernels, spans, rows, cache, all_rows, copies)
         with attending(forward):
-            hidden = self._forward(layout.ids, position_ids=self._tensor(layout.positions)[None])
+            hidden = self._forward(packed.ids, position_ids=self._tensor(packed.positions)[None])
         if not forward.attention_calls:
             raise Unsupported("it does not use the attention interface of transformers")
-        outputs = self._tensor(layout.outputs)  # rows repeat, and each way has a gradient of fixed order on its device
+        outputs = self._tensor(packed.outputs)  # rows repeat, and each way has a gradient of fixed order on its device
         return hidden[outputs] if hidden.is_cuda else hidden.index_select(0, outputs)
 
     def _forward(self, ids: list[int], **inputs: Tensor) -> Tensor:

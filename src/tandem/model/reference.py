@@ -6,10 +6,10 @@ from torch import nn
 
 from tandem.model.build import placed_like
 from tandem.model.lora import has_adapters
+from tandem.model.parallel_policy import ParallelPolicy
 from tandem.model.policy import Policy
-from tandem.model.sharding.hollow import hollow_like, reader_of, twin
-from tandem.model.sharding.policy import ParallelPolicy
-from tandem.model.sharding.spread import Spread
+from tandem.model.sharding.placeholders import copy_modules, lazy_parameter, reader_of
+from tandem.model.sharding.weights import ShardedWeights
 
 
 def reference_for(policy: Policy, model: Any = None, *, offload: bool = False) -> Policy:
@@ -18,18 +18,18 @@ def reference_for(policy: Policy, model: Any = None, *, offload: bool = False) -
 
 
 def _taken_from(policy: Policy, offload: bool) -> Policy:
-    model, mode, spread = policy.model, policy.mode, policy.spread
+    model, mode, sharded = policy.model, policy.mode, policy.sharded
     if policy.mesh.divides_weights:
         if has_adapters(model):
-            return ParallelPolicy(spread, mode, adapters=False)
-        copy = spread.hollow_copy(policy.mesh)
-        copy.fill(spread.whole, offload=offload)
+            return ParallelPolicy(sharded, mode, adapters=False)
+        copy = sharded.empty_copy(policy.mesh)
+        copy.fill(sharded.whole, offload=offload)
         return ParallelPolicy(copy, mode)
     # Modules of its own, even where it shares the weights, so that it can run on another thread during an update.
-    model = twin(model, lambda _, weight: weight) if has_adapters(model) else frozen_copy(model)
+    model = copy_modules(model, lambda _, weight: weight) if has_adapters(model) else frozen_copy(model)
     if policy.mesh.ranks == 1:
         return Policy(model, mode, adapters=False)
-    return ParallelPolicy(Spread(model, policy.mesh), mode, adapters=False)
+    return ParallelPolicy(ShardedWeights(model, policy.mesh), mode, adapters=False)
 
 
 def frozen_copy(model: Any) -> Any:
@@ -37,6 +37,6 @@ def frozen_copy(model: Any) -> Any:
 
     def copied(_: str, weight: nn.Parameter) -> nn.Parameter:
         read = reader_of(weight)
-        return hollow_like(weight, read) if read else nn.Parameter(weight.detach().clone(), requires_grad=False)
+        return lazy_parameter(weight, read) if read else nn.Parameter(weight.detach().clone(), requires_grad=False)
 
-    return twin(model, copied).requires_grad_(False)
+    return copy_modules(model, copied).requires_grad_(False)

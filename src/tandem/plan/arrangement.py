@@ -93,18 +93,27 @@ def arrange(config: Config, node: Hardware, shape: ModelShape) -> Plan:
         check_tensor_degree("generator.parallel.tensor", tensor, config.model.name, shape.architecture)
 
     estimate = Estimate(config, shape, node)
-    seat = placement.trainer
+    assignment = placement.trainer
     shares_devices = placement.generation == "shared" and (bool(node.gpus) or not placement.servers)
     roles = [
-        Role("trainer", range(training), found.ranks, seat.devices, seat.threads, estimate.trainer(shares_devices))
+        Role(
+            "trainer",
+            range(training),
+            found.ranks,
+            assignment.devices,
+            assignment.threads,
+            estimate.trainer(shares_devices),
+        )
     ]
-    seats, where = (
+    assignments, where = (
         (found.servers, range(training, training + generating)) if generating else (placement.servers, range(1))
     )
-    servers = len(seats) * len(where)
-    if seats and not shares_devices:
-        gpus = tuple(gpu for seat in seats for gpu in seat.devices)
-        roles.append(Role("generator", where, len(seats) * tensor, gpus, seats[0].threads, estimate.server(servers)))
+    servers = len(assignments) * len(where)
+    if assignments and not shares_devices:
+        gpus = tuple(gpu for assignment in assignments for gpu in assignment.devices)
+        roles.append(
+            Role("generator", where, len(assignments) * tensor, gpus, assignments[0].threads, estimate.server(servers))
+        )
     if node.gpus or config.slurm:  # the cores of absent machines are not known, and beside GPUs hardly matter
         roles = [replace(role, threads=None) for role in roles]
     generation = "separate" if generating else placement.generation

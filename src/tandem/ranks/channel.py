@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tandem.errors import InputError, TandemError
 
-Failure = TypeVar("Failure", bound=BaseException)
+Error = TypeVar("Error", bound=BaseException)
 
 PATIENCE = timedelta(days=365)  # rank 0 may be busy for hours; a rank that dies closes its sockets
 SHARED_ERRORS = (InputError, TandemError, OSError)
@@ -58,7 +58,7 @@ def exchange(value: Any) -> list[Any]:
     return values
 
 
-def together(error: Failure) -> Failure:
+def together(error: Error) -> Error:
     """Mark an error as one that every rank raises at the same point. The ranks stay in step after it."""
     vars(error)["on_every_rank"] = True
     return error

@@ -22,7 +22,7 @@ class Axis:
     index: int = 0
     mesh: Any = None  # a one-dimensional DeviceMesh
 
-    def part(self, count: int) -> range:
+    def chunk(self, count: int) -> range:
         """This rank's share of `count` things. As in FSDP, the last shares may be short or empty."""
         width = -(-count // self.size)
         return range(min(count, self.index * width), min(count, (self.index + 1) * width))
@@ -32,7 +32,7 @@ class Axis:
         return _AllGather.apply(tensor, self) if tensor.numel() else tensor.expand(self.size, *tensor.shape)
 
     def gather(self, tensor: Tensor, dim: int, count: int) -> Tensor:
-        """The whole, from each rank's `part(count)` along `dim`."""
+        """The whole, from each rank's `chunk(count)` along `dim`."""
         if self.size == 1:
             return tensor
         dim %= tensor.ndim
@@ -52,7 +52,7 @@ class Axis:
 
 @dataclass(frozen=True)
 class Mesh:
-    """Ranks that differ only in `sequence` and `tensor` form a team, which works on the same samples."""
+    """Ranks that differ only in `sequence` and `tensor` are one data-parallel (dp) rank, with the same samples."""
 
     replicas: Axis = Axis()
     shard: Axis = Axis()
@@ -61,20 +61,20 @@ class Mesh:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
 
     @property
-    def teams(self) -> int:
+    def dp_size(self) -> int:
         return self.replicas.size * self.shard.size
 
     @property
-    def team(self) -> int:
+    def dp_rank(self) -> int:
         return self.replicas.index * self.shard.size + self.shard.index
 
     @property
-    def leads_team(self) -> bool:
+    def leads_dp_rank(self) -> bool:
         return self.sequence.index == self.tensor.index == 0
 
     @property
     def ranks(self) -> int:
-        return self.teams * self.sequence.size * self.tensor.size
+        return self.dp_size * self.sequence.size * self.tensor.size
 
     @property
     def divides_weights(self) -> bool:
@@ -84,8 +84,8 @@ class Mesh:
         """A value of each rank, on every rank."""
         return channel.exchange(value) if self.ranks > 1 else [value]
 
-    def from_teams(self, value: Any) -> list[Any]:
-        return self.from_ranks(value if self.leads_team else None)[:: self.ranks // self.teams]
+    def from_dp_ranks(self, value: Any) -> list[Any]:
+        return self.from_ranks(value if self.leads_dp_rank else None)[:: self.ranks // self.dp_size]
 
 
 def mesh_of(layout: TrainerLayout) -> Mesh:

@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from tandem.errors import TandemError
-from tandem.servers.clients.base import Engine
+from tandem.servers.clients.base import ServerClient
 from tandem.servers.clients.connection import Refused, ServerFailed
 from tandem.servers.replica import Replica, Work
 from tandem.system.event_loop import EventLoopThread
@@ -115,19 +115,19 @@ class Fleet:
         raise self.lost()
 
     async def _leave_attached_servers(self) -> None:
-        partings = [replica.engine.part() for replica in self.up if not replica.recipe]
+        detachments = [replica.client.detach() for replica in self.up if not replica.spec]
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(asyncio.gather(*partings, return_exceptions=True), 5)
+            await asyncio.wait_for(asyncio.gather(*detachments, return_exceptions=True), 5)
 
 
-async def generate(engine: Engine, request: Request) -> list[Sample]:
+async def generate(client: ServerClient, request: Request) -> list[Sample]:
     """Ask one server. A refusal that any other would repeat ends the run."""
     try:
-        samples = await engine.generate(request)
+        samples = await client.generate(request)
     except Refused as refusal:
         if refusal.status >= 500 or refusal.status in (408, 429):
             raise
-        raise TandemError(f"The server at {engine.connection.url} {refusal}") from None  # as any other would
+        raise TandemError(f"The server at {client.connection.url} {refusal}") from None  # as any other would
     if len(samples) != request.samples:
         raise ServerFailed(f"gave {len(samples)} samples in place of {request.samples}")
     return samples

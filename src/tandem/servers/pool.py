@@ -10,24 +10,24 @@ from tandem.config.files import dump_config
 from tandem.config.locations import check_model
 from tandem.config.schema import Config, RunConfig
 from tandem.errors import InputError, TandemError
-from tandem.servers.clients.base import Engine, Version
-from tandem.servers.clients.builtin import BuiltinEngine
+from tandem.servers.clients.base import ServerClient, Version
+from tandem.servers.clients.builtin import BuiltinClient
 from tandem.servers.clients.commands import Command, builtin_command, engine_command
 from tandem.servers.clients.connection import Connection
-from tandem.servers.clients.sglang import SglangEngine
-from tandem.servers.clients.vllm import VllmEngine
+from tandem.servers.clients.sglang import SglangClient
+from tandem.servers.clients.vllm import VllmClient
 from tandem.servers.fleet import Fleet
 from tandem.servers.probe import Probe
-from tandem.servers.replica import Recipe, Replica
+from tandem.servers.replica import Replica, ServerSpec
 from tandem.servers.weights.choice import choose_transport
 from tandem.servers.weights.disk import Disk
 from tandem.system.network import LOOPBACK, given_token
 from tandem.trainer.learner import Learner
-from tandem.types import EngineCounts, Metrics, Placement, Request, Sample, Seat
+from tandem.types import DeviceAssignment, EngineCounts, Metrics, Placement, Request, Sample
 
 Result = TypeVar("Result")
 
-ENGINES: dict[str, type[Engine]] = {"builtin": BuiltinEngine, "vllm": VllmEngine, "sglang": SglangEngine}
+CLIENTS: dict[str, type[ServerClient]] = {"builtin": BuiltinClient, "vllm": VllmClient, "sglang": SglangClient}
 
 
 class ServerPool:
@@ -47,7 +47,7 @@ class ServerPool:
         attached = placement.generation == "attached"
         self._token = given_token() if attached else secrets.token_hex(32)
         folder.mkdir(parents=True, exist_ok=True)
-        sources: Sequence[str | Recipe] = placement.urls if attached else self._recipes(placement.servers)
+        sources: Sequence[str | ServerSpec] = placement.urls if attached else self._server_specs(placement.servers)
         # Twice a batch, so that a server never waits for us when a sample ends.
         self.fleet = Fleet([Replica(source, self._connect) for source in sources], 2 * config.generator.max_batch_size)
         try:
@@ -87,12 +87,12 @@ class ServerPool:
         return result
 
     def take_counts(self) -> EngineCounts | None:
-        counts = [counts for replica in self.fleet.up if (counts := replica.engine.take_counts())]
+        counts = [counts for replica in self.fleet.up if (counts := replica.client.take_counts())]
         return EngineCounts.side_by_side(counts) if counts else None
 
     def sleep(self) -> None:
         if self._sleeps and not self._is_asleep:
-            self.fleet.on_all(lambda engine: engine.sleep())
+            self.fleet.on_all(lambda client: client.sleep())
             self._is_asleep = True
 
     def close(self) -> None:
@@ -104,22 +104,22 @@ class ServerPool:
     def _wake(self) -> None:
         if self._is_asleep:
             self.learner.release_memory()
-            self.fleet.on_all(lambda engine: engine.wake())
+            self.fleet.on_all(lambda client: client.wake())
             self._is_asleep = False
 
     def _update(self, version: Version) -> float | None:
         for replica in self.fleet.up:
-            replica.engine.version = version
-        self.fleet.on_all(lambda engine: engine.begin_update())
+            replica.client.version = version
+        self.fleet.on_all(lambda client: client.begin_update())
         self.transport.send(version)
-        self.fleet.on_all(lambda engine: engine.end_update())
+        self.fleet.on_all(lambda client: client.end_update())
         return self._probe.check(self.fleet)
 
-    def _connect(self, url: str) -> Engine:
+    def _connect(self, url: str) -> ServerClient:
         connection = Connection(url, self._token, self.config.generator.timeout)
-        return ENGINES[self.config.generator.engine](connection, self.learner.stops)
+        return CLIENTS[self.config.generator.engine](connection, self.learner.stops)
 
-    def _recipes(self, seats: Sequence[Seat]) -> list[Recipe]:
+    def _server_specs(self, assignments: Sequence[DeviceAssignment]) -> list[ServerSpec]:
         ours = self.config
         file = self.folder / "config.toml"
         run = RunConfig(seed=ours.run.seed)
@@ -131,11 +131,14 @@ class ServerPool:
             self.learner.save_model(self.folder / "model")
         file.write_text(dump_config(config), encoding="utf-8")
 
-        def command(seat: Seat, port: int) -> Command:
+        def command(assignment: DeviceAssignment, port: int) -> Command:
             if config.generator.engine == "builtin":
-                return builtin_command(config, file, seat, port)
-            return engine_command(config, seat, LOOPBACK, port, sleeps=self._sleeps)
+                return builtin_command(config, file, assignment, port)
+            return engine_command(config, assignment, LOOPBACK, port, sleeps=self._sleeps)
 
         assert self._token is not None
-        logs = (self.folder / f"server-{index}.log" for index in range(len(seats)))
-        return [Recipe(partial(command, seat), self._token, log) for seat, log in zip(seats, logs, strict=True)]
+        logs = (self.folder / f"server-{index}.log" for index in range(len(assignments)))
+        return [
+            ServerSpec(partial(command, assignment), self._token, log)
+            for assignment, log in zip(assignments, logs, strict=True)
+        ]

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary, WeakSet
 from tandem.config.schema import Config
 from tandem.errors import InputError, TandemError
 from tandem.model.gap import GAP_LIMITS, is_exact
-from tandem.servers.clients.base import Engine
+from tandem.servers.clients.base import ServerClient
 from tandem.servers.clients.commands import truncates
 from tandem.servers.fleet import Fleet, generate
 from tandem.types import Group, Prompt, Request, Sample, Sampling
@@ -40,22 +40,22 @@ class Probe:
         room = learner.policy.context or PROMPT_TOKENS + TOKENS
         self.tokens = min(TOKENS, room // 2)
         self.prompt = learner.stops.tokenizer.encode(TEXT)[: min(PROMPT_TOKENS, room - self.tokens)] or [0]
-        self._first_seen = WeakKeyDictionary[Engine, list[Answer]]()  # its present answers, when they were new
-        self._understood = WeakSet[Engine]()
+        self._first_seen = WeakKeyDictionary[ServerClient, list[Answer]]()  # its present answers, when they were new
+        self._understood = WeakSet[ServerClient]()
 
     def check(self, fleet: Fleet) -> float | None:
         """The largest gap."""
         answers = self._ask(fleet, Sampling(min(2, self.tokens) if self.exact else self.tokens, temperature=0.0))
-        for engine, found in answers.items():
-            self._first_seen[engine] = [self._judge(engine, answer) for answer in found]
-        if not self.config.generator.spec.native and any(engine not in self._understood for engine in answers):
+        for client, found in answers.items():
+            self._first_seen[client] = [self._judge(client, answer) for answer in found]
+        if not self.config.generator.spec.native and any(client not in self._understood for client in answers):
             self._check_meaning(fleet)
             self._understood.update(answers)
         return max((gap for found in answers.values() for answer in found for gap in answer.gaps), default=None)
 
-    def _judge(self, engine: Engine, answer: Answer) -> Answer:
+    def _judge(self, client: ServerClient, answer: Answer) -> Answer:
         """A small update hides within the limit. But a server that missed it repeats its answer to the last bit."""
-        first = next((old for old in self._first_seen.get(engine, []) if old.logprobs == answer.logprobs), answer)
+        first = next((old for old in self._first_seen.get(client, []) if old.logprobs == answer.logprobs), answer)
         limit = 0.0 if self.exact else GAP_LIMITS[self.config.model.dtype]
         if first is not answer and answer.error > DRIFT * first.error + (0 if self.exact else 1e-6):
             evidence = f"answers as it did before, while the trainer's answer has moved by {answer.error:.2g}."
@@ -68,8 +68,8 @@ class Probe:
         else:
             return first
         raise TandemError(
-            f"Weight version {engine.version.number} did not arrive: on a probe, the server at "
-            f"{engine.connection.url} {evidence}"
+            f"Weight version {client.version.number} did not arrive: on a probe, the server at "
+            f"{client.connection.url} {evidence}"
         )
 
     def _check_meaning(self, fleet: Fleet) -> None:
@@ -79,22 +79,22 @@ class Probe:
         sampling = Sampling(self.tokens, temperature, top_k=2 if truncates(rollout) else 0)
         if sampling == Sampling(self.tokens):
             return
-        for engine, found in self._ask(fleet, sampling).items():
+        for client, found in self._ask(fleet, sampling).items():
             if any(answer.error > MEANING_LIMITS[self.config.model.dtype] for answer in found):
                 raise InputError(
-                    f"rollout: the log-probabilities of the server at {engine.connection.url} are not those after the "
+                    f"rollout: the log-probabilities of the server at {client.connection.url} are not those after the "
                     "temperature and before top-p and top-k. Start it with `tandem serve` and this config."
                 )
 
-    def _ask(self, fleet: Fleet, sampling: Sampling) -> dict[Engine, list[Answer]]:
+    def _ask(self, fleet: Fleet, sampling: Sampling) -> dict[ServerClient, list[Answer]]:
         request = Request(self.prompt, 1, 0, sampling)
-        counts = {replica.engine: replica.description.replicas for replica in fleet.up}
+        counts = {replica.client: replica.description.replicas for replica in fleet.up}
 
-        async def ask(engine: Engine) -> list[Sample]:
+        async def ask(client: ServerClient) -> list[Sample]:
             # One at a time, so that nothing changes the rounding, and so that the models behind a URL take turns.
-            return [(await generate(engine, request))[0] for _ in range(counts[engine])]
+            return [(await generate(client, request))[0] for _ in range(counts[client])]
 
-        replies = {replica.engine: samples or [] for replica, samples in fleet.on_all(ask).items()}
+        replies = {replica.client: samples or [] for replica, samples in fleet.on_all(ask).items()}
         distinct = {tuple(sample.ids): sample for samples in replies.values() for sample in samples}
         if not distinct:
             return {}
@@ -105,4 +105,4 @@ class Probe:
             pairs = zip(sample.sampled_logprobs, expected[distinct[tuple(sample.ids)]], strict=True)
             return Answer(sample.sampled_logprobs, [abs(theirs - ours) for theirs, ours in pairs])
 
-        return {engine: list(map(answer, samples)) for engine, samples in replies.items()}
+        return {client: list(map(answer, samples)) for client, samples in replies.items()}

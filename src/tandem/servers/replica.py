@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tandem.errors import TandemError
-from tandem.servers.clients.base import Description, Engine
+from tandem.servers.clients.base import Description, ServerClient
 from tandem.servers.clients.commands import Command
 from tandem.servers.clients.connection import Refused, ServerFailed
 from tandem.servers.process import ServerProcess
@@ -18,14 +18,14 @@ from tandem.system import network
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 # Not a coroutine: a task that is cancelled before it starts would leave that unawaited.
-Work = Callable[[Engine], Coroutine[Any, Any, Result]]
+Work = Callable[[ServerClient], Coroutine[Any, Any, Result]]
 
 PING_EVERY, PING_SECONDS = 2.0, 60.0
 PORTS_TO_TRY = 3
 
 
 @dataclass(frozen=True)
-class Recipe:
+class ServerSpec:
     """How to start a server."""
 
     command: Callable[[int], Command]  # for a port
@@ -34,9 +34,9 @@ class Recipe:
 
 
 class Replica:
-    def __init__(self, source: str | Recipe, connect: Callable[[str], Engine]) -> None:
+    def __init__(self, source: str | ServerSpec, connect: Callable[[str], ServerClient]) -> None:
         """`source` is the URL of a running server, or the way to start one."""
-        self.recipe = source if isinstance(source, Recipe) else None
+        self.spec = source if isinstance(source, ServerSpec) else None
         self.url = source if isinstance(source, str) else ""
         self.process: ServerProcess | None = None
         self.description = Description()
@@ -46,7 +46,7 @@ class Replica:
         self._tasks: set[asyncio.Task[Any]] = set()
 
     def report(self) -> str:
-        log = f" (its log is {self.recipe.log})" if self.recipe else ""
+        log = f" (its log is {self.spec.log})" if self.spec else ""
         return f"The server at {self.url}{log} {self.failure}"
 
     async def come_up(self, patience: float) -> bool:
@@ -63,9 +63,9 @@ class Replica:
                 except ServerFailed as failure:  # another process may take a free port before the server does
                     if not ports_left or "address already in use" not in str(failure).lower():
                         raise
-            self.description = await self._understood(lambda engine: engine.describe())
+            self.description = await self._understood(lambda client: client.describe())
         except ServerFailed as failure:
-            if self.recipe or not self.failure:
+            if self.spec or not self.failure:
                 self.failure, self.setbacks = str(failure), self.setbacks + 1
             if self.process:
                 self.process.dismiss()
@@ -103,26 +103,26 @@ class Replica:
             self.process.dismiss()
 
     async def _open(self) -> None:
-        if self.recipe:
+        if self.spec:
             if self.process:
                 await asyncio.to_thread(self.process.close)
             port = network.free_port()
             self.url = network.url_of(network.LOOPBACK, port)
-            self.process = ServerProcess(self.recipe.command(port), self.recipe.token, self.recipe.log)
-        self.engine = self._connect(self.url)
+            self.process = ServerProcess(self.spec.command(port), self.spec.token, self.spec.log)
+        self.client = self._connect(self.url)
 
     async def _until_healthy(self, patience: float) -> None:
-        timeout = self.engine.connection.timeout
+        timeout = self.client.connection.timeout
         started = heard = time.monotonic()
         while True:
             try:
-                await self.engine.check_ready(min(timeout, PING_SECONDS, patience))
+                await self.client.check_ready(min(timeout, PING_SECONDS, patience))
                 return
             except ServerFailed as failure:
                 self._check_process()
                 now, status = time.monotonic(), failure.status if isinstance(failure, Refused) else 0
                 if 400 <= status < 500 and not self.process:
-                    raise ServerFailed(f"{failure}\nDoes it run {self.engine.NAME}? See generator.engine.") from None
+                    raise ServerFailed(f"{failure}\nDoes it run {self.client.NAME}? See generator.engine.") from None
                 if self.process or (status == 503 and not self.failure):  # still loading
                     heard = now
                 if now - started > timeout or now - heard > patience:
@@ -131,13 +131,13 @@ class Replica:
 
     async def _watch(self) -> None:
         """A long request says nothing of a server's health, so a frozen or vanished one would cost a whole deadline."""
-        connection = self.engine.connection
+        connection = self.client.connection
         try:
             while True:
                 await asyncio.sleep(PING_EVERY)
                 self._check_process()
                 if self._tasks:
-                    await connection.get(self.engine.PING, min(PING_SECONDS, connection.timeout))
+                    await connection.get(self.client.PING, min(PING_SECONDS, connection.timeout))
         except (ServerFailed, TandemError) as failure:
             await self.fail(str(failure))
 
@@ -147,8 +147,8 @@ class Replica:
 
     async def _understood(self, work: Work[Result]) -> Result:
         try:
-            return await work(self.engine)
+            return await work(self.client)
         except (AttributeError, LookupError, TypeError) as error:
             raise ServerFailed(
-                f"did not answer as {self.engine.NAME} would ({error!r}). Check generator.engine, and its version."
+                f"did not answer as {self.client.NAME} would ({error!r}). Check generator.engine, and its version."
             ) from error

@@ -1,6 +1,6 @@
 """A model's weights as a saved checkpoint has them, one at a time, with any adapters merged.
 
-`weights` gives each value. So the model itself may be hollow, and the values may come from other ranks.
+`weights` gives each value. So the model itself may be lazy, and the values may come from other ranks.
 """
 
 import copy
@@ -16,7 +16,7 @@ from transformers import AutoConfig, GenerationConfig
 from transformers.core_model_loading import revert_weight_conversion
 
 from tandem.model.lora import without_wrapper
-from tandem.model.sharding.hollow import Weights, twin, weights_of
+from tandem.model.sharding.placeholders import WeightReader, copy_modules, weights_of
 from tandem.trainer.shards import Shards
 
 FILE_BYTES = 5 * 10**9
@@ -27,7 +27,7 @@ def checkpoint_shapes(model: Any) -> dict[str, Tensor]:
     return {name: tensor.to("meta") for name, tensor in checkpoint_tensors(model, _shapes_of(model))}
 
 
-def checkpoint_tensors(model: Any, weights: Weights) -> Iterator[tuple[str, Tensor]]:
+def checkpoint_tensors(model: Any, weights: WeightReader) -> Iterator[tuple[str, Tensor]]:
     """A tied weight comes once, unless an adapter has made the two differ."""
     plain, shapes = without_wrapper(model), dict(_merged(model, _shapes_of(model)))
     converted = revert_weight_conversion(plain, dict(shapes))
@@ -39,7 +39,7 @@ def checkpoint_tensors(model: Any, weights: Weights) -> Iterator[tuple[str, Tens
             yield name, tensor.contiguous()
 
 
-def save_model(model: Any, tokenizer: Any, folder: Path, weights: Weights | None = None) -> None:
+def save_model(model: Any, tokenizer: Any, folder: Path, weights: WeightReader | None = None) -> None:
     """A folder for `from_pretrained`. The model is left as it is."""
     folder.mkdir(parents=True, exist_ok=True)
     _save_settings(model, folder)
@@ -50,7 +50,7 @@ def save_model(model: Any, tokenizer: Any, folder: Path, weights: Weights | None
     Shards(checkpoint_shapes(model), FILE_BYTES).save(checkpoint_tensors(model, weights or weights_of(model)), folder)
 
 
-def save_adapter(model: Any, folder: Path, weights: Weights) -> None:
+def save_adapter(model: Any, folder: Path, weights: WeightReader) -> None:
     import peft  # slow to import
 
     state = {name: tensor.to("meta") for name, tensor in model.state_dict().items()}
@@ -65,14 +65,16 @@ def save_adapter(model: Any, folder: Path, weights: Weights) -> None:
 
 
 @torch.no_grad()
-def _merged(model: Any, weights: Weights) -> Iterator[tuple[str, Tensor]]:
+def _merged(model: Any, weights: WeightReader) -> Iterator[tuple[str, Tensor]]:
     """By the names in the model without adapters."""
     names, plain = {weight: name for name, weight in model.named_parameters()}, without_wrapper(model)
     unsaved = set(plain.state_dict(keep_vars=True).values())
 
     def walk(module: Any, prefix: str) -> Iterator[tuple[str, Tensor]]:
         if _is_adapted(module):
-            layer = twin(module, lambda name, _: nn.Parameter(weights(names[module.get_parameter(name)]).clone()))
+            layer = copy_modules(
+                module, lambda name, _: nn.Parameter(weights(names[module.get_parameter(name)]).clone())
+            )
             yield from _merge(layer).state_dict(prefix=prefix).items()
             return
         for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
@@ -107,7 +109,7 @@ def _needs_own_embeddings(plain: Any) -> bool:
     return base.get_text_config().vocab_size != plain.config.get_text_config().vocab_size
 
 
-def _shapes_of(model: Any) -> Weights:
+def _shapes_of(model: Any) -> WeightReader:
     shapes = {name: weight.shape for name, weight in model.named_parameters()}
     return lambda name: torch.empty(shapes[name], device="meta")
 

@@ -5,10 +5,10 @@ from tandem.engine.completion import Stops
 from tandem.engine.engine import engine_for
 from tandem.engine.parallel import RankEngine
 from tandem.model import loading
-from tandem.model.build import check_tensor_plan, stand_in
+from tandem.model.build import check_tensor_plan, trial_model
+from tandem.model.parallel_policy import ParallelPolicy
 from tandem.model.policy import Policy
 from tandem.model.sharding.limits import check_tensor_degree
-from tandem.model.sharding.policy import ParallelPolicy
 from tandem.ranks import channel
 from tandem.ranks.mesh import mesh_of
 from tandem.trainer.worker import Worker
@@ -27,12 +27,12 @@ class SharedEngine(RankEngine):
             check_tensor_degree(KEY, degree, config.model.name, trained.model.config)
         mesh = mesh_of(TrainerLayout(replicas=trained.mesh.ranks // degree, tensor=degree))
         if degree not in (1, trained.mesh.tensor.size):
-            trial = loading.prepare(stand_in(trained.spread.blueprint, trained.spread.whole))
+            trial = loading.prepare(trial_model(trained.sharded.skeleton, trained.sharded.whole))
             check_tensor_plan(KEY, config.model.name, trial, trained.mode, mesh)
 
         self._trained = trained
         self._borrows = trained.mesh.shard.size == 1 and trained.mesh.tensor.size == degree
-        self._weights = trained.spread if self._borrows else trained.spread.hollow_copy(mesh)
+        self._weights = trained.sharded if self._borrows else trained.sharded.empty_copy(mesh)
         self._copy_weights()
         policy = (
             Policy(self._weights.model, trained.mode) if degree == 1 else ParallelPolicy(self._weights, trained.mode)
@@ -53,4 +53,4 @@ class SharedEngine(RankEngine):
     def _copy_weights(self) -> None:
         if not self._borrows:
             self._trained.mode.kernels.release_memory()
-            self._weights.fill(self._trained.spread.whole, matrices=self._trained.mode.dtype)
+            self._weights.fill(self._trained.sharded.whole, matrices=self._trained.mode.dtype)

@@ -40,9 +40,9 @@ class Learner:
         self.ranks = Mirrored(count, Worker, portable(config), model=model, reference_model=reference_model)
         self.policy = self.ranks.local.policy  # this rank's part
         self.mode = self.policy.mode
-        self._blueprint = self.policy.spread.blueprint
-        self.stops = Stops(loading.stop_token_ids(self._blueprint, tokenizer), tokenizer)
-        self.has_adapters = lora.has_adapters(self._blueprint)
+        self._skeleton = self.policy.sharded.skeleton
+        self.stops = Stops(loading.stop_token_ids(self._skeleton, tokenizer), tokenizer)
+        self.has_adapters = lora.has_adapters(self._skeleton)
 
     def begin_training(self, total_updates: int) -> None:
         """Make the optimizer, and fix the KL reference at the present weights."""
@@ -103,13 +103,13 @@ class Learner:
         """The names and shapes of what `weights` yields, in its order."""
         if kind == "merged":
             return {name: tuple(like.shape) for name, like in self._saved_shapes.items() if like.is_floating_point()}
-        spread = self.policy.spread
-        return {name: tuple(shape) for name, shape in spread.shapes.items() if spread.parameters[name].requires_grad}
+        sharded = self.policy.sharded
+        return {name: tuple(shape) for name, shape in sharded.shapes.items() if sharded.parameters[name].requires_grad}
 
     def weights(self, kind: WeightKind) -> Iterator[tuple[str, Tensor]]:
         """Whole float32 tensors, one at a time. A tied weight comes once."""
         if kind == "merged":
-            tensors = export.checkpoint_tensors(self._blueprint, self._weight)
+            tensors = export.checkpoint_tensors(self._skeleton, self._weight)
             return ((name, tensor) for name, tensor in tensors if tensor.is_floating_point())
         return ((name, self._weight(name)) for name in self.weight_shapes(kind))
 
@@ -123,11 +123,11 @@ class Learner:
 
     def save_model(self, folder: Path) -> None:
         """Write a folder for `from_pretrained`, with the tokenizer, and with any adapters merged."""
-        export.save_model(self._blueprint, self.tokenizer, folder, self._weight)
+        export.save_model(self._skeleton, self.tokenizer, folder, self._weight)
 
     def save_adapter(self, folder: Path) -> None:
         """Write a folder for `peft.PeftModel.from_pretrained`."""
-        export.save_adapter(self._blueprint, folder, self._weight)
+        export.save_adapter(self._skeleton, folder, self._weight)
 
     def _weight(self, name: str) -> Tensor:
         if self.policy.mesh.divides_weights:
@@ -136,7 +136,7 @@ class Learner:
 
     @functools.cached_property
     def _saved_shapes(self) -> dict[str, Tensor]:
-        return export.checkpoint_shapes(self._blueprint)
+        return export.checkpoint_shapes(self._skeleton)
 
 
 def _for_ranks(groups: Sequence[Group]) -> list[Group]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from tandem.config.schema import OptimizerConfig
 from tandem.errors import InputError, TandemError
 from tandem.kernels import Kernels, stock
-from tandem.model.sharding.spread import Spread, local
+from tandem.model.sharding.weights import ShardedWeights, local
 from tandem.ranks.channel import together
 
 
@@ -24,13 +24,13 @@ def learning_rate(config: OptimizerConfig, done: int, total: int) -> float:
 class Optimizer:
     """Works on `pieces`: this rank's rows of each trained weight, which in one process are the weights themselves."""
 
-    def __init__(self, spread: Spread, kernels: Kernels, config: OptimizerConfig, total_updates: int) -> None:
-        self.spread, self.config, self.total_updates = spread, config, total_updates
+    def __init__(self, sharded: ShardedWeights, kernels: Kernels, config: OptimizerConfig, total_updates: int) -> None:
+        self.sharded, self.config, self.total_updates = sharded, config, total_updates
         self.updates_done, self._norm = 0, 0.0
-        self.pieces = {name: local(weight) for name, weight in spread.parameters.items() if weight.requires_grad}
+        self.pieces = {name: local(weight) for name, weight in sharded.parameters.items() if weight.requires_grad}
         if not self.pieces:
             raise together(InputError("model: all its weights are frozen. Load saved adapters with is_trainable=True."))
-        offloaded = next(iter(self.pieces.values())).is_cpu and spread.mesh.device.type != "cpu"
+        offloaded = next(iter(self.pieces.values())).is_cpu and sharded.mesh.device.type != "cpu"
         self.kernels: Kernels = stock if offloaded else kernels
         groups = [
             {
@@ -45,7 +45,7 @@ class Optimizer:
     def zero_gradients(self) -> None:
         """Zeros rather than None, so that AdamW's step is the same whichever samples were skipped."""
         for name, piece in self.pieces.items():
-            weight = self.spread.parameters[name]
+            weight = self.sharded.parameters[name]
             if weight.grad is None:
                 weight.grad = torch.empty_like(weight)
             piece.grad = local(weight.grad).zero_()
@@ -56,7 +56,7 @@ class Optimizer:
 
     def finish_gradients(self) -> float:
         """Add them up over the ranks, which FSDP has done only along `shard`. Returns their norm, if it is finite."""
-        mesh, gradients, divided = self.spread.mesh, self.gradients, self.spread.divided_by_tensor
+        mesh, gradients, divided = self.sharded.mesh, self.gradients, self.sharded.divided_by_tensor
         mesh.tensor.add_up([gradient for name, gradient in gradients.items() if name not in divided], mesh.device)
         for axis in (mesh.sequence, mesh.replicas):
             axis.add_up(list(gradients.values()), mesh.device)

@@ -24,7 +24,7 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 @dataclass(frozen=True)
-class Rows:
+class LocalShard:
     """This rank's part of one key."""
 
     tensor: Tensor
@@ -51,7 +51,7 @@ def load(optimizer: Optimizer, folder: Path, updates_done: int) -> None:
 class _Writer(dcp.DefaultSavePlanner):
     """Of the ranks that hold the same rows, the global plan lets one write them."""
 
-    rows: dict[str, Rows]
+    rows: dict[str, LocalShard]
 
     def create_local_plan(self) -> dcp.SavePlan:
         items = [
@@ -69,7 +69,7 @@ class _Writer(dcp.DefaultSavePlanner):
 
 
 class _Reader(dcp.DefaultLoadPlanner):
-    rows: dict[str, Rows]
+    rows: dict[str, LocalShard]
 
     def create_local_plan(self) -> dcp.LoadPlan:
         assert self.metadata is not None
@@ -85,8 +85,8 @@ class _Reader(dcp.DefaultLoadPlanner):
         return self.rows[index.fqn].tensor
 
 
-def _rows(optimizer: Optimizer) -> dict[str, Rows]:
-    found, spread = {}, optimizer.spread
+def _rows(optimizer: Optimizer) -> dict[str, LocalShard]:
+    found, sharded = {}, optimizer.sharded
     for name, piece in optimizer.pieces.items():
         if piece.numel():
             values = optimizer.adamw.state[piece]
@@ -94,7 +94,7 @@ def _rows(optimizer: Optimizer) -> dict[str, Rows]:
                 values.update({moment: torch.zeros_like(piece) for moment in MOMENTS})
                 values["step"] = torch.zeros((), device=piece.device)
             for kind, tensor in {"weight": piece.detach(), **{moment: values[moment] for moment in MOMENTS}}.items():
-                found[f"{kind}.{name}"] = Rows(tensor, spread.first_row(name), spread.shapes[name])
+                found[f"{kind}.{name}"] = LocalShard(tensor, sharded.first_row(name), sharded.shapes[name])
     return found
 
 
@@ -102,7 +102,7 @@ def _transfer(
     move: Callable[..., object], planner: Any, optimizer: Optimizer, folder: Path, failure: type[Exception]
 ) -> None:
     planner.rows = _rows(optimizer)
-    ranks = {"process_group": channel.world().group} if optimizer.spread.mesh.ranks > 1 else {"no_dist": True}
+    ranks = {"process_group": channel.world().group} if optimizer.sharded.mesh.ranks > 1 else {"no_dist": True}
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")

@@ -42,7 +42,7 @@ class Trainer:
     def __init__(self, policy: Policy, config: Config, total_updates: int) -> None:
         self.policy = policy
         self.config = config
-        self.optimizer = Optimizer(policy.spread, policy.mode.kernels, config.optimizer, total_updates)
+        self.optimizer = Optimizer(policy.sharded, policy.mode.kernels, config.optimizer, total_updates)
         self.exact = is_exact(config, policy.mode)
 
     def gradients(self, groups: Sequence[Group], version: int) -> Iterator[Metrics]:
@@ -81,8 +81,8 @@ class Trainer:
                 else:
                     self.policy.keep_in_step()
         tally = Tally()
-        for team in self.policy.mesh.from_teams(own):
-            tally.add(team)
+        for theirs in self.policy.mesh.from_dp_ranks(own):
+            tally.add(theirs)
 
         tokens = max(1, sum(sum(sample.loss_mask) for sample in samples_of(groups)))
         metrics: Metrics = {"loss": tally.loss, **{name: total / tokens for name, total in tally.sums.items()}}

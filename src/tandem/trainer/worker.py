@@ -8,9 +8,9 @@ from torch import Tensor
 
 from tandem.config.schema import Config
 from tandem.model.build import start_policy
-from tandem.model.exact.selfcheck import transformers_logprobs
 from tandem.model.policy import Policy
 from tandem.model.reference import reference_for
+from tandem.model.selfcheck import transformers_logprobs
 from tandem.trainer import state
 from tandem.trainer.update import Trainer
 from tandem.types import Group, Metrics, samples_of
@@ -58,7 +58,7 @@ class Worker:
         return self._logprobs(self.reference, groups, self.config.rollout.temperature)
 
     def transformers_logprobs(self, groups: Sequence[Group], temperature: float) -> Logprobs:
-        found = self.policy.spread.run(lambda: transformers_logprobs(self.policy.model, groups, temperature))
+        found = self.policy.sharded.run(lambda: transformers_logprobs(self.policy.model, groups, temperature))
         return list(found.values())
 
     def count_tokens_processed(self) -> int:
@@ -66,7 +66,7 @@ class Worker:
         return sum(self.policy.mesh.from_ranks(own))
 
     def weight(self, name: str) -> Tensor:
-        return self.policy.spread.whole(name)
+        return self.policy.sharded.whole(name)
 
     def save_state(self, folder: Path) -> None:
         self.policy.mode.kernels.release_memory()

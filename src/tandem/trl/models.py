@@ -12,7 +12,7 @@ from tandem.config.schema import Config
 from tandem.errors import InputError
 from tandem.model import loading, lora
 from tandem.model.reference import frozen_copy
-from tandem.model.sharding.lazy import load_hollow
+from tandem.model.sharding.lazy import load_lazily
 from tandem.rewards.scorer import Reward
 from tandem.trl.config import GRPOConfig
 from tandem.trl.translate import asks_for_bfloat16
@@ -48,7 +48,7 @@ def load_policy(model: Any, tokenizer: Any, peft_config: Any, config: Config) ->
     if config.trainer.parallel.processes == 1:
         model = loading.prepare(loading.load_model(config.model) if by_name else model)
     elif by_name:  # each rank will read its own part
-        return load_hollow(config.model, peft_config, config.run.seed), tokenizer
+        return load_lazily(config.model, peft_config, config.run.seed), tokenizer
     return model if peft_config is None else lora.add_adapters(model, peft_config, config.run.seed), tokenizer
 
 

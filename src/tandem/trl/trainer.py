@@ -54,7 +54,7 @@ class GRPOTrainer:
         self._name = models.name_of(model)
         self.args = GRPOConfig(f"{Path(self._name).name}-GRPO") if args is None else args
         _refuse_unsupported(type(self), self.args, unsupported)
-        # A built-in server can be the trainer's twin only if the config describes the whole model.
+        # A built-in server can run the trainer's model only if the config describes the whole model.
         self._servable = peft_config is None and not isinstance(model, torch.nn.Module)
         config = self._config()
         transformers.set_seed(self.args.seed % 2**32)  # for rewards that draw random numbers

@@ -17,12 +17,12 @@ from tandem.engine.graphs import Graphs
 
 def interpret(patch):
     """As TRITON_INTERPRET does when it is set before Triton is imported, but only for as long as `patch` lasts."""
-    twin = functools.cache(lambda function: interpreter.InterpretedFunction(function))
+    interpreted = functools.cache(lambda function: interpreter.InterpretedFunction(function))
 
     def run(kernel, *arguments, **options):
         def start():
             with _disable_current_modes(), np.errstate(all="ignore"):
-                twin(kernel.fn).run(*arguments, **options)
+                interpreted(kernel.fn).run(*arguments, **options)
 
         start()
         if Recording.current:
@@ -33,7 +33,7 @@ def interpret(patch):
     scope.set_attr(tl.tensor, "__index__", lambda scalar: scalar.handle.data.item())  # Triton 3.6's needs an old NumPy
     patch.setattr(interpreter, "_patch_lang", lambda _: interpreter._LangPatchScope())
     patch.setattr(JITFunction, "run", run)
-    patch.setattr(JITFunction, "__call__", lambda function, *a, **k: twin(function.fn).rewrite()(*a, **k))
+    patch.setattr(JITFunction, "__call__", lambda function, *a, **k: interpreted(function.fn).rewrite()(*a, **k))
     patch.setattr(interpreter.InterpreterBuilder, "create_dot", _dot)
     patch.setattr(interpreter, "_convert_float", _convert)
     patch.setattr(interpreter.interpreter_builder, "options", interpreter.InterpreterOptions(sanitize_overflow=False))

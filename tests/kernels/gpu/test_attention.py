@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tandem.kernels import KeySpans, flash, gpu
 from tandem.kernels.gpu.attention_gradient import readers
-from tandem.model.packing import Layout, pack
+from tandem.model.packing import PackedBatch, pack
 from tests.kernels.gpu.comparing import TOLERANCE, both_types, compare
 from tests.support import random_groups, relative_error
 
@@ -28,15 +28,15 @@ def small_tiles(monkeypatch):
     monkeypatch.setattr(module, "ENOUGH_PROGRAMS", 1)
 
 
-def spans_of(layout, window, **options):
-    spans = KeySpans(torch.tensor(layout.bounds), **options)
+def spans_of(packed, window, **options):
+    spans = KeySpans(torch.tensor(packed.bounds), **options)
     return spans.within(window) if window else spans
 
 
-def one_by_one(layout, window):
+def one_by_one(packed, window):
     def attend(query, key, value, _, scale, softcap):
         outputs, group = [], len(query) // len(key)
-        for index, (a, b, c, d) in enumerate(layout.bounds):
+        for index, (a, b, c, d) in enumerate(packed.bounds):
             rows = [*range(a, b), *range(c, d)][-window:]
             keys, values = (tensor[:, rows].repeat_interleave(group, dim=0) for tensor in (key, value))
             scores = query[:, index, None] @ keys.mT * scale
@@ -57,18 +57,18 @@ def operands(tokens, heads, key_heads, size, value_size):
 @example([(2, [2])], 0, 0.0, (18, 1))  # more heads to a key head than a tile has lanes
 @example([(37, [19, 5]), (16, [3, 18])], 21, 1.5, (2, 1))
 def test_a_tree_and_its_gradient(small_tiles, shapes, window, softcap, heads):
-    layout = pack(random_groups(0, shapes))
-    arguments = [*operands(len(layout), *heads, 20, 8), spans_of(layout, window), 0.3, softcap]
-    compare("attention", arguments, torch.float32, reference=one_by_one(layout, window))
+    packed = pack(random_groups(0, shapes))
+    arguments = [*operands(len(packed), *heads, 20, 8), spans_of(packed, window), 0.3, softcap]
+    compare("attention", arguments, torch.float32, reference=one_by_one(packed, window))
 
 
 @pytest.mark.parametrize(("kernels", "size"), [(gpu, 16), (gpu, 160), (flash, 16)], ids=["exact", "wide", "flash"])
 @pytest.mark.parametrize("window", [0, 30])
 def test_bfloat16_in_the_tiles_of_a_gpu(kernels, size, window, monkeypatch):
     monkeypatch.setattr(module, "ENOUGH_PROGRAMS", 1)
-    layout = pack(random_groups(0, [(70, [9, 1, 30]), (1, [4, 2])]))
-    arguments = [*operands(len(layout), 4, 2, size, size), spans_of(layout, window), size**-0.5, 0.0]
-    compare("attention", arguments, torch.bfloat16, kernels, one_by_one(layout, window))
+    packed = pack(random_groups(0, [(70, [9, 1, 30]), (1, [4, 2])]))
+    arguments = [*operands(len(packed), 4, 2, size, size), spans_of(packed, window), size**-0.5, 0.0]
+    compare("attention", arguments, torch.bfloat16, kernels, one_by_one(packed, window))
 
 
 @pytest.mark.parametrize("kernels", [gpu, flash], ids=["exact", "flash"])
@@ -76,15 +76,18 @@ def test_some_of_the_queries_with_all_the_keys(small_tiles, kernels):
     """As one rank has them in sequence parallelism."""
     whole = pack(random_groups(0, [(20, [9, 12]), (5, [8])]))
     own = [token for token in range(len(whole)) if token // 7 % 2]
-    layout, (query, *rest) = Layout(bounds=[whole.bounds[token] for token in own]), operands(len(whole), 2, 1, 16, 16)
-    arguments = [query[:, own], *rest, spans_of(layout, 11), 0.25, 0.0]
-    compare("attention", arguments, torch.bfloat16, kernels, one_by_one(layout, 11))
+    packed, (query, *rest) = (
+        PackedBatch(bounds=[whole.bounds[token] for token in own]),
+        operands(len(whole), 2, 1, 16, 16),
+    )
+    arguments = [query[:, own], *rest, spans_of(packed, 11), 0.25, 0.0]
+    compare("attention", arguments, torch.bfloat16, kernels, one_by_one(packed, 11))
 
 
-def decode_step(layout, tokens, split):
+def decode_step(packed, tokens, split):
     """Those tokens of a tree over a cache that holds it elsewhere, with `split` of the shared keys among their own."""
-    step, sources, places = Layout(), [], {}
-    for a, b, c, d in (layout.bounds[token] for token in tokens):
+    step, sources, places = PackedBatch(), [], {}
+    for a, b, c, d in (packed.bounds[token] for token in tokens):
         shared, own = range(a, max(a, b - split)), [*range(max(a, b - split), b), *range(c, d)]
         if shared not in places:
             places[shared] = range(len(sources) + 3, len(sources) + 3 + len(shared))
@@ -94,8 +97,8 @@ def decode_step(layout, tokens, split):
     return step, sources
 
 
-def from_cache(kernels, tensors, layout, tokens, split, window):
-    (query, key, value), (step, sources) = tensors, decode_step(layout, tokens, split)
+def from_cache(kernels, tensors, packed, tokens, split, window):
+    (query, key, value), (step, sources) = tensors, decode_step(packed, tokens, split)
     unwritten = torch.full_like(key[:, :1], torch.nan)
     key, value = (torch.cat([tensor, unwritten], dim=1)[:, sources] for tensor in (key, value))
     return kernels.attention(query[:, tokens], key, value, spans_of(step, window, resident=True), 0.3, 0.0)
@@ -105,30 +108,30 @@ def from_cache(kernels, tensors, layout, tokens, split, window):
 @settings(max_examples=6)
 @given(TREES, WINDOWS, st.sampled_from([0, 1, 17]), st.data())
 def test_the_cache_gives_the_bits_of_the_tree(small_tiles, dtype, shapes, window, split, data):
-    layout = pack(random_groups(0, [(35, [6, 17]), *shapes]))
-    tensors = [tensor.to(dtype) for tensor in operands(len(layout), 2, 1, 16, 16)]
-    tree = gpu.attention(*tensors, spans_of(layout, window), 0.3, 0.0)
-    tokens = [39, 55, *data.draw(st.lists(st.integers(0, len(layout) - 1), max_size=9))]
-    assert torch.equal(from_cache(gpu, tensors, layout, tokens, split, window), tree[tokens])
+    packed = pack(random_groups(0, [(35, [6, 17]), *shapes]))
+    tensors = [tensor.to(dtype) for tensor in operands(len(packed), 2, 1, 16, 16)]
+    tree = gpu.attention(*tensors, spans_of(packed, window), 0.3, 0.0)
+    tokens = [39, 55, *data.draw(st.lists(st.integers(0, len(packed) - 1), max_size=9))]
+    assert torch.equal(from_cache(gpu, tensors, packed, tokens, split, window), tree[tokens])
 
 
 @pytest.mark.parametrize("window", [0, 3, 21])
 def test_flash_attention_from_the_cache(window):
-    layout, tokens = pack(random_groups(0, [(35, [6, 17]), (1, [3])])), [39, 55, 0, 20, 57]
-    tensors = [tensor.bfloat16() for tensor in operands(len(layout), 6, 2, 16, 16)]
-    expected = one_by_one(layout, window)(*(tensor.double() for tensor in tensors), None, 0.3, 0.0)[tokens]
-    assert relative_error(from_cache(flash, tensors, layout, tokens, 1, window), expected) < TOLERANCE[torch.bfloat16]
+    packed, tokens = pack(random_groups(0, [(35, [6, 17]), (1, [3])])), [39, 55, 0, 20, 57]
+    tensors = [tensor.bfloat16() for tensor in operands(len(packed), 6, 2, 16, 16)]
+    expected = one_by_one(packed, window)(*(tensor.double() for tensor in tensors), None, 0.3, 0.0)[tokens]
+    assert relative_error(from_cache(flash, tensors, packed, tokens, 1, window), expected) < TOLERANCE[torch.bfloat16]
 
 
 def test_masked_blocks_are_skipped(small_tiles, monkeypatch):
     from triton.runtime.interpreter import InterpreterBuilder
 
     def products(groups):
-        layout, dot, count = pack(random_groups(0, [(16, [17, 17])] * groups)), InterpreterBuilder.create_dot, []
-        tensors = [tensor.requires_grad_() for tensor in operands(len(layout), 1, 1, 16, 16)]
+        packed, dot, count = pack(random_groups(0, [(16, [17, 17])] * groups)), InterpreterBuilder.create_dot, []
+        tensors = [tensor.requires_grad_() for tensor in operands(len(packed), 1, 1, 16, 16)]
         with monkeypatch.context() as patch:
             patch.setattr(InterpreterBuilder, "create_dot", lambda *a: count.append(1) or dot(*a))
-            gpu.attention(*tensors, layout.spans(), 1.0, 0.0).sum().backward()
+            gpu.attention(*tensors, packed.spans(), 1.0, 0.0).sum().backward()
         return len(count)
 
     assert [products(1), products(3)] == [5 * 9, 15 * 9]  # 5 of a group's 9 blocks are seen, at 2 + 3 + 4 products

@@ -16,7 +16,7 @@ from tandem.engine.engine import Engine
 from tandem.engine.graphs import first_wait
 from tandem.errors import InputError, TandemError
 from tandem.kernels import flash, gpu, stock
-from tandem.model.exact import trials
+from tandem.model import trials
 from tandem.types import Group, Prompt, Request, Sampling, samples_of
 from tests import support
 from tests.kernels.gpu.simulation import Recording

@@ -21,7 +21,7 @@ KEYS_AT_ONCE = 64  # stay in the first-level cache while every tile of the head 
 PACE = TILE_ROWS * FLOAT  # a tile fetches as much as it reads
 
 Runs = tuple[Pointer, int, int]  # the first run, their number, and the floats from one to the next
-Rows = tuple[Pointer, int, int]  # keys or values of one head: the first element, the row stride and the row size
+HeadRows = tuple[Pointer, int, int]  # keys or values of one head: the first element, the row stride and the row size
 
 
 @compiled
@@ -64,6 +64,7 @@ def runs_in_cache(runs: Runs, pages: Pointer, space: Pointer) -> Runs:
 
 @inlined
 def run_rows(runs: Runs, index: int) -> tuple[int, int]:
+    """Return the start and the stop of one run of key rows."""
     run = runs[0] + index * runs[2]
     return int(run[0]), int(run[1])
 
@@ -76,7 +77,7 @@ def _rows_ahead(runs: Runs, index: int, key: int, distance: int) -> int:
 
 
 @compiled
-def dot_with_rows(runs: Runs, matrix: Rows, lanes: Pointer, products: Pointer) -> None:
+def dot_with_rows(runs: Runs, matrix: HeadRows, lanes: Pointer, products: Pointer) -> None:
     """products[key] = sum over d of matrix[key, d] * lanes[d]"""
     first, stride, size = matrix
     for index in range(runs[1]):
@@ -90,7 +91,7 @@ def dot_with_rows(runs: Runs, matrix: Rows, lanes: Pointer, products: Pointer) -
 
 
 @compiled
-def sum_of_rows(runs: Runs, matrix: Rows, weights: Pointer, sums: Pointer) -> None:
+def sum_of_rows(runs: Runs, matrix: HeadRows, weights: Pointer, sums: Pointer) -> None:
     """sums[d] = sum over keys of matrix[key, d] * weights[key]"""
     first, stride, size = matrix
     clear(sums, size * LANES)

@@ -23,7 +23,7 @@ Floats = Annotated[Any, torch.float32]
 Integers = Annotated[Any, torch.int64]
 
 # A kernel's first parameter: the thread's number, how many there are, and their counts of the tasks taken.
-Worker = tuple[int, int, Any]
+Thread = tuple[int, int, Any]
 COUNTER = 8  # integers from one count to the next, so that each has a cache line
 
 _integers = types.CPointer(types.int64)
@@ -44,7 +44,7 @@ listener: ContextVar[Callable[[Launch, tuple[Any, ...]], None] | None] = Context
 
 
 class Kernel:
-    """Runs `body(worker, *arguments)` once on each thread. The body takes its own part of the work."""
+    """Runs `body(thread, *arguments)` once on each thread. The body takes its own part of the work."""
 
     def __init__(self, body: Callable[..., None]) -> None:
         self.body = body
@@ -58,21 +58,22 @@ class Kernel:
             if dtype is not None and (argument.dtype is not dtype or not argument.is_cpu):
                 raise TypeError(f"{self.body.__name__} needs {dtype} on the CPU, not {argument.type()}")
             words.append(argument if dtype is None else argument.data_ptr())
-        workers = torch.get_num_threads()
-        counts = (ctypes.c_int64 * ((workers + 1) * COUNTER))()
+        threads = torch.get_num_threads()
+        counts = (ctypes.c_int64 * ((threads + 1) * COUNTER))()
         launch = functools.partial(
-            self._launch, workers, self.layout.pack(workers, ctypes.addressof(counts), *words), counts
+            self._launch, threads, self.layout.pack(threads, ctypes.addressof(counts), *words), counts
         )
         launch()
         if listen := listener.get():
             listen(launch, arguments)
 
-    def _launch(self, workers: int, block: bytes, _kept_alive: Any) -> None:
-        if _parallel_for()(0, workers, 1, self.entry.address, block):
+    def _launch(self, threads: int, block: bytes, _kept_alive: Any) -> None:
+        if _parallel_for()(0, threads, 1, self.entry.address, block):
             raise RuntimeError(f"PyTorch could not run {self.body.__name__} on its threads")
 
     @functools.cached_property
     def entry(self) -> Any:
+        """The compiled function that PyTorch's threads call. It is compiled, or read from the cache, on first use."""
         arguments = types.Tuple([types.int64, _integers, *(_NUMBA_TYPES[kind] for kind in self.kinds)])
         unpack = instruction(arguments(types.voidptr))(
             lambda builder, block: emit_load(builder, block, _llvm_type(arguments))
@@ -102,10 +103,10 @@ def _increment(builder: Any, counts: Any, index: Any) -> Any:
 
 
 @compiled
-def _finish(workers: int, counts: Any) -> None:
+def _finish(threads: int, counts: Any) -> None:
     """The last thread to finish clears the counts, so that the launch can be repeated."""
-    if _increment(counts, workers * COUNTER) == workers - 1:
-        for index in range(workers + 1):
+    if _increment(counts, threads * COUNTER) == threads - 1:
+        for index in range(threads + 1):
             counts[index * COUNTER] = 0
 
 
@@ -130,32 +131,33 @@ def differentiable(*tensors: torch.Tensor | None) -> bool:
 
 @inlined
 def ceil_div(count: int, size: int) -> int:
+    """Divide, and round up."""
     return (count + size - 1) // size
 
 
 @inlined
-def part(count: int, unit: int, index: int, parts: int) -> tuple[int, int]:
-    """One of so many ranges of `count` items, cut at multiples of `unit`."""
+def split_range(count: int, unit: int, index: int, parts: int) -> tuple[int, int]:
+    """Return the bounds of one of `parts` ranges of `count` items, cut at multiples of `unit`."""
     units = ceil_div(count, unit)
     return min(count, units * index // parts * unit), min(count, units * (index + 1) // parts * unit)
 
 
 @inlined
-def share(count: int, unit: int, worker: Worker) -> tuple[int, int]:
-    """This worker's part, for work so short that no thread falls far behind."""
-    return part(count, unit, worker[0], worker[1])
+def share(count: int, unit: int, thread: Thread) -> tuple[int, int]:
+    """Return the bounds of this thread's part of `count` items, for work so short that no thread falls far behind."""
+    return split_range(count, unit, thread[0], thread[1])
 
 
 @compiled
-def next_task(tasks: int, worker: Worker) -> int:
-    """A task that nobody has taken, or -1: those of the worker's own part in order, then the others'.
+def next_task(tasks: int, thread: Thread) -> int:
+    """Take a task that nobody has taken, or return -1: those of the thread's own part in order, then the others'.
 
-    Cores are seldom equally fast, and which thread does a task never changes its result.
+    One core is often slower than another, and which thread does a task never changes its result.
     """
-    index, workers, counts = worker
-    for distance in range(workers):
-        owner = (index + distance) % workers
-        start, stop = part(tasks, 1, owner, workers)
+    index, threads, counts = thread
+    for distance in range(threads):
+        owner = (index + distance) % threads
+        start, stop = split_range(tasks, 1, owner, threads)
         task = start + _increment(counts, owner * COUNTER)
         if task < stop:
             return task

@@ -14,10 +14,12 @@ from tandem.kernels.interface import Activation
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Compute `x @ weight.T + bias`."""
     return _Linear.apply(x, weight, bias) if differentiable(x, weight, bias) else _forward(x, weight, bias)
 
 
 def gated_linear(gate: Tensor, up: Tensor, kind: Activation, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Compute the end of a gated MLP: `linear(activation(gate) * up)`."""
     if differentiable(gate, up, weight, bias):
         return _GatedLinear.apply(gate, up, kind, weight, bias)
     return _forward(activation_forward(gate, up, kind), weight, bias)
@@ -35,7 +37,8 @@ def _forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _backward(dy: Tensor, x: Tensor, weight: Tensor, needed: tuple[bool, ...]) -> tuple[Tensor | None, ...]:
-    dy, rows = dy.reshape(-1, len(weight)).contiguous(), x.reshape(-1, x.shape[-1])
+    dy = dy.reshape(-1, len(weight)).contiguous()
+    rows = x.reshape(-1, x.shape[-1])
     dx = matmul(dy, weight).view(x.shape) if needed[0] else None
     d_weight = None
     if needed[1] and accumulates_in_place(weight):
@@ -55,7 +58,8 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        kept, needed = ctx.saved_tensors, ctx.needs_input_grad
+        kept = ctx.saved_tensors
+        needed = ctx.needs_input_grad
         return _backward(dy, ctx.restore(*kept) if needed[1] else kept[0], ctx.weight, needed)
 
 
@@ -65,7 +69,8 @@ class _GatedLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, kind: Activation, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(gate, up)
-        ctx.kind, ctx.weight = kind, weight
+        ctx.kind = kind
+        ctx.weight = weight
         return _forward(activation_forward(gate, up, kind), weight, bias)
 
     @staticmethod

@@ -1,12 +1,12 @@
 """The matrix product. An output is the sum, in order, of chains of CHAIN terms, whatever the shapes and threads.
 
-Weights are read where they lie. There is no packed copy to pay memory for, or to go stale after an update.
+It reads the weights in place. So no packed copy takes memory, and nothing is repacked after an update.
 """
 
 import torch
 from torch import Tensor
 
-from tandem.kernels.cpu.launch import Floats, Kernel, Worker, ceil_div, compiled, inlined, next_task, part
+from tandem.kernels.cpu.launch import Floats, Kernel, Thread, ceil_div, compiled, inlined, next_task, split_range
 from tandem.kernels.cpu.memory import FLOAT, empty, workspace
 from tandem.kernels.cpu.simd import HALF, LANES, Pointer, copy_half, load, prefetch, store
 from tandem.kernels.cpu.tile import ADD, OVERWRITE, TILE_ROWS, WIDE, half_tile, narrow_tile, wide_tile
@@ -20,7 +20,8 @@ STRIP_ROWS = 48  # of a. A task is one strip times one block.
 DEPTH_BY_ROWS, DEPTH_BY_COLUMNS = 3 * CHAIN, 2 * CHAIN  # of a block, by how a is stored
 FEW_ROWS = 288
 STRIP_TILE = HALF * DEPTH_BY_COLUMNS + LANES  # a little more, so that the tiles fall in different cache sets
-STRIP_SPACE, EDGE_SPACE = STRIP_ROWS // TILE_ROWS * STRIP_TILE, TILE_ROWS * WIDE
+STRIP_SPACE = STRIP_ROWS // TILE_ROWS * STRIP_TILE
+EDGE_SPACE = TILE_ROWS * WIDE
 SPACE = BLOCK + STRIP_SPACE + EDGE_SPACE
 
 Matrix = tuple[Pointer, int, int]  # the first element, the row stride and the column stride; one stride is 1
@@ -28,8 +29,9 @@ Panels = tuple[Pointer, int]  # as `_pack` lays them out, and the depth of each
 
 
 def matmul(a: Tensor, b: Tensor, *, out: Tensor | None = None, add: bool = False) -> Tensor:
-    """`a @ b` for matrices stored by rows or by columns; it can be written or added to a contiguous `out`."""
-    (rows, depth), columns = a.shape, b.shape[1]
+    """Compute `a @ b` for matrices stored by rows or by columns. It can be written or added to a contiguous `out`."""
+    (rows, depth) = a.shape
+    columns = b.shape[1]
     c = empty(rows, columns) if out is None else out
     if b.shape[0] != depth or c.shape != (rows, columns) or not c.is_contiguous():
         raise ValueError(f"cannot multiply {tuple(a.shape)} by {tuple(b.shape)} into {tuple(c.shape)}")
@@ -41,32 +43,38 @@ def matmul(a: Tensor, b: Tensor, *, out: Tensor | None = None, add: bool = False
         size = ceil_div(rows, WIDE) * WIDE * (depth + STRIP_ROWS)
         _multiply_few_rows(*operands, depth, workspace(size), size)
         return c
-    space, slab = workspace(SPACE), DEPTH_BY_ROWS if a.stride(1) == 1 else DEPTH_BY_COLUMNS
+    space = workspace(SPACE)
+    slab = DEPTH_BY_ROWS if a.stride(1) == 1 else DEPTH_BY_COLUMNS
     for front in range(0, depth, slab):
         _multiply(*operands, front, min(slab, depth - front), space, add or front > 0)
     return c
 
 
 def column_sums(matrix: Tensor) -> Tensor:
+    """Add up each column, in an order that does not depend on threads."""
     return matmul(torch.ones(1, len(matrix)), matrix)[0]
 
 
 @Kernel
 def _multiply(
-    worker: Worker, a: Floats, a_row: int, a_column: int, b: Floats, b_row: int, b_column: int, c: Floats,
+    thread: Thread, a: Floats, a_row: int, a_column: int, b: Floats, b_row: int, b_column: int, c: Floats,
     rows: int, columns: int, front: int, depth: int, space: Floats, add: int,
 ) -> None:  # fmt: skip
     """The terms from `front` to `front + depth`."""
-    a, b = a + front * a_column, b + front * b_row
-    block = space + worker[0] * SPACE
-    strip, edge = block + BLOCK, block + (BLOCK + STRIP_SPACE)
-    strips, blocks = ceil_div(rows, STRIP_ROWS), ceil_div(columns, BLOCK // depth // WIDE * WIDE)
+    a = a + front * a_column
+    b = b + front * b_row
+    block = space + thread[0] * SPACE
+    strip = block + BLOCK
+    edge = block + (BLOCK + STRIP_SPACE)
+    strips = ceil_div(rows, STRIP_ROWS)
+    blocks = ceil_div(columns, BLOCK // depth // WIDE * WIDE)
     packed = -1
     while True:
-        task = next_task(blocks * strips, worker)
+        task = next_task(blocks * strips, thread)
         if task < 0:
             return
-        top, (left, right) = task % strips * STRIP_ROWS, part(columns, WIDE, task // strips, blocks)
+        top = task % strips * STRIP_ROWS
+        (left, right) = split_range(columns, WIDE, task // strips, blocks)
         if packed != left:
             _pack(b + left * b_column, b_row, b_column, block, depth, right - left)
             packed = left
@@ -78,21 +86,22 @@ def _multiply(
 
 @Kernel
 def _multiply_few_rows(
-    worker: Worker, a: Floats, a_row: int, a_column: int, b: Floats, b_row: int, b_column: int, c: Floats,
+    thread: Thread, a: Floats, a_row: int, a_column: int, b: Floats, b_row: int, b_column: int, c: Floats,
     rows: int, columns: int, depth: int, space: Floats, size: int,
 ) -> None:  # fmt: skip
     """Decoding: compute the transposed product, which packs the few activations and streams the weights."""
     whole = (rows - 1) // WIDE * WIDE
     padded = whole + _tile_columns(rows - whole)
-    packed = space + worker[0] * size
+    packed = space + thread[0] * size
     result = packed + (whole + WIDE) * depth
     slab = BLOCK // CHAIN // (whole + WIDE) * CHAIN
     _pack(a, a_column, a_row, packed, depth, rows)
     while True:
-        task = next_task(ceil_div(columns, STRIP_ROWS), worker)
+        task = next_task(ceil_div(columns, STRIP_ROWS), thread)
         if task < 0:
             return
-        left, count = task * STRIP_ROWS, min(STRIP_ROWS, columns - task * STRIP_ROWS)
+        left = task * STRIP_ROWS
+        count = min(STRIP_ROWS, columns - task * STRIP_ROWS)
         for front in range(0, depth, slab):
             _multiply_strip(
                 (b + left * b_column + front, b_column, 1), (packed + front * WIDE, depth), result, padded,
@@ -114,7 +123,8 @@ def _multiply_strip(
     for top in range(0, rows, TILE_ROWS):
         following = first + (top + TILE_ROWS) * a_row
         for k in range(0, depth, CHAIN):
-            terms, mode = min(CHAIN, depth - k), ADD if add or k else OVERWRITE
+            terms = min(CHAIN, depth - k)
+            mode = ADD if add or k else OVERWRITE
             for panel in range(panels):
                 # Each tile fetches some of the part of a that comes next.
                 tile = first + top * a_row + k, a_row, 1
@@ -127,7 +137,8 @@ def _multiply_strip(
                     upcoming = following + (k + panel * terms // panels) * TILE_ROWS
                     pace = ceil_div(TILE_ROWS * FLOAT, panels)
                 else:
-                    upcoming, pace = following + panel % TILE_ROWS * a_row + k, FLOAT
+                    upcoming = following + panel % TILE_ROWS * a_row + k
+                    pace = FLOAT
                 _multiply_tile(
                     tile, b[0] + (panel * b[1] + k) * WIDE, c + top * c_row + panel * WIDE, c_row,
                     min(TILE_ROWS, rows - top), min(WIDE, columns - panel * WIDE), terms, mode, upcoming, pace, edge,

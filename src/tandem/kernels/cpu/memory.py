@@ -23,6 +23,8 @@ SMALLEST = 1 << 14  # floats; the system's allocator does well on less
 
 
 class Chunk:
+    """One large allocation from the system, with the list of its free ranges."""
+
     def __init__(self, size: int) -> None:
         memory = np.empty(size + LINE, np.uint8)  # NumPy asks for huge pages
         self.bytes = memory[-memory.ctypes.data % LINE :][:size]
@@ -32,9 +34,11 @@ class Chunk:
 
     @property
     def unused(self) -> bool:
+        """Whether all of it is free."""
         return self.free == [(0, len(self.bytes))]
 
     def take(self, size: int, touched_only: bool = False) -> int | None:
+        """Take the first free range of so many bytes, and return its start. None if there is none."""
         for index, (start, stop) in enumerate(self.free):
             if start + size <= (min(stop, self.touched) if touched_only else stop):
                 self.touched = max(self.touched, start + size)
@@ -43,6 +47,7 @@ class Chunk:
         return None
 
     def give_back(self, start: int, stop: int) -> None:
+        """Free a range, and join it with free neighbours."""
         first = last = bisect.bisect(self.free, (start, stop))
         if first and self.free[first - 1][1] == start:
             first, start = first - 1, self.free[first - 1][0]
@@ -51,17 +56,18 @@ class Chunk:
         self.free[first:last] = [(start, stop)]
 
 
-class Pool:
-    """A block is free again when the last tensor on it is gone."""
+class MemoryPool:
+    """A caching allocator of float32 tensors. A block is free again when the last tensor on it is gone."""
 
     def __init__(self, chunk: int = CHUNK) -> None:
         self.chunks: list[Chunk] = []
-        self._chunk, self._lock = chunk, threading.Lock()
+        self._chunk = chunk
+        self._lock = threading.Lock()
         self._lent: dict[int, tuple[weakref.ref[np.ndarray], Chunk, int, int]] = {}
         self._returned = deque[weakref.ref[np.ndarray]]()  # a tensor may die anywhere, even while the lock is held
 
     def take(self, shape: tuple[int, ...], otherwise: Callable[[], Tensor] | None = None) -> Tensor:
-        """With an `otherwise`, the pool lends only memory that it has used before."""
+        """Lend a tensor. With an `otherwise`, the pool lends only memory that it has used before."""
         size = (math.prod(shape) * FLOAT // LINE + 1) * LINE
         with self._lock:
             self._collect()
@@ -71,18 +77,21 @@ class Pool:
             else:
                 if otherwise:
                     return otherwise()
-                chunk, start = self._grow(size), 0
+                chunk = self._grow(size)
+                start = 0
             block = np.ndarray(shape, np.float32, chunk.bytes, start)
             loan = weakref.ref(block, self._returned.append)
             self._lent[id(loan)] = loan, chunk, start, start + size
         return torch.from_numpy(block)
 
     def chunk_of(self, tensor: Tensor) -> Chunk | None:
+        """Find the chunk that holds a tensor, if it is from this pool."""
         address = tensor.untyped_storage().data_ptr()
         return next((chunk for chunk in self.chunks if 0 <= address - chunk.address < len(chunk.bytes)), None)
 
     @property
     def blocks_in_use(self) -> int:
+        """How many blocks are still lent."""
         return len(self._lent) - len(self._returned)
 
     def release(self) -> None:
@@ -103,33 +112,38 @@ class Pool:
             chunk.give_back(start, stop)
 
 
-_shared = Pool()
-_private: ContextVar[Pool | None] = ContextVar("pool", default=None)
+_shared = MemoryPool()
+_private: ContextVar[MemoryPool | None] = ContextVar("pool", default=None)
 
 
 def empty(*shape: int) -> Tensor:
-    """A float32 tensor for a kernel to fill."""
+    """Allocate a float32 tensor for a kernel to fill."""
     if pool := _private.get():
         return pool.take(shape)
     return _shared.take(shape) if math.prod(shape) >= SMALLEST else torch.empty(shape, dtype=torch.float32)
 
 
-def workspace(floats_per_worker: int) -> Tensor:
-    """Scratch memory for one kernel call."""
-    return empty(floats_per_worker * torch.get_num_threads())
+def workspace(floats_per_thread: int) -> Tensor:
+    """Allocate scratch memory for one kernel call."""
+    return empty(floats_per_thread * torch.get_num_threads())
 
 
 def new_cache(like: Tensor, *shape: int) -> Tensor:
-    """In the memory that the update has left, as far as that goes. Beyond it, a row costs nothing until it is used."""
+    """Allocate a KV cache, in the memory that the update has left if it fits.
+
+    If not, a row costs nothing until it is used.
+    """
     return _shared.take(shape, otherwise=lambda: like.new_empty(shape))
 
 
 def release_memory() -> None:
+    """Hand the shared pool's unused memory back to the system."""
     _shared.release()
 
 
 @contextmanager
-def taking_from(pool: Pool) -> Iterator[None]:
+def taking_from(pool: MemoryPool) -> Iterator[None]:
+    """Make `empty` take every tensor from this pool, within the block."""
     token = _private.set(pool)
     try:
         yield

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tandem.kernels.cpu.launch import Floats, Kernel, Worker, differentiable, inlined, share
+from tandem.kernels.cpu.launch import Floats, Kernel, Thread, differentiable, inlined, share
 from tandem.kernels.cpu.matmul import column_sums
 from tandem.kernels.cpu.memory import empty
 from tandem.kernels.cpu.simd import LANES, Pointer, fma, lane_sum, splat
@@ -18,6 +18,7 @@ ROW_BLOCK = 32  # rows whose weight gradients are summed together; fixed, so tha
 
 
 def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, center: bool) -> Tensor:
+    """Apply RMS norm or, with `center`, layer norm."""
     if weight.shape != x.shape[-1:]:
         raise ValueError(f"cannot normalize {tuple(x.shape)} with a weight of {tuple(weight.shape)}")
     inputs = x.contiguous(), weight.contiguous(), bias, eps, center
@@ -26,16 +27,16 @@ def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, center: boo
     y = _Norm.apply(*inputs)
     # Copies, because FSDP may free the weights before a later layer's backward pass wants them.
     copies = (part if part is None else part.detach().clone() for part in inputs[1:3])
-    y._recipe = y._version, [inputs[0], *copies], functools.partial(_normalize, eps=eps, center=center)
+    y._recompute = y._version, [inputs[0], *copies], functools.partial(_normalize, eps=eps, center=center)
     return y
 
 
 def smallest_form(x: Tensor) -> tuple[list[Any], Callable[..., Tensor]]:
-    """Tensors to keep for the backward pass, the first in the shape of `x`, and what makes `x` of them.
+    """Return tensors to keep for the backward pass, the first in the shape of `x`, and what recomputes `x` from them.
 
     A norm keeps its input anyway, so its output need not stay too.
     """
-    version, ingredients, make = getattr(x, "_recipe", (None, [], None))
+    version, ingredients, make = getattr(x, "_recompute", (None, [], None))
     return (ingredients, make) if make and version == x._version else ([x], lambda kept: kept)
 
 
@@ -56,14 +57,16 @@ class _Norm(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         dy = dy.reshape(-1, len(weight)).contiguous()
-        dx, block_sums = empty(*x.shape), x.new_zeros(math.ceil(len(dy) / ROW_BLOCK), len(weight))
+        dx = empty(*x.shape)
+        block_sums = x.new_zeros(math.ceil(len(dy) / ROW_BLOCK), len(weight))
         _backward(dy, x, weight, dx, block_sums, *dy.shape, *ctx.settings)
         return dx, column_sums(block_sums), column_sums(dy) if ctx.needs_input_grad[2] else None, None, None
 
 
 @inlined
 def _mean_and_scale(x: Pointer, size: int, eps: float, center: int) -> tuple[float, float]:
-    total, squares = splat(0.0), splat(0.0)
+    total = splat(0.0)
+    squares = splat(0.0)
     for at in range(0, size if center else 0, LANES):
         total += read(x + at, size - at)
     mean = lane_sum(total) / size
@@ -75,9 +78,9 @@ def _mean_and_scale(x: Pointer, size: int, eps: float, center: int) -> tuple[flo
 
 @Kernel
 def _forward(
-    worker: Worker, x: Floats, weight: Floats, y: Floats, rows: int, size: int, eps: float, center: int
+    thread: Thread, x: Floats, weight: Floats, y: Floats, rows: int, size: int, eps: float, center: int
 ) -> None:
-    start, stop = share(rows, 1, worker)
+    start, stop = share(rows, 1, thread)
     for row in range(start * size, stop * size, size):
         mean, scale = _mean_and_scale(x + row, size, eps, center)
         for at in range(0, size, LANES):
@@ -87,20 +90,25 @@ def _forward(
 
 @Kernel
 def _backward(
-    worker: Worker, dy: Floats, x: Floats, weight: Floats, dx: Floats, block_sums: Floats,
+    thread: Thread, dy: Floats, x: Floats, weight: Floats, dx: Floats, block_sums: Floats,
     rows: int, size: int, eps: float, center: int,
 ) -> None:  # fmt: skip
-    start, stop = share(rows, ROW_BLOCK, worker)
+    start, stop = share(rows, ROW_BLOCK, thread)
     for index in range(start, stop):
-        row, d_weight = index * size, block_sums + index // ROW_BLOCK * size
+        row = index * size
+        d_weight = block_sums + index // ROW_BLOCK * size
         mean, scale = _mean_and_scale(x + row, size, eps, center)
-        total, along = splat(0.0), splat(0.0)
+        total = splat(0.0)
+        along = splat(0.0)
         for at in range(0, size, LANES):
-            normed, incoming = (read(x + row + at, size - at) - mean) * scale, read(dy + row + at, size - at)
+            normed = (read(x + row + at, size - at) - mean) * scale
+            incoming = read(dy + row + at, size - at)
             write(d_weight + at, size - at, fma(incoming, normed, read(d_weight + at, size - at)))
             d_normed = incoming * read(weight + at, size - at)
-            total, along = total + d_normed, fma(d_normed, normed, along)
-        shift, projection = lane_sum(total) / size if center else 0.0, lane_sum(along) / size
+            total = total + d_normed
+            along = fma(d_normed, normed, along)
+        shift = lane_sum(total) / size if center else 0.0
+        projection = lane_sum(along) / size
         for at in range(0, size, LANES):
             normed = (read(x + row + at, size - at) - mean) * scale
             d_normed = read(dy + row + at, size - at) * read(weight + at, size - at)

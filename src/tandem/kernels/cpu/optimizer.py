@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tandem.kernels.cpu.launch import Floats, Kernel, Worker, share
+from tandem.kernels.cpu.launch import Floats, Kernel, Thread, share
 from tandem.kernels.cpu.simd import LANES, fma, lane_sum, splat, sqrt
 from tandem.kernels.cpu.vectors import read, write
 
@@ -15,6 +15,7 @@ BLOCK = 8192  # squares summed in float32; fixed, so that threads do not change 
 
 
 def gradient_norm(gradients: Iterable[Tensor]) -> float:
+    """Compute the 2-norm of all the gradients together."""
     block_sums: list[float] = []
     for gradient in gradients:
         sums = gradient.new_empty(math.ceil(gradient.numel() / BLOCK))
@@ -24,6 +25,7 @@ def gradient_norm(gradients: Iterable[Tensor]) -> float:
 
 
 def adamw(parameter_groups: list[dict[str, Any]], **options: Any) -> torch.optim.Optimizer:
+    """Make an AdamW optimizer whose step is one kernel."""
     return AdamW(parameter_groups, **options)
 
 
@@ -33,7 +35,8 @@ class AdamW(torch.optim.AdamW):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
-            lr, (beta1, beta2) = group["lr"], group["betas"]
+            lr = group["lr"]
+            (beta1, beta2) = group["betas"]
             for weight in (weight for weight in group["params"] if weight.grad is not None):
                 if not weight.is_contiguous():
                     raise ValueError("AdamW needs contiguous parameters")
@@ -50,8 +53,8 @@ class AdamW(torch.optim.AdamW):
 
 
 @Kernel
-def _sum_squares(worker: Worker, values: Floats, sums: Floats, size: int) -> None:
-    start, stop = share(size, BLOCK, worker)
+def _sum_squares(thread: Thread, values: Floats, sums: Floats, size: int) -> None:
+    start, stop = share(size, BLOCK, thread)
     for block in range(start, stop, BLOCK):
         squares = splat(0.0)
         for at in range(block, min(stop, block + BLOCK), LANES):
@@ -62,10 +65,10 @@ def _sum_squares(worker: Worker, values: Floats, sums: Floats, size: int) -> Non
 
 @Kernel
 def _update(
-    worker: Worker, weights: Floats, gradients: Floats, means: Floats, squares: Floats, size: int,
+    thread: Thread, weights: Floats, gradients: Floats, means: Floats, squares: Floats, size: int,
     beta1: float, beta2: float, decay: float, step_size: float, correction: float, eps: float,
 ) -> None:  # fmt: skip
-    start, stop = share(size, LANES, worker)
+    start, stop = share(size, LANES, thread)
     for at in range(start, stop, LANES):
         count = stop - at
         gradient = read(gradients + at, count)

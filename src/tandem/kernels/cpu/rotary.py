@@ -5,13 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tandem.kernels.cpu.launch import Floats, Kernel, Worker, differentiable, share
+from tandem.kernels.cpu.launch import Floats, Kernel, Thread, differentiable, share
 from tandem.kernels.cpu.memory import empty
 from tandem.kernels.cpu.simd import LANES
 from tandem.kernels.cpu.vectors import read, write
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Apply the rotary embedding to [heads, rows, size] queries or keys."""
     if x.ndim != 3 or x.shape[2] % 2 or not cos.shape == sin.shape == x.shape[1:] or differentiable(cos, sin):
         raise ValueError(f"cannot rotate {tuple(x.shape)} by angles of {tuple(cos.shape)}")
     return (_Rotate.apply if differentiable(x) else _rotated)(x, cos.contiguous(), sin.contiguous()).transpose(0, 1)
@@ -39,19 +40,24 @@ class _Rotate(torch.autograd.Function):
 
 @Kernel
 def _rotate(
-    worker: Worker, x: Floats, x_head: int, x_row: int, cos: Floats, sin: Floats, y: Floats,
+    thread: Thread, x: Floats, x_head: int, x_row: int, cos: Floats, sin: Floats, y: Floats,
     heads: int, rows: int, half: int, back: int,
 ) -> None:  # fmt: skip
-    start, stop = share(rows, 1, worker)
+    start, stop = share(rows, 1, thread)
     for row in range(start, stop):
         for at in range(0, half, LANES):
-            count, angle = half - at, row * 2 * half + at
-            low_cos, high_cos = read(cos + angle, count), read(cos + angle + half, count)
-            low_sin, high_sin = read(sin + angle, count), read(sin + angle + half, count)
+            count = half - at
+            angle = row * 2 * half + at
+            low_cos = read(cos + angle, count)
+            high_cos = read(cos + angle + half, count)
+            low_sin = read(sin + angle, count)
+            high_sin = read(sin + angle + half, count)
             if back:
                 low_sin, high_sin = 0.0 - high_sin, 0.0 - low_sin
             for head in range(heads):
-                source, target = x + head * x_head + row * x_row + at, y + (row * heads + head) * 2 * half + at
-                low, high = read(source, count), read(source + half, count)
+                source = x + head * x_head + row * x_row + at
+                target = y + (row * heads + head) * 2 * half + at
+                low = read(source, count)
+                high = read(source + half, count)
                 write(target, count, low * low_cos - high * low_sin)
                 write(target + half, count, high * high_cos + low * high_sin)

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from tandem.kernels.cpu.launch import Floats, Integers, Kernel, Worker, compiled, share
+from tandem.kernels.cpu.launch import Floats, Integers, Kernel, Thread, compiled, share
 from tandem.kernels.cpu.memory import workspace
 from tandem.kernels.cpu.simd import LANES, Pointer, fma, lane_sum, maximum, splat, where_less
 from tandem.kernels.cpu.softmax import BLOCK, logprob, to_scores, weights_at
@@ -17,6 +17,7 @@ BISECTIONS = 34  # enough to tell any two float32 weights apart
 
 
 def sample(logits: Tensor, transform: LogitTransform, draws: Draws) -> tuple[Tensor, Tensor, Tensor]:
+    """Draw a token for each row. Returns the tokens, their log-probabilities and the entropies."""
     rows, size = logits.shape
     settings = [
         setting.expand(rows).contiguous() for setting in (draws.uniform, draws.temperature, draws.top_p, draws.top_k)
@@ -28,15 +29,16 @@ def sample(logits: Tensor, transform: LogitTransform, draws: Draws) -> tuple[Ten
 
 @Kernel
 def _sample(
-    worker: Worker,
+    thread: Thread,
     logits: Floats, uniform: Floats, temperature: Floats, top_p: Floats, top_k: Integers,
     tokens: Integers, logprobs: Floats, entropies: Floats, space: Floats,
     rows: int, size: int, scale: float, softcap: float,
 ) -> None:  # fmt: skip
-    weights = space + worker[0] * size
-    start, stop = share(rows, 1, worker)
+    weights = space + thread[0] * size
+    start, stop = share(rows, 1, thread)
     for index in range(start, stop):
-        row, greedy = logits + index * size, temperature[index] == 0
+        row = logits + index * size
+        greedy = temperature[index] == 0
         peak, total = to_scores(row, size, scale, softcap, 1.0 if greedy else temperature[index])
         surprise = splat(0.0)
         for at in range(0, size, LANES):
@@ -91,7 +93,8 @@ def _invert(weights: Pointer, size: int, lowest: float, target: float) -> int:
             last_kept = block
             for token in range(block, block + count):
                 if _measure(weights + token, 1, lowest, True):
-                    last_kept, target = token, target - weights[token]
+                    last_kept = token
+                    target = target - weights[token]
                     if target < 0:
                         break
             return last_kept

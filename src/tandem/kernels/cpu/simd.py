@@ -13,7 +13,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_cast, models, overload, register_model
 
-LANES, HALF = 16, 8
+LANES = 16
+HALF = 8
 VECTOR, HALF_VECTOR = (ir.VectorType(ir.FloatType(), lanes) for lanes in (LANES, HALF))
 INT32 = ir.IntType(32)
 
@@ -23,12 +24,16 @@ Pointer = Any
 
 
 class VecType(types.Type):
+    """Numba's type for a `Vec`."""
+
     def __init__(self) -> None:
         super().__init__(name="Vec")
 
 
 @register_model(VecType)
 class VecModel(models.PrimitiveModel):
+    """Tells Numba to hold a `Vec` as an LLVM vector."""
+
     def __init__(self, manager: Any, numba_type: Any) -> None:
         super().__init__(manager, numba_type, VECTOR)
 
@@ -56,23 +61,28 @@ def instruction(signature: Any) -> Callable[[Callable[..., Any]], Any]:
 
 
 def emit_shuffle(builder: Any, first: Any, second: Any, order: list[int]) -> Any:
+    """Emit a vector of the lanes that `order` picks from two vectors laid end to end."""
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(INT32, len(order)), order))
 
 
 def emit_splat(builder: Any, value: Any, kind: Any = VECTOR) -> Any:
+    """Emit a vector with this value in every lane."""
     single = builder.insert_element(ir.Constant(kind, None), value, INT32(0))
     return emit_shuffle(builder, single, single, [0] * kind.count)
 
 
 def emit_load(builder: Any, pointer: Any, kind: Any = VECTOR) -> Any:
+    """Emit a load, which need not be aligned to a vector."""
     return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=4, typ=kind)
 
 
 def emit_store(builder: Any, pointer: Any, value: Any) -> None:
+    """Emit a store, which need not be aligned to a vector."""
     builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=4)
 
 
 def emit_prefetch(builder: Any, pointer: Any) -> None:
+    """Emit a hint to fetch this address into the cache."""
     pointer = builder.bitcast(pointer, cgutils.voidptr_t)
     kind = ir.FunctionType(ir.VoidType(), [pointer.type, INT32, INT32, INT32])
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
@@ -80,15 +90,18 @@ def emit_prefetch(builder: Any, pointer: Any) -> None:
 
 
 def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    """Emit `a * b + c`, rounded once."""
     kind = ir.FunctionType(a.type, [a.type] * 3)
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.fma.v{a.type.count}f32"), [a, b, c])
 
 
 def emit_maximum(builder: Any, a: Any, b: Any) -> Any:
+    """Emit the larger of two values, lane by lane."""
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
 
 def emit_fold(builder: Any, value: Any, combine: Callable[[Any, Any], Any]) -> Any:
+    """Emit a reduction of all the lanes, in a fixed order."""
     for distance in (8, 4, 2, 1):
         value = combine(value, emit_shuffle(builder, value, value, [lane ^ distance for lane in range(LANES)]))
     return builder.extract_element(value, INT32(0))
@@ -113,23 +126,27 @@ lane_max = instruction(types.float32(vec))(
 
 @instruction(vec(vec, vec, vec, vec))
 def where_less(builder: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
+    """Choose `then` in the lanes where `a < b`, and `otherwise` in the others."""
     return builder.select(builder.fcmp_ordered("<", a, b), then, otherwise)
 
 
 @instruction(vec(vec))
 def sqrt(builder: Any, value: Any) -> Any:
+    """Take the square root of each lane."""
     kind = ir.FunctionType(VECTOR, [VECTOR])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.sqrt.v{LANES}f32"), [value])
 
 
 @instruction(vec(vec))
 def low_bits_as_exponent(builder: Any, value: Any) -> Any:
+    """Make powers of two, by shifting each lane's low bits into its exponent."""
     integers = ir.VectorType(INT32, LANES)
     return builder.bitcast(builder.shl(builder.bitcast(value, integers), integers([23] * LANES)), VECTOR)
 
 
 @instruction(types.void(floats, floats))
 def copy_half(builder: Any, source: Any, target: Any) -> None:
+    """Copy HALF floats."""
     emit_store(builder, target, emit_load(builder, source, HALF_VECTOR))
 
 
@@ -141,13 +158,16 @@ def spare_lanes(builder: Any) -> Any:
 
 @instruction(types.void(floats, types.int64, floats, types.int64))
 def transpose_8x8(builder: Any, source: Any, source_stride: Any, target: Any, target_stride: Any) -> None:
+    """Transpose a block of 8 x 8 floats in registers."""
+
     def row(pointer: Any, stride: Any, index: int) -> Any:
         return builder.gep(pointer, [builder.mul(stride, stride.type(index))])
 
     rows = [emit_load(builder, row(source, source_stride, i), HALF_VECTOR) for i in range(8)]
     for distance in (1, 2, 4):  # swap the off-diagonal blocks of each size
         for upper in (i for i in range(8) if not i & distance):
-            a, b = rows[upper], rows[upper + distance]
+            a = rows[upper]
+            b = rows[upper + distance]
             order = [8 + j - distance if j & distance else j for j in range(8)]
             rows[upper] = emit_shuffle(builder, a, b, order)
             rows[upper + distance] = emit_shuffle(builder, a, b, [j + distance for j in order])

@@ -19,7 +19,7 @@ from tandem.kernels.cpu.attention_block import (
     sum_of_rows,
     to_weights,
 )
-from tandem.kernels.cpu.launch import Floats, Integers, Kernel, Worker, ceil_div, compiled, differentiable, next_task
+from tandem.kernels.cpu.launch import Floats, Integers, Kernel, Thread, ceil_div, compiled, differentiable, next_task
 from tandem.kernels.cpu.memory import empty, workspace
 from tandem.kernels.cpu.simd import LANES, Pointer, fma, load, splat, store
 from tandem.kernels.cpu.tile import ADD, TILE_ROWS, narrow_tile
@@ -33,6 +33,7 @@ Heads = tuple[Pointer, int, int]  # queries or outputs of one key head: the firs
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, spans: KeySpans, scale: float, softcap: float) -> Tensor:
+    """Attend from each query to the keys of its spans."""
     fits = key.shape[:2] == value.shape[:2] and query.shape[2] == key.shape[2] and len(query) % len(key) == 0
     key_rows = key.shape[1] if spans.resident else spans.key_rows
     if not fits or len(spans.bounds) != query.shape[1] or key_rows > min(key.shape[1], MAX_KEY_ROWS):
@@ -108,19 +109,19 @@ def _scatter(
 
 @Kernel
 def _forward(
-    worker: Worker,
+    thread: Thread,
     query: Floats, query_head: int, query_row: int, key: Floats, key_head: int, key_row: int,
     value: Floats, value_head: int, value_row: int,
     bounds: Integers, tokens: int, key_heads: int, group: int, key_size: int, value_size: int,
     space: Floats, width: int, keys_space: int, scale: float, softcap: float,
     pages: Integers, is_paged: int, output: Floats,
 ) -> None:  # fmt: skip
-    space = space + worker[0] * (RUNS_SPACE + 4 * width * LANES + 3 * keys_space)
+    space = space + thread[0] * (RUNS_SPACE + 4 * width * LANES + 3 * keys_space)
     rows = space + RUNS_SPACE
     lanes, weights = rows + width * LANES, rows + 4 * width * LANES
     blocks = ceil_div(tokens * group, LANES)
     while True:
-        task = next_task(key_heads * blocks, worker)
+        task = next_task(key_heads * blocks, thread)
         if task < 0:
             return
         head, first = task // blocks, task % blocks * LANES
@@ -141,20 +142,20 @@ def _forward(
 
 @Kernel
 def _backward(
-    worker: Worker,
+    thread: Thread,
     query: Floats, query_head: int, query_row: int, key: Floats, key_head: int, key_row: int,
     value: Floats, value_head: int, value_row: int,
     bounds: Integers, tokens: int, key_heads: int, group: int, key_size: int, value_size: int,
     space: Floats, width: int, keys_space: int, scale: float, softcap: float,
     d_output: Floats, d_query: Floats, parts: Floats, key_rows: int,
 ) -> None:  # fmt: skip
-    space = space + worker[0] * (RUNS_SPACE + 4 * width * LANES + 3 * keys_space)
+    space = space + thread[0] * (RUNS_SPACE + 4 * width * LANES + 3 * keys_space)
     query_rows = space + RUNS_SPACE
     d_output_rows, lanes = query_rows + width * LANES, query_rows + 2 * width * LANES
     weights = query_rows + 4 * width * LANES
     slopes, d_scores = weights + keys_space, weights + 2 * keys_space
     while True:
-        task = next_task(key_heads * PARTS, worker)
+        task = next_task(key_heads * PARTS, thread)
         if task < 0:
             return
         head, part = divmod(task, PARTS)

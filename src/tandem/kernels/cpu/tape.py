@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tandem.kernels.cpu.launch import Launch, listener
-from tandem.kernels.cpu.memory import FLOAT, Pool, taking_from
+from tandem.kernels.cpu.memory import FLOAT, MemoryPool, taking_from
 
 # Besides the elementwise ones, the operations whose results have a shape that no value decides.
 FIXED_SHAPE = {
@@ -29,10 +29,13 @@ class Tape:
     Tapes may share a pool. Each then overwrites the others' `result`.
     """
 
-    def __init__(self, function: Callable[[], Tensor], pool: Pool) -> None:
+    def __init__(self, function: Callable[[], Tensor], pool: MemoryPool) -> None:
         self.obstacle: str | None = None
-        self._pool, self._actions, self._memory = pool, list[Callable[[], Any]](), dict[int, Any]()
-        in_use, token = pool.blocks_in_use, listener.set(self._add_launch)
+        self._pool = pool
+        self._actions = list[Callable[[], Any]]()
+        self._memory = dict[int, Any]()
+        in_use = pool.blocks_in_use
+        token = listener.set(self._add_launch)
         try:
             with taking_from(pool), _Readers(self), _Operations(self):
                 result = function()
@@ -44,12 +47,15 @@ class Tape:
             self.obstacle = self.obstacle or "it keeps a tensor for later"
 
     def replay(self) -> Tensor:
+        """Repeat the recorded work, and return its result."""
         for action in self._actions:
             action()
         return self.result
 
     def run_and_add(self, operation: Any, args: Any, kwargs: Any) -> Any:
-        result, name = operation(*args, **kwargs), operation.overloadpacket.__name__
+        """Run one of PyTorch's operations, and record it or else the obstacle to repeating it."""
+        result = operation(*args, **kwargs)
+        name = operation.overloadpacket.__name__
         if name in ALWAYS_VIEWS:  # most operations are, and a recording should be cheap
             return result
         inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]

@@ -47,7 +47,10 @@ def write(target: Pointer, count: int, value: Vec) -> None:
 
 @inlined
 def exp(x: Vec) -> Vec:
-    """Within 2 ulp. Exactly 0 below -87, which spares the slow denormal numbers; saturates above 88."""
+    """Compute the exponential.
+
+    Within 2 ulp. Exactly 0 below -87, which spares the slow denormal numbers; saturates above 88.
+    """
     capped = where_less(88.0, x, 88.0, x)
     rounded = fma(capped, LOG2_E, ROUNDER)
     power = rounded - ROUNDER
@@ -60,6 +63,7 @@ def exp(x: Vec) -> Vec:
 
 @inlined
 def tanh(x: Vec) -> Vec:
+    """Compute the hyperbolic tangent."""
     square = x * x
     series = splat(-1382 / 155925)  # near 0, where the closed form cancels
     for coefficient in (62 / 2835, -17 / 315, 2 / 15, -1 / 3, 1.0):
@@ -69,7 +73,7 @@ def tanh(x: Vec) -> Vec:
 
 @inlined
 def normal_cdf(x: Vec) -> Vec:
-    """Within 2e-7, by formula 26.2.17 of Abramowitz and Stegun."""
+    """Compute the standard normal distribution function, within 2e-7, by formula 26.2.17 of Abramowitz and Stegun."""
     t = 1.0 / fma(maximum(x, 0.0 - x), 0.2316419, 1.0)
     series = splat(1.330274429)
     for coefficient in (-1.821255978, 1.781477937, -0.356563782, 0.319381530):
@@ -80,11 +84,13 @@ def normal_cdf(x: Vec) -> Vec:
 
 @inlined
 def normal_pdf(x: Vec) -> Vec:
+    """Compute the standard normal density."""
     return exp(x * x * -0.5) * 0.3989422804014327
 
 
 @compiled
 def copy(source: Pointer, source_stride: int, target: Pointer, target_stride: int, rows: int, columns: int) -> None:
+    """Copy a block of a matrix."""
     for row in range(rows):
         for at in range(0, columns, LANES):
             values = read(source + row * source_stride + at, columns - at)
@@ -96,7 +102,8 @@ def transpose(
     source: Pointer, source_stride: int, target: Pointer, target_stride: int, rows: int, columns: int
 ) -> None:
     """target[column, row] = source[row, column]"""
-    whole_rows, whole_columns = rows // 8 * 8, columns // 8 * 8
+    whole_rows = rows // 8 * 8
+    whole_columns = columns // 8 * 8
     for row in range(0, whole_rows, 8):
         for column in range(0, whole_columns, 8):
             block = source + row * source_stride + column
@@ -108,5 +115,6 @@ def transpose(
 
 @compiled
 def clear(target: Pointer, count: int) -> None:
+    """Write so many zeros."""
     for index in range(count):
         target[index] = 0.0

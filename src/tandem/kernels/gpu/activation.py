@@ -15,10 +15,12 @@ BLOCK = tl.constexpr(1024)
 
 
 def activate(x: Tensor, kind: Activation) -> Tensor:
+    """Apply an activation function."""
     return _Activate.apply(x.contiguous(), None, kind)
 
 
 def gated_linear(gate: Tensor, up: Tensor, kind: Activation, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Compute the end of a gated MLP: `linear(activation(gate) * up)`."""
     return linear(_Activate.apply(gate.contiguous(), up.expand_as(gate).contiguous(), kind), weight, bias)
 
 
@@ -26,14 +28,17 @@ class _Activate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, factor: Tensor | None, kind: Activation) -> Tensor:
         ctx.save_for_backward(x, factor)
-        ctx.kind, ctx.grid, y = kind, (triton.cdiv(x.numel(), BLOCK.value),), torch.empty_like(x)
+        ctx.kind = kind
+        ctx.grid = (triton.cdiv(x.numel(), BLOCK.value),)
+        y = torch.empty_like(x)
         launch(_forward, ctx.grid, x, factor, y, x.numel(), KIND=kind)
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, factor = ctx.saved_tensors
-        dx, d_factor = torch.empty_like(x), None if factor is None else torch.empty_like(factor)
+        dx = torch.empty_like(x)
+        d_factor = None if factor is None else torch.empty_like(factor)
         launch(_backward, ctx.grid, dy.contiguous(), x, factor, dx, d_factor, x.numel(), KIND=ctx.kind)
         return dx, d_factor, None
 

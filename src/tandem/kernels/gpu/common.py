@@ -13,18 +13,25 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **settings: Any) -> None:
-    """The compiler may not fuse multiplies into adds: it could do so in one copy of an expression and not another."""
+    """Launch a kernel.
+
+    The compiler may not fuse multiplies into adds: it could do so in one copy of an expression and not another.
+    """
     if all(grid):
         kernel[grid](*arguments, enable_fp_fusion=False, **settings)
 
 
 def aligned(x: Tensor) -> Tensor:
-    """Triton deals a row out to its threads by the row's alignment, which would then change the order of a sum."""
+    """Return the tensor, contiguous and on a 16-byte boundary.
+
+    Triton deals a row out to its threads by the row's alignment, which would otherwise change the order of a sum.
+    """
     x = x.contiguous()
     return x.clone() if x.data_ptr() % 16 else x
 
 
 def differentiable(*tensors: Tensor | None) -> bool:
+    """Whether a gradient is wanted."""
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 

@@ -19,6 +19,7 @@ BAND = tl.constexpr(8)  # rows of tiles that run together, and so share their co
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Compute `x @ weight.T + bias` in the compute type."""
     rows = x.to(compute_type(x)).reshape(-1, x.shape[-1])
     run = _Linear.apply if differentiable(rows, weight, bias) else _forward
     return run(rows, weight, bias).view(*x.shape[:-1], len(weight))
@@ -36,7 +37,9 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), needed, dy = ctx.saved_tensors, ctx.needs_input_grad, dy.contiguous()
+        (x, weight) = ctx.saved_tensors
+        needed = ctx.needs_input_grad
+        dy = dy.contiguous()
         return (
             matmul(dy, weight.to(x.dtype), x.dtype) if needed[0] else None,
             matmul(dy.T, x, weight.dtype) if needed[1] else None,
@@ -45,8 +48,9 @@ class _Linear(torch.autograd.Function):
 
 
 def matmul(a: Tensor, b: Tensor, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
-    """Summed in float32, and rounded once to `dtype`."""
-    (rows, terms), columns = a.shape, b.shape[1]
+    """Compute `a @ b + bias`, summed in float32 and rounded once to `dtype`."""
+    (rows, terms) = a.shape
+    columns = b.shape[1]
     if terms != len(b) or a.dtype != b.dtype:
         raise ValueError(f"cannot multiply {a.dtype} {tuple(a.shape)} by {b.dtype} {tuple(b.shape)}")
     tile = FLOAT32 if a.dtype == torch.float32 else SMALL if rows <= FEW_ROWS else LARGE
@@ -63,7 +67,8 @@ def _matmul(
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, TERMS: tl.constexpr,
 ) -> None:  # fmt: skip
     band_size = BAND * ((columns + COLUMNS - 1) // COLUMNS)
-    band, place = tl.program_id(0) // band_size, tl.program_id(0) % band_size
+    band = tl.program_id(0) // band_size
+    place = tl.program_id(0) % band_size
     height = tl.minimum((rows + ROWS - 1) // ROWS - band * BAND, BAND)
     row = ((band * BAND + place % height) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     column = (place // height * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]

@@ -15,6 +15,7 @@ TILES_PER_SUM = 8  # in the backward pass, where each program adds up its rows' 
 
 
 def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, center: bool) -> Tensor:
+    """Apply RMS norm or, with `center`, layer norm."""
     if weight.shape != x.shape[-1:]:
         raise ValueError(f"cannot normalize {tuple(x.shape)} with a weight of {tuple(weight.shape)}")
     run = _Norm.apply if differentiable(x, weight, bias) else _normalize
@@ -23,12 +24,15 @@ def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, center: boo
 
 def _tiling(size: int, center: bool) -> dict[str, int]:
     width = triton.next_power_of_2(size)
-    rows, warps = max(1, TILE_SIZE // width), min(16, max(4, width // 512))
+    rows = max(1, TILE_SIZE // width)
+    warps = min(16, max(4, width // 512))
     return {"SIZE": size, "WIDTH": width, "ROWS": rows, "CENTER": center, "num_warps": warps}
 
 
 def _normalize(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, center: bool) -> Tensor:
-    y, rows, tile = x.new_empty(x.shape, dtype=compute_type(x)), x.numel() // len(weight), _tiling(len(weight), center)
+    y = x.new_empty(x.shape, dtype=compute_type(x))
+    rows = x.numel() // len(weight)
+    tile = _tiling(len(weight), center)
     launch(_forward, (triton.cdiv(rows, tile["ROWS"]),), x, weight, bias, y, rows, eps, **tile)
     return y
 
@@ -37,13 +41,15 @@ class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, center: bool) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.eps, ctx.tile = eps, _tiling(len(weight), center)
+        ctx.eps = eps
+        ctx.tile = _tiling(len(weight), center)
         return _normalize(x, weight, bias, eps, center)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        dy, dx = aligned(dy).view(-1, len(weight)), torch.empty_like(x)
+        dy = aligned(dy).view(-1, len(weight))
+        dx = torch.empty_like(x)
         programs = triton.cdiv(len(dy), ctx.tile["ROWS"] * TILES_PER_SUM)
         sums = x.new_empty(programs, len(weight), dtype=torch.float32)
         launch(_backward, (programs,), dy, x, weight, dx, sums, len(dy), ctx.eps, TILES=TILES_PER_SUM, **ctx.tile)
@@ -67,7 +73,8 @@ def _forward(
 ) -> None:  # fmt: skip
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     column = tl.arange(0, WIDTH)[None, :]
-    at, inside = row * SIZE + column, (row < rows) & (column < SIZE)
+    at = row * SIZE + column
+    inside = (row < rows) & (column < SIZE)
     normed, _ = _normed(x + at, inside, eps, SIZE, CENTER)
     result = normed * tl.load(weight + column, column < SIZE, 0.0).to(tl.float32)
     if bias is not None:
@@ -80,12 +87,14 @@ def _backward(
     dy: tl.tensor, x: tl.tensor, weight: tl.tensor, dx: tl.tensor, sums: tl.tensor, rows: Scalar, eps: Scalar,
     SIZE: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, CENTER: tl.constexpr, TILES: tl.constexpr,
 ) -> None:  # fmt: skip
-    program, column = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)[None, :]
+    program = tl.program_id(0).to(tl.int64)
+    column = tl.arange(0, WIDTH)[None, :]
     weights = tl.load(weight + column, column < SIZE, 0.0).to(tl.float32)
     d_weights = tl.zeros((ROWS, WIDTH), tl.float32)
     for tile in range(TILES):
         row = ((program * TILES + tile) * ROWS + tl.arange(0, ROWS))[:, None]
-        at, inside = row * SIZE + column, (row < rows) & (column < SIZE)
+        at = row * SIZE + column
+        inside = (row < rows) & (column < SIZE)
         normed, factor = _normed(x + at, inside, eps, SIZE, CENTER)
         incoming = tl.load(dy + at, inside, 0.0).to(tl.float32)
         d_weights += incoming * normed

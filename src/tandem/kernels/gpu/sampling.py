@@ -10,10 +10,12 @@ from tandem.kernels.gpu.softmax import peak_of, row_settings, row_statistics, sc
 from tandem.kernels.interface import Draws, LogitTransform
 
 # Thresholds are held as the bits of a float32, which for positive numbers rise with the number.
-SMALLEST_BITS, ONE_BITS = tl.constexpr(0x00800000), tl.constexpr(0x3F800000)
+SMALLEST_BITS = tl.constexpr(0x00800000)
+ONE_BITS = tl.constexpr(0x3F800000)
 
 
 def sample(logits: Tensor, transform: LogitTransform, draws: Draws) -> tuple[Tensor, Tensor, Tensor]:
+    """Draw a token for each row. Returns the tokens, their log-probabilities and the entropies."""
     logits, rows = aligned(logits), len(logits)
     uniform, temperature, top_p, top_k = (
         setting.to(logits.device).expand(rows).contiguous()
@@ -69,7 +71,9 @@ def _draw(
     tokens: tl.tensor, SIZE: tl.constexpr, SCALE: tl.constexpr, SOFTCAP: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     index = tl.program_id(0).to(tl.int64)
-    row, top_p, top_k = logits + index * SIZE, tl.load(top_ps + index), tl.load(top_ks + index)
+    row = logits + index * SIZE
+    top_p = tl.load(top_ps + index)
+    top_k = tl.load(top_ks + index)
     greedy = tl.load(temperatures + index) == 0
     temperature = tl.where(greedy, 1.0, tl.load(temperatures + index))
     peak = peak_of(row, temperature, SIZE, SCALE, SOFTCAP, BLOCK)
@@ -85,7 +89,9 @@ def _draw(
 
     # The last kept token whose share begins at or before the target: first its block, then its place there.
     # Whatever the rounding, or the logits, that is a token of the vocabulary.
-    passed, before, start = tl.zeros((), tl.float32), tl.zeros((), tl.float32), tl.zeros((), tl.int32)
+    passed = tl.zeros((), tl.float32)
+    before = tl.zeros((), tl.float32)
+    start = tl.zeros((), tl.int32)
     for at in range(0, SIZE, BLOCK):
         share = tl.sum(_kept(row, at, temperature, peak, threshold, SIZE, SCALE, SOFTCAP, BLOCK), 0)
         reached = (share > 0) & (passed <= target)

@@ -14,6 +14,7 @@ LARGEST_BLOCK = 8192
 
 
 def token_logprobs(logits: Tensor, tokens: Tensor, transform: LogitTransform, temperature: float) -> Tensor:
+    """Return the log-probability of one token in each row. Its backward pass overwrites the logits."""
     if tokens.shape != logits.shape[:1]:
         raise ValueError(f"need one token for each of {len(logits)} rows")
     temperatures = logits.new_full(tokens.shape, temperature, dtype=torch.float32)
@@ -21,6 +22,7 @@ def token_logprobs(logits: Tensor, tokens: Tensor, transform: LogitTransform, te
 
 
 def row_settings(logits: Tensor, transform: LogitTransform) -> dict[str, Any]:
+    """Choose the compile-time settings of a kernel that goes along rows of these logits."""
     size = logits.shape[1]
     block = min(LARGEST_BLOCK, triton.next_power_of_2(size))
     warps = max(1, block // 512)
@@ -62,6 +64,7 @@ def scores_at(
     SCALE: tl.constexpr,
     SOFTCAP: tl.constexpr,
 ) -> tl.tensor:
+    """Load some tokens' logits, scaled, capped and divided by the temperature. Outside the row they are -inf."""
     inside = (token >= 0) & (token < SIZE)
     logits = tl.load(row + token, inside, 0.0).to(tl.float32)
     return tl.where(inside, capped(logits * SCALE, SOFTCAP) / temperature, -float("inf"))
@@ -72,6 +75,7 @@ def peak_of(
     row: tl.tensor, temperature: Scalar,
     SIZE: tl.constexpr, SCALE: tl.constexpr, SOFTCAP: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
+    """Find the highest score of a row."""
     peaks = tl.full((BLOCK,), -float("inf"), tl.float32)
     for at in range(0, SIZE, BLOCK):
         peaks = tl.maximum(peaks, scores_at(row, at + tl.arange(0, BLOCK), temperature, SIZE, SCALE, SOFTCAP))
@@ -84,9 +88,11 @@ def _statistics(
     SIZE: tl.constexpr, SCALE: tl.constexpr, SOFTCAP: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     index = tl.program_id(0).to(tl.int64)
-    row, temperature = logits + index * SIZE, tl.load(temperatures + index)
+    row = logits + index * SIZE
+    temperature = tl.load(temperatures + index)
     peak = peak_of(row, temperature, SIZE, SCALE, SOFTCAP, BLOCK)
-    totals, surprises = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    totals = tl.zeros((BLOCK,), tl.float32)
+    surprises = tl.zeros((BLOCK,), tl.float32)
     for at in range(0, SIZE, BLOCK):
         scores = scores_at(row, at + tl.arange(0, BLOCK), temperature, SIZE, SCALE, SOFTCAP) - peak
         weights = tl.exp(scores)
@@ -104,8 +110,10 @@ def _backward(
     logits: tl.tensor, tokens: tl.tensor, temperatures: tl.tensor, log_totals: tl.tensor, d_logprobs: tl.tensor,
     SIZE: tl.constexpr, SCALE: tl.constexpr, SOFTCAP: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    index, token = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    row, temperature = logits + index * SIZE, tl.load(temperatures + index)
+    index = tl.program_id(0).to(tl.int64)
+    token = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = logits + index * SIZE
+    temperature = tl.load(temperatures + index)
     scores = scores_at(row, token, temperature, SIZE, SCALE, SOFTCAP)
     d_scores = tl.where(token == tl.load(tokens + index), 1.0, 0.0) - tl.exp(scores - tl.load(log_totals + index))
     d_capped = d_scores * (tl.load(d_logprobs + index) * SCALE / temperature)

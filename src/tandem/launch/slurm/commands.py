@@ -34,7 +34,7 @@ def show(*thing: str) -> dict[str, str]:
     return dict(reversed(fields))
 
 
-class Step:
+class JobStep:
     """A job step: one running srun. Its tasks share all that the job has on their nodes."""
 
     def __init__(

@@ -16,14 +16,14 @@ from tandem.config.cluster import minutes_of
 from tandem.config.files import load_config
 from tandem.errors import InputError, TandemError
 from tandem.launch.devices import JOB_URLS
-from tandem.launch.slurm.commands import Step, ask, show
+from tandem.launch.slurm.commands import JobStep, ask, show
 from tandem.launch.slurm.nodes import JobPlacement, place_job
 from tandem.launch.slurm.script import seconds_to_save
 from tandem.launch.slurm.submission import stamp_of
 from tandem.launch.slurm.survey import Node, survey
 from tandem.system.network import TOKEN_VARIABLE, url_of
 from tandem.system.terminal import printable
-from tandem.types import Seat
+from tandem.types import DeviceAssignment
 
 AS_A_RANK = ["sh", "-c", 'RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID exec "$@"', "rank"]
 POLL_SECONDS = 0.5
@@ -34,20 +34,29 @@ OUTLASTING_SIGTERM = ["sh", "-c", 'trap "" TERM; exec "$@"', "server"]
 class ServerStep:
     """A job step that runs `tandem serve` on a generator node."""
 
-    def __init__(self, config_file: Path, node: Node, index: int, seat: Seat, token: str) -> None:
+    def __init__(self, config_file: Path, node: Node, index: int, assignment: DeviceAssignment, token: str) -> None:
         self.node = node
         self.port = node.ports[index]
         self.url = url_of(node.address, self.port)
         self.log = config_file.with_name(f"server-{node.name}-{index}.log")
         # Through `env`, because Slurm sets the visible devices anew for each step.
-        seating = [f"OMP_NUM_THREADS={seat.threads}"]
-        seating += [f"CUDA_VISIBLE_DEVICES={','.join(seat.devices)}"] if seat.devices else []
-        serve = [sys.executable, "-m", "tandem", "serve", str(config_file), "--run.threads", str(seat.threads)]
+        device_variables = [f"OMP_NUM_THREADS={assignment.threads}"]
+        device_variables += [f"CUDA_VISIBLE_DEVICES={','.join(assignment.devices)}"] if assignment.devices else []
+        serve = [sys.executable, "-m", "tandem", "serve", str(config_file), "--run.threads", str(assignment.threads)]
         with self.log.open("ab") as log:
-            self.step = Step(
+            self.step = JobStep(
                 f"server-{node.name}-{index}",
                 [node.name],
-                [*OUTLASTING_SIGTERM, "env", *seating, *serve, "--host", node.address, "--port", str(self.port)],
+                [
+                    *OUTLASTING_SIGTERM,
+                    "env",
+                    *device_variables,
+                    *serve,
+                    "--host",
+                    node.address,
+                    "--port",
+                    str(self.port),
+                ],
                 variables={TOKEN_VARIABLE: token},
                 output=log,
                 errors=subprocess.STDOUT,
@@ -79,7 +88,7 @@ class SlurmJob:
         self.id = os.environ["SLURM_JOB_ID"]
         self.token = os.environ.get(TOKEN_VARIABLE) or secrets.token_urlsafe()
         self.servers: list[ServerStep] = []
-        self.trainer: Step | None = None
+        self.trainer: JobStep | None = None
         self.signalled: int | None = None
         self.deadline = self._deadline() if borrowed else float("inf")
         for number in (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -110,14 +119,14 @@ class SlurmJob:
         trainer_nodes = nodes[:training]
         plan = place_job(self.config, min((node.hardware for node in trainer_nodes), key=lambda has: len(has.gpus)))
         for node in nodes[training:]:
-            for index, seat in enumerate(place_job(plan.config, node.hardware).servers):
-                self.servers.append(ServerStep(self.config_file, node, index, seat, self.token))
+            for index, assignment in enumerate(place_job(plan.config, node.hardware).servers):
+                self.servers.append(ServerStep(self.config_file, node, index, assignment, self.token))
                 _say(f"server on {node.name} at {self.servers[-1].url}, logging to {self.servers[-1].log}")
         _say(f"trainer on {', '.join(node.name for node in trainer_nodes)}, ranks on each: {plan.ranks}")
         self.trainer = self._start_trainer(plan, trainer_nodes, flags)
         return self._watch(self.trainer)
 
-    def _start_trainer(self, plan: JobPlacement, nodes: list[Node], flags: list[str]) -> Step:
+    def _start_trainer(self, plan: JobPlacement, nodes: list[Node], flags: list[str]) -> JobStep:
         variables = {
             "WORLD_SIZE": str(plan.ranks * len(nodes)),
             "LOCAL_WORLD_SIZE": str(plan.ranks),
@@ -127,7 +136,7 @@ class SlurmJob:
         }
         variables |= {TOKEN_VARIABLE: self.token} if self.servers else {}
         replicas = ["--trainer.parallel.replicas", str(plan.config.trainer.parallel.replicas)]
-        return Step(
+        return JobStep(
             "trainer",
             [node.name for node in nodes],
             [*AS_A_RANK, sys.executable, "-m", "tandem", "train", str(self.config_file), *replicas, *flags],
@@ -136,7 +145,7 @@ class SlurmJob:
             options=["--wait=30"],  # for ranks that are still waiting to meet one that has died
         )
 
-    def _watch(self, trainer: Step) -> int:
+    def _watch(self, trainer: JobStep) -> int:
         """The run goes on without a server that dies, unless that was the last one or had never been ready."""
         alive = list(self.servers)
         starting = list(self.servers)

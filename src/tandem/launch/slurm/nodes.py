@@ -6,7 +6,7 @@ from tandem.config.schema import Config
 from tandem.errors import InputError
 from tandem.launch import devices, layouts
 from tandem.launch.hardware import Hardware
-from tandem.types import Placement, Seat
+from tandem.types import DeviceAssignment, Placement
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class JobPlacement:
     config: Config  # with its layout filled in
     ranks: int  # on each trainer node
     placement: Placement  # of the first trainer node
-    servers: tuple[Seat, ...]  # on each generator node
+    servers: tuple[DeviceAssignment, ...]  # on each generator node
 
 
 def place_job(config: Config, node: Hardware) -> JobPlacement:
@@ -49,7 +49,7 @@ def place_job(config: Config, node: Hardware) -> JobPlacement:
     return JobPlacement(config, ranks, placement, _servers(config, node, slurm.generator_nodes))
 
 
-def _servers(config: Config, node: Hardware, nodes: int) -> tuple[Seat, ...]:
+def _servers(config: Config, node: Hardware, nodes: int) -> tuple[DeviceAssignment, ...]:
     layout = config.generator.parallel
     if not nodes:
         return ()
@@ -59,5 +59,8 @@ def _servers(config: Config, node: Hardware, nodes: int) -> tuple[Seat, ...]:
             f"slurm.generator_nodes. Set it to {max(1, round(layout.replicas / nodes)) * nodes}, or to 1 to fill them."
         )
     each = max(1, layout.replicas // nodes)
-    seats = devices.server_seats(config, node.gpus, each)[: each if layout.replicas > 1 else None]
-    return tuple(replace(seat, threads=devices.threads_each(node.cores, len(seats) * layout.tensor)) for seat in seats)
+    assignments = devices.assign_servers(config, node.gpus, each)[: each if layout.replicas > 1 else None]
+    return tuple(
+        replace(assignment, threads=devices.threads_each(node.cores, len(assignments) * layout.tensor))
+        for assignment in assignments
+    )

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from tandem.errors import TandemError
 from tandem.launch.hardware import Hardware, this_machine
-from tandem.launch.slurm.commands import Step, show
+from tandem.launch.slurm.commands import JobStep, show
 
 MARK = "tandem-survey "  # a site's prolog may print too
 
@@ -30,7 +30,9 @@ def survey(names: list[str], ports: int) -> list[Node]:
     """Ask each node about itself. They come back in the order in which srun numbers them."""
     hosts = {name: show("node", name).get("NodeAddr", name) for name in names}
     command = [sys.executable, "-m", __name__, str(ports), json.dumps(hosts)]
-    printed = Step("survey", names, command, output=subprocess.PIPE).process.communicate()[0].decode(errors="replace")
+    printed = (
+        JobStep("survey", names, command, output=subprocess.PIPE).process.communicate()[0].decode(errors="replace")
+    )
     reports = [json.loads(line.removeprefix(MARK)) for line in printed.splitlines() if line.startswith(MARK)]
     if silent := sorted(set(names) - {report["name"] for report in reports}):
         raise TandemError(f"Tandem did not start on {', '.join(silent)}. Every node needs {sys.executable}.")

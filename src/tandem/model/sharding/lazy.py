@@ -16,12 +16,12 @@ from transformers.utils import cached_file
 from tandem.config.schema import ModelConfig
 from tandem.errors import InputError
 from tandem.model import loading, lora
-from tandem.model.sharding.hollow import hollow_like
+from tandem.model.sharding.placeholders import lazy_parameter
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
-def load_hollow(config: ModelConfig, peft_config: Any = None, seed: int = 0) -> Any:
+def load_lazily(config: ModelConfig, peft_config: Any = None, seed: int = 0) -> Any:
     """A model for `Learner` to fill. Its adapters are real, and the same as in one process."""
     if peft_config is not None and lora.starts_from_base_weights(peft_config):
         return lora.add_adapters(loading.load_model(config), peft_config, seed)
@@ -29,30 +29,30 @@ def load_hollow(config: ModelConfig, peft_config: Any = None, seed: int = 0) -> 
 
     model = loading.load_model(config, device_map="meta", use_kernels=False)
     vars(model).pop("hf_device_map", None)
-    checkpoint = Checkpoint(config, model)
+    files = WeightFiles(config, model)
     with init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):
         computed = dict(type(model)(copy.deepcopy(model.config)).named_buffers(remove_duplicate=False))
     for name, buffer in list(model.named_buffers(remove_duplicate=False)):
-        _assign(model, name, (checkpoint.read(name).clone() if name in checkpoint else computed[name]).to(buffer.dtype))
+        _assign(model, name, (files.read(name).clone() if name in files else computed[name]).to(buffer.dtype))
 
     for target, source in model.all_tied_weights_keys.items():  # as transformers does when it has the values
-        both = target in checkpoint and source in checkpoint
-        if both and torch.equal(checkpoint.read(target), checkpoint.read(source)):
+        both = target in files and source in files
+        if both and torch.equal(files.read(target), files.read(source)):
             _assign(model, target, model.get_parameter(source))
     aliases: dict[Tensor, list[str]] = {}
     for name, weight in model.named_parameters(remove_duplicate=False):
         aliases.setdefault(weight, []).append(name)
     for weight, names in aliases.items():
-        stored = next((name for name in names if name in checkpoint), None)
+        stored = next((name for name in names if name in files), None)
         if stored is None:
             raise InputError(f"model.name: the files of {config.name} lack {names[0]}. Choose a complete model.")
-        hollow = hollow_like(weight, functools.partial(checkpoint.read, stored))
+        lazy = lazy_parameter(weight, functools.partial(files.read, stored))
         for name in names:
-            _assign(model, name, hollow)
+            _assign(model, name, lazy)
     return model if peft_config is None else lora.add_adapters(model, peft_config, seed)
 
 
-class Checkpoint:
+class WeightFiles:
     """A model's files, by the names of its parameters. Those may be renamed, or put together from several tensors."""
 
     def __init__(self, config: ModelConfig, model: Any) -> None:

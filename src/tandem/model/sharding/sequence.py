@@ -1,4 +1,4 @@
-"""Sequence parallelism: each rank runs some of a layout's tokens, and attention gathers the keys and values."""
+"""Sequence parallelism: each rank runs some of a packed batch's tokens, and attention gathers the keys and values."""
 
 import ctypes
 
@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tandem.model.packing import Layout
+from tandem.model.packing import PackedBatch
 from tandem.ranks.mesh import Axis
 
 STRIPE = 128  # tokens are dealt in turns, because later ones see more keys and only completions have logits
@@ -15,9 +15,9 @@ _trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", None)  # glibc's
 
 
 class TokenSlice:
-    """This rank's tokens of a packed layout. Their spans still name rows of the whole."""
+    """This rank's tokens of a packed batch. Their spans still name rows of the whole."""
 
-    def __init__(self, whole: Layout, axis: Axis, device: torch.device) -> None:
+    def __init__(self, whole: PackedBatch, axis: Axis, device: torch.device) -> None:
         while len(whole) % axis.size:
             whole.extend([0], own_start=len(whole))  # it sees only itself, and nothing sees it
         turns = torch.arange(len(whole)).split(STRIPE * axis.size)
@@ -29,9 +29,9 @@ class TokenSlice:
 
         # A rank without outputs takes one that is not its own, so that its backward pass joins the others'.
         own = (owners == axis.index).nonzero()[:, 0]
-        self.outputs = own if len(own) else own.new_zeros(1)  # as indices into the whole layout's outputs
+        self.outputs = own if len(own) else own.new_zeros(1)  # as indices into the whole packed batch's outputs
         tokens = dealt[axis.index].tolist()
-        self.layout = Layout(
+        self.packed = PackedBatch(
             ids=[whole.ids[token] for token in tokens],
             positions=[whole.positions[token] for token in tokens],
             rows=tokens,
@@ -42,12 +42,12 @@ class TokenSlice:
         self._output_places = (owners * self._most_outputs + counts.gather(1, owners[:, None])[:, 0] - 1).to(device)
 
     def all_rows(self, tensor: Tensor) -> Tensor:
-        """The [heads, rows, size] keys or values of the whole layout, from this rank's."""
+        """The [heads, rows, size] keys or values of the whole packed batch, from this rank's."""
         if tensor.is_cpu and _trim_heap:  # or each layer's gathered copies stay behind, as holes that are never reused
             _trim_heap(0)
         return self._axis.gather(tensor, 1, len(self._places)).index_select(1, self._places)
 
     def all_outputs(self, values: Tensor) -> Tensor:
-        """A value for each output of the whole layout, from one for each of `outputs`."""
+        """A value for each output of the whole packed batch, from one for each of `outputs`."""
         stacked = self._axis.stack(F.pad(values, (0, self._most_outputs - len(values))))
         return stacked.flatten().index_select(0, self._output_places)

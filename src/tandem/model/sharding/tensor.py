@@ -59,7 +59,7 @@ def _gather_output(axis: Axis, width: int, _: nn.Module, __: Any, output: Tensor
 
 
 def _divide_vocabulary(embedding: nn.Embedding, axis: Axis) -> None:
-    rows, width = axis.part(embedding.num_embeddings), -(-embedding.num_embeddings // axis.size)
+    rows, width = axis.chunk(embedding.num_embeddings), -(-embedding.num_embeddings // axis.size)
     padding = embedding.padding_idx
     embedding.padding_idx = padding - rows.start if padding is not None and padding in rows else None
 

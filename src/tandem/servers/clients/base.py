@@ -41,7 +41,7 @@ class Version:
         return str(held).startswith("tandem-") and not str(held).startswith("tandem-adapter-")
 
 
-class Engine(ABC):
+class ServerClient(ABC):
     """An update is `begin_update`, one of the ways to load, and `end_update`."""
 
     NAME: str
@@ -99,7 +99,7 @@ class Engine(ABC):
     async def wake(self) -> None:
         raise NotImplementedError
 
-    async def part(self) -> None:  # noqa: B027
+    async def detach(self) -> None:  # noqa: B027
         """Leave a server that will outlive the run as it should be for the next."""
 
     async def own_adapters(self) -> list[str]:

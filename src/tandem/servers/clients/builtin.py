@@ -4,12 +4,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from tandem.servers.clients.base import Description, Engine, Shapes
+from tandem.servers.clients.base import Description, ServerClient, Shapes
 from tandem.servers.clients.connection import Refused
 from tandem.types import EngineCounts, Request, Sample
 
 
-class BuiltinEngine(Engine):
+class BuiltinClient(ServerClient):
     NAME = "Tandem"
     _counts = EngineCounts()
 

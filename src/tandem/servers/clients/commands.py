@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tandem.config.schema import Config, RolloutConfig
 from tandem.system.network import LOOPBACK, is_loopback
-from tandem.types import Seat
+from tandem.types import DeviceAssignment
 
 STANDALONE = Path(__file__).parent.with_name("standalone")
 SERVED_NAME = "policy"
@@ -35,18 +35,22 @@ def sends_adapter(config: Config) -> bool:
     return config.lora is not None and config.generator.weight_sync != "broadcast"
 
 
-def builtin_command(config: Config, file: Path, seat: Seat, port: int) -> Command:
+def builtin_command(config: Config, file: Path, assignment: DeviceAssignment, port: int) -> Command:
     words = [interpreter(config), "-P", "-m", "tandem", "serve", str(file), f"--port={port}"]
-    words += [f"--run.threads={seat.threads}"] if seat.threads else []
+    words += [f"--run.threads={assignment.threads}"] if assignment.threads else []
     imports = {} if config.generator.python else {"PYTHONPATH": os.pathsep.join(path or os.curdir for path in sys.path)}
-    return Command(words, _seated(seat) | imports, grace=0.0)
+    return Command(words, _device_variables(assignment) | imports, grace=0.0)
 
 
-def engine_command(config: Config, seat: Seat, host: str, port: int, *, sleeps: bool = False) -> Command:
+def engine_command(
+    config: Config, assignment: DeviceAssignment, host: str, port: int, *, sleeps: bool = False
+) -> Command:
     """For vLLM or SGLang. With `sleeps` it shares its devices with the trainer."""
     model, generator = config.model, config.generator
-    dtype = model.dtype_on(gpu=bool(seat.devices))
-    command = {"vllm": _vllm, "sglang": _sglang}[generator.engine](config, on_gpu=bool(seat.devices), sleeps=sleeps)
+    dtype = model.dtype_on(gpu=bool(assignment.devices))
+    command = {"vllm": _vllm, "sglang": _sglang}[generator.engine](
+        config, on_gpu=bool(assignment.devices), sleeps=sleeps
+    )
     flags = [f"--host={host}", f"--port={port}", f"--dtype={dtype}", f"--served-model-name={SERVED_NAME}"]
     flags.append(f"--tensor-parallel-size={generator.parallel.tensor}")
     if model.revision != "main":
@@ -60,7 +64,7 @@ def engine_command(config: Config, seat: Seat, host: str, port: int, *, sleeps: 
     python = interpreter(config)
     if os.sep in python:  # as if its environment were active: engines run its tools, such as ninja
         variables["PATH"] = os.pathsep.join([str(Path(python).parent), os.environ.get("PATH", os.defpath)])
-    return Command([python, "-P", *command.words, *flags, *generator.args], variables | _seated(seat))
+    return Command([python, "-P", *command.words, *flags, *generator.args], variables | _device_variables(assignment))
 
 
 def _vllm(config: Config, on_gpu: bool, sleeps: bool) -> Command:
@@ -108,7 +112,7 @@ def _memory(flag: str, config: Config, sleeps: bool) -> list[str]:
     return [f"{flag}={fraction}"] if fraction else []
 
 
-def _seated(seat: Seat) -> dict[str, str]:
-    threads = {"OMP_NUM_THREADS": str(seat.threads)} if seat.threads else {}
+def _device_variables(assignment: DeviceAssignment) -> dict[str, str]:
+    threads = {"OMP_NUM_THREADS": str(assignment.threads)} if assignment.threads else {}
     # vLLM takes an empty list to mean that its GPUs are yet to come.
-    return {"CUDA_VISIBLE_DEVICES": ",".join(seat.devices) or "-1", **threads}
+    return {"CUDA_VISIBLE_DEVICES": ",".join(assignment.devices) or "-1", **threads}

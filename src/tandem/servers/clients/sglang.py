@@ -4,12 +4,12 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
-from tandem.servers.clients.base import Description, Engine, Shapes
+from tandem.servers.clients.base import Description, ServerClient, Shapes
 from tandem.servers.clients.connection import ServerFailed
 from tandem.types import Request, Sample, keyed_seed
 
 
-class SglangEngine(Engine):
+class SglangClient(ServerClient):
     NAME = "SGLang"
     PING = "/model_info"  # its /health generates a token
 
@@ -112,7 +112,7 @@ class SglangEngine(Engine):
     async def wake(self) -> None:
         await self.connection.post("/resume_memory_occupation")
 
-    async def part(self) -> None:
+    async def detach(self) -> None:
         if self._group:
             await self._change("/destroy_weights_update_group", group_name=self._group)
 

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from tandem.errors import InputError
-from tandem.servers.clients.base import Description, Engine, Shapes
+from tandem.servers.clients.base import Description, ServerClient, Shapes
 from tandem.servers.clients.connection import Refused, ServerFailed
 from tandem.types import Request, Sample
 
 
-class VllmEngine(Engine):
+class VllmClient(ServerClient):
     NAME = "vLLM"
 
     async def describe(self) -> Description:

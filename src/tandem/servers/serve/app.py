@@ -20,14 +20,14 @@ from tandem.servers.serve.messages import Rejection
 from tandem.servers.standalone.tandem_guard import Guard
 
 if TYPE_CHECKING:
-    from tandem.servers.serve.worker import Worker
+    from tandem.servers.serve.worker import ServerWorker
 
-Handler = Callable[["Worker", Request], Awaitable[dict[str, Any]]]
+Handler = Callable[["ServerWorker", Request], Awaitable[dict[str, Any]]]
 
 
 class App:
     def __init__(self) -> None:
-        self.worker: Worker | None = None
+        self.worker: ServerWorker | None = None
 
     @contextmanager
     def listening(self, listener: socket.socket, token: str | None) -> Iterator[None]:
@@ -69,15 +69,15 @@ class App:
         return Route(path, respond, methods=[method])
 
 
-async def _health(worker: "Worker", request: Request) -> dict[str, Any]:
+async def _health(worker: "ServerWorker", request: Request) -> dict[str, Any]:
     return {"status": "ok"}
 
 
-async def _info(worker: "Worker", request: Request) -> dict[str, Any]:
+async def _info(worker: "ServerWorker", request: Request) -> dict[str, Any]:
     return worker.describe()
 
 
-async def _generate(worker: "Worker", request: Request) -> dict[str, Any]:
+async def _generate(worker: "ServerWorker", request: Request) -> dict[str, Any]:
     message = messages.Generate.model_validate_json(await _body(request))
     result = asyncio.ensure_future(worker.generate(message, with_counts="counts" in request.query_params))
     hang_up = asyncio.ensure_future(request.receive())  # all that can follow the body
@@ -89,7 +89,7 @@ async def _generate(worker: "Worker", request: Request) -> dict[str, Any]:
 
 
 def _update(method: str, kind: type[messages.Message]) -> Handler:
-    async def handle(worker: "Worker", request: Request) -> dict[str, Any]:
+    async def handle(worker: "ServerWorker", request: Request) -> dict[str, Any]:
         message = kind.model_validate_json(await _body(request))
         await worker.submit(getattr(worker, method), message)
         return {}
@@ -97,7 +97,7 @@ def _update(method: str, kind: type[messages.Message]) -> Handler:
     return handle
 
 
-async def _upload(worker: "Worker", request: Request) -> dict[str, Any]:
+async def _upload(worker: "ServerWorker", request: Request) -> dict[str, Any]:
     message = messages.Update.model_validate(dict(request.query_params))
     content, size = np.empty(worker.max_upload_bytes, np.uint8), 0  # only what is written takes memory
     async for chunk in _chunks(request, len(content)):

@@ -24,7 +24,7 @@ class ServedModel:
         self.policy = own.policy  # this rank's part
         own.stops = Stops(loading.stop_token_ids(self.policy.model, tokenizer), tokenizer)
         self.engine: Steppable = own if self.policy.mesh.ranks == 1 else ParallelEngine(self._ranks, own.stops)
-        weights = self.policy.spread
+        weights = self.policy.sharded
         # What an update must hold: the same as `Learner.weight_shapes("trained")`.
         self.shapes = {
             name: tuple(weights.shapes[name]) for name, weight in weights.parameters.items() if weight.requires_grad
@@ -47,4 +47,4 @@ class ServedEngine(RankEngine):
 
     def assign(self, name: str, whole: Tensor) -> None:
         """Overwrite this rank's rows of a weight."""
-        self.engine.policy.spread.assign(name, whole)
+        self.engine.policy.sharded.assign(name, whole)

@@ -26,7 +26,7 @@ from tandem.trainer import tensor_format
 SAMPLE_FIELDS = ("ids", "logprobs", "finish_reason", "entropy")
 
 
-class Worker:
+class ServerWorker:
     """Carries out the server's requests. Its coroutines run on the HTTP thread, and hand their work to `run`."""
 
     def __init__(self, config: Config) -> None:

@@ -10,11 +10,11 @@ from urllib.parse import urlsplit
 
 import torch.distributed as dist
 
-from tandem.servers.clients.base import Engine, Version
+from tandem.servers.clients.base import ServerClient, Version
 from tandem.servers.fleet import Fleet
 from tandem.servers.replica import Replica
 from tandem.servers.standalone.tandem_transfer import JOIN_TIMEOUT, address_towards, form_group
-from tandem.servers.weights.weights import Weights
+from tandem.servers.weights.weights import WeightBuckets
 from tandem.system import network
 
 ADVICE = "A broadcast needs open ports in both directions; see generator.weight_sync for other ways"
@@ -51,19 +51,19 @@ class Link:
 
 
 class Broadcast:
-    def __init__(self, fleet: Fleet, weights: Weights, backend: str, seconds: float) -> None:
+    def __init__(self, fleet: Fleet, weights: WeightBuckets, backend: str, seconds: float) -> None:
         self.fleet, self.weights, self.backend, self.seconds = fleet, weights, backend, seconds
-        self._links: dict[Engine, Link] = {}
+        self._links: dict[ServerClient, Link] = {}
 
     def send(self, version: Version) -> None:
         fleet, weights = self.fleet, self.weights
-        for engine in set(self._links) - {replica.engine for replica in fleet.up}:
-            self._links.pop(engine).ended.set()
+        for client in set(self._links) - {replica.client for replica in fleet.up}:
+            self._links.pop(client).ended.set()
         for replica in fleet.up:
-            if replica.engine not in self._links:
+            if replica.client not in self._links:
                 self._join(replica)
         calls = [
-            fleet.submit(each.run(lambda engine: engine.receive(weights.shapes, weights.dtype))) for each in fleet.up
+            fleet.submit(each.run(lambda client: client.receive(weights.shapes, weights.dtype))) for each in fleet.up
         ]
         for bucket in weights.buckets("cuda" if self.backend == "nccl" else "cpu"):
             sending = {}
@@ -87,7 +87,7 @@ class Broadcast:
 
     @contextmanager
     def _guarded(self, replica: Replica) -> Iterator[Any]:
-        link = self._links[replica.engine]
+        link = self._links[replica.client]
         try:
             yield link.group
         except RuntimeError as error:
@@ -97,8 +97,8 @@ class Broadcast:
 
     def _join(self, replica: Replica) -> None:
         link = Link(replica.url, 1 + replica.description.workers, self.backend, self.seconds)
-        self._links[replica.engine] = link
-        call = self.fleet.submit(replica.run(lambda engine: engine.join_group(link.invitation)))
+        self._links[replica.client] = link
+        call = self.fleet.submit(replica.run(lambda client: client.join_group(link.invitation)))
         if _wait(replica, lambda: link.group is not None or link.error is not None) and link.error:
             self._fail(replica, f"did not join the trainer's group: {link.error}. {ADVICE}")
         call.result()

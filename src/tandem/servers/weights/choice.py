@@ -12,7 +12,7 @@ from tandem.servers.replica import Replica
 from tandem.servers.weights.broadcast import Broadcast
 from tandem.servers.weights.disk import Disk
 from tandem.servers.weights.upload import Upload
-from tandem.servers.weights.weights import Transport, Weights
+from tandem.servers.weights.weights import Transport, WeightBuckets
 from tandem.types import Placement
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def choose_transport(config: Config, placement: Placement, learner: "Learner", f
         _check_adapters(learner)
         if sends_adapter(config) and _take_adapters(fleet):
             return Disk(fleet, folder, learner.save_adapter, is_adapter=True)
-        weights = Weights(learner, "merged", config.model.dtype)
+        weights = WeightBuckets(learner, "merged", config.model.dtype)
 
     shared = placement.generation == "shared"  # NCCL refuses two ranks on one GPU
     nccl = bool(placement.trainer.devices) and not shared and all(each.description.on_gpu for each in replicas)
@@ -48,7 +48,7 @@ def choose_transport(config: Config, placement: Placement, learner: "Learner", f
     return Broadcast(fleet, weights, "nccl" if nccl else "gloo", config.generator.timeout)
 
 
-def _for_builtin(config: Config, learner: "Learner", replicas: list[Replica]) -> Weights:
+def _for_builtin(config: Config, learner: "Learner", replicas: list[Replica]) -> WeightBuckets:
     """A model from Python may have adapters or frozen weights that the config, and so the server, knows nothing of."""
     expected, mode = learner.weight_shapes("trained"), (config.model.kernels, config.model.dtype)
     as_trained = config.lora is not None or expected == replicas[0].description.shapes
@@ -67,14 +67,14 @@ def _for_builtin(config: Config, learner: "Learner", replicas: list[Replica]) ->
             f"model: the server at {replica.url} does not run the trainer's model: {difference}. Give it the same "
             "[model] and [lora]."
         )
-    return Weights(learner, "trained" if as_trained else "merged", "float32")
+    return WeightBuckets(learner, "trained" if as_trained else "merged", "float32")
 
 
 def _take_adapters(fleet: Fleet) -> bool:
     """Not on top of whole weights from an earlier run, which may have the adapter in them already."""
     if not all(replica.description.takes_adapters for replica in fleet.replicas):
         return False
-    return not any(map(Version.replaced_the_base, fleet.on_all(lambda engine: engine.held_version()).values()))
+    return not any(map(Version.replaced_the_base, fleet.on_all(lambda client: client.held_version()).values()))
 
 
 def _check_adapters(learner: "Learner") -> None:

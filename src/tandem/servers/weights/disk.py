@@ -28,7 +28,7 @@ class Disk:
                 f"The servers' weights cannot be written to {self.root}: {error}. Make room, or set "
                 'generator.weight_sync = "broadcast".'
             ) from None
-        self.fleet.on_all(lambda engine: engine.load_adapter(folder) if self.is_adapter else engine.load_folder(folder))
+        self.fleet.on_all(lambda client: client.load_adapter(folder) if self.is_adapter else client.load_folder(folder))
 
     def close(self) -> None:
         for folder in self.root.glob("version-*"):

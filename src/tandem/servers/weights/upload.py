@@ -6,11 +6,11 @@ import safetensors.torch
 
 from tandem.servers.clients.base import Version
 from tandem.servers.fleet import Fleet
-from tandem.servers.weights.weights import Weights
+from tandem.servers.weights.weights import WeightBuckets
 
 
 class Upload:
-    def __init__(self, fleet: Fleet, weights: Weights) -> None:
+    def __init__(self, fleet: Fleet, weights: WeightBuckets) -> None:
         self.fleet, self.weights = fleet, weights
 
     def send(self, version: Version) -> None:

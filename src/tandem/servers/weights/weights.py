@@ -20,7 +20,7 @@ class Transport(Protocol):
     def close(self) -> None: ...
 
 
-class Weights:
+class WeightBuckets:
     def __init__(self, learner: Learner, kind: WeightKind, dtype: str) -> None:
         self.learner = learner
         self.kind = kind

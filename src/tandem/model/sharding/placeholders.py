@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 Read = Callable[[], Tensor]
-Weights = Callable[[str], Tensor]  # a whole weight, by its parameter's name
+WeightReader = Callable[[str], Tensor]  # a whole weight, by its parameter's name
 
 
-def twin(model: Any, replace: Callable[[str, nn.Parameter], nn.Parameter]) -> Any:
+def copy_modules(model: Any, replace: Callable[[str, nn.Parameter], nn.Parameter]) -> Any:
     """A copy of the modules, buffers and config. What was tied stays tied."""
     return copy.deepcopy(model, {id(weight): replace(name, weight) for name, weight in model.named_parameters()})
 
@@ -22,19 +22,19 @@ def placeholder(shape: torch.Size) -> Tensor:
     return torch.full((), math.nan, dtype=torch.float32, device="cpu").expand(shape)
 
 
-def hollow_like(weight: Tensor, read: Read | None = None) -> nn.Parameter:
+def lazy_parameter(weight: Tensor, read: Read | None = None) -> nn.Parameter:
     """A placeholder. `read` gives the value that it stands for."""
-    hollow = nn.Parameter(placeholder(weight.shape), weight.requires_grad)
-    vars(hollow)["read"] = read
-    return hollow
+    lazy = nn.Parameter(placeholder(weight.shape), weight.requires_grad)
+    vars(lazy)["read"] = read
+    return lazy
 
 
 def reader_of(weight: Tensor) -> Read | None:
     return vars(weight).get("read")
 
 
-def weights_of(model: nn.Module) -> Weights:
-    """Of a model that has not been divided, whether it is hollow or not."""
+def weights_of(model: nn.Module) -> WeightReader:
+    """Of a model that has not been divided, whether it is lazy or not."""
     readers = {name: reader_of(weight) or weight.detach for name, weight in model.named_parameters()}
     return lambda name: readers[name]()
 

@@ -15,8 +15,8 @@ from tandem.config.schema import ModelConfig
 from tandem.errors import InputError, TandemError
 from tandem.kernels import Kernels, LogitTransform, flash, runs_on_device, stock
 from tandem.model.errors import Unsupported
-from tandem.model.exact.trials import check_against_transformers, check_on_device, transformers_logits
 from tandem.model.policy import Mode, Policy
+from tandem.model.trials import check_against_transformers, check_on_device, transformers_logits
 from tandem.system.heavy_imports import heavy_imports
 from tandem.types import Group, Sample
 

@@ -9,40 +9,40 @@ from torch import Tensor
 from tandem.model.packing import deal, micro_batches, pack, sampled_ids
 from tandem.model.policy import Mode, Policy
 from tandem.model.sharding.sequence import TokenSlice
-from tandem.model.sharding.spread import Spread
+from tandem.model.sharding.weights import ShardedWeights
 from tandem.types import Group, Sample, samples_of
 
 
 class ParallelPolicy(Policy):
-    def __init__(self, spread: Spread, mode: Mode, **options: Any) -> None:
-        super().__init__(spread.model, mode, **options)
-        self.spread, self.mesh, self.device = spread, spread.mesh, spread.mesh.device
+    def __init__(self, sharded: ShardedWeights, mode: Mode, **options: Any) -> None:
+        super().__init__(sharded.model, mode, **options)
+        self.sharded, self.mesh, self.device = sharded, sharded.mesh, sharded.mesh.device
         for module in list(self._forwards):  # a fused MLP would pass over the hooks of its last layer
-            if getattr(module, "down_proj", None) in spread.hooked:
+            if getattr(module, "down_proj", None) in sharded.hooked:
                 del self._forwards[module]
 
     def own_batches(self, groups: Sequence[Group], budget: int) -> list[list[Group]]:
         """The ranks that share shards get equally many, so some may be empty."""
         shard, packed = self.mesh.shard, self.mode.packed
         budget = budget if packed or shard.size == 1 else 1  # each unpacked sample is a pass that all must make
-        shares = deal(groups, self.mesh.teams)[self.mesh.team - shard.index :][: shard.size]
+        shares = deal(groups, self.mesh.dp_size)[self.mesh.dp_rank - shard.index :][: shard.size]
         batches = [micro_batches(share, budget, share_prompts=packed) for share in shares]
         return batches[shard.index] + [[] for _ in range(max(map(len, batches)) - len(batches[shard.index]))]
 
     def logprobs(self, groups: Sequence[Group], temperature: float) -> Tensor:
-        """The same on the ranks of a team, which must pass the same groups."""
+        """The same on the processes of a data-parallel rank, which must pass the same groups."""
         compute = self._sliced_logprobs if self.mesh.sequence.size > 1 else super().logprobs
-        logprobs = self.spread.run(lambda: compute(groups, temperature))
-        if logprobs.requires_grad and not self.mesh.leads_team:
-            logprobs.register_hook(torch.zeros_like)  # the team's gradients are added up, so the loss counts on one
+        logprobs = self.sharded.run(lambda: compute(groups, temperature))
+        if logprobs.requires_grad and not self.mesh.leads_dp_rank:
+            logprobs.register_hook(torch.zeros_like)  # their gradients are added up, so the loss counts on one
         return logprobs
 
     def sample_logprobs(self, groups: Sequence[Group], temperature: float, budget: int) -> dict[Sample, list[float]]:
         samples, own = samples_of(groups), super().sample_logprobs(groups, temperature, budget)
-        found = self.mesh.from_teams([[index, own[sample]] for index, sample in enumerate(samples) if sample in own])
-        return {samples[index]: logprobs for team in found for index, logprobs in team}
+        found = self.mesh.from_dp_ranks([[index, own[sample]] for index, sample in enumerate(samples) if sample in own])
+        return {samples[index]: logprobs for share in found for index, logprobs in share}
 
     def _sliced_logprobs(self, groups: Sequence[Group], temperature: float) -> Tensor:
         own = TokenSlice(pack(groups), self.mesh.sequence, self.device)
-        hidden = self._forward_packed(own.layout, None, own.all_rows)
+        hidden = self._forward_packed(own.packed, None, own.all_rows)
         return own.all_outputs(self._token_logprobs(hidden, sampled_ids(groups)[own.outputs], temperature))

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tandem.model.lora import without_wrapper
-from tandem.model.sharding.hollow import Weights, hollow_like, placeholder, set_value, twin
+from tandem.model.sharding.placeholders import WeightReader, copy_modules, lazy_parameter, placeholder, set_value
 from tandem.model.sharding.tensor import divide_layers
 from tandem.ranks.mesh import Mesh
 
@@ -21,31 +21,33 @@ def local(tensor: Any) -> Tensor:
     return tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor
 
 
-def spread_of(model: Any) -> "Spread | None":
+def sharded_weights_of(model: Any) -> "ShardedWeights | None":
     """If the model's weights have been divided."""
-    return vars(without_wrapper(model)).get("_spread")
+    return vars(without_wrapper(model)).get("_sharded_weights")
 
 
-class Spread:
+class ShardedWeights:
     def __init__(self, model: Any, mesh: Mesh) -> None:
         """If the mesh divides weights, the model is changed in place, and cannot run until `fill`."""
         self.model, self.mesh = model, mesh
         self.parameters: dict[str, nn.Parameter] = dict(model.named_parameters())
         self.shapes = {name: weight.shape for name, weight in self.parameters.items()}
-        self.blueprint = model  # the undivided modules, whose weights are not to be used
+        self.skeleton = model  # the undivided modules, whose weights are not to be used
         self._root: Any = None
         if mesh.divides_weights:
-            self.blueprint = twin(model, lambda _, weight: hollow_like(weight))
-            vars(without_wrapper(model))["_spread"] = self
+            self.skeleton = copy_modules(model, lambda _, weight: lazy_parameter(weight))
+            vars(without_wrapper(model))["_sharded_weights"] = self
         divided, self.hooked = divide_layers(model, mesh.tensor) if mesh.tensor.size > 1 else (set(), set())
         self.divided_by_tensor = {name for name, weight in self.parameters.items() if weight in divided}
 
-    def hollow_copy(self, mesh: Mesh) -> "Spread":
+    def empty_copy(self, mesh: Mesh) -> "ShardedWeights":
         """Frozen, and to be filled."""
-        return Spread(twin(self.blueprint, lambda _, weight: hollow_like(weight)).requires_grad_(False), mesh)
+        return ShardedWeights(
+            copy_modules(self.skeleton, lambda _, weight: lazy_parameter(weight)).requires_grad_(False), mesh
+        )
 
     @torch.no_grad()
-    def fill(self, weights: Weights, *, offload: bool = False, matrices: torch.dtype = torch.float32) -> None:
+    def fill(self, weights: WeightReader, *, offload: bool = False, matrices: torch.dtype = torch.float32) -> None:
         """Take this rank's rows, a layer at a time. `matrices` is the type of all but vectors and embeddings."""
         names, modules = {weight: name for name, weight in self.parameters.items()}, list(self.model.modules())
         embeddings = {module.weight for module in modules if isinstance(module, nn.Embedding)}
@@ -77,7 +79,7 @@ class Spread:
     def first_row(self, name: str) -> int:
         """Where this rank's rows lie in the whole weight."""
         rows = self._tensor_rows(name)
-        return rows.start + self.mesh.shard.part(len(rows)).start
+        return rows.start + self.mesh.shard.chunk(len(rows)).start
 
     @torch.no_grad()
     def whole(self, name: str, piece: Tensor | None = None) -> Tensor:
@@ -104,7 +106,7 @@ class Spread:
 
     def _tensor_rows(self, name: str) -> range:
         rows = self.shapes[name][0] if self.shapes[name] else 0
-        return self.mesh.tensor.part(rows) if name in self.divided_by_tensor else range(rows)
+        return self.mesh.tensor.chunk(rows) if name in self.divided_by_tensor else range(rows)
 
     def _tensor_part(self, name: str, whole: Tensor) -> Tensor:
         rows = self._tensor_rows(name)

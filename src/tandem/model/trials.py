@@ -11,7 +11,7 @@ from torch import Tensor
 from tandem.kernels import PAGE_SIZE, Draws, KeySpans, runs_on_device, stock
 from tandem.model.attention import KVCache
 from tandem.model.errors import Unsupported
-from tandem.model.packing import Layout, sampled_ids
+from tandem.model.packing import PackedBatch, sampled_ids
 from tandem.model.policy import Mode, Policy
 from tandem.types import Group, Prompt, Sample
 
@@ -138,18 +138,18 @@ def _decode(policy: Policy, group: Group) -> Tensor:
     pages = [*reversed(range(len(prompt) // PAGE_SIZE + 2))]  # out of order, as in a cache that has been in use
     cache = KVCache(len(pages) * PAGE_SIZE)
     trunk = range(len(prompt) - 1)
-    layout = Layout(pages=pages)
-    layout.extend(prompt[:-1], own_start=0)
+    packed = PackedBatch(pages=pages)
+    packed.extend(prompt[:-1], own_start=0)
     logits = []
     for done, token in enumerate([prompt[-1], *completion[:-1]]):
-        layout.outputs.append(len(layout))
-        layout.extend([token], own_start=len(prompt), done=done, shared=trunk)
+        packed.outputs.append(len(packed))
+        packed.extend([token], own_start=len(prompt), done=done, shared=trunk)
         if done and runs_on_device(policy.mode.kernels):
-            parts = (layout.ids, layout.positions, layout.rows, layout.bounds, pages)
+            parts = (packed.ids, packed.positions, packed.rows, packed.bounds, pages)
             ids, positions, rows, bounds, table = (torch.tensor(part, device=policy.device) for part in parts)
             spans = KeySpans(bounds, resident=True, reach=len(prompt) + done, pages=table)
             logits.append(policy.decode_resident(ids, positions, spans.cache_rows(rows), spans, cache))
         else:
-            logits.append(policy.decode(layout, cache))
-        layout = Layout(pages=pages)
+            logits.append(policy.decode(packed, cache))
+        packed = PackedBatch(pages=pages)
     return torch.cat(logits)
