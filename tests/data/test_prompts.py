@@ -194,12 +194,6 @@ def test_tools_that_the_template_ignores_are_reported(tokenizer, caplog):
     assert "does not show them" in caplog.text
 
 
-def test_the_end_of_turn_stops_replies_to_chats_only(make_tokenizer):
-    tokenizer = make_tokenizer("{% for m in messages %}{{ m.content }}<turn>\n{% endfor %}")
-    assert build(["Hi"], tokenizer).stop_token_ids == {tokenizer.convert_tokens_to_ids("<turn>")}
-    assert build(["Hi"], tokenizer, chat=False).stop_token_ids == set()
-
-
 def test_tool_calls_that_are_kept_as_text(tokenizer):
     function = {"name": "f", "arguments": {"x": 1}}
     call = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": function}]}

@@ -1,6 +1,5 @@
 """Rows as prompts, with the over-long ones dealt with."""
 
-import datetime
 import logging
 import math
 from collections.abc import Iterator, Sequence
@@ -44,28 +43,22 @@ class Prompts(Sequence[Prompt]):
         tokenizer: Any,
         config: DataConfig,
         max_tokens: int | None,
-        started: datetime.datetime | None = None,
+        encoder: Encoder | None = None,
     ) -> None:
-        """`started` is the time that a chat template gets when it reads the clock. The default is now."""
+        """A run passes its `encoder`, so that all of its chats are rendered with one date."""
         if max_tokens is not None and max_tokens < 1:
             raise InputError("The model's context leaves no room for a prompt. Lower rollout.max_new_tokens.")
-        self.encoder = Encoder(tokenizer, config, started)
+        self.encoder = encoder or Encoder(tokenizer, config)
         self._rows = rows
         self._limit = math.inf if max_tokens is None else max_tokens
         self._truncates = config.overlong == "truncate"
         self._kept = np.arange(len(rows))
-        self._has_chats = False
+        self.has_chats = False  # whether any prompt gets the chat template
         self._remarks: set[str] = set()
         overlong = np.fromiter(self._check(), dtype=np.int64)
         self.overlong = len(overlong)
         if self.overlong:
             self._deal_with(overlong, config.overlong)
-
-    @property
-    def stop_token_ids(self) -> frozenset[int]:
-        """The tokens that end a reply to these prompts, besides the model's own: the chat template's end of turn."""
-        token = self.encoder.chat.end_of_turn_id if self._has_chats else None
-        return frozenset() if token is None else frozenset({token})
 
     def __len__(self) -> int:
         return len(self._kept)
@@ -112,11 +105,11 @@ class Prompts(Sequence[Prompt]):
     def _check_chats(self, batch: list[RowPrompt], start: int) -> None:
         """Warns where the chat template will not do what the user expects of it."""
         chat = self.encoder.chat
-        if not self._has_chats and any(self.encoder.is_chat(prompt.content) for prompt in batch):
-            self._has_chats = True
+        if not self.has_chats and any(self.encoder.is_chat(prompt.content) for prompt in batch):
+            self.has_chats = True
             if chat.markup.search(self.encoder.system_prompt or ""):
                 logger.warning("data.system_prompt has chat markup, and the chat template adds it again. Remove it.")
-        has_markup = self._has_chats and chat.markup.search("".join([text for p in batch for text in p.texts]))
+        has_markup = self.has_chats and chat.markup.search("".join([text for p in batch for text in p.texts]))
         for index, prompt in enumerate(batch, start):
             if not (has_markup or prompt.options) or not self.encoder.is_chat(prompt.content):
                 continue

@@ -1,5 +1,6 @@
 """The run folder: which run it holds, and its config, metrics and rollouts."""
 
+import datetime
 import itertools
 import json
 import logging
@@ -68,7 +69,9 @@ class RunFolder:
             )
         return checkpoint
 
-    def begin(self, identity: Identity, earlier: Record | None, from_python: list[str]) -> None:
+    def begin(
+        self, identity: Identity, earlier: Record | None, from_python: list[str], started: datetime.datetime
+    ) -> None:
         """Write run.json and the resolved config. `from_python` names the inputs that the config does not describe."""
         for name in MODELS:
             storage.recover(self.path / name)
@@ -84,6 +87,7 @@ class RunFolder:
             if changes:
                 kept = self.path / f"config-{self.record.revision}.toml"
                 storage.write_text(kept, dump_config(earlier.identity.config))
+        self.record.started = started
         self.record.write(self._record)
         note = f"# Python passed these in place of what is named here: {', '.join(from_python)}\n\n"
         storage.write_text(self.path / "config.toml", note * bool(from_python) + dump_config(identity.config))

@@ -1,5 +1,6 @@
 """run.json: marks a folder as a run, says what the run is, and decides what a new command may do with it."""
 
+import datetime
 import json
 import uuid
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ class Record:
     revision: int = 0  # how many times changes were accepted
     finished_step: int | None = None
     extended: bool = False  # it had finished, and was made longer
+    started: datetime.datetime | None = None  # the first start; records of the first release lack it
 
     @classmethod
     def read(cls, file: Path) -> "Record":
@@ -28,7 +30,10 @@ class Record:
             values = json.loads(file.read_text(encoding="utf-8"))
             check_format(values, file)
             identity = Identity(Config.model_validate(values["config"]), values["digests"])
-            return cls(identity, *(values[name] for name in ("id", "revision", "finished_step", "extended")))
+            started = datetime.datetime.fromisoformat(values["started"]) if values.get("started") else None
+            return cls(
+                identity, *(values[name] for name in ("id", "revision", "finished_step", "extended")), started=started
+            )
         except InputError:
             raise
         except (OSError, ValueError, KeyError, TypeError) as error:
@@ -38,6 +43,7 @@ class Record:
     def write(self, file: Path) -> None:
         config = self.identity.config.model_dump(mode="json", exclude_none=True)
         own = {name: value for name, value in vars(self).items() if name != "identity"}
+        own["started"] = self.started and self.started.isoformat()
         write_text(file, json.dumps({"format": FORMAT, **own, "digests": self.identity.digests, "config": config}))
 
     def is_finished(self, now: Identity) -> bool:

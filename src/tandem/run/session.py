@@ -1,5 +1,6 @@
 """The second phase of a start: builds the parts of a run from its inputs, and hands each what it needs."""
 
+import datetime
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +11,7 @@ from typing import Literal
 import torch
 
 from tandem.config.schema import Config
-from tandem.data import Prompts, PromptStream, Rows, prompt_limit
+from tandem.data import Encoder, Prompts, PromptStream, Rows, prompt_limit
 from tandem.errors import if_out_of_memory
 from tandem.model import loading
 from tandem.model.gap import is_exact
@@ -41,7 +42,8 @@ EvaluationSchedule = Callable[[Callable[[], Metrics]], Callback]
 class Session:
     """The tokenizer, the prompts and the model, loaded. The weights come last, after all that could be a mistake."""
 
-    def __init__(self, inputs: Inputs, placement: Placement) -> None:
+    def __init__(self, inputs: Inputs, placement: Placement, started: datetime.datetime | None = None) -> None:
+        """`started` is the time of the run's first start, for chat templates that print the date. Unset: now."""
         config = inputs.config
         supplied = inputs.supplied
         self.inputs = inputs
@@ -50,11 +52,15 @@ class Session:
         architecture = loading.load_architecture(config.model) if supplied.model is None else supplied.model.config
         self.context = loading.context_length(architecture)
         self.vocabulary = getattr(architecture.get_text_config(), "vocab_size", math.inf)
+        self.started = started or datetime.datetime.now().astimezone()
+        self.encoder = Encoder(self.tokenizer, config.data, self.started)
         self.train_prompts = self._prompts(inputs.train_rows, "train")
         self.eval_prompts = self._prompts(inputs.eval_rows, "eval")
         self.state = _initial_state(config, len(self.train_prompts))
         with if_out_of_memory("loading the model", "Raise trainer.parallel.shard; `tandem plan` shows what fits."):
-            self.learner = Learner(config, self.tokenizer, supplied.model, supplied.reference_model)
+            self.learner = Learner(
+                config, self.tokenizer, supplied.model, supplied.reference_model, self._end_of_turn()
+            )
 
         mode = self.learner.mode
         self.is_exact = is_exact(config, mode)
@@ -110,7 +116,14 @@ class Session:
         config = self.inputs.config
         if rows is None:
             return ()
-        return Prompts(rows, self.tokenizer, config.data, prompt_limit(config, self.context, purpose))
+        return Prompts(rows, self.tokenizer, config.data, prompt_limit(config, self.context, purpose), self.encoder)
+
+    def _end_of_turn(self) -> frozenset[int]:
+        """The token that ends a reply to a chat. A base model's own stop tokens often lack it."""
+        opened = [prompts for prompts in (self.train_prompts, self.eval_prompts) if isinstance(prompts, Prompts)]
+        has_chats = any(prompts.has_chats for prompts in opened) if opened else self.encoder.is_chat("")
+        token = self.encoder.chat.end_of_turn_id if has_chats else None
+        return frozenset() if token is None else frozenset({token})
 
     def _open_generator(self, folder: Path) -> Generator:
         if self.placement.generation == "shared" and self.config.generator.engine == "builtin":
@@ -140,7 +153,7 @@ class Session:
 def _initial_state(config: Config, prompts: int) -> TrainerState:
     run = config.run
     updates_per_step = config.algorithm.updates_per_step
-    steps = run.steps or math.ceil(round((run.epochs or 1) * prompts / config.rollout.prompts_per_step, 9))
+    steps = run.steps or math.ceil(round((run.epochs or 1) * prompts / config.rollout.prompts_per_step, 9)) or 1
     updates = run.updates or steps * updates_per_step
     return TrainerState(total_steps=math.ceil(updates / updates_per_step), max_steps=updates)
 

@@ -1,5 +1,6 @@
 """Leads from checked inputs to a session. Nothing here imports PyTorch before the last check has passed."""
 
+import datetime
 import logging
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -43,8 +44,8 @@ def start_or_resume(
         checkpoint = folder.checkpoint_of(earlier)
         if earlier is not None and not folder.accept_changes:
             inputs = replace(inputs, config=_as_first_resolved(inputs.config, earlier))
-        with open_session(inputs, hardware) as session:
-            folder.begin(replace(identity, config=session.config), earlier, inputs.supplied.names())
+        with open_session(inputs, hardware, earlier.started if earlier else None) as session:
+            folder.begin(replace(identity, config=session.config), earlier, inputs.supplied.names(), session.started)
             session.train(folder, checkpoint, callbacks, schedule)
 
 
@@ -60,7 +61,7 @@ def is_finished(folder: RunFolder, earlier: Record | None, identity: Identity) -
 
 
 @contextmanager
-def open_session(inputs: Inputs, hardware: Hardware) -> Iterator["Session"]:
+def open_session(inputs: Inputs, hardware: Hardware, started: datetime.datetime | None = None) -> Iterator["Session"]:
     """Start the ranks, import PyTorch and load the model."""
     hardware.ranks.start()
     with heavy_imports():
@@ -68,7 +69,7 @@ def open_session(inputs: Inputs, hardware: Hardware) -> Iterator["Session"]:
         from tandem.system.threads import threads
 
     with threads(hardware.placement.trainer.threads):
-        yield Session(inputs, hardware.placement)
+        yield Session(inputs, hardware.placement, started)
 
 
 @contextmanager

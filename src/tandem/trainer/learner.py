@@ -32,8 +32,18 @@ LESS_MEMORY = "Lower trainer.micro_batch_tokens, or see trainer.activation_check
 class Learner:
     """Trains the model on however many ranks there are. It lives on rank 0, and sends the others short commands."""
 
-    def __init__(self, config: Config, tokenizer: Any, model: Any = None, reference_model: Any = None) -> None:
-        """`model` and `reference_model` replace what the config names. Other ranks pass theirs to `follow`."""
+    def __init__(
+        self,
+        config: Config,
+        tokenizer: Any,
+        model: Any = None,
+        reference_model: Any = None,
+        stop_ids: frozenset[int] = frozenset(),
+    ) -> None:
+        """`model` and `reference_model` replace what the config names. Other ranks pass theirs to `follow`.
+
+        `stop_ids` end a sample besides the model's own stop tokens.
+        """
         self.config = config
         self.tokenizer = tokenizer
         count = config.trainer.parallel.processes
@@ -41,7 +51,7 @@ class Learner:
         self.policy = self.ranks.local.policy  # this rank's part
         self.mode = self.policy.mode
         self._skeleton = self.policy.sharded.skeleton
-        self.stops = Stops(loading.stop_token_ids(self._skeleton, tokenizer), tokenizer)
+        self.stops = Stops(loading.stop_token_ids(self._skeleton, tokenizer) | stop_ids, tokenizer)
         self.has_adapters = lora.has_adapters(self._skeleton)
 
     def begin_training(self, total_updates: int) -> None:
