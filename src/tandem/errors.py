@@ -17,8 +17,13 @@ class OutOfMemory(TandemError):
     """It may strike one rank alone, so the ranks cannot be asked to save afterwards."""
 
 
+class Unsupported(Exception):
+    """A model cannot run in the way that was tried. The message is a clause, such as "it has recurrent layers"."""
+
+
 @contextmanager
 def if_out_of_memory(doing: str, advice: str) -> Iterator[None]:
+    """Turn a failed allocation in the block into an `OutOfMemory` that gives this advice."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:

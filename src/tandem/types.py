@@ -227,6 +227,8 @@ class DeviceAssignment:
 
 @dataclass(frozen=True)
 class Placement:
+    """Where the trainer and the generator run."""
+
     generation: Literal["shared", "separate", "attached"] = "shared"
     trainer: DeviceAssignment = DeviceAssignment()
     # One for each server to start. A shared vLLM or SGLang has the trainer's devices.

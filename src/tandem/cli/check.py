@@ -21,6 +21,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(config: Config, arguments: Namespace) -> None:
+    """Sample and score a few groups, print the checks, and fail if the log-probabilities disagree."""
     with open_sampler(config, needs="train") as (session, sampler):
         scored = sampler.scored(session.train_stream().take(GROUPS), session.state, key=(1, 0))
         sampler.generator.sleep()

@@ -12,6 +12,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(config: Config, arguments: Namespace) -> None:
+    """Evaluate once, and print the metrics."""
     with open_sampler(config, needs="eval") as (session, sampler):
         _, metrics = sampler.evaluate(session.eval_prompts, session.state)
     print(json_line(metrics), end="")

@@ -12,11 +12,13 @@ from tandem.types import Prompt
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    """Add the flags of `tandem generate`."""
     parser.add_argument("--prompt", required=True, metavar="TEXT", help="gets the system prompt and the chat template")
     parser.add_argument("--greedy", action="store_true", help="always take the likeliest token")
 
 
 def run(config: Config, arguments: Namespace) -> None:
+    """Sample one answer, and print it."""
     if not arguments.prompt.strip():
         raise InputError("--prompt is empty. Give it some text.")
     with open_sampler(config, needs=None) as (session, sampler):

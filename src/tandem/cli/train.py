@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-import tandem
+from tandem.api import train
 from tandem.config.schema import Config
 
 
@@ -16,4 +16,4 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(config: Config, arguments: Namespace) -> None:
     """Train, or resume the run in the run folder."""
-    tandem.train(config, restart=arguments.restart, accept_changes=arguments.accept_changes)
+    train(config, restart=arguments.restart, accept_changes=arguments.accept_changes)

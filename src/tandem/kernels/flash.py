@@ -47,6 +47,7 @@ __all__ = [
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, spans: KeySpans, scale: float, softcap: float) -> Tensor:
+    """Attend from each query to the keys of its spans, with PyTorch's FlashAttention."""
     dtype, size = compute_type(value), query.shape[2]
     if dtype == torch.float32:  # only in start-up checks
         return stock.attention(query, key, value, spans, scale, softcap)

@@ -20,10 +20,12 @@ def embed(ids: Tensor, weight: Tensor, padding: int | None) -> Tensor:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Compute `x @ weight.T + bias`."""
     return F.linear(x, weight, bias)
 
 
 def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, center: bool) -> Tensor:
+    """Apply RMS norm or, with `center`, layer norm."""
     if center:
         return F.layer_norm(x, weight.shape, weight, bias, eps)
     normed = F.rms_norm(x, weight.shape, weight, eps)
@@ -31,19 +33,23 @@ def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, center: boo
 
 
 def activate(x: Tensor, kind: Activation) -> Tensor:
+    """Apply an activation function."""
     return F.silu(x) if kind == "silu" else F.gelu(x, approximate="tanh" if kind == "gelu_tanh" else "none")
 
 
 def gated_linear(gate: Tensor, up: Tensor, kind: Activation, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Compute the end of a gated MLP: `linear(activation(gate) * up)`."""
     return F.linear(activate(gate, kind) * up, weight, bias)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Apply the rotary embedding to queries or keys."""
     low, high = x.chunk(2, dim=-1)
     return x * cos + torch.cat([-high, low], dim=-1) * sin
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, spans: KeySpans, scale: float, softcap: float) -> Tensor:
+    """Attend from each query to the keys of its spans, through a mask."""
     outputs = []
     masks = spans.derived(_block_masks, query.device)
     for queries, (rows, visible) in zip(query.split(QUERY_BLOCK, dim=1), masks, strict=True):
@@ -72,11 +78,13 @@ def _visible_rows(bounds: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def token_logprobs(logits: Tensor, tokens: Tensor, transform: LogitTransform, temperature: float) -> Tensor:
+    """Return the log-probability of one token in each row."""
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     return (transform(logits) / temperature).log_softmax(-1).gather(1, tokens[:, None])[:, 0]
 
 
 def sample(logits: Tensor, transform: LogitTransform, draws: Draws) -> tuple[Tensor, Tensor, Tensor]:
+    """Draw a token for each row. Returns the tokens, their log-probabilities and the entropies."""
     uniform, temperature, top_p, top_k = (
         setting.to(logits.device)[:, None] for setting in (draws.uniform, draws.temperature, draws.top_p, draws.top_k)
     )
@@ -100,16 +108,20 @@ def _lowest_kept(weights: Tensor, top_p: Tensor, top_k: Tensor) -> Tensor:
 
 
 def new_cache(like: Tensor, *shape: int) -> Tensor:
+    """Allocate a KV cache."""
     return like.new_empty(shape)
 
 
 def release_memory() -> None:
+    """Hand the GPU's cached memory back to the driver."""
     torch.cuda.empty_cache()
 
 
 def gradient_norm(gradients: Iterable[Tensor]) -> float:
+    """Compute the 2-norm of all the gradients together."""
     return float(torch.nn.utils.get_total_norm(list(gradients)))
 
 
 def adamw(parameter_groups: list[dict[str, Any]], **options: Any) -> torch.optim.Optimizer:
+    """Make PyTorch's fused AdamW."""
     return torch.optim.AdamW(parameter_groups, fused=True, **options)

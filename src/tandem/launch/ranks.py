@@ -19,7 +19,7 @@ from tandem.system.heavy_imports import heavy_imports
 from tandem.system.network import LOOPBACK, listen, listen_for_peers
 from tandem.types import DeviceAssignment
 
-__all__ = ["Ranks", "fit_to_launcher", "follow", "is_follower"]
+__all__ = ["Ranks", "claim_rank", "fit_to_launcher", "follow", "is_follower"]
 
 
 def is_follower() -> bool:

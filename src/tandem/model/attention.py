@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from tandem.errors import Unsupported
 from tandem.kernels import Kernels, KeySpans
-from tandem.model.errors import Unsupported
 
 IMPLEMENTATION = "tandem"
 HARMLESS_TENSORS = {"position_ids", "cache_position"}

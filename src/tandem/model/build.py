@@ -29,22 +29,30 @@ TOLERANCE = 1e-3  # on a log-probability; a plan that does not fit the model is 
 
 
 def portable(config: Config) -> Config:
-    """What every rank needs of the config. The rest may hold the user's own objects, which cannot travel."""
+    """Return what every rank needs of the config, as plain values."""
     return Config.model_validate(config.model_dump(mode="json", include=SECTIONS, exclude_defaults=True))
 
 
 def start_policy(config: Config, model: Any = None, *, serving: bool = False) -> Policy:
-    """On every rank: in the trainer's layout, or in a server's. A given `model` is changed in place."""
-    section, layout, offload = "trainer", config.trainer.parallel, config.trainer.cpu_offload
+    """Build this rank's policy, in the trainer's layout or in a server's. Every rank must call it.
+
+    A given `model` is changed in place.
+    """
+    section = "trainer"
+    layout = config.trainer.parallel
+    offload = config.trainer.cpu_offload
     if serving:
-        section, layout, offload = "generator", TrainerLayout(tensor=config.generator.parallel.tensor), False
+        section = "generator"
+        layout = TrainerLayout(tensor=config.generator.parallel.tensor)
+        offload = False
     options = {"activation_checkpointing": config.trainer.activation_checkpointing and not serving}
     if layout.processes == 1:
         _check_given(config, model, offload)
         model = _with_adapters(config, whole_model(loading.load_model(config.model) if model is None else model))
         return Policy(model, choose_mode(model, config.model), **options)
 
-    mesh, key = mesh_of(layout), f"{section}.parallel.tensor"
+    mesh = mesh_of(layout)
+    key = f"{section}.parallel.tensor"
     with channel.agreed():
         _check_given(config, model, offload)
         architecture = loading.load_architecture(config.model) if model is None else model.config
@@ -71,7 +79,7 @@ def start_policy(config: Config, model: Any = None, *, serving: bool = False) ->
 
 
 def whole_model(model: Any) -> Any:
-    """Ready to run in one process."""
+    """Make a model ready to run in one process, reading any weights that were not loaded yet."""
     if sharded_weights_of(model):
         raise InputError("trainer.parallel: this model is divided over several ranks. Keep the layout that it has.")
     for weight in model.parameters():
@@ -81,7 +89,7 @@ def whole_model(model: Any) -> Any:
 
 
 def placed_like(policy: Policy, model: Any, offload: bool) -> Policy:
-    """Another model in the same layout."""
+    """Put another model in the same layout as a policy."""
     if policy.mesh.ranks == 1:
         return Policy(whole_model(model), policy.mode)
     if not sharded_weights_of(model):
@@ -91,7 +99,7 @@ def placed_like(policy: Policy, model: Any, offload: bool) -> Policy:
 
 
 def trial_model(model: Any, weights: WeightReader) -> Any:
-    """The whole model at the price of one layer: each layer has the weights of the first one like it."""
+    """Copy a model for trial passes, at the price of one layer: each layer has the weights of the first like it."""
     shared: dict[tuple[str, torch.Size], nn.Parameter] = {}
 
     def first_like(name: str, weight: nn.Parameter) -> nn.Parameter:
@@ -105,7 +113,7 @@ def trial_model(model: Any, weights: WeightReader) -> Any:
 
 @torch.no_grad()
 def check_tensor_plan(key: str, name: str, trial: Any, mode: Mode, mesh: Mesh) -> None:
-    """Divide a prepared trial model, which that spoils, and see that its answers stay."""
+    """Divide a prepared trial model by its tensor-parallel plan, and see that its answers stay. That spoils it."""
     if mesh.tensor.size == 1:
         return
     mode = replace(mode, dtype=torch.float32)

@@ -14,7 +14,7 @@ from tandem.errors import InputError
 
 
 def load_architecture(config: ModelConfig) -> Any:
-    """The model's own config, without its weights and without its wishes for how to run."""
+    """Load the model's own config, without its weights and without its wishes for how to run."""
     with _reading(config, "config"):
         architecture = AutoConfig.from_pretrained(config.name, revision=config.revision, trust_remote_code=False)
     if getattr(architecture, "quantization_config", None):
@@ -26,10 +26,13 @@ def load_architecture(config: ModelConfig) -> Any:
 
 def _ask_for_logits_only(architecture: Any) -> None:
     for settings in (architecture, architecture.get_text_config()):
-        settings.return_dict, settings.output_attentions, settings.output_hidden_states = True, False, False
+        settings.return_dict = True
+        settings.output_attentions = False
+        settings.output_hidden_states = False
 
 
 def load_tokenizer(config: ModelConfig) -> Any:
+    """Load the model's tokenizer."""
     with _reading(config, "tokenizer"):
         tokenizer = AutoTokenizer.from_pretrained(config.name, revision=config.revision, trust_remote_code=False)
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # transformers makes up an empty one
@@ -38,12 +41,13 @@ def load_tokenizer(config: ModelConfig) -> Any:
 
 
 def decode(tokenizer: Any, ids: list[int], **options: bool) -> str:
-    """A model's vocabulary may be padded with ids that its tokenizer does not have. They have no text."""
+    """Turn token ids into text. Ids that only pad the model's vocabulary, and that the tokenizer lacks, have none."""
     size = math.inf if getattr(tokenizer, "is_fast", False) else len(tokenizer)  # fast ones leave them out
     return tokenizer.decode([token for token in ids if token < size], **options)
 
 
 def load_model(config: ModelConfig, **options: Any) -> Any:
+    """Load the model in float32. Raises InputError for weights that are missing or have the wrong shape."""
     architecture = load_architecture(config)
     with _reading(config, "weights"), _without_progress_bars():
         model, report = AutoModelForCausalLM.from_pretrained(
@@ -71,7 +75,7 @@ def load_model(config: ModelConfig, **options: Any) -> Any:
 
 
 def prepare(model: Any) -> Any:
-    """Float32 weights on the training device, in memory of their own."""
+    """Put a model in eval mode, with float32 weights on the training device, in memory of their own."""
     if model.config.is_encoder_decoder or getattr(model, "is_quantized", False):
         kind = "an encoder-decoder" if model.config.is_encoder_decoder else "a quantized"
         raise InputError(f"model.name: {type(model).__name__} is {kind} model. Choose a plain decoder-only one.")
@@ -86,8 +90,14 @@ def prepare(model: Any) -> Any:
     return model.eval()
 
 
+def check_trainable(model: Any) -> None:
+    """Raise InputError if the model has no weight that training could change."""
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise InputError("model: all its weights are frozen. Load saved adapters with is_trainable=True.")
+
+
 def context_length(architecture: Any) -> int | None:
-    """The longest sequence in which a token's log-probability does not depend on what follows it."""
+    """Return the longest sequence in which a token's log-probability does not depend on what follows it."""
     text = architecture.get_text_config()
     rope = getattr(text, "rope_parameters", None) or {}
     for settings in (rope, *(value for value in rope.values() if isinstance(value, dict))):
@@ -98,7 +108,7 @@ def context_length(architecture: Any) -> int | None:
 
 
 def stop_token_ids(model: Any, tokenizer: Any) -> frozenset[int]:
-    """Every token that any of the model's files calls an end. Nothing else in its generation config is used."""
+    """Collect every token that any of the model's files calls an end. Nothing else in its generation config is used."""
     sources = (tokenizer, model.config, model.config.get_text_config(), getattr(model, "generation_config", None))
     declared = (getattr(source, "eos_token_id", None) for source in sources)
     return frozenset(

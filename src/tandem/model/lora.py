@@ -9,6 +9,7 @@ from tandem.errors import InputError
 
 
 def peft_config(config: LoraConfig) -> Any:
+    """Translate `[lora]` into peft's config."""
     import peft  # slow to import
 
     return peft.LoraConfig(
@@ -20,7 +21,7 @@ def peft_config(config: LoraConfig) -> Any:
 
 
 def add_adapters(model: Any, config: Any, seed: int) -> Any:
-    """`config` is one of peft's."""
+    """Wrap a model with new adapters, which depend on the seed alone. `config` is one of peft's."""
     import peft
 
     names = {name.rpartition(".")[2] for name, module in model.named_modules() if hasattr(module, "weight")}
@@ -38,11 +39,12 @@ def add_adapters(model: Any, config: Any, seed: int) -> Any:
 
 
 def has_adapters(model: Any) -> bool:
+    """Whether peft has wrapped the model."""
     return hasattr(model, "disable_adapter")
 
 
 def without_wrapper(model: Any) -> Any:
-    """The `transformers` model inside, which still has the adapted layers."""
+    """Return the `transformers` model inside peft's wrapper. It still has the adapted layers."""
     return model.get_base_model() if has_adapters(model) else model
 
 
@@ -54,6 +56,6 @@ def starts_from_base_weights(config: Any) -> bool:
 
 
 def original_layers(model: Any) -> dict[torch.nn.Module, torch.nn.Module]:
-    """For each layer that peft has put in, the one that it wraps."""
+    """Map each layer that peft has put in to the one that it wraps."""
     wrapped = ("base_layer", "original_module")
     return {layer: getattr(layer, name) for layer in model.modules() for name in wrapped if hasattr(layer, name)}

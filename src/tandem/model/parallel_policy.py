@@ -14,6 +14,8 @@ from tandem.types import Group, Sample, samples_of
 
 
 class ParallelPolicy(Policy):
+    """A policy whose weights or samples are divided over several ranks."""
+
     def __init__(self, sharded: ShardedWeights, mode: Mode, **options: Any) -> None:
         super().__init__(sharded.model, mode, **options)
         self.sharded, self.mesh, self.device = sharded, sharded.mesh, sharded.mesh.device

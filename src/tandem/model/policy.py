@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from tandem.errors import Unsupported
 from tandem.kernels import Kernels, KeySpans, LogitTransform
 from tandem.model.attention import IMPLEMENTATION, ForwardPass, KVCache, attending
-from tandem.model.errors import Unsupported
 from tandem.model.exact.substitutes import Forward, exact_forwards
 from tandem.model.loading import context_length
 from tandem.model.lora import original_layers

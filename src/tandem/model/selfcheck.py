@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 
 from tandem.config.schema import ModelConfig
-from tandem.errors import InputError, TandemError
+from tandem.errors import InputError, TandemError, Unsupported
 from tandem.kernels import Kernels, LogitTransform, flash, runs_on_device, stock
-from tandem.model.errors import Unsupported
 from tandem.model.policy import Mode, Policy
 from tandem.model.trials import check_against_transformers, check_on_device, transformers_logits
 from tandem.system.heavy_imports import heavy_imports
@@ -55,7 +54,7 @@ def choose_mode(model: Any, config: ModelConfig) -> Mode:
 
 
 def transformers_logprobs(model: Any, groups: Sequence[Group], temperature: float) -> dict[Sample, list[float]]:
-    """From the unmodified model, run on each sample alone."""
+    """Compute each sample's log-probabilities with the unmodified model, run on that sample alone."""
     found = {}
     for group in groups:
         for sample in group.samples:
@@ -140,7 +139,8 @@ def _find_logit_transform(model: Any) -> LogitTransform:
         ]
     if not given:
         raise Unsupported("it does not call its language-model head")
-    slope, ceiling = float(logits[0]) * 2.0**20, float(logits[1])
+    slope = float(logits[0]) * 2.0**20
+    ceiling = float(logits[1])
     transform = LogitTransform(float(f"{slope:.6g}"), ceiling) if ceiling < 2.0**20 else LogitTransform(slope)
     if logits.shape != given[0].shape or not torch.allclose(transform(given[0]), logits, rtol=1e-5, atol=1e-5):
         raise Unsupported("it changes its logits in a way that is neither a scale nor a soft cap")

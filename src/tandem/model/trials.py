@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tandem.errors import Unsupported
 from tandem.kernels import PAGE_SIZE, Draws, KeySpans, runs_on_device, stock
 from tandem.model.attention import KVCache
-from tandem.model.errors import Unsupported
 from tandem.model.packing import PackedBatch, sampled_ids
 from tandem.model.policy import Mode, Policy
 from tandem.types import Group, Prompt, Sample
@@ -24,13 +24,15 @@ DEVICE_PROMPT = 270  # several blocks of keys, and the matrix tiles of training 
 
 @torch.no_grad()
 def transformers_logits(model: Any, prompt: Prompt, sample: Sample) -> Tensor:
+    """Compute the logits for a sample's tokens with the unmodified model."""
     ids = torch.tensor([prompt.ids + sample.ids[:-1]], device=model.device)
     return model(input_ids=ids, use_cache=False).logits[0, len(prompt.ids) - 1 :].float()
 
 
 def check_against_transformers(policy: Policy) -> None:
-    """In float32, where any error but rounding shows: in training, in decoding, and in who sees whom."""
-    model, mode = policy.model, policy.mode
+    """Compare training, decoding and which tokens see which with `transformers`, in float32, where any fault shows."""
+    model = policy.model
+    mode = policy.mode
     if mode.packed and getattr(model, "_is_stateful", False):
         raise Unsupported("it has recurrent layers, which would leak between packed samples")
     group = _random_group(policy, SHORT_PROMPT if mode.packed else LONG_PROMPT)
@@ -45,8 +47,9 @@ def check_against_transformers(policy: Policy) -> None:
 
 
 def check_on_device(policy: Policy) -> None:
-    """GPU kernels in the run's own type: about as close to float32 as PyTorch's, and exact if they say so."""
-    group, plain = _random_group(policy, DEVICE_PROMPT), Mode(stock, True, policy.mode.transform)
+    """Check GPU kernels in the run's own type: about as close to float32 as PyTorch's, and exact if they say so."""
+    group = _random_group(policy, DEVICE_PROMPT)
+    plain = Mode(stock, True, policy.mode.transform)
     expected = _logits_and_gradient(Policy(policy.model, plain), group)
     rounded = _logits_and_gradient(Policy(policy.model, replace(plain, dtype=policy.mode.dtype)), group)
     slack = 10 * TOLERANCE if policy.mode.dtype == torch.float32 else 0.02
@@ -64,7 +67,9 @@ def check_on_device(policy: Policy) -> None:
 
 
 def _check_sampler(policy: Policy, logits: Tensor) -> None:
-    kernels, transform, ones = policy.mode.kernels, policy.mode.transform, torch.ones(SAMPLE_TOKENS)
+    kernels = policy.mode.kernels
+    transform = policy.mode.transform
+    ones = torch.ones(SAMPLE_TOKENS)
     draws = Draws(torch.tensor([0.13, 0.41, 0.63, 0.93]), ones * 0.7, ones, torch.tensor([1, 3, 3, 3]))
     tokens, logprobs, _ = kernels.sample(logits.clone(), transform, draws)
     if not torch.equal(tokens, stock.sample(logits, transform, draws)[0]):
@@ -123,14 +128,16 @@ def _isolated_hidden_states(policy: Policy, group: Group) -> Tensor:
 
 def _logits_and_gradient(policy: Policy, group: Group) -> tuple[Tensor, Tensor]:
     with _tracked_embeddings(policy) as embeddings:
-        logits, tokens = policy.logits(policy.hidden_states([group])), sampled_ids([group]).to(policy.device)
+        logits = policy.logits(policy.hidden_states([group]))
+        tokens = sampled_ids([group]).to(policy.device)
         logprobs = policy.mode.kernels.token_logprobs(logits.clone(), tokens, policy.mode.transform, 1.0)
         return logits.detach(), torch.autograd.grad(logprobs.sum(), embeddings[-1])[0]
 
 
 def _decode(policy: Policy, group: Group) -> Tensor:
     """The logits of the first sample, as the generator would come to them."""
-    prompt, completion = group.prompt.ids, group.samples[0].ids
+    prompt = group.prompt.ids
+    completion = group.samples[0].ids
     if not policy.mode.packed:
         own_cache: dict[str, Any] = {}
         steps = [prompt, *([token] for token in completion[:-1])]

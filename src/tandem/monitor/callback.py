@@ -28,6 +28,8 @@ class Callback:
 
 
 class Callbacks(Callback):
+    """Passes each event on to several callbacks, in order."""
+
     def __init__(self, members: Sequence[Callback]) -> None:
         self.members = members
 

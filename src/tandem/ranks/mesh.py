@@ -18,6 +18,8 @@ BUCKET_BYTES = 2**24
 
 @dataclass(frozen=True)
 class Axis:
+    """One kind of parallelism: how many ranks it spans, and which of them this is."""
+
     size: int = 1
     index: int = 0
     mesh: Any = None  # a one-dimensional DeviceMesh

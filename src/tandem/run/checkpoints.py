@@ -22,11 +22,14 @@ Checkpoint = tuple[dict[str, Any], Path]  # the state, and the folder of the ten
 
 
 def check_format(values: dict[str, Any], file: Path) -> None:
+    """Raise InputError if a file was written in a newer format than this release reads."""
     if values["format"] > FORMAT:
         raise InputError(f"{file} has format {values['format']}, and this Tandem reads up to {FORMAT}. Upgrade it.")
 
 
 class Checkpoints:
+    """The checkpoints of one run, of which the newest `keep` are kept."""
+
     def __init__(self, path: Path, keep: int) -> None:
         self.path, self.keep = path, keep
 

@@ -35,6 +35,8 @@ ADAPTER_SETTINGS = ("r", "lora_alpha", "alpha_pattern", "use_rslora", "use_dora"
 
 @dataclass(frozen=True)
 class Identity:
+    """What must stay the same for a run to be resumed: its config, and digests of its data and rewards."""
+
     config: Config
     digests: dict[str, str]  # by the key that names the thing
 

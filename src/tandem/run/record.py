@@ -17,6 +17,8 @@ FIXED = ("model.name", "model.revision", "lora.")  # a checkpoint means nothing 
 
 @dataclass
 class Record:
+    """What run.json holds: the run's identity, its id, and whether it has finished."""
+
     identity: Identity
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
     revision: int = 0  # how many times changes were accepted

@@ -126,7 +126,7 @@ class Session:
         return frozenset() if token is None else frozenset({token})
 
     def _open_generator(self, folder: Path) -> Generator:
-        if self.placement.generation == "shared" and self.config.generator.engine == "builtin":
+        if self.placement.generation == "shared" and self.config.generator.spec.native:
             return self.learner.shared_generator()
         from tandem.servers.pool import ServerPool  # a run without servers starts sooner without their libraries
 

@@ -12,6 +12,7 @@ FIND_PACKAGE = "import importlib.util, sys; sys.exit(importlib.util.find_spec(sy
 
 
 def check_generator(config: Config) -> None:
+    """Check the generator's settings and URLs, and that an engine which Tandem must start is installed."""
     check_settings(config)
     urls = config.generator.urls
     for url in urls:
@@ -23,7 +24,9 @@ def check_generator(config: Config) -> None:
 
 
 def check_settings(config: Config) -> None:
-    generator, rollout = config.generator, config.rollout
+    """Refuse settings that the chosen engine cannot follow."""
+    generator = config.generator
+    rollout = config.rollout
     if generator.args and not generator.spec.takes_args:
         raise InputError("generator.args is for vLLM and SGLang. Remove it, or set generator.engine.")
     if generator.weight_sync == "http" and not generator.spec.takes_uploads:
@@ -38,8 +41,9 @@ def check_settings(config: Config) -> None:
 
 
 def check_engine_installed(config: Config) -> None:
-    """The engine is looked for, not imported."""
-    spec, python = config.generator.spec, interpreter(config)
+    """Raise InputError unless the servers' interpreter has the engine. It is looked for, not imported."""
+    spec = config.generator.spec
+    python = interpreter(config)
     if spec.native and config.generator.python is None:
         return
     try:

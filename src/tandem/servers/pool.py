@@ -20,7 +20,7 @@ from tandem.servers.fleet import Fleet
 from tandem.servers.probe import Probe
 from tandem.servers.replica import Replica, ServerSpec
 from tandem.servers.weights.choice import choose_transport
-from tandem.servers.weights.disk import Disk
+from tandem.servers.weights.weights import Disk
 from tandem.system.network import LOOPBACK, given_token
 from tandem.trainer.learner import Learner
 from tandem.types import DeviceAssignment, EngineCounts, Metrics, Placement, Request, Sample
@@ -132,7 +132,7 @@ class ServerPool:
         file.write_text(dump_config(config), encoding="utf-8")
 
         def command(assignment: DeviceAssignment, port: int) -> Command:
-            if config.generator.engine == "builtin":
+            if config.generator.spec.native:
                 return builtin_command(config, file, assignment, port)
             return engine_command(config, assignment, LOOPBACK, port, sleeps=self._sleeps)
 

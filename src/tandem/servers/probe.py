@@ -18,24 +18,31 @@ if TYPE_CHECKING:
 
 # The model is unsure how this goes on, so its log-probabilities move with any change of the weights.
 TEXT = "purple seven, said the kettle to nobody: 4 of 19 maps quietly disagree with an otter about whether some"
-PROMPT_TOKENS, TOKENS = 24, 8
+PROMPT_TOKENS = 24
+TOKENS = 8
 MEANING_LIMITS = {"float32": 0.01, "bfloat16": 0.3}
 DRIFT = 5  # times the rounding error
 
 
 @dataclass(frozen=True)
 class Answer:
+    """A server's log-probabilities for the probe's tokens, and how far each is from the trainer's."""
+
     logprobs: list[float]
     gaps: list[float]
 
     @property
     def error(self) -> float:
+        """The root mean square of the gaps."""
         return math.sqrt(sum(gap * gap for gap in self.gaps) / len(self.gaps))
 
 
 class Probe:
+    """Compares each server with the trainer after a weight sync, to catch an update that did not arrive."""
+
     def __init__(self, config: Config, learner: "Learner") -> None:
-        self.config, self.learner = config, learner
+        self.config = config
+        self.learner = learner
         self.exact = is_exact(config, learner.mode, adapters_merged=learner.has_adapters and config.lora is None)
         room = learner.policy.context or PROMPT_TOKENS + TOKENS
         self.tokens = min(TOKENS, room // 2)
@@ -44,7 +51,7 @@ class Probe:
         self._understood = WeakSet[ServerClient]()
 
     def check(self, fleet: Fleet) -> float | None:
-        """The largest gap."""
+        """Probe every server that is up, and return the largest gap. Raises TandemError if one is wrong."""
         answers = self._ask(fleet, Sampling(min(2, self.tokens) if self.exact else self.tokens, temperature=0.0))
         for client, found in answers.items():
             self._first_seen[client] = [self._judge(client, answer) for answer in found]

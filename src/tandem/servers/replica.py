@@ -20,7 +20,8 @@ Result = TypeVar("Result")
 # Not a coroutine: a task that is cancelled before it starts would leave that unawaited.
 Work = Callable[[ServerClient], Coroutine[Any, Any, Result]]
 
-PING_EVERY, PING_SECONDS = 2.0, 60.0
+PING_EVERY = 2.0
+PING_SECONDS = 60.0
 PORTS_TO_TRY = 3
 
 
@@ -34,25 +35,30 @@ class ServerSpec:
 
 
 class Replica:
+    """One server of the pool, whether Tandem starts it or attaches to it."""
+
     def __init__(self, source: str | ServerSpec, connect: Callable[[str], ServerClient]) -> None:
         """`source` is the URL of a running server, or the way to start one."""
         self.spec = source if isinstance(source, ServerSpec) else None
         self.url = source if isinstance(source, str) else ""
         self.process: ServerProcess | None = None
         self.description = Description()
-        self.is_up, self.failure = False, ""
+        self.is_up = False
+        self.failure = ""
         self.setbacks = 0  # failures since it last finished its share of a batch
         self._connect = connect
         self._tasks: set[asyncio.Task[Any]] = set()
 
     def report(self) -> str:
+        """Say what went wrong with it."""
         log = f" (its log is {self.spec.log})" if self.spec else ""
         return f"The server at {self.url}{log} {self.failure}"
 
     async def come_up(self, patience: float) -> bool:
-        """Start it or find it. One that Tandem did not start may be silent for `patience` seconds.
+        """Start the server or find it, and return whether it is ready.
 
-        Its weights are unknown until the next update, so it is for the caller to `admit` it then.
+        One that Tandem did not start may be silent for `patience` seconds. Its weights are unknown until the next
+        update, so it is for the caller to `admit` it then.
         """
         try:
             for ports_left in reversed(range(PORTS_TO_TRY)):
@@ -66,18 +72,20 @@ class Replica:
             self.description = await self._understood(lambda client: client.describe())
         except ServerFailed as failure:
             if self.spec or not self.failure:
-                self.failure, self.setbacks = str(failure), self.setbacks + 1
+                self.failure = str(failure)
+                self.setbacks = self.setbacks + 1
             if self.process:
                 self.process.dismiss()
             return False
         return True
 
     async def admit(self) -> None:
+        """Put it to use, and start to watch its health."""
         self.is_up = True
         self._watcher = asyncio.create_task(self._watch())
 
     async def run(self, work: Work[Result]) -> Result | None:
-        """None if the server fails, which takes it out of use."""
+        """Do some work on the server. Returns None if the server fails, which takes it out of use."""
         if not self.is_up:
             return None
         task = asyncio.create_task(self._understood(work))
@@ -93,9 +101,12 @@ class Replica:
             self._tasks.discard(task)
 
     async def fail(self, reason: str) -> None:
+        """Take it out of use, cancel its work and, if Tandem started it, end it."""
         if not self.is_up:
             return
-        self.is_up, self.failure, self.setbacks = False, reason, self.setbacks + 1
+        self.is_up = False
+        self.failure = reason
+        self.setbacks = self.setbacks + 1
         logger.warning(self.report())
         for task in (*self._tasks, self._watcher):
             task.cancel()
@@ -120,7 +131,8 @@ class Replica:
                 return
             except ServerFailed as failure:
                 self._check_process()
-                now, status = time.monotonic(), failure.status if isinstance(failure, Refused) else 0
+                now = time.monotonic()
+                status = failure.status if isinstance(failure, Refused) else 0
                 if 400 <= status < 500 and not self.process:
                     raise ServerFailed(f"{failure}\nDoes it run {self.client.NAME}? See generator.engine.") from None
                 if self.process or (status == 503 and not self.failure):  # still loading

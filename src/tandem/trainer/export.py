@@ -1,6 +1,6 @@
-"""A model's weights as a saved checkpoint has them, one at a time, with any adapters merged.
+"""Saves a model or its adapters in Hugging Face's format, one tensor at a time.
 
-`weights` gives each value. So the model itself may be lazy, and the values may come from other ranks.
+`weights` gives each value. So the model itself needs no weights, and the values may come from other ranks.
 """
 
 import copy
@@ -23,13 +23,17 @@ FILE_BYTES = 5 * 10**9
 
 
 def checkpoint_shapes(model: Any) -> dict[str, Tensor]:
-    """What `checkpoint_tensors` yields, on the meta device."""
+    """Return what `checkpoint_tensors` yields, on the meta device."""
     return {name: tensor.to("meta") for name, tensor in checkpoint_tensors(model, _shapes_of(model))}
 
 
 def checkpoint_tensors(model: Any, weights: WeightReader) -> Iterator[tuple[str, Tensor]]:
-    """A tied weight comes once, unless an adapter has made the two differ."""
-    plain, shapes = without_wrapper(model), dict(_merged(model, _shapes_of(model)))
+    """Yield the tensors of a saved model, with any adapters merged.
+
+    A tied weight comes once, unless an adapter has made the two differ.
+    """
+    plain = without_wrapper(model)
+    shapes = dict(_merged(model, _shapes_of(model)))
     converted = revert_weight_conversion(plain, dict(shapes))
     if all(converted.get(name) is tensor for name, tensor in shapes.items()):
         yield from _merged(model, weights)
@@ -40,7 +44,7 @@ def checkpoint_tensors(model: Any, weights: WeightReader) -> Iterator[tuple[str,
 
 
 def save_model(model: Any, tokenizer: Any, folder: Path, weights: WeightReader | None = None) -> None:
-    """A folder for `from_pretrained`. The model is left as it is."""
+    """Write a folder for `from_pretrained`, with any adapters merged. The model is left as it is."""
     folder.mkdir(parents=True, exist_ok=True)
     _save_settings(model, folder)
     tokenizer.save_pretrained(folder)
@@ -51,6 +55,7 @@ def save_model(model: Any, tokenizer: Any, folder: Path, weights: WeightReader |
 
 
 def save_adapter(model: Any, folder: Path, weights: WeightReader) -> None:
+    """Write just the adapters, as a folder for peft."""
     import peft  # slow to import
 
     state = {name: tensor.to("meta") for name, tensor in model.state_dict().items()}
@@ -67,7 +72,8 @@ def save_adapter(model: Any, folder: Path, weights: WeightReader) -> None:
 @torch.no_grad()
 def _merged(model: Any, weights: WeightReader) -> Iterator[tuple[str, Tensor]]:
     """By the names in the model without adapters."""
-    names, plain = {weight: name for name, weight in model.named_parameters()}, without_wrapper(model)
+    names = {weight: name for name, weight in model.named_parameters()}
+    plain = without_wrapper(model)
     unsaved = set(plain.state_dict(keep_vars=True).values())
 
     def walk(module: Any, prefix: str) -> Iterator[tuple[str, Tensor]]:
@@ -121,8 +127,10 @@ def _layer_of(name: str) -> str:
 
 def _save_settings(model: Any, folder: Path) -> None:
     plain = without_wrapper(model)
-    config, generation = copy.deepcopy(plain.config), plain.generation_config
-    config.architectures, config.dtype = [type(plain).__name__], torch.float32
+    config = copy.deepcopy(plain.config)
+    generation = plain.generation_config
+    config.architectures = [type(plain).__name__]
+    config.dtype = torch.float32
     if _is_adapted(plain.get_input_embeddings()) or _is_adapted(plain.get_output_embeddings()):
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     try:

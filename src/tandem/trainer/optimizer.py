@@ -8,12 +8,13 @@ from torch import Tensor
 from tandem.config.schema import OptimizerConfig
 from tandem.errors import InputError, TandemError
 from tandem.kernels import Kernels, stock
+from tandem.model.loading import check_trainable
 from tandem.model.sharding.weights import ShardedWeights, local
 from tandem.ranks.channel import together
 
 
 def learning_rate(config: OptimizerConfig, done: int, total: int) -> float:
-    """For the update that follows `done` of `total`. As in `transformers`, warm-up starts at 0."""
+    """Return the rate for the update that follows `done` of `total`. As in `transformers`, warm-up starts at 0."""
     if done < config.warmup_steps:
         return config.lr * done / config.warmup_steps
     progress = (done - config.warmup_steps) / max(1, total - config.warmup_steps)
@@ -22,14 +23,22 @@ def learning_rate(config: OptimizerConfig, done: int, total: int) -> float:
 
 
 class Optimizer:
-    """Works on `pieces`: this rank's rows of each trained weight, which in one process are the weights themselves."""
+    """Sums, clips and applies the gradients.
+
+    It works on `pieces`: this rank's rows of each trained weight, which in one process are the weights themselves.
+    """
 
     def __init__(self, sharded: ShardedWeights, kernels: Kernels, config: OptimizerConfig, total_updates: int) -> None:
-        self.sharded, self.config, self.total_updates = sharded, config, total_updates
-        self.updates_done, self._norm = 0, 0.0
+        self.sharded = sharded
+        self.config = config
+        self.total_updates = total_updates
+        self.updates_done = 0
+        self._norm = 0.0
         self.pieces = {name: local(weight) for name, weight in sharded.parameters.items() if weight.requires_grad}
-        if not self.pieces:
-            raise together(InputError("model: all its weights are frozen. Load saved adapters with is_trainable=True."))
+        try:
+            check_trainable(sharded.model)
+        except InputError as error:
+            raise together(error) from None
         offloaded = next(iter(self.pieces.values())).is_cpu and sharded.mesh.device.type != "cpu"
         self.kernels: Kernels = stock if offloaded else kernels
         groups = [
@@ -43,7 +52,7 @@ class Optimizer:
 
     @torch.inference_mode(False)
     def zero_gradients(self) -> None:
-        """Zeros rather than None, so that AdamW's step is the same whichever samples were skipped."""
+        """Set the gradients to zeros. Not to None, so that AdamW's step is the same whichever samples were skipped."""
         for name, piece in self.pieces.items():
             weight = self.sharded.parameters[name]
             if weight.grad is None:
@@ -52,11 +61,17 @@ class Optimizer:
 
     @property
     def gradients(self) -> dict[str, Tensor]:
+        """This rank's rows of each gradient, by name."""
         return {name: piece.grad for name, piece in self.pieces.items() if piece.grad is not None}
 
     def finish_gradients(self) -> float:
-        """Add them up over the ranks, which FSDP has done only along `shard`. Returns their norm, if it is finite."""
-        mesh, gradients, divided = self.sharded.mesh, self.gradients, self.sharded.divided_by_tensor
+        """Sum the gradients over the ranks, which FSDP has done only along `shard`, and return their norm.
+
+        Raises TandemError if it is not finite.
+        """
+        mesh = self.sharded.mesh
+        gradients = self.gradients
+        divided = self.sharded.divided_by_tensor
         mesh.tensor.add_up([gradient for name, gradient in gradients.items() if name not in divided], mesh.device)
         for axis in (mesh.sequence, mesh.replicas):
             axis.add_up(list(gradients.values()), mesh.device)
@@ -75,7 +90,7 @@ class Optimizer:
 
     @torch.inference_mode(False)
     def step(self) -> dict[str, float]:
-        """After `finish_gradients`."""
+        """Clip the gradients and update the weights, after `finish_gradients`. Returns the metrics of the step."""
         if 0 < self.config.max_grad_norm < self._norm + 1e-6:
             for gradient in self.gradients.values():
                 gradient.mul_(self.config.max_grad_norm / (self._norm + 1e-6))

@@ -25,7 +25,7 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 @dataclass(frozen=True)
 class LocalShard:
-    """This rank's part of one key."""
+    """This rank's rows of one tensor of the checkpoint."""
 
     tensor: Tensor
     first: int
@@ -33,15 +33,18 @@ class LocalShard:
 
     @property
     def chunk(self) -> ChunkStorageMetadata:
+        """Where the rows lie in the whole tensor, in PyTorch's terms."""
         offsets = [0 if dim else self.first for dim in range(self.tensor.ndim)]
         return ChunkStorageMetadata(torch.Size(offsets), self.tensor.shape)
 
 
 def save(optimizer: Optimizer, folder: Path) -> None:
+    """Write the trained weights and their moments. Every rank must call it. Raises OSError."""
     _transfer(dcp.save, _Writer(), optimizer, folder, OSError)
 
 
 def load(optimizer: Optimizer, folder: Path, updates_done: int) -> None:
+    """Read the trained weights and their moments, whatever layout saved them. Every rank must call it."""
     _transfer(dcp.load, _Reader(), optimizer, folder, TandemError)
     optimizer.updates_done = updates_done
     for values in optimizer.adamw.state.values():
@@ -49,7 +52,7 @@ def load(optimizer: Optimizer, folder: Path, updates_done: int) -> None:
 
 
 class _Writer(dcp.DefaultSavePlanner):
-    """Of the ranks that hold the same rows, the global plan lets one write them."""
+    """Plans the writing of this rank's rows. Of the ranks that hold the same rows, the global plan lets one write."""
 
     rows: dict[str, LocalShard]
 
@@ -69,6 +72,8 @@ class _Writer(dcp.DefaultSavePlanner):
 
 
 class _Reader(dcp.DefaultLoadPlanner):
+    """Plans the reading of this rank's rows, from whichever saved shards hold them."""
+
     rows: dict[str, LocalShard]
 
     def create_local_plan(self) -> dcp.LoadPlan:
@@ -86,7 +91,8 @@ class _Reader(dcp.DefaultLoadPlanner):
 
 
 def _rows(optimizer: Optimizer) -> dict[str, LocalShard]:
-    found, sharded = {}, optimizer.sharded
+    found = {}
+    sharded = optimizer.sharded
     for name, piece in optimizer.pieces.items():
         if piece.numel():
             values = optimizer.adamw.state[piece]

@@ -14,6 +14,8 @@ LATEST = ("grad_norm", "learning_rate", "num_tokens")  # TRL logs the mean of al
 
 
 class Flow(Callback):
+    """Turns the events of Tandem's loop into those of `transformers` callbacks, with TRL's logs and evaluations."""
+
     def __init__(self, events: Events, rows: int, evaluate: Callable[[], Metrics]) -> None:
         batch = batching(events.args)
         self.events, self.evaluate = events, evaluate

@@ -15,7 +15,7 @@ from tandem.config.files import load_config
 from tandem.config.schema import Config
 from tandem.errors import InputError, did_you_mean
 from tandem.launch import ranks
-from tandem.model import lora
+from tandem.model import loading, lora
 from tandem.run.folder import RunFolder
 from tandem.run.inputs import Supplied, prepare
 from tandem.run.start import open_sampler, open_session, start_or_resume
@@ -51,6 +51,7 @@ class GRPOTrainer:
         peft_config: Any = None,
         **unsupported: Any,
     ) -> None:
+        ranks.claim_rank()
         self._name = models.name_of(model)
         self.args = GRPOConfig(f"{Path(self._name).name}-GRPO") if args is None else args
         _refuse_unsupported(type(self), self.args, unsupported)
@@ -134,7 +135,7 @@ class GRPOTrainer:
 
     def _config(self, rows: int = 0) -> Config:
         config = ranks.fit_to_launcher(native_config(self.args, self._name, rows))
-        if config.generator.engine == "builtin" and not self._servable:
+        if config.generator.spec.native and not self._servable:
             return load_config(config, {"generator.placement": "shared"})
         return config
 
@@ -168,8 +169,7 @@ class GRPOTrainer:
             raise InputError("train_dataset: is required to train.")
         if self.eval_dataset is None and (self.args.eval_strategy != "no" or self.args.eval_on_start):
             raise InputError("eval_dataset: is required by eval_strategy and eval_on_start. Pass it, or remove them.")
-        if not any(parameter.requires_grad for parameter in self.model.parameters()):
-            raise InputError("model: all its weights are frozen. Load saved adapters with is_trainable=True.")
+        loading.check_trainable(self.model)
 
 
 def _refuse_unsupported(trainer: type, args: Any, arguments: dict[str, Any]) -> None:

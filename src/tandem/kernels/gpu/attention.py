@@ -26,6 +26,7 @@ GRADIENT_LANES = 32  # a program that sums the gradients of keys and of values h
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, spans: KeySpans, scale: float, softcap: float) -> Tensor:
+    """Attend from each query to the keys of its spans."""
     fits = key.shape[:2] == value.shape[:2] and query.shape[2] == key.shape[2] and len(query) % len(key) == 0
     if not fits or len(spans.bounds) != query.shape[1] or (not spans.resident and spans.key_rows > key.shape[1]):
         raise ValueError(f"queries {tuple(query.shape)} and keys {tuple(key.shape)} do not fit their spans")

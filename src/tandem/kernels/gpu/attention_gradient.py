@@ -72,6 +72,7 @@ def key_gradients(
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_SIZE: tl.constexpr, KEY_WIDTH: tl.constexpr,
     VALUE_SIZE: tl.constexpr, VALUE_WIDTH: tl.constexpr, SOFTCAP: tl.constexpr, LANES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Compute the gradients of one tile of keys and values."""
     block, shared_head = tl.program_id(0), tl.program_id(1).to(tl.int64)
     row = block * KEYS + tl.arange(0, KEYS)
     keys = load_rows(key + shared_head * key_head + row.to(tl.int64) * key_row, row < rows, KEY_SIZE, KEY_WIDTH)

@@ -25,12 +25,14 @@ def lanes_from(first: Scalar, stop: Scalar, key_head: Scalar, GROUP: tl.constexp
 
 @triton.jit
 def load_rows(starts: tl.tensor, used: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """Load a tile of rows, with zeros for those that are not `used` and beyond SIZE columns."""
     column = tl.arange(0, WIDTH)[None, :]
     return tl.load(starts[:, None] + column, used[:, None] & (column < SIZE), 0.0)
 
 
 @triton.jit
 def store_rows(starts: tl.tensor, values: tl.tensor, used: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr) -> None:
+    """Store the rows of a tile that are `used`."""
     column = tl.arange(0, WIDTH)[None, :]
     tl.store(starts[:, None] + column, values, used[:, None] & (column < SIZE))
 
@@ -66,6 +68,7 @@ def next_stretch(
 
 @triton.jit
 def rows_at(position: tl.tensor, trunk_start: Scalar, trunk: Scalar, branch_start: Scalar) -> tl.tensor:
+    """Map positions in a sequence to the rows of its keys: first the shared prompt's, and then its own."""
     return (position + tl.where(position < trunk, trunk_start, branch_start - trunk)).to(tl.int64)
 
 

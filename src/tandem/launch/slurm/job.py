@@ -38,6 +38,7 @@ class ServerStep:
         self.node = node
         self.port = node.ports[index]
         self.url = url_of(node.address, self.port)
+        self._http = httpx.Client(timeout=5, trust_env=False)  # not through the site's proxy
         self.log = config_file.with_name(f"server-{node.name}-{index}.log")
         # Through `env`, because Slurm sets the visible devices anew for each step.
         device_variables = [f"OMP_NUM_THREADS={assignment.threads}"]
@@ -65,8 +66,7 @@ class ServerStep:
     def is_healthy(self) -> bool:
         """Whether it has loaded its model and answers."""
         try:
-            # With trust_env it would go through the site's proxy.
-            return httpx.get(f"{self.url}/health", timeout=5, trust_env=False).status_code == 200
+            return self._http.get(f"{self.url}/health").status_code == 200
         except httpx.HTTPError:
             return False
 

@@ -1,1 +1,1 @@
-"""Puts the exact kernels into a model, and checks at start-up that they compute what the model does."""
+"""Puts the exact kernels into a model's modules."""

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tandem.errors import Unsupported
 from tandem.kernels import Kernels, stock
 from tandem.model.attention import promised_reach
-from tandem.model.errors import Unsupported
 from tandem.system.threads import one_thread
 
 ROTATION = "apply_rotary_pos_emb"  # what the attention of nearly every model calls it
@@ -22,7 +22,8 @@ class RotaryTable:
     BLOCK = 512
 
     def __init__(self, module: nn.Module, context: int | None) -> None:
-        self.module, self.context = module, context
+        self.module = module
+        self.context = context
         self.tables: dict[str, list[Tensor]] = {}
 
     def __call__(self, x: Tensor, position_ids: Tensor, *kind: Any, **named_kind: Any) -> tuple[Tensor, ...]:
@@ -41,7 +42,7 @@ class RotaryTable:
 
 
 def with_fused_rotation(forward: Any, kernels: Kernels) -> Callable[..., Any] | None:
-    """A copy of an attention's `forward` that calls the kernel, if its own rotation gives the same bits."""
+    """Copy an attention's `forward` so that it calls the kernel. None unless its own rotation gives the same bits."""
     inner = inspect.unwrap(forward)
     if not isinstance(inner, FunctionType) or ROTATION not in inner.__code__.co_names:
         return None
@@ -78,7 +79,8 @@ def _fits_the_kernel(inputs: tuple[Any, ...]) -> bool:
 
 def _with_global(function: Any, name: str, value: Any) -> FunctionType:
     """Through its decorators. The model's own module stays as it is, for other threads may be using it."""
-    names, cells = function.__globals__, function.__closure__
+    names = function.__globals__
+    cells = function.__closure__
     if wrapped := getattr(function, "__wrapped__", None):
         inner = CellType(_with_global(wrapped, name, value))
         cells = cells and tuple(inner if cell == CellType(wrapped) else cell for cell in cells)

@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 from transformers.models.llama.modeling_llama import LlamaMLP
 from transformers.pytorch_utils import Conv1D
 
+from tandem.errors import Unsupported
 from tandem.kernels import Activation, Kernels, runs_on_device, stock
-from tandem.model.errors import Unsupported
 from tandem.model.exact.rotary import RotaryTable, with_fused_rotation
 
 Forward = Callable[..., Any]
@@ -23,11 +23,13 @@ ACTIVATIONS: tuple[Activation, ...] = ("silu", "gelu_tanh", "gelu")
 
 
 def exact_forwards(model: Any, kernels: Kernels, context: int | None) -> dict[nn.Module, Forward]:
-    """Raises `Unsupported` for a module that has weights or does arithmetic of its own, and has no substitute.
+    """Find an exact `forward` for each module that needs one.
 
-    Outside the text decoder, as in a vision tower, such a module is refused only if it is called.
+    Raises `Unsupported` for a module that has weights or does arithmetic of its own, and has no substitute. Outside the
+    text decoder, as in a vision tower, such a module is refused only if it is called.
     """
-    forwards, text_modules = {}, set(model.get_decoder().modules())
+    forwards = {}
+    text_modules = set(model.get_decoder().modules())
     for module in model.modules():
         forward = _substitute(module, kernels, context)
         computes = not any(True for _ in module.children()) or any(True for _ in module.parameters(recurse=False))
@@ -47,7 +49,8 @@ def _refuse(module: nn.Module, *_: Any, **__: Any) -> NoReturn:
 
 
 def _substitute(module: Any, kernels: Kernels, context: int | None) -> Forward | None:
-    name, forward = type(module).__name__, type(module).forward
+    name = type(module).__name__
+    forward = type(module).forward
     if forward is nn.Linear.forward:
         return lambda x: kernels.linear(x, module.weight, module.bias)
     if forward is Conv1D.forward:
@@ -60,7 +63,8 @@ def _substitute(module: Any, kernels: Kernels, context: int | None) -> Forward |
     if name.endswith("Norm"):
         return _norm(module, kernels)
     if _same_code(forward, LlamaMLP.forward) and type(module.down_proj) is nn.Linear:
-        down, gated = module.down_proj, _activation_kind(module.act_fn)
+        down = module.down_proj
+        gated = _activation_kind(module.act_fn)
         if gated:
             return lambda x: kernels.gated_linear(module.gate_proj(x), module.up_proj(x), gated, down.weight, down.bias)
     if kind := _activation_kind(module):
@@ -85,7 +89,8 @@ def _activation_kind(module: nn.Module) -> Activation | None:
 
 @torch.no_grad()
 def _norm(module: Any, kernels: Kernels) -> Forward | None:
-    weight, has_bias = getattr(module, "weight", None), getattr(module, "bias", None) is not None
+    weight = getattr(module, "weight", None)
+    has_bias = getattr(module, "bias", None) is not None
     eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
     if weight is None or weight.ndim != 1 or eps is None or len(list(module.parameters())) != 1 + has_bias:
         return None

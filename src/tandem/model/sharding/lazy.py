@@ -22,7 +22,10 @@ WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
 def load_lazily(config: ModelConfig, peft_config: Any = None, seed: int = 0) -> Any:
-    """A model for `Learner` to fill. Its adapters are real, and the same as in one process."""
+    """Load a model whose weights are read only when asked for.
+
+    Its adapters are real, and the same as in one process.
+    """
     if peft_config is not None and lora.starts_from_base_weights(peft_config):
         return lora.add_adapters(loading.load_model(config), peft_config, seed)
     from accelerate import init_empty_weights  # slow to import
@@ -53,10 +56,14 @@ def load_lazily(config: ModelConfig, peft_config: Any = None, seed: int = 0) -> 
 
 
 class WeightFiles:
-    """A model's files, by the names of its parameters. Those may be renamed, or put together from several tensors."""
+    """Reads a model's files by the names of its parameters.
+
+    Those may be renamed, or put together from several tensors.
+    """
 
     def __init__(self, config: ModelConfig, model: Any) -> None:
-        self._model, self._shapes = model, model.state_dict()
+        self._model = model
+        self._shapes = model.state_dict()
         self._files = {key: path for path in _weight_files(config) for key in _keys(path)}
         renamings = [step for step in model._weight_conversions if isinstance(step, WeightRenaming)]
         converters = [step for step in model._weight_conversions if isinstance(step, WeightConverter)]
@@ -65,7 +72,8 @@ class WeightFiles:
         for key in sorted(self._files, key=dot_natural_key):
             name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, self._shapes)
             if name not in self._shapes and key in self._shapes:
-                name, pattern = key, None
+                name = key
+                pattern = None
             if name in self._shapes:
                 self._sources.setdefault(name, []).append((key, pattern))
         # One conversion may make several parameters, and is filed under the first.
@@ -75,7 +83,10 @@ class WeightFiles:
         return name in self._filed_under
 
     def read(self, name: str) -> Tensor:
-        """In the file's type. It may be a view of the file, of which only what is used takes memory."""
+        """Read one parameter in the file's type.
+
+        It may be a view of the file, of which only what is used takes memory.
+        """
         return self._convert(self._filed_under[name], "cpu")[name]
 
     def _convert(self, first: str, device: str) -> dict[str, Tensor]:

@@ -13,32 +13,35 @@ WeightReader = Callable[[str], Tensor]  # a whole weight, by its parameter's nam
 
 
 def copy_modules(model: Any, replace: Callable[[str, nn.Parameter], nn.Parameter]) -> Any:
-    """A copy of the modules, buffers and config. What was tied stays tied."""
+    """Copy a model's modules, buffers and config, with `replace` giving each weight. What was tied stays tied."""
     return copy.deepcopy(model, {id(weight): replace(name, weight) for name, weight in model.named_parameters()})
 
 
 def placeholder(shape: torch.Size) -> Tensor:
-    """Takes no memory. Unlike a tensor on the meta device, it lets peft make real adapters beside it."""
+    """Make a tensor that takes no memory. Unlike one on the meta device, it lets peft make real adapters beside it."""
     return torch.full((), math.nan, dtype=torch.float32, device="cpu").expand(shape)
 
 
 def lazy_parameter(weight: Tensor, read: Read | None = None) -> nn.Parameter:
-    """A placeholder. `read` gives the value that it stands for."""
+    """Make a placeholder in the shape of a weight. `read` loads the value that it stands for."""
     lazy = nn.Parameter(placeholder(weight.shape), weight.requires_grad)
     vars(lazy)["read"] = read
     return lazy
 
 
 def reader_of(weight: Tensor) -> Read | None:
+    """Return the function that loads a lazy parameter, or None for any other tensor."""
     return vars(weight).get("read")
 
 
 def weights_of(model: nn.Module) -> WeightReader:
-    """Of a model that has not been divided, whether it is lazy or not."""
+    """Return a reader of the weights of a model that has not been divided, whether they are loaded yet or not."""
     readers = {name: reader_of(weight) or weight.detach for name, weight in model.named_parameters()}
     return lambda name: readers[name]()
 
 
 def set_value(weight: Tensor, value: Tensor) -> None:
-    weight.data, weight.grad = value, None
+    """Give a parameter its value, in place. It is lazy no more."""
+    weight.data = value
+    weight.grad = None
     vars(weight).pop("read", None)

@@ -24,7 +24,8 @@ class TokenSlice:
         dealt = torch.cat([turn.view(axis.size, -1) for turn in turns], dim=1)
         places = dealt.flatten().argsort()  # of each token, among the ranks' slices laid end to end
         outputs = places[whole.outputs]
-        owners, rows = outputs // dealt.shape[1], outputs % dealt.shape[1]
+        owners = outputs // dealt.shape[1]
+        rows = outputs % dealt.shape[1]
         counts = F.one_hot(owners, axis.size).cumsum(0)
 
         # A rank without outputs takes one that is not its own, so that its backward pass joins the others'.
@@ -38,16 +39,18 @@ class TokenSlice:
             bounds=[whole.bounds[token] for token in tokens],
             outputs=rows[self.outputs].tolist(),
         )
-        self._axis, self._places, self._most_outputs = axis, places.to(device), int(counts.max())
+        self._axis = axis
+        self._places = places.to(device)
+        self._most_outputs = int(counts.max())
         self._output_places = (owners * self._most_outputs + counts.gather(1, owners[:, None])[:, 0] - 1).to(device)
 
     def all_rows(self, tensor: Tensor) -> Tensor:
-        """The [heads, rows, size] keys or values of the whole packed batch, from this rank's."""
+        """Gather the [heads, rows, size] keys or values of the whole packed batch, from each rank's."""
         if tensor.is_cpu and _trim_heap:  # or each layer's gathered copies stay behind, as holes that are never reused
             _trim_heap(0)
         return self._axis.gather(tensor, 1, len(self._places)).index_select(1, self._places)
 
     def all_outputs(self, values: Tensor) -> Tensor:
-        """A value for each output of the whole packed batch, from one for each of `outputs`."""
+        """Gather a value for each output of the whole packed batch, from one for each of `outputs`."""
         stacked = self._axis.stack(F.pad(values, (0, self._most_outputs - len(values))))
         return stacked.flatten().index_select(0, self._output_places)

@@ -29,9 +29,12 @@ STYLES = {
 def divide_layers(model: Any, axis: Axis) -> tuple[set[Tensor], set[nn.Module]]:
     """Add the gathers. Returns the parameters to divide by rows, and the layers that now have hooks."""
     model = without_wrapper(model)
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings()
     styles = {module: model.tp_plan.get(re.sub(r"\b\d+\b", "*", name)) for name, module in model.named_modules()}
-    styles[head], divided, hooked = None, set(), set()
+    styles[head] = None
+    divided = set()
+    hooked = set()
     if isinstance(embedding, nn.Embedding) and type(head) is nn.Linear:  # both or neither, as they may be tied
         styles[head] = "colwise_gather_output"
         _divide_vocabulary(embedding, axis)
@@ -59,7 +62,8 @@ def _gather_output(axis: Axis, width: int, _: nn.Module, __: Any, output: Tensor
 
 
 def _divide_vocabulary(embedding: nn.Embedding, axis: Axis) -> None:
-    rows, width = axis.chunk(embedding.num_embeddings), -(-embedding.num_embeddings // axis.size)
+    rows = axis.chunk(embedding.num_embeddings)
+    width = -(-embedding.num_embeddings // axis.size)
     padding = embedding.padding_idx
     embedding.padding_idx = padding - rows.start if padding is not None and padding in rows else None
 

@@ -17,19 +17,22 @@ Result = TypeVar("Result")
 
 
 def local(tensor: Any) -> Tensor:
-    """This rank's rows of a parameter or gradient, in place."""
+    """Return this rank's rows of a parameter or gradient, without a copy."""
     return tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor
 
 
 def sharded_weights_of(model: Any) -> "ShardedWeights | None":
-    """If the model's weights have been divided."""
+    """Return the `ShardedWeights` of a model that has been divided, or None."""
     return vars(without_wrapper(model)).get("_sharded_weights")
 
 
 class ShardedWeights:
+    """This rank's share of a model's weights. In one process that is all of them."""
+
     def __init__(self, model: Any, mesh: Mesh) -> None:
         """If the mesh divides weights, the model is changed in place, and cannot run until `fill`."""
-        self.model, self.mesh = model, mesh
+        self.model = model
+        self.mesh = mesh
         self.parameters: dict[str, nn.Parameter] = dict(model.named_parameters())
         self.shapes = {name: weight.shape for name, weight in self.parameters.items()}
         self.skeleton = model  # the undivided modules, whose weights are not to be used
@@ -41,7 +44,7 @@ class ShardedWeights:
         self.divided_by_tensor = {name for name, weight in self.parameters.items() if weight in divided}
 
     def empty_copy(self, mesh: Mesh) -> "ShardedWeights":
-        """Frozen, and to be filled."""
+        """Make a frozen copy of the model on a mesh. It has no weights until `fill`."""
         return ShardedWeights(
             copy_modules(self.skeleton, lambda _, weight: lazy_parameter(weight)).requires_grad_(False), mesh
         )
@@ -49,7 +52,8 @@ class ShardedWeights:
     @torch.no_grad()
     def fill(self, weights: WeightReader, *, offload: bool = False, matrices: torch.dtype = torch.float32) -> None:
         """Take this rank's rows, a layer at a time. `matrices` is the type of all but vectors and embeddings."""
-        names, modules = {weight: name for name, weight in self.parameters.items()}, list(self.model.modules())
+        names = {weight: name for name, weight in self.parameters.items()}
+        modules = list(self.model.modules())
         embeddings = {module.weight for module in modules if isinstance(module, nn.Embedding)}
         for module in modules:
             for name, buffer in module.named_buffers(recurse=False):
@@ -77,13 +81,13 @@ class ShardedWeights:
             set_value(weight, placeholder(self.shapes[name]))
 
     def first_row(self, name: str) -> int:
-        """Where this rank's rows lie in the whole weight."""
+        """Return the index, in the whole weight, of this rank's first row."""
         rows = self._tensor_rows(name)
         return rows.start + self.mesh.shard.chunk(len(rows)).start
 
     @torch.no_grad()
     def whole(self, name: str, piece: Tensor | None = None) -> Tensor:
-        """A weight, or else what `piece` is this rank's rows of. Every rank must ask."""
+        """Gather a whole weight, or else the tensor that `piece` is this rank's rows of. Every rank must ask."""
         tensor = local(self.parameters[name] if piece is None else piece).detach()
         if self.mesh.divides_weights:
             tensor = self.mesh.shard.gather(tensor.to(self.mesh.device), 0, len(self._tensor_rows(name)))
@@ -96,7 +100,7 @@ class ShardedWeights:
         piece.copy_(whole[self.first_row(name) :][: len(piece)] if piece.ndim else whole)
 
     def run(self, work: Callable[[], Result]) -> Result:
-        """Anything that calls the model or its head. Sharded weights are gathered as it needs them."""
+        """Run anything that calls the model or its head. Sharded weights are gathered as it needs them."""
         if self._root is None:
             return work()
         result = self._root(work)
@@ -123,7 +127,7 @@ class ShardedWeights:
 
 
 class _Root(nn.Module):
-    """To FSDP, one forward pass. The model's own would end before the head is called on chunks."""
+    """Makes some work one forward pass to FSDP. The model's own would end before the head is called on chunks."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()

@@ -18,6 +18,8 @@ Shapes = dict[str, tuple[int, ...]]
 
 @dataclass(frozen=True)
 class Description:
+    """What a server says of itself, which decides how weights can reach it."""
+
     workers: int = 1  # processes behind the URL that each receive a broadcast
     replicas: int = 1  # whole models behind the URL
     on_gpu: bool = False
@@ -29,6 +31,8 @@ class Description:
 
 @dataclass(frozen=True)
 class Version:
+    """Names one set of weights, so that a server can say which it holds."""
+
     number: int
     trainer: str  # tells this trainer's weights from those of an earlier one, or of another
     is_adapter: bool = False  # for vLLM or SGLang, which then keep their base weights
@@ -38,76 +42,87 @@ class Version:
 
     @staticmethod
     def replaced_the_base(held: object) -> bool:
+        """Whether the version that a server holds is whole weights from a trainer, and not an adapter."""
         return str(held).startswith("tandem-") and not str(held).startswith("tandem-adapter-")
 
 
 class ServerClient(ABC):
-    """An update is `begin_update`, one of the ways to load, and `end_update`."""
+    """Speaks to one server over HTTP. A weight update is `begin_update`, one of the ways to load, and `end_update`."""
 
     NAME: str
     PING = "/health"  # answers at once, however busy the engine is
 
     def __init__(self, connection: Connection, stops: Stops) -> None:
-        self.connection, self.stops = connection, stops
+        self.connection = connection
+        self.stops = stops
         self.version = Version(0, "none")
 
     async def check_ready(self, timeout: float) -> None:
+        """Raise ServerFailed unless the server can take requests."""
         await self.connection.get("/health", timeout)
 
     @abstractmethod
     async def describe(self) -> Description:
-        """It comes first, and again whenever the server may have been replaced."""
+        """Ask the server about itself. It comes first, and again whenever the server may have been replaced."""
 
     @abstractmethod
-    async def held_version(self) -> str | None: ...
+    async def held_version(self) -> str | None:
+        """Ask which version of the weights the server holds."""
 
     @abstractmethod
-    async def generate(self, request: Request) -> list[Sample]: ...
+    async def generate(self, request: Request) -> list[Sample]:
+        """Sample a request's completions from the weights of `version`."""
 
     @abstractmethod
     async def begin_update(self) -> None:
-        """Ends whatever is running, such as the requests of a trainer that has died."""
+        """Begin a weight update. It ends whatever is running, such as the requests of a trainer that has died."""
 
     @abstractmethod
-    async def load_folder(self, folder: Path) -> None: ...
+    async def load_folder(self, folder: Path) -> None:
+        """Have the server read weights from a folder of safetensors files."""
 
     @abstractmethod
     async def join_group(self, invitation: dict[str, Any]) -> None:
-        """`invitation` holds the arguments of `Receiver`."""
+        """Have the server join the trainer's process group. `invitation` holds the arguments of `Receiver`."""
 
     @abstractmethod
     async def receive(self, buckets: list[Shapes], dtype: str) -> None:
-        """A broadcast of each tensor, in order."""
+        """Have the server receive a broadcast of each tensor, in order."""
 
     @abstractmethod
     async def end_update(self) -> None:
-        """Afterwards it holds `version`, and nothing cached from other weights."""
+        """End a weight update. Afterwards the server holds `version`, and nothing cached from other weights."""
 
     def take_counts(self) -> EngineCounts | None:
         """What the server has reported since the last call. Only the built-in engine reports anything."""
         return None
 
     async def load_adapter(self, folder: Path) -> None:
+        """Have the server read a peft adapter folder, if its description says that it takes adapters."""
         raise NotImplementedError
 
     async def upload(self, safetensors: bytes) -> None:
+        """Send weights in the body of a request, if the engine takes uploads."""
         raise NotImplementedError
 
     async def sleep(self) -> None:
+        """Have a server that shares the trainer's GPUs give up their memory."""
         raise NotImplementedError
 
     async def wake(self) -> None:
+        """Have it take that memory again."""
         raise NotImplementedError
 
     async def detach(self) -> None:  # noqa: B027
         """Leave a server that will outlive the run as it should be for the next."""
 
     async def own_adapters(self) -> list[str]:
-        """Those that a trainer has loaded into vLLM or SGLang, which list them alike."""
+        """List the adapters that a trainer has loaded into vLLM or SGLang, which list them alike."""
         served = (await self.connection.get("/v1/models"))["data"]
         return [model["id"] for model in served if model["id"].startswith("tandem-") and model.get("parent")]
 
     def check_version(self, held: object) -> None:
+        """Raise an error unless the version that the server holds is the one that it was sent."""
         if held == str(self.version):
             return
         if held in (None, "default"):
@@ -118,7 +133,7 @@ class ServerClient(ABC):
         )
 
     def to_sample(self, ids: list[int], logprobs: list[float], reason: str, sampling: Sampling) -> Sample:
-        """Another engine's completion, ended where the built-in one would have ended it."""
+        """Make a sample of another engine's completion, ended where the built-in one would have ended it."""
         if reason not in ("stop", "length") or not ids or len(ids) != len(logprobs):
             raise ServerFailed(f"gave {len(ids)} tokens and {len(logprobs)} log-probabilities, ending with {reason!r}")
         if not all(isinstance(value, float | int) and math.isfinite(value) for value in logprobs):
@@ -129,7 +144,8 @@ class ServerClient(ABC):
                 f"The server at {self.connection.url} cut a completion to {len(ids)} of {sampling.max_new_tokens} "
                 "tokens. Give it a longer context, or lower data.max_prompt_tokens or rollout.max_new_tokens."
             )
-        end, stopped = stop or sampling.max_new_tokens, stop or reason == "stop"
+        end = stop or sampling.max_new_tokens
+        stopped = stop or reason == "stop"
         # They report no entropy. Surprise at the sampled tokens is an estimate of it.
         return Sample(
             ids[:end], [*logprobs[:end]], "stop" if stopped else "length", self.version.number, -sum(logprobs[:end])

@@ -10,6 +10,8 @@ from tandem.types import EngineCounts, Request, Sample
 
 
 class BuiltinClient(ServerClient):
+    """The client of the built-in engine's server."""
+
     NAME = "Tandem"
     _counts = EngineCounts()
 

@@ -17,25 +17,30 @@ VLLM_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 @dataclass(frozen=True)
 class Command:
+    """A command line, with the environment variables to set for it."""
+
     words: list[str]
     variables: dict[str, str]
     grace: float = 5.0  # seconds between SIGTERM and SIGKILL, in which an engine removes its shared memory
 
 
 def interpreter(config: Config) -> str:
+    """The Python that runs the servers."""
     return os.path.expanduser(config.generator.python or sys.executable)  # noqa: PTH111
 
 
 def truncates(rollout: RolloutConfig) -> bool:
+    """Whether sampling uses top-p or top-k."""
     return rollout.top_p < 1 or rollout.top_k > 0
 
 
 def sends_adapter(config: Config) -> bool:
-    """vLLM and SGLang take an adapter only from a folder."""
+    """Whether vLLM or SGLang is to be sent just the LoRA adapter. They take one only from a folder."""
     return config.lora is not None and config.generator.weight_sync != "broadcast"
 
 
 def builtin_command(config: Config, file: Path, assignment: DeviceAssignment, port: int) -> Command:
+    """Build the command that starts `tandem serve` on a config file."""
     words = [interpreter(config), "-P", "-m", "tandem", "serve", str(file), f"--port={port}"]
     words += [f"--run.threads={assignment.threads}"] if assignment.threads else []
     imports = {} if config.generator.python else {"PYTHONPATH": os.pathsep.join(path or os.curdir for path in sys.path)}
@@ -45,8 +50,9 @@ def builtin_command(config: Config, file: Path, assignment: DeviceAssignment, po
 def engine_command(
     config: Config, assignment: DeviceAssignment, host: str, port: int, *, sleeps: bool = False
 ) -> Command:
-    """For vLLM or SGLang. With `sleeps` it shares its devices with the trainer."""
-    model, generator = config.model, config.generator
+    """Build the command that starts vLLM or SGLang. With `sleeps` it shares its devices with the trainer."""
+    model = config.model
+    generator = config.generator
     dtype = model.dtype_on(gpu=bool(assignment.devices))
     command = {"vllm": _vllm, "sglang": _sglang}[generator.engine](
         config, on_gpu=bool(assignment.devices), sleeps=sleeps

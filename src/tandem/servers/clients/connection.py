@@ -14,11 +14,11 @@ PIECE_BYTES = 2**20  # each write is copied on its way to the socket, which is c
 
 
 class ServerFailed(Exception):
-    """This server is of no use for now, though another may be. The message follows the server's name."""
+    """A server is of no use for now, though another may be. The message follows the server's name."""
 
 
 class Refused(ServerFailed):
-    """It is running, and answered with an error."""
+    """A server that is running answered with an error status."""
 
     def __init__(self, path: str, status: int, text: str) -> None:
         super().__init__(f"answered {path} with status {status}: {text}")
@@ -26,8 +26,12 @@ class Refused(ServerFailed):
 
 
 class Connection:
+    """Sends requests to one server. Each returns the reply's JSON, or raises ServerFailed."""
+
     def __init__(self, url: str, token: str | None, timeout: float, transport: Any = None) -> None:
-        self.url, self.token, self.timeout = url.rstrip("/"), token, timeout
+        self.url = url.rstrip("/")
+        self.token = token
+        self.timeout = timeout
         self._client = httpx.AsyncClient(
             headers={"Authorization": f"Bearer {token}"} if token else {},
             timeout=None,
@@ -36,12 +40,16 @@ class Connection:
         )
 
     async def get(self, path: str, timeout: float | None = None) -> Any:
+        """Send a GET request."""
         return await self._send("GET", path, timeout or self.timeout)
 
     async def post(self, path: str, body: dict[str, Any] | None = None, timeout: float | None = None) -> Any:
+        """Send a POST request with a JSON body."""
         return await self._send("POST", path, timeout or self.timeout, json=body or {})
 
     async def upload(self, path: str, body: bytes) -> Any:
+        """Send a POST request with a large binary body."""
+
         async def pieces() -> AsyncIterator[memoryview]:
             for start in range(0, len(body), PIECE_BYTES):
                 yield memoryview(body)[start : start + PIECE_BYTES]

@@ -10,6 +10,8 @@ from tandem.types import Request, Sample, keyed_seed
 
 
 class SglangClient(ServerClient):
+    """The client of an SGLang server."""
+
     NAME = "SGLang"
     PING = "/model_info"  # its /health generates a token
 

@@ -12,6 +12,8 @@ from tandem.types import Request, Sample
 
 
 class VllmClient(ServerClient):
+    """The client of a vLLM server."""
+
     NAME = "vLLM"
 
     async def describe(self) -> Description:

@@ -3,11 +3,10 @@
 import asyncio
 import socket
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import uvicorn
 from pydantic import ValidationError
 from starlette.applications import Starlette
@@ -26,6 +25,8 @@ Handler = Callable[["ServerWorker", Request], Awaitable[dict[str, Any]]]
 
 
 class App:
+    """The HTTP side of the server. Until it is given a `worker`, it answers that the model is loading."""
+
     def __init__(self) -> None:
         self.worker: ServerWorker | None = None
 
@@ -99,24 +100,18 @@ def _update(method: str, kind: type[messages.Message]) -> Handler:
 
 async def _upload(worker: "ServerWorker", request: Request) -> dict[str, Any]:
     message = messages.Update.model_validate(dict(request.query_params))
-    content, size = np.empty(worker.max_upload_bytes, np.uint8), 0  # only what is written takes memory
-    async for chunk in _chunks(request, len(content)):
-        content.data[size : size + len(chunk)] = chunk
-        size += len(chunk)
-    await worker.submit(worker.load_upload, message, content[:size])
+    await worker.submit(worker.load_upload, message, await _body(request, worker.max_upload_bytes))
     return {}
 
 
-async def _body(request: Request) -> bytes:
-    return b"".join([chunk async for chunk in _chunks(request, messages.MAX_JSON_BYTES)])
-
-
-async def _chunks(request: Request, limit: int) -> AsyncIterator[bytes]:
+async def _body(request: Request, limit: int = messages.MAX_JSON_BYTES) -> bytes:
     too_large = Rejection(413, f"The body is larger than {limit} bytes.")
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
+    chunks = []
     size = 0
     async for chunk in request.stream():
         if (size := size + len(chunk)) > limit:
             raise too_large
-        yield chunk
+        chunks.append(chunk)
+    return b"".join(chunks)

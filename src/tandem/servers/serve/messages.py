@@ -15,16 +15,22 @@ Name = Annotated[str, Field(min_length=1, max_length=4096)]
 
 
 class Rejection(Exception):
+    """Refuses a request, with an HTTP status and a reason."""
+
     def __init__(self, status: int, reason: str) -> None:
         super().__init__(reason)
         self.status = status
 
 
 class Message(BaseModel):
+    """The JSON body of a request, checked strictly."""
+
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
 
 class Generate(Message):
+    """Asks for samples of one prompt."""
+
     prompt_ids: Annotated[list[TokenId], Field(min_length=1)]
     max_new_tokens: Annotated[int, Field(ge=1)]
     samples: Annotated[int, Field(ge=1, le=MAX_SAMPLES)] = 1
@@ -44,22 +50,32 @@ class Generate(Message):
 
 
 class Update(Message):
+    """Names the version of the weights that a step of an update belongs to."""
+
     version: Name
 
 
 class FromDisk(Update):
+    """Asks the server to read weights from a folder."""
+
     folder: Name
 
 
 class FromBroadcast(Update):
+    """Asks the server to receive these weights by broadcast, in order."""
+
     names: list[Name]
 
 
 class EndUpdate(Update):
+    """Ends an update, and gives the tokens that end a sample."""
+
     stop_token_ids: list[TokenId]
 
 
 class Invitation(Message):
+    """Asks the server to join the trainer's process group."""
+
     host: Name
     port: Annotated[int, Field(ge=1, le=65535)]
     name: Name

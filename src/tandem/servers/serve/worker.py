@@ -6,7 +6,7 @@ from math import prod
 from pathlib import Path
 from typing import Any, NoReturn
 
-import numpy as np
+import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -21,7 +21,6 @@ from tandem.servers.serve import messages
 from tandem.servers.serve.messages import Rejection
 from tandem.servers.serve.model import ServedModel
 from tandem.servers.standalone.tandem_transfer import Receiver
-from tandem.trainer import tensor_format
 
 SAMPLE_FIELDS = ("ids", "logprobs", "finish_reason", "entropy")
 
@@ -101,13 +100,9 @@ class ServerWorker:
         except (OSError, ValueError, SafetensorError) as error:
             raise Rejection(400, f"The weights cannot be read: {error}") from None
 
-    def load_upload(self, message: messages.Update, content: np.ndarray) -> None:
+    def load_upload(self, message: messages.Update, body: bytes) -> None:
         self._expect(message)
-        try:
-            weights = tensor_format.decode_float32(content)
-        except ValueError as error:
-            raise Rejection(400, f"The body is not float32 weights in the safetensors format: {error}") from None
-        self._load(weights.items())
+        self._load(read_upload(body).items())
 
     def join_group(self, message: messages.Invitation) -> None:
         if message.backend == "nccl" and not torch.cuda.is_available():
@@ -154,3 +149,16 @@ class ServerWorker:
                 raise Rejection(400, f"The model has no {weight.dtype} weight {name} of shape {tuple(weight.shape)}.")
             self._model.load([(name, weight)])
             self._missing.discard(name)
+
+
+def read_upload(body: bytes) -> dict[str, Tensor]:
+    """Read the weights in a request's body. Raises Rejection unless it is well formed, and all of them are float32."""
+    refusal = "The body is not float32 weights in the safetensors format"
+    try:
+        weights = safetensors.torch.load(body)
+    except (SafetensorError, KeyError, RuntimeError, TypeError) as error:  # PyTorch lacks some types and shapes
+        raise Rejection(400, f"{refusal}: {error}") from None
+    for name, weight in weights.items():
+        if weight.dtype != torch.float32:
+            raise Rejection(400, f"{refusal}: {name} is {weight.dtype}")
+    return weights

@@ -7,6 +7,8 @@ from typing import Any
 
 
 class Guard:
+    """Wraps an ASGI app, and refuses requests that lack the token or come from a web page."""
+
     def __init__(self, app: Any, token: str | None = None) -> None:
         self.app, self.token = app, token or os.environ.get("TANDEM_TOKEN", "").strip()
 

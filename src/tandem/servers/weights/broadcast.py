@@ -21,12 +21,16 @@ ADVICE = "A broadcast needs open ports in both directions; see generator.weight_
 
 
 class Link:
-    """The trainer's end of one group. Making it and ending it can both block, so they happen on a thread."""
+    """The trainer's end of one server's process group.
+
+    Making it and ending it can both block, so they happen on a thread.
+    """
 
     def __init__(self, url: str, size: int, backend: str, seconds: float) -> None:
         address = address_towards(urlsplit(url).hostname or "")
         listener = network.listen(address)  # left to itself, the store would listen on every address
-        port, name = listener.getsockname()[1], f"tandem-{secrets.token_hex(4)}"
+        port = listener.getsockname()[1]
+        name = f"tandem-{secrets.token_hex(4)}"
         self.invitation = {"host": address, "port": port, "name": name}
         self.invitation |= {"size": size, "backend": backend, "seconds": seconds}
         store = dist.TCPStore(
@@ -51,12 +55,19 @@ class Link:
 
 
 class Broadcast:
+    """Sends weights over `torch.distributed`, a bucket at a time."""
+
     def __init__(self, fleet: Fleet, weights: WeightBuckets, backend: str, seconds: float) -> None:
-        self.fleet, self.weights, self.backend, self.seconds = fleet, weights, backend, seconds
+        self.fleet = fleet
+        self.weights = weights
+        self.backend = backend
+        self.seconds = seconds
         self._links: dict[ServerClient, Link] = {}
 
     def send(self, version: Version) -> None:
-        fleet, weights = self.fleet, self.weights
+        """Broadcast the weights to every server that is up. A new server joins a group first."""
+        fleet = self.fleet
+        weights = self.weights
         for client in set(self._links) - {replica.client for replica in fleet.up}:
             self._links.pop(client).ended.set()
         for replica in fleet.up:
@@ -80,6 +91,7 @@ class Broadcast:
             call.result()
 
     def close(self) -> None:
+        """End every group."""
         for link in self._links.values():
             link.ended.set()
         while self._links:

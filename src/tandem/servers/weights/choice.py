@@ -10,9 +10,7 @@ from tandem.servers.clients.commands import sends_adapter
 from tandem.servers.fleet import Fleet
 from tandem.servers.replica import Replica
 from tandem.servers.weights.broadcast import Broadcast
-from tandem.servers.weights.disk import Disk
-from tandem.servers.weights.upload import Upload
-from tandem.servers.weights.weights import Transport, WeightBuckets
+from tandem.servers.weights.weights import Disk, Transport, Upload, WeightBuckets
 from tandem.types import Placement
 
 if TYPE_CHECKING:
@@ -20,7 +18,10 @@ if TYPE_CHECKING:
 
 
 def choose_transport(config: Config, placement: Placement, learner: "Learner", fleet: Fleet, folder: Path) -> Transport:
-    replicas, builtin, way = fleet.replicas, config.generator.spec.native, config.generator.weight_sync
+    """Choose how weights reach these servers. `folder` is for those that go through the disk."""
+    replicas = fleet.replicas
+    builtin = config.generator.spec.native
+    way = config.generator.weight_sync
     if builtin:
         weights = _for_builtin(config, learner, replicas)
     else:
@@ -50,12 +51,14 @@ def choose_transport(config: Config, placement: Placement, learner: "Learner", f
 
 def _for_builtin(config: Config, learner: "Learner", replicas: list[Replica]) -> WeightBuckets:
     """A model from Python may have adapters or frozen weights that the config, and so the server, knows nothing of."""
-    expected, mode = learner.weight_shapes("trained"), (config.model.kernels, config.model.dtype)
+    expected = learner.weight_shapes("trained")
+    mode = (config.model.kernels, config.model.dtype)
     as_trained = config.lora is not None or expected == replicas[0].description.shapes
     if not as_trained:
         expected = learner.weight_shapes("merged")
     for replica in replicas:
-        theirs, shapes = replica.description.mode or (), replica.description.shapes or {}
+        theirs = replica.description.mode or ()
+        shapes = replica.description.shapes or {}
         if differing := set(shapes.items()) ^ set(expected.items()):
             name = min(differing)[0]
             difference = f"{name} is {shapes.get(name, 'absent')} there and {expected.get(name, 'absent')} here"
