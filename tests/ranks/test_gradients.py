@@ -17,7 +17,8 @@ STEPS = [
     [(263, [2, 281]), (2, [3])],  # several stripes, and unequal numbers of micro-batches
 ]
 AXES = ("replicas", "shard", "sequence", "tensor")
-ALONE = [{axis: size} for axis in AXES for size in (2, 3, 4) if (axis, size) != ("tensor", 3)]
+# Three ranks have a first, a middle and a last one, and divide nothing evenly. The pairs have each axis with two.
+ALONE = [{"replicas": 3}, {"shard": 3}, {"sequence": 3}, {"tensor": 4}]
 PAIRS = [{first: 2, second: 2} for index, first in enumerate(AXES) for second in AXES[index + 1 :]]
 EVERYTHING = {"algorithm__beta": 0.3, "trainer__activation_checkpointing": True, "algorithm__loss": "grpo"}
 
@@ -52,14 +53,22 @@ def compare_with_one_process(folder, layout, steps=STEPS, exact=True, **settings
             one.policy.sharded.assign(name, weight)
 
 
-@pytest.mark.parametrize("layout", ALONE + PAIRS, ids=layout_name)
-def test_every_rank_has_the_gradient_of_one_process_and_no_gap(ranks, tied, layout):
+def with_adapters(layouts):
+    return [pytest.param(layout, {"lora__rank": 3}, id=f"{layout_name(layout)}-lora") for layout in layouts]
+
+
+def without_adapters(layouts):
+    return [pytest.param(layout, {}, id=f"{layout_name(layout)}-full") for layout in layouts]
+
+
+# Each pair trains all weights in one of these two tests, and adapters in the other.
+@pytest.mark.parametrize(("layout", "adapters"), without_adapters(ALONE + PAIRS[1::2]) + with_adapters(PAIRS[::2]))
+def test_every_rank_has_the_gradient_of_one_process_and_no_gap(ranks, tied, layout, adapters):
     with ranks(math.prod(layout.values())):
-        compare_with_one_process(tied, layout)
+        compare_with_one_process(tied, layout, **adapters)
 
 
-@pytest.mark.parametrize("adapters", [{}, {"lora__rank": 3}], ids=["full", "lora"])
-@pytest.mark.parametrize("layout", PAIRS, ids=layout_name)
+@pytest.mark.parametrize(("layout", "adapters"), without_adapters(PAIRS[::2]) + with_adapters(PAIRS[1::2]))
 def test_with_kl_and_activation_checkpointing(ranks, tied, layout, adapters):
     with ranks(4):
         compare_with_one_process(tied, layout, **EVERYTHING, **adapters)
@@ -73,6 +82,7 @@ def test_adapters_outside_the_layers(ranks, tied, targets):
 
 
 def test_with_weights_in_host_memory(ranks, tied):
+    """FSDP's side of it. The optimizer's differs only beside a GPU, and tests/trainer/test_offload.py has that."""
     with ranks(2):
         compare_with_one_process(tied, {"shard": 2}, STEPS[:2], trainer__cpu_offload=True, algorithm__beta=0.1)
 

@@ -175,33 +175,38 @@ def test_a_wrong_token_or_port_is_named(project, monkeypatch):
             train(project, generator__urls=[url])
 
 
-class StandIn(BuiltinClient):
-    """The built-in server in the place of another engine."""
-
-    calls: list
-
-    async def sleep(self):
-        self.calls.append("sleep")
-
-    async def wake(self):
-        self.calls.append("wake")
-
-    async def load_folder(self, folder):
-        self.calls.append("load")
-        await super().load_folder(folder)
-
-
 def test_a_server_on_the_trainers_gpu_sleeps_and_then_gets_the_weights(project, monkeypatch):
-    monkeypatch.setattr(StandIn, "calls", [], raising=False)
-    monkeypatch.setitem(pool.CLIENTS, "vllm", StandIn)
+    calls = []
+
+    class Forgetful(BuiltinClient):
+        """The built-in server in the place of vLLM, which gives up its weights when it sleeps."""
+
+        async def sleep(self):
+            calls.append("sleep")
+            worker._model.load((name, torch.zeros(shape)) for name, shape in worker._model.shapes.items())
+
+        async def wake(self):
+            calls.append("wake")
+
+        async def load_folder(self, folder):
+            calls.append("load")
+            await super().load_folder(folder)
+
+    def sampled():
+        return [(sample.ids, sample.logprobs) for sample in generate(generator, [REQUEST])[0]]
+
+    monkeypatch.setitem(pool.CLIENTS, "vllm", Forgetful)
     shared = Placement("shared", DeviceAssignment(("0",)), (DeviceAssignment(("0",)),))
-    with on_a_thread(project) as (url, _):
+    with on_a_thread(project) as (url, worker):
         monkeypatch.setattr(pool.ServerPool, "_server_specs", lambda self, assignments: [url])
         with pool_of(project, url, placement=shared, **{"generator.engine": "vllm"}) as generator:
             generator.publish(0)
+            before = sampled()
             generator.sleep()
+            assert not any(weight.any() for weight in worker._model.policy.model.parameters())
             generator.publish(1)
-            assert not generator.overlaps and StandIn.calls == ["load", "sleep", "wake", "load"]
+            assert sampled() == before
+            assert not generator.overlaps and calls == ["load", "sleep", "wake", "load"]
 
 
 def test_an_adapter_is_not_put_on_weights_that_an_earlier_run_replaced(project, monkeypatch):

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -23,7 +24,8 @@ def run_on_the_gpu(script):
     """In a process of its own, because conftest.py hides the GPU from this one."""
     variables = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     variables["CUDA_VISIBLE_DEVICES"] = variables["TANDEM_TEST_GPU"]
-    done = subprocess.run([sys.executable, "-c", PRELUDE + script], env=variables, capture_output=True, text=True)
+    command = [sys.executable, "-c", PRELUDE + script]
+    done = subprocess.run(command, cwd=Path(__file__).parents[3], env=variables, capture_output=True, text=True)
     if done.returncode == NO_GPU:
         pytest.skip("there is no GPU")
     assert done.returncode == 0, done.stderr
@@ -50,3 +52,17 @@ replay()
 print(total.item())
 """
     assert run_on_the_gpu(script) == ["1.0", "6.0"]
+
+
+def test_the_caches_budget_is_most_of_what_is_free_and_can_be_allocated():
+    script = """
+from tandem.config.generator import GeneratorConfig
+from tandem.kernels import PAGE_SIZE
+from tests.support import engine_of, policy_of, tiny_model
+model = tiny_model(hidden_size=768, num_key_value_heads=6, num_hidden_layers=8).cuda()
+decoder = engine_of(policy_of(model, kernels="stock")).decoder
+size = decoder.budget_pages(GeneratorConfig()) * PAGE_SIZE * decoder.row_bytes
+free = torch.cuda.mem_get_info()[0]
+print(torch.empty(size, dtype=torch.uint8, device=cuda).nbytes / free)
+"""
+    assert 0.5 < float(run_on_the_gpu(script)[-1]) < 1
