@@ -16,7 +16,7 @@ from tandem.engine.engine import Engine
 from tandem.engine.graphs import first_wait
 from tandem.errors import InputError, TandemError
 from tandem.kernels import flash, gpu, stock
-from tandem.model import trials
+from tandem.model import selfcheck, trials
 from tandem.types import Group, Prompt, Request, Sampling, samples_of
 from tests import support
 from tests.kernels.gpu.simulation import Recording
@@ -27,6 +27,7 @@ pytestmark = pytest.mark.usefixtures("simulated_gpu")
 SMALLEST = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
 SMALLEST |= {"num_key_value_heads": 1, "head_dim": 16}
 GEMMA2 = {"sliding_window": 4, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}
+PASSED = set()
 
 
 @pytest.fixture(autouse=True)
@@ -38,6 +39,23 @@ def _less_to_interpret(monkeypatch):
     monkeypatch.setattr(burst, "OVERRUN", 1)
     monkeypatch.setattr("tandem.engine.decoder.BurstDecoder.LOOKAHEAD", 3)
     monkeypatch.setattr("tandem.engine.fixed_inputs.SHORTEST_REACH", 32)
+
+
+@pytest.fixture
+def _each_trial_once(monkeypatch):
+    """The start-up check takes much of the interpreter's time, so a model that has passed it is not tried again."""
+
+    def once(trial):
+        def unless_passed(policy):
+            key = (trial, repr(policy.mode), repr(policy.model))
+            if key not in PASSED:
+                trial(policy)
+                PASSED.add(key)
+
+        return unless_passed
+
+    for name in ("check_against_transformers", "check_on_device"):
+        monkeypatch.setattr(selfcheck, name, once(getattr(selfcheck, name)))
 
 
 def generate(policy, requests, engine=None):
@@ -87,6 +105,7 @@ def test_a_model_matches_transformers_and_its_own_generator(model_type, options,
     assert gap(policy, generated) <= (0 if kernels.EXACT else 0.05) and Recording.replays > replays
 
 
+@pytest.mark.usefixtures("_each_trial_once")
 def test_bursts_give_the_samples_of_single_steps():
     policy = policy_of(tiny_model("llama", **SMALLEST), kernels="exact")
     requests = [
@@ -102,6 +121,7 @@ def test_bursts_give_the_samples_of_single_steps():
 
 
 @pytest.mark.parametrize("kernels", ["exact", "stock"])
+@pytest.mark.usefixtures("_each_trial_once")
 def test_bursts_cross_pages_and_survive_preemption(kernels):
     policy = policy_of(tiny_model("llama", **SMALLEST), dtype="bfloat16", kernels=kernels)
     prompt = [4 + index % 40 for index in range(61)]
@@ -201,6 +221,7 @@ def test_what_flash_attention_cannot_do_runs_on_plain_operations(caplog):
     assert mode.kernels is stock and mode.packed and "soft cap" in caplog.text
 
 
+@pytest.mark.usefixtures("_each_trial_once")
 def test_the_rehearsal_of_gpu_check(monkeypatch, capsys):
     monkeypatch.syspath_prepend(Path(__file__).parents[3] / "benchmarks")
     import gpu_check
