@@ -33,7 +33,7 @@ def compare_log_probabilities(session, sampler) -> None:
     for samples, count, temperature in BATCHES:
         sampling = replace(sampler.sampling, max_new_tokens=8, temperature=temperature)
         with threads(count):
-            (group,) = sampler.generate([session.train_prompts[samples]], samples, sampling, ())
+            (group,) = sampler.generate([session.train_prompts[samples]], samples, sampling, ()).groups
             trainer = session.learner.policy.sample_logprobs([group], temperature, 500)
         gap = largest_gap({sample: sample.logprobs for sample in group.samples}, trainer)
         plain = transformers_logprobs(
@@ -45,7 +45,7 @@ def compare_log_probabilities(session, sampler) -> None:
 
 def compare_gradients(session, sampler) -> None:
     model = session.learner.policy.model
-    groups = sampler.generate([session.train_prompts[0], session.train_prompts[1]], 4, sampler.sampling, ())
+    groups = sampler.generate([session.train_prompts[0], session.train_prompts[1]], 4, sampler.sampling, ()).groups
     samples = samples_of(groups)
     for index, sample in enumerate(samples):
         sample.advantage = index % 4 - 1.5

@@ -13,6 +13,7 @@ from tandem.launch import ranks, slurm
 from tandem.monitor.callback import Callback
 from tandem.monitor.trackers import check_trackers_installed
 from tandem.rewards.scorer import Reward
+from tandem.rollout.agents.loading import AgentCode
 from tandem.run.folder import RunFolder
 from tandem.run.identity import Identity
 from tandem.run.inputs import Supplied, open_inputs, prepare
@@ -37,20 +38,24 @@ def train(
     rewards: Sequence[Callable[..., Any] | Reward] | Callable[..., Any] | None = None,
     dataset: Any = None,
     eval_dataset: Any = None,
+    agent: Callable[..., Any] | None = None,
     callbacks: Sequence[Callback] = (),
     restart: bool = False,
     accept_changes: bool = False,
 ) -> Result:
     """Train a model and save it in the run folder, or go on with the run that is there.
 
-    `rewards`, `dataset` and `eval_dataset` take the place of the config's. `restart` moves an earlier run aside, and
-    `accept_changes` goes on with it although its config, data or rewards have changed.
+    `rewards`, `dataset`, `eval_dataset` and `agent` take the place of the config's. `restart` moves an earlier run
+    aside, and `accept_changes` goes on with it although its config, data or rewards have changed.
     """
     config = ranks.fit_to_launcher(load_config(config))
     for callback in callbacks:
         if not isinstance(callback, Callback):
             raise InputError(f"callbacks: {callback!r} is not an instance of a tandem.Callback subclass.")
-    supplied = Supplied(None if rewards is None else _as_rewards(rewards), dataset, eval_dataset)
+    if agent is not None and (config.rollout.tools or config.rollout.environment):
+        raise InputError("agent: an agent calls its own tools. Remove it, or rollout.tools and rollout.environment.")
+    code = None if agent is None else AgentCode(agent)
+    supplied = Supplied(None if rewards is None else _as_rewards(rewards), dataset, eval_dataset, agent_code=code)
     folder = RunFolder(config, restart=restart, accept_changes=accept_changes)
     if ranks.is_follower():
         ranks.follow()

@@ -45,6 +45,7 @@ class Sample:
     advantage: float = 0.0
     loss_mask: list[bool] = field(default_factory=list)  # the tokens that count; by default, the sampled ones
     reference_logprobs: list[float] | None = None  # of the sampled tokens
+    trajectory: "Trajectory | None" = None  # only a multi-turn episode has one
 
     def __post_init__(self) -> None:
         self.loss_mask = self.loss_mask or [logprob is not None for logprob in self.logprobs] or [True] * len(self.ids)
@@ -59,6 +60,27 @@ class Sample:
         """The generator's log-probabilities, without the gaps of the other tokens."""
         return [logprob for logprob in self.logprobs if logprob is not None]
 
+    @property
+    def branches(self) -> list["Sample"]:
+        """The sequences of tokens that it is trained as: itself, and its forks. None, if nothing was sampled."""
+        return [each for each in (self, *(self.trajectory.forks if self.trajectory else ())) if each.length]
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether its agent or its environment broke down. Then it has no reward, and no part in the loss."""
+        return self.trajectory is not None and self.trajectory.failure is not None
+
+    def fail(self, reason: str) -> None:
+        """Mark an episode as failed."""
+        assert self.trajectory is not None
+        self.trajectory.failure = reason
+        self.leave_out_of_loss()
+
+    def leave_out_of_loss(self) -> None:
+        """Mask all its tokens."""
+        for branch in self.branches:
+            branch.loss_mask = [False] * len(branch.ids)
+
     def where_sampled(self, values: Sequence[T]) -> list[T]:
         """Given a value for each token, those of the sampled tokens."""
         if None not in self.logprobs:
@@ -67,11 +89,26 @@ class Sample:
 
 
 @dataclass
+class Trajectory:
+    """What a multi-turn episode has besides its tokens."""
+
+    prompt: Prompt | None = None  # of its first turn; tools, an environment or an agent may have changed the row's
+    spans: list[tuple[str, bool]] = field(default_factory=list)  # its text in stretches, each sampled or not
+    forks: list[Sample] = field(default_factory=list)  # the turns after a rewritten history, in their own context
+    turns: int = 0
+    failure: str | None = None
+
+
+@dataclass
 class Group:
     """The samples of one prompt, which are compared with each other."""
 
     prompt: Prompt
     samples: list[Sample]
+
+    def prompt_of(self, sample: Sample) -> Prompt:
+        """The prompt that a sample's tokens follow."""
+        return (sample.trajectory and sample.trajectory.prompt) or self.prompt
 
     @property
     def has_signal(self) -> bool:
@@ -91,7 +128,9 @@ class Batch:
     @property
     def tokens(self) -> int:
         """The tokens of all its samples, each counted with its prompt."""
-        return sum(len(group.prompt.ids) + len(sample.ids) for group in self.groups for sample in group.samples)
+        return sum(
+            len(group.prompt.ids) + len(sample.ids) for group in branches_of(self.groups) for sample in group.samples
+        )
 
 
 def samples_of(groups: Iterable[Group]) -> list[Sample]:
@@ -105,18 +144,41 @@ def select(groups: Iterable[Group], keep: Callable[[Sample], bool]) -> list[Grou
     return [group for group in thinned if group.samples]
 
 
+def branches_of(groups: Iterable[Group]) -> list[Group]:
+    """The groups as the model runs them: every branch of every sample, with those of one prompt together."""
+    found: list[Group] = []
+    for group in groups:
+        by_prompt: dict[tuple[int, ...], Group] = {}
+        for branch in (branch for sample in group.samples for branch in sample.branches):
+            prompt = group.prompt_of(branch)
+            by_prompt.setdefault(tuple(prompt.ids), Group(prompt, [])).samples.append(branch)
+        found += by_prompt.values()
+    return found
+
+
 def to_plain(groups: Iterable[Group]) -> list[dict[str, Any]]:
     """The groups as a checkpoint holds them. Only `columns` and `extras` may have values that JSON has not."""
 
-    def fields(sample: Sample) -> dict[str, Any]:
-        return {name: value for name, value in vars(sample).items() if value is not None}
+    def plain(sample: Sample) -> dict[str, Any]:
+        fields = {name: value for name, value in vars(sample).items() if value is not None}
+        if trajectory := sample.trajectory:
+            nested = {"prompt": trajectory.prompt and vars(trajectory.prompt), "forks": [*map(plain, trajectory.forks)]}
+            fields["trajectory"] = vars(trajectory) | nested
+        return fields
 
-    return [{"prompt": vars(group.prompt), "samples": list(map(fields, group.samples))} for group in groups]
+    return [{"prompt": vars(group.prompt), "samples": list(map(plain, group.samples))} for group in groups]
 
 
 def from_plain(groups: Iterable[dict[str, Any]]) -> list[Group]:
     """The reverse of `to_plain`."""
-    return [Group(Prompt(**group["prompt"]), [Sample(**sample) for sample in group["samples"]]) for group in groups]
+
+    def sample(fields: dict[str, Any]) -> Sample:
+        if plain := fields.get("trajectory"):
+            nested = {"prompt": plain["prompt"] and Prompt(**plain["prompt"]), "forks": [*map(sample, plain["forks"])]}
+            fields = fields | {"trajectory": Trajectory(**plain | nested)}
+        return Sample(**fields)
+
+    return [Group(Prompt(**group["prompt"]), list(map(sample, group["samples"]))) for group in groups]
 
 
 @dataclass
@@ -160,6 +222,11 @@ class Request:
     first_sample: int = 0  # the number of the first of these samples
     offset: int = 0  # in a later turn, how many of `prompt_ids` come after the group's own prompt
 
+    @property
+    def own_seed(self) -> int:
+        """One seed for all three, for an engine that takes no more."""
+        return keyed_seed(self.seed, self.first_sample, self.offset) if self.first_sample or self.offset else self.seed
+
 
 @dataclass(frozen=True)
 class EngineCounts:
@@ -193,11 +260,19 @@ class Generator(Protocol):
     def has_spare_server(self) -> bool:
         """Whether it could go on if one server died."""
 
+    @property
+    def stop_ids(self) -> frozenset[int]:
+        """The tokens that end a sample."""
+
+    @property
+    def version(self) -> int:
+        """That of the weights that were published last."""
+
     def publish(self, version: int) -> Metrics:
         """From now on, sample from the trainer's present weights. It comes before the first `run`."""
 
     async def generate(self, request: Request) -> list[Sample]:
-        """The samples of a request, each with its stop token or stop text. Await any number at once, inside `run`."""
+        """The samples of a request, each with its stop token or stop text. Await it on any event loop, during `run`."""
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         """Run a coroutine on the generator's event loop, and serve its requests until it returns."""

@@ -24,6 +24,7 @@ class LossInputs:
     advantages: Tensor
     mask: Tensor
     mismatch_weights: Tensor | None = None  # where the generator did not sample from exactly `old_logprobs`
+    episode_lengths: Tensor | None = None  # [samples, 1]; where a row is one fork of an episode, the tokens of all
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,8 @@ def policy_loss(inputs: LossInputs, size: UpdateSize, config: AlgorithmConfig) -
         losses = losses + config.beta * statistics["kl"]
 
     if config.loss in ("grpo", "sapo"):
-        losses = losses / (lengths.to(losses.dtype) * size.samples)
+        whole = lengths if inputs.episode_lengths is None else inputs.episode_lengths.clamp(min=1)
+        losses = losses / (whole.to(losses.dtype) * size.samples)
     else:
         losses = losses / (size.samples * size.max_new_tokens if config.loss == "dr_grpo" else size.tokens)
     return losses[mask].sum(), {name: values.detach() * mask for name, values in statistics.items()}

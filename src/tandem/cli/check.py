@@ -7,8 +7,8 @@ from tandem.config.schema import Config
 from tandem.errors import TandemError
 from tandem.model.gap import GAP_LIMITS
 from tandem.run.start import open_sampler
-from tandem.system.terminal import console, excerpt, labelled, number, printable, question
-from tandem.types import Group, Metrics, samples_of
+from tandem.system.terminal import console, excerpt, labelled, number, printable, question, transcript
+from tandem.types import Group, Metrics, branches_of, samples_of
 
 if TYPE_CHECKING:
     from tandem.run.session import Session
@@ -25,7 +25,7 @@ def run(config: Config, arguments: Namespace) -> None:
     with open_sampler(config, needs="train") as (session, sampler):
         scored = sampler.scored(session.train_stream().take(GROUPS), session.state, key=(1, 0))
         sampler.generator.sleep()
-        agree = _show_agreement(session, scored.groups)
+        agree = _show_agreement(session, branches_of(scored.groups))
         _show_groups(session, scored.groups)
         _show_summary(scored.groups, scored.metrics)
     if not agree:
@@ -65,16 +65,19 @@ def _show_agreement(session: "Session", groups: list[Group]) -> bool:
 
 
 def _show_groups(session: "Session", groups: list[Group]) -> None:
-    out, first = console(), groups[0].prompt
+    out, first = console(), groups[0].prompt_of(groups[0].samples[0])
     out.print(labelled("\nRendered prompt", f" ({printable(first.source)}; {len(first.ids)} tokens)"))
     out.print(printable(session.tokenizer.decode(first.ids)))
     for group in groups:
-        out.print(labelled("\nPrompt ", excerpt(question(group.prompt))))
+        out.print(labelled("\nPrompt ", excerpt(question(group.prompt_of(group.samples[0])))))
         for sample in group.samples:
             parts = ", ".join(f"{name} {number(value, '.2f')}" for name, value in sample.rewards.items())
             detail = f" ({printable(parts)})" if len(sample.rewards) > 1 else ""
             score = f"reward {number(sample.reward, '5.2f')}{detail}"
             out.print(f"  {score}  {sample.finish_reason:<6}  {excerpt(sample.text, 100)}")
+        if group.samples[0].trajectory:
+            out.print(labelled("Its first episode", " (trained tokens are between ⟦ and ⟧)"))
+            out.print(transcript(group.samples[0]))
 
 
 def _show_summary(groups: list[Group], metrics: Metrics) -> None:

@@ -7,7 +7,7 @@ from tandem.config.schema import Config
 from tandem.data import prompt_limit, render_prompt
 from tandem.errors import InputError
 from tandem.run.start import open_sampler
-from tandem.system.terminal import printable
+from tandem.system.terminal import printable, transcript
 from tandem.types import Prompt
 
 
@@ -30,5 +30,5 @@ def run(config: Config, arguments: Namespace) -> None:
                 "Shorten it, or see data.max_prompt_tokens and rollout.max_new_tokens."
             )
         sampling = replace(sampler.sampling, temperature=0.0) if arguments.greedy else sampler.sampling
-        (group,) = sampler.generate([prompt], 1, sampling, ("generate",))
-    print(printable(group.samples[0].text))
+        (sample,) = sampler.generate([prompt], 1, sampling, ("generate",)).groups[0].samples
+    print(transcript(sample).plain if sample.trajectory else printable(sample.text))

@@ -2,10 +2,13 @@
 
 import os
 import re
+import shlex
 from pathlib import Path
 from typing import Any
 
 from tandem.errors import InputError, did_you_mean
+
+MCP_PREFIX = "mcp:"  # in `rollout.tools`, before the command that starts a server
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _DATA_FILE = re.compile(r".*\.(jsonl?|ndjson|[ct]sv|parquet|txt|gz|xlsx?)", re.IGNORECASE)
@@ -28,6 +31,9 @@ def anchor_paths(values: dict[str, Any], base: Path, only: tuple[str, ...] | Non
             ("model", "name"),
             ("data", "train"),
             ("data", "eval"),
+            ("rollout", "agent"),
+            ("rollout", "environment"),
+            ("rollout", "tools"),
             ("run", "dir"),
             ("generator", "python"),
         )
@@ -37,17 +43,25 @@ def anchor_paths(values: dict[str, Any], base: Path, only: tuple[str, ...] | Non
     ]
     for name, section, key in places:
         chosen = only is None or any(f"{name}.{key}.".startswith(f"{prefix}.") for prefix in only)
-        if chosen and isinstance(section, dict) and isinstance(section.get(key), str | os.PathLike) and section[key]:
+        if chosen and isinstance(section, dict) and key in section:
             try:
-                section[key] = _anchor(key, os.fspath(section[key]), base)
+                if key == "tools" and isinstance(section[key], list):
+                    section[key] = [_anchor(key, value, base) for value in section[key]]
+                else:
+                    section[key] = _anchor(key, section[key], base)
             except (OSError, ValueError, RuntimeError) as error:  # too long, a null character, a loop of links
                 raise InputError(f"{name}.{key}: this cannot be a path ({error!s:.200}). Correct it.") from None
 
 
-def _anchor(key: str, value: str, base: Path) -> str:
+def _anchor(key: str, value: Any, base: Path) -> Any:
+    if not isinstance(value, str | os.PathLike) or not (value := os.fspath(value)):
+        return value  # for the schema to judge
     if len(value) > 4096 or "\0" in value:
         raise ValueError("it is too long or has a null character")
-    if key == "function":
+    if key == "tools" and value.startswith(MCP_PREFIX):
+        words = shlex.split(value.removeprefix(MCP_PREFIX))
+        return MCP_PREFIX + shlex.join(_absolute(word, base) if (base / word).is_file() else word for word in words)
+    if key in ("function", "agent", "tools", "environment"):
         file, colon, name = value.rpartition(":")
         return f"{_absolute(file, base)}{colon}{name}" if file.endswith(".py") else value
     if key == "python":  # a bare name is found on PATH

@@ -129,7 +129,7 @@ class RolloutConfig(Section):
     group_size: Annotated[int, Field(ge=2, le=2**16)] = 8
     """Samples for each prompt."""
     max_new_tokens: Count = 512
-    """The longest completion."""
+    """The longest completion. In an episode it bounds all the turns together, with the results between them."""
     temperature: Temperature = 1.0
     """Divides the logits, in generator and trainer alike. For 0, see `eval.temperature` and `generate --greedy`."""
     top_p: Probability = 1.0
@@ -142,6 +142,26 @@ class RolloutConfig(Section):
     """How many times in a step the groups whose rewards are all equal are replaced with new prompts."""
     max_lag: SmallCountOrZero = 0
     """Step k trains on samples from the weights of step `k - 1 - max_lag`, so servers generate during the update."""
+    agent: Location | None = None
+    """Your own `async def play(episode)`, as `file.py:name` or `package.module:name`. See [Agents](agents.md)."""
+    tools: list[Location] = []
+    """Functions that the model may call, named in the same way, and MCP servers, as `mcp:COMMAND`."""
+    environment: Location | None = None
+    """A class with `reset` and either tools as methods, as in TRL, or a Gymnasium-style `step` on text."""
+    max_turns: Count = 100
+    """The most replies of the model in one episode."""
+    tool_timeout: Seconds = 60.0
+    """Seconds that one call of a tool or an environment may take."""
+    max_result_chars: Count = 20_000
+    """A longer tool result or observation is cut to this length, with a note."""
+    max_concurrent_episodes: Count = 512
+    """The most episodes that are played at once, and so the most environments that are open. It changes speed only."""
+
+    @model_validator(mode="after")
+    def _one_way_to_play(self) -> Self:
+        if self.agent and (self.tools or self.environment):
+            raise ValueError("an agent calls its own tools; remove rollout.agent, or rollout.tools and environment")
+        return self
 
 
 class AlgorithmConfig(Section):

@@ -50,7 +50,8 @@ class ChatRenderer:
     def __init__(self, tokenizer: Any, args: Mapping[str, Any], started: datetime.datetime | None = None) -> None:
         """`started` is the time that a template gets when it reads the clock. The default is now."""
         self.tokenizer = tokenizer
-        self.has_template = bool(args.get("chat_template") or getattr(tokenizer, "chat_template", None))
+        self.template_source = args.get("chat_template") or getattr(tokenizer, "chat_template", None)
+        self.has_template = bool(self.template_source)
         self._args = dict(args)
         self._time_fields = _time_fields(started or datetime.datetime.now().astimezone())
         self._forms: dict[Any, _Form] = {}

@@ -33,23 +33,30 @@ def reply_text(tokenizer: Any, ids: Sequence[int]) -> str:
 
 
 def assistant_message(
-    tokenizer: Any, prompt_ids: Sequence[int], ids: Sequence[int], tools: Sequence[Any] | None = None
+    tokenizer: Any,
+    prompt: Sequence[int] | str,
+    ids: Sequence[int],
+    tools: Sequence[Any] | None = None,
+    template: Any = None,
 ) -> Message:
     """The assistant's message in these sampled ids, as TRL gives it to rewards.
 
-    A tokenizer's response template moves thinking and tool calls to fields of their own, and casts a call's arguments
-    by the schemas in `tools`. Without a template, or if the reply does not parse, all the text is the `content`.
+    The response `template`, by default the tokenizer's, moves thinking and tool calls to fields of their own, and
+    casts a call's arguments by the schemas in `tools`. Without one, or if the reply does not parse, all is `content`.
     """
-    if getattr(tokenizer, "response_template", None) is not None and ids:
+    template = template or getattr(tokenizer, "response_template", None)
+    if template is not None and ids:
         try:
-            return _parsed(tokenizer, list(prompt_ids), list(ids), list(tools) if tools else None)
+            prefix = prompt if isinstance(prompt, str) else list(prompt)
+            parsed = tokenizer.parse_response(list(ids), template, prefix=prefix, tools=list(tools) if tools else None)
+            return _completed(parsed, tokenizer)
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
             pass  # a model may write anything, such as half a tool call
     return {"role": "assistant", "content": reply_text(tokenizer, ids)}
 
 
-def _parsed(tokenizer: Any, prompt_ids: list[int], ids: list[int], tools: list[Any] | None) -> Message:
-    message = {"role": "assistant"} | tokenizer.parse_response(ids, prefix=prompt_ids, tools=tools)
+def _completed(parsed: Message, tokenizer: Any) -> Message:
+    message: Message = {"role": "assistant", **parsed}
     content = message.get("content") or ""
     message["content"] = content.removesuffix(tokenizer.eos_token or "") if isinstance(content, str) else content
     for call in message.get("tool_calls") or []:

@@ -22,7 +22,7 @@ class Driver:
         self.engine = engine
         self._pending: dict[Ticket, Future[list[Sample]]] = {}
         self._inbox: queue.SimpleQueue[list[Task]] = queue.SimpleQueue()
-        self._outbox: list[Task] = []
+        self._outboxes: dict[asyncio.AbstractEventLoop, list[Task]] = {}
         self._counts = EngineCounts()
         self._counts_lock = threading.Lock()
 
@@ -88,13 +88,11 @@ class Driver:
 
     def _post(self, task: Task) -> None:
         """Requests of one turn of the event loop arrive together, so that the passes do not depend on a race."""
-        if not self._outbox:
-            asyncio.get_running_loop().call_soon(self._flush)
-        self._outbox.append(task)
-
-    def _flush(self) -> None:
-        self._inbox.put(self._outbox)
-        self._outbox = []
+        loop = asyncio.get_running_loop()
+        if loop not in self._outboxes:
+            self._outboxes[loop] = []
+            loop.call_soon(lambda: self._inbox.put(self._outboxes.pop(loop)))
+        self._outboxes[loop].append(task)
 
 
 class LocalGenerator:
@@ -105,6 +103,7 @@ class LocalGenerator:
 
     def __init__(self, engine: Steppable) -> None:
         self.driver = Driver(engine)
+        self.stop_ids = engine.stops.token_ids
         self.version = 0
         self._loop = EventLoopThread("episodes")
 

@@ -1,7 +1,7 @@
 """The completions of one step, as the keywords of TRL's convention."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -10,6 +10,7 @@ from tandem.rewards.signature import Signature
 from tandem.types import Prompt, Sample, TrainerState
 
 SUPPLIED = ("prompts", "completions", "completion_ids", "trainer_state", *LOGGERS)
+ENVIRONMENTS = "environments"  # supplied too, in a run that has them, to the rewards in its own process
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class ScoringBatch:
     columns: list[str]
     state: TrainerState
     seed: int
+    environments: Mapping[Sample, Any] | None = None
 
     def __len__(self) -> int:
         return len(self.items)
@@ -41,6 +43,12 @@ class ScoringBatch:
         everything = {**lists, "trainer_state": copy.copy(self.state)}
         keywords = {name: _copy(value) for name, value in everything.items() if signature.takes(name)}
         return RewardCall(keywords | extra, len(self), self.seed, tuple(filter(signature.takes, LOGGERS)))
+
+    def live_objects(self, signature: Signature) -> dict[str, Any]:
+        """The further keywords for a function in this process."""
+        if self.environments is None or not signature.takes(ENVIRONMENTS):
+            return {}
+        return {ENVIRONMENTS: [self.environments[sample] for _, sample in self.items]}
 
     def where(self, index: int) -> str:
         """Where a sample's row is, for messages."""

@@ -6,9 +6,9 @@ from collections.abc import Collection
 from typing import Any, Protocol
 
 from tandem.errors import InputError, did_you_mean
-from tandem.rewards.batch import SUPPLIED
+from tandem.rewards.batch import ENVIRONMENTS, SUPPLIED
 from tandem.rewards.builtin import judge_each, math_answer, split_column
-from tandem.rewards.runners import BuiltinRunner, Runner
+from tandem.rewards.runners import BuiltinRunner, InProcess, Runner
 from tandem.rewards.text import field_of, gold_formula, gold_values
 from tandem.rewards.workers.pool import RewardPool
 
@@ -29,10 +29,15 @@ class CheckedData(Protocol):
     def where(self, index: int, /) -> str: ...
 
 
-def check_data(name: str, runner: Runner, rows: CheckedData) -> None:
+def check_data(name: str, runner: Runner, rows: CheckedData, also_supplied: Collection[str] | None = ()) -> None:
     """Raise InputError if the reward lacks a column or all its gold answers, and warn if it lacks some."""
     for parameter in runner.signature.required:
-        if parameter not in SUPPLIED:
+        if parameter == ENVIRONMENTS and parameter in (also_supplied or ()) and not isinstance(runner, InProcess):
+            raise InputError(
+                f"The reward {name!r} takes `environments`, but runs in a worker process. Move it into the "
+                "environment as `get_reward`, or pass it from Python."
+            )
+        if also_supplied is not None and parameter not in (*SUPPLIED, *also_supplied):
             fix = did_you_mean(parameter, [*rows.columns, *SUPPLIED]) or " Add it, or give the parameter a value."
             _require_column(name, parameter, rows, fix)
     if not isinstance(runner, BuiltinRunner) or "column" not in runner.function.keywords:

@@ -39,7 +39,7 @@ class InProcess:
 
     def score(self, batch: ScoringBatch) -> Pending:
         with seeded(batch.seed):
-            return call_function(self.function, batch.as_call(self.signature, {}))
+            return call_function(self.function, batch.as_call(self.signature, batch.live_objects(self.signature)))
 
     def close(self) -> None:
         pass

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -11,14 +11,14 @@ from typing import Any, Self
 
 from tandem.config.schema import RewardConfig
 from tandem.errors import InputError
-from tandem.rewards.batch import ScoringBatch
+from tandem.rewards.batch import ENVIRONMENTS, ScoringBatch
 from tandem.rewards.calls import AsyncCalls
 from tandem.rewards.datacheck import CheckedData, check_data
 from tandem.rewards.outcome import Outcome, RewardFailure
 from tandem.rewards.resolve import Reward, resolve
 from tandem.rewards.runners import Runner
 from tandem.rewards.seeding import seeded
-from tandem.types import Group, TrainerState, keyed_seed
+from tandem.types import Group, Sample, TrainerState, keyed_seed
 
 __all__ = ["Reward", "Scorer", "Scores"]
 
@@ -26,7 +26,8 @@ __all__ = ["Reward", "Scorer", "Scores"]
 TANDEMS_OWN = re.compile(
     r"step|epoch|loss|kl|entropy|grad_norm|learning_rate|step_time|num_tokens|tokens_processed|resampled_groups"
     r"|reward(_std|_before_resampling)?|frac_reward_(zero_std|none)|cispo_clip_ratio|rewards/.*/(mean|std|timeouts)"
-    r"|(completions|clip_ratio|logprob_gap|time|eval)/.*|engine/(passes|preemptions)|pass@\d+"
+    r"|(completions|clip_ratio|logprob_gap|time|eval)/.*|engine/(passes|preemptions)|episodes/(turns|fork_rate|failed)"
+    r"|tools/(call_frequency|failure_frequency|timeouts)|pass@\d+"
 )
 
 
@@ -69,18 +70,30 @@ class Scorer:
         """The rewards' names in metrics."""
         return [entry.name for entry in self._entries]
 
-    def check_data(self, rows: CheckedData) -> None:
-        """Raise InputError if a reward needs a column that is missing, and warn of unreadable gold answers."""
-        for entry in self._entries:
-            check_data(entry.name, entry.runner, rows)
+    @property
+    def asks_for_environments(self) -> bool:
+        """Whether a reward names the keyword `environments`."""
+        return any(ENVIRONMENTS in entry.runner.signature.names for entry in self._entries)
 
-    def score(self, groups: list[Group], state: TrainerState, seed: int = 0) -> Scores:
+    def check_data(self, rows: CheckedData, also_supplied: Collection[str] | None = ()) -> None:
+        """Raise InputError if a reward needs a column that is missing, and warn of unreadable gold answers.
+
+        `also_supplied` are keywords that come from elsewhere; None if those are not known beforehand.
+        """
+        for entry in self._entries:
+            check_data(entry.name, entry.runner, rows, also_supplied)
+
+    def score(
+        self, groups: list[Group], state: TrainerState, seed: int = 0, environments: Mapping[Sample, Any] | None = None
+    ) -> Scores:
         """Fill in each sample's `rewards`, `reward` and `extras`. `seed` decides what rewards draw at random."""
-        items = [(group.prompt, sample) for group in groups for sample in group.samples]
+        items = [(group.prompt_of(each), each) for group in groups for each in group.samples if not each.has_failed]
         if not items:
             return Scores()
-        columns = list({name: None for group in groups for name in group.prompt.columns})
-        batches = [ScoringBatch(items, columns, state, keyed_seed(seed, n)) for n in range(len(self._entries))]
+        columns = list({name: None for prompt, _ in items for name in prompt.columns})
+        batches = [
+            ScoringBatch(items, columns, state, keyed_seed(seed, n), environments) for n in range(len(self._entries))
+        ]
         pending = [entry.runner.score(batch) for entry, batch in zip(self._entries, batches, strict=True)]
         with seeded(seed) if any(map(callable, pending)) else nullcontext():  # the async ones, which run together
             results = list(zip(self._entries, self._async_calls.finish(pending), strict=True))

@@ -12,19 +12,25 @@ def describe(groups: Sequence[Group]) -> Metrics:
     samples = samples_of(groups)
     metrics: Metrics = {}
     metrics["reward"], metrics["reward_std"] = _mean_and_std(sample.reward for sample in samples)
-    for name in samples[0].rewards:
-        values = (sample.rewards[name] for sample in samples)
+    for name in {name: None for sample in samples for name in sample.rewards}:
+        values = (sample.rewards.get(name) for sample in samples)
         metrics[f"rewards/{name}/mean"], metrics[f"rewards/{name}/std"] = _mean_and_std(values)
     metrics["frac_reward_zero_std"] = fmean(not group.has_signal for group in groups)
     metrics["frac_reward_none"] = fmean(sample.reward is None for sample in samples)
 
-    lengths = [sample.length for sample in samples]
-    terminated = [sample.length for sample in samples if sample.finish_reason == "stop"]
+    if trajectories := [sample.trajectory for sample in samples if sample.trajectory]:
+        metrics["episodes/turns"] = fmean(trajectory.turns for trajectory in trajectories)
+        metrics["episodes/fork_rate"] = fmean(bool(trajectory.forks) for trajectory in trajectories)
+        metrics["episodes/failed"] = sum(sample.has_failed for sample in samples)
+
+    samples = [sample for sample in samples if not sample.has_failed]
+    lengths = [sum(branch.length for branch in sample.branches) for sample in samples]
+    terminated = [length for sample, length in zip(samples, lengths, strict=True) if sample.finish_reason == "stop"]
     for name, summary in (("mean", fmean), ("min", min), ("max", max)):
         metrics[f"completions/{name}_length"] = summary(lengths)
         metrics[f"completions/{name}_terminated_length"] = summary(terminated or [0])
     metrics["completions/clipped_ratio"] = 1 - len(terminated) / len(samples)
-    metrics["entropy"] = sum(sample.entropy for sample in samples) / sum(lengths)
+    metrics["entropy"] = sum(sample.entropy for sample in samples) / max(1, sum(lengths))
     return metrics
 
 

@@ -16,7 +16,7 @@ from tandem.data import PromptStream
 from tandem.rollout.sampler import Sampler
 from tandem.system.interrupts import deferred
 from tandem.trainer.learner import Learner
-from tandem.types import Batch, Metrics, ServersLost, TrainerState, select
+from tandem.types import Batch, Metrics, ServersLost, TrainerState, branches_of, select
 
 PARTING_SECONDS = 10
 
@@ -143,7 +143,8 @@ class Pipeline:
         if not self.config.algorithm.beta:
             return
         started = time.perf_counter()
-        if lacking := select(batch.groups, lambda sample: any(sample.loss_mask) and sample.reference_logprobs is None):
+        branches = branches_of(batch.groups)
+        if lacking := select(branches, lambda sample: any(sample.loss_mask) and sample.reference_logprobs is None):
             self.learner.add_reference_logprobs(lacking)
         batch.metrics["time/reference"] = batch.metrics.get("time/reference", 0.0) + time.perf_counter() - started
 

@@ -12,11 +12,10 @@ import torch
 from tandem.algorithm.advantages import advantages
 from tandem.config.schema import Config
 from tandem.data import PromptStream
-from tandem.data.replies import read_reply
 from tandem.errors import InputError, if_out_of_memory
 from tandem.rewards.scorer import Scorer
 from tandem.rollout.metrics import describe, pass_at_k
-from tandem.system.event_loop import gather
+from tandem.rollout.source import Sampled, Source
 from tandem.system.threads import one_thread
 from tandem.types import (
     Batch,
@@ -24,7 +23,6 @@ from tandem.types import (
     Group,
     Metrics,
     Prompt,
-    Request,
     Sampling,
     TrainerState,
     keyed_seed,
@@ -51,9 +49,12 @@ class Scored:
 class Sampler:
     """Samples groups from a generator, and scores them."""
 
-    def __init__(self, config: Config, generator: Generator, tokenizer: Any, scorer: Scorer, vocabulary: float) -> None:
+    def __init__(
+        self, config: Config, generator: Generator, source: Source, tokenizer: Any, scorer: Scorer, vocabulary: float
+    ) -> None:
         self.config = config
         self.generator = generator
+        self.source = source
         self.tokenizer = tokenizer
         self.scorer = scorer
         self.vocabulary = vocabulary
@@ -92,31 +93,30 @@ class Sampler:
         """Sample a group for each prompt, by default as in training, and give each sample its rewards."""
         self.generator.take_counts()  # what came before is not this batch's
         started = time.perf_counter()
-        groups = self.generate(prompts, samples or self.config.rollout.group_size, sampling or self.sampling, key)
-        generated = time.perf_counter()
-        scores = self.scorer.score(groups, state, keyed_seed(self.config.run.seed, "rewards", *key))
+        try:
+            sampled = self.generate(prompts, samples or self.config.rollout.group_size, sampling or self.sampling, key)
+            generated = time.perf_counter()
+            seed = keyed_seed(self.config.run.seed, "rewards", *key)
+            scores = self.scorer.score(sampled.groups, state, seed, sampled.environments)
+        except Exception:  # after a signal there is no time to wait; closing the source does it then
+            self.source.after_scoring()
+            raise
+        self.source.after_scoring()
+        _add_own_rewards(sampled)
         self.generating_seconds += generated - started
 
         totals: Metrics = {"time/generate": generated - started, "time/reward": time.perf_counter() - generated}
         if counts := self.generator.take_counts():
             totals |= {"engine/passes": counts.passes, "engine/preemptions": counts.preemptions}
-        return Scored(groups, scores.means, Counter(scores.counts | totals))
+        return Scored(sampled.groups, scores.means | sampled.metrics, Counter(scores.counts | totals))
 
-    def generate(self, prompts: Sequence[Prompt], samples: int, sampling: Sampling, key: Key) -> list[Group]:
+    def generate(self, prompts: Sequence[Prompt], samples: int, sampling: Sampling, key: Key) -> Sampled:
         """Sample a group for each prompt, all at once."""
         for prompt in prompts:
             self._check_tokens(prompt)
-
-        async def group(slot: int, prompt: Prompt) -> Group:
-            seed = keyed_seed(self.config.run.seed, *key, slot)
-            return Group(prompt, await self.generator.generate(Request(prompt.ids, samples, seed, sampling)))
-
+        seeded = [(keyed_seed(self.config.run.seed, *key, slot), prompt) for slot, prompt in enumerate(prompts)]
         with if_out_of_memory("generating", "Lower generator.cache_gb or generator.max_batch_size."):
-            groups = self.generator.run(gather(group(slot, prompt) for slot, prompt in enumerate(prompts)))
-        for sampled in groups:
-            for sample in sampled.samples:
-                read_reply(self.tokenizer, sampled.prompt, sample)
-        return groups
+            return self.source.sample(self.generator, seeded, samples, sampling)
 
     def _resample(self, scored: Scored, stream: PromptStream, state: TrainerState, step: int) -> None:
         """Replace the groups whose rewards are all equal by groups of new prompts."""
@@ -137,14 +137,24 @@ class Sampler:
         with one_thread():
             values = advantages(torch.tensor(rewards, dtype=torch.float64), algorithm.scale_rewards)
         for sample, advantage in zip(samples_of(groups), values.flatten().tolist(), strict=True):
-            sample.advantage = advantage
+            for branch in (sample, *sample.branches):  # one advantage for an episode, however it has forked
+                branch.advantage = advantage
             if algorithm.mask_truncated_completions and sample.finish_reason == "length":
-                sample.loss_mask = [False] * len(sample.ids)
+                sample.leave_out_of_loss()
 
     def _check_tokens(self, prompt: Prompt) -> None:
-        if (token := max(prompt.ids)) >= self.vocabulary:
+        if (token := max(prompt.ids, default=0)) >= self.vocabulary:
             text = self.tokenizer.convert_ids_to_tokens(token)
             raise InputError(
                 f"{prompt.source or 'The prompt'}: the token {text!r} has the id {token}, but the model has "
                 f"{self.vocabulary} embeddings. Remove it, or use the model's own tokenizer."
             )
+
+
+def _add_own_rewards(sampled: Sampled) -> None:
+    """Add what agents and environments have given their episodes, with the weight 1."""
+    for sample, rewards in sampled.rewards.items():
+        for name, value in rewards.items():
+            if value is not None and not sample.has_failed:
+                sample.rewards[f"{name}_episode" if name in sample.rewards else name] = value
+                sample.reward = math.fsum([sample.reward or 0.0, value])

@@ -18,7 +18,7 @@ from tandem.run.identity import Identity
 from tandem.run.record import Record
 from tandem.system import storage
 from tandem.system.terminal import question
-from tandem.types import Group, Metrics, Sample
+from tandem.types import Group, Metrics, Sample, Trajectory
 
 logger = logging.getLogger(__name__)
 
@@ -178,11 +178,14 @@ def _has_steps(lines: Iterable[Metrics]) -> bool:
 
 
 def _rollout(index: int, group: Group, sample: Sample) -> dict[str, Any]:
+    prompt = group.prompt_of(sample)
+    first = group.samples[0]
+    is_new_prompt = sample is first or prompt.ids != group.prompt_of(first).ids
     return {
         "group": index,
         "source": group.prompt.source,
-        **({"prompt": question(group.prompt)} if sample is group.samples[0] else {}),
-        "prompt_ids": group.prompt.ids,
+        **({"prompt": question(prompt)} if is_new_prompt else {}),
+        "prompt_ids": prompt.ids,
         "completion_ids": sample.ids,
         "logprobs": sample.logprobs,
         "completion": sample.text,
@@ -192,4 +195,25 @@ def _rollout(index: int, group: Group, sample: Sample) -> dict[str, Any]:
         "advantage": sample.advantage,
         "weight_version": sample.weight_version,
         **({"extras": sample.extras} if sample.extras else {}),
+        **(_episode(group, sample, sample.trajectory) if sample.trajectory else {}),
+    }
+
+
+def _episode(group: Group, sample: Sample, trajectory: Trajectory) -> dict[str, Any]:
+    forks = [
+        {
+            "prompt_ids": group.prompt_of(fork).ids,
+            "completion_ids": fork.ids,
+            "logprobs": fork.logprobs,
+            "loss_mask": fork.loss_mask,
+            "spans": fork.trajectory and fork.trajectory.spans,
+        }
+        for fork in trajectory.forks
+    ]
+    return {
+        "messages": sample.messages,
+        "loss_mask": sample.loss_mask,
+        "spans": trajectory.spans,
+        **({"forks": forks} if forks else {}),
+        **({"failure": trajectory.failure} if trajectory.failure else {}),
     }

@@ -4,7 +4,8 @@ import functools
 import importlib.util
 import inspect
 import json
-from collections.abc import Iterator, Sequence
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,8 +21,15 @@ from tandem.system.digest import digest
 INCIDENTAL = (
     "run.dir", "run.threads", "run.checkpoint_every", "run.keep_checkpoints", "run.eval_every", "run.report_to",
     "run.save_rollouts", "data.eval", "data.eval_split", "eval", "trainer", "generator", "cluster", "slurm",
+    "rollout.max_concurrent_episodes", "rollout.tool_timeout",
 )  # fmt: skip
-BY_CONTENT = ("data.train", "rewards")  # so that a project may move
+BY_CONTENT = (
+    "data.train",
+    "rewards",
+    "rollout.agent",
+    "rollout.tools",
+    "rollout.environment",
+)  # so that a project may move
 WEIGHTS_SAMPLE_BYTES = 2**20
 MODEL_TEXTS = (
     "config.json",
@@ -44,8 +52,8 @@ class Identity:
     def of(cls, inputs: Inputs) -> "Identity":
         config = inputs.config
         rewards: Sequence[RewardConfig | Reward] = inputs.supplied.rewards or config.rewards
-        assert inputs.train_rows is not None
-        digests = {"data.train": digest(inputs.train_rows.blocks())}
+        digests = {} if inputs.train_rows is None else {"data.train": digest(inputs.train_rows.blocks())}
+        digests |= _agent_digests(inputs)
         if Path(config.model.name).is_dir():
             digests["model.name"] = digest(_model_parts(Path(config.model.name)))
             texts = (Path(config.model.name, name) for name in MODEL_TEXTS)
@@ -102,6 +110,28 @@ def _model_parts(folder: Path) -> Iterator[bytes]:
         with path.open("rb") as file:
             file.seek(max(0, path.stat().st_size - WEIGHTS_SAMPLE_BYTES))
             yield file.read()
+
+
+def _agent_digests(inputs: Inputs) -> dict[str, str]:
+    """Code that the config names counts by its whole file, and code from Python by its own source."""
+    code = inputs.agent_code
+    environments = code.environment.values() if isinstance(code.environment, Mapping) else [code.environment]
+    kinds = {"rollout.agent": [code.agent], "rollout.tools": code.tools, "rollout.environment": environments}
+
+    def parts(value: Any) -> Iterator[Any]:
+        if isinstance(value, str):  # the command of an MCP server, whose files may move
+            yield [Path(word).name for word in shlex.split(value)]
+            return
+        yield getattr(value, "__qualname__", None)
+        module = None if inputs.supplied.agent_code else inspect.getmodule(value)
+        if inspect.isclass(value) or module:
+            with suppress(OSError, TypeError):  # typed at a prompt
+                yield inspect.getsource(module or value)
+        else:
+            yield from _callable_parts(value)
+
+    found = {key: [value for value in values if value is not None] for key, values in kinds.items()}
+    return {key: digest(part for value in values for part in parts(value)) for key, values in found.items() if values}
 
 
 def _reward_parts(reward: RewardConfig | Reward) -> Iterator[Any]:

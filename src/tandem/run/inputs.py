@@ -1,6 +1,6 @@
 """The first phase of a start: all that the user brings is opened and checked before PyTorch is even imported."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -11,11 +11,14 @@ from tandem.data import Rows, open_rows
 from tandem.errors import InputError
 from tandem.launch.devices import place
 from tandem.launch.ranks import Ranks
+from tandem.rewards.batch import ENVIRONMENTS
 from tandem.rewards.scorer import Reward, Scorer
+from tandem.rollout.agents.loading import AgentCode, load_agent_code
 from tandem.servers.checks import check_generator
 from tandem.types import Placement
 
 Needs = Literal["train", "eval"] | None  # the data that a command cannot do without; with None, no data or reward
+NO_REWARD = 'rewards: at least one is required. Add [[rewards]] with function = "rewards.py:name".'
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,8 @@ class Supplied:
     model: Any = None
     tokenizer: Any = None
     reference_model: Any = None
+    agent_code: AgentCode | None = None
+    source: Callable[[Any], Any] | None = None  # given the learner, it makes a `Source` of samples
 
     def names(self) -> list[str]:
         """The fields that are set."""
@@ -43,6 +48,8 @@ class Inputs:
     train_rows: Rows | None
     eval_rows: Rows | None
     scorer: Scorer
+    agent_code: AgentCode
+    needs: Needs
 
 
 @dataclass(frozen=True)
@@ -68,17 +75,21 @@ def prepare(config: Config, supplied: Supplied, needs: Needs) -> Iterator[tuple[
 @contextmanager
 def open_inputs(config: Config, supplied: Supplied, needs: Needs) -> Iterator[Inputs]:
     """Open the data and the rewards, and check them against each other. The rewards' workers end with the block."""
-    train_rows = _open_rows(config, "train", supplied.train_data, needs) if needs == "train" else None
+    code = load_agent_code(config.rollout, supplied.agent_code)
+    has_data = supplied.train_data is not None or config.data.train is not None
+    # One environment can set the tasks by itself, if the run's length does not depend on data.
+    needs_data = has_data or not (callable(code.environment) and (config.run.steps or config.run.updates))
+    train_rows = _open_rows(config, "train", supplied.train_data, needs) if needs == "train" and needs_data else None
     eval_rows = _open_rows(config, "eval", supplied.eval_data, needs) if needs else None
     rewards = [] if needs is None else config.rewards if supplied.rewards is None else supplied.rewards
-    if needs and not rewards:
-        raise InputError('rewards: at least one is required. Add [[rewards]] with function = "rewards.py:name".')
+    if needs and not rewards and not (code.agent or code.environment):
+        raise InputError(NO_REWARD)
     if supplied.model is None:
         check_model("model.name", config.model.name, config.model.revision)
     with Scorer(rewards, config.data.chat_template_args) as scorer:
         for rows in filter(None, (train_rows, eval_rows)):
-            scorer.check_data(rows)
-        yield Inputs(config, supplied, train_rows, eval_rows, scorer)
+            scorer.check_data(rows, None if supplied.source else [ENVIRONMENTS] * bool(code.environment))
+        yield Inputs(config, supplied, train_rows, eval_rows, scorer, code, needs)
 
 
 def _open_rows(config: Config, split: Literal["train", "eval"], supplied: Any, needs: Needs) -> Rows | None:

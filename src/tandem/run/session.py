@@ -12,20 +12,22 @@ import torch
 
 from tandem.config.schema import Config
 from tandem.data import Encoder, Prompts, PromptStream, Rows, prompt_limit
-from tandem.errors import if_out_of_memory
+from tandem.errors import InputError, if_out_of_memory
 from tandem.model import loading
 from tandem.model.gap import is_exact
 from tandem.monitor.callback import Callback, Callbacks
 from tandem.monitor.progress import Progress
 from tandem.monitor.trackers import trackers
 from tandem.monitor.warnings import Warnings
+from tandem.rollout.agents.player import Player
 from tandem.rollout.pipeline import Pipeline
 from tandem.rollout.sampler import Sampler
+from tandem.rollout.source import SingleTurns
 from tandem.run import loop
 from tandem.run.checkpoints import Checkpoint
 from tandem.run.evaluation import Evaluator
 from tandem.run.folder import RunFolder
-from tandem.run.inputs import Inputs
+from tandem.run.inputs import NO_REWARD, Inputs
 from tandem.run.recorder import Recorder
 from tandem.run.saver import Saver, restore
 from tandem.system import interrupts
@@ -35,6 +37,8 @@ from tandem.types import Batch, Generator, Metrics, Placement, Prompt, TrainerSt
 
 logger = logging.getLogger(__name__)
 
+EMPTY_PROMPT = Prompt([], [{"role": "user", "content": ""}])  # for an environment that sets the tasks itself
+
 # Makes a callback that chooses when to evaluate, in place of `run.eval_every`, given the function that evaluates now.
 EvaluationSchedule = Callable[[Callable[[], Metrics]], Callback]
 
@@ -42,8 +46,10 @@ EvaluationSchedule = Callable[[Callable[[], Metrics]], Callback]
 class Session:
     """The tokenizer, the prompts and the model, loaded. The weights come last, after all that could be a mistake."""
 
-    def __init__(self, inputs: Inputs, placement: Placement, started: datetime.datetime | None = None) -> None:
-        """`started` is the time of the run's first start, for chat templates that print the date. Unset: now."""
+    def __init__(
+        self, inputs: Inputs, placement: Placement, cleanup: ExitStack, started: datetime.datetime | None = None
+    ) -> None:
+        """`cleanup` ends what it starts. `started` is the run's first start, for chat templates that print the date."""
         config = inputs.config
         supplied = inputs.supplied
         self.inputs = inputs
@@ -54,9 +60,10 @@ class Session:
         self.vocabulary = getattr(architecture.get_text_config(), "vocab_size", math.inf)
         self.started = started or datetime.datetime.now().astimezone()
         self.encoder = Encoder(self.tokenizer, config.data, self.started)
-        self.train_prompts = self._prompts(inputs.train_rows, "train")
+        self.train_prompts = self._prompts(inputs.train_rows, "train") or [EMPTY_PROMPT]
         self.eval_prompts = self._prompts(inputs.eval_rows, "eval")
         self.state = _initial_state(config, len(self.train_prompts))
+        self.player = self._open_player(cleanup) if inputs.agent_code else None
         with if_out_of_memory("loading the model", "Raise trainer.parallel.shard; `tandem plan` shows what fits."):
             self.learner = Learner(
                 config, self.tokenizer, supplied.model, supplied.reference_model, self._end_of_turn()
@@ -73,7 +80,9 @@ class Session:
     def sampling(self, folder: Path) -> Iterator[Sampler]:
         """Start the generator for the length of the block. Servers keep their logs and weights in `folder`."""
         with closing(self._open_generator(folder)) as generator:
-            yield Sampler(self.config, generator, self.tokenizer, self.inputs.scorer, self.vocabulary)
+            own = self.inputs.supplied.source
+            source = own(self.learner) if own else self.player or SingleTurns(self.tokenizer)
+            yield Sampler(self.config, generator, source, self.tokenizer, self.inputs.scorer, self.vocabulary)
 
     def train_stream(self) -> PromptStream:
         """The training prompts in the run's order, from the first."""
@@ -118,11 +127,23 @@ class Session:
             return ()
         return Prompts(rows, self.tokenizer, config.data, prompt_limit(config, self.context, purpose), self.encoder)
 
+    def _open_player(self, cleanup: ExitStack) -> Player:
+        inputs = self.inputs
+        if not self.encoder.chat.has_template:
+            raise InputError("rollout: agents, tools and environments need a chat template, and the model has none.")
+        limits = self.context or math.inf, self.vocabulary
+        keep_environments = inputs.scorer.asks_for_environments
+        player = Player(inputs.agent_code, inputs.config.rollout, self.encoder, limits, keep_environments)
+        cleanup.callback(player.close)
+        if not player.check() and inputs.needs and not inputs.scorer.names:
+            raise InputError(f"{NO_REWARD} Or give the environment a method `get_reward`.")
+        return player
+
     def _end_of_turn(self) -> frozenset[int]:
         """The token that ends a reply to a chat. A base model's own stop tokens often lack it."""
         opened = [prompts for prompts in (self.train_prompts, self.eval_prompts) if isinstance(prompts, Prompts)]
         has_chats = any(prompts.has_chats for prompts in opened) if opened else self.encoder.is_chat("")
-        token = self.encoder.chat.end_of_turn_id if has_chats else None
+        token = self.encoder.chat.end_of_turn_id if has_chats or self.player else None
         return frozenset() if token is None else frozenset({token})
 
     def _open_generator(self, folder: Path) -> Generator:

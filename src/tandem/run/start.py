@@ -4,7 +4,7 @@ import datetime
 import logging
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -68,8 +68,8 @@ def open_session(inputs: Inputs, hardware: Hardware, started: datetime.datetime 
         from tandem.run.session import Session
         from tandem.system.threads import threads
 
-    with threads(hardware.placement.trainer.threads):
-        yield Session(inputs, hardware.placement, started)
+    with threads(hardware.placement.trainer.threads), ExitStack() as cleanup:
+        yield Session(inputs, hardware.placement, cleanup, started)
 
 
 @contextmanager

@@ -35,6 +35,7 @@ class Fleet:
         self._returning: dict[Replica, Future[bool]] = {}
         self._loop = EventLoopThread("servers")
         self._load = Counter[Replica]()  # samples under way
+        self._homes: dict[int, Replica] = {}  # by seed: the server that has a group's earlier turns cached
         self._load_fell = asyncio.Condition()
         self._sockets = asyncio.Semaphore(max(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2, 64))
 
@@ -80,10 +81,11 @@ class Fleet:
         return ServersLost("\n".join(["No server is left.", *(replica.report() for replica in self.replicas)]))
 
     async def generate(self, request: Request) -> list[Sample]:
-        """Give the request to the least busy server, and to another if that one fails."""
+        """Give the request to its group's server or else the least busy one, and to another if that one fails."""
         async with self._sockets:
             while True:
-                replica = await self._least_busy()
+                home = self._homes.get(request.seed)
+                replica = self._homes[request.seed] = home if home and home.is_up else await self._least_busy()
                 self._load[replica] += request.samples
                 try:
                     samples = await replica.run(partial(generate, request=request))
@@ -93,6 +95,10 @@ class Fleet:
                         self._load_fell.notify_all()
                 if samples is not None:
                     return samples
+
+    def forget_groups(self) -> None:
+        """Forget which server had which group, as new weights clear their caches."""
+        self._homes = {}
 
     def close(self) -> None:
         """End every request, and the servers that Tandem started."""

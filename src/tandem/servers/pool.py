@@ -1,5 +1,6 @@
 """The generator that is a pool of servers."""
 
+import asyncio
 import secrets
 from collections.abc import Coroutine, Sequence
 from functools import partial
@@ -43,6 +44,8 @@ class ServerPool:
         self._trainer_id = secrets.token_hex(4)
         self._has_published = False
         self.has_spare_server = False
+        self.stop_ids = learner.stops.token_ids
+        self.version = 0
         self._probe = Probe(config, learner)
         attached = placement.generation == "attached"
         self._token = given_token() if attached else secrets.token_hex(32)
@@ -61,6 +64,8 @@ class ServerPool:
 
     def publish(self, version: int) -> Metrics:
         self._wake()
+        self.version = version
+        self.fleet.forget_groups()
         is_adapter = isinstance(self.transport, Disk) and self.transport.is_adapter
         for _ in range(2):  # an update may be the first to find that the last server has died
             self.fleet.revive()
@@ -74,7 +79,7 @@ class ServerPool:
         raise self.fleet.lost()
 
     async def generate(self, request: Request) -> list[Sample]:
-        return await self.fleet.generate(request)
+        return await asyncio.wrap_future(self.fleet.submit(self.fleet.generate(request)))
 
     def run(self, work: Coroutine[Any, Any, Result]) -> Result:
         done = self.fleet.submit(work)

@@ -5,7 +5,7 @@ import re
 from rich.console import Console
 from rich.text import Text
 
-from tandem.types import Prompt
+from tandem.types import Prompt, Sample
 
 # Also the marks that break a line or reverse the rest of it.
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -25,6 +25,18 @@ def excerpt(text: str, length: int = 160) -> str:
     """Shorten text to one printable line."""
     line = printable(text).replace("\n", "\\n")
     return line if len(line) <= length else f"{line[: length - 3]}..."
+
+
+def transcript(sample: Sample) -> Text:
+    """An episode's tokens as text, with those that are trained between marks, and in bold where that shows."""
+    text = Text()
+    for number, branch in enumerate(sample.branches):
+        text.append("\n[fork: the history was rewritten]\n" if number else "", "dim")
+        for span, is_sampled in branch.trajectory.spans if branch.trajectory else ():
+            text.append(*((f"⟦{printable(span)}⟧", "bold") if is_sampled else (printable(span), "dim")))
+    if sample.trajectory and sample.trajectory.failure:
+        text.append(f"\n[failed: {printable(sample.trajectory.failure)}]")
+    return text
 
 
 def labelled(label: str, text: str) -> Text:

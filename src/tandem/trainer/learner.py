@@ -153,6 +153,10 @@ def _for_ranks(groups: Sequence[Group]) -> list[Group]:
     """Copies without the texts and the user's objects, which the ranks do not need and may not be able to receive."""
 
     def bare(sample: Sample) -> Sample:
-        return replace(sample, text="", messages=None, rewards={}, extras={})
+        trajectory = sample.trajectory
+        if trajectory:
+            prompt = trajectory.prompt and Prompt(trajectory.prompt.ids, "")
+            trajectory = replace(trajectory, prompt=prompt, spans=[], forks=list(map(bare, trajectory.forks)))
+        return replace(sample, text="", messages=None, rewards={}, extras={}, trajectory=trajectory)
 
     return [Group(Prompt(group.prompt.ids, ""), list(map(bare, group.samples))) for group in groups]

@@ -16,7 +16,7 @@ from tandem.model.policy import Policy
 from tandem.ranks.channel import together
 from tandem.system.threads import one_thread
 from tandem.trainer.optimizer import Optimizer
-from tandem.types import Group, Metrics, Sample, samples_of, select
+from tandem.types import Group, Metrics, Sample, branches_of, samples_of, select
 
 
 @dataclass
@@ -50,12 +50,16 @@ class Trainer:
         algorithm = self.config.algorithm
         samples = samples_of(groups)
         count = algorithm.updates_per_batch
-        tokens = sum(sum(sample.loss_mask) for sample in samples)
-        size = UpdateSize(len(samples) / count, max(tokens, 1) / count, self.config.rollout.max_new_tokens)
+        tokens = sum(map(_loss_tokens, samples))
+        size = UpdateSize(
+            sum(not sample.has_failed for sample in samples) / count,
+            max(tokens, 1) / count,
+            self.config.rollout.max_new_tokens,
+        )
         parts = [samples[len(samples) * index // count : len(samples) * (index + 1) // count] for index in range(count)]
         parts *= algorithm.iterations
-        lagging = samples[0].weight_version != version
-        old_logprobs = self._old_logprobs(groups, lagging) if lagging or len(parts) > 1 else None
+        lagging = any(branch.weight_version != version for sample in samples for branch in sample.branches)
+        old_logprobs = self._old_logprobs(branches_of(groups), lagging) if lagging or len(parts) > 1 else None
         for index, part in enumerate(parts):
             self.optimizer.zero_gradients()
             chosen = select(groups, set(part).__contains__)
@@ -72,30 +76,39 @@ class Trainer:
         """Add these samples' gradient. Without `old_logprobs`, the weights are the ones that sampled them."""
         own = Tally()
         budget = self.config.trainer.micro_batch_tokens
+        lengths = {branch: _loss_tokens(sample) for sample in samples_of(groups) for branch in sample.branches}
+        branches = branches_of(groups)
+        useful = select(branches, self._affects_gradient)
         # With nothing to learn from, one sample still runs, so that every step measures the gap.
-        useful = select(groups, self._affects_gradient)
+        running = useful or [Group(group.prompt, group.samples[:1]) for group in branches[:1]]
         with torch.set_grad_enabled(bool(useful)):
-            for batch in self.policy.own_batches(useful or [Group(groups[0].prompt, groups[0].samples[:1])], budget):
+            for batch in self.policy.own_batches(running, budget):
                 if batch:
-                    own.add(self._micro_batch(batch, size, old_logprobs))
+                    own.add(self._micro_batch(batch, size, old_logprobs, lengths))
                 else:
                     self.policy.keep_in_step()
         tally = Tally()
         for theirs in self.policy.mesh.from_dp_ranks(own):
             tally.add(theirs)
 
-        tokens = max(1, sum(sum(sample.loss_mask) for sample in samples_of(groups)))
+        tokens = max(1, sum(map(_loss_tokens, samples_of(groups))))
         metrics: Metrics = {"loss": tally.loss, **{name: total / tokens for name, total in tally.sums.items()}}
         if not math.isfinite(tally.loss):
             message = "The loss is not finite, and no update was made. Lower optimizer.lr, or check the rewards."
             raise together(TandemError(message))
         if old_logprobs is None:
-            largest = float(torch.tensor(tally.gaps, dtype=torch.float64).max())  # Python's max would lose a NaN
+            largest = float(
+                torch.tensor([0.0, *tally.gaps], dtype=torch.float64).max()
+            )  # Python's max would lose a NaN
             metrics |= {"logprob_gap/max": largest, "logprob_gap/tokens": tally.tokens}
         return metrics
 
     def _micro_batch(
-        self, groups: list[Group], size: UpdateSize, old_logprobs: dict[Sample, list[float]] | None
+        self,
+        groups: list[Group],
+        size: UpdateSize,
+        old_logprobs: dict[Sample, list[float]] | None,
+        episode_lengths: dict[Sample, int],
     ) -> Tally:
         samples = samples_of(groups)
         algorithm = self.config.algorithm
@@ -113,6 +126,7 @@ class Trainer:
                 advantages=_padded([[sample.advantage] for sample in samples]),
                 mask=mask,
                 mismatch_weights=None if self.exact else mismatch_weights(old, sampled, mask, algorithm),
+                episode_lengths=torch.tensor([[episode_lengths[sample]] for sample in samples]),
             )
             loss, statistics = policy_loss(inputs, size, algorithm)
             gradient = torch.autograd.grad(loss, flat)[0] if torch.is_grad_enabled() else None
@@ -141,6 +155,10 @@ class Trainer:
             return None
         # Only a sample that is masked out entirely has none.
         return _padded([each.reference_logprobs if any(each.loss_mask) else each.sampled_logprobs for each in samples])
+
+
+def _loss_tokens(sample: Sample) -> int:
+    return sum(sum(branch.loss_mask) for branch in sample.branches)
 
 
 def _padded(rows: Sequence[Sequence[float] | None]) -> Tensor:

@@ -76,8 +76,6 @@ def notices(model: Any, args: GRPOConfig) -> Iterator[str]:
 def as_rewards(functions: Any, tokenizers: Any, weights: Sequence[float] | None) -> list[Reward]:
     """Turn `reward_funcs`, with their tokenizers and weights, into Tandem's rewards."""
     functions = _listed(functions)
-    if not functions:
-        raise InputError("reward_funcs: at least one reward function or model is required.")
     tokenizers = _listed(tokenizers) or [None] * len(functions)
     weights = [1.0] * len(functions) if weights is None else weights
     for name, values in (("reward_processing_classes", tokenizers), ("reward_weights", weights)):

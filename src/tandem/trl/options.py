@@ -37,6 +37,7 @@ class Options(_Unmapped):
     steps_per_generation: int | None = None
     generation_batch_size: int | None = None
     num_iterations: int = 1
+    max_tool_calling_iterations: int | None = None
     num_train_epochs: float = 3.0
     max_steps: int = -1
 

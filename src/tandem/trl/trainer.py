@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from tandem.config.schema import Config
 from tandem.errors import InputError, did_you_mean
 from tandem.launch import ranks
 from tandem.model import loading, lora
+from tandem.rollout.agents.loading import AgentCode
 from tandem.run.folder import RunFolder
 from tandem.run.inputs import Supplied, prepare
 from tandem.run.start import open_sampler, open_session, start_or_resume
@@ -25,12 +27,13 @@ from tandem.trl.batches import batching
 from tandem.trl.config import GRPOConfig
 from tandem.trl.events import Events
 from tandem.trl.flow import Flow
+from tandem.trl.rollout_func import RolloutFunction
 from tandem.trl.translate import in_trl_terms, native_config
 from tandem.types import Metrics
 
 logger = logging.getLogger(__name__)
 
-UNSUPPORTED_ARGUMENTS = ("optimizers", "quantization_config", "tools", "rollout_func", "environment_factory")
+UNSUPPORTED_ARGUMENTS = ("optimizers", "quantization_config")
 TRL_METHODS = ("compute_loss", "training_step", "create_optimizer", "create_scheduler", "get_train_dataloader", "log")
 
 
@@ -49,6 +52,9 @@ class GRPOTrainer:
         callbacks: Sequence[Any] | None = None,
         *,
         peft_config: Any = None,
+        tools: Sequence[Callable[..., Any]] | None = None,
+        rollout_func: Callable[..., Any] | None = None,
+        environment_factory: Any = None,
         **unsupported: Any,
     ) -> None:
         ranks.claim_rank()
@@ -60,6 +66,12 @@ class GRPOTrainer:
         config = self._config()
         transformers.set_seed(self.args.seed % 2**32)  # for rewards that draw random numbers
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
+        if rollout_func is not None and (tools or environment_factory):
+            raise InputError("rollout_func: it makes the samples itself. Remove it, or tools and environment_factory.")
+        self._agent_code = AgentCode(None, list(tools or ()), environment_factory) or None
+        self._source = rollout_func and partial(RolloutFunction, rollout_func, self)
+        if not reward_funcs and environment_factory is None:
+            raise InputError("reward_funcs: at least one reward function or model is required.")
         self._rewards = models.as_rewards(reward_funcs, reward_processing_classes, self.args.reward_weights)
         with in_trl_terms():
             self.model, self.processing_class = models.load_policy(model, processing_class, peft_config, config)
@@ -88,7 +100,7 @@ class GRPOTrainer:
             return TrainOutput(0, 0.0, {})
         supplied, flows = self._supplied(self.train_dataset, self.eval_dataset), list[Flow]()
         with in_trl_terms(), prepare(self._config(), supplied, needs="train") as (inputs, hardware):
-            rows = len(inputs.train_rows or ())
+            rows = len(inputs.train_rows or ()) or batching(self.args).prompts * self.args.max_steps
             if rows < (prompts := batching(self.args).prompts):
                 logger.warning(f"train_dataset has {rows} rows and a batch takes {prompts}, so prompts repeat in it.")
             sized = replace(inputs, config=self._config(rows))  # the run's length depends on the rows
@@ -148,7 +160,8 @@ class GRPOTrainer:
     def _supplied(self, train_data: Any, eval_data: Any) -> Supplied:
         if isinstance(eval_data, Mapping) and "prompt" not in eval_data:
             raise InputError("eval_dataset: several sets are not supported. Pass one, and the others to evaluate().")
-        return Supplied(self._rewards, train_data, eval_data, self.model, self.processing_class, self._reference)
+        models = self.model, self.processing_class, self._reference
+        return Supplied(self._rewards, train_data, eval_data, *models, self._agent_code, self._source)
 
     def _evaluate_in_run(self, evaluate: Callable[[], Metrics]) -> Metrics:
         if self.eval_dataset is None:
@@ -165,8 +178,9 @@ class GRPOTrainer:
         return bool(checkpoint)
 
     def _check_trainable(self) -> None:
-        if self.train_dataset is None:
-            raise InputError("train_dataset: is required to train.")
+        has_environment = self._agent_code and callable(self._agent_code.environment)
+        if self.train_dataset is None and not (has_environment and self.args.max_steps > 0):
+            raise InputError("train_dataset: is required to train, unless there is one environment and max_steps.")
         if self.eval_dataset is None and (self.args.eval_strategy != "no" or self.args.eval_on_start):
             raise InputError("eval_dataset: is required by eval_strategy and eval_on_start. Pass it, or remove them.")
         loading.check_trainable(self.model)

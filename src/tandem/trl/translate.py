@@ -56,6 +56,7 @@ ARGUMENTS = {
     "peft_config": "lora.target_modules",
 }
 SCHEDULES = {"linear": "linear", "cosine": "cosine", "constant": "constant", "constant_with_warmup": "constant"}
+MOST, MOST_SECONDS = 2**24, 86_400.0  # for what TRL does not limit
 STRATEGIES = ("no", "steps", "epoch")
 NUMBERS = (
     "num_train_epochs",
@@ -109,6 +110,9 @@ def _converted(args: Options, rows: int) -> dict[str, Any]:
     scalings: dict[str | bool, str] = {True: "group", False: "none"}
     recompute = (args.gradient_checkpointing, args.activation_checkpointing, True)
     return {
+        "rollout.max_turns": MOST if args.max_tool_calling_iterations is None else args.max_tool_calling_iterations + 1,
+        "rollout.max_result_chars": MOST,
+        "rollout.tool_timeout": MOST_SECONDS,
         "model.revision": (args.model_init_kwargs or {}).get("revision") or "main",
         "model.dtype": "auto" if args.bf16 is None or asks_for_bfloat16(args) else "float32",
         "data.chat": False,

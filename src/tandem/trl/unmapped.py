@@ -64,7 +64,6 @@ HARMLESS: dict[str, Any] = {
     "entropy_coef_max": 1.0,
     "entropy_coef_delta": 0.005,
     "entropy_target": 0.2,
-    "max_tool_calling_iterations": None,
 }
 
 _NO_UPLOAD = "nothing is uploaded"

@@ -6,8 +6,6 @@ that the call has left, or its outcome.
 
 import builtins
 import contextlib
-import importlib
-import importlib.util
 import os
 import pickle
 import signal
@@ -16,16 +14,16 @@ import threading
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from tandem.errors import InputError, did_you_mean
+from tandem.errors import InputError
 from tandem.rewards.calls import AsyncCalls, call_function
 from tandem.rewards.outcome import Outcome, RewardFailure
 from tandem.rewards.seeding import random_libraries, seed_libraries
 from tandem.rewards.signature import Signature
 from tandem.rewards.workers.worker import IMPORT_SECONDS, TRANSFER_SECONDS
+from tandem.system.user_code import load_object
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -128,36 +126,7 @@ class _Service:
 
 def _load(target: str) -> Callable[..., Any]:
     source, _, name = target.rpartition(":")
-    found: Any = _import_file(Path(source)) if source.endswith(".py") else _import_module(source)
-    for part in name.split("."):
-        if not hasattr(found, part):
-            raise InputError(f"{source} has no function {name!r}.{did_you_mean(part, dir(found))}")
-        found = getattr(found, part)
+    found = load_object(target)
     if not callable(found) or isinstance(found, type):
         raise InputError(f"{name!r} in {source} is not a function. Name a function or a callable object.")
     return found
-
-
-def _import_module(name: str) -> ModuleType:
-    sys.path.append("")  # the `tandem` command, unlike `python`, does not look in the working directory
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        if f"{name}.".startswith(f"{error.name}."):
-            raise InputError(f"there is no module {name!r}. Install it, or name a file as in 'file.py:name'.") from None
-        raise
-
-
-def _import_file(path: Path) -> ModuleType:
-    if not path.is_file():
-        siblings = (sibling.name for sibling in path.parent.glob("*.py"))
-        raise InputError(f"there is no file {path}.{did_you_mean(path.name, siblings)}")
-    # Under its own name where that is free, so that a sibling which imports it gets the same module.
-    name = path.stem.replace(".", "_")
-    name = f"tandem_reward_{name}" if name in sys.modules or name in sys.stdlib_module_names else name
-    sys.path.insert(0, str(path.parent))
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec and spec.loader
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module

@@ -58,7 +58,7 @@ class SglangClient(ServerClient):
         }
         body: dict[str, Any] = {"input_ids": request.prompt_ids, "sampling_params": parameters | {"n": request.samples}}
         if self._settings.get("enable_deterministic_inference"):  # only then are seeds used, and one would make clones
-            seeds = (keyed_seed(request.seed, index) >> 32 for index in range(request.samples))
+            seeds = (keyed_seed(request.own_seed, index) >> 32 for index in range(request.samples))
             body["input_ids"] = [request.prompt_ids] * request.samples
             body["sampling_params"] = [parameters | {"sampling_seed": seed} for seed in seeds]
         reply = await self.connection.post("/generate", body | {"return_logprob": True, "lora_path": self._adapter})

@@ -43,7 +43,7 @@ class VllmClient(ServerClient):
             "model": self._model,
             "prompt": request.prompt_ids,
             "n": count,
-            "seed": request.seed >> 1,  # it adds each sample's index, which must not overflow
+            "seed": request.own_seed >> 1,  # it adds each sample's index, which must not overflow
             "max_tokens": sampling.max_new_tokens,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,

@@ -1,0 +1,167 @@
+"""An OpenAI-compatible chat endpoint on loopback, at which each episode has a URL and a key of its own."""
+
+import asyncio
+import hashlib
+import itertools
+import json
+import secrets
+import threading
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+import uvicorn
+from pydantic import BaseModel, Field, ValidationError
+from starlette.applications import Starlette
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from tandem.errors import InputError
+from tandem.rollout.agents.episode import Episode, EpisodeOver, Turn, reply_of, take_turn
+from tandem.rollout.agents.messages import with_json_arguments
+from tandem.system import network
+from tandem.system.event_loop import gather
+
+MAX_BODY_BYTES = 2**22
+MODEL = "policy"
+
+_Count = Annotated[int, Field(ge=1, strict=True)]
+_Text = Annotated[str, Field(min_length=1, max_length=4096)]
+
+
+class _Format(BaseModel):
+    type: Literal["text"]  # constrained sampling would not be the policy's
+
+
+class _ChatRequest(BaseModel):
+    """Other fields are ignored. Among them is `temperature`, because the trainer must use the same one."""
+
+    model: str = MODEL
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: Literal["auto", "none"] | None = None
+    max_tokens: _Count | None = None
+    max_completion_tokens: _Count | None = None
+    n: Annotated[_Count, Field(le=64)] | None = None
+    stop: _Text | Annotated[list[_Text], Field(max_length=64)] | None = None
+    stream: bool | None = None
+    stream_options: dict[str, Any] | None = None
+    response_format: _Format | None = None
+
+
+@dataclass
+class _Registration:
+    episode: Episode
+    key: str
+    answers: dict[bytes, "asyncio.Future[list[Turn | None]]"] = field(default_factory=dict)  # the last, by request
+
+
+class Endpoint:
+    """The HTTP server. It has a thread of its own, so an agent may even block while it waits for an answer."""
+
+    def __init__(self) -> None:
+        listener = network.listen(network.LOOPBACK)
+        self._url = network.url_of(network.LOOPBACK, listener.getsockname()[1])
+        self._episodes: dict[str, _Registration] = {}
+        self._numbers = itertools.count()
+        routes = [
+            Route("/{episode}/v1/chat/completions", self._respond, methods=["POST"]),
+            Route("/{episode}/v1/models", self._respond),
+        ]
+        settings = uvicorn.Config(
+            Starlette(routes=routes), log_level="critical", lifespan="off", ws="none", timeout_keep_alive=600
+        )
+        self._server = uvicorn.Server(settings)
+        self._thread = threading.Thread(target=self._server.run, args=([listener],), name="endpoint", daemon=True)
+        self._thread.start()
+
+    def register(self, episode: Episode) -> tuple[str, str]:
+        """Serve an episode. Returns its base URL and its key."""
+        name = str(next(self._numbers))
+        self._episodes[name] = _Registration(episode, secrets.token_hex(16))
+        return f"{self._url}/{name}/v1", self._episodes[name].key
+
+    def unregister(self, episode: Episode) -> None:
+        """Stop serving an episode."""
+        for name in [name for name, each in list(self._episodes.items()) if each.episode is episode]:
+            del self._episodes[name]
+
+    def close(self) -> None:
+        """Stop the server."""
+        self._server.should_exit = self._server.force_exit = True
+        self._thread.join(2)
+
+    async def _respond(self, request: Request) -> Response:
+        registration = self._episodes.get(request.path_params["episode"])
+        given = request.headers.get("authorization", "").encode()
+        if registration is None or not secrets.compare_digest(given, f"Bearer {registration.key}".encode()):
+            return _error(401, "This is not the key of a running episode. Use episode.base_url and episode.api_key.")
+        if request.method != "POST":
+            model = {"id": MODEL, "object": "model", "created": 0, "owned_by": "tandem"}
+            return JSONResponse({"object": "list", "data": [model]})
+        try:
+            body = b""
+            async for chunk in request.stream():
+                if len(body := body + chunk) > MAX_BODY_BYTES:
+                    return _error(413, f"The body is larger than {MAX_BODY_BYTES} bytes.")
+            chat = _ChatRequest.model_validate_json(body)
+            return _completion(chat, await asyncio.shield(_answer(registration, chat, body, request)))
+        except ValidationError as error:
+            first = error.errors()[0]
+            return _error(400, f"{'.'.join(map(str, first['loc'])) or 'body'}: {first['msg']}")
+        except (InputError, EpisodeOver, ClientDisconnect) as error:
+            return _error(400, str(error))
+        except Exception as error:  # the generator's, which ends the batch; a retry would be of no use
+            return _error(424, f"The model cannot answer: {error}")
+
+
+def _answer(
+    registration: _Registration, chat: _ChatRequest, body: bytes, request: Request
+) -> "asyncio.Future[list[Turn | None]]":
+    """A request that is marked as a retry gets the first answer again. An equal body alone may ask for a new sample."""
+    idempotency_key = request.headers.get("idempotency-key", "")
+    key = hashlib.sha256(idempotency_key.encode() + b"\n" + body).digest()
+    is_retry = idempotency_key or request.headers.get("x-stainless-retry-count", "0") != "0"
+    if not is_retry or key not in registration.answers:
+        tools = None if chat.tool_choice == "none" else chat.tools
+        stop = (chat.stop,) if isinstance(chat.stop, str) else tuple(chat.stop or ())
+        limit = chat.max_completion_tokens or chat.max_tokens
+        turns = (take_turn(registration.episode, chat.messages, tools, limit, stop) for _ in range(chat.n or 1))
+        registration.answers[key] = asyncio.ensure_future(gather(turns))
+    return registration.answers[key]
+
+
+def _completion(chat: _ChatRequest, turns: list[Turn | None]) -> Response:
+    """Nothing in it comes from a clock or from chance, because an agent might put it into a prompt."""
+    sampled = [turn for turn in turns if turn]
+    usage = {
+        "prompt_tokens": len(sampled[0].prompt_ids) if sampled else 0,
+        "completion_tokens": sum(len(turn.sample.ids) for turn in sampled),
+    }
+    usage["total_tokens"] = sum(usage.values())
+    head = {"id": f"chatcmpl-{sampled[0].number if sampled else 0:x}", "created": 0, "model": chat.model}
+    choices: list[dict[str, Any]] = []
+    for index, turn in enumerate(turns):
+        message = with_json_arguments(reply_of(turn))
+        reason = "tool_calls" if "tool_calls" in message else turn.sample.finish_reason if turn else "length"
+        choices.append({"index": index, "message": message, "finish_reason": reason})
+    if not chat.stream:
+        whole = head | {"object": "chat.completion", "choices": choices, "usage": usage}
+        return Response(json.dumps(whole), media_type="application/json")
+
+    chunks: list[dict[str, Any]] = []
+    for choice in choices:
+        delta = choice["message"]
+        for place, call in enumerate(delta.get("tool_calls", [])):
+            call["index"] = place
+        chunks.append({"choices": [{"index": choice["index"], "delta": delta, "finish_reason": None}]})
+        chunks.append({"choices": [{"index": choice["index"], "delta": {}, "finish_reason": choice["finish_reason"]}]})
+    if (chat.stream_options or {}).get("include_usage"):
+        chunks.append({"choices": [], "usage": usage})
+    events = [json.dumps(head | {"object": "chat.completion.chunk"} | chunk) for chunk in chunks]
+    return Response("".join(f"data: {event}\n\n" for event in [*events, "[DONE]"]), media_type="text/event-stream")
+
+
+def _error(status: int, message: str) -> Response:
+    error = {"message": message[:1000], "type": "invalid_request_error"}
+    return Response(json.dumps({"error": error}), status, media_type="application/json")

@@ -1,0 +1,56 @@
+"""Finds the agent, the tools and the environment that the config names, or that Python passes."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tandem.config.locations import MCP_PREFIX
+from tandem.config.schema import RolloutConfig
+from tandem.errors import InputError
+from tandem.system.user_code import load_object
+
+Factory = Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class AgentCode:
+    """The user's code that plays episodes: an agent, or tools and an environment."""
+
+    agent: Callable[..., Any] | None = None
+    tools: Sequence[Any] = field(default_factory=list)  # functions, and commands of MCP servers
+    environment: Factory | Mapping[str, Factory] | None = None  # several are chosen by the row's `environment`
+
+    def __bool__(self) -> bool:
+        return self.agent is not None or bool(self.tools) or self.environment is not None
+
+
+def load_agent_code(config: RolloutConfig, supplied: AgentCode | None) -> AgentCode:
+    """Import what the config names, unless Python has `supplied` its own, and check it."""
+    modules: dict[str, Any] = {}  # a file that holds several of them runs once
+    code = supplied or AgentCode(
+        _load("rollout.agent", config.agent, modules),
+        [each if each.startswith(MCP_PREFIX) else _load("rollout.tools", each, modules) for each in config.tools],
+        _load("rollout.environment", config.environment, modules),
+    )
+    factories = code.environment.values() if isinstance(code.environment, Mapping) else [code.environment]
+    functions = [tool for tool in code.tools if not (isinstance(tool, str) and tool.startswith(MCP_PREFIX))]
+    for key, values in (("agent", [code.agent]), ("tools", functions), ("environment", factories)):
+        for value in values:
+            if value is not None and not callable(value):
+                raise InputError(f"rollout.{key}: {value!r:.60} cannot be called. Name a function or a class.")
+    if code.agent is not None:
+        try:
+            inspect.signature(code.agent).bind("episode")
+        except TypeError:
+            raise InputError("rollout.agent: it should take one argument, as in `async def play(episode)`.") from None
+    return code
+
+
+def _load(key: str, target: str | None, modules: dict[str, Any]) -> Any:
+    try:
+        return None if target is None else load_object(target, modules)
+    except InputError as error:
+        raise InputError(f"{key}: {error}") from None
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{key}: importing {target} raised {error!r}. Correct that file.") from error

@@ -1,0 +1,81 @@
+"""The chat endpoint, through the real OpenAI client."""
+
+import asyncio
+import json
+
+import httpx
+import openai
+import pytest
+
+from tandem.rollout.agents.tools import schema_of
+from tests.agents.scripts import call, multiply
+
+TOOLS = [schema_of(multiply)]
+SCRIPT = ["<think>\nhm\n</think>\n\n" + call("multiply", '{"a":3,"b":4}'), "It is 12."]
+
+
+def client_of(episode, kind=openai.AsyncOpenAI):
+    return kind(base_url=episode.base_url, api_key=episode.api_key)
+
+
+async def direct(episode):
+    reply = await episode.chat(episode.messages, tools=[multiply])
+    result = {
+        "role": "tool",
+        "name": "multiply",
+        "content": str(multiply(**reply["tool_calls"][0]["function"]["arguments"])),
+    }
+    await episode.chat([*episode.messages, reply, result], tools=[multiply])
+
+
+def answered(episode, message):
+    (made,) = message.tool_calls
+    result = str(multiply(**json.loads(made.function.arguments)))
+    calls = [
+        {"id": made.id, "type": "function", "function": {"name": "multiply", "arguments": made.function.arguments}}
+    ]
+    reply = {"role": "assistant", "content": None, "tool_calls": calls}  # without its reasoning
+    return [*episode.messages, reply, {"role": "tool", "tool_call_id": made.id, "content": result}]
+
+
+async def streams(episode):
+    async with client_of(episode) as client:
+        async with client.chat.completions.stream(model="any", messages=episode.messages, tools=TOOLS) as stream:
+            (choice,) = (await stream.get_final_completion()).choices
+        assert choice.finish_reason == "tool_calls"
+        await client.chat.completions.create(model="any", messages=answered(episode, choice.message), tools=TOOLS)
+
+
+async def blocks(episode):
+    with client_of(episode, openai.OpenAI) as client:
+        first = client.chat.completions.create(model="any", messages=episode.messages, tools=TOOLS, temperature=0)
+        client.chat.completions.create(model="any", messages=answered(episode, first.choices[0].message), tools=TOOLS)
+
+
+@pytest.mark.parametrize("agent", [streams, blocks])
+def test_a_client_gets_the_tokens_of_a_direct_chat(stage_for, agent):
+    stage = stage_for("qwen3")
+    expected, found = (stage.run(SCRIPT, each)[0] for each in (direct, agent))
+    assert (found.ids, found.loss_mask, found.messages) == (expected.ids, expected.loss_mask, expected.messages)
+    assert not found.trajectory.forks and '{"a":3,"b":4}' in stage.text(found, True)
+
+
+def test_a_retry_gets_the_same_answer_and_a_repeat_a_new_one(stage):
+    async def agent(episode):
+        async with httpx.AsyncClient(base_url=episode.base_url, trust_env=False) as client:
+
+            async def ask(retries="0", key=episode.api_key, **body):
+                headers = {"Authorization": f"Bearer {key}", "x-stainless-retry-count": retries}
+                return await client.post(
+                    "/chat/completions", json={"messages": episode.messages} | body, headers=headers
+                )
+
+            first, retried, repeated = [(await ask(retries)).json() for retries in "010"]
+            assert first == retried != repeated
+            bad = [ask(key="other"), ask(messages=[]), ask(max_tokens=0), ask(response_format={"type": "json_object"})]
+            bad += [ask(messages=[{"role": "user", "content": "x" * 2**22}]), ask(tools=[{}])]
+            assert [reply.status_code for reply in await asyncio.gather(*bad)] == [401, 400, 400, 400, 413, 400]
+
+    samples = stage.run(None, agent, rollout__max_new_tokens=6)
+    assert [(sample.trajectory.turns, sample.has_failed) for sample in samples] == [(2, False)] * 2
+    assert stage.metrics["logprob_gap/max"] == 0.0
