@@ -97,6 +97,16 @@ def test_started_with_a_broadcast(project, model):
     assert tokens.pop() not in (result.run_dir / "servers/server-0.log").read_text()
 
 
+def test_an_agent_of_two_turns(project):
+    async def play(episode):
+        messages = [*episode.messages, await episode.chat(episode.messages, max_tokens=4)]
+        await episode.chat([*messages, {"role": "user", "content": "Are you sure?"}], max_tokens=4)
+
+    result = train(project, python={"rewards": [varied], "dataset": PROMPTS, "agent": play}, rollout__max_new_tokens=40)
+    assert all(line["episodes/turns"] == 2 and line["logprob_gap/max"] < 1e-3 for line in steps(result))
+    assert len({tuple(line["completion_ids"]) for line in rollouts(result, 1)}) > 4
+
+
 def test_started_with_an_adapter(project, model, engine):
     sent = set()
 
