@@ -5,12 +5,14 @@ import io
 import logging
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from tandem.cli import check, evaluate, generate, init, plan, report, serve, train
 from tandem.config.files import load_config
 from tandem.config.keys import parse_value
 from tandem.errors import InputError, TandemError
 from tandem.launch import ranks
+from tandem.system.storage import naming_a_full_disk
 from tandem.system.terminal import printable
 
 ON_RANKS = {"train": train, "check": check, "generate": generate, "eval": evaluate}
@@ -26,7 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     handler = _Notices()
     logging.getLogger("tandem").addHandler(handler)
     try:
-        _run(list(sys.argv[1:] if argv is None else argv))
+        with naming_a_full_disk(Path()):
+            _run(list(sys.argv[1:] if argv is None else argv))
     except TandemError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from tandem.config.escapes import LOST_BACKSLASH, QUOTING
 from tandem.config.keys import explain, set_key
 from tandem.config.limits import leaves
-from tandem.config.locations import anchor_paths
+from tandem.config.locations import anchor_paths, follow_run_folder
 from tandem.config.parsing import parse_file
 from tandem.config.schema import LENGTHS, Config
 from tandem.errors import InputError
@@ -40,6 +40,8 @@ def load_config(
     for part in (given, overrides or {}):
         _check_values(part, warn=not isinstance(source, Config) or part is not given)
     values = _copy(given)
+    if isinstance(source, str | os.PathLike) and "run.dir" not in (overrides or {}):
+        follow_run_folder(values, path)
     anchor_paths(values, folder)
     _override(values, overrides or {})
     _check_values(values, warn=False)  # a dotted key adds levels of its own

@@ -1,11 +1,15 @@
 """The keys that name a file, a folder or something on the hub."""
 
+import json
+import logging
 import os
 import re
 from pathlib import Path
 from typing import Any
 
 from tandem.errors import InputError, did_you_mean
+
+logger = logging.getLogger(__name__)
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _DATA_FILE = re.compile(r".*\.(jsonl?|ndjson|[ct]sv|parquet|txt|gz|xlsx?)", re.IGNORECASE)
@@ -42,6 +46,24 @@ def anchor_paths(values: dict[str, Any], base: Path, only: tuple[str, ...] | Non
                 section[key] = _anchor(key, os.fspath(section[key]), base)
             except (OSError, ValueError, RuntimeError) as error:  # too long, a null character, a loop of links
                 raise InputError(f"{name}.{key}: this cannot be a path ({error!s:.200}). Correct it.") from None
+
+
+def follow_run_folder(values: dict[str, Any], file: Path) -> None:
+    """Point the config that a run saved at the folder that it is in, which may have been copied or moved since."""
+    file = file.resolve()
+    folder = file.parent
+    run = values.get("run")
+    is_in_a_run = (folder / "run.json").exists() or any(folder.glob("checkpoints/step-*/manifest.json"))
+    if not (is_in_a_run and re.fullmatch(r"config(-\d+)?\.toml", file.name) and isinstance(run, dict)):
+        return
+    try:
+        recorded = json.loads((folder / "run.json").read_bytes())["config"]["run"]["dir"]
+    except (OSError, ValueError, KeyError, TypeError):  # training in this folder will name the damage
+        recorded = run.get("dir")
+    is_edited = file.name == "config.toml" and run.get("dir") != recorded
+    if not is_edited and run.get("dir") != str(folder):
+        logger.warning(f"run.dir: this config is that of the run in {folder}, which was in {run.get('dir')} before.")
+        run["dir"] = str(folder)
 
 
 def _anchor(key: str, value: str, base: Path) -> str:

@@ -251,7 +251,7 @@ class RunConfig(Section):
     eval_every: Threshold | None = None
     """Steps between evaluations. With `data.eval` there is always one before the first step and after the last."""
     checkpoint_every: Threshold = 10
-    """Steps between checkpoints. There is also one at the end, and on Ctrl-C or SIGTERM."""
+    """Steps between checkpoints. There is also one at the end, and on Ctrl-C, SIGTERM or SIGHUP."""
     keep_checkpoints: ThresholdOrZero = 2
     """Older ones are deleted. With 0 none is written, and a run that is stopped starts over."""
     report_to: list[Literal["tensorboard", "wandb"]] = []

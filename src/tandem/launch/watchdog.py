@@ -17,12 +17,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from tandem.errors import InputError, TandemError
+from tandem.system.interrupts import on_second_ctrl_c
 from tandem.system.terminal import printable
 
 logger = logging.getLogger(__name__)
 
 WAKE = signal.SIGURG  # ignored by default, so a late one does no harm
 SECONDS_TO_LEAVE = 20
+SECONDS_TO_OBEY = 2  # for the main thread to act on a second Ctrl-C by itself
 KEEP_ALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}  # a lost machine shows in 30 s
 
 
@@ -85,6 +87,8 @@ class Watchdog:
         self._closed = threading.Event()
         self._on_main_thread = threading.current_thread() is threading.main_thread()
         self._handler = signal.signal(WAKE, self._unwind) if self._on_main_thread else None
+        self._listening = contextlib.ExitStack()
+        self._listening.enter_context(on_second_ctrl_c(self._give_up))
 
     def add(self, rank: int, control: ControlSocket) -> None:
         """Start to watch a rank."""
@@ -100,6 +104,7 @@ class Watchdog:
     def close(self, *, abort: bool) -> None:
         """Stop watching, and tell the ranks either to leave in good order or to abort."""
         self._closed.set()
+        self._listening.close()
         if abort:
             self._abort()
         for control in self.controls.values():
@@ -128,7 +133,20 @@ class Watchdog:
             if len(self._failures) > 1:
                 return
         time.sleep(0.3)  # a rank that is killed breaks its neighbours' collectives, and their reports may come first
-        self._error = self._explain(min(self._failures, key=lambda failure: bool(failure.report)))
+        self._end_with(self._explain(min(self._failures, key=lambda failure: bool(failure.report))))
+
+    def _give_up(self) -> None:
+        """Free a main thread that waits for a frozen rank, and so cannot hear Ctrl-C."""
+        if self._closed.wait(SECONDS_TO_OBEY):
+            return
+        with self._lock:
+            if self._failures:
+                return
+            self._failures.append(RankFailure(0, {}))  # so that the ranks' deaths are not reported as the cause
+        self._end_with(TandemError("A second Ctrl-C ended the wait for the other ranks. The last checkpoint stands."))
+
+    def _end_with(self, error: TandemError) -> None:
+        self._error = error
         self._abort()
         self._explained.set()
         if self._on_main_thread:

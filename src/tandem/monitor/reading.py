@@ -36,7 +36,7 @@ def records(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
 
 def read_metrics(run_dir: Path) -> Iterator[Metrics]:
     """Yield the lines of metrics.jsonl."""
-    return (line for line in records(lines_of(run_dir / "metrics.jsonl")) if "step" in line)
+    return (line for line in records(lines_of(run_dir / "metrics.jsonl")) if type(line.get("step")) is int)
 
 
 def is_evaluation(line: Metrics) -> bool:

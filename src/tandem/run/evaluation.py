@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tandem.rollout.sampler import Sampler
+from tandem.run.checksums import checksums
+from tandem.run.divergence import DivergenceCheck
 from tandem.run.folder import RunFolder
 from tandem.system.digest import digest
 from tandem.system.storage import write_folder
@@ -21,13 +23,21 @@ class Evaluator:
     """Knows when an evaluation is due, and carries it out."""
 
     def __init__(
-        self, prompts: Sequence[Prompt], sampler: Sampler, learner: Learner, folder: RunFolder, *, scheduled: bool
+        self,
+        prompts: Sequence[Prompt],
+        sampler: Sampler,
+        learner: Learner,
+        folder: RunFolder,
+        check: DivergenceCheck,
+        *,
+        scheduled: bool,
     ) -> None:
         """If it is not `scheduled`, no evaluation is ever due, and a callback asks for them."""
         self.prompts = prompts
         self.sampler = sampler
         self.learner = learner
         self.folder = folder
+        self.check = check
         self.scheduled = scheduled
         self.config = sampler.config
 
@@ -53,7 +63,7 @@ class Evaluator:
     def _keep_if_best(self, line: Metrics) -> None:
         def write(path: Path) -> None:
             self.learner.save_model(path)
-            (path / "eval.json").write_text(json.dumps(line, indent=1))
+            (path / "eval.json").write_text(json.dumps(line | {"crc32": checksums(path)}, indent=1))
 
         folder = self.folder.path / "best"
         best = json.loads((folder / "eval.json").read_text()) if (folder / "eval.json").exists() else None
@@ -62,4 +72,5 @@ class Evaluator:
             logger.warning(f"The evaluation has changed, so the best model so far is now {aside}.")
             best = None
         if best is None or line["eval/reward"] > best["eval/reward"]:
+            self.check.require_sound(line["step"])
             write_folder(folder, write)

@@ -11,9 +11,11 @@ from typing import Any
 
 from tandem.config.files import dump_config
 from tandem.config.schema import Config
-from tandem.errors import InputError
-from tandem.monitor.reading import is_evaluation, read_metrics
+from tandem.errors import InputError, TandemError
+from tandem.monitor.reading import is_evaluation, read_metrics, read_settings
+from tandem.run import damage
 from tandem.run.checkpoints import Checkpoint, Checkpoints
+from tandem.run.checksums import checksums, first_fault
 from tandem.run.identity import Identity
 from tandem.run.record import Record
 from tandem.system import storage
@@ -25,6 +27,7 @@ logger = logging.getLogger(__name__)
 MODELS = ("model", "adapter", "best")
 # Anything else in the folder is the user's, and is never touched. run.json vouches for these, so it moves last.
 CONTENTS = ("checkpoints", *MODELS, "config.toml", "metrics.jsonl", "rollouts", "report.html")
+RESULTS = ("model", "adapter", "config.toml", "metrics.jsonl", "report.html")  # run.json has their checksums
 BY_PRODUCTS = ("tensorboard", "wandb")  # they move with a run, but do not stand in the way of a new one
 
 
@@ -42,12 +45,16 @@ class RunFolder:
         self.evaluated_step: int | None = None
         self._metrics = self.path / "metrics.jsonl"
         self._record = self.path / "run.json"
+        self._damaged_models: list[str] = []
 
     def earlier_run(self, identity: Identity) -> Record | None:
         """The run here to go on with. Raises if there is one that cannot be; changes nothing."""
         held = [self.path / name for name in CONTENTS if (self.path / name).exists()]
         if held and not self._record.exists():
-            raise InputError(f"run.dir: {held[0]} is not from a Tandem run, and is in the way. Choose another run.dir.")
+            raise InputError(
+                f"run.dir: {held[0]} is not from a Tandem run, and is in the way; or else {self._record} is missing. "
+                "Choose another run.dir, or restore that file."
+            )
         if any(Path(self.config.model.name).is_relative_to(path) for path in held):
             raise InputError(f"run.dir: the model to train is inside {self.path}, and would be moved. Choose another.")
         if self.restart or not self._record.exists():
@@ -58,6 +65,44 @@ class RunFolder:
             return None
         record.alterations(identity, self.accept_changes)
         return record
+
+    def has_intact_models(self, finished: Record) -> bool:
+        """Check a finished run's model and adapter. The user is told of any that must be written again."""
+        has_adapter = finished.identity.config.lora or any(file.startswith("adapter/") for file in finished.crc32)
+        for name in ("model", "adapter") if has_adapter else ("model",):
+            if fault := damage.model_fault(self.path, name, finished.crc32):
+                logger.warning(f"In {self.path}, {fault}. It must be written again from the last checkpoint.")
+                self._damaged_models.append(name)
+        return not self._damaged_models
+
+    def review_finished(self, finished: Record) -> None:
+        """Repair or name the other damaged files of a finished run."""
+        config = finished.identity.config
+        last_step = finished.finished_step or 0
+        faults = {
+            name: first_fault(self.path, {name: finished.crc32[name]}) for name in RESULTS if name in finished.crc32
+        }
+        if not read_settings(self.path):
+            storage.write_text(self.path / "config.toml", dump_config(config))
+            logger.warning(f"In {self.path}, config.toml was missing or damaged, and is written again from run.json.")
+            faults.pop("config.toml", None)
+        if faults.pop("report.html", None) or not (self.path / "report.html").exists():
+            self.write_report()
+        for fault in filter(None, [*faults.values(), *damage.lost_records(self.path, config, last_step)]):
+            logger.warning(f"In {self.path}, {fault}.")
+        self.checkpoints.warn_of_damage(read_newest=True)
+        if fault := damage.best_fault(self.path, last_step):
+            raise TandemError(f"The run in {self.path} is finished, but {fault}. Restore best/, or delete it.")
+
+    def review_resumed(self, earlier: Record, checkpoint: Checkpoint | None, last_step: int) -> None:
+        """Name the damaged files of a run that resumes, and move a `best` that is of no use out of the way."""
+        steps_done = checkpoint[0]["step"] if checkpoint else 0
+        for lost in damage.lost_records(self.path, earlier.identity.config, steps_done):
+            logger.warning(f"In {self.path}, {lost}. The run goes on without it.")
+        self.checkpoints.warn_of_damage(read_newest=False)
+        if fault := damage.best_fault(self.path, last_step):
+            aside = (self.path / "best").rename(self.next_aside() / "best")
+            logger.warning(f"In {self.path}, {fault}. It is now {aside}, and later evaluations choose a new best.")
 
     def checkpoint_of(self, earlier: Record | None) -> Checkpoint | None:
         """The checkpoint to resume from, if there is an earlier run and it has one."""
@@ -80,7 +125,15 @@ class RunFolder:
             self.record = Record(identity)
         else:
             changes = earlier.alterations(identity, self.accept_changes)
-            extended = earlier.extended or earlier.finished_step is not None
+            extended = earlier.extended if earlier.finished_step is None else not earlier.is_finished(identity)
+            if earlier.has_another_length(identity) and identity.config.optimizer.schedule != "constant":
+                logger.warning(
+                    "The steps so far had the learning rates of the old length, so this run cannot give the weights "
+                    "of a fresh run of the new one. --restart gives those."
+                )
+            for path in filter(Path.exists, (self.path / name for name in self._damaged_models)):
+                aside = path.rename(self.next_aside() / path.name)  # the change may be the user's own
+                logger.warning(f"What was in {path} is now in {aside}.")
             self.record = Record(identity, earlier.id, earlier.revision + bool(changes), extended=extended)
             for key, change in changes.items():
                 logger.warning(f"Going on with a change to {key}: {change}.")
@@ -109,13 +162,15 @@ class RunFolder:
         """Mark the run as finished, once its model is saved."""
         self.write_report()
         self.record.finished_step = step
+        self.record.crc32 = checksums(self.path, RESULTS)
         self.record.write(self._record)
 
     def record_step(self, metrics: Metrics, groups: list[Group]) -> None:
         """Write a step's samples, and then its line of metrics, which completes it."""
         if self.config.run.save_rollouts:
             lines = (_rollout(index, group, sample) for index, group in enumerate(groups) for sample in group.samples)
-            (self.path / "rollouts").mkdir(exist_ok=True)
+            with storage.writing(self.path / "rollouts"):
+                (self.path / "rollouts").mkdir(exist_ok=True)
             storage.write_text(
                 self.path / "rollouts" / f"step-{metrics['step']:06d}.jsonl", "".join(map(json_line, lines))
             )

@@ -35,6 +35,8 @@ ADAPTER_SETTINGS = ("r", "lora_alpha", "alpha_pattern", "use_rslora", "use_dora"
 
 @dataclass(frozen=True)
 class Identity:
+    """A run's config, with digests of the data, the model and the rewards that it names."""
+
     """What must stay the same for a run to be resumed: its config, and digests of its data and rewards."""
 
     config: Config
@@ -42,6 +44,7 @@ class Identity:
 
     @classmethod
     def of(cls, inputs: Inputs) -> "Identity":
+        """Compute the identity of a run with these inputs."""
         config = inputs.config
         rewards: Sequence[RewardConfig | Reward] = inputs.supplied.rewards or config.rewards
         assert inputs.train_rows is not None
@@ -57,20 +60,23 @@ class Identity:
         return cls(config, digests)
 
     def changes_from(self, earlier: "Identity") -> dict[str, str]:
-        """A phrase for each key that differs. A value that is still `auto` matches what it came to."""
-        old, new = earlier._settings(), self._settings()
+        """Describe each key that differs. A value that is still `auto` matches what it came to."""
+        old = earlier._settings()
+        new = self._settings()
         changes = {
             key: f"{_shown(old.get(key))} is now {_shown(new.get(key))}"
             for key in {**old, **new}
             if old.get(key) != new.get(key) and not (key.startswith("model.") and new.get(key) == "auto")
         }
         for key in {**earlier.digests, **self.digests}:
-            before, now = earlier.digests.get(key), self.digests.get(key)
+            before = earlier.digests.get(key)
+            now = self.digests.get(key)
             if before != now:
-                changes.setdefault(key, "is new" if before is None else "is gone" if now is None else self._what(key))
+                changes.setdefault(key, "is new" if before is None else "is gone" if now is None else self._change(key))
         return changes
 
-    def _what(self, key: str) -> str:
+    def _change(self, key: str) -> str:
+        """Say what it means that this key's digest has changed."""
         if key.startswith("rewards."):
             index = int(key.removeprefix("rewards."))
             named = f" ({self.config.rewards[index].function})" if index < len(self.config.rewards) else ""
@@ -81,6 +87,7 @@ class Identity:
         return f"its contents have changed{f' ({source})' if source else ''}"
 
     def _settings(self) -> dict[str, Any]:
+        """The config's values that decide the result, by dotted key, less those that a digest stands for."""
         skipped = (*INCIDENTAL, *BY_CONTENT, *self.digests)
         values = {
             f"{section}.{key}": value
@@ -97,7 +104,7 @@ def _shown(value: Any) -> str:
 
 
 def _model_parts(folder: Path) -> Iterator[bytes]:
-    """The end of each weight file stands for it, because reading a large model twice would take minutes."""
+    """Yield the end of each weight file, which stands for it because reading a large model twice would take minutes."""
     for path in sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]):
         with path.open("rb") as file:
             file.seek(max(0, path.stat().st_size - WEIGHTS_SAMPLE_BYTES))
@@ -105,6 +112,7 @@ def _model_parts(folder: Path) -> Iterator[bytes]:
 
 
 def _reward_parts(reward: RewardConfig | Reward) -> Iterator[Any]:
+    """Yield what a reward's digest is made of: its weight, its arguments, and its code or model."""
     yield reward.weight
     if isinstance(reward, Reward) and isinstance(reward.function, str):
         reward = as_config(reward.function)
@@ -125,7 +133,7 @@ def _reward_parts(reward: RewardConfig | Reward) -> Iterator[Any]:
 
 
 def _callable_parts(function: Any) -> Iterator[Any]:
-    """Its source, and the numbers and texts that it closes over. What it calls is not followed."""
+    """Yield a callable's source, and the numbers and texts that it closes over. What it calls is not followed."""
     values: dict[str, Any] = {}
     while isinstance(function, functools.partial):
         values |= {**dict(zip(map(str, range(len(function.args))), function.args, strict=True)), **function.keywords}

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from tandem.config.locations import check_model
@@ -13,6 +14,7 @@ from tandem.launch.devices import place
 from tandem.launch.ranks import Ranks
 from tandem.rewards.scorer import Reward, Scorer
 from tandem.servers.checks import check_generator
+from tandem.system.storage import naming_a_full_disk
 from tandem.types import Placement
 
 Needs = Literal["train", "eval"] | None  # the data that a command cannot do without; with None, no data or reward
@@ -59,6 +61,7 @@ def prepare(config: Config, supplied: Supplied, needs: Needs) -> Iterator[tuple[
     placement = place(config)
     check_generator(config)
     with (
+        naming_a_full_disk(Path(config.run.dir or ".")),
         Ranks(config.trainer.parallel.processes, placement.trainer) as ranks,
         open_inputs(config, supplied, needs) as inputs,
     ):

@@ -6,9 +6,12 @@ import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tandem.config.schema import LENGTHS, Config
+from pydantic import TypeAdapter
+
+from tandem.config.schema import LENGTHS
 from tandem.errors import InputError
 from tandem.run.checkpoints import FORMAT, check_format
+from tandem.run.checksums import Checksums
 from tandem.run.identity import Identity
 from tandem.system.storage import write_text
 
@@ -17,6 +20,8 @@ FIXED = ("model.name", "model.revision", "lora.")  # a checkpoint means nothing 
 
 @dataclass
 class Record:
+    """The contents of run.json."""
+
     """What run.json holds: the run's identity, its id, and whether it has finished."""
 
     identity: Identity
@@ -25,17 +30,17 @@ class Record:
     finished_step: int | None = None
     extended: bool = False  # it had finished, and was made longer
     started: datetime.datetime | None = None  # the first start; records of the first release lack it
+    crc32: Checksums = field(default_factory=dict)  # of a finished run's results; likewise
 
     @classmethod
     def read(cls, file: Path) -> "Record":
+        """Read run.json. Raises InputError if it is damaged."""
         try:
             values = json.loads(file.read_text(encoding="utf-8"))
             check_format(values, file)
-            identity = Identity(Config.model_validate(values["config"]), values["digests"])
-            started = datetime.datetime.fromisoformat(values["started"]) if values.get("started") else None
-            return cls(
-                identity, *(values[name] for name in ("id", "revision", "finished_step", "extended")), started=started
-            )
+            required = {name: values[name] for name in ("id", "revision", "finished_step", "extended")}
+            identity = {name: values[name] for name in ("config", "digests")}
+            return TypeAdapter(cls).validate_python(values | required | {"identity": identity})
         except InputError:
             raise
         except (OSError, ValueError, KeyError, TypeError) as error:
@@ -43,6 +48,7 @@ class Record:
             raise InputError(f"run.dir: cannot read {file}: {cause}. Restore it, or pass --restart.") from error
 
     def write(self, file: Path) -> None:
+        """Replace run.json."""
         config = self.identity.config.model_dump(mode="json", exclude_none=True)
         own = {name: value for name, value in vars(self).items() if name != "identity"}
         own["started"] = self.started and self.started.isoformat()
@@ -50,10 +56,15 @@ class Record:
 
     def is_finished(self, now: Identity) -> bool:
         """Whether `now` asks for nothing more than the run has done."""
-        before, after = self.identity.config.run, now.config.run
+        before = self.identity.config.run
+        after = now.config.run
         lengths = [(getattr(before, key), getattr(after, key)) for key in LENGTHS]
         no_longer = all(old == new or (old and new and new < old) for old, new in lengths)
         return self.finished_step is not None and no_longer
+
+    def has_another_length(self, now: Identity) -> bool:
+        """Whether `now` gives the run's length differently."""
+        return any(getattr(self.identity.config.run, key) != getattr(now.config.run, key) for key in LENGTHS)
 
     def alterations(self, now: Identity, accepted: bool) -> dict[str, str]:
         """The changes that would alter the run. Raises unless there are none or they may be made."""

@@ -39,7 +39,11 @@ class Recorder:
     def checkpoint_if_due(self) -> None:
         """Between two steps: act on a signal that has come, and save on schedule."""
         raise_if_received()
-        if self.state.finished or self.state.step % self.folder.config.run.checkpoint_every == 0:
+        state = self.state
+        config = self.folder.config
+        # If the length cuts the next step short, a run that is made longer must take that step again.
+        no_whole_step_is_left = state.max_steps - state.global_step < config.algorithm.updates_per_step
+        if state.finished or no_whole_step_is_left or state.step % config.run.checkpoint_every == 0:
             self.saver.save()
 
     def evaluate_if_due(self) -> None:
@@ -104,5 +108,5 @@ class Step:
         }
         line = {"step": state.step, **batch.metrics, **average(self._updates), **progress, **timings}
         run.folder.record_step(line, batch.groups)
-        run.saver.weights_are_ahead = False
+        run.saver.finish_step(len(self._updates))
         run.callback.on_step(state, line, batch.groups)

@@ -23,6 +23,7 @@ from tandem.rollout.pipeline import Pipeline
 from tandem.rollout.sampler import Sampler
 from tandem.run import loop
 from tandem.run.checkpoints import Checkpoint
+from tandem.run.divergence import DivergenceCheck
 from tandem.run.evaluation import Evaluator
 from tandem.run.folder import RunFolder
 from tandem.run.inputs import Inputs
@@ -92,8 +93,9 @@ class Session:
         stream = self.train_stream()
         ready: list[Batch] = []
         learner.begin_training(state.max_steps)
+        check = DivergenceCheck(learner)
         if checkpoint:
-            stream.position, ready = restore(checkpoint, folder.record, state, learner)
+            stream.position, ready = restore(checkpoint, folder, state, learner, check)
             logger.warning(f"Continuing the run in {folder.path} after step {state.step}.")
 
         with ExitStack() as stack:
@@ -104,11 +106,12 @@ class Session:
             listeners = [progress, *stack.enter_context(self._monitoring(folder)), *callbacks]
             if schedule:
                 listeners.append(schedule(lambda: _evaluate_now(pipeline, recorder)))
-            saver = Saver(state, learner, pipeline, folder)
-            evaluator = Evaluator(self.eval_prompts, sampler, learner, folder, scheduled=schedule is None)
+            saver = Saver(state, learner, pipeline, folder, check)
+            evaluator = Evaluator(self.eval_prompts, sampler, learner, folder, check, scheduled=schedule is None)
             recorder = Recorder(state, learner, folder, saver, evaluator, Callbacks(listeners))
             with saver.saving_on_failure():
                 loop.train(state, pipeline, learner, recorder)
+                check.require_sound(state.step)
                 self._save_model(folder, sampler.generator)
         progress.show_outcome(folder.model_dir)
 

@@ -15,6 +15,7 @@ from tandem.monitor.trackers import check_trackers_installed
 from tandem.run.folder import RunFolder
 from tandem.run.identity import Identity
 from tandem.run.inputs import Hardware, Inputs, Needs, Supplied, prepare
+from tandem.run.length import checkpoint_for_length
 from tandem.run.record import Record
 from tandem.system.heavy_imports import heavy_imports
 from tandem.system.lock import locked
@@ -45,16 +46,22 @@ def start_or_resume(
         if earlier is not None and not folder.accept_changes:
             inputs = replace(inputs, config=_as_first_resolved(inputs.config, earlier))
         with open_session(inputs, hardware, earlier.started if earlier else None) as session:
+            if earlier and checkpoint:
+                checkpoint = checkpoint_for_length(checkpoint, earlier, folder, session.state)
             folder.begin(replace(identity, config=session.config), earlier, inputs.supplied.names(), session.started)
+            if earlier:
+                folder.review_resumed(earlier, checkpoint, session.state.total_steps)
             session.train(folder, checkpoint, callbacks, schedule)
 
 
 def is_finished(folder: RunFolder, earlier: Record | None, identity: Identity) -> bool:
     """Whether the folder's run has done all that is asked. If so, the user is told."""
-    if earlier is None or not earlier.is_finished(identity) or not folder.model_dir.is_dir():
+    if earlier is None or not earlier.is_finished(identity) or not folder.has_intact_models(earlier):
         return False
+    folder.review_finished(earlier)
+    shorter = "It cannot be made shorter, so its model is still that step's. " * earlier.has_another_length(identity)
     logger.warning(
-        f"{folder.path} holds a finished run, which ended at step {earlier.finished_step}. "
+        f"{folder.path} holds a finished run, which ended at step {earlier.finished_step}. {shorter}"
         "Raise run.steps to go on with it, or pass --restart to train again."
     )
     return True

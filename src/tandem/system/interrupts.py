@@ -1,18 +1,23 @@
-"""Turns Ctrl-C and SIGTERM into an exception that arrives only where the run can be saved."""
+"""Turns Ctrl-C, SIGTERM, SIGHUP and a closed standard output into an exception that comes where the run can save."""
 
 import os
 import signal
+import socket
+import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM)
+from tandem.system.storage import lacks_room
+
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Interrupted(KeyboardInterrupt):
-    """Raised for Ctrl-C or SIGTERM. Its message is the signal's name."""
+    """Asks the run to save and end. Its message is the cause, such as the signal's name."""
 
 
 @dataclass
@@ -21,7 +26,9 @@ class _Watch:
 
     deferrals: int = 0
     received: int | None = None
+    lost_output: str | None = None  # what became of the standard output
     raised: bool = False
+    has_wakeup_socket: bool = False
 
     def receive(self, number: int, _: Any) -> None:
         insists = number == signal.SIGINT and self.received is not None  # launchers repeat SIGTERM by themselves
@@ -31,12 +38,45 @@ class _Watch:
         self.raise_if_due()
 
     def raise_if_due(self) -> None:
-        if self.received and not self.deferrals and not self.raised:
+        cause = signal.Signals(self.received).name if self.received else self.lost_output
+        if cause and not self.deferrals and not self.raised:
             self.raised = True
-            raise Interrupted(signal.Signals(self.received).name)
+            raise Interrupted(cause)
 
 
 _watch = _Watch()
+
+
+class _Output:
+    """An output stream that drops what it cannot write, so that no `print` can break off an update or a save."""
+
+    def __init__(self, stream: Any, ends_run: bool) -> None:
+        self._stream = stream
+        self._ends_run = ends_run
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with self._dropping():
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._dropping():
+            self._stream.flush()
+
+    @contextmanager
+    def _dropping(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if self._ends_run and lacks_room(error):
+                _watch.lost_output = f"a full disk: the standard output, {Path('/dev/stdout').resolve()}, has no room"
+            elif self._ends_run:
+                _watch.lost_output = "a closed standard output"
+            with suppress(OSError), Path(os.devnull).open("wb") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
 
 
 def _restore_defaults() -> None:
@@ -44,6 +84,8 @@ def _restore_defaults() -> None:
     for number in SIGNALS:
         if signal.getsignal(number) == _watch.receive:
             signal.signal(number, signal.SIG_DFL)
+    if _watch.has_wakeup_socket:  # or the child's signals would count as the parent's
+        signal.set_wakeup_fd(-1)
 
 
 os.register_at_fork(after_in_child=_restore_defaults)
@@ -61,14 +103,54 @@ def caught() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    handlers = {number: signal.signal(number, _watch.receive) for number in SIGNALS}
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    wanted = [number for number in SIGNALS if not (number == signal.SIGHUP and under_nohup)]
+    handlers = {number: signal.signal(number, _watch.receive) for number in wanted}
     try:
-        yield
+        with ExitStack() as streams:
+            if sys.stdout is not None:
+                streams.enter_context(redirect_stdout(_Output(sys.stdout, ends_run=True)))
+            if sys.stderr is not None:
+                streams.enter_context(redirect_stderr(_Output(sys.stderr, ends_run=False)))
+            yield
     finally:
         for number, handler in handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
         _watch.received = None
+        _watch.lost_output = None
         _watch.raised = False
+
+
+@contextmanager
+def on_second_ctrl_c(act: Callable[[], None]) -> Iterator[None]:
+    """Call `act` on another thread when Ctrl-C follows an earlier signal.
+
+    Python's handlers cannot do this, because they do not run while the main thread waits in native code.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    reader, writer = socket.socketpair()
+
+    def listen() -> None:
+        has_had_one = False
+        with reader:
+            while received := reader.recv(1):
+                if received[0] == signal.SIGINT and has_had_one:
+                    act()
+                has_had_one = has_had_one or received[0] in SIGNALS
+
+    with writer:
+        writer.setblocking(False)
+        previous = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
+        _watch.has_wakeup_socket = True
+        threading.Thread(target=listen, name="signals", daemon=True).start()
+        try:
+            yield
+        finally:
+            signal.set_wakeup_fd(previous)
+            _watch.has_wakeup_socket = False
+            writer.shutdown(socket.SHUT_WR)
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO
 
 from tandem.errors import InputError
+from tandem.system.storage import lacks_room
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +36,8 @@ def locked(folder: Path) -> Iterator[None]:
             folder.mkdir(parents=True, exist_ok=True)
             file = release.enter_context(lock.open("a"))
         except OSError as error:
-            raise InputError(f"run.dir: cannot write in {folder}: {error.strerror}. Choose another.") from None
+            cause = "the disk is full" if lacks_room(error) else error.strerror
+            raise InputError(f"run.dir: cannot write in {folder}: {cause}. Choose another.") from None
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             _held.add(file)

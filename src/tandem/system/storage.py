@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,6 +11,9 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from tandem.errors import TandemError
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+NEARLY_FULL_BYTES = 2**20
 
 
 class CannotWrite(TandemError):
@@ -21,12 +25,41 @@ def writing(path: Path) -> Iterator[None]:
     """Turn a failure to write this path into a `CannotWrite` that names the fix."""
     try:
         yield
-    except (OSError, SafetensorError) as error:
-        full = any(os.strerror(number) in str(error) for number in (errno.ENOSPC, errno.EDQUOT))
-        raise CannotWrite(
-            f"Cannot write {path}: {'the disk is full' if full else error}. What was saved before is intact. "
-            "Make room, and run the same command again."
-        ) from error
+    except TandemError:
+        raise
+    except Exception as error:
+        if not lacks_room(error) and not isinstance(error, OSError | SafetensorError):
+            raise
+        raise _cannot_write(str(path), error) from error
+
+
+@contextmanager
+def naming_a_full_disk(folder: Path) -> Iterator[None]:
+    """Turn a full disk anywhere in the block into a `CannotWrite`. `folder` is where the block does most writing."""
+    try:
+        yield
+    except TandemError:
+        raise
+    except Exception as error:
+        if not lacks_room(error):
+            raise
+        if file := getattr(error, "filename", None):
+            raise _cannot_write(str(file), error) from error
+        places = [folder, Path(tempfile.tempdir or "/tmp"), Path.home() / ".cache"]
+        full = [place for place in places if place.exists() and shutil.disk_usage(place).free < NEARLY_FULL_BYTES]
+        raise _cannot_write("in " + " or ".join(map(str, full or places)), error) from error
+
+
+def lacks_room(error: BaseException | None) -> str | None:
+    """The system's words, if this error or one behind it comes from a full disk, a quota or a limit on a file's size.
+
+    It goes by the text, because libraries and other ranks pass on no error number.
+    """
+    seen: list[BaseException] = []
+    while error is not None and error not in seen:
+        seen.append(error)
+        error = error.__cause__ or error.__context__
+    return next((words for words in map(os.strerror, NO_ROOM) if any(words in str(each) for each in seen)), None)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -95,6 +128,15 @@ def flush(path: Path) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+def _cannot_write(place: str, error: Exception) -> CannotWrite:
+    words = lacks_room(error)
+    cause = f"the disk is full, or a limit is reached ({words})" if words else error
+    fix = "Make room" if words else "Correct that"
+    return CannotWrite(
+        f"Cannot write {place}: {cause}. What was saved before is intact. {fix}, and run the same command again."
+    )
 
 
 def _beside(path: Path, kind: str) -> Path:

@@ -123,6 +123,10 @@ class Learner:
             return ((name, tensor) for name, tensor in tensors if tensor.is_floating_point())
         return ((name, self._weight(name)) for name in self.weight_shapes(kind))
 
+    def largest_weight(self) -> float:
+        """The largest magnitude among the trained weights. It is infinite if one is NaN."""
+        return self.ranks.call(Worker.largest_weight)
+
     def save_state(self, folder: Path) -> None:
         """Write the trained weights and the optimizer. Raises OSError if they cannot be written."""
         self.ranks.call(Worker.save_state, folder.absolute())

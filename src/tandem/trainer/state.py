@@ -6,6 +6,7 @@ The keys are part of the checkpoint format: `weight.NAME`, `exp_avg.NAME` and `e
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 
 from tandem.errors import TandemError
 from tandem.ranks import channel
+from tandem.system.storage import lacks_room
 from tandem.trainer.optimizer import Optimizer
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -40,7 +42,7 @@ class LocalShard:
 
 def save(optimizer: Optimizer, folder: Path) -> None:
     """Write the trained weights and their moments. Every rank must call it. Raises OSError."""
-    _transfer(dcp.save, _Writer(), optimizer, folder, OSError)
+    _transfer(partial(dcp.save, storage_writer=_Files(folder)), _Writer(), optimizer, folder, OSError)
 
 
 def load(optimizer: Optimizer, folder: Path, updates_done: int) -> None:
@@ -49,6 +51,16 @@ def load(optimizer: Optimizer, folder: Path, updates_done: int) -> None:
     optimizer.updates_done = updates_done
     for values in optimizer.adamw.state.values():
         values["step"].fill_(updates_done)
+
+
+class _Files(dcp.FileSystemWriter):
+    """Names a full disk on the rank that meets it. PyTorch's own error says only that a position is unexpected."""
+
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Any:
+        try:
+            return super().write_data(plan, planner)
+        except RuntimeError as error:
+            raise OSError(lacks_room(error) or str(error)) from error
 
 
 class _Writer(dcp.DefaultSavePlanner):

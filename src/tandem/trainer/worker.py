@@ -1,5 +1,6 @@
 """What each rank does for the `Learner`. Every method is a command that all ranks carry out together."""
 
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -67,6 +68,12 @@ class Worker:
 
     def weight(self, name: str) -> Tensor:
         return self.policy.sharded.whole(name)
+
+    def largest_weight(self) -> float:
+        pieces = [piece.detach() for piece in self.trainer.optimizer.pieces.values() if piece.numel()]
+        ends = [abs(float(end)) for piece in pieces for end in piece.aminmax()]
+        own = max((math.inf if math.isnan(end) else end for end in ends), default=0.0)
+        return max(self.policy.mesh.from_ranks(own))
 
     def save_state(self, folder: Path) -> None:
         self.policy.mode.kernels.release_memory()

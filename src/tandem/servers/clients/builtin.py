@@ -1,9 +1,11 @@
 """Speaks to `tandem serve`."""
 
+from collections.abc import Awaitable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from tandem.errors import TandemError
 from tandem.servers.clients.base import Description, ServerClient, Shapes
 from tandem.servers.clients.connection import Refused
 from tandem.types import EngineCounts, Request, Sample
@@ -14,6 +16,7 @@ class BuiltinClient(ServerClient):
 
     NAME = "Tandem"
     _counts = EngineCounts()
+    _group = ""  # the name of the group that the server was asked to join
 
     async def describe(self) -> Description:
         found = await self.connection.get("/info")
@@ -27,12 +30,7 @@ class BuiltinClient(ServerClient):
         body = {"prompt_ids": request.prompt_ids, "samples": request.samples, "seed": request.seed}
         if request.first_sample or request.offset:  # left out otherwise, as a server of the first release has neither
             body |= {"first_sample": request.first_sample, "offset": request.offset}
-        try:
-            reply = await self._post("/generate?counts", **body, **asdict(request.sampling))
-        except Refused as refusal:
-            if refusal.status == 409:
-                self.check_version(await self.held_version())
-            raise
+        reply = await self._post("/generate?counts", **body, **asdict(request.sampling))
         self.check_version(reply["version"])
         self._counts += EngineCounts(**reply.get("counts", {}))
         return [
@@ -53,15 +51,30 @@ class BuiltinClient(ServerClient):
 
     async def join_group(self, invitation: dict[str, Any]) -> None:
         await self.connection.post("/weights/group", invitation)
+        self._group = invitation["name"]
 
     async def receive(self, buckets: list[Shapes], dtype: str) -> None:
-        await self._post("/weights/broadcast", names=[name for bucket in buckets for name in bucket])
+        names = [name for bucket in buckets for name in bucket]
+        await self._post(f"/weights/broadcast?group={self._group}", names=names)
 
     async def upload(self, safetensors: bytes) -> None:
-        await self.connection.upload(f"/weights/upload?version={self.version}", safetensors)
+        await self._explained(self.connection.upload(f"/weights/upload?version={self.version}", safetensors))
 
     async def end_update(self) -> None:
         await self._post("/weights/end", stop_token_ids=sorted(self.stops.token_ids))
 
     async def _post(self, path: str, **fields: Any) -> Any:
-        return await self.connection.post(path, {"version": str(self.version), **fields})
+        return await self._explained(self.connection.post(path, {"version": str(self.version), **fields}))
+
+    async def _explained(self, call: Awaitable[Any]) -> Any:
+        """Await a reply. A conflict with another trainer ends the run, since trying again would only end that one."""
+        try:
+            return await call
+        except Refused as refusal:
+            if refusal.status == 409:
+                self.check_version(await self.held_version())
+            if refusal.status == 423:
+                raise TandemError(
+                    f"The server at {self.connection.url} is in use by another trainer. Give each run its own server."
+                ) from None
+            raise

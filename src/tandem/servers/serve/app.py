@@ -32,7 +32,7 @@ class App:
 
     @contextmanager
     def listening(self, listener: socket.socket, token: str | None) -> Iterator[None]:
-        """On a thread of its own, which leaves the caller's to the model."""
+        """Serve for the length of the block, on a thread of its own, which leaves the caller's to the model."""
         routes = [
             self._route("GET", "/health", _health),
             self._route("GET", "/info", _info),
@@ -40,7 +40,7 @@ class App:
             self._route("POST", "/weights/group", _update("join_group", messages.Invitation)),
             self._route("POST", "/weights/begin", _update("begin_update", messages.Update)),
             self._route("POST", "/weights/disk", _update("load_folder", messages.FromDisk)),
-            self._route("POST", "/weights/broadcast", _update("receive", messages.FromBroadcast)),
+            self._route("POST", "/weights/broadcast", _broadcast),
             self._route("POST", "/weights/upload", _upload),
             self._route("POST", "/weights/end", _update("end_update", messages.EndUpdate)),
         ]
@@ -59,12 +59,15 @@ class App:
                     raise Rejection(503, "The model is loading.")
                 return JSONResponse(await handler(self.worker, request))
             except ValidationError as error:
-                first = error.errors()[0]
-                status, reason = 400, f"{'.'.join(map(str, first['loc'])) or 'body'}: {first['msg']}"
+                first = error.errors(include_input=False)[0]
+                status = 400
+                reason = f"{'.'.join(map(str, first['loc'])) or 'body'}: {first['msg']}"
             except ClientDisconnect:
-                status, reason = 400, "The request broke off."
+                status = 400
+                reason = "The request broke off."
             except Rejection as rejection:
-                status, reason = rejection.status, str(rejection)
+                status = rejection.status
+                reason = str(rejection)
             return JSONResponse({"error": reason[:1000]}, status)
 
         return Route(path, respond, methods=[method])
@@ -79,7 +82,7 @@ async def _info(worker: "ServerWorker", request: Request) -> dict[str, Any]:
 
 
 async def _generate(worker: "ServerWorker", request: Request) -> dict[str, Any]:
-    message = messages.Generate.model_validate_json(await _body(request))
+    message = messages.Generate.model_validate_json(await _json(request, worker.max_values))
     result = asyncio.ensure_future(worker.generate(message, with_counts="counts" in request.query_params))
     hang_up = asyncio.ensure_future(request.receive())  # all that can follow the body
     await asyncio.wait([result, hang_up], return_when=asyncio.FIRST_COMPLETED)
@@ -91,11 +94,17 @@ async def _generate(worker: "ServerWorker", request: Request) -> dict[str, Any]:
 
 def _update(method: str, kind: type[messages.Message]) -> Handler:
     async def handle(worker: "ServerWorker", request: Request) -> dict[str, Any]:
-        message = kind.model_validate_json(await _body(request))
+        message = kind.model_validate_json(await _json(request))
         await worker.submit(getattr(worker, method), message)
         return {}
 
     return handle
+
+
+async def _broadcast(worker: "ServerWorker", request: Request) -> dict[str, Any]:
+    message = messages.FromBroadcast.model_validate_json(await _json(request))
+    await worker.submit(worker.receive, message, request.query_params.get("group"))
+    return {}
 
 
 async def _upload(worker: "ServerWorker", request: Request) -> dict[str, Any]:
@@ -104,7 +113,13 @@ async def _upload(worker: "ServerWorker", request: Request) -> dict[str, Any]:
     return {}
 
 
-async def _body(request: Request, limit: int = messages.MAX_JSON_BYTES) -> bytes:
+async def _json(request: Request, values: int = messages.MAX_STRINGS) -> bytes:
+    body = await _body(request, messages.MAX_JSON_BYTES)
+    messages.check_size(body, values)
+    return body
+
+
+async def _body(request: Request, limit: int) -> bytes:
     too_large = Rejection(413, f"The body is larger than {limit} bytes.")
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large

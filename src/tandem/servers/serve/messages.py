@@ -1,5 +1,6 @@
 """What the built-in server accepts."""
 
+import re
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -8,10 +9,17 @@ from tandem.types import Request, Sampling
 
 MAX_SAMPLES = 2**14
 MAX_JSON_BYTES = 2**24
+MAX_VALUES = 2**21
+MAX_STRINGS = 2**17
+MAX_PARTS = 128  # lists, objects and keys together, which also bounds the nesting
+MAX_STOPS = 1024
 BUCKET_BYTES = 2**27  # weights travel in parts of at most this size, but for a single larger tensor
 
-TokenId = Annotated[int, Field(ge=0)]
+TokenId = Annotated[int, Field(ge=0, lt=2**63)]
 Name = Annotated[str, Field(min_length=1, max_length=4096)]
+FIRST_ERROR_ONLY = Field(fail_fast=True)  # an error for each item of a long list would take gigabytes
+
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 
 
 class Rejection(Exception):
@@ -20,6 +28,17 @@ class Rejection(Exception):
     def __init__(self, status: int, reason: str) -> None:
         super().__init__(reason)
         self.status = status
+
+
+def check_size(body: bytes, values: int, parts: int = MAX_PARTS) -> None:
+    """Refuse JSON that has too much in it, before it is parsed. Parsed, a value takes up to 100 times its bytes."""
+    if body.count(b'"') > 2 * MAX_STRINGS:
+        raise Rejection(400, f"body: has more than {MAX_STRINGS} strings.")
+    outline = _STRING.sub(b"", body)
+    if sum(map(outline.count, b"[{:")) > parts:
+        raise Rejection(400, f"body: has more than {parts} lists, objects and keys, or nests them too deeply.")
+    if outline.count(b",") >= values:
+        raise Rejection(400, f"body: has more than {values} values. A prompt must fit the model's context.")
 
 
 class Message(BaseModel):
@@ -31,7 +50,7 @@ class Message(BaseModel):
 class Generate(Message):
     """Asks for samples of one prompt."""
 
-    prompt_ids: Annotated[list[TokenId], Field(min_length=1)]
+    prompt_ids: Annotated[list[TokenId], Field(min_length=1), FIRST_ERROR_ONLY]
     max_new_tokens: Annotated[int, Field(ge=1)]
     samples: Annotated[int, Field(ge=1, le=MAX_SAMPLES)] = 1
     seed: Annotated[int, Field(ge=0, lt=2**64)] = 0
@@ -39,12 +58,13 @@ class Generate(Message):
     temperature: Annotated[float, Field(ge=0, le=0)] | Annotated[float, Field(ge=1e-12, le=1e12)] = 1.0
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     top_k: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    stop: Annotated[tuple[Name, ...], Field(max_length=1024)] = ()
+    stop: Annotated[tuple[Name, ...], Field(max_length=MAX_STOPS), FIRST_ERROR_ONLY] = ()
     first_sample: Annotated[int, Field(ge=0, lt=2**63)] = 0
     offset: Annotated[int, Field(ge=0)] = 0
     version: Name | None = None
 
     def to_request(self) -> Request:
+        """The same request, as the engine takes it."""
         sampling = Sampling(self.max_new_tokens, self.temperature, self.top_p, self.top_k, self.stop)
         return Request(self.prompt_ids, self.samples, self.seed, sampling, self.first_sample, self.offset)
 
@@ -64,13 +84,13 @@ class FromDisk(Update):
 class FromBroadcast(Update):
     """Asks the server to receive these weights by broadcast, in order."""
 
-    names: list[Name]
+    names: Annotated[list[Name], FIRST_ERROR_ONLY]
 
 
 class EndUpdate(Update):
     """Ends an update, and gives the tokens that end a sample."""
 
-    stop_token_ids: list[TokenId]
+    stop_token_ids: Annotated[list[TokenId], FIRST_ERROR_ONLY]
 
 
 class Invitation(Message):

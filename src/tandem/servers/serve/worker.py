@@ -23,6 +23,7 @@ from tandem.servers.serve.model import ServedModel
 from tandem.servers.standalone.tandem_transfer import Receiver
 
 SAMPLE_FIELDS = ("ids", "logprobs", "finish_reason", "entropy")
+HEADER_PARTS_PER_WEIGHT = 16
 
 
 class ServerWorker:
@@ -36,11 +37,13 @@ class ServerWorker:
         self._vocabulary = policy.model.config.get_text_config().vocab_size
         self._context = loading.context_length(policy.model.config) or MAX_CACHE_ROWS
         self._receiver: Receiver | None = None
+        self._group: str | None = None  # the name of the receiver's group
         self._incoming: str | None = None  # the version that is arriving; until it is whole, nothing is served
         self._missing: set[str] = set()
         self.version: str | None = None  # None until a trainer has sent one
         largest = max(4 * prod(shape) for shape in self._shapes.values())
         self.max_upload_bytes = max(largest, messages.BUCKET_BYTES) + messages.MAX_JSON_BYTES
+        self.max_values = min(self._context + messages.MAX_STOPS + messages.MAX_PARTS, messages.MAX_VALUES)
 
     def run(self) -> NoReturn:
         """Work on the model, for as long as the server lives."""
@@ -84,11 +87,13 @@ class ServerWorker:
         }
 
     def begin_update(self, message: messages.Update) -> None:
+        """Fail the requests that are under way, and serve none until the update has ended."""
         self._driver.reset(Rejection(409, f"The weights were replaced by version {message.version}."))
         self._incoming = message.version
         self._missing = set(self._shapes)
 
     def load_folder(self, message: messages.FromDisk) -> None:
+        """Load weights from the safetensors files of a folder."""
         self._expect(message)
         try:
             files = sorted(path for path in Path(message.folder).glob("*.safetensors") if path.is_file())
@@ -101,21 +106,32 @@ class ServerWorker:
             raise Rejection(400, f"The weights cannot be read: {error}") from None
 
     def load_upload(self, message: messages.Update, body: bytes) -> None:
+        """Load weights from the bytes of a safetensors file."""
         self._expect(message)
+        header_bytes = int.from_bytes(body[:8], "little")
+        if header_bytes > messages.MAX_JSON_BYTES:
+            raise Rejection(400, "The body is not in the safetensors format, or its header is too large.")
+        room = HEADER_PARTS_PER_WEIGHT * len(self._shapes) + messages.MAX_PARTS
+        messages.check_size(body[8 : 8 + header_bytes], values=room, parts=room)
         self._load(read_upload(body).items())
 
     def join_group(self, message: messages.Invitation) -> None:
+        """Join a trainer's group for broadcasts, and leave any other."""
         if message.backend == "nccl" and not torch.cuda.is_available():
             raise Rejection(400, "This server has no GPU for NCCL.")
         try:
             self._receiver = Receiver(**message.model_dump())
+            self._group = message.name
         except (OSError, RuntimeError, ValueError) as error:
             raise Rejection(424, f"The trainer's group cannot be joined: {error}") from None
 
-    def receive(self, message: messages.FromBroadcast) -> None:
+    def receive(self, message: messages.FromBroadcast, group: str | None = None) -> None:
+        """Load weights from a broadcast. `group` is the one that the trainer sends in, if it has said."""
         self._expect(message)
         if self._receiver is None:
             raise Rejection(409, "The server has joined no group.")
+        if group not in (None, self._group):  # each side would wait in a group that the other is not in
+            raise Rejection(423, "The server has joined the group of another trainer.")
         if unknown := set(message.names) - set(self._shapes):
             raise Rejection(400, f"The model has no weight {min(unknown)}.")
         try:
@@ -125,6 +141,7 @@ class ServerWorker:
             raise Rejection(424, f"The broadcast broke off: {error}") from None
 
     def end_update(self, message: messages.EndUpdate) -> None:
+        """Serve the new version, if all its weights have come."""
         self._expect(message)
         if self._missing:
             raise Rejection(400, f"The update lacks {len(self._missing)} weights, such as {min(self._missing)}.")

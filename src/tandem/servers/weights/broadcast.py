@@ -1,9 +1,11 @@
 """Weights over `torch.distributed`. Each server has a group of its own, so the death of one leaves the others whole."""
 
+import concurrent.futures
 import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
 from urllib.parse import urlsplit
@@ -18,6 +20,7 @@ from tandem.servers.weights.weights import WeightBuckets
 from tandem.system import network
 
 ADVICE = "A broadcast needs open ports in both directions; see generator.weight_sync for other ways"
+SECONDS_TO_EXPLAIN = 2  # for a server to say why it broke off a broadcast
 
 
 class Link:
@@ -73,21 +76,22 @@ class Broadcast:
         for replica in fleet.up:
             if replica.client not in self._links:
                 self._join(replica)
-        calls = [
-            fleet.submit(each.run(lambda client: client.receive(weights.shapes, weights.dtype))) for each in fleet.up
-        ]
+        calls = {
+            replica: fleet.submit(replica.run(lambda client: client.receive(weights.shapes, weights.dtype)))
+            for replica in fleet.up
+        }
         for bucket in weights.buckets("cuda" if self.backend == "nccl" else "cpu"):
             sending = {}
             for replica in fleet.up:
-                with self._guarded(replica) as group:
+                with self._guarded(replica, calls[replica]) as group:
                     sending[replica] = [group.broadcast(weight, 0) for weight in bucket.values()]
             for replica, works in sending.items():
-                with self._guarded(replica):
+                with self._guarded(replica, calls[replica]):
                     for work in works:
-                        if _wait(replica, work.is_completed):
+                        if _wait(replica, calls[replica], work.is_completed):
                             work.wait()
                 works.clear()
-        for call in calls:
+        for call in calls.values():
             call.result()
 
     def close(self) -> None:
@@ -98,11 +102,14 @@ class Broadcast:
             self._links.popitem()[1].thread.join(2)
 
     @contextmanager
-    def _guarded(self, replica: Replica) -> Iterator[Any]:
+    def _guarded(self, replica: Replica, call: Future[Any]) -> Iterator[Any]:
+        """Yield the server's group. If that breaks the server fails, unless its answer to `call` ends the run."""
         link = self._links[replica.client]
         try:
             yield link.group
         except RuntimeError as error:
+            concurrent.futures.wait([call], SECONDS_TO_EXPLAIN)
+            _raise_if_failed(call)
             self._fail(replica, f"broke off a broadcast: {error}")
         if not replica.is_up:  # or NCCL would keep the GPU busy waiting for it
             link.ended.set()
@@ -111,7 +118,7 @@ class Broadcast:
         link = Link(replica.url, 1 + replica.description.workers, self.backend, self.seconds)
         self._links[replica.client] = link
         call = self.fleet.submit(replica.run(lambda client: client.join_group(link.invitation)))
-        if _wait(replica, lambda: link.group is not None or link.error is not None) and link.error:
+        if _wait(replica, call, lambda: link.group is not None or link.error is not None) and link.error:
             self._fail(replica, f"did not join the trainer's group: {link.error}. {ADVICE}")
         call.result()
 
@@ -119,8 +126,14 @@ class Broadcast:
         self.fleet.submit(replica.fail(reason)).result()
 
 
-def _wait(replica: Replica, is_done: Callable[[], bool]) -> bool:
-    """False if the server fails first. A blocking wait would notice that only at its deadline."""
+def _wait(replica: Replica, call: Future[Any], is_done: Callable[[], bool]) -> bool:
+    """Wait until `is_done`. False if the server fails first: a blocking wait would notice that only at its deadline."""
     while replica.is_up and not is_done():
+        _raise_if_failed(call)
         time.sleep(0.001)
     return replica.is_up
+
+
+def _raise_if_failed(call: Future[Any]) -> None:
+    if call.done():
+        call.result()

@@ -1,0 +1,40 @@
+"""Tells weights that have diverged from sound ones, before they are written anywhere."""
+
+import math
+
+from tandem.errors import TandemError
+from tandem.trainer.learner import Learner
+from tandem.types import Group, Prompt, Sample
+
+LARGEST_SOUND_WEIGHT = 65504.0  # the largest number in float16
+
+
+class Diverged(TandemError):
+    """The weights are of no use any more, and must not be saved."""
+
+
+class DivergenceCheck:
+    """Checks the learner's weights. Make it while they are still those of the starting model."""
+
+    def __init__(self, learner: Learner) -> None:
+        self.learner = learner
+        # Huge weights can give finite logits, because a norm that overflows gives zeros. So their size counts too.
+        self.limit = max(LARGEST_SOUND_WEIGHT, 2 * learner.largest_weight())
+
+    def require_sound(self, step: int, *, run_model: bool = True) -> None:
+        """Raise `Diverged` if a weight is huge or NaN, or if the model's logits on a few tokens are not finite."""
+        if self.learner.largest_weight() > self.limit:
+            evidence = f"a weight is NaN or beyond {self.limit:g}"
+        elif run_model and not self._has_finite_logits():
+            evidence = "the model's logits are not finite"
+        else:
+            return
+        raise Diverged(
+            f"Training has diverged: after step {step}, {evidence}. These weights are not kept. "
+            "Lower optimizer.lr, and pass --accept-changes."
+        )
+
+    def _has_finite_logits(self) -> bool:
+        probe = Group(Prompt([1, 2], ""), [Sample([3, 0], [], "length")])
+        (logprobs,) = self.learner.sample_logprobs([probe], temperature=1.0).values()
+        return all(map(math.isfinite, logprobs))
