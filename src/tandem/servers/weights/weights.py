@@ -16,6 +16,7 @@ from tandem.errors import TandemError
 from tandem.servers.clients.base import Shapes, Version
 from tandem.servers.fleet import Fleet
 from tandem.servers.serve.messages import BUCKET_BYTES
+from tandem.system.storage import lacks_room
 from tandem.trainer.learner import Learner, WeightKind
 from tandem.trainer.shards import Shards
 
@@ -69,8 +70,9 @@ class Disk:
             folder.mkdir(parents=True)
             self.write(folder)
         except (OSError, SafetensorError) as error:
+            cause = f"the disk is full ({error})" if lacks_room(error) else error
             raise TandemError(
-                f"The servers' weights cannot be written to {self.root}: {error}. Make room, or set "
+                f"The servers' weights cannot be written to {self.root}: {cause}. Make room, or set "
                 'generator.weight_sync = "broadcast".'
             ) from None
         self.fleet.on_all(lambda client: client.load_adapter(folder) if self.is_adapter else client.load_folder(folder))
