@@ -8,7 +8,7 @@ import pytest
 import tandem
 from tandem.run import damage
 from tests.resume.test_resume import FORMAT_1, At, crash, train_until
-from tests.support import steps, train, weights
+from tests.support import count_of_a, steps, train, weights
 
 
 def spoil(file, how):
@@ -57,7 +57,7 @@ def test_a_repair_does_not_train_a_run_that_a_callback_stopped(project):
 
 
 def test_every_other_file_of_a_finished_run_is_repaired_or_named(project, caplog):
-    settings = {"run__steps": 2, **evaluated(project)}
+    settings = {"run__steps": 2, "python": {"rewards": count_of_a}, **evaluated(project)}
     run = train(project, **settings).run_dir
     files = [path for path in run.rglob("*") if path.is_file() and path.stat().st_size and path.parent.name != "model"]
     assert {"best", "checkpoints", "rollouts", "run.json"} <= {file.relative_to(run).parts[0] for file in files}

@@ -88,8 +88,8 @@ class RunFolder:
             faults.pop("config.toml", None)
         if faults.pop("report.html", None) or not (self.path / "report.html").exists():
             self.write_report()
-        for fault in filter(None, [*faults.values(), *damage.lost_records(self.path, config, last_step)]):
-            logger.warning(f"In {self.path}, {fault}.")
+        for lost in filter(None, [*faults.values(), *damage.lost_records(self.path, config, last_step)]):
+            logger.warning(f"In {self.path}, {lost}.")
         self.checkpoints.warn_of_damage(read_newest=True)
         if fault := damage.best_fault(self.path, last_step):
             raise TandemError(f"The run in {self.path} is finished, but {fault}. Restore best/, or delete it.")
