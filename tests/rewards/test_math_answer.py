@@ -14,6 +14,8 @@ ENDLESS = r"\boxed{9^{9^{9^{9}}}}"
 
 EQUAL = [
     ("18", SOLUTION),
+    (r"It is $-\boxed{18}$", "-18"),
+    ("Steps:\n" + r"- \boxed{x = 18}", "18"),
     ("The answer is 9, times 2.\n#### 18", SOLUTION),
     ("#### 18\nThat took 3 steps.", SOLUTION),
     ("#### $18", "18"),
@@ -157,6 +159,9 @@ EQUAL = [
     ("정답은 18입니다.", "18"),
 ]
 UNEQUAL = [
+    (r"-\boxed{18}", "18"),
+    (r"\boxed{2x = 18}", "18"),
+    (r"\boxed{x + 3 = 18}", "18"),
     ("9", SOLUTION),
     ("", "18"),
     ("I do not know.", "18"),

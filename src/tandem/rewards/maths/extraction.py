@@ -51,7 +51,8 @@ def marked_answer(text: str) -> str | None:
     afterwards = text[boxes[-1].end() :]
     if (correction := CORRECTION.search(afterwards)) and announced_formula(afterwards[correction.start() :]):
         return None
-    parts = [boxes[-1][1]]
+    is_negated = re.search(r"(?:\A|[\s$(=])-\Z", text[: boxes[-1].start()])
+    parts = [f"{{-({boxes[-1][1][1:-1]})}}" if is_negated else boxes[-1][1]]
     for box, following in reversed(list(pairwise(boxes))):
         if box[1] is None or not _joins(text[box.end() : following.start()]):
             break

@@ -24,6 +24,7 @@ LATEX = LatexExtractionConfig(
 )
 LONGEST_ANSWER = 2000  # characters; more is a model that loops, which must score 0 and not time out
 TWO_NUMBERS_OR_ONE = re.compile(r"-?\d+,\d+%?")
+UNSOLVED = re.compile(r"-?[\d.]+\*?[a-z](?:[-+*/^][\d.]+)*|[a-z](?:[-+*/^][\d.]+)+")  # "2x = 18" does not answer 18
 CLOCK_TIME = re.compile(r"0?(\d{1,2}:[0-5]\d(?::[0-5]\d)?)")
 # The parser would do arithmetic on a date, on degrees and minutes, and on numbers with only space between them.
 NO_FORMULA = re.compile(r"\A\d+([-/.])\d+\1\d+\Z|\d['°] ?\d|(?<![\w^_.])[\d.]+ +\d|\.\.\.\Z|\AN/A\Z")
@@ -140,7 +141,10 @@ def _side_to_compare(value: str, gold: _Answer) -> str:
     """Of "9 * 2 = 18" or "1/3 ≈ 0.33", the side that is to be compared with this gold answer."""
     sides = value.split(r"\approx")
     if re.fullmatch(r"[-\d.%]+", gold.values[0]) and len(gold.values) == 1:
-        return sides[-1].strip() if re.search(r"[,<>!]|\\[lgn]e", sides[-1]) else sides[-1].rpartition("=")[2].strip()
+        working, _, result = sides[-1].rpartition("=")
+        if UNSOLVED.fullmatch(working.replace(" ", "")):
+            return working.strip()
+        return sides[-1].strip() if re.search(r"[,<>!]|\\[lgn]e", sides[-1]) else result.strip()
     return next((side for side in sides if re.search(r"\d|\\pi", side)), sides[-1]).strip()
 
 
