@@ -129,6 +129,7 @@ class Sampler:
             more = self.scored(stream.take(len(slots)), state, (step, attempt))
             for slot, group in zip(slots, more.groups, strict=True):
                 scored.groups[slot] = group
+            scored.means = more.means | scored.means  # a reward may log something only now
             scored.totals.update(more.totals, resampled_groups=len(slots))
 
     def _add_advantages(self, groups: list[Group]) -> None:
