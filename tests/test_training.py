@@ -88,7 +88,16 @@ def test_the_saved_config_runs_again_as_it_is_and_nothing_is_overwritten(project
 
 
 @pytest.mark.parametrize("lora", [{}, {"lora__rank": 4}])
-@pytest.mark.parametrize("sampling", [{"rollout__temperature": 0.6}, {"rollout__top_p": 0.8}, {"rollout__top_k": 5}])
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        {"rollout__temperature": 0.6},
+        {"rollout__top_p": 0.8},
+        {"rollout__top_k": 5},
+        {"rollout__min_p": 0.3},
+        {"rollout__repetition_penalty": 1.5},
+    ],
+)
 def test_before_any_update_the_ratio_is_1_and_the_kl_is_0_whatever_the_checkpoint_says(tmp_path, lora, sampling):
     project = write_project(tmp_path, attention_dropout=0.5)
     settings = {"algorithm__beta": 0.1, "algorithm__epsilon": 0.0, "run__steps": 2, **lora, **sampling}

@@ -30,7 +30,7 @@ class Sample:
     """
 
     ids: list[int]
-    # Over the full vocabulary, after temperature, before top-p and top-k. None for a token that was not sampled.
+    # Over the full vocabulary, after temperature, without filters or penalty. None for a token that was not sampled.
     logprobs: list[float | None]
     finish_reason: Literal["stop", "length"]
     weight_version: int = 0
@@ -208,6 +208,8 @@ class Sampling:
     top_p: float = 1.0
     top_k: int = 0
     stop: tuple[str, ...] = ()  # besides the model's stop tokens
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0  # on the tokens of the prompt and of the sample so far
 
 
 @dataclass(frozen=True)

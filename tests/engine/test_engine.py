@@ -50,6 +50,23 @@ def test_the_same_bits_at_every_batch_size_and_thread_count(model_type, temperat
         assert all(logprobs == sample.logprobs for sample, logprobs in trainer.items()) and len(trainer) == 257
 
 
+@pytest.mark.parametrize("model_type", ["llama", "bloom"], ids=["packed", "unpacked"])
+def test_a_repetition_penalty_chooses_the_tokens_of_transformers(model_type):
+    model, prompts = tiny_model(model_type), [[5, 6, 7], [9], [8, 8, 30, 31, 4]]
+    policy = policy_of(model)
+    sampling = Sampling(20, temperature=0.0, repetition_penalty=9.0)
+    requests = [Request(prompt, 2, 0, sampling) for prompt in prompts] + [Request([9], 1, 0, Sampling(20, 0.0))]
+    found = generate(engine_of(policy, stop_ids=()), requests)
+    assert found[1][0].ids != found[3][0].ids
+    for request, samples in zip(requests, found, strict=True):
+        prompt, penalty = torch.tensor([request.prompt_ids]), request.sampling.repetition_penalty
+        options = {"max_new_tokens": 20, "repetition_penalty": penalty, "eos_token_id": 99}
+        expected = model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)[0, -20:].tolist()
+        trainer = policy.sample_logprobs([Group(Prompt(request.prompt_ids, ""), samples)], 1.0, 100)
+        assert samples[-1].ids == expected
+        assert samples[-1].logprobs == pytest.approx(trainer[samples[-1]], abs=0 if policy.mode.packed else 1e-4, rel=0)
+
+
 def watch_passes(engine):
     """The size of the cache and the number of samples in each pass."""
     seen, run = [], engine.decoder.run

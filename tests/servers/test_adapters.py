@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -11,6 +12,7 @@ from tandem.engine.completion import Stops
 from tandem.errors import TandemError
 from tandem.servers.clients.connection import ServerFailed
 from tandem.types import Sampling
+from tests.servers import conversation
 from tests.servers.conversation import converse, engine_of, playback, recorded
 from tests.support import tiny_tokenizer
 
@@ -57,6 +59,22 @@ def test_the_recorded_conversation(name):
 def test_failures_that_come_with_status_200(name, path, old, new, error, message):
     with pytest.raises(error, match=message):
         play(name, changed(name, path, old, new))
+
+
+def test_min_p_and_a_penalty_are_sent_or_refused(monkeypatch):
+    for name, request in conversation.REQUESTS.items():
+        monkeypatch.setitem(
+            conversation.REQUESTS, name, replace(request, sampling=replace(request.sampling, min_p=0.2))
+        )
+    expected = json.loads(json.dumps(recorded("sglang")).replace('"min_p": 0.0', '"min_p": 0.2'))
+    play("sglang", expected)
+    with pytest.raises(TandemError, match=r"rollout\.min_p: SGLang"):
+        play("sglang", changed("sglang", "/server_info", '"tp_size"', '"enable_deterministic_inference": true, "tp_size"'))
+
+    for name, request in conversation.REQUESTS.items():
+        conversation.REQUESTS[name] = replace(request, sampling=replace(request.sampling, repetition_penalty=1.3))
+    text = json.dumps(recorded("vllm")).replace('"min_p": 0.0', '"min_p": 0.2')
+    play("vllm", json.loads(text.replace('"repetition_penalty": 1.0', '"repetition_penalty": 1.3')))
 
 
 def test_vllms_version_is_checked_after_each_request():

@@ -59,7 +59,12 @@ def upload(client, version, weights):
 def test_requests_share_steps_and_get_the_bits_of_the_trainers_own_engine(served, monkeypatch):
     (client, worker), rng, together = served, random.Random(0), []
     requests = [
-        Request(random_ids(rng, rng.choice([1, 3, 9, 70])), rng.randint(1, 4), seed, Sampling(8, 0.8, 0.9, 30, ("a",)))
+        Request(
+            random_ids(rng, rng.choice([1, 3, 9, 70])),
+            rng.randint(1, 4),
+            seed,
+            Sampling(8, 0.8, 0.9, 30, ("a",), 0.2, 1.5),
+        )
         for seed in range(16)
     ]
     engine, release = worker._model.engine, threading.Event()
@@ -123,7 +128,14 @@ def test_bad_requests_get_a_4xx_and_the_server_lives_on(served):
     expected = client.post("/generate", json=GOOD).json()
     wrong = [{"prompt_ids": []}, {"prompt_ids": [52]}, {"prompt_ids": [-1]}, {"prompt_ids": "text"}, {"samples": 10**9}]
     wrong += [{"max_new_tokens": 1022}, {"max_new_tokens": 0}, {"temperature": 1e-45}, {"top_p": 0}, {"stop": [""]}]
-    wrong += [{"top_k": 2**70}, {"n": 2}, {"stop": ["\ud800"]}, {"temperature": float("nan")}]
+    wrong += [
+        {"top_k": 2**70},
+        {"min_p": 2},
+        {"repetition_penalty": 0},
+        {"n": 2},
+        {"stop": ["\ud800"]},
+        {"temperature": float("nan")},
+    ]
     for body in [*(json.dumps(GOOD | change) for change in wrong), "", "[]", "{", "[" * 100_000, b"\xff\xfe"]:
         assert client.post("/generate", content=body).status_code == 400, body
     for path in ("begin", "disk", "group", "broadcast", "upload", "end"):

@@ -50,6 +50,8 @@ def config_with(**overrides):
         ({"generator__args": ["--x"]}, "generator.args"),
         ({"generator__engine": "sglang", "generator__weight_sync": "http"}, "only the built-in"),
         ({"generator__engine": "vllm", "rollout__temperature": 0.7, "rollout__top_k": 5}, "rollout.top_k: vLLM"),
+        ({"generator__engine": "vllm", "rollout__temperature": 0.7, "rollout__min_p": 0.1}, "rollout.min_p: vLLM"),
+        ({"generator__engine": "sglang", "rollout__repetition_penalty": 1.1}, "rollout.repetition_penalty: SGLang"),
     ],
 )
 def test_mistakes(monkeypatch, overrides, message):

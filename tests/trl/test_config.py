@@ -52,6 +52,11 @@ def test_no_option_has_two_fates():
         ({"use_vllm": True, "vllm_mode": "server"}, "generator.urls", ["http://127.0.0.1:8000"]),
         ({"use_vllm": True, "vllm_mode": "server"}, "algorithm.mismatch_correction", "sequence_mask"),
         ({"top_k": None, "min_p": 0, "optim": "adamw_torch"}, "rollout.top_k", 0),
+        ({"min_p": 0.1, "generation_kwargs": {"do_sample": True, "top_k": -1}}, "rollout.min_p", 0.1),
+        ({"top_p": 0.5, "generation_kwargs": {"top_p": None}}, "rollout.top_p", 1.0),
+        ({"generation_kwargs": {"temperature": 0.6}}, "eval.temperature", 0.6),
+        ({"generation_kwargs": '{"max_tokens": 7}'}, "rollout.max_new_tokens", 7),
+        ({"generation_kwargs": {"stop_strings": "</answer>"}}, "rollout.stop", ["</answer>"]),
     ],
 )
 def test_translation(options, key, value):
@@ -66,6 +71,9 @@ def test_translation(options, key, value):
         ({"learning_rate": -1.0}, "learning_rate: should be greater"),
         ({"loss_type": "vespo"}, "loss_type: .*'vespo'"),
         ({"lr_scheduler_type": "polynomial"}, "lr_scheduler_type: 'polynomial'"),
+        ({"generation_kwargs": {"num_beams": 4}}, "generation_kwargs: num_beams=4 is not supported"),
+        ({"generation_kwargs": {"min_p": 3}}, "min_p: should be less"),
+        ({"generation_kwargs": "top_k=3"}, "generation_kwargs: should be a dict"),
         ({"max_completion_length": None}, "max_completion_length: "),
         ({"num_generations": 3}, "num_generations: 3 does not divide the batch of 8"),
         ({"num_generations": 1}, "num_generations: "),

@@ -19,6 +19,7 @@ class EngineSpec:
     reserves_memory: bool = True  # a fixed share of each GPU, from which it sizes its own KV cache
     repeats_kv_heads: bool = True  # so that its tensor-parallel degree may exceed their number
     tempers_before_truncating: bool = True  # it reports log-probabilities after temperature, before top-p and top-k
+    reports_before_penalty: bool = True  # it can report log-probabilities that a repetition penalty has not changed
 
 
 ENGINE_SPECS = {
@@ -26,5 +27,5 @@ ENGINE_SPECS = {
         "tandem", native=True, takes_args=False, takes_uploads=True, reserves_memory=False, repeats_kv_heads=False
     ),
     "vllm": EngineSpec("vllm", "0.32.0", tempers_before_truncating=False),
-    "sglang": EngineSpec("sglang", "0.5.23"),
+    "sglang": EngineSpec("sglang", "0.5.23", reports_before_penalty=False),
 }

@@ -136,6 +136,10 @@ class RolloutConfig(Section):
     """Sample from the likeliest tokens that together have this probability."""
     top_k: CountOrZero = 0
     """Sample from this many of the likeliest tokens; 0 is all of them."""
+    min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """Leave out tokens whose probability is below this share of the likeliest one's. Evaluation does so too."""
+    repetition_penalty: Annotated[float, Field(ge=1e-6, le=1e6)] = 1.0
+    """Above 1, makes the tokens of the prompt and of the completion so far less likely. In evaluation too."""
     stop: list[Annotated[str, Field(min_length=1)]] = []
     """Texts that end a completion, besides the model's stop tokens. They stay in the completion."""
     resample_rounds: CountOrZero = 0

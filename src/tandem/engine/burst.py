@@ -4,6 +4,7 @@ Only the tokens depend on the step before, and they stay on the device. Position
 ahead. A sample that ends early runs on in the pages that it has reserved, and what it makes there is dropped.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -12,7 +13,7 @@ import torch
 from tandem.engine.completion import Completion, next_draws
 from tandem.engine.fixed_inputs import FixedInputs
 from tandem.engine.graphs import Graphs
-from tandem.kernels import Draws
+from tandem.kernels import Draws, Penalties
 from tandem.model.attention import KVCache
 from tandem.model.packing import PackedBatch
 from tandem.model.policy import Policy
@@ -30,9 +31,10 @@ class Slots:
         self.inputs = FixedInputs(policy, cache, size, reach)
         device = policy.device
         uniform, temperature, top_p = (torch.ones(size, dtype=torch.float32, device=device) for _ in range(3))
-        self.draws = Draws(uniform, temperature, top_p, top_k=torch.zeros(size, dtype=torch.int64, device=device))
+        top_k = torch.zeros(size, dtype=torch.int64, device=device)
+        self.draws = Draws(uniform, temperature, top_p, top_k, min_p=torch.zeros_like(top_p))
         self.outcome = torch.zeros(size, 3, dtype=torch.float64, device=device)  # token, log-probability, entropy
-        self._replays: dict[bool, Callable[[], None]] = {}
+        self._replays: dict[tuple[bool, bool], Callable[[], None]] = {}  # with filters or not, with penalties or not
 
     def step(self) -> None:
         """Sample a token for each slot, which is also that slot's next input."""
@@ -51,8 +53,9 @@ class Slots:
         self.inputs.load(packed)
 
         draws = next_draws(decoding)
-        self.draws = replace(self.draws, filtered=draws.filtered)
-        for name, idle in (("temperature", 1), ("top_p", 1), ("top_k", 0)):
+        penalties = self._load_penalties(draws.penalties) if draws.penalties else None
+        self.draws = replace(self.draws, filtered=draws.filtered, penalties=penalties)
+        for name, idle in (("temperature", 1), ("top_p", 1), ("top_k", 0), ("min_p", 0)):
             getattr(self.draws, name).fill_(idle)[:count].copy_(getattr(draws, name))
         uniforms = [[completion.uniform(ahead) for completion in decoding] for ahead in range(len(places))]
         uniform = torch.tensor(uniforms, dtype=torch.float32, device=device)
@@ -62,13 +65,30 @@ class Slots:
             self.inputs.places.copy_(places[step])
             self.draws.uniform[:count].copy_(uniform[step])
             self._replay()
+            if penalties:
+                penalties.tokens[:, step].copy_(self.inputs.ids)
             outcomes.append(self.outcome[:count].clone())
         return torch.stack(outcomes, dim=1).tolist()
 
+    @functools.cached_property
+    def _penalties(self) -> Penalties:
+        """Its tokens have a column for each step of a burst, and then room for those that came before."""
+        tokens = self.inputs.ids.new_zeros(len(self.inputs.ids), BURST_STEPS + self.inputs.reach)
+        return Penalties(torch.ones_like(self.draws.top_p), tokens)
+
+    def _load_penalties(self, penalties: Penalties) -> Penalties:
+        count, length = penalties.tokens.shape
+        tokens = penalties.tokens.to(self.policy.device)
+        self._penalties.factor.fill_(1)[:count].copy_(penalties.factor)
+        self._penalties.tokens[:count].copy_(tokens[:, :1])
+        self._penalties.tokens[:count, BURST_STEPS : BURST_STEPS + length].copy_(tokens)
+        return self._penalties
+
     def _replay(self) -> None:
+        kind = self.draws.filtered, self.draws.penalties is not None
         if self.graphs is None:
             self.step()
-        elif self.draws.filtered in self._replays:
-            self._replays[self.draws.filtered]()
+        elif kind in self._replays:
+            self._replays[kind]()
         else:
-            self._replays[self.draws.filtered] = self.graphs.run_and_capture(self.step)
+            self._replays[kind] = self.graphs.run_and_capture(self.step)

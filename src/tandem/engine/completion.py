@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tandem.errors import TandemError
-from tandem.kernels import Draws
+from tandem.kernels import Draws, Penalties
 from tandem.model.loading import decode
 from tandem.model.policy import Mode
 from tandem.types import Request, Sample, Sampling, keyed_seed
@@ -86,8 +86,20 @@ def next_draws(completions: Sequence[Completion]) -> Draws:
         temperature=torch.tensor([sampling.temperature for sampling in settings], dtype=torch.float32),
         top_p=torch.tensor([sampling.top_p for sampling in settings], dtype=torch.float32),
         top_k=torch.tensor([sampling.top_k for sampling in settings]),
-        filtered=any(sampling.top_k > 0 or sampling.top_p < 1 for sampling in settings),
+        min_p=torch.tensor([sampling.min_p for sampling in settings], dtype=torch.float32),
+        filtered=any(sampling.top_k > 0 or sampling.top_p < 1 or sampling.min_p > 0 for sampling in settings),
+        penalties=_penalties(completions),
     )
+
+
+def _penalties(completions: Sequence[Completion]) -> Penalties | None:
+    factors = [completion.request.sampling.repetition_penalty for completion in completions]
+    if all(factor == 1 for factor in factors):
+        return None
+    rows = [list(set(completion.tokens)) for completion in completions]
+    longest = max(map(len, rows))
+    tokens = torch.tensor([row + row[:1] * (longest - len(row)) for row in rows])
+    return Penalties(torch.tensor(factors, dtype=torch.float32), tokens)
 
 
 def advance(completions: Sequence[Completion], logits: Tensor, mode: Mode, stops: Stops) -> None:

@@ -21,6 +21,7 @@ from tandem.kernels.stock import (
     rotate,
     sample,
     token_logprobs,
+    token_scores,
 )
 
 EXACT = False
@@ -43,6 +44,7 @@ __all__ = [
     "rotate",
     "sample",
     "token_logprobs",
+    "token_scores",
 ]
 
 

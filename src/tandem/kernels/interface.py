@@ -73,14 +73,28 @@ class LogitTransform:
 
 
 @dataclass(frozen=True)
+class Penalties:
+    """Repetition penalties. Each divides the positive logits of its row's tokens, and multiplies the negative ones."""
+
+    factor: Tensor  # float32 [rows]; 1 changes nothing
+    tokens: Tensor  # int64 [rows, any number]; a token counts once however often it is there, so repeats can pad
+
+
+@dataclass(frozen=True)
 class Draws:
-    """How to choose the next token of each row. Every tensor is [rows], on the CPU or beside the logits."""
+    """How to choose the next token of each row. Every tensor is [rows], on the CPU or beside the logits.
+
+    They apply in the order of `transformers`: penalties, temperature, top-k, top-p, min-p.
+    """
 
     uniform: Tensor  # float32 in [0, 1): the row's randomness
     temperature: Tensor  # float32; 0 takes the likeliest token, and reports log-probabilities at temperature 1
     top_p: Tensor  # float32
     top_k: Tensor  # int64; 0 keeps every token
-    filtered: bool = True  # False promises that top-p and top-k keep every token in every row
+    # A share of the highest probability, below which no token is kept.
+    min_p: Tensor = field(default_factory=lambda: torch.zeros(1, dtype=torch.float32))
+    filtered: bool = True  # False promises that top-p, top-k and min-p keep every token in every row
+    penalties: Penalties | None = None
 
 
 class Kernels(Protocol):
@@ -112,8 +126,14 @@ class Kernels(Protocol):
     def token_logprobs(self, logits: Tensor, tokens: Tensor, transform: LogitTransform, temperature: float) -> Tensor:
         """The log-probability of one token for each row. May overwrite `logits`."""
 
+    def token_scores(self, logits: Tensor, tokens: Tensor, transform: LogitTransform, temperature: float) -> Tensor:
+        """[rows, 2]: what `token_logprobs` gives, and the row's entropy. Both have gradients."""
+
     def sample(self, logits: Tensor, transform: LogitTransform, draws: Draws) -> tuple[Tensor, Tensor, Tensor]:
-        """A token for each row, its log-probability and the row's entropy. May overwrite `logits`."""
+        """A token for each row, its log-probability and the row's entropy. May overwrite `logits`.
+
+        Those two are over the full vocabulary, after the temperature, whatever else `draws` does to the choice.
+        """
 
     def new_cache(self, like: Tensor, *shape: int) -> Tensor:
         """Room for keys or values."""

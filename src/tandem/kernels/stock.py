@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tandem.kernels.interface import Activation, Draws, KeySpans, LogitTransform
+from tandem.kernels.interface import Activation, Draws, KeySpans, LogitTransform, Penalties
 
 EXACT = False
 QUERY_BLOCK = 256  # bounds the attention mask, which would otherwise grow with the square of the packed length
+LOWEST_LOGPROB = -1000.0  # its probability is 0, and 0 times minus infinity would not be a number
 
 
 def embed(ids: Tensor, weight: Tensor, padding: int | None) -> Tensor:
@@ -79,24 +80,51 @@ def _visible_rows(bounds: Tensor) -> tuple[Tensor, Tensor]:
 
 def token_logprobs(logits: Tensor, tokens: Tensor, transform: LogitTransform, temperature: float) -> Tensor:
     """Return the log-probability of one token in each row."""
+    return _all_logprobs(logits, transform, temperature).gather(1, tokens[:, None])[:, 0]
+
+
+def token_scores(logits: Tensor, tokens: Tensor, transform: LogitTransform, temperature: float) -> Tensor:
+    """Return the log-probability of one token in each row, beside the row's entropy."""
+    logprobs = _all_logprobs(logits, transform, temperature)
+    entropy = -(logprobs.exp() * logprobs.clamp(min=LOWEST_LOGPROB)).sum(-1, keepdim=True)
+    return torch.cat([logprobs.gather(1, tokens[:, None]), entropy], dim=1)
+
+
+def _all_logprobs(logits: Tensor, transform: LogitTransform, temperature: float) -> Tensor:
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    return (transform(logits) / temperature).log_softmax(-1).gather(1, tokens[:, None])[:, 0]
+    return (transform(logits) / temperature).log_softmax(-1)
 
 
 def sample(logits: Tensor, transform: LogitTransform, draws: Draws) -> tuple[Tensor, Tensor, Tensor]:
     """Draw a token for each row. Returns the tokens, their log-probabilities and the entropies."""
-    uniform, temperature, top_p, top_k = (
-        setting.to(logits.device)[:, None] for setting in (draws.uniform, draws.temperature, draws.top_p, draws.top_k)
+    uniform, temperature, top_p, top_k, min_p = (
+        setting.to(logits.device)[:, None]
+        for setting in (draws.uniform, draws.temperature, draws.top_p, draws.top_k, draws.min_p)
     )
-    logprobs = (transform(logits.float()) / temperature.where(temperature > 0, 1.0)).log_softmax(-1)
+    logits = transform(logits.float())
+    divisor = temperature.where(temperature > 0, 1.0)
+    logprobs = scores = (logits / divisor).log_softmax(-1)
     weights = logprobs.exp()
     entropy = torch.special.entr(weights).sum(-1)
+    if draws.penalties:
+        scores = (penalized(logits, draws.penalties) / divisor).log_softmax(-1)
+        weights = scores.exp()
     if draws.filtered:
-        weights = weights.where(weights >= _lowest_kept(weights, top_p, top_k), 0.0)
+        lowest = _lowest_kept(weights, top_p, top_k).maximum(min_p * weights.amax(-1, keepdim=True))
+        weights = weights.where(weights >= lowest, 0.0)
     cumulative = weights.double().cumsum(-1)
     drawn = torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True).clamp(max=logits.shape[1] - 1)
-    tokens = drawn.where(temperature > 0, logprobs.argmax(-1, keepdim=True))
+    tokens = drawn.where(temperature > 0, scores.argmax(-1, keepdim=True))
     return tokens[:, 0], logprobs.gather(1, tokens)[:, 0], entropy
+
+
+def penalized(logits: Tensor, penalties: Penalties) -> Tensor:
+    """Return a copy of transformed float32 logits, with the repetition penalties applied."""
+    tokens = penalties.tokens.to(logits.device).clamp(max=logits.shape[1])
+    factor = penalties.factor.to(logits.device)[:, None]
+    padded = F.pad(logits, (0, 1))  # a column for the tokens that have an embedding but no logit
+    seen = padded.gather(1, tokens)
+    return padded.scatter_(1, tokens, torch.where(seen < 0, seen * factor, seen / factor))[:, :-1]
 
 
 def _lowest_kept(weights: Tensor, top_p: Tensor, top_k: Tensor) -> Tensor:

@@ -61,7 +61,13 @@ class Sampler:
         self.generating_seconds = 0.0  # in all its calls
         rollout = config.rollout
         self.sampling = Sampling(
-            rollout.max_new_tokens, rollout.temperature, rollout.top_p, rollout.top_k, tuple(rollout.stop)
+            rollout.max_new_tokens,
+            rollout.temperature,
+            rollout.top_p,
+            rollout.top_k,
+            tuple(rollout.stop),
+            rollout.min_p,
+            rollout.repetition_penalty,
         )
 
     def batch(self, stream: PromptStream, state: TrainerState, step: int) -> Batch:

@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 from tandem.config.schema import Config
 from tandem.errors import InputError
-from tandem.servers.clients.commands import interpreter, truncates
+from tandem.servers.clients.commands import filters_in_use, interpreter
 from tandem.system.network import TOKEN_VARIABLE, given_token, is_loopback
 
 FIND_PACKAGE = "import importlib.util, sys; sys.exit(importlib.util.find_spec(sys.argv[1]) is None)"
@@ -31,10 +31,15 @@ def check_settings(config: Config) -> None:
         raise InputError("generator.args is for vLLM and SGLang. Remove it, or set generator.engine.")
     if generator.weight_sync == "http" and not generator.spec.takes_uploads:
         raise InputError('generator.weight_sync: only the built-in engine takes "http". Use "disk" or "broadcast".')
-    if rollout.temperature != 1 and truncates(rollout) and not generator.spec.tempers_before_truncating:
-        key = "top_p" if rollout.top_p < 1 else "top_k"
+    if rollout.repetition_penalty != 1 and not generator.spec.reports_before_penalty:
         raise InputError(
-            f"rollout.{key}: vLLM reports log-probabilities either before the temperature, or after top-p and top-k, "
+            "rollout.repetition_penalty: SGLang reports log-probabilities after the penalty, and training needs them "
+            "without it. Remove it, or choose another engine."
+        )
+    if rollout.temperature != 1 and filters_in_use(rollout) and not generator.spec.tempers_before_truncating:
+        key = filters_in_use(rollout)[0]
+        raise InputError(
+            f"rollout.{key}: vLLM reports log-probabilities either before the temperature, or after this setting, "
             f"and training needs them in between. Remove rollout.{key}, set rollout.temperature = 1, or choose "
             "another engine."
         )

@@ -9,7 +9,7 @@ from tandem.config.schema import Config
 from tandem.errors import InputError, TandemError
 from tandem.model.gap import GAP_LIMITS, is_exact
 from tandem.servers.clients.base import ServerClient
-from tandem.servers.clients.commands import truncates
+from tandem.servers.clients.commands import filters_in_use
 from tandem.servers.fleet import Fleet, generate
 from tandem.types import Group, Prompt, Request, Sample, Sampling
 
@@ -83,7 +83,7 @@ class Probe:
         """With settings like the run's, but so strong that a wrong meaning cannot pass for rounding."""
         rollout = self.config.rollout
         temperature = 1.0 if rollout.temperature == 1 else 0.5
-        sampling = Sampling(self.tokens, temperature, top_k=2 if truncates(rollout) else 0)
+        sampling = Sampling(self.tokens, temperature, top_k=2 if filters_in_use(rollout) else 0)
         if sampling == Sampling(self.tokens):
             return
         for client, found in self._ask(fleet, sampling).items():

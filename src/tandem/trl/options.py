@@ -46,6 +46,9 @@ class Options(_Unmapped):
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int | None = 0
+    min_p: float | None = None
+    repetition_penalty: float = 1.0
+    generation_kwargs: dict[str, Any] | str | None = None
 
     loss_type: str = "dapo"
     beta: float = 0.0

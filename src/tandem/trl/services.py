@@ -6,6 +6,7 @@ from typing import Any
 
 from tandem.errors import InputError
 from tandem.monitor.trackers import is_installed
+from tandem.trl import generation
 from tandem.trl.batches import batching, total_updates
 from tandem.trl.options import Options
 
@@ -23,7 +24,8 @@ def has_vllm(args: Options) -> bool:
 
 
 def notices(args: Options) -> Iterator[str]:
-    """Yield a note for each service that is asked for and will not be used."""
+    """Yield a note for each service that is asked for and will not be used, or not as TRL uses it."""
+    yield from generation.notices(args)
     if args.use_vllm and not has_vllm(args):
         yield "use_vllm: vLLM is not installed, so samples come from the built-in generator."
     if missed := [name for name in _asked_trackers(args) if name not in (*_trackers(args), "all", "none")]:

@@ -8,7 +8,7 @@ from typing import Any
 from tandem.config.files import load_config
 from tandem.config.schema import Config
 from tandem.errors import InputError, did_you_mean
-from tandem.trl import services
+from tandem.trl import generation, services
 from tandem.trl.batches import batching, total_updates, warmup_updates
 from tandem.trl.options import Options
 from tandem.trl.unmapped import refuse_unsupported
@@ -26,6 +26,8 @@ KEYS = {
     "temperature": "rollout.temperature",
     "top_p": "rollout.top_p",
     "top_k": "rollout.top_k",
+    "min_p": "rollout.min_p",
+    "repetition_penalty": "rollout.repetition_penalty",
     "num_iterations": "algorithm.iterations",
     "loss_type": "algorithm.loss",
     "beta": "algorithm.beta",
@@ -79,7 +81,7 @@ def native_config(args: Options, model_name: str, rows: int = 0) -> Config:
     refuse_unsupported(args)
     _check(args)
     values = {key: getattr(args, option) for option, key in KEYS.items()} | _converted(args, rows)
-    values |= services.settings(args, rows)
+    values |= generation.settings(args) | services.settings(args, rows)
     with in_trl_terms():
         return load_config({"model": {"name": model_name}}, values)
 
@@ -119,7 +121,6 @@ def _converted(args: Options, rows: int) -> dict[str, Any]:
         "data.overlong": "truncate",
         "data.chat_template_args": args.chat_template_kwargs or {},
         "rollout.prompts_per_step": batch.prompts,
-        "rollout.top_k": args.top_k or 0,
         "algorithm.updates_per_batch": batch.updates_per_pass,
         "algorithm.scale_rewards": scalings.get(args.scale_rewards, args.scale_rewards),
         "optimizer.schedule": SCHEDULES[args.lr_scheduler_type],
@@ -127,7 +128,6 @@ def _converted(args: Options, rows: int) -> dict[str, Any]:
         "optimizer.max_grad_norm": args.max_grad_norm or 0,
         "trainer.activation_checkpointing": next(choice for choice in recompute if choice is not None),
         "eval.samples": args.num_generations_eval or args.num_generations,
-        "eval.temperature": args.temperature,
         "run.updates": updates,
     }
 

@@ -21,6 +21,6 @@ def compare(name, arguments, dtype, kernels=gpu, reference=None):
             output = function(*(leaves[i].clone() if i in leaves else value for i, value in enumerate(arguments)))
         incoming = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(dtype).to(output)
         results.append([output.detach(), *torch.autograd.grad(output, list(leaves.values()), incoming)])
-    assert results[0][0].dtype == (torch.float32 if name == "token_logprobs" else dtype)
+    assert results[0][0].dtype == (torch.float32 if name.startswith("token_") else dtype)
     for actual, expected in zip(*results, strict=True):
         assert actual.shape == expected.shape and relative_error(actual, expected) < TOLERANCE[dtype]

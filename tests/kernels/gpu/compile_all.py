@@ -34,6 +34,7 @@ def launch_all(dtype, hidden, head_size, softcap, kind, center):
             gpu.norm(x, tensor(hidden), bias, 1e-6, center),
             gpu.attention(*heads, spans, 0.1, softcap),
             gpu.token_logprobs(logits.clone(), torch.zeros(1, dtype=torch.int64), transform, 1.0),
+            gpu.token_scores(logits.clone(), torch.zeros(1, dtype=torch.int64), transform, 1.0),
         ]
     torch.autograd.backward(outputs, [torch.ones_like(output) for output in outputs])
 

@@ -2,13 +2,14 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tandem.kernels import Draws, LogitTransform, gpu, stock
+from tandem.kernels import Draws, LogitTransform, Penalties, gpu, stock
 from tandem.kernels.gpu import matmul, softmax
 from tests.kernels.gpu.comparing import both_types, compare
 
@@ -83,6 +84,7 @@ def test_log_probabilities_and_the_samplers_own(dtype, transform):
     tokens, logprobs, _ = gpu.sample(logits, transform, draws)
     assert torch.equal(logprobs, gpu.token_logprobs(logits, tokens, transform, 0.7))
     compare("token_logprobs", [logits, tokens, transform, 0.7], dtype)
+    compare("token_scores", [logits[:2], tokens[:2], transform, 0.7], dtype)
     same_bits_in_any_batch(
         lambda rows: gpu.token_logprobs(rows, tokens[:1].expand(len(rows)), transform, 2), logits, dtype
     )
@@ -100,6 +102,19 @@ def test_the_sampler_draws_what_pytorch_draws(size, top_p, top_k):
     assert torch.equal(tokens, stock.sample(logits, LogitTransform(), draws)[0])
     assert (logprobs - expected[range(3), tokens]).abs().max() < 1e-5
     assert (entropy - torch.special.entr(expected.exp()).sum(-1)).abs().max() < 1e-5
+
+
+@pytest.mark.parametrize("min_p", [0.0, 0.2])
+def test_min_p_and_penalties_draw_what_pytorch_draws(min_p):
+    logits, transform = 3 * torch.randn(12, 40), LogitTransform(0.8, 9.0)
+    penalties = Penalties(torch.tensor([1.0, 2.5, 0.7]).repeat(4), logits.topk(4).indices[:, [0, 3, 0]])
+    temperature = torch.tensor([0.0, 0.6, 1.7, 3.0]).repeat(3)
+    plain = Draws(torch.rand(12), temperature, torch.full((12,), 0.95), torch.zeros(12).long())
+    draws = replace(plain, min_p=torch.full((12,), min_p), penalties=penalties)
+    found, expected = (kernels.sample(logits, transform, draws) for kernels in (gpu, stock))
+    torch.testing.assert_close(found, expected)
+    for without in (replace(draws, penalties=None), replace(draws, min_p=0.2 - draws.min_p)):
+        assert not torch.equal(found[0], stock.sample(logits, transform, without)[0])
 
 
 def test_the_sampler_at_the_edges():

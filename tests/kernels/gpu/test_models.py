@@ -112,6 +112,8 @@ def test_bursts_give_the_samples_of_single_steps():
         Request([5, 6, 7], 3, 0, Sampling(8)),
         Request([8], 1, 1, Sampling(2, temperature=0.0)),
         Request([9, 9], 2, 2, Sampling(5, 1.3, top_k=9)),
+        Request([7, 8], 1, 3, Sampling(9, 0.3, min_p=0.3, repetition_penalty=0.2)),
+        Request([9], 1, 4, Sampling(9, 0.0, repetition_penalty=50.0)),
     ]
     bursts = engine_of(policy, stop_ids=range(2, 9), max_batch_size=3)
     expected = samples_of(generate(policy, requests, Engine(policy, bursts.stops, bursts.config, Decoder(policy))))

@@ -8,7 +8,7 @@ from tandem.kernels.cpu.normalization import norm
 from tandem.kernels.cpu.optimizer import adamw, gradient_norm
 from tandem.kernels.cpu.rotary import rotate
 from tandem.kernels.cpu.sampling import sample
-from tandem.kernels.cpu.softmax import token_logprobs
+from tandem.kernels.cpu.softmax import token_logprobs, token_scores
 from tandem.kernels.cpu.span_attention import attention
 
 EXACT = True
@@ -28,4 +28,5 @@ __all__ = [
     "rotate",
     "sample",
     "token_logprobs",
+    "token_scores",
 ]

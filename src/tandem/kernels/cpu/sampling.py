@@ -1,4 +1,4 @@
-"""Chooses tokens by inverting the cumulative distribution. Top-k and top-p are thresholds, found without a sort."""
+"""Chooses tokens by inverting the cumulative distribution. The filters are thresholds, found without a sort."""
 
 import math
 
@@ -7,32 +7,36 @@ from torch import Tensor
 
 from tandem.kernels.cpu.launch import Floats, Integers, Kernel, Thread, compiled, share
 from tandem.kernels.cpu.memory import workspace
-from tandem.kernels.cpu.simd import LANES, Pointer, fma, lane_sum, maximum, splat, where_less
-from tandem.kernels.cpu.softmax import BLOCK, logprob, to_scores, weights_at
-from tandem.kernels.cpu.vectors import read, write
-from tandem.kernels.interface import Draws, LogitTransform
+from tandem.kernels.cpu.simd import LANES, Pointer, fma, lane_sum, splat, where_less
+from tandem.kernels.cpu.softmax import BLOCK, below_peak, logprob, peak_of, to_scores, weights_at
+from tandem.kernels.cpu.vectors import copy, read, write
+from tandem.kernels.interface import Draws, LogitTransform, Penalties
 
 SMALLEST_WEIGHT = 2.0**-126
 BISECTIONS = 34  # enough to tell any two float32 weights apart
+NO_PENALTIES = Penalties(torch.ones(1, dtype=torch.float32), torch.zeros(1, 0, dtype=torch.int64))
 
 
 def sample(logits: Tensor, transform: LogitTransform, draws: Draws) -> tuple[Tensor, Tensor, Tensor]:
     """Draw a token for each row. Returns the tokens, their log-probabilities and the entropies."""
     rows, size = logits.shape
-    settings = [
-        setting.expand(rows).contiguous() for setting in (draws.uniform, draws.temperature, draws.top_p, draws.top_k)
-    ]
+    penalties = draws.penalties or NO_PENALTIES
+    by_row = (draws.uniform, draws.temperature, draws.top_p, draws.top_k, draws.min_p, penalties.factor)
+    settings = [setting.expand(rows).contiguous() for setting in by_row]
+    seen = penalties.tokens.expand(rows, -1).contiguous()
     results = torch.empty(rows, dtype=torch.int64), logits.new_empty(rows), logits.new_empty(rows)
-    _sample(logits.contiguous(), *settings, *results, workspace(size), rows, size, transform.scale, transform.softcap)
+    sizes = rows, size, seen.shape[1]
+    _sample(logits.contiguous(), *settings, seen, *results, workspace(size), *sizes, transform.scale, transform.softcap)
     return results
 
 
 @Kernel
 def _sample(
     thread: Thread,
-    logits: Floats, uniform: Floats, temperature: Floats, top_p: Floats, top_k: Integers,
+    logits: Floats, uniform: Floats, temperature: Floats, top_p: Floats, top_k: Integers, min_p: Floats,
+    penalty: Floats, seen: Integers,
     tokens: Integers, logprobs: Floats, entropies: Floats, space: Floats,
-    rows: int, size: int, scale: float, softcap: float,
+    rows: int, size: int, seen_count: int, scale: float, softcap: float,
 ) -> None:  # fmt: skip
     weights = space + thread[0] * size
     start, stop = share(rows, 1, thread)
@@ -44,8 +48,10 @@ def _sample(
         for at in range(0, size, LANES):
             values = weights_at(row, at, size, peak)
             write(weights + at, size - at, values)
-            surprise = fma(values, maximum(read(row + at, size - at) - peak, -100.0), surprise)
+            surprise = fma(values, below_peak(row, at, size, peak), surprise)
         entropies[index] = math.log(total) - lane_sum(surprise) / total
+        if penalty[index] != 1:
+            _penalized_weights(row, weights, size, penalty[index], seen, index * seen_count, seen_count)
 
         lowest = 1.0 if greedy else SMALLEST_WEIGHT  # the likeliest token has a weight of exactly 1
         if not greedy and 0 < top_k[index] < size:
@@ -53,9 +59,25 @@ def _sample(
         if not greedy and top_p[index] < 1:
             mass = top_p[index] * _measure(weights, size, lowest, False)
             lowest = _highest_threshold(weights, size, lowest, mass, False)
+        lowest = max(lowest, min_p[index])
         target = 0.0 if greedy else uniform[index] * _measure(weights, size, lowest, False)
         tokens[index] = _invert(weights, size, lowest, target)
         logprobs[index] = logprob(row[tokens[index]], peak, total)
+
+
+@compiled
+def _penalized_weights(
+    scores: Pointer, weights: Pointer, size: int, penalty: float, seen: Integers, first: int, count: int
+) -> None:
+    """The scores stay as they are, for the log-probability. A penalty does the same before and after a temperature."""
+    copy(scores, size, weights, size, 1, size)
+    for place in range(first, first + count):
+        token = seen[place]
+        if 0 <= token < size:
+            weights[token] = scores[token] * penalty if scores[token] < 0 else scores[token] / penalty
+    peak = peak_of(weights, size)
+    for at in range(0, size, LANES):
+        write(weights + at, size - at, weights_at(weights, at, size, peak))
 
 
 @compiled

@@ -5,7 +5,7 @@ from tandem.kernels.gpu.attention import attention
 from tandem.kernels.gpu.matmul import linear
 from tandem.kernels.gpu.normalization import norm
 from tandem.kernels.gpu.sampling import sample
-from tandem.kernels.gpu.softmax import token_logprobs
+from tandem.kernels.gpu.softmax import token_logprobs, token_scores
 from tandem.kernels.stock import adamw, embed, gradient_norm, new_cache, release_memory, rotate  # the same on every run
 
 EXACT = True
@@ -27,4 +27,5 @@ __all__ = [
     "rotate",
     "sample",
     "token_logprobs",
+    "token_scores",
 ]

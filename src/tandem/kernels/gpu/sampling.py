@@ -8,6 +8,7 @@ from torch import Tensor
 from tandem.kernels.gpu.common import Scalar, aligned, launch
 from tandem.kernels.gpu.softmax import peak_of, row_settings, row_statistics, scores_at
 from tandem.kernels.interface import Draws, LogitTransform
+from tandem.kernels.stock import penalized
 
 # Thresholds are held as the bits of a float32, which for positive numbers rise with the number.
 SMALLEST_BITS = tl.constexpr(0x00800000)
@@ -16,13 +17,21 @@ ONE_BITS = tl.constexpr(0x3F800000)
 
 def sample(logits: Tensor, transform: LogitTransform, draws: Draws) -> tuple[Tensor, Tensor, Tensor]:
     """Draw a token for each row. Returns the tokens, their log-probabilities and the entropies."""
-    logits, rows = aligned(logits), len(logits)
-    uniform, temperature, top_p, top_k = (
-        setting.to(logits.device).expand(rows).contiguous()
-        for setting in (draws.uniform, draws.temperature, draws.top_p, draws.top_k)
+    logits = aligned(logits)
+    uniform, temperature, *filters = (
+        setting.to(logits.device).expand(len(logits)).contiguous()
+        for setting in (draws.uniform, draws.temperature, draws.top_p, draws.top_k, draws.min_p)
     )
-    tokens = logits.new_empty(rows, dtype=torch.int64)
-    launch(_draw, (rows,), logits, uniform, temperature, top_p, top_k, tokens, **row_settings(logits, transform))
+
+    def draw(logits: Tensor, transform: LogitTransform) -> Tensor:
+        tokens = logits.new_empty(len(logits), dtype=torch.int64)
+        launch(_draw, (len(logits),), logits, uniform, temperature, *filters, tokens, **row_settings(logits, transform))
+        return tokens
+
+    tokens = draw(logits, transform)
+    if draws.penalties:  # a row without a penalty keeps the first draw, so its rounding never depends on the others
+        second = draw(aligned(penalized(transform(logits.float()), draws.penalties)), LogitTransform())
+        tokens = tokens.where(draws.penalties.factor.to(logits.device) == 1, second)
     logprobs, entropy, _ = row_statistics(logits, tokens, temperature.masked_fill(temperature == 0, 1.0), transform)
     return tokens, logprobs, entropy
 
@@ -65,10 +74,11 @@ def _raised(
     return threshold
 
 
-@triton.jit(do_not_specialize_on_alignment=["uniforms", "temperatures", "top_ps", "top_ks"])
+@triton.jit(do_not_specialize_on_alignment=["uniforms", "temperatures", "top_ps", "top_ks", "min_ps"])
 def _draw(
     logits: tl.tensor, uniforms: tl.tensor, temperatures: tl.tensor, top_ps: tl.tensor, top_ks: tl.tensor,
-    tokens: tl.tensor, SIZE: tl.constexpr, SCALE: tl.constexpr, SOFTCAP: tl.constexpr, BLOCK: tl.constexpr,
+    min_ps: tl.tensor, tokens: tl.tensor,
+    SIZE: tl.constexpr, SCALE: tl.constexpr, SOFTCAP: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     index = tl.program_id(0).to(tl.int64)
     row = logits + index * SIZE
@@ -84,6 +94,10 @@ def _draw(
     mass = _measure(row, temperature, peak, threshold, False, SIZE, SCALE, SOFTCAP, BLOCK)
     if top_p < 1:
         threshold = _raised(row, temperature, peak, threshold, top_p * mass, False, SIZE, SCALE, SOFTCAP, BLOCK)
+        mass = _measure(row, temperature, peak, threshold, False, SIZE, SCALE, SOFTCAP, BLOCK)
+    min_p = tl.load(min_ps + index).to(tl.int32, bitcast=True)
+    if min_p > threshold:
+        threshold = min_p
         mass = _measure(row, temperature, peak, threshold, False, SIZE, SCALE, SOFTCAP, BLOCK)
     target = tl.where(greedy, 0.0, tl.load(uniforms + index) * mass)
 

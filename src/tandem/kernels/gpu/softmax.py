@@ -11,14 +11,17 @@ from tandem.kernels.gpu.common import Scalar, aligned, capped, launch, through_c
 from tandem.kernels.interface import LogitTransform
 
 LARGEST_BLOCK = 8192
+LOWEST_SCORE = tl.constexpr(-200.0)  # its weight is 0, and 0 times minus infinity would not be a number
 
 
 def token_logprobs(logits: Tensor, tokens: Tensor, transform: LogitTransform, temperature: float) -> Tensor:
     """Return the log-probability of one token in each row. Its backward pass overwrites the logits."""
-    if tokens.shape != logits.shape[:1]:
-        raise ValueError(f"need one token for each of {len(logits)} rows")
-    temperatures = logits.new_full(tokens.shape, temperature, dtype=torch.float32)
-    return _TokenLogprobs.apply(aligned(logits), tokens.contiguous(), temperatures, transform)
+    return _TokenScores.apply(aligned(logits), tokens.contiguous(), transform, temperature, 1)[:, 0]
+
+
+def token_scores(logits: Tensor, tokens: Tensor, transform: LogitTransform, temperature: float) -> Tensor:
+    """Return the log-probability of one token in each row, beside the row's entropy."""
+    return _TokenScores.apply(aligned(logits), tokens.contiguous(), transform, temperature, 2)
 
 
 def row_settings(logits: Tensor, transform: LogitTransform) -> dict[str, Any]:
@@ -36,23 +39,31 @@ def row_statistics(logits: Tensor, tokens: Tensor, temperatures: Tensor, transfo
     return out.T
 
 
-class _TokenLogprobs(torch.autograd.Function):
-    """The gradient takes the place of the logits."""
+class _TokenScores(torch.autograd.Function):
+    """Gives a column of log-probabilities and, if two `columns` are asked for, one of entropies.
+
+    The gradient takes the place of the logits.
+    """
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, tokens: Tensor, temperatures: Tensor, transform: LogitTransform) -> Tensor:
-        logprobs, _, log_totals = row_statistics(logits, tokens, temperatures, transform)
-        ctx.save_for_backward(logits, tokens, temperatures, log_totals.contiguous())
-        ctx.settings = row_settings(logits, transform)
-        return logprobs.clone(memory_format=torch.contiguous_format)
+    def forward(
+        ctx: Any, logits: Tensor, tokens: Tensor, transform: LogitTransform, temperature: float, columns: int
+    ) -> Tensor:
+        if tokens.shape != logits.shape[:1]:
+            raise ValueError(f"need one token for each of {len(logits)} rows")
+        temperatures = logits.new_full(tokens.shape, temperature, dtype=torch.float32)
+        statistics = row_statistics(logits, tokens, temperatures, transform).T
+        ctx.save_for_backward(logits, tokens, temperatures, statistics)
+        ctx.settings = row_settings(logits, transform) | {"COLUMNS": columns}
+        return statistics[:, :columns].clone(memory_format=torch.contiguous_format)
 
     @staticmethod
-    def backward(ctx: Any, d_logprobs: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, d_results: Tensor) -> tuple[Tensor | None, ...]:
         logits, *by_row = ctx.saved_tensors
         grid = (len(logits), triton.cdiv(logits.shape[1], ctx.settings["BLOCK"]))
-        launch(_backward, grid, logits, *by_row, d_logprobs.contiguous(), **ctx.settings)
+        launch(_backward, grid, logits, *by_row, d_results.contiguous(), **ctx.settings)
         torch.autograd.graph.increment_version(logits)  # so that a second backward pass is an error
-        return logits.detach(), None, None, None
+        return logits.detach(), None, None, None, None
 
 
 @triton.jit
@@ -97,7 +108,7 @@ def _statistics(
         scores = scores_at(row, at + tl.arange(0, BLOCK), temperature, SIZE, SCALE, SOFTCAP) - peak
         weights = tl.exp(scores)
         totals += weights
-        surprises -= weights * tl.maximum(scores, -200.0)
+        surprises -= weights * tl.maximum(scores, LOWEST_SCORE)
     total = tl.sum(totals, 0)
     chosen = scores_at(row, tl.load(tokens + index), temperature, SIZE, SCALE, SOFTCAP)
     tl.store(out + 3 * index, chosen - peak - tl.log(total))
@@ -105,16 +116,20 @@ def _statistics(
     tl.store(out + 3 * index + 2, tl.log(total) + peak)
 
 
-@triton.jit(do_not_specialize_on_alignment=["tokens", "d_logprobs"])
+@triton.jit(do_not_specialize_on_alignment=["tokens", "d_results"])
 def _backward(
-    logits: tl.tensor, tokens: tl.tensor, temperatures: tl.tensor, log_totals: tl.tensor, d_logprobs: tl.tensor,
-    SIZE: tl.constexpr, SCALE: tl.constexpr, SOFTCAP: tl.constexpr, BLOCK: tl.constexpr,
+    logits: tl.tensor, tokens: tl.tensor, temperatures: tl.tensor, statistics: tl.tensor, d_results: tl.tensor,
+    SIZE: tl.constexpr, SCALE: tl.constexpr, SOFTCAP: tl.constexpr, BLOCK: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     index = tl.program_id(0).to(tl.int64)
     token = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     row = logits + index * SIZE
     temperature = tl.load(temperatures + index)
     scores = scores_at(row, token, temperature, SIZE, SCALE, SOFTCAP)
-    d_scores = tl.where(token == tl.load(tokens + index), 1.0, 0.0) - tl.exp(scores - tl.load(log_totals + index))
-    d_capped = d_scores * (tl.load(d_logprobs + index) * SCALE / temperature)
+    logprobs = scores - tl.load(statistics + 3 * index + 2)
+    d_scores = tl.where(token == tl.load(tokens + index), 1.0, 0.0) - tl.exp(logprobs)
+    d_capped = d_scores * (tl.load(d_results + COLUMNS * index) * SCALE / temperature)
+    if COLUMNS > 1:
+        slope = tl.exp(logprobs) * (tl.maximum(logprobs, LOWEST_SCORE) + tl.load(statistics + 3 * index + 1))
+        d_capped -= slope * (tl.load(d_results + COLUMNS * index + 1) * SCALE / temperature)
     tl.store(row + token, through_cap(d_capped, scores * temperature, SOFTCAP), token < SIZE)

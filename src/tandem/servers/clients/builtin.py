@@ -1,7 +1,6 @@
 """Speaks to `tandem serve`."""
 
 from collections.abc import Awaitable
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,9 @@ from tandem.errors import TandemError
 from tandem.servers.clients.base import Description, ServerClient, Shapes
 from tandem.servers.clients.connection import Refused
 from tandem.types import EngineCounts, Request, Sample
+
+# Left out of a request, because a server of the first release does not know these fields.
+LATER_DEFAULTS = (("first_sample", 0), ("offset", 0), ("min_p", 0.0), ("repetition_penalty", 1.0))
 
 
 class BuiltinClient(ServerClient):
@@ -27,10 +29,9 @@ class BuiltinClient(ServerClient):
         return (await self.connection.get("/info"))["version"]
 
     async def generate(self, request: Request) -> list[Sample]:
-        body = {"prompt_ids": request.prompt_ids, "samples": request.samples, "seed": request.seed}
-        if request.first_sample or request.offset:  # left out otherwise, as a server of the first release has neither
-            body |= {"first_sample": request.first_sample, "offset": request.offset}
-        reply = await self._post("/generate?counts", **body, **asdict(request.sampling))
+        fields = vars(request.sampling) | {name: value for name, value in vars(request).items() if name != "sampling"}
+        body = {name: value for name, value in fields.items() if (name, value) not in LATER_DEFAULTS}
+        reply = await self._post("/generate?counts", **body)
         self.check_version(reply["version"])
         self._counts += EngineCounts(**reply.get("counts", {}))
         return [

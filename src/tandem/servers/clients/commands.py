@@ -29,9 +29,10 @@ def interpreter(config: Config) -> str:
     return os.path.expanduser(config.generator.python or sys.executable)  # noqa: PTH111
 
 
-def truncates(rollout: RolloutConfig) -> bool:
-    """Whether sampling uses top-p or top-k."""
-    return rollout.top_p < 1 or rollout.top_k > 0
+def filters_in_use(rollout: RolloutConfig) -> list[str]:
+    """List the keys that are set and change which tokens are drawn, but must not change their log-probabilities."""
+    neutral = {"top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
+    return [key for key, value in neutral.items() if getattr(rollout, key) != value]
 
 
 def sends_adapter(config: Config) -> bool:
@@ -74,7 +75,7 @@ def engine_command(
 
 
 def _vllm(config: Config, on_gpu: bool, sleeps: bool) -> Command:
-    # Raw ones come before the temperature and processed ones after top-p and top-k. No run is allowed to use both.
+    # Raw ones come before the temperature and processed ones after the filters. No run is allowed to use both.
     logprobs = "raw_logprobs" if config.rollout.temperature == 1 else "processed_logprobs"
     words = ["-m", "vllm.entrypoints.cli.main", "serve", config.model.name, f"--logprobs-mode={logprobs}"]
     words += ["--generation-config=vllm", f"--max-num-seqs={config.generator.max_batch_size}"]

@@ -4,6 +4,7 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
+from tandem.errors import InputError
 from tandem.servers.clients.base import Description, ServerClient, Shapes
 from tandem.servers.clients.connection import ServerFailed
 from tandem.types import Request, Sample, keyed_seed
@@ -45,7 +46,7 @@ class SglangClient(ServerClient):
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "top_k": sampling.top_k or -1,
-            "min_p": 0.0,  # whatever is left out comes from the model's generation config
+            "min_p": sampling.min_p,  # whatever is left out comes from the model's generation config
             "min_new_tokens": 0,
             "repetition_penalty": 1.0,
             "presence_penalty": 0.0,
@@ -58,6 +59,10 @@ class SglangClient(ServerClient):
         }
         body: dict[str, Any] = {"input_ids": request.prompt_ids, "sampling_params": parameters | {"n": request.samples}}
         if self._settings.get("enable_deterministic_inference"):  # only then are seeds used, and one would make clones
+            if sampling.min_p:  # its sampler would fail an assertion, which ends the server
+                raise InputError(
+                    "rollout.min_p: SGLang cannot apply it with --enable-deterministic-inference. Remove either."
+                )
             seeds = (keyed_seed(request.own_seed, index) >> 32 for index in range(request.samples))
             body["input_ids"] = [request.prompt_ids] * request.samples
             body["sampling_params"] = [parameters | {"sampling_seed": seed} for seed in seeds]

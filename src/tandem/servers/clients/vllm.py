@@ -48,9 +48,9 @@ class VllmClient(ServerClient):
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "top_k": sampling.top_k or -1,
-            "min_p": 0.0,  # whatever is left out comes from the model's generation config
+            "min_p": sampling.min_p,  # whatever is left out comes from the model's generation config
             "min_tokens": 0,
-            "repetition_penalty": 1.0,
+            "repetition_penalty": sampling.repetition_penalty,
             "presence_penalty": 0.0,
             "frequency_penalty": 0.0,
             "ignore_eos": False,

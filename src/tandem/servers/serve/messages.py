@@ -1,6 +1,7 @@
 """What the built-in server accepts."""
 
 import re
+from dataclasses import fields
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -58,6 +59,8 @@ class Generate(Message):
     temperature: Annotated[float, Field(ge=0, le=0)] | Annotated[float, Field(ge=1e-12, le=1e12)] = 1.0
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     top_k: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
+    repetition_penalty: Annotated[float, Field(ge=1e-6, le=1e6)] = 1.0
     stop: Annotated[tuple[Name, ...], Field(max_length=MAX_STOPS), FIRST_ERROR_ONLY] = ()
     first_sample: Annotated[int, Field(ge=0, lt=2**63)] = 0
     offset: Annotated[int, Field(ge=0)] = 0
@@ -65,7 +68,7 @@ class Generate(Message):
 
     def to_request(self) -> Request:
         """The same request, as the engine takes it."""
-        sampling = Sampling(self.max_new_tokens, self.temperature, self.top_p, self.top_k, self.stop)
+        sampling = Sampling(**{field.name: getattr(self, field.name) for field in fields(Sampling)})
         return Request(self.prompt_ids, self.samples, self.seed, sampling, self.first_sample, self.offset)
 
 
