@@ -69,7 +69,10 @@ def test_min_p_and_a_penalty_are_sent_or_refused(monkeypatch):
     expected = json.loads(json.dumps(recorded("sglang")).replace('"min_p": 0.0', '"min_p": 0.2'))
     play("sglang", expected)
     with pytest.raises(TandemError, match=r"rollout\.min_p: SGLang"):
-        play("sglang", changed("sglang", "/server_info", '"tp_size"', '"enable_deterministic_inference": true, "tp_size"'))
+        play(
+            "sglang",
+            changed("sglang", "/server_info", '"tp_size"', '"enable_deterministic_inference": true, "tp_size"'),
+        )
 
     for name, request in conversation.REQUESTS.items():
         conversation.REQUESTS[name] = replace(request, sampling=replace(request.sampling, repetition_penalty=1.3))

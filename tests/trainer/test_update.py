@@ -14,7 +14,7 @@ from tandem.model.lora import add_adapters
 from tandem.model.packing import pack
 from tandem.model.reference import reference_for
 from tandem.trainer.learner import Learner
-from tandem.trainer.optimizer import learning_rate
+from tandem.trainer.schedule import Schedule
 from tandem.trl.models import reference as own_reference
 from tandem.types import Sample, samples_of, select
 from tests.support import (
@@ -149,7 +149,7 @@ def test_schedules_match_transformers(schedule, warmup, total):
     theirs = transformers.get_scheduler(schedule.replace("constant", "constant_with_warmup"), optimizer, warmup, total)
     config = OptimizerConfig(lr=0.5, schedule=schedule, warmup_steps=warmup)
     for done in range(total):
-        assert learning_rate(config, done, total) == pytest.approx(0.5 * theirs.lr_lambdas[0](done))
+        assert Schedule(config, total).rate(done) == pytest.approx(0.5 * theirs.lr_lambdas[0](done))
 
 
 def test_a_gradient_that_is_not_finite_never_reaches_the_weights():

@@ -30,6 +30,11 @@ BITING = {
     "max_grad_norm": 0.0,
 }
 SEQUENCE = {"importance_sampling_level": "sequence", "epsilon": 0.05, "learning_rate": 2e-4}  # or all are clipped
+PLATEAU = {
+    "lr_scheduler_type": "reduce_lr_on_plateau",
+    "lr_scheduler_kwargs": {"patience": 0, "threshold": 1e9, "mode": "max"},  # so no score improves on the first
+    "metric_for_best_model": "eval_completions/mean_length",
+}
 CASES = {
     **{loss: {"loss_type": loss} for loss in LOSSES},
     **{f"{loss}-kl": {"loss_type": loss, "beta": 0.3} for loss in LOSSES},
@@ -230,6 +235,8 @@ def test_the_optimizer_takes_the_same_steps(run_both):
         ({"max_steps": 4, "warmup_steps": 2, "lr_scheduler_type": "constant_with_warmup"}, 4),
         ({"max_steps": 7, "num_iterations": 2, "logging_steps": 3, "eval_strategy": "steps", "eval_on_start": True}, 7),
         ({"max_steps": 5, "logging_steps": 0.4, "logging_first_step": True}, 5),
+        ({"max_steps": 4, "lr_scheduler_type": "cosine_with_min_lr", "lr_scheduler_kwargs": {"min_lr_rate": 0.1}}, 4),
+        (PLATEAU | {"max_steps": 5, "num_iterations": 2, "eval_strategy": "steps", "eval_on_start": True}, 5),
     ],
 )
 def test_updates_rates_logs_and_evaluations_fall_at_the_same_times(run_both, options, updates):

@@ -54,7 +54,8 @@ def load_config(
         dump_config(config)
     except (TypeError, ValueError) as error:
         raise InputError(
-            f"rewards.args and data.chat_template_args must hold what TOML can, and no null: {error}"
+            "rewards.args, data.chat_template_args and optimizer.schedule_args must hold what TOML can, "
+            f"and no null: {error}"
         ) from None
     return config
 

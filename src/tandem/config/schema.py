@@ -28,6 +28,11 @@ from tandem.config.trainer import TrainerConfig
 
 LENGTHS = ("steps", "epochs", "updates")  # the keys of [run] that can give its length
 MAX_SAMPLES = 2**22  # in one step
+ScheduleName = Literal[
+    "constant", "linear", "cosine", "cosine_with_restarts", "cosine_with_min_lr", "cosine_warmup_with_min_lr",
+    "polynomial", "inverse_sqrt", "warmup_stable_decay", "reduce_lr_on_plateau", "greedy",
+]  # fmt: skip
+EVALUATED_SCHEDULES = ("reduce_lr_on_plateau", "greedy")
 
 
 class ModelConfig(Section):
@@ -215,8 +220,12 @@ class OptimizerConfig(Section):
 
     lr: NonNegative = 1e-6
     """AdamW's peak learning rate."""
-    schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """The rate after warm-up; `linear` and `cosine` fall to 0 at the end of the run."""
+    schedule: ScheduleName = "constant"
+    """The rate after warm-up, as in `transformers`; `linear` and `cosine` fall to 0 at the end of the run."""
+    schedule_args: dict[str, Any] = {}
+    """The keywords of the [schedule](algorithm.md#learning-rate-schedules), such as `min_lr_rate = 0.1`."""
+    schedule_metric: str = "eval/reward"
+    """The metric that `reduce_lr_on_plateau` and `greedy` follow."""
     warmup_steps: ThresholdOrZero = 0
     """Optimizer updates over which the rate rises from 0."""
     beta1: Decay = 0.9
@@ -229,6 +238,19 @@ class OptimizerConfig(Section):
     """Applies to matrices, not to biases and norms."""
     max_grad_norm: NonNegative = 1.0
     """The gradient is clipped to this norm; 0 turns clipping off."""
+
+    @property
+    def follows_evaluations(self) -> bool:
+        """Whether the schedule sets the rate from the results of evaluations."""
+        return self.schedule in EVALUATED_SCHEDULES
+
+    @model_validator(mode="after")
+    def _check_schedule(self) -> Self:
+        if self.schedule == "constant" and self.schedule_args:
+            raise ValueError("a constant schedule takes no `schedule_args`; remove them, or set `schedule`")
+        if self.follows_evaluations and self.warmup_steps:
+            raise ValueError(f"{self.schedule} has no warm-up; remove `warmup_steps`")
+        return self
 
 
 class EvalConfig(Section):

@@ -55,6 +55,8 @@ class Recorder:
         """Evaluate the published weights now, and record the result."""
         groups, metrics = self.evaluator.evaluate(self.state)
         line = {"step": self.state.step, **metrics}
+        if self.learner.config.optimizer.follows_evaluations:
+            line["global_step"] = self.state.global_step
         with deferred():
             self.folder.record_evaluation(line, groups)
             self.callback.on_eval(self.state, line, groups)

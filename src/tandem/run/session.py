@@ -29,11 +29,13 @@ from tandem.run.divergence import DivergenceCheck
 from tandem.run.evaluation import Evaluator
 from tandem.run.folder import RunFolder
 from tandem.run.inputs import NO_REWARD, Inputs
+from tandem.run.plateau import ScheduleFeed
 from tandem.run.recorder import Recorder
 from tandem.run.saver import Saver, restore
 from tandem.system import interrupts
 from tandem.system.storage import write_folder
 from tandem.trainer.learner import Learner
+from tandem.trainer.schedule import Schedule
 from tandem.types import Batch, Generator, Metrics, Placement, Prompt, TrainerState
 
 logger = logging.getLogger(__name__)
@@ -65,6 +67,8 @@ class Session:
         self.eval_prompts = self._prompts(inputs.eval_rows, "eval")
         self.state = _initial_state(config, len(self.train_prompts))
         self.player = self._open_player(cleanup) if inputs.agent_code else None
+        if inputs.needs == "train":
+            Schedule(config.optimizer, self.state.max_steps)  # which checks its arguments
         with if_out_of_memory("loading the model", "Raise trainer.parallel.shard; `tandem plan` shows what fits."):
             self.learner = Learner(
                 config, self.tokenizer, supplied.model, supplied.reference_model, self._end_of_turn()
@@ -101,6 +105,9 @@ class Session:
         learner = self.learner
         stream = self.train_stream()
         ready: list[Batch] = []
+        evaluates = self.eval_prompts and (schedule or self.config.run.eval_every)
+        if self.config.optimizer.follows_evaluations and not evaluates:
+            raise InputError("optimizer.schedule: this one follows evaluations. Set data.eval and run.eval_every.")
         learner.begin_training(state.max_steps)
         check = DivergenceCheck(learner)
         if checkpoint:
@@ -162,8 +169,10 @@ class Session:
         history = folder.rewind(self.state.step)
         with trackers(self.inputs.config, folder.path, folder.record.id, self.state.step, history) as tracking:
             warnings = Warnings(self.is_exact, self.config.model.dtype, history)
+            follows = self.config.optimizer.follows_evaluations
+            feeds = [ScheduleFeed(self.learner, self.state, history)] if follows else []
             history.clear()  # that of a long run is large
-            yield [warnings, *tracking]
+            yield [warnings, *feeds, *tracking]
 
     def _save_model(self, folder: RunFolder, generator: Generator) -> None:
         generator.sleep()

@@ -73,6 +73,10 @@ class Learner:
         with if_out_of_memory("training", LESS_MEMORY):
             return self.ranks.call(Worker.apply_gradient)
 
+    def observe_evaluation(self, score: float) -> None:
+        """Pass an evaluation's score to a learning-rate schedule that follows them."""
+        self.ranks.call(Worker.observe_evaluation, score)
+
     def shared_generator(self) -> LocalGenerator:
         """The built-in engine on the trainer's own devices."""
         count = self.policy.mesh.ranks

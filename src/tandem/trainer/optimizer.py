@@ -11,15 +11,7 @@ from tandem.kernels import Kernels, stock
 from tandem.model.loading import check_trainable
 from tandem.model.sharding.weights import ShardedWeights, local
 from tandem.ranks.channel import together
-
-
-def learning_rate(config: OptimizerConfig, done: int, total: int) -> float:
-    """Return the rate for the update that follows `done` of `total`. As in `transformers`, warm-up starts at 0."""
-    if done < config.warmup_steps:
-        return config.lr * done / config.warmup_steps
-    progress = (done - config.warmup_steps) / max(1, total - config.warmup_steps)
-    factors = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
-    return config.lr * factors[config.schedule]
+from tandem.trainer.schedule import Schedule
 
 
 class Optimizer:
@@ -31,7 +23,7 @@ class Optimizer:
     def __init__(self, sharded: ShardedWeights, kernels: Kernels, config: OptimizerConfig, total_updates: int) -> None:
         self.sharded = sharded
         self.config = config
-        self.total_updates = total_updates
+        self.schedule = Schedule(config, total_updates)
         self.updates_done = 0
         self._norm = 0.0
         self.pieces = {name: local(weight) for name, weight in sharded.parameters.items() if weight.requires_grad}
@@ -94,7 +86,7 @@ class Optimizer:
         if 0 < self.config.max_grad_norm < self._norm + 1e-6:
             for gradient in self.gradients.values():
                 gradient.mul_(self.config.max_grad_norm / (self._norm + 1e-6))
-        rate = learning_rate(self.config, self.updates_done, self.total_updates)
+        rate = self.schedule.rate(self.updates_done)
         for group in self.adamw.param_groups:
             group["lr"] = rate
         self.adamw.step()

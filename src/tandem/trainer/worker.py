@@ -51,6 +51,9 @@ class Worker:
     def apply_gradient(self) -> Metrics:
         return self.trainer.optimizer.step()
 
+    def observe_evaluation(self, score: float) -> None:
+        self.trainer.optimizer.schedule.observe(score)
+
     def logprobs(self, groups: Sequence[Group], temperature: float) -> Logprobs:
         return self._logprobs(self.policy, groups, temperature)
 

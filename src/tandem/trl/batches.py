@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from tandem.config.schema import EVALUATED_SCHEDULES
 from tandem.errors import InputError
 from tandem.launch.launcher import world_size
 from tandem.trl.options import Options
@@ -61,7 +62,7 @@ def total_updates(args: Options, rows: int) -> int:
 
 def warmup_updates(args: Options, total: int) -> int:
     """Count the updates of warm-up, which may be given as a fraction of the `total`."""
-    if args.lr_scheduler_type == "constant":  # in transformers, only constant_with_warmup warms up
+    if args.lr_scheduler_type in ("constant", *EVALUATED_SCHEDULES):  # in transformers, these never warm up
         return 0
     if args.warmup_steps >= 1:
         return int(args.warmup_steps)

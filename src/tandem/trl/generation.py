@@ -63,7 +63,7 @@ def as_dict(args: Options, option: str) -> dict[str, Any]:
 
 
 def _overrides(args: Options) -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for name, value in as_dict(args, "generation_kwargs").items():
         if name in KEYS:
             found |= {KEYS[name]: value} if value is not None or name in UNFILTERED else {}

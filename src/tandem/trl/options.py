@@ -64,6 +64,7 @@ class Options(_Unmapped):
 
     learning_rate: float = 1e-6
     lr_scheduler_type: str = "linear"
+    lr_scheduler_kwargs: dict[str, Any] | str | None = None
     warmup_steps: float = 0
     warmup_ratio: float | None = None
     adam_beta1: float = 0.9

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, get_args
 
 from tandem.config.files import load_config
-from tandem.config.schema import Config
+from tandem.config.schema import EVALUATED_SCHEDULES, Config, ScheduleName
 from tandem.errors import InputError, did_you_mean
 from tandem.trl import generation, services
 from tandem.trl.batches import batching, total_updates, warmup_updates
@@ -42,6 +42,7 @@ KEYS = {
     "sapo_temperature_neg": "algorithm.sapo_temperature_neg",
     "learning_rate": "optimizer.lr",
     "lr_scheduler_type": "optimizer.schedule",
+    "lr_scheduler_kwargs": "optimizer.schedule_args",
     "warmup_steps": "optimizer.warmup_steps",
     "adam_beta1": "optimizer.beta1",
     "adam_beta2": "optimizer.beta2",
@@ -56,9 +57,10 @@ ARGUMENTS = {
     "train_dataset": "data.train",
     "eval_dataset": "data.eval",
     "peft_config": "lora.target_modules",
+    "metric_for_best_model": "optimizer.schedule_metric",
 }
-SCHEDULES = {"linear": "linear", "cosine": "cosine", "constant": "constant", "constant_with_warmup": "constant"}
 MOST, MOST_SECONDS = 2**24, 86_400.0  # for what TRL does not limit
+SCHEDULES = {name: name for name in get_args(ScheduleName)} | {"constant_with_warmup": "constant"}
 STRATEGIES = ("no", "steps", "epoch")
 NUMBERS = (
     "num_train_epochs",
@@ -123,12 +125,31 @@ def _converted(args: Options, rows: int) -> dict[str, Any]:
         "rollout.prompts_per_step": batch.prompts,
         "algorithm.updates_per_batch": batch.updates_per_pass,
         "algorithm.scale_rewards": scalings.get(args.scale_rewards, args.scale_rewards),
-        "optimizer.schedule": SCHEDULES[args.lr_scheduler_type],
+        **_schedule(args),
         "optimizer.warmup_steps": warmup_updates(args, updates),
         "optimizer.max_grad_norm": args.max_grad_norm or 0,
         "trainer.activation_checkpointing": next(choice for choice in recompute if choice is not None),
         "eval.samples": args.num_generations_eval or args.num_generations,
         "run.updates": updates,
+    }
+
+
+def _schedule(args: Options) -> dict[str, Any]:
+    name = SCHEDULES[args.lr_scheduler_type]
+    given = {} if name == "constant" else generation.as_dict(args, "lr_scheduler_kwargs")  # transformers ignores them
+    arguments = {key: value for key, value in given.items() if value is not None}
+    if name not in EVALUATED_SCHEDULES:
+        return {"optimizer.schedule": name, "optimizer.schedule_args": arguments}
+    metric = (args.metric_for_best_model or "loss").removeprefix("eval_")
+    if args.eval_strategy == "no" or metric == "loss":
+        raise InputError(
+            f"lr_scheduler_type: {name} follows evaluations, which have no loss here. Set eval_strategy, "
+            'metric_for_best_model="reward" and lr_scheduler_kwargs={"mode": "max"}.'
+        )
+    return {
+        "optimizer.schedule": name,
+        "optimizer.schedule_args": {"mode": "min"} | arguments,
+        "optimizer.schedule_metric": f"eval/{metric}",
     }
 
 

@@ -81,7 +81,6 @@ REFUSED: dict[str, list[Any]] = {
     "optim": ["adamw_torch_fused", "adamw_torch"],
     "optim_args": [None],
     "optim_target_modules": [None],
-    "lr_scheduler_kwargs": [None, {}],
     "fp16": [False],
     "fp16_full_eval": [False],
     "cast_lm_head_to_fp32": [False],
