@@ -8,11 +8,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tandem.algorithm.advantages import advantages
-from tandem.algorithm.losses import LossInputs, UpdateSize, mismatch_weights, policy_loss
-from tandem.config.schema import AlgorithmConfig
+from tandem.algorithm.advantages import advantages, advantages_by_reward
+from tandem.algorithm.losses import LOSSES, LossInputs, UpdateSize, mismatch_weights, policy_loss
+from tandem.config.schema import LOSS_NAMES, AlgorithmConfig
 
-LOSSES = ["dapo", "grpo", "dr_grpo", "cispo", "sapo"]
 rewards = st.lists(st.lists(st.floats(-100, 100) | st.just(math.nan), min_size=4, max_size=4), min_size=1, max_size=4)
 
 
@@ -34,9 +33,20 @@ def test_equal_rewards_whose_mean_rounds_still_give_exactly_zero():
     assert not advantages(torch.full((1, 3), 0.1, dtype=torch.float64), "group").any()
 
 
+def test_normalizing_each_reward_leaves_a_group_of_equal_rewards_at_exactly_zero():
+    values = torch.tensor([[[0.1] * 3, [0.3, 0.7, 0.2]], [[5.0] * 3, [1, math.nan, 9]]], dtype=torch.float64)
+    equal, other = advantages_by_reward(values, [1.0, 0.3])
+    assert not equal.any() and other.all()
+
+
+def test_the_config_accepts_the_losses_of_the_table():
+    assert tuple(LOSSES) == LOSS_NAMES
+
+
 def loss_and_gradient(config, logprobs, old, reference, advantage, mask):
     logprobs = logprobs.clone().requires_grad_()
-    loss, _ = policy_loss(LossInputs(logprobs, old, reference, advantage, mask), UpdateSize(6, 20, 8), config)
+    inputs = LossInputs(logprobs, old, reference, advantage, mask, UpdateSize(6, 20, 8, 17, 6, 17))
+    loss, _ = policy_loss(LOSSES[config.loss], inputs, config)
     return loss.detach(), torch.autograd.grad(loss, logprobs)[0]
 
 
@@ -98,8 +108,28 @@ def test_mismatch_weights_scale_the_policy_term_and_not_the_kl():
     def gradient(weight, advantage):
         logprobs = torch.tensor([[-1.0, -2.0]], requires_grad=True)
         old, mask = logprobs.detach(), torch.tensor([[True, True]])
-        inputs = LossInputs(logprobs, old, old - 1, torch.tensor([[advantage]]), mask, torch.tensor([[weight, 1.0]]))
-        loss, _ = policy_loss(inputs, UpdateSize(1, 2, 2), AlgorithmConfig(beta=0.5))
+        size = UpdateSize(1, 2, 2, 2, 1, 2)
+        inputs = LossInputs(
+            logprobs, old, old - 1, torch.tensor([[advantage]]), mask, size, torch.tensor([[weight, 1.0]])
+        )
+        loss, _ = policy_loss(LOSSES["dapo"], inputs, AlgorithmConfig(beta=0.5))
         return torch.autograd.grad(loss, logprobs)[0][0, 0]
 
     assert gradient(2.0, 1.0) == gradient(1.0, 2.0) != gradient(1.0, 1.0)
+
+
+@pytest.mark.parametrize("mode", ["token_truncate", "token_mask"])
+def test_vespo_takes_the_mismatch_into_its_weight_as_trl_does(mode):
+    from trl import GRPOTrainer
+
+    generator = torch.Generator().manual_seed(0)
+    logprobs, old, sampled = -0.5 * torch.rand(3, 4, 6, generator=generator, dtype=torch.float64)
+    mask, advantage = torch.arange(6) < torch.tensor([[6], [2], [4], [5]]), torch.tensor([[1.0], [-1], [2], [-3]])
+    config = AlgorithmConfig(loss="vespo", mismatch_correction=mode, mismatch_cap=1.1)
+    weights = mismatch_weights(old, sampled, mask, config)
+    inputs = LossInputs(logprobs, old, None, advantage, mask, UpdateSize(4, 17, 6, 17, 4, 17), weights)
+    kept = mask & (weights > 0)
+    phi = GRPOTrainer.get_gamma_weights(advantage, logprobs - old, kept, weights)
+    assert ((old - sampled)[mask].exp() > 1.1).any()
+    expected = (-phi * advantage * logprobs * kept).sum() / 17
+    assert float(policy_loss(LOSSES["vespo"], inputs, config)[0]) == pytest.approx(float(expected), rel=1e-9)

@@ -74,6 +74,13 @@ def test_with_kl_and_activation_checkpointing(ranks, tied, layout, adapters):
         compare_with_one_process(tied, layout, **EVERYTHING, **adapters)
 
 
+@pytest.mark.parametrize("layout", [{"shard": 2, "sequence": 2}, {"replicas": 2, "tensor": 2}], ids=layout_name)
+def test_means_and_quantiles_are_over_the_whole_update(ranks, tied, layout):
+    settings = {"algorithm__loss": "bnpo", "algorithm__entropy_coef": 0.3, "algorithm__top_entropy_quantile": 0.4}
+    with ranks(4):
+        compare_with_one_process(tied, layout, STEPS[:3], **settings)
+
+
 @pytest.mark.parametrize("targets", [["lm_head"], ["embed_tokens", "down_proj"]], ids="+".join)
 def test_adapters_outside_the_layers(ranks, tied, targets):
     with ranks(4):

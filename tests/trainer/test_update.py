@@ -103,6 +103,17 @@ def test_samples_without_advantage_are_skipped_only_without_kl(beta):
     assert learner.policy.tokens_processed == len(pack(select(groups, lambda sample: sample.advantage or beta)))
 
 
+@pytest.mark.parametrize("loss", ["bnpo", "luspo", "vespo"])
+def test_entropy_options_do_not_depend_on_the_micro_batch(loss):
+    model, groups, found = tiny_model(), random_groups(0, SHAPES), []
+    groups[1].samples[1].loss_mask = [False] * 11
+    settings = {"algorithm__loss": loss, "algorithm__entropy_coef": 0.3, "algorithm__top_entropy_quantile": 0.4}
+    for budget in (1, 10_000):
+        (metrics,) = updates(learner_of(model, trainer__micro_batch_tokens=budget, **settings), groups)
+        found.append((gradient_of(model), metrics))
+    assert relative_error(found[0][0], found[1][0]) < 1e-5 and found[0][1] == pytest.approx(found[1][1], rel=1e-5)
+
+
 def test_the_gap_is_measured_and_not_copied():
     learner, groups = learner_of(tiny_model()), random_groups(0, SHAPES)
     for sample, logprobs in learner.policy.sample_logprobs(groups, 0.8, 50).items():

@@ -30,6 +30,9 @@ BITING = {
     "max_grad_norm": 0.0,
 }
 SEQUENCE = {"importance_sampling_level": "sequence", "epsilon": 0.05, "learning_rate": 2e-4}  # or all are clipped
+# TRL takes some means over each micro-batch, and Tandem over the update.
+ONE_PASS = {"per_device_train_batch_size": 12, "gradient_accumulation_steps": 1}
+VESPO = {"loss_type": "vespo", "learning_rate": 2e-4, "vespo_k_neg": 2.5, "vespo_lambda_pos": 1.5}
 PLATEAU = {
     "lr_scheduler_type": "reduce_lr_on_plateau",
     "lr_scheduler_kwargs": {"patience": 0, "threshold": 1e9, "mode": "max"},  # so no score improves on the first
@@ -49,6 +52,8 @@ CASES = {
     "no-scaling": {"scale_rewards": False},
     **{f"masked-{loss}": {"loss_type": loss, "mask_truncated_completions": True, "beta": 0.3} for loss in LOSSES[:3]},
     **{f"two-updates-{loss}": {"loss_type": loss, "steps_per_generation": 4} for loss in LOSSES[:3]},
+    "bnpo": ONE_PASS | {"loss_type": "bnpo", "steps_per_generation": 2, "beta": 0.3},
+    "luspo": SEQUENCE | {"loss_type": "luspo", "beta": 0.3},
     "three-updates": {"generation_batch_size": 36, "num_iterations": 1, "beta": 0.3},
 }
 
@@ -168,11 +173,12 @@ def assert_bites(ours, theirs, options):
     assert len({len(sample.ids) for sample in samples}) >= 4
     assert {sample.finish_reason for sample in samples} == {"stop", "length"}
     assert len(ours.gradients) == options["max_steps"]
+    assert set(ours.logged("logprob_gap/max")) == {0.0}
     assert min(gradient.norm() for gradient in ours.gradients) > 1e-3
     if options.get("beta"):
         assert ours.logged("kl")[0] == 0
         assert min(theirs.logged("kl")[1:]) > 1e-4
-    if options["max_steps"] > len(ours.samples) and options.get("loss_type") != "sapo":
+    if options["max_steps"] > len(ours.samples) and options.get("loss_type") not in ("sapo", "vespo"):
         clipped = "cispo_clip_ratio" if options.get("loss_type") == "cispo" else "clip_ratio/region_mean"
         assert max(ours.logged(clipped)) > 0.01
         assert max(theirs.logged(clipped)) > 0.01
@@ -183,7 +189,36 @@ def test_advantages_loss_and_gradient_agree(compare, case):
     compare(CASES[case])
 
 
-@pytest.mark.parametrize("scaling", ["group", "batch"])
+def test_vespo(compare):
+    ours, theirs = compare(VESPO | {"beta": 0.3})
+    weight = ours.logged("vespo/phi_seq_mean")[3]
+    assert all(ours.advantages[12:])  # in that batch, so the mean is over the same samples as TRL's
+    assert weight == pytest.approx(theirs.logged("vespo/phi_seq_mean")[3], abs=TOLERANCE) and abs(weight - 1) > 0.02
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"entropy_coef": 0.2, "loss_type": "grpo", "mask_truncated_completions": True},
+        {"top_entropy_quantile": 0.3, "beta": 0.3},
+        {"top_entropy_quantile": 0.5, "entropy_coef": 0.2, "steps_per_generation": 2},
+        {"off_policy_mask_threshold": 0.2, "beta": 0.3},
+    ],
+    ids=["bonus", "quantile", "both", "off-policy"],
+)
+def test_entropy_and_masks(compare, options):
+    def first_group_is_level(completion_ids, **kwargs):  # its samples have no advantage, and count all the same
+        return [1.0] * 4 + spread(completion_ids[4:])
+
+    ours, theirs = compare(ONE_PASS | options, reward_funcs=first_group_is_level)
+    assert ours.logged("policy_loss") == pytest.approx(theirs.logged("policy_loss"), abs=TOLERANCE)
+
+
+@pytest.mark.parametrize(
+    "scaling",
+    [{"scale_rewards": "group"}, {"scale_rewards": "batch"}, {"multi_objective_aggregation": "normalize_then_sum"}],
+    ids=["group", "batch", "each"],
+)
 def test_weighted_rewards_that_do_not_always_apply(compare, scaling):
     def first(completion_ids, **kwargs):
         return [None if index % 4 == 1 else score for index, score in enumerate(spread(completion_ids))]
@@ -191,7 +226,7 @@ def test_weighted_rewards_that_do_not_always_apply(compare, scaling):
     def second(completion_ids, **kwargs):
         return [None if index % 8 < 3 else len(ids) / 10 for index, ids in enumerate(completion_ids)]
 
-    ours, _ = compare({"reward_weights": [2.0, -0.5], "scale_rewards": scaling}, reward_funcs=[first, second])
+    ours, _ = compare({"reward_weights": [2.0, -0.5]} | scaling, reward_funcs=[first, second])
     assert 0 < ours.logged("frac_reward_none")[0] < 1
 
 

@@ -69,7 +69,7 @@ def test_translation(options, key, value):
     [
         ({"learning_rat": 1e-5}, "learning_rat: .* Did you mean 'learning_rate'"),
         ({"learning_rate": -1.0}, "learning_rate: should be greater"),
-        ({"loss_type": "vespo"}, "loss_type: .*'vespo'"),
+        ({"loss_type": "ppo"}, "loss_type: .*'ppo'"),
         ({"lr_scheduler_type": "cubic"}, "lr_scheduler_type: 'cubic'"),
         ({"lr_scheduler_type": "greedy", "eval_strategy": "steps"}, "lr_scheduler_type: .*metric_for_best_model"),
         ({"generation_kwargs": {"num_beams": 4}}, "generation_kwargs: num_beams=4 is not supported"),

@@ -1,5 +1,6 @@
 """How much better each sample is than the others of its group."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import torch
@@ -14,6 +15,19 @@ def advantages(rewards: Tensor, scale: Literal["group", "batch", "none"]) -> Ten
     if scale != "none":
         centered = centered / (_std(rewards if scale == "group" else rewards.reshape(1, -1)) + STD_FLOOR)
     return centered.nan_to_num(0.0)
+
+
+def advantages_by_reward(rewards: Tensor, weights: Sequence[float]) -> Tensor:
+    """Standardize each reward within its group, add them up by their weights, and standardize that over the batch.
+
+    `rewards` is [functions, groups, samples], with NaN where a function does not apply.
+    """
+    totals = rewards.new_zeros(rewards.shape[1:])
+    for weight, own in zip(weights, rewards, strict=True):
+        totals += weight * advantages(own, "group")
+    # Every group adds up to 0 already. Subtracting a rounded mean would spoil the exact zeros, which are skipped.
+    scored = totals.where(~rewards.isnan().all(0), torch.nan)
+    return (scored / (_std(scored.reshape(1, -1)) + STD_FLOOR)).nan_to_num(0.0)
 
 
 def _centered(rewards: Tensor) -> Tensor:

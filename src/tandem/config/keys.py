@@ -94,7 +94,7 @@ def explain(error: ValidationError) -> str:
         if problem["type"] == "missing":
             lines["model.name" if key == "model" else key] = "is required. Set it to a hub name or a folder."
         elif problem["type"] == "value_error":
-            lines[key or "config"] = f"{problem['ctx']['error']}."
+            lines[key or "config"] = f"{problem['ctx']['error']}.".replace("?.", "?")
         elif problem["type"] == "model_type":
             example = next(name for name in keys if name.startswith(f"{_without_indices(path)}."))
             lines[key] = f"should be a section with keys such as {example}, not {given!r:.200}."

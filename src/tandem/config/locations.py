@@ -38,6 +38,7 @@ def anchor_paths(values: dict[str, Any], base: Path, only: tuple[str, ...] | Non
             ("rollout", "agent"),
             ("rollout", "environment"),
             ("rollout", "tools"),
+            ("algorithm", "loss"),
             ("run", "dir"),
             ("generator", "python"),
         )
@@ -83,7 +84,7 @@ def _anchor(key: str, value: Any, base: Path) -> Any:
     if key == "tools" and value.startswith(MCP_PREFIX):
         words = shlex.split(value.removeprefix(MCP_PREFIX))
         return MCP_PREFIX + shlex.join(_absolute(word, base) if (base / word).is_file() else word for word in words)
-    if key in ("function", "agent", "tools", "environment"):
+    if key in ("function", "agent", "tools", "environment", "loss"):
         file, colon, name = value.rpartition(":")
         return f"{_absolute(file, base)}{colon}{name}" if file.endswith(".py") else value
     if key == "python":  # a bare name is found on PATH

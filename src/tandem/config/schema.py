@@ -25,9 +25,11 @@ from tandem.config.section import (
     ThresholdOrZero,
 )
 from tandem.config.trainer import TrainerConfig
+from tandem.errors import did_you_mean
 
 LENGTHS = ("steps", "epochs", "updates")  # the keys of [run] that can give its length
 MAX_SAMPLES = 2**22  # in one step
+LOSS_NAMES = ("dapo", "grpo", "dr_grpo", "bnpo", "luspo", "cispo", "sapo", "vespo")
 ScheduleName = Literal[
     "constant", "linear", "cosine", "cosine_with_restarts", "cosine_with_min_lr", "cosine_warmup_with_min_lr",
     "polynomial", "inverse_sqrt", "warmup_stable_decay", "reduce_lr_on_plateau", "greedy",
@@ -176,8 +178,8 @@ class RolloutConfig(Section):
 class AlgorithmConfig(Section):
     """The loss and the advantages."""
 
-    loss: Literal["dapo", "grpo", "dr_grpo", "cispo", "sapo"] = "dapo"
-    """TRL's `loss_type`."""
+    loss: str = "dapo"
+    """A [loss](algorithm.md#losses) by its name in TRL, or your own as `file.py:name` or `package.module:name`."""
     beta: NonNegative = 0.0
     """The weight of the KL penalty. At 0 no reference model is loaded."""
     iterations: SmallCount = 1
@@ -200,6 +202,8 @@ class AlgorithmConfig(Section):
     """A larger weight is truncated to this, or masked to 0."""
     scale_rewards: Literal["group", "batch", "none"] = "group"
     """Whose standard deviation divides the advantages."""
+    multi_objective_aggregation: Literal["sum_then_normalize", "normalize_then_sum"] = "sum_then_normalize"
+    """`normalize_then_sum` standardizes each reward in its group, then their sum in the batch, whatever the above."""
     mask_truncated_completions: bool = False
     """Leave samples that reached `max_new_tokens` out of the loss."""
     use_bias_correction_kl: bool = True
@@ -208,6 +212,33 @@ class AlgorithmConfig(Section):
     """The `sapo` gate's temperature for positive advantages."""
     sapo_temperature_neg: Temperature = 1.05
     """The `sapo` gate's temperature for the others."""
+    vespo_k_pos: NonNegative = 2.0
+    """The power of the ratio in `vespo`'s weight, for advantages of 0 or more."""
+    vespo_lambda_pos: NonNegative = 3.0
+    """How fast that weight falls at large ratios."""
+    vespo_k_neg: NonNegative = 3.0
+    """`vespo_k_pos` for negative advantages."""
+    vespo_lambda_neg: NonNegative = 2.0
+    """`vespo_lambda_pos` for negative advantages."""
+    entropy_coef: Annotated[float, Field(ge=-1e30, le=1e30)] = 0.0
+    """The weight of a bonus for the mean entropy of an update's tokens."""
+    top_entropy_quantile: Annotated[float, Field(ge=0, le=1)] = 1.0
+    """Train on this share of an update's tokens, those of highest entropy. Below 1 it costs one more forward pass."""
+    off_policy_mask_threshold: NonNegative | None = None
+    """Drop a sample with a negative advantage once its mean log-probability has fallen by more than this."""
+
+    @field_validator("loss")
+    @classmethod
+    def _known_or_own(cls, name: str) -> str:
+        if name not in LOSS_NAMES and ":" not in name:
+            hint = did_you_mean(name, LOSS_NAMES) or f" Choose one of {', '.join(LOSS_NAMES)}, or 'file.py:name'"
+            raise ValueError(f"there is no loss {name!r:.200}.{hint}")
+        return name
+
+    @property
+    def has_custom_loss(self) -> bool:
+        """Whether the loss is the user's own."""
+        return self.loss not in LOSS_NAMES
 
     @property
     def updates_per_step(self) -> int:

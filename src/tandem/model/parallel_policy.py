@@ -1,13 +1,13 @@
 """This rank's part of a policy. Every rank makes the same calls, and each does its share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tandem.model.packing import deal, micro_batches, pack, sampled_ids
-from tandem.model.policy import Mode, Policy
+from tandem.model.policy import Mode, Policy, ScoreKernel
 from tandem.model.sharding.sequence import TokenSlice
 from tandem.model.sharding.weights import ShardedWeights
 from tandem.types import Group, Sample, samples_of
@@ -31,20 +31,23 @@ class ParallelPolicy(Policy):
         batches = [micro_batches(share, budget, share_prompts=packed) for share in shares]
         return batches[shard.index] + [[] for _ in range(max(map(len, batches)) - len(batches[shard.index]))]
 
-    def logprobs(self, groups: Sequence[Group], temperature: float) -> Tensor:
+    def _scored(self, groups: Sequence[Group], temperature: float, kernel: ScoreKernel) -> Tensor:
         """The same on the processes of a data-parallel rank, which must pass the same groups."""
-        compute = self._sliced_logprobs if self.mesh.sequence.size > 1 else super().logprobs
-        logprobs = self.sharded.run(lambda: compute(groups, temperature))
-        if logprobs.requires_grad and not self.mesh.leads_dp_rank:
-            logprobs.register_hook(torch.zeros_like)  # their gradients are added up, so the loss counts on one
-        return logprobs
+        compute = self._scored_in_slices if self.mesh.sequence.size > 1 else super()._scored
+        scores = self.sharded.run(lambda: compute(groups, temperature, kernel))
+        if scores.requires_grad and not self.mesh.leads_dp_rank:
+            scores.register_hook(torch.zeros_like)  # their gradients are added up, so the loss counts on one
+        return scores
 
-    def sample_logprobs(self, groups: Sequence[Group], temperature: float, budget: int) -> dict[Sample, list[float]]:
-        samples, own = samples_of(groups), super().sample_logprobs(groups, temperature, budget)
+    def _by_sample(
+        self, groups: Sequence[Group], budget: int, compute: Callable[[list[Group]], Tensor]
+    ) -> dict[Sample, list[float]]:
+        samples = samples_of(groups)
+        own = super()._by_sample(groups, budget, compute)
         found = self.mesh.from_dp_ranks([[index, own[sample]] for index, sample in enumerate(samples) if sample in own])
-        return {samples[index]: logprobs for share in found for index, logprobs in share}
+        return {samples[index]: values for share in found for index, values in share}
 
-    def _sliced_logprobs(self, groups: Sequence[Group], temperature: float) -> Tensor:
+    def _scored_in_slices(self, groups: Sequence[Group], temperature: float, kernel: ScoreKernel) -> Tensor:
         own = TokenSlice(pack(groups), self.mesh.sequence, self.device)
         hidden = self._forward_packed(own.packed, None, own.all_rows)
-        return own.all_outputs(self._token_logprobs(hidden, sampled_ids(groups)[own.outputs], temperature))
+        return own.all_outputs(self._score_tokens(hidden, sampled_ids(groups)[own.outputs], temperature, kernel))

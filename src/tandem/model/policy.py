@@ -28,6 +28,8 @@ STOCK_LOGITS_AT_ONCE = 8_000_000  # under 32 MiB, the system's allocator reuses 
 GPU_LOGITS_AT_ONCE = 2**28  # each chunk writes a whole gradient of the head
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
+ScoreKernel = Callable[[Tensor, Tensor, LogitTransform, float], Tensor]  # `token_logprobs` or `token_scores`
+
 
 def logit_rows(vocabulary: int, *, on_gpu: bool, exact: bool) -> int:
     """How many rows of logits are computed at once."""
@@ -84,20 +86,19 @@ class Policy:
 
     def logprobs(self, groups: Sequence[Group], temperature: float) -> Tensor:
         """The log-probability of every sampled token, in order, from one forward pass."""
-        return self._token_logprobs(self.hidden_states(groups), sampled_ids(groups), temperature)
+        return self._scored(groups, temperature, self.mode.kernels.token_logprobs)
 
-    @torch.no_grad()
+    def scores(self, groups: Sequence[Group], temperature: float) -> Tensor:
+        """[tokens, 2]: the same, and beside each the entropy of the distribution that it was drawn from."""
+        return self._scored(groups, temperature, self.mode.kernels.token_scores)
+
     def sample_logprobs(self, groups: Sequence[Group], temperature: float, budget: int) -> dict[Sample, list[float]]:
         """The log-probabilities of each sample's sampled tokens, from forward passes of at most `budget` tokens."""
-        found: dict[Sample, list[float]] = {}
-        for batch in self.own_batches(groups, budget):
-            if not batch:
-                self.keep_in_step()
-                continue
-            samples = samples_of(batch)
-            parts = self.logprobs(batch, temperature).split([sample.length for sample in samples])
-            found |= {sample: part.tolist() for sample, part in zip(samples, parts, strict=True)}
-        return found
+        return self._by_sample(groups, budget, lambda batch: self.logprobs(batch, temperature))
+
+    def sample_entropies(self, groups: Sequence[Group], temperature: float, budget: int) -> dict[Sample, list[float]]:
+        """The same for the entropies at those tokens."""
+        return self._by_sample(groups, budget, lambda batch: self.scores(batch, temperature)[:, 1])
 
     def hidden_states(self, groups: Sequence[Group]) -> Tensor:
         """What the head receives for each sampled token."""
@@ -139,16 +140,33 @@ class Policy:
         cache[name] = output[name]
         return self.logits(hidden[0][:, -1])
 
-    def _token_logprobs(self, hidden: Tensor, tokens: Tensor, temperature: float) -> Tensor:
-        def chunk_logprobs(hidden: Tensor, tokens: Tensor) -> Tensor:
-            return self.mode.kernels.token_logprobs(self.head(hidden), tokens, self.mode.transform, temperature)
+    @torch.no_grad()
+    def _by_sample(
+        self, groups: Sequence[Group], budget: int, compute: Callable[[list[Group]], Tensor]
+    ) -> dict[Sample, list[float]]:
+        found: dict[Sample, list[float]] = {}
+        for batch in self.own_batches(groups, budget):
+            if not batch:
+                self.keep_in_step()
+                continue
+            samples = samples_of(batch)
+            parts = compute(batch).split([sample.length for sample in samples])
+            found |= {sample: part.tolist() for sample, part in zip(samples, parts, strict=True)}
+        return found
+
+    def _scored(self, groups: Sequence[Group], temperature: float, kernel: ScoreKernel) -> Tensor:
+        return self._score_tokens(self.hidden_states(groups), sampled_ids(groups), temperature, kernel)
+
+    def _score_tokens(self, hidden: Tensor, tokens: Tensor, temperature: float, kernel: ScoreKernel) -> Tensor:
+        def score_chunk(hidden: Tensor, tokens: Tensor) -> Tensor:
+            return kernel(self.head(hidden), tokens, self.mode.transform, temperature)
 
         vocabulary = self.model.config.get_text_config().vocab_size
         rows = logit_rows(vocabulary, on_gpu=hidden.is_cuda, exact=self.mode.kernels.EXACT)
         sizes = [len(part) for part in reversed(tokens.split(rows))]
         *chunks, last = zip(hidden.split(sizes), tokens.to(self.device).split(sizes), strict=True)
         with self._installed():  # the last chunk's gradient comes first, so it is a full one, whose logits stay
-            return torch.cat([*(self._recomputed(chunk_logprobs)(*chunk) for chunk in chunks), chunk_logprobs(*last)])
+            return torch.cat([*(self._recomputed(score_chunk)(*chunk) for chunk in chunks), score_chunk(*last)])
 
     def _forward_packed(
         self, packed: PackedBatch, cache: KVCache | None, all_rows: Callable[[Tensor], Tensor] | None = None

@@ -27,7 +27,7 @@ TANDEMS_OWN = re.compile(
     r"step|epoch|loss|kl|entropy|grad_norm|learning_rate|step_time|num_tokens|tokens_processed|resampled_groups"
     r"|reward(_std|_before_resampling)?|frac_reward_(zero_std|none)|cispo_clip_ratio|rewards/.*/(mean|std|timeouts)"
     r"|(completions|clip_ratio|logprob_gap|time|eval)/.*|engine/(passes|preemptions)|episodes/(turns|fork_rate|failed)"
-    r"|tools/(call_frequency|failure_frequency|timeouts)|pass@\d+"
+    r"|tools/(call_frequency|failure_frequency|timeouts)|pass@\d+|vespo/phi_seq_mean"
 )
 
 
@@ -69,6 +69,11 @@ class Scorer:
     def names(self) -> list[str]:
         """The rewards' names in metrics."""
         return [entry.name for entry in self._entries]
+
+    @property
+    def weights(self) -> dict[str, float]:
+        """Each reward's factor in the total, by name."""
+        return {entry.name: entry.weight for entry in self._entries}
 
     @property
     def asks_for_environments(self) -> bool:

@@ -3,13 +3,13 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from tandem.algorithm.advantages import advantages
+from tandem.algorithm.advantages import advantages, advantages_by_reward
 from tandem.config.schema import Config
 from tandem.data import PromptStream
 from tandem.errors import InputError, if_out_of_memory
@@ -140,14 +140,24 @@ class Sampler:
 
     def _add_advantages(self, groups: list[Group]) -> None:
         algorithm = self.config.algorithm
-        rewards = [[math.nan if each.reward is None else each.reward for each in group.samples] for group in groups]
         with one_thread():
-            values = advantages(torch.tensor(rewards, dtype=torch.float64), algorithm.scale_rewards)
+            values = self._advantages(groups)
         for sample, advantage in zip(samples_of(groups), values.flatten().tolist(), strict=True):
             for branch in (sample, *sample.branches):  # one advantage for an episode, however it has forked
                 branch.advantage = advantage
             if algorithm.mask_truncated_completions and sample.finish_reason == "length":
                 sample.leave_out_of_loss()
+
+    def _advantages(self, groups: list[Group]) -> torch.Tensor:
+        algorithm = self.config.algorithm
+        shape = (len(groups), len(groups[0].samples))
+        samples = samples_of(groups)
+        if algorithm.multi_objective_aggregation == "sum_then_normalize":
+            return advantages(_tensor(sample.reward for sample in samples).view(shape), algorithm.scale_rewards)
+        names = sorted({name for sample in samples for name in sample.rewards})
+        rewards = _tensor(sample.rewards.get(name) for name in names for sample in samples).view(len(names), *shape)
+        weights = [self.scorer.weights.get(name, 1.0) for name in names]  # an episode's own rewards have weight 1
+        return advantages_by_reward(rewards, weights)
 
     def _check_tokens(self, prompt: Prompt) -> None:
         if (token := max(prompt.ids, default=0)) >= self.vocabulary:
@@ -156,6 +166,10 @@ class Sampler:
                 f"{prompt.source or 'The prompt'}: the token {text!r} has the id {token}, but the model has "
                 f"{self.vocabulary} embeddings. Remove it, or use the model's own tokenizer."
             )
+
+
+def _tensor(rewards: Iterable[float | None]) -> torch.Tensor:
+    return torch.tensor([math.nan if reward is None else reward for reward in rewards], dtype=torch.float64)
 
 
 def _add_own_rewards(sampled: Sampled) -> None:

@@ -57,6 +57,8 @@ class Identity:
         rewards: Sequence[RewardConfig | Reward] = inputs.supplied.rewards or config.rewards
         digests = {} if inputs.train_rows is None else {"data.train": digest(inputs.train_rows.blocks())}
         digests |= _agent_digests(inputs)
+        if config.algorithm.has_custom_loss:  # by its file's contents, like a reward
+            digests["algorithm.loss"] = digest(_reward_parts(RewardConfig(function=config.algorithm.loss)))
         if Path(config.model.name).is_dir():
             digests["model.name"] = digest(_model_parts(Path(config.model.name)))
             texts = (Path(config.model.name, name) for name in MODEL_TEXTS)

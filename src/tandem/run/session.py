@@ -10,6 +10,7 @@ from typing import Literal
 
 import torch
 
+from tandem.algorithm.custom_loss import loss_for
 from tandem.config.schema import Config
 from tandem.data import Encoder, Prompts, PromptStream, Rows, prompt_limit
 from tandem.errors import InputError, if_out_of_memory
@@ -68,7 +69,8 @@ class Session:
         self.state = _initial_state(config, len(self.train_prompts))
         self.player = self._open_player(cleanup) if inputs.agent_code else None
         if inputs.needs == "train":
-            Schedule(config.optimizer, self.state.max_steps)  # which checks its arguments
+            Schedule(config.optimizer, self.state.max_steps)  # these two check what the user gave them
+            loss_for(config.algorithm)
         with if_out_of_memory("loading the model", "Raise trainer.parallel.shard; `tandem plan` shows what fits."):
             self.learner = Learner(
                 config, self.tokenizer, supplied.model, supplied.reference_model, self._end_of_turn()

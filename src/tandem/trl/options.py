@@ -61,6 +61,14 @@ class Options(_Unmapped):
     use_bias_correction_kl: bool = True
     sapo_temperature_pos: float = 1.0
     sapo_temperature_neg: float = 1.05
+    multi_objective_aggregation: str = "sum_then_normalize"
+    vespo_k_pos: float = 2.0
+    vespo_lambda_pos: float = 3.0
+    vespo_k_neg: float = 3.0
+    vespo_lambda_neg: float = 2.0
+    entropy_coef: float = 0.0
+    top_entropy_quantile: float = 1.0
+    off_policy_mask_threshold: float | None = None
 
     learning_rate: float = 1e-6
     lr_scheduler_type: str = "linear"

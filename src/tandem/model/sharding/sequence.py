@@ -51,6 +51,6 @@ class TokenSlice:
         return self._axis.gather(tensor, 1, len(self._places)).index_select(1, self._places)
 
     def all_outputs(self, values: Tensor) -> Tensor:
-        """Gather a value for each output of the whole packed batch, from one for each of `outputs`."""
-        stacked = self._axis.stack(F.pad(values, (0, self._most_outputs - len(values))))
-        return stacked.flatten().index_select(0, self._output_places)
+        """Gather a value or a row for each output of the whole packed batch, from one for each of `outputs`."""
+        padding = values.new_zeros(self._most_outputs - len(values), *values.shape[1:])
+        return self._axis.stack(torch.cat([values, padding])).flatten(0, 1).index_select(0, self._output_places)
