@@ -81,6 +81,30 @@ def test_means_and_quantiles_are_over_the_whole_update(ranks, tied, layout):
         compare_with_one_process(tied, layout, STEPS[:3], **settings)
 
 
+def test_a_moving_reference_is_mixed_and_saved_in_shards(ranks, tied, tmp_path):
+    settings = {"algorithm__beta": 0.3, "algorithm__sync_ref_model": True, "algorithm__ref_model_sync_steps": 1}
+    groups = random_groups(0, FIVE_PROMPTS)
+
+    def reference(learner):
+        learner.add_reference_logprobs(groups)
+        return torch.tensor([value for sample in samples_of(groups) for value in sample.reference_logprobs])
+
+    with ranks(4):
+        many, one, resumed = (
+            learner_of(tied, layout, **settings) for layout in ({"shard": 2, "tensor": 2}, None, None)
+        )
+        for learner in (many, one, resumed):
+            learner.begin_training(10)
+        start = reference(many)
+        for learner in (many, one):
+            updates(learner, groups)
+        many.save_state(tmp_path)
+        moved = reference(many)
+    resumed.load_state(tmp_path, 1)
+    assert torch.equal(reference(resumed), moved)
+    assert (reference(one) - moved).abs().max() < 1e-4 and (moved - start).abs().max() > 1e-2
+
+
 @pytest.mark.parametrize("targets", [["lm_head"], ["embed_tokens", "down_proj"]], ids="+".join)
 def test_adapters_outside_the_layers(ranks, tied, targets):
     with ranks(4):

@@ -189,6 +189,11 @@ def test_advantages_loss_and_gradient_agree(compare, case):
     compare(CASES[case])
 
 
+def test_a_reference_that_moves(compare):
+    options = {"beta": 0.3, "sync_ref_model": True, "ref_model_sync_steps": 2, "ref_model_mixup_alpha": 0.4}
+    compare(options | {"max_steps": 6})
+
+
 def test_vespo(compare):
     ours, theirs = compare(VESPO | {"beta": 0.3})
     weight = ours.logged("vespo/phi_seq_mean")[3]

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from tandem.config.cluster import ClusterConfig, SlurmConfig
 from tandem.config.generator import GeneratorConfig
@@ -182,6 +182,12 @@ class AlgorithmConfig(Section):
     """A [loss](algorithm.md#losses) by its name in TRL, or your own as `file.py:name` or `package.module:name`."""
     beta: NonNegative = 0.0
     """The weight of the KL penalty. At 0 no reference model is loaded."""
+    sync_ref_model: bool = False
+    """Move the KL reference towards the policy from time to time. It needs `beta`, and does not work with LoRA."""
+    ref_model_mixup_alpha: Annotated[float, Field(ge=0, le=1)] = 0.6
+    """The policy's share in the reference's new weights."""
+    ref_model_sync_steps: Threshold = 512
+    """Optimizer updates between those moves."""
     iterations: SmallCount = 1
     """Passes over each batch of samples (mu)."""
     updates_per_batch: Count = 1
@@ -226,6 +232,13 @@ class AlgorithmConfig(Section):
     """Train on this share of an update's tokens, those of highest entropy. Below 1 it costs one more forward pass."""
     off_policy_mask_threshold: NonNegative | None = None
     """Drop a sample with a negative advantage once its mean log-probability has fallen by more than this."""
+
+    @field_validator("sync_ref_model")
+    @classmethod
+    def _needs_a_reference(cls, syncs: bool, others: ValidationInfo) -> bool:
+        if syncs and others.data.get("beta") == 0:
+            raise ValueError("there is no reference to move while algorithm.beta is 0. Set that, or remove this")
+        return syncs
 
     @field_validator("loss")
     @classmethod

@@ -135,7 +135,7 @@ class Pipeline:
             before = self.sampler.generating_seconds
             batch = self.sampler.batch(self._stream, state, step=state.step + 1 + len(self.ready))
             self._seconds["generate"] += self.sampler.generating_seconds - before
-            if with_reference:
+            if with_reference and not self.config.algorithm.sync_ref_model:  # one that moves waits for its step
                 self._add_reference(batch)
             self.ready.append(batch)
 

@@ -11,6 +11,7 @@ from tandem.kernels import Kernels, stock
 from tandem.model.loading import check_trainable
 from tandem.model.sharding.weights import ShardedWeights, local
 from tandem.ranks.channel import together
+from tandem.trainer.moving_reference import MovingReference
 from tandem.trainer.schedule import Schedule
 
 
@@ -25,6 +26,7 @@ class Optimizer:
         self.config = config
         self.schedule = Schedule(config, total_updates)
         self.updates_done = 0
+        self.moving_reference: MovingReference | None = None
         self._norm = 0.0
         self.pieces = {name: local(weight) for name, weight in sharded.parameters.items() if weight.requires_grad}
         try:
@@ -91,4 +93,6 @@ class Optimizer:
             group["lr"] = rate
         self.adamw.step()
         self.updates_done += 1
+        if self.moving_reference:
+            self.moving_reference.follow(self.pieces, self.updates_done)
         return {"learning_rate": rate}

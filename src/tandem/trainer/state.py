@@ -1,6 +1,7 @@
 """The trained weights and AdamW's moments, as a torch distributed checkpoint, which loads under any layout.
 
-The keys are part of the checkpoint format: `weight.NAME`, `exp_avg.NAME` and `exp_avg_sq.NAME` for each parameter.
+The keys are part of the checkpoint format: `weight.NAME`, `exp_avg.NAME` and `exp_avg_sq.NAME` for each parameter,
+and `reference.NAME` with `algorithm.sync_ref_model`.
 """
 
 import warnings
@@ -93,6 +94,8 @@ class _Reader(dcp.DefaultLoadPlanner):
         saved: dict[str, Any] = self.metadata.state_dict_metadata
         items = []
         for key, rows in self.rows.items():
+            if key.startswith("reference.") and key not in saved:
+                continue  # it has not moved so far
             if key not in saved or saved[key].size != rows.whole_shape:
                 raise ValueError(f"It holds no {key} of shape {tuple(rows.whole_shape)}.")
             items += create_read_items_for_chunk_list(key, saved[key], [rows.chunk])
@@ -111,7 +114,10 @@ def _rows(optimizer: Optimizer) -> dict[str, LocalShard]:
             if not values:  # as the first update would make them
                 values.update({moment: torch.zeros_like(piece) for moment in MOMENTS})
                 values["step"] = torch.zeros((), device=piece.device)
-            for kind, tensor in {"weight": piece.detach(), **{moment: values[moment] for moment in MOMENTS}}.items():
+            tensors = {"weight": piece.detach(), **{moment: values[moment] for moment in MOMENTS}}
+            if optimizer.moving_reference:
+                tensors["reference"] = optimizer.moving_reference.pieces[name].detach()
+            for kind, tensor in tensors.items():
                 found[f"{kind}.{name}"] = LocalShard(tensor, sharded.first_row(name), sharded.shapes[name])
     return found
 

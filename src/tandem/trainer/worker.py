@@ -8,11 +8,15 @@ from typing import Any
 from torch import Tensor
 
 from tandem.config.schema import Config
+from tandem.errors import InputError
 from tandem.model.build import start_policy
+from tandem.model.lora import has_adapters
 from tandem.model.policy import Policy
 from tandem.model.reference import reference_for
 from tandem.model.selfcheck import transformers_logprobs
+from tandem.ranks.channel import together
 from tandem.trainer import state
+from tandem.trainer.moving_reference import MovingReference
 from tandem.trainer.update import Trainer
 from tandem.types import Group, Metrics, samples_of
 
@@ -38,9 +42,15 @@ class Worker:
         return self._trainer
 
     def begin_training(self, total_updates: int) -> None:
-        if self.config.algorithm.beta:
+        algorithm = self.config.algorithm
+        if algorithm.sync_ref_model and has_adapters(self.policy.model):
+            message = "algorithm.sync_ref_model: cannot be used with LoRA, whose reference has no weights of its own."
+            raise together(InputError(f"{message} Remove it, or train all the weights."))
+        if algorithm.beta:
             self.reference = reference_for(self.policy, self._reference_model, offload=self.config.trainer.cpu_offload)
         self._trainer = Trainer(self.policy, self.config, total_updates)
+        if self.reference and algorithm.sync_ref_model:
+            self._trainer.optimizer.moving_reference = MovingReference(self.reference.sharded, algorithm)
 
     def begin_step(self, groups: Sequence[Group], version: int) -> None:
         self._gradients = self.trainer.gradients(groups, version)

@@ -61,6 +61,9 @@ class Options(_Unmapped):
     use_bias_correction_kl: bool = True
     sapo_temperature_pos: float = 1.0
     sapo_temperature_neg: float = 1.05
+    sync_ref_model: bool = False
+    ref_model_mixup_alpha: float = 0.6
+    ref_model_sync_steps: int = 512
     multi_objective_aggregation: str = "sum_then_normalize"
     vespo_k_pos: float = 2.0
     vespo_lambda_pos: float = 3.0

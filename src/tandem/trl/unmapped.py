@@ -54,8 +54,6 @@ HARMLESS: dict[str, Any] = {
     "vllm_server_timeout": 240.0,
     "vllm_group_port": 51216,
     # read only together with something that is refused
-    "ref_model_mixup_alpha": 0.6,
-    "ref_model_sync_steps": 512,
     "entropy_coef_min": 0.0,
     "entropy_coef_max": 1.0,
     "entropy_coef_delta": 0.005,
@@ -87,7 +85,6 @@ REFUSED: dict[str, list[Any]] = {
     "data_seed": [None],
     "train_sampling_strategy": ["random"],
     "vllm_structured_outputs_regex": [None],
-    "sync_ref_model": [False],
     "use_adaptive_entropy": [False],
     "load_best_model_at_end": [False],
     "ignore_data_skip": [False],
