@@ -28,6 +28,7 @@ KEYS = {
     "top_k": "rollout.top_k",
     "min_p": "rollout.min_p",
     "repetition_penalty": "rollout.repetition_penalty",
+    "max_tool_calling_iterations": "rollout.max_turns",
     "num_iterations": "algorithm.iterations",
     "loss_type": "algorithm.loss",
     "beta": "algorithm.beta",
