@@ -23,9 +23,9 @@ def math_answer(
     golds = _golds(column, completions, kwargs)
     pairs = [(text_of(completion), gold_formula(gold)) for completion, gold in zip(completions, golds, strict=True)]
     scores, timeouts = judge_each(_pool(math_answer, kwargs), pairs, timeout)
-    _count(math_answer, "timeouts", timeouts, kwargs)
+    count(math_answer, "timeouts", timeouts, kwargs)
     if unreadable := scores.count(None) - timeouts:
-        _count(math_answer, "unreadable_gold", unreadable, kwargs)
+        count(math_answer, "unreadable_gold", unreadable, kwargs)
     return scores
 
 
@@ -33,7 +33,7 @@ def exact_match(
     completions: Sequence[Reply], *, column: str = "answer", ignore_case: bool = False, **kwargs: Any
 ) -> list[float | None]:
     """1 where the answer is the gold text, or one of a list of them, else 0. None where there is no gold."""
-    _require(isinstance(ignore_case, bool), "ignore_case", "true or false", ignore_case)
+    require(isinstance(ignore_case, bool), "ignore_case", "true or false", ignore_case)
     fold = str.casefold if ignore_case else str
     scores: list[float | None] = []
     for completion, gold in zip(completions, _golds(column, completions, kwargs), strict=True):
@@ -47,14 +47,14 @@ def regex(
     completions: Sequence[Reply], *, pattern: str, timeout: float = DEADLINE, **kwargs: Any
 ) -> list[float | None]:
     """1 where `re.search` finds the pattern, else 0. None for a time-out."""
-    _require(isinstance(pattern, str), "pattern", "text", pattern)
+    require(isinstance(pattern, str), "pattern", "text", pattern)
     try:
         re.compile(pattern)
     except re.error as error:
         raise InputError(f"`pattern` is not a regular expression: {error}") from None
     pairs = [(text_of(completion), pattern) for completion in completions]
     scores, timeouts = judge_each(_pool(regex, kwargs), pairs, timeout)
-    _count(regex, "timeouts", timeouts, kwargs)
+    count(regex, "timeouts", timeouts, kwargs)
     return scores
 
 
@@ -67,9 +67,9 @@ def length_penalty(
     completion_ids: Sequence[Sequence[int]], *, max_tokens: int = 512, free_tokens: int = 0, **kwargs: Any
 ) -> list[float]:
     """0 up to `free_tokens`, then falling in a straight line to -1 at `max_tokens` and beyond."""
-    _require(type(free_tokens) is int and free_tokens >= 0, "free_tokens", "a whole number from 0", free_tokens)
+    require(type(free_tokens) is int and free_tokens >= 0, "free_tokens", "a whole number from 0", free_tokens)
     is_above = type(max_tokens) is int and max_tokens > free_tokens
-    _require(is_above, "max_tokens", f"a whole number above `free_tokens` ({free_tokens})", max_tokens)
+    require(is_above, "max_tokens", f"a whole number above `free_tokens` ({free_tokens})", max_tokens)
     return [max(-1.0, min(0.0, (free_tokens - len(ids)) / (max_tokens - free_tokens))) for ids in completion_ids]
 
 
@@ -83,7 +83,7 @@ READ_CONCLUSIONS = (math_answer, exact_match)
 
 def judge_each(pool: RewardPool, pairs: list[tuple[str, str]], timeout: float) -> tuple[list[float | None], int]:
     """Score (text, reference) pairs in workers, each under its own deadline, and count the time-outs."""
-    _require(type(timeout) in (int, float) and 0 < timeout < math.inf, "timeout", "seconds above 0", timeout)
+    require(type(timeout) in (int, float) and 0 < timeout < math.inf, "timeout", "seconds above 0", timeout)
     scores: dict[tuple[str, str], float | None] = {}
     unjudged = list(dict.fromkeys(pairs))
     # A worker may be killed from outside, so a crash gets a second try. An answer that uses up its worker's memory or
@@ -112,7 +112,8 @@ def _lasting_pool(target: str) -> RewardPool:
     return RewardPool(target)
 
 
-def _count(builtin: Callable[..., Any], key: str, number: int, keywords: dict[str, Any]) -> None:
+def count(builtin: Callable[..., Any], key: str, number: int, keywords: dict[str, Any]) -> None:
+    """Add to the metric `rewards/NAME/key`, in a run of Tandem or of TRL."""
     log_metric = keywords.get("log_metric")
     if isinstance(log_metric, MetricLog):
         log_metric.count(key, number)
@@ -133,7 +134,7 @@ def _is_well_formed(text: str) -> bool:
 
 
 def _golds(column: str, completions: Sequence[Reply], columns: dict[str, Any]) -> Sequence[Any]:
-    _require(isinstance(column, str), "column", "the name of a column", column)
+    require(isinstance(column, str), "column", "the name of a column", column)
     if not completions:
         return []
     name, path = split_column(column, columns)
@@ -142,6 +143,7 @@ def _golds(column: str, completions: Sequence[Reply], columns: dict[str, Any]) -
     return [field_of(cell, path) for cell in columns[name]]
 
 
-def _require(holds: bool, option: str, expected: str, value: Any) -> None:
+def require(holds: bool, option: str, expected: str, value: Any) -> None:
+    """Raise InputError for an option that is not as expected."""
     if not holds:
         raise InputError(f"`{option}` must be {expected}, not {value!r:.60}")

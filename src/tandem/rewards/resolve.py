@@ -13,6 +13,7 @@ from tandem.config.locations import check_model
 from tandem.config.schema import RewardConfig
 from tandem.errors import InputError, did_you_mean
 from tandem.rewards.batch import SUPPLIED
+from tandem.rewards.judge_runner import JudgeRunner
 from tandem.rewards.model import RewardModel
 from tandem.rewards.runners import BuiltinRunner, InProcess, InWorkers, Runner
 
@@ -50,7 +51,8 @@ def resolve(reward: RewardConfig | Reward, key: str, template_args: dict[str, An
 
 def as_config(name: str) -> RewardConfig:
     """What a name means when Python passes it."""
-    return RewardConfig(function=name) if name in BUILTINS or ":" in name else RewardConfig(model=name)
+    is_builtin = name in BUILTINS and not Path(name, "config.json").is_file()  # a reward model may be called judge
+    return RewardConfig(function=name) if is_builtin or ":" in name else RewardConfig(model=name)
 
 
 def _from_python(reward: Reward, key: str, template_args: dict[str, Any]) -> tuple[str, Runner]:
@@ -86,7 +88,7 @@ def _builtin(function: Callable[..., Any], args: dict[str, Any], key: str) -> Ru
         bound([])  # an empty batch checks the options and nothing else
     except InputError as error:
         raise InputError(f"{key}.args: {error}.") from None
-    return BuiltinRunner(bound)
+    return JudgeRunner(bound, key) if function is tandem.rewards.judge else BuiltinRunner(bound)
 
 
 def _in_workers(target: str, reward: RewardConfig, key: str) -> Runner:

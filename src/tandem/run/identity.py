@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tandem.config.schema import Config, RewardConfig
+from tandem.rewards.llm_judge import CONNECTION_OPTIONS, judge
 from tandem.rewards.resolve import BUILTINS, as_config
 from tandem.rewards.scorer import Reward
 from tandem.run.inputs import Inputs
@@ -154,7 +155,8 @@ def _reward_parts(reward: RewardConfig | Reward) -> Iterator[Any]:
         yield from _model_parts(Path(reward.model)) if Path(reward.model).is_dir() else [reward.model]
     else:
         place, _, name = str(reward.function).rpartition(":")
-        yield [name, sorted(reward.args.items())]
+        incidental = CONNECTION_OPTIONS if reward.function == "judge" else ()
+        yield [name, sorted(item for item in reward.args.items() if item[0] not in incidental)]
         if place and not place.endswith(".py"):
             try:
                 place = getattr(importlib.util.find_spec(place), "origin", None) or ""
@@ -170,6 +172,8 @@ def _callable_parts(function: Any) -> Iterator[Any]:
     while isinstance(function, functools.partial):
         values |= {**dict(zip(map(str, range(len(function.args))), function.args, strict=True)), **function.keywords}
         function = function.func
+    if function is judge:
+        values = {name: value for name, value in values.items() if name not in (*CONNECTION_OPTIONS, "timeout")}
     source = _recorded_source(function)
     if source:
         code = next(filter(inspect.iscode, compile(source, "<built-in reward>", "exec").co_consts))

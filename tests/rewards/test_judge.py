@@ -1,0 +1,182 @@
+import email.utils
+import json
+import threading
+import time
+from contextlib import suppress
+from functools import partial
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tandem.config.schema import DataConfig, RewardConfig
+from tandem.data import open_rows
+from tandem.errors import InputError, TandemError
+from tandem.rewards import endpoint, judge
+from tandem.rewards.llm_judge import read_score
+from tandem.types import TrainerState
+from tests.support import steps, train
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        question = body["messages"][0]["content"]
+        self.server.seen.append(
+            {"time": time.monotonic(), "path": self.path, "key": self.headers["Authorization"]} | body
+        )
+        status, text, headers = self.server.answer(question)
+        reply = json.dumps({"choices": [{"message": {"content": text}}]} if status == 200 else {"error": text}).encode()
+        with suppress(OSError):  # the client may have given up
+            self.send_response(status)
+            for name, value in (headers | {"Content-Length": len(reply)}).items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(reply)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """A judge that gives each question its length, until a test replaces its `answer`."""
+    monkeypatch.setattr(endpoint, "FIRST_PAUSE", 0.001)
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.seen = []
+        server.answer = lambda question: (200, f"Score: {len(question)}", {})
+        server.args = {"base_url": f"http://127.0.0.1:{server.server_port}/v1/", "model": "m"}
+        server.args["prompt_template"] = "{completion}"
+        server.reward = lambda timeout=60.0, **args: RewardConfig(
+            function="judge", args=server.args | args, timeout=timeout
+        )
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        ("It has 3 mistakes.\n**Score:** 0.5.", 0.5),
+        ("Score: 2 at first. On reflection the rating is 7/10", 7),
+        ('{"reason": "2 faults", "score": -1}', -1),
+        ("<think>Score: 9</think> 4 out of 5", 4),
+        ("Rating: [[8]]", 8),
+        ("No.", 0),
+        ("yes", 1),
+        ("Score: 0,8", None),
+        ("Score: 0.85-0.9", None),
+        ("Score 0-10: hard to say", None),
+        ("It has 3 mistakes.", None),
+        ("Score: nan", None),
+    ],
+)
+def test_the_score_is_read_only_where_it_is_certain(reply, expected):
+    assert read_score(reply) == expected
+
+
+@given(st.text(), st.decimals(-1000, 1000, places=3))
+def test_the_last_score_counts_whatever_the_judge_quotes_before_it(quoted, number):
+    assert read_score(f"Score: 5 {quoted}\nScore: {number}") == float(number)
+
+
+def test_the_template_is_filled_once_and_the_key_comes_from_the_environment(server, make_groups, score, monkeypatch):
+    monkeypatch.setenv("JUDGE_KEY", "sesame")
+    groups = make_groups(["{answer}", "b", "b"], chat=True, answer=[7])
+    options = {"prompt_template": "{prompt}|{completion}|{answer}", "request": {"max_tokens": 9}}
+    assert score(groups, server.reward(api_key_env="JUDGE_KEY", **options))[0] == [13, 6, 6]
+    assert sorted(one["messages"][0]["content"] for one in server.seen) == ["q0|b|7", "q0|{answer}|7"]
+    sent = {(one["path"], one["key"], one["model"], one["max_tokens"]) for one in server.seen}
+    assert sent == {("/v1/chat/completions", "Bearer sesame", "m", 9)}
+    assert partial(judge, **server.args)(prompts=["q"], completions=["abc"]) == [3]
+
+
+def test_as_many_requests_run_at_once_as_allowed(server, make_groups, score):
+    three = threading.Barrier(3, timeout=30)
+    running = []
+    most = []
+
+    def answer(question):
+        running.append(question)
+        three.wait()
+        most.append(len(running))
+        three.wait()
+        running.remove(question)
+        return 200, "1", {}
+
+    server.answer = answer
+    assert score(make_groups(list("abcdefghi")), server.reward(concurrency=3))[0] == [1] * 9
+    assert max(most) == 3
+
+
+def test_retry_after_is_waited_out(server, make_groups, score):
+    replies = iter([(429, "", {"Retry-After": "0.3"}), (503, "", {}), (200, "2", {})])
+    server.answer = lambda _: next(replies)
+    rewards, metrics = score(make_groups(["a"]), server.reward())
+    assert (rewards, metrics["rewards/judge/retries"], metrics["rewards/judge/failures"]) == ([2], 2, 0)
+    assert server.seen[1]["time"] - server.seen[0]["time"] >= 0.3
+    assert 800 < endpoint.retry_after(email.utils.formatdate(time.time() + 1000, usegmt=True)) <= 1000
+    assert [endpoint.retry_after(header) for header in ("", "soon", "-1", "inf")] == [None] * 4
+
+
+def test_each_kind_of_missing_score_is_counted(server, make_groups, score):
+    replies = {"a": (200, "1", {}), "b": (200, "Hm.", {}), "c": (400, "too long", {}), "d": (500, "", {})}
+    server.answer = replies.get
+    rewards, metrics = score(make_groups(list("abcd")), server.reward(retries=2))
+    assert rewards == [1, None, None, None]
+    assert [metrics[f"rewards/judge/{name}"] for name in ("unreadable", "failures", "retries")] == [1, 2, 2]
+
+    released = threading.Event()
+    server.answer = lambda _: (released.wait(30), replies["a"])[1]
+    assert score(make_groups(["a"]), server.reward(timeout=0.05, retries=0))[1]["rewards/judge/failures"] == 1
+    released.set()
+
+
+def test_only_failed_batches_in_a_row_stop_the_run(server, make_groups, open_scorer):
+    scorer = open_scorer(server.reward(retries=0, concurrency=1, max_failed_batches=2))
+    for status in (503, 200, 503):
+        server.answer = lambda _, status=status: (status, "1", {})
+        scorer.score(make_groups(list("abcdef")), TrainerState())
+    assert len(server.seen) == 2 + 6 + 2  # it does not go through a whole batch while the judge is down
+    with pytest.raises(TandemError, match=r"no score for 2 batch.*HTTP 503") as caught:
+        scorer.score(make_groups(["a"]), TrainerState())
+    assert not isinstance(caught.value, InputError)
+
+
+def test_a_stopped_run_resumes_with_other_connection_options(server, project):
+    def run(**args):
+        return train(project, rewards=[server.reward(retries=0, max_failed_batches=2, **args).model_dump()])
+
+    server.answer = lambda _: (503, "", {})
+    with pytest.raises(TandemError, match="no score"):
+        run()
+    server.answer = lambda _: (200, "1", {})
+    assert [line["reward"] for line in steps(run(concurrency=2))] == [None, 1, 1]
+
+
+def test_a_refused_key_stops_at_once_and_is_not_shown(server, make_groups, score, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sesame")
+    server.answer = lambda _: (401, "sesame is wrong", {})
+    with pytest.raises(InputError, match=r"HTTP 401.*\*\*\* is wrong.*api_key_env"):
+        score(make_groups(["a"]), server.reward())
+    assert len(server.seen) == 1
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ({"base_url": ""}, "`base_url` must be a URL"),
+        ({"api_key_env": "NO_SUCH_VARIABLE"}, "is not set"),
+        ({"prompt_template": "Rate {prompt}"}, "{completion}"),
+        ({"prompt_template": "{completion} {anser}"}, "needs a column 'anser'"),
+        ({"concurrency": 0}, "`concurrency` must be"),
+    ],
+)
+def test_mistakes_are_found_before_the_first_request(server, open_scorer, args, message):
+    with pytest.raises(InputError, match=message):
+        open_scorer(server.reward(**args)).check_data(open_rows([{"prompt": "a", "answer": 1}], DataConfig(), "train"))
+    assert not server.seen
