@@ -3,9 +3,13 @@
 import signal
 import socket
 import sys
+import tempfile
 from argparse import ArgumentParser, Namespace
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
 
+from tandem.config.adapters import base_of
 from tandem.config.locations import check_model
 from tandem.config.schema import Config
 from tandem.errors import InputError, TandemError
@@ -55,9 +59,26 @@ def run(config: Config, arguments: Namespace) -> None:
     else:
         listener.close()
         check_engine_installed(config)
-        with closing(ServerProcess(engine_command(config, assignment, host, port), token, log=None)) as process:
+        with (
+            _as_whole_model(config) as whole,
+            closing(ServerProcess(engine_command(whole, assignment, host, port), token, log=None)) as process,
+        ):
             process.wait()
         raise TandemError(f"The {config.generator.engine} server has ended. Its output is above.")
+
+
+@contextmanager
+def _as_whole_model(config: Config) -> Iterator[Config]:
+    """Where the model is an adapter, name a merged copy in its place, which vLLM and SGLang can load."""
+    if not base_of(config.model):
+        yield config
+        return
+    from tandem.model import loading
+    from tandem.trainer.export import save_model
+
+    with tempfile.TemporaryDirectory() as folder:
+        save_model(loading.load_model(config.model), loading.load_tokenizer(config.model), Path(folder))
+        yield config.with_model(name=folder, revision="main")
 
 
 def _serve_builtin(config: Config, assignment: DeviceAssignment, listener: socket.socket, token: str | None) -> None:

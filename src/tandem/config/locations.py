@@ -8,6 +8,8 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from tandem.config.adapters import ADAPTER_CONFIG, adapter_folder, lineage
+from tandem.config.schema import ModelConfig
 from tandem.errors import InputError, did_you_mean
 
 logger = logging.getLogger(__name__)
@@ -100,7 +102,23 @@ def _absolute(path: str, base: Path) -> str:
 
 
 def check_model(key: str, name: str, revision: str) -> None:
-    """Raise unless the model is a folder, in the hub's cache or on the hub. Downloads nothing."""
+    """Raise unless the model is a folder, in the hub's cache or on the hub; for an adapter, its base model too.
+
+    It downloads nothing but an adapter's config.
+    """
+    _check_present(key, name, revision)
+    checked = 1
+    while len(models := lineage(ModelConfig(name=name, revision=revision))) > checked:  # a download may lengthen it
+        adapter, base = models[checked - 1 : checked + 1]
+        try:
+            _check_present(key, base.name, base.revision)
+        except InputError as error:
+            place = f"base_model_name_or_path in {adapter.name}/{ADAPTER_CONFIG}"
+            raise InputError(f"{error} It is the base model of an adapter: see {place}.") from None
+        checked += 1
+
+
+def _check_present(key: str, name: str, revision: str) -> None:
     if is_hub_name(name) and not Path(name).exists():
         _check_on_hub(key, name, revision)
     elif not Path(name).is_dir():
@@ -108,7 +126,7 @@ def check_model(key: str, name: str, revision: str) -> None:
         neighbours = [path.name for path in parent.iterdir() if path.is_dir()] if parent.is_dir() else []
         hint = did_you_mean(Path(name).name, neighbours) or " Name a model's folder, or a hub model as owner/name."
         raise InputError(f"{key}: there is no folder {name}.{hint}")
-    elif not (Path(name) / "config.json").is_file():
+    elif not (Path(name) / "config.json").is_file() and not adapter_folder(name):
         inner = next(Path(name).glob("*/config.json"), None)
         hint = f"Did you mean {inner.parent}?" if inner else "Name a folder that `save_pretrained` wrote."
         raise InputError(f"{key}: {name} has no config.json. {hint}")
@@ -118,8 +136,12 @@ def _check_on_hub(key: str, name: str, revision: str) -> None:
     import huggingface_hub as hub
 
     try:
-        if not isinstance(hub.try_to_load_from_cache(name, "config.json", revision=revision), str):
-            hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json", revision=revision), timeout=10)
+        is_cached = isinstance(hub.try_to_load_from_cache(name, "config.json", revision=revision), str)
+        if not is_cached and not adapter_folder(name, revision):
+            try:
+                hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json", revision=revision), timeout=10)
+            except hub.errors.EntryNotFoundError:
+                hub.hf_hub_download(name, ADAPTER_CONFIG, revision=revision)
     except Exception as error:  # each release of the hub's client has its own HTTP library and errors
         status = getattr(getattr(error, "response", None), "status_code", None)
         cached = (

@@ -41,7 +41,7 @@ class ModelConfig(Section):
     """The model to train."""
 
     name: Location
-    """A hub name or a folder."""
+    """A hub name or a folder, of a model or of a LoRA adapter."""
     revision: str = "main"
     """The hub branch, tag or commit."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"

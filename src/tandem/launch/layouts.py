@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from tandem.config.adapters import lineage
 from tandem.config.locations import check_model
 from tandem.config.schema import Config, ModelConfig
 from tandem.config.trainer import TrainerLayout
@@ -65,6 +66,9 @@ def layouts_of(processes: int, degrees: Iterable[int]) -> Iterator[TrainerLayout
 
 def tensor_limits(model: ModelConfig) -> TensorLimits:
     """Read the model's head counts from its config.json, without importing transformers."""
+    if not Path(model.name, "config.json").is_file():
+        check_model("model.name", model.name, model.revision)  # this finds out whether it is an adapter
+    model = lineage(model)[-1]
     folder = Path(model.name)
     file = folder / "config.json" if (folder / "config.json").is_file() else _from_hub(model.name, model.revision)
     try:

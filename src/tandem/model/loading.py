@@ -8,13 +8,22 @@ from typing import Any
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import cached_file
 
+from tandem.config.adapters import base_of
 from tandem.config.schema import ModelConfig
 from tandem.errors import InputError
+from tandem.model.merging import merge_adapter, saved_vocabulary
 
 
 def load_architecture(config: ModelConfig) -> Any:
     """Load the model's own config, without its weights and without its wishes for how to run."""
+    if base := base_of(config):
+        architecture = load_architecture(base)
+        with _reading(config, "weights"):
+            if vocabulary := saved_vocabulary(config):
+                architecture.get_text_config().vocab_size = vocabulary
+        return architecture
     with _reading(config, "config"):
         architecture = AutoConfig.from_pretrained(config.name, revision=config.revision, trust_remote_code=False)
     if getattr(architecture, "quantization_config", None):
@@ -32,9 +41,16 @@ def _ask_for_logits_only(architecture: Any) -> None:
 
 
 def load_tokenizer(config: ModelConfig) -> Any:
-    """Load the model's tokenizer."""
+    """Load the model's tokenizer. An adapter without one has that of its base model."""
     with _reading(config, "tokenizer"):
-        tokenizer = AutoTokenizer.from_pretrained(config.name, revision=config.revision, trust_remote_code=False)
+        base = base_of(config)
+        if base and not _has_file(config, "tokenizer_config.json"):
+            return load_tokenizer(base)
+        # The architecture has a say in which class reads the files, and an adapter's folder does not name it.
+        options = {"config": load_architecture(base)} if base else {}
+        tokenizer = AutoTokenizer.from_pretrained(
+            config.name, revision=config.revision, trust_remote_code=False, **options
+        )
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # transformers makes up an empty one
         raise InputError(f"model.name: {config.name} has no tokenizer. Save the tokenizer in the same folder.")
     return tokenizer
@@ -47,7 +63,11 @@ def decode(tokenizer: Any, ids: list[int], **options: bool) -> str:
 
 
 def load_model(config: ModelConfig, **options: Any) -> Any:
-    """Load the model in float32. Raises InputError for weights that are missing or have the wrong shape."""
+    """Load the model in float32; an adapter is merged into its base. Raises InputError for missing or wrong weights."""
+    if base := base_of(config):
+        model = load_model(base, **options)
+        with _reading(config, "adapter"):
+            return merge_adapter(model, base, config)
     architecture = load_architecture(config)
     with _reading(config, "weights"), _without_progress_bars():
         model, report = AutoModelForCausalLM.from_pretrained(
@@ -116,11 +136,16 @@ def stop_token_ids(model: Any, tokenizer: Any) -> frozenset[int]:
     )
 
 
+def _has_file(config: ModelConfig, name: str) -> bool:
+    found = cached_file(config.name, name, revision=config.revision, _raise_exceptions_for_missing_entries=False)
+    return found is not None
+
+
 @contextmanager
 def _reading(config: ModelConfig, part: str) -> Iterator[None]:
     try:
         yield
-    except MemoryError:
+    except (MemoryError, InputError):
         raise
     except Exception as error:  # a damaged folder can fail anywhere in transformers and tokenizers
         if "allocate memory" in str(error):

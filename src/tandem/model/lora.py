@@ -8,8 +8,8 @@ from tandem.config.schema import LoraConfig
 from tandem.errors import InputError
 
 
-def peft_config(config: LoraConfig) -> Any:
-    """Translate `[lora]` into peft's config."""
+def peft_config(config: LoraConfig, revision: str = "main") -> Any:
+    """Translate `[lora]` into peft's config. `revision` is the base model's."""
     import peft  # slow to import
 
     return peft.LoraConfig(
@@ -17,6 +17,7 @@ def peft_config(config: LoraConfig) -> Any:
         r=config.rank,
         lora_alpha=config.alpha or 2 * config.rank,
         target_modules=config.target_modules or "all-linear",
+        revision=None if revision == "main" else revision,
     )
 
 

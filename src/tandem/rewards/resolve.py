@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import tandem.rewards
+from tandem.config.adapters import adapter_folder
 from tandem.config.locations import check_model
 from tandem.config.schema import RewardConfig
 from tandem.errors import InputError, did_you_mean
@@ -37,7 +38,7 @@ def resolve(reward: RewardConfig | Reward, key: str, template_args: dict[str, An
     if reward.model is not None:
         if reward.args:
             raise InputError(f"{key}.args: a reward model takes no arguments. Remove them.")
-        check_model(f"{key}.model", reward.model, "main")
+        _check_reward_model(f"{key}.model", reward.model)
         return Path(reward.model).name, RewardModel(f"{key}.model", reward.model, None, template_args)
     target = reward.function or ""
     if target in BUILTINS:
@@ -60,7 +61,7 @@ def _from_python(reward: Reward, key: str, template_args: dict[str, Any]) -> tup
     if isinstance(function, str) and as_config(function).function:
         return resolve(as_config(function), key, template_args)
     if isinstance(function, str):
-        check_model(key, function, "main")
+        _check_reward_model(key, function)
         return Path(function).name, RewardModel(key, function, reward.tokenizer, template_args)
     if "torch" in sys.modules and isinstance(function, sys.modules["torch"].nn.Module):
         source = getattr(getattr(function, "config", None), "name_or_path", "")
@@ -70,6 +71,12 @@ def _from_python(reward: Reward, key: str, template_args: dict[str, Any]) -> tup
     inner, args = (function.func, function.keywords) if isinstance(function, partial) else (function, {})
     name = getattr(function, "__name__", None) or getattr(inner, "__name__", type(inner).__name__)
     return name, _builtin(inner, args, key) if inner in BUILTINS.values() else InProcess(function)
+
+
+def _check_reward_model(key: str, name: str) -> None:
+    check_model(key, name, "main")
+    if adapter_folder(name):
+        raise InputError(f"{key}: {name} is an adapter. Merge it into its base model, and name the result.")
 
 
 def _options(builtin: Callable[..., Any]) -> dict[str, Any]:

@@ -63,6 +63,8 @@ class Evaluator:
     def _keep_if_best(self, line: Metrics) -> None:
         def write(path: Path) -> None:
             self.learner.save_model(path)
+            if self.learner.has_adapters:  # beside the merged weights, `from_pretrained` would apply it a second time
+                self.learner.save_adapter(path / "adapter")
             (path / "eval.json").write_text(json.dumps(line | {"crc32": checksums(path)}, indent=1))
 
         folder = self.folder.path / "best"

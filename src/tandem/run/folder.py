@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from tandem.config.adapters import lineage
 from tandem.config.files import dump_config
 from tandem.config.schema import Config
 from tandem.errors import InputError, TandemError
@@ -55,7 +56,7 @@ class RunFolder:
                 f"run.dir: {held[0]} is not from a Tandem run, and is in the way; or else {self._record} is missing. "
                 "Choose another run.dir, or restore that file."
             )
-        if any(Path(self.config.model.name).is_relative_to(path) for path in held):
+        if any(Path(model.name).is_relative_to(path) for path in held for model in lineage(self.config.model)):
             raise InputError(f"run.dir: the model to train is inside {self.path}, and would be moved. Choose another.")
         if self.restart or not self._record.exists():
             return None

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tandem.config.schema import Config, RewardConfig
+from tandem.config.adapters import adapter_folder, adapter_settings, lineage
+from tandem.config.schema import Config, ModelConfig, RewardConfig
 from tandem.rewards.llm_judge import CONNECTION_OPTIONS, judge
 from tandem.rewards.resolve import BUILTINS, as_config
 from tandem.rewards.scorer import Reward
@@ -60,10 +61,7 @@ class Identity:
         digests |= _agent_digests(inputs)
         if config.algorithm.has_custom_loss:  # by its file's contents, like a reward
             digests["algorithm.loss"] = digest(_reward_parts(RewardConfig(function=config.algorithm.loss)))
-        if Path(config.model.name).is_dir():
-            digests["model.name"] = digest(_model_parts(Path(config.model.name)))
-            texts = (Path(config.model.name, name) for name in MODEL_TEXTS)
-            digests["model files"] = digest(path.read_bytes() for path in texts if path.is_file())
+        digests |= model_digests(config.model)
         if adapters := getattr(inputs.supplied.model, "active_peft_config", None):
             digests["lora.peft_config"] = digest(getattr(adapters, name, None) for name in ADAPTER_SETTINGS)
         for index, reward in enumerate(rewards):
@@ -110,13 +108,28 @@ class Identity:
         return values | {"generator.engine": self.config.generator.engine}
 
 
+def model_digests(model: ModelConfig) -> dict[str, str]:
+    """The digests of a model's folder, and of those that an adapter builds on. A model on the hub has none."""
+    if not Path(model.name).is_dir():
+        return {}
+    models = lineage(model)
+    folders = [Path(one.name) for one in models if Path(one.name).is_dir()]
+    weights: list[Any] = [part for folder in folders for part in _model_parts(folder)]
+    weights += [[one.name, one.revision] for one in models if Path(one.name) not in folders]
+    for settings in map(adapter_settings, filter(None, (adapter_folder(one.name, one.revision) for one in models))):
+        weights.append([settings.get(name) for name in ADAPTER_SETTINGS if name != "target_modules"])
+    texts = (folder / name for folder in folders for name in MODEL_TEXTS)
+    return {"model.name": digest(weights), "model files": digest(path.read_bytes() for path in texts if path.is_file())}
+
+
 def _shown(value: Any) -> str:
     return "unset" if value is None else json.dumps(value, default=str)
 
 
 def _model_parts(folder: Path) -> Iterator[bytes]:
     """Yield the end of each weight file, which stands for it because reading a large model twice would take minutes."""
-    for path in sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]):
+    patterns = ("*.safetensors", "pytorch_model*.bin", *["adapter_model.bin"] * bool(adapter_folder(str(folder))))
+    for path in sorted(path for pattern in patterns for path in folder.glob(pattern)):
         with path.open("rb") as file:
             file.seek(max(0, path.stat().st_size - WEIGHTS_SAMPLE_BYTES))
             yield file.read()

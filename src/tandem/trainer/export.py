@@ -16,8 +16,10 @@ from transformers import AutoConfig, GenerationConfig
 from transformers.core_model_loading import revert_weight_conversion
 
 from tandem.model.lora import without_wrapper
+from tandem.model.merging import merged_into
 from tandem.model.sharding.placeholders import WeightReader, copy_modules, weights_of
 from tandem.trainer.shards import Shards
+from tandem.trainer.stacking import stack_on
 
 FILE_BYTES = 5 * 10**9
 
@@ -67,6 +69,8 @@ def save_adapter(model: Any, folder: Path, weights: WeightReader) -> None:
         if id(state[key]) in wanted:
             state[key] = (weights(names[tensor]) if tensor in names else tensor).cpu()
     model.save_pretrained(str(folder), state_dict=state, **options)
+    if earlier := merged_into(without_wrapper(model)):
+        stack_on(earlier, folder)
 
 
 @torch.no_grad()

@@ -143,9 +143,11 @@ class Learner:
         """Write a folder for `from_pretrained`, with the tokenizer, and with any adapters merged."""
         export.save_model(self._skeleton, self.tokenizer, folder, self._weight)
 
-    def save_adapter(self, folder: Path) -> None:
+    def save_adapter(self, folder: Path, *, with_tokenizer: bool = True) -> None:
         """Write a folder for `peft.PeftModel.from_pretrained`."""
         export.save_adapter(self._skeleton, folder, self._weight)
+        if with_tokenizer:
+            self.tokenizer.save_pretrained(folder)
 
     def _weight(self, name: str) -> Tensor:
         if self.policy.mesh.divides_weights:

@@ -35,7 +35,7 @@ class Shards:
     def save(self, tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
         """Write them as the safetensors files of a Hugging Face model folder."""
         for shard, file in zip(self.fill(tensors), self._split.filename_to_tensors, strict=True):
-            _save_file(shard, folder / file)
+            save_tensors(shard, folder / file)
         if self._split.is_sharded:
             index = {"metadata": self._split.metadata, "weight_map": self._split.tensor_to_filename}
             (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
@@ -45,7 +45,8 @@ class Shards:
         return {name: tensor.detach().to(device, self.like[name].dtype).contiguous()}
 
 
-def _save_file(tensors: dict[str, Tensor], path: Path) -> None:
+def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    """Write one safetensors file."""
     # safetensors refuses two names for the same memory, which weights that were tied through `.data` have.
     owners = {tensor.data_ptr(): name for name, tensor in tensors.items()}
     apart = {name: tensor if owners[tensor.data_ptr()] == name else tensor.clone() for name, tensor in tensors.items()}

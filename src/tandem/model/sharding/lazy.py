@@ -13,6 +13,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, dot
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import cached_file
 
+from tandem.config.adapters import base_of
 from tandem.config.schema import ModelConfig
 from tandem.errors import InputError
 from tandem.model import loading, lora
@@ -26,8 +27,9 @@ def load_lazily(config: ModelConfig, peft_config: Any = None, seed: int = 0) -> 
 
     Its adapters are real, and the same as in one process.
     """
-    if peft_config is not None and lora.starts_from_base_weights(peft_config):
-        return lora.add_adapters(loading.load_model(config), peft_config, seed)
+    if base_of(config) or (peft_config is not None and lora.starts_from_base_weights(peft_config)):
+        model = loading.load_model(config)
+        return model if peft_config is None else lora.add_adapters(model, peft_config, seed)
     from accelerate import init_empty_weights  # slow to import
 
     model = loading.load_model(config, device_map="meta", use_kernels=False)

@@ -6,6 +6,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from tandem.config.adapters import base_of, lineage
 from tandem.config.schema import Config, RolloutConfig
 from tandem.system.network import LOOPBACK, is_loopback
 from tandem.types import DeviceAssignment
@@ -36,8 +37,11 @@ def filters_in_use(rollout: RolloutConfig) -> list[str]:
 
 
 def sends_adapter(config: Config) -> bool:
-    """Whether vLLM or SGLang is to be sent just the LoRA adapter. They take one only from a folder."""
-    return config.lora is not None and config.generator.weight_sync != "broadcast"
+    """Whether vLLM or SGLang is to be sent just the LoRA adapter. They take one only from a folder.
+
+    Where the model is itself an adapter, they start on its base model, and are sent whole weights.
+    """
+    return config.lora is not None and config.generator.weight_sync != "broadcast" and not base_of(config.model)
 
 
 def builtin_command(config: Config, file: Path, assignment: DeviceAssignment, port: int) -> Command:
@@ -52,7 +56,7 @@ def engine_command(
     config: Config, assignment: DeviceAssignment, host: str, port: int, *, sleeps: bool = False
 ) -> Command:
     """Build the command that starts vLLM or SGLang. With `sleeps` it shares its devices with the trainer."""
-    model = config.model
+    model = lineage(config.model)[-1]
     generator = config.generator
     dtype = model.dtype_on(gpu=bool(assignment.devices))
     command = {"vllm": _vllm, "sglang": _sglang}[generator.engine](
@@ -77,7 +81,8 @@ def engine_command(
 def _vllm(config: Config, on_gpu: bool, sleeps: bool) -> Command:
     # Raw ones come before the temperature and processed ones after the filters. No run is allowed to use both.
     logprobs = "raw_logprobs" if config.rollout.temperature == 1 else "processed_logprobs"
-    words = ["-m", "vllm.entrypoints.cli.main", "serve", config.model.name, f"--logprobs-mode={logprobs}"]
+    model = lineage(config.model)[-1]
+    words = ["-m", "vllm.entrypoints.cli.main", "serve", model.name, f"--logprobs-mode={logprobs}"]
     words += ["--generation-config=vllm", f"--max-num-seqs={config.generator.max_batch_size}"]
     words += ["--worker-extension-cls=tandem_transfer.VllmWorker", "--middleware=tandem_guard.Guard"]
     words += ["--disable-uvicorn-access-log"]
@@ -97,7 +102,8 @@ def _vllm(config: Config, on_gpu: bool, sleeps: bool) -> Command:
 
 
 def _sglang(config: Config, on_gpu: bool, sleeps: bool) -> Command:
-    words = ["-m", "tandem_sglang", f"--model-path={config.model.name}", "--sampling-defaults=openai"]
+    model = lineage(config.model)[-1]
+    words = ["-m", "tandem_sglang", f"--model-path={model.name}", "--sampling-defaults=openai"]
     words += [f"--max-running-requests={config.generator.max_batch_size}", "--log-level-http=warning"]
     words += ["--sleep-on-idle"]  # or it spins on a core that the trainer needs
     variables = {}

@@ -1,5 +1,6 @@
 """Chooses which weights the servers get, and how."""
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -27,7 +28,7 @@ def choose_transport(config: Config, placement: Placement, learner: "Learner", f
     else:
         _check_adapters(learner)
         if sends_adapter(config) and _take_adapters(fleet):
-            return Disk(fleet, folder, learner.save_adapter, is_adapter=True)
+            return Disk(fleet, folder, partial(learner.save_adapter, with_tokenizer=False), is_adapter=True)
         weights = WeightBuckets(learner, "merged", config.model.dtype)
 
     shared = placement.generation == "shared"  # NCCL refuses two ranks on one GPU

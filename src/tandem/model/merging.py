@@ -1,0 +1,93 @@
+"""Adds a saved LoRA adapter into the weights of its base model."""
+
+import re
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tandem.config.schema import ModelConfig
+from tandem.errors import InputError
+
+_EMBEDDING = re.compile(r"\b(embed_tokens|embed_in|word_embeddings|wte|lm_head)(\.base_layer)?\.weight$")
+
+
+@dataclass(frozen=True)
+class Merged:
+    """The adapters that went into a model, as they were read: their folders may change while it is trained."""
+
+    base: ModelConfig
+    adapters: list[tuple[Any, dict[str, Tensor]]]  # peft's config and the tensors of each
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Merged":
+        return self
+
+
+def merged_into(model: Any) -> Merged | None:
+    """What `merge_adapter` has added into this model, if anything."""
+    return getattr(model, "tandem_merged", None)
+
+
+def _weights(adapter: ModelConfig) -> dict[str, Tensor]:
+    import peft  # slow to import
+
+    return peft.load_peft_weights(adapter.name, device="cpu", revision=adapter.revision)
+
+
+def saved_vocabulary(adapter: ModelConfig) -> int | None:
+    """The rows of the embedding that an adapter brings along, as one does whose training added tokens."""
+    return next((len(weight) for name, weight in _weights(adapter).items() if _EMBEDDING.search(name)), None)
+
+
+def merge_adapter(model: Any, base: ModelConfig, adapter: ModelConfig) -> Any:
+    """Change the model of `base` in place into what the adapter makes of it: a plain, trainable model."""
+    import peft
+
+    settings = peft.LoraConfig.from_pretrained(adapter.name, revision=adapter.revision)
+    weights = {name: tensor.clone() for name, tensor in _weights(adapter).items()}
+    earlier = merged_into(model) or Merged(base, [])
+    trainable = {name: weight.requires_grad for name, weight in model.named_parameters()}
+    with torch.random.fork_rng(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="peft")  # they are about the cases that are handled here
+        vocabulary = saved_vocabulary(adapter)
+        if vocabulary not in (None, len(model.get_input_embeddings().weight)):
+            model.resize_token_embeddings(vocabulary, mean_resizing=False)
+        wrapped = peft.PeftModel(model, settings)
+        _load_all(wrapped, dict(weights), adapter.name)
+        _untie_if_adapted(model)
+        model = wrapped.merge_and_unload()
+    for name, weight in model.named_parameters():
+        weight.requires_grad_(trainable.get(name, True))
+    model.tandem_merged = Merged(earlier.base, [*earlier.adapters, (settings, weights)])
+    model.name_or_path = adapter.name
+    model.config.name_or_path = adapter.name
+    return model.eval()
+
+
+def _load_all(wrapped: Any, weights: dict[str, Tensor], adapter: str) -> None:
+    """Load the adapter's tensors. peft itself passes over those that it cannot place, and those that are missing."""
+    import peft
+
+    report = peft.set_peft_model_state_dict(wrapped, weights)
+    missing = [name for name in report.missing_keys if ".lora_" in name]
+    # peft saves a whole layer that it has trained under further names, which it does not read.
+    extra = [name for name in report.unexpected_keys if not re.search(r"\.(modules_to_save|original_module)\.", name)]
+    if missing or extra:
+        fault = f"it lacks {missing[0]}" if missing else f"that has no place for {extra[0]}"
+        raise InputError(
+            f"model.name: the adapter {adapter} does not fit its base model: {fault}. "
+            "Check base_model_name_or_path in its adapter_config.json."
+        )
+
+
+def _untie_if_adapted(model: Any) -> None:
+    """An adapter on the embedding or the head changes only that one, though the two share a weight."""
+    layers = (model.get_input_embeddings(), model.get_output_embeddings())
+    if any(hasattr(layer, "base_layer") or hasattr(layer, "original_module") for layer in layers):
+        head = getattr(layers[1], "base_layer", layers[1])
+        if not hasattr(head, "original_module"):
+            head.weight = nn.Parameter(head.weight.detach().clone())
+        model.config.tie_word_embeddings = False
+        model.config.get_text_config().tie_word_embeddings = False
