@@ -20,6 +20,7 @@ class Prompt:
     content: str | list[Message]  # what rewards receive as `prompts`
     columns: dict[str, Any] = field(default_factory=dict)  # the row, for rewards
     source: str = ""  # where the row is, for messages: "train.jsonl, line 12"
+    source_name: str = ""  # which of several sources it is from
 
 
 @dataclass(eq=False)

@@ -202,7 +202,7 @@ NUMBERS = [key for key, field in all_keys() if re.search(r"\b(int|float)\b", str
 def test_every_number_has_a_limit(text):
     assert len(NUMBERS) > 50
     for key in NUMBERS:
-        key = key.replace("rewards.", "rewards.0.")
+        key = re.sub(r"^(rewards|data\.train|data\.eval)\.", r"\1.0.", key)
         with pytest.raises(InputError, match=key) as refusal:
             load_config({"model": {"name": "m"}, "rewards": [{"function": "f"}]}, {key: parse_value(key, text)})
         assert len(str(refusal.value)) < 600

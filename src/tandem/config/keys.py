@@ -11,6 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from tandem.config.schema import Config
 from tandem.config.section import Section
+from tandem.config.sources import ONE, SEVERAL
 from tandem.errors import InputError, did_you_mean
 
 # What people call these settings in other trainers.
@@ -33,9 +34,15 @@ def all_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[tupl
     """Each key with its pydantic field, sections too. A list of sections appears without an index."""
     for name, field in section.model_fields.items():
         yield prefix + name, field
-        for kind in (field.annotation, *typing.get_args(field.annotation)):
-            if isinstance(kind, type) and issubclass(kind, Section):
-                yield from all_keys(kind, f"{prefix}{name}.")
+        for kind in _sections_in(field.annotation):
+            yield from all_keys(kind, f"{prefix}{name}.")
+
+
+def _sections_in(annotation: Any) -> Iterator[type[Section]]:
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        yield annotation
+    for inner in typing.get_args(annotation):
+        yield from _sections_in(inner)
 
 
 def set_key(values: Any, key: str, value: Any) -> None:
@@ -71,6 +78,8 @@ def parse_value(key: str, text: str) -> Any:
     field = dict(all_keys()).get(_without_indices(key.split(".")))
     if field is not None and not key.rpartition(".")[2].isdecimal():
         unset = [None] if text.lower() in ("none", "null") else []
+        if literals and isinstance(literals[0], list) and any(_sections_in(field.annotation)):
+            return literals[0]  # a list of sources with a mistake in it is still no file's name
         for reading in (*unset, text, *literals, [text]):
             with suppress(ValidationError):
                 TypeAdapter(field.annotation).validate_python(reading, strict=True)
@@ -83,7 +92,7 @@ def explain(error: ValidationError) -> str:
     lines: dict[str, str] = {}
     keys = dict(all_keys())
     for problem in error.errors():
-        path = [str(part) for part in problem["loc"]]
+        path = [str(part) for part in problem["loc"] if part not in (ONE, SEVERAL)]
         given = problem["input"]
         if problem["type"] == "extra_forbidden":
             lines[".".join(path)] = f"unknown key.{_suggest_key(path, keys)}"
@@ -123,7 +132,7 @@ def _suggest_key(path: list[str], keys: dict[str, Any]) -> str:
     section = _without_indices(path[:-1])
     siblings = [key.rpartition(".")[2] for key in keys if key.rpartition(".")[0] == section]
     elsewhere = [key for key in keys if key.rpartition(".")[2] == name and key.rpartition(".")[0] != section]
-    if known := OTHER_NAMES.get(name) or next(iter(elsewhere), None):
+    if known := OTHER_NAMES.get(name) or min(elsewhere, key=lambda key: key.count("."), default=None):
         return f" Did you mean {known!r}?"
     return did_you_mean(name, siblings) or f" The keys here are {', '.join(siblings)}."
 

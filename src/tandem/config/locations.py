@@ -37,6 +37,7 @@ def anchor_paths(values: dict[str, Any], base: Path, only: tuple[str, ...] | Non
             ("model", "name"),
             ("data", "train"),
             ("data", "eval"),
+            ("data", "chat_template"),
             ("rollout", "agent"),
             ("rollout", "environment"),
             ("rollout", "tools"),
@@ -48,6 +49,11 @@ def anchor_paths(values: dict[str, Any], base: Path, only: tuple[str, ...] | Non
     places += [
         (f"rewards.{index}", reward, key) for index, reward in enumerate(rewards) for key in ("function", "model")
     ]
+    for key in ("train", "eval"):
+        sources = values["data"].get(key) if isinstance(values.get("data"), dict) else None
+        if isinstance(sources, list):
+            sources[:] = [{"source": one} if isinstance(one, str | os.PathLike) else one for one in sources]
+            places += [(f"data.{key}.{index}", source, "source") for index, source in enumerate(sources)]
     for name, section, key in places:
         chosen = only is None or any(f"{name}.{key}.".startswith(f"{prefix}.") for prefix in only)
         if chosen and isinstance(section, dict) and key in section:
@@ -91,7 +97,7 @@ def _anchor(key: str, value: Any, base: Path) -> Any:
         return f"{_absolute(file, base)}{colon}{name}" if file.endswith(".py") else value
     if key == "python":  # a bare name is found on PATH
         return _absolute(value, base) if "/" in value else value
-    on_hub = key != "dir" and is_hub_name(value)
+    on_hub = key not in ("dir", "chat_template") and is_hub_name(value)
     return value if on_hub and not os.path.exists(base / value) else _absolute(value, base)  # noqa: PTH110
 
 

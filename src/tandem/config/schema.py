@@ -24,6 +24,7 @@ from tandem.config.section import (
     Threshold,
     ThresholdOrZero,
 )
+from tandem.config.sources import Sources, check_names
 from tandem.config.trainer import TrainerConfig
 from tandem.errors import did_you_mean
 
@@ -75,10 +76,10 @@ class LoraConfig(Section):
 class DataConfig(Section):
     """Where the rows come from, and how each becomes a prompt."""
 
-    train: Location | None = None
-    """A file, a folder or a hub name. Required, unless Python passes the data."""
-    eval: Location | None = None
-    """Held-out data, in the same forms."""
+    train: Sources | None = None
+    """A file, a folder or a hub name, or a list of sources to mix. Required, unless Python passes the data."""
+    eval: Sources | None = None
+    """Held-out data, in the same forms. Each source of a list is scored by itself too."""
     subset: str | None = None
     """The configuration of a hub data set, such as `main` for `openai/gsm8k`."""
     train_split: str = "train"
@@ -95,6 +96,8 @@ class DataConfig(Section):
     """A system message for every prompt that has none."""
     chat: Literal["auto"] | bool = "auto"
     """Whether text becomes a user turn; `auto` says yes where the tokenizer has a chat template."""
+    chat_template: Location | None = None
+    """A Jinja file whose template replaces the tokenizer's, also in the saved models."""
     chat_template_args: dict[str, Any] = {}
     """Extra variables for the chat template, such as `enable_thinking = false`."""
     shuffle: bool = True
@@ -103,6 +106,19 @@ class DataConfig(Section):
     """The longest prompt. Unset: the model's context less `rollout.max_new_tokens`."""
     overlong: Literal["drop", "truncate", "error"] = "drop"
     """What happens to longer prompts, which are counted before step 1. `truncate` keeps their end."""
+
+    @field_validator("train", "eval")
+    @classmethod
+    def _distinct_names(cls, sources: Any) -> Any:
+        if isinstance(sources, list):
+            check_names([source.name for source in sources])
+        return sources
+
+    @model_validator(mode="after")
+    def _one_chat_template(self) -> Self:
+        if self.chat_template and "chat_template" in self.chat_template_args:
+            raise ValueError("`chat_template` and `chat_template_args.chat_template` both give a template; keep one")
+        return self
 
 
 class RewardConfig(Section):
@@ -118,6 +134,8 @@ class RewardConfig(Section):
     """Its name in metrics. Unset: the function's or the model's."""
     args: dict[str, Any] = {}
     """Extra keywords for the function."""
+    sources: Annotated[list[str], Field(min_length=1)] | None = None
+    """The names of the sources, of training and of evaluation, whose rows it scores. Unset: all."""
     timeout: Seconds = 60.0
     """Seconds a call may take. A completion that times out scores None and is counted."""
 
@@ -311,11 +329,13 @@ class EvalConfig(Section):
     max_new_tokens: Count | None = None
     """Unset: `rollout.max_new_tokens`."""
     max_prompts: Threshold | None = None
-    """Evaluate on the first rows only. Unset: all of them."""
+    """Evaluate on the first rows of each source only. Unset: all of them."""
+    reward: str | None = None
+    """The name of the one reward whose unweighted score decides pass@k and `best/`. Unset: the total."""
     pass_reward: Annotated[float, Field(ge=-1e30, le=1e30)] = 1.0
     """For pass@k, a sample passes if its reward is at least this."""
     keep_best: bool = True
-    """Keep the model with the highest `eval/reward` in `best/`."""
+    """Keep the model with the highest mean reward in `best/`."""
 
     @field_validator("temperature")
     @classmethod

@@ -2,9 +2,23 @@
 
 from tandem.data.chat import ChatRenderer
 from tandem.data.encoder import Encoder, render_prompt
+from tandem.data.mix import Mix, MixedPrompts, open_mix, stream_of
 from tandem.data.prompts import Prompts, prompt_limit
 from tandem.data.rows import Rows
 from tandem.data.sources import open_rows
 from tandem.data.stream import PromptStream
 
-__all__ = ["ChatRenderer", "Encoder", "PromptStream", "Prompts", "Rows", "open_rows", "prompt_limit", "render_prompt"]
+__all__ = [
+    "ChatRenderer",
+    "Encoder",
+    "Mix",
+    "MixedPrompts",
+    "PromptStream",
+    "Prompts",
+    "Rows",
+    "open_mix",
+    "open_rows",
+    "prompt_limit",
+    "render_prompt",
+    "stream_of",
+]

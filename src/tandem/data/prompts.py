@@ -68,8 +68,10 @@ class Prompts(Sequence[Prompt]):
     @overload
     def __getitem__(self, index: slice) -> list[Prompt]: ...
     def __getitem__(self, index: int | slice) -> Prompt | list[Prompt]:
-        if isinstance(index, slice):
-            return [self[i] for i in range(len(self))[index]]
+        return list(map(self.prompt, range(len(self))[index])) if isinstance(index, slice) else self.prompt(index)
+
+    def prompt(self, index: int) -> Prompt:
+        """Read and tokenize one prompt."""
         index = int(self._kept[index])
         row = self._rows[index]
         prompt = self._rows.prompt(row)

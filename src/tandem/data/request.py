@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import Literal
 
 from tandem.config.schema import DataConfig
+from tandem.config.sources import locations
 from tandem.data.content import PromptField
 from tandem.errors import InputError, did_you_mean
 
@@ -13,11 +14,14 @@ _USUAL_SPLITS = ("train", "test", "validation", "valid", "val", "dev", "eval")
 class DataRequest:
     """The split and the prompt's columns that `data.train` or `data.eval` asks for."""
 
-    def __init__(self, config: DataConfig, purpose: Literal["train", "eval"]) -> None:
+    def __init__(self, config: DataConfig, purpose: Literal["train", "eval"], key: str | None = None) -> None:
+        """`key` is the source's place in the config, if it is one of several."""
         self.config = config
-        self.key = f"data.{purpose}"
+        self.key = key or f"data.{purpose}"
+        self._split_key = f"{key}.split" if key and key[-1].isdecimal() else f"data.{purpose}_split"
         self.split = config.train_split if purpose == "train" else config.eval_split
-        self.other_source = config.eval if purpose == "train" else config.train
+        self.other_sources = locations(config.eval if purpose == "train" else config.train)
+        self._serves_both = not set(locations(config.train)).isdisjoint(locations(config.eval))
         self.split_names = list(dict.fromkeys((config.train_split, config.eval_split, *_USUAL_SPLITS)))
         self.field = PromptField(config)
 
@@ -26,9 +30,9 @@ class DataRequest:
         if self.split in found:
             return self.split
         # A lone split needs no name, unless the run would then be evaluated on what it trains on.
-        if len(found) == 1 and (self.config.eval is None or self.config.eval != self.config.train):
+        if len(found) == 1 and not self._serves_both:
             return next(iter(found))
         raise InputError(
             f"{self.key} has no split {self.split!r}. Splits found: {', '.join(map(repr, found)) or 'none'}."
-            f"{did_you_mean(self.split, found)} Set {self.key}_split."
+            f"{did_you_mean(self.split, found)} Set {self._split_key}."
         )

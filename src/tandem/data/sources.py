@@ -17,9 +17,9 @@ from tandem.data.table import Table, store
 from tandem.errors import InputError, did_you_mean
 
 
-def open_rows(source: Any, config: DataConfig, split: Literal["train", "eval"]) -> Rows:
+def open_rows(source: Any, config: DataConfig, split: Literal["train", "eval"], key: str | None = None) -> Rows:
     """Reads and checks a file, a folder, a hub data set or a Python object. It needs no tokenizer."""
-    request = DataRequest(config, split)
+    request = DataRequest(config, split, key)
     if source is None or (isinstance(source, str) and not source.strip()):
         raise InputError(f"{request.key} is not set. Give it a file, a folder or a hub name.")
     if not isinstance(source, (str, os.PathLike)):

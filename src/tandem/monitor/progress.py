@@ -77,9 +77,11 @@ class Progress(Callback):
         self.examples["after" if state.step else "before"] = groups[:EXAMPLES]
         if state.step == self.first_step:
             self.started = time.monotonic()
+        sources = filter(None, dict.fromkeys(group.prompt.source_name for group in groups))
         parts = [
             f"reward {number(metrics['eval/reward'])}",
             *(f"{name[5:]} {number(value)}" for name, value in metrics.items() if name.startswith("eval/pass@")),
+            *(f"{printable(name)} {number(metrics[f'eval/{name}/reward'])}" for name in sources),
             f"length {metrics['eval/completions/mean_length']:.1f}",
         ]
         self.console.print(labelled(f"eval at step {state.step}  ", "  ".join(parts)))

@@ -12,7 +12,9 @@ from transformers.pytorch_utils import Conv1D
 
 from tandem.config.locations import check_model
 from tandem.config.schema import Config, LoraConfig
-from tandem.data import Prompts, open_rows, prompt_limit
+from tandem.config.sources import locations
+from tandem.data import Encoder, MixedPrompts, open_mix, prompt_limit
+from tandem.data.chat_file import with_chat_template
 from tandem.errors import InputError
 from tandem.model import loading
 
@@ -85,13 +87,15 @@ def read_shape(config: Config) -> ModelShape:
 def _longest_prompt(config: Config, context: int | None) -> tuple[int, str]:
     data = config.data
     limit = prompt_limit(config, context)
-    if data.train and Path(data.train).exists():  # a hub data set would have to be downloaded
+    if data.train and all(Path(source).exists() for source in locations(data.train)):  # none needs a download
         try:
-            prompts = Prompts(open_rows(data.train, data, "train"), loading.load_tokenizer(config.model), data, limit)
+            encoder = Encoder(with_chat_template(loading.load_tokenizer(config.model), data), data)
+            prompts = MixedPrompts(open_mix(data.train, data, "train"), encoder, limit)
         except InputError:
             pass  # a plan may come before the tokenizer or the data; `tandem check` reports those
         else:
-            measured = prompts[:: math.ceil(len(prompts) / PROMPTS_MEASURED)]
+            sources = prompts.by_source.values()
+            measured = [prompt for own in sources for prompt in own[:: math.ceil(len(own) / PROMPTS_MEASURED)]]
             return max(len(prompt.ids) for prompt in measured), f"the longest of {len(measured)} in the data"
     if limit and data.max_prompt_tokens:
         return limit, "data.max_prompt_tokens"

@@ -5,7 +5,7 @@ import reprlib
 import sysconfig
 import traceback
 from collections.abc import Iterable, Mapping, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -45,6 +45,16 @@ class Outcome:
     def log_extra(self, column: str, values: Iterable[Any]) -> None:
         """Record one value for each completion. Rewards get this as their keyword `log_extra`."""
         self.extras.setdefault(str(column), []).extend(_plain(value) for value in values)
+
+    def spread(self, indices: list[int], count: int) -> Self:
+        """The outcome for `count` completions, of which this call had those at `indices`. The others get None."""
+
+        def placed(values: list[Any]) -> list[Any]:
+            by_index = dict(zip(indices, values, strict=True))
+            return [by_index.get(index) for index in range(count)]
+
+        extras = {column: placed(values) for column, values in self.extras.items()}
+        return replace(self, scores=placed(self.scores), extras=extras)
 
     def accept(self, result: Any, count: int) -> None:
         """Take the function's result as the scores of `count` completions, or record why it cannot be."""

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -29,6 +29,7 @@ class Reward:
     weight: float = 1.0
     name: str | None = None
     tokenizer: Any = None  # a module's; unset: loaded from where the module came from
+    sources: Sequence[str] | None = None  # the names of the sources whose rows it scores; unset: all
 
 
 def resolve(reward: RewardConfig | Reward, key: str, template_args: dict[str, Any]) -> tuple[str, Runner]:

@@ -125,10 +125,5 @@ def _spread_over(count: int, part: Outcome, indices: list[int]) -> Outcome:
         detail = f"{failure.detail}\nThe whole batch had timed out, and this call held {len(indices)} of {count}."
         return Outcome(failure=replace(failure, index=index, detail=detail, mark=None))
 
-    def spread(values: list[Any]) -> list[Any]:
-        by_index = dict(zip(indices, values, strict=True))
-        return [by_index.get(index) for index in range(count)]
-
     counts = part.counts | {"timeouts": part.counts.get("timeouts", 0) + count - len(indices)}
-    extras = {column: spread(values) for column, values in part.extras.items()}
-    return replace(part, scores=spread(part.scores), extras=extras, counts=counts)
+    return replace(part.spread(indices, count), counts=counts)

@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import Any, Self
 
 from tandem.config.schema import RewardConfig
-from tandem.errors import InputError
+from tandem.errors import InputError, did_you_mean
 from tandem.rewards.batch import ENVIRONMENTS, ScoringBatch
 from tandem.rewards.calls import AsyncCalls
 from tandem.rewards.datacheck import CheckedData, check_data
@@ -27,7 +27,7 @@ TANDEMS_OWN = re.compile(
     r"step|epoch|loss|kl|entropy|grad_norm|learning_rate|step_time|num_tokens|tokens_processed|resampled_groups"
     r"|reward(_std|_before_resampling)?|frac_reward_(zero_std|none)|cispo_clip_ratio|rewards/.*/(mean|std|timeouts)"
     r"|(completions|clip_ratio|logprob_gap|time|eval)/.*|engine/(passes|preemptions)|episodes/(turns|fork_rate|failed)"
-    r"|tools/(call_frequency|failure_frequency|timeouts)|pass@\d+|vespo/phi_seq_mean"
+    r"|tools/(call_frequency|failure_frequency|timeouts)|pass@\d+|vespo/phi_seq_mean|sources/.*/(prompts|reward)"
 )
 
 
@@ -44,6 +44,10 @@ class _Entry:
     name: str
     weight: float
     runner: Runner
+    sources: Sequence[str] | None
+
+    def scores(self, source: str) -> bool:
+        return self.sources is None or source in self.sources
 
 
 class Scorer:
@@ -60,7 +64,9 @@ class Scorer:
                 if not math.isfinite(reward.weight):
                     raise InputError(f"rewards.{position}.weight: must be a finite number, not {reward.weight}.")
                 name, runner = resolve(reward, f"rewards.{position}", chat_template_args or {})
-                self._entries.append(_Entry(_distinct(reward.name or name, self.names), float(reward.weight), runner))
+                name = _distinct(reward.name or name, self.names)
+                sources = [reward.sources] if isinstance(reward.sources, str) else reward.sources
+                self._entries.append(_Entry(name, float(reward.weight), runner, sources))
         except BaseException:
             self.close()
             raise
@@ -80,13 +86,33 @@ class Scorer:
         """Whether a reward names the keyword `environments`."""
         return any(ENVIRONMENTS in entry.runner.signature.names for entry in self._entries)
 
-    def check_data(self, rows: CheckedData, also_supplied: Collection[str] | None = ()) -> None:
+    def names_for(self, source: str) -> list[str]:
+        """The names of the rewards that score the rows of a source."""
+        return [entry.name for entry in self._entries if entry.scores(source)]
+
+    def check_sources(self, known: Collection[str]) -> None:
+        """Raise InputError if a reward is for a source that is not among those known."""
+        for position, entry in enumerate(self._entries):
+            for source in entry.sources or ():
+                if source not in known:
+                    listed = f" The names are {', '.join(known)}." if known else " Give the data as a list of sources."
+                    hint = did_you_mean(source, known) or listed
+                    raise InputError(f"rewards.{position}.sources: no source of data is named {source!r}.{hint}")
+
+    def check_data(self, rows: CheckedData, also_supplied: Collection[str] | None = (), source: str = "") -> None:
         """Raise InputError if a reward needs a column that is missing, and warn of unreadable gold answers.
 
         `also_supplied` are keywords that come from elsewhere; None if those are not known beforehand.
         """
         for entry in self._entries:
-            check_data(entry.name, entry.runner, rows, also_supplied)
+            try:
+                if entry.scores(source):
+                    check_data(entry.name, entry.runner, rows, also_supplied)
+            except InputError as error:
+                if not source:
+                    raise
+                fix = "If the reward is not meant for it, name the others in the reward's `sources`."
+                raise InputError(f"{error}\nThat is in the source {source!r}. {fix}") from None
 
     def score(
         self, groups: list[Group], state: TrainerState, seed: int = 0, environments: Mapping[Sample, Any] | None = None
@@ -96,20 +122,31 @@ class Scorer:
         if not items:
             return Scores()
         columns = list({name: None for prompt, _ in items for name in prompt.columns})
+        sources = [group.prompt.source_name for group in groups for each in group.samples if not each.has_failed]
+        chosen = [[index for index, name in enumerate(sources) if entry.scores(name)] for entry in self._entries]
         batches = [
-            ScoringBatch(items, columns, state, keyed_seed(seed, n), environments) for n in range(len(self._entries))
+            ScoringBatch(items, columns, state, keyed_seed(seed, position), environments).select(indices)
+            for position, indices in enumerate(chosen)
         ]
-        pending = [entry.runner.score(batch) for entry, batch in zip(self._entries, batches, strict=True)]
+        pending = [
+            entry.runner.score(batch) if batch else Outcome()
+            for entry, batch in zip(self._entries, batches, strict=True)
+        ]
         with seeded(seed) if any(map(callable, pending)) else nullcontext():  # the async ones, which run together
             results = list(zip(self._entries, self._async_calls.finish(pending), strict=True))
         for (entry, outcome), batch in zip(results, batches, strict=True):
             if outcome.failure:
                 raise InputError(self._explain(entry, outcome.failure, batch))
+        results = [
+            (entry, outcome.spread(indices, len(items)))
+            for (entry, outcome), indices in zip(results, chosen, strict=True)
+        ]
         for index, (_, sample) in enumerate(items):
             sample.rewards = {entry.name: outcome.scores[index] for entry, outcome in results}
             terms = [entry.weight * score for entry, outcome in results if (score := outcome.scores[index]) is not None]
             sample.reward = math.fsum(terms) if terms else None
-            sample.extras = {name: values[index] for _, outcome in results for name, values in outcome.extras.items()}
+            own = [outcome for entry, outcome in results if entry.scores(sources[index])]
+            sample.extras = {name: values[index] for outcome in own for name, values in outcome.extras.items()}
         return _metrics(results)
 
     def close(self) -> None:

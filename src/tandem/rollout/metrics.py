@@ -34,10 +34,24 @@ def describe(groups: Sequence[Group]) -> Metrics:
     return metrics
 
 
-def pass_at_k(groups: Sequence[Group], pass_reward: float) -> Metrics:
-    """The chance that one of k samples passes, estimated without bias, for powers of 2 and for the group's size."""
+def describe_sources(groups: Sequence[Group]) -> Metrics:
+    """How many prompts each named source gave, and their mean reward."""
+    metrics: Metrics = {}
+    for name in sorted({group.prompt.source_name for group in groups} - {""}):
+        own = [group for group in groups if group.prompt.source_name == name]
+        metrics[f"sources/{name}/prompts"] = len(own)
+        metrics[f"sources/{name}/reward"], _ = _mean_and_std(sample.reward for sample in samples_of(own))
+    return metrics
+
+
+def pass_at_k(groups: Sequence[Group], pass_reward: float, reward: str | None = None) -> Metrics:
+    """The chance that one of k samples passes, estimated without bias, for powers of 2 and for the group's size.
+
+    It goes by the score of the reward with this name, or else by the total.
+    """
     size = len(groups[0].samples)
-    failures = [sum(s.reward is None or s.reward < pass_reward for s in group.samples) for group in groups]
+    scores = [[each.rewards.get(reward) if reward else each.reward for each in group.samples] for group in groups]
+    failures = [sum(score is None or score < pass_reward for score in group) for group in scores]
     return {
         f"pass@{k}": fmean(1 - comb(failed, k) / comb(size, k) for failed in failures)
         for k in sorted({size, *(2**power for power in range(size.bit_length()))})

@@ -11,10 +11,10 @@ import torch
 
 from tandem.algorithm.advantages import advantages, advantages_by_reward
 from tandem.config.schema import Config
-from tandem.data import PromptStream
+from tandem.data import MixedPrompts, PromptStream
 from tandem.errors import InputError, if_out_of_memory
 from tandem.rewards.scorer import Scorer
-from tandem.rollout.metrics import describe, pass_at_k
+from tandem.rollout.metrics import average, describe, describe_sources, pass_at_k
 from tandem.rollout.source import Sampled, Source
 from tandem.system.threads import one_thread
 from tandem.types import (
@@ -77,16 +77,31 @@ class Sampler:
         if rollout.resample_rounds:
             self._resample(scored, stream, state, step)
         self._add_advantages(scored.groups)
-        return Batch(scored.groups, scored.metrics, stream.position, stream.epoch)
+        return Batch(scored.groups, scored.metrics | describe_sources(scored.groups), stream.position, stream.epoch)
 
     def evaluate(self, prompts: Sequence[Prompt], state: TrainerState) -> tuple[list[Group], Metrics]:
-        """Sample and score held-out prompts. The randomness is always the same, so that only the weights differ."""
+        """Sample and score held-out prompts. The randomness is always the same, so that only the weights differ.
+
+        Each source is sampled as if it were the only one. The metrics are those of all together, and of each by name.
+        """
         settings = self.config.eval
         own = settings.model_dump(include={"max_new_tokens", "temperature", "top_p", "top_k"}, exclude_none=True)
-        chosen = [prompts[index] for index in range(min(len(prompts), settings.max_prompts or len(prompts)))]
-        scored = self.scored(chosen, state, ("eval",), settings.samples, replace(self.sampling, **own))
-        metrics = scored.metrics | pass_at_k(scored.groups, settings.pass_reward)
-        return scored.groups, {f"eval/{name}": value for name, value in metrics.items()}
+        by_source = prompts.by_source if isinstance(prompts, MixedPrompts) else {"": prompts}
+        sampling = replace(self.sampling, **own)
+        sets = {
+            source: self.scored(held_out[: settings.max_prompts], state, ("eval",), settings.samples, sampling)
+            for source, held_out in by_source.items()
+        }
+        whole = Scored([], average([scored.means for scored in sets.values()]))
+        for scored in sets.values():
+            whole.groups += scored.groups
+            whole.totals.update(scored.totals)
+        prefixed = {"eval": whole} | {f"eval/{source}": scored for source, scored in sets.items() if source}
+        return whole.groups, {
+            f"{prefix}/{name}": value
+            for prefix, scored in prefixed.items()
+            for name, value in (scored.metrics | self._pass_rates(scored.groups)).items()
+        }
 
     def scored(
         self,
@@ -123,6 +138,15 @@ class Sampler:
         seeded = [(keyed_seed(self.config.run.seed, *key, slot), prompt) for slot, prompt in enumerate(prompts)]
         with if_out_of_memory("generating", "Lower generator.cache_gb or generator.max_batch_size."):
             return self.source.sample(self.generator, seeded, samples, sampling)
+
+    def _pass_rates(self, groups: list[Group]) -> Metrics:
+        """pass@k, over the prompts that the deciding reward is for."""
+        settings = self.config.eval
+        if settings.reward in self.scorer.names:
+            groups = [group for group in groups if settings.reward in self.scorer.names_for(group.prompt.source_name)]
+        elif settings.reward and not any(settings.reward in sample.rewards for sample in samples_of(groups)):
+            return {}  # it is an agent's or an environment's own, and no episode gave it
+        return pass_at_k(groups, settings.pass_reward, settings.reward) if groups else {}
 
     def _resample(self, scored: Scored, stream: PromptStream, state: TrainerState, step: int) -> None:
         """Replace the groups whose rewards are all equal by groups of new prompts."""

@@ -16,7 +16,7 @@ from tandem.types import Group, Metrics, Prompt, TrainerState
 
 logger = logging.getLogger(__name__)
 
-SCORING = {"samples", "temperature", "top_p", "top_k", "max_new_tokens"}
+SCORING = {"samples", "temperature", "top_p", "top_k", "max_new_tokens", "reward"}
 
 
 class Evaluator:
@@ -40,6 +40,8 @@ class Evaluator:
         self.check = check
         self.scheduled = scheduled
         self.config = sampler.config
+        reward = self.config.eval.reward
+        self._deciding = f"eval/rewards/{reward}/mean" if reward else "eval/reward"  # the metric that chooses best/
 
     def is_due(self, state: TrainerState) -> bool:
         """Before the first step, after the last, and every `run.eval_every` steps; but once for each."""
@@ -50,7 +52,9 @@ class Evaluator:
     def evaluate(self, state: TrainerState) -> tuple[list[Group], Metrics]:
         """Sample from the published weights, and save them as `best/` if they have the best reward so far."""
         groups, metrics = self.sampler.evaluate(self.prompts, state)
-        if self.config.eval.keep_best and metrics["eval/reward"] is not None:
+        if self._deciding not in metrics:  # the names of episodes' own rewards are not known beforehand
+            logger.warning(f"eval.reward: no sample has a reward named {self.config.eval.reward!r}. Check the name.")
+        if self.config.eval.keep_best and metrics.get(self._deciding) is not None:
             self._keep_if_best({"step": state.step, **metrics, "conditions": self._conditions(groups)})
         return groups, metrics
 
@@ -73,6 +77,6 @@ class Evaluator:
             aside = folder.rename(self.folder.next_aside() / "best")
             logger.warning(f"The evaluation has changed, so the best model so far is now {aside}.")
             best = None
-        if best is None or line["eval/reward"] > best["eval/reward"]:
+        if best is None or line[self._deciding] > best[self._deciding]:
             self.check.require_sound(line["step"])
             write_folder(folder, write)

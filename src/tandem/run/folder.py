@@ -240,6 +240,7 @@ def _rollout(index: int, group: Group, sample: Sample) -> dict[str, Any]:
     return {
         "group": index,
         "source": group.prompt.source,
+        **({"source_name": group.prompt.source_name} if group.prompt.source_name else {}),
         **({"prompt": question(prompt)} if is_new_prompt else {}),
         "prompt_ids": prompt.ids,
         "completion_ids": sample.ids,

@@ -8,11 +8,14 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from tandem.config.adapters import adapter_folder, adapter_settings, lineage
 from tandem.config.schema import Config, ModelConfig, RewardConfig
+from tandem.data import Mix
+from tandem.data.chat_file import read_chat_template
 from tandem.rewards.llm_judge import CONNECTION_OPTIONS, judge
 from tandem.rewards.resolve import BUILTINS, as_config
 from tandem.rewards.scorer import Reward
@@ -27,11 +30,13 @@ INCIDENTAL = (
 )  # fmt: skip
 BY_CONTENT = (
     "data.train",
+    "data.chat_template",
     "rewards",
     "rollout.agent",
     "rollout.tools",
     "rollout.environment",
 )  # so that a project may move
+MIX = "data.train (the mix)"
 WEIGHTS_SAMPLE_BYTES = 2**20
 MODEL_TEXTS = (
     "config.json",
@@ -57,7 +62,9 @@ class Identity:
         """Compute the identity of a run with these inputs."""
         config = inputs.config
         rewards: Sequence[RewardConfig | Reward] = inputs.supplied.rewards or config.rewards
-        digests = {} if inputs.train_rows is None else {"data.train": digest(inputs.train_rows.blocks())}
+        digests = {} if inputs.train_rows is None else _data_digests(inputs.train_rows)
+        if template := read_chat_template(config.data):
+            digests["data.chat_template"] = digest([template])
         digests |= _agent_digests(inputs)
         if config.algorithm.has_custom_loss:  # by its file's contents, like a reward
             digests["algorithm.loss"] = digest(_reward_parts(RewardConfig(function=config.algorithm.loss)))
@@ -90,6 +97,8 @@ class Identity:
             index = int(key.removeprefix("rewards."))
             named = f" ({self.config.rewards[index].function})" if index < len(self.config.rewards) else ""
             return f"its code, weight or args have changed{named}"
+        if key == MIX:
+            return "the sources' names, order or weights have changed"
         if key == "model files":
             return f"the config, tokenizer or chat template in {self.config.model.name} has changed"
         source = {"model.name": self.config.model.name, "data.train": self.config.data.train}.get(key)
@@ -106,6 +115,17 @@ class Identity:
             if f"{section}.{key}" not in skipped
         }
         return values | {"generator.engine": self.config.generator.engine}
+
+
+def _data_digests(mix: Mix) -> dict[str, str]:
+    """One for a single source without a name. Otherwise one for each source, and one for how they are mixed."""
+    if not mix.parts[0].name:
+        return {"data.train": digest(mix.parts[0].rows.blocks())}
+    digests = {MIX: digest([part.name, part.weight] for part in mix.parts)}
+    for part in mix.parts:
+        prompt = [part.settings.prompt_column, part.settings.prompt_template]
+        digests[f"data.train ({part.name})"] = digest(chain([prompt], part.rows.blocks()))
+    return digests
 
 
 def model_digests(model: ModelConfig) -> dict[str, str]:
@@ -160,6 +180,8 @@ def _agent_digests(inputs: Inputs) -> dict[str, str]:
 def _reward_parts(reward: RewardConfig | Reward) -> Iterator[Any]:
     """Yield what a reward's digest is made of: its weight, its arguments, and its code or model."""
     yield reward.weight
+    if reward.sources is not None:
+        yield sorted(reward.sources)
     if isinstance(reward, Reward) and isinstance(reward.function, str):
         reward = as_config(reward.function)
     if isinstance(reward, Reward):

@@ -8,8 +8,9 @@ from typing import Any, Literal
 
 from tandem.config.locations import check_model
 from tandem.config.schema import Config
-from tandem.data import Rows, open_rows
-from tandem.errors import InputError
+from tandem.data import Mix, open_mix
+from tandem.data.chat_file import read_chat_template
+from tandem.errors import InputError, did_you_mean
 from tandem.launch.devices import place
 from tandem.launch.ranks import Ranks
 from tandem.rewards.batch import ENVIRONMENTS
@@ -47,8 +48,8 @@ class Inputs:
 
     config: Config
     supplied: Supplied
-    train_rows: Rows | None
-    eval_rows: Rows | None
+    train_rows: Mix | None
+    eval_rows: Mix | None
     scorer: Scorer
     agent_code: AgentCode
     needs: Needs
@@ -89,16 +90,39 @@ def open_inputs(config: Config, supplied: Supplied, needs: Needs) -> Iterator[In
         raise InputError(NO_REWARD)
     if supplied.model is None:
         check_model("model.name", config.model.name, config.model.revision)
+    read_chat_template(config.data)
     with Scorer(rewards, config.data.chat_template_args) as scorer:
-        for rows in filter(None, (train_rows, eval_rows)):
-            scorer.check_data(rows, None if supplied.source else [ENVIRONMENTS] * bool(code.environment))
-        yield Inputs(config, supplied, train_rows, eval_rows, scorer, code, needs)
+        inputs = Inputs(config, supplied, train_rows, eval_rows, scorer, code, needs)
+        _check_rewards(inputs)
+        yield inputs
 
 
-def _open_rows(config: Config, split: Literal["train", "eval"], supplied: Any, needs: Needs) -> Rows | None:
+def _check_rewards(inputs: Inputs) -> None:
+    """See that each source has a reward, each reward its columns, and `eval.reward` something to score."""
+    config = inputs.config
+    scorer = inputs.scorer
+    code = inputs.agent_code
+    episodes_score = bool(code.agent or code.environment)
+    parts = [part for mix in (inputs.train_rows, inputs.eval_rows) if mix for part in mix.parts]
+    unopened = config.data.train if inputs.needs != "train" and isinstance(config.data.train, list) else []
+    scorer.check_sources(sorted({part.name for part in parts if part.name} | {source.name for source in unopened}))
+    for part in parts:
+        if not scorer.names_for(part.name) and not episodes_score:
+            fix = f"Add {part.name!r} to" if part.name else "Give it a `name`, in a list of sources, and add that to"
+            raise InputError(f"{part.rows.name}: no reward scores its rows. {fix} the `sources` of a reward.")
+        also_supplied = None if inputs.supplied.source else [ENVIRONMENTS] * bool(code.environment)
+        scorer.check_data(part.rows, also_supplied, part.name)
+    if (chosen := config.eval.reward) and inputs.eval_rows and (chosen in scorer.names or not episodes_score):
+        names = dict.fromkeys(name for part in inputs.eval_rows.parts for name in scorer.names_for(part.name))
+        if chosen not in names:
+            hint = did_you_mean(chosen, names) or f" Choose one of {', '.join(names)}."
+            raise InputError(f"eval.reward: no reward named {chosen!r} scores data.eval.{hint}")
+
+
+def _open_rows(config: Config, split: Literal["train", "eval"], supplied: Any, needs: Needs) -> Mix | None:
     source = getattr(config.data, split) if supplied is None else supplied
     if source is None and split == needs:
         raise InputError(
             f'data.{split}: is required. Name a file, a folder or a hub data set: {split} = "{split}.jsonl".'
         )
-    return None if source is None else open_rows(source, config.data, split)
+    return None if source is None else open_mix(source, config.data, split)

@@ -12,7 +12,8 @@ import torch
 
 from tandem.algorithm.custom_loss import loss_for
 from tandem.config.schema import Config
-from tandem.data import Encoder, Prompts, PromptStream, Rows, prompt_limit
+from tandem.data import Encoder, Mix, MixedPrompts, PromptStream, prompt_limit, stream_of
+from tandem.data.chat_file import with_chat_template
 from tandem.errors import InputError, if_out_of_memory
 from tandem.model import loading
 from tandem.model.gap import is_exact
@@ -58,7 +59,8 @@ class Session:
         supplied = inputs.supplied
         self.inputs = inputs
         self.placement = placement
-        self.tokenizer = loading.load_tokenizer(config.model) if supplied.tokenizer is None else supplied.tokenizer
+        tokenizer = loading.load_tokenizer(config.model) if supplied.tokenizer is None else supplied.tokenizer
+        self.tokenizer = with_chat_template(tokenizer, config.data)
         architecture = loading.load_architecture(config.model) if supplied.model is None else supplied.model.config
         self.context = loading.context_length(architecture)
         self.vocabulary = getattr(architecture.get_text_config(), "vocab_size", math.inf)
@@ -93,7 +95,7 @@ class Session:
 
     def train_stream(self) -> PromptStream:
         """The training prompts in the run's order, from the first."""
-        return PromptStream(self.train_prompts, self.config.data.shuffle, self.config.run.seed)
+        return stream_of(self.train_prompts, self.config.data.shuffle, self.config.run.seed)
 
     def train(
         self,
@@ -133,11 +135,11 @@ class Session:
                 self._save_model(folder, sampler.generator)
         progress.show_outcome(folder.model_dir)
 
-    def _prompts(self, rows: Rows | None, purpose: Literal["train", "eval"]) -> Sequence[Prompt]:
+    def _prompts(self, rows: Mix | None, purpose: Literal["train", "eval"]) -> Sequence[Prompt]:
         config = self.inputs.config
         if rows is None:
             return ()
-        return Prompts(rows, self.tokenizer, config.data, prompt_limit(config, self.context, purpose), self.encoder)
+        return MixedPrompts(rows, self.encoder, prompt_limit(config, self.context, purpose))
 
     def _open_player(self, cleanup: ExitStack) -> Player:
         inputs = self.inputs
@@ -153,7 +155,7 @@ class Session:
 
     def _end_of_turn(self) -> frozenset[int]:
         """The token that ends a reply to a chat. A base model's own stop tokens often lack it."""
-        opened = [prompts for prompts in (self.train_prompts, self.eval_prompts) if isinstance(prompts, Prompts)]
+        opened = [prompts for prompts in (self.train_prompts, self.eval_prompts) if isinstance(prompts, MixedPrompts)]
         has_chats = any(prompts.has_chats for prompts in opened) if opened else self.encoder.is_chat("")
         token = self.encoder.chat.end_of_turn_id if has_chats or self.player else None
         return frozenset() if token is None else frozenset({token})

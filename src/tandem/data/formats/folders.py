@@ -29,7 +29,7 @@ def files_of_split(folder: Path, request: DataRequest) -> list[Path]:
     chosen = splits[request.choose_split(splits)]
 
     training = {request.config.train_split, "train"}
-    other = Path(request.other_source).expanduser().resolve() if request.other_source else None
+    others = [Path(source).expanduser().resolve() for source in request.other_sources]
     for file in chosen:
         if request.config.train_split in named[file] and named[file] - training:
             raise InputError(
@@ -37,7 +37,7 @@ def files_of_split(folder: Path, request: DataRequest) -> list[Path]:
                 "so it could be trained on and evaluated on. Rename it, or name the files in data.train and data.eval."
             )
         path = (folder / file).resolve()
-        inside_other = other is not None and path.is_relative_to(other) and not folder.resolve().is_relative_to(other)
+        inside_other = any(path.is_relative_to(one) and not folder.resolve().is_relative_to(one) for one in others)
         if inside_other and request.split not in named[file]:
             raise InputError(
                 f"{request.key}: {file} would be in both data.train and data.eval. Move it out of {folder}, "

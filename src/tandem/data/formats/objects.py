@@ -51,6 +51,14 @@ def unwrap(source: Any, name: str, request: DataRequest) -> tuple[Any, str]:
     return [dict(zip(by_name, values, strict=True)) for values in zip(*columns, strict=True)], name
 
 
+def holds_sets(source: Any, request: DataRequest) -> bool:
+    """Whether this is a mapping of named sets, and neither of one set's columns nor of its splits."""
+    if not isinstance(source, Mapping) or not source or any(map(_is_column, source.values())):
+        return False
+    names = set(map(str, source))
+    return bool(request.field.missing(names)) and names.isdisjoint((request.split, request.config.train_split, "train"))
+
+
 def numbered(values: Iterable[Any], name: str) -> Iterator[Record]:
     """Each value with its place."""
     return ((f"{name}, row {number}", value) for number, value in enumerate(values, 1))
