@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from tandem.cli import check, evaluate, generate, init, plan, report, serve, train
+from tandem.cli import check, evaluate, export, generate, init, plan, report, serve, train
 from tandem.config.files import load_config
 from tandem.config.keys import parse_value
 from tandem.errors import InputError, TandemError
@@ -17,7 +17,7 @@ from tandem.system.terminal import printable
 
 ON_RANKS = {"train": train, "check": check, "generate": generate, "eval": evaluate}
 WITH_CONFIG = {**ON_RANKS, "plan": plan, "serve": serve}
-COMMANDS = {"init": init, **WITH_CONFIG, "report": report}
+COMMANDS = {"init": init, **WITH_CONFIG, "export": export, "report": report}
 OVERRIDES = "Any config key can be overridden: --optimizer.lr 1e-5, --rewards.0.weight 2, --data.eval none."
 
 

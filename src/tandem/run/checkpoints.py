@@ -57,7 +57,7 @@ class Checkpoints:
             recover(self.path / leftover.stem.removeprefix("."))
         damaged: dict[Path, str] = {}
         for folder in reversed([folder for folder in self._all() if _step_of(folder) < before]):
-            if fault := _fault(folder):
+            if fault := fault_of(folder):
                 damaged[folder] = fault
                 continue
             for path, fault in damaged.items():
@@ -79,8 +79,12 @@ class Checkpoints:
         """Name the checkpoints that lack a file. The older ones are not read, because there may be terabytes."""
         folders = self._all()
         for folder in folders:
-            if fault := _fault(folder, read=read_newest and folder == folders[-1]):
+            if fault := fault_of(folder, read=read_newest and folder == folders[-1]):
                 logger.warning(f"{folder} is damaged, and the run cannot resume from it: {fault}.")
+
+    def by_step(self) -> dict[int, Path]:
+        """The folder of each kept checkpoint, the oldest first."""
+        return {_step_of(folder): folder for folder in self._all()}
 
     def _all(self) -> list[Path]:
         numbered = (path for path in self.path.glob("step-*") if path.name.removeprefix("step-").isdecimal())
@@ -91,7 +95,8 @@ def _step_of(folder: Path) -> int:
     return int(folder.name.removeprefix("step-"))
 
 
-def _fault(folder: Path, read: bool = True) -> str | None:
+def fault_of(folder: Path, read: bool = True) -> str | None:
+    """What is wrong with a checkpoint, if anything. Without `read`, only a missing file is found."""
     try:
         manifest = json.loads((folder / MANIFEST).read_text())
         check_format(manifest, folder / MANIFEST)

@@ -29,7 +29,8 @@ MODELS = ("model", "adapter", "best")
 # Anything else in the folder is the user's, and is never touched. run.json vouches for these, so it moves last.
 CONTENTS = ("checkpoints", *MODELS, "config.toml", "metrics.jsonl", "rollouts", "report.html")
 RESULTS = ("model", "adapter", "config.toml", "metrics.jsonl", "report.html")  # run.json has their checksums
-BY_PRODUCTS = ("tensorboard", "wandb")  # they move with a run, but do not stand in the way of a new one
+MODEL_SETTINGS = "model-settings"  # for `tandem export`, where the model's own files do not describe it
+BY_PRODUCTS = ("tensorboard", "wandb", MODEL_SETTINGS)  # they move with a run, but do not stand in a new one's way
 
 
 class RunFolder:
@@ -119,7 +120,7 @@ class RunFolder:
         self, identity: Identity, earlier: Record | None, from_python: list[str], started: datetime.datetime
     ) -> None:
         """Write run.json and the resolved config. `from_python` names the inputs that the config does not describe."""
-        for name in MODELS:
+        for name in (*MODELS, MODEL_SETTINGS):
             storage.recover(self.path / name)
         if earlier is None:
             self._move_aside()

@@ -29,7 +29,7 @@ from tandem.run import loop
 from tandem.run.checkpoints import Checkpoint
 from tandem.run.divergence import DivergenceCheck
 from tandem.run.evaluation import Evaluator
-from tandem.run.folder import RunFolder
+from tandem.run.folder import MODEL_SETTINGS, RunFolder
 from tandem.run.inputs import NO_REWARD, Inputs
 from tandem.run.plateau import ScheduleFeed
 from tandem.run.recorder import Recorder
@@ -112,6 +112,7 @@ class Session:
         evaluates = self.eval_prompts and (schedule or self.config.run.eval_every)
         if self.config.optimizer.follows_evaluations and not evaluates:
             raise InputError("optimizer.schedule: this one follows evaluations. Set data.eval and run.eval_every.")
+        self._save_settings(folder.path / MODEL_SETTINGS)
         learner.begin_training(state.max_steps)
         check = DivergenceCheck(learner)
         if checkpoint:
@@ -177,6 +178,12 @@ class Session:
             feeds = [ScheduleFeed(self.learner, self.state, history)] if follows else []
             history.clear()  # that of a long run is large
             yield [warnings, *feeds, *tracking]
+
+    def _save_settings(self, folder: Path) -> None:
+        """Keep what `tandem export` could not learn from the starting model's files."""
+        from_python = {"model", "tokenizer"}.intersection(self.inputs.supplied.names())
+        if self.config.run.keep_checkpoints and (from_python or self.config.data.chat_template or folder.exists()):
+            write_folder(folder, self.learner.save_settings)
 
     def _save_model(self, folder: RunFolder, generator: Generator) -> None:
         generator.sleep()

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import AutoConfig, GenerationConfig
 from transformers.core_model_loading import revert_weight_conversion
 
-from tandem.model.lora import without_wrapper
+from tandem.model.lora import has_adapters, without_wrapper
 from tandem.model.merging import merged_into
 from tandem.model.sharding.placeholders import WeightReader, copy_modules, weights_of
 from tandem.trainer.shards import Shards
@@ -45,15 +45,26 @@ def checkpoint_tensors(model: Any, weights: WeightReader) -> Iterator[tuple[str,
             yield name, tensor.contiguous()
 
 
-def save_model(model: Any, tokenizer: Any, folder: Path, weights: WeightReader | None = None) -> None:
+def save_model(
+    model: Any, tokenizer: Any, folder: Path, weights: WeightReader | None = None, *, dtype: torch.dtype = torch.float32
+) -> None:
     """Write a folder for `from_pretrained`, with any adapters merged. The model is left as it is."""
     folder.mkdir(parents=True, exist_ok=True)
-    _save_settings(model, folder)
+    _save_configs(model, folder, dtype)
     tokenizer.save_pretrained(folder)
     for earlier in folder.iterdir():
         if re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?", earlier.name):
             earlier.unlink()
-    Shards(checkpoint_shapes(model), FILE_BYTES).save(checkpoint_tensors(model, weights or weights_of(model)), folder)
+    like = {name: one.to(dtype) if one.is_floating_point() else one for name, one in checkpoint_shapes(model).items()}
+    Shards(like, FILE_BYTES).save(checkpoint_tensors(model, weights or weights_of(model)), folder)
+
+
+def save_settings(model: Any, tokenizer: Any, folder: Path) -> None:
+    """Write all that describes a model but its weights: its configs, that of its adapters, and the tokenizer."""
+    _save_configs(model, folder, torch.float32)
+    tokenizer.save_pretrained(folder)
+    if has_adapters(model):
+        model.active_peft_config.save_pretrained(str(folder))
 
 
 def save_adapter(model: Any, folder: Path, weights: WeightReader) -> None:
@@ -129,12 +140,12 @@ def _layer_of(name: str) -> str:
     return found[0] if found else ""
 
 
-def _save_settings(model: Any, folder: Path) -> None:
+def _save_configs(model: Any, folder: Path, dtype: torch.dtype) -> None:
     plain = without_wrapper(model)
     config = copy.deepcopy(plain.config)
     generation = plain.generation_config
     config.architectures = [type(plain).__name__]
-    config.dtype = torch.float32
+    config.dtype = dtype
     if _is_adapted(plain.get_input_embeddings()) or _is_adapted(plain.get_output_embeddings()):
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     try:

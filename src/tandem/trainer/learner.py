@@ -149,6 +149,10 @@ class Learner:
         if with_tokenizer:
             self.tokenizer.save_pretrained(folder)
 
+    def save_settings(self, folder: Path) -> None:
+        """Write the tokenizer and the configs of the model and its adapters, without any weights."""
+        export.save_settings(self._skeleton, self.tokenizer, folder)
+
     def _weight(self, name: str) -> Tensor:
         if self.policy.mesh.divides_weights:
             return self.ranks.call(Worker.weight, name)

@@ -54,6 +54,26 @@ def load(optimizer: Optimizer, folder: Path, updates_done: int) -> None:
         values["step"].fill_(updates_done)
 
 
+class SavedWeights:
+    """Reads the trained weights of a checkpoint one at a time, in one process, whatever layout saved them."""
+
+    def __init__(self, folder: Path) -> None:
+        self._files = dcp.FileSystemReader(folder)
+        self._metadata = self._files.read_metadata()
+        saved: dict[str, Any] = self._metadata.state_dict_metadata
+        self.shapes = {key.removeprefix("weight."): saved[key].size for key in saved if key.startswith("weight.")}
+        self._files.set_up_storage_reader(self._metadata, True)
+
+    def read(self, name: str) -> Tensor:
+        """One whole weight, by its parameter's name."""
+        whole = torch.empty(self.shapes[name], dtype=torch.float32)
+        planner = _Reader()
+        planner.rows = {f"weight.{name}": LocalShard(whole, 0, whole.shape)}
+        planner.set_up_planner({}, self._metadata, True)
+        self._files.read_data(planner.create_local_plan(), planner).wait()
+        return whole
+
+
 class _Files(dcp.FileSystemWriter):
     """Names a full disk on the rank that meets it. PyTorch's own error says only that a position is unexpected."""
 
