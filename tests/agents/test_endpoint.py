@@ -62,7 +62,7 @@ def test_a_client_gets_the_tokens_of_a_direct_chat(stage_for, agent):
 
 def test_a_retry_gets_the_same_answer_and_a_repeat_a_new_one(stage):
     async def agent(episode):
-        async with httpx.AsyncClient(base_url=episode.base_url, trust_env=False) as client:
+        async with httpx.AsyncClient(base_url=episode.base_url, trust_env=False, timeout=120) as client:
 
             async def ask(retries="0", key=episode.api_key, **body):
                 headers = {"Authorization": f"Bearer {key}", "x-stainless-retry-count": retries}

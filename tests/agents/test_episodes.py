@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import os
+import re
 import signal
 import sys
 import threading
@@ -367,3 +368,113 @@ def test_a_generator_that_fails_is_not_taken_for_the_agents_fault(stage):
 
     with pytest.raises(torch.linalg.LinAlgError):
         stage.run(lambda *_: torch.linalg.inv(torch.zeros(1, 1)), swallows)
+
+
+def test_siblings_do_not_share_the_rows_values(stage):
+    async def pops(episode):
+        await episode.chat(episode.messages)
+        return episode.row["cards"].pop()
+
+    samples = stage.run(["a"], pops, rewards=[], rows=[{"prompt": "Draw.", "cards": [1, 2]}])
+    assert [sample.reward for sample in samples] == [2, 2]
+
+
+@pytest.mark.parametrize("in_a_task", [False, True])
+def test_rewards_see_the_revision_and_not_the_draft(stage, in_a_task):
+    async def revises(episode):
+        draft = await episode.chat(episode.messages)
+        await episode.chat([{"role": "user", "content": f"Improve this: {draft['content']}"}])
+
+    async def agent(episode):
+        await (asyncio.create_task(revises(episode)) if in_a_task else revises(episode))
+
+    sample, _ = stage.run(lambda context, _: "FINAL" if "Improve" in context else "DRAFT", agent)
+    assert sample.text == sample.messages[-1]["content"] == "FINAL"
+    assert sample.trajectory.prompt.content == [{"role": "user", "content": "What is 3 times 4?"}]
+
+
+@pytest.mark.parametrize("keeps_reasoning", [True, False])
+def test_a_chat_goes_on_from_the_very_reply_that_it_quotes(stage_for, keeps_reasoning):
+    stage, plans, pairs = stage_for("qwen3"), itertools.count(), []
+
+    async def agent(episode):
+        for reply in await asyncio.gather(*(episode.chat(episode.messages, [multiply]) for _ in range(2))):
+            plan = reply["reasoning_content"] if keeps_reasoning else reply.pop("reasoning_content")
+            named = {} if keeps_reasoning else {"tool_call_id": reply["tool_calls"][0]["id"]}
+            result = {"role": "tool", "content": "12", **named}
+            pairs.append((plan, (await episode.chat([*episode.messages, reply, result], [multiply]))["content"]))
+
+    def script(context, turn):
+        return f"<think>\nplan{next(plans)}\n</think>\n\n{CALL}" if turn == 1 else re.findall(r"plan\d", context)[0]
+
+    stage.run(script, agent)
+    assert len(pairs) == 4 and all(plan == seen for plan, seen in pairs)
+
+
+def test_a_list_of_records_keeps_all_its_fields(stage):
+    def search() -> list:
+        """Finds pages."""
+        return [{"url": "a.html", "text": "one"}]
+
+    sample, _ = stage.run([call("search", "{}"), "Done."], tools=[search])
+    assert results_of(sample) == [str(search())]
+
+
+def test_a_guess_in_thinking_that_the_template_opened_is_no_answer(stage_for):
+    stage, replies = stage_for("qwen3_5_think"), itertools.cycle(["12", "hm</think>12"])
+
+    async def once(episode):
+        await episode.chat(episode.messages)
+
+    assert [each.reward for each in stage.run(lambda *_: next(replies), once, rewards=["exact_match"])] == [0, 1]
+
+
+def test_an_exit_in_an_agents_own_task_fails_only_its_episode(stage):
+    async def agent(episode):
+        await episode.chat(episode.messages)
+        await asyncio.gather(asyncio.to_thread(sys.exit if episode._index else int))
+
+    assert [sample.has_failed for sample in stage.run(["a"], agent)] == [False, True]
+
+
+def test_an_environment_that_is_made_too_late_is_closed_all_the_same(stage, log):
+    waits, is_closed = iter([False, True, False]), threading.Event()
+
+    class Slow(Vault):
+        def __init__(self):
+            super().__init__()
+            self.is_late = next(waits)
+            time.sleep(0.5 * self.is_late)
+
+        def close(self):
+            if self.is_late:
+                is_closed.set()
+
+    def reward(completions, **_):
+        return [float(is_closed.wait(20))]
+
+    failed, sound = stage.run(["a"], environment=Slow, rewards=[reward], rollout__tool_timeout=0.25)
+    assert failed.has_failed != sound.has_failed and is_closed.is_set()
+
+
+def test_a_broken_row_that_resampling_draws_does_not_stop_the_run(stage):
+    async def agent(episode):
+        await episode.chat(episode.messages)
+        return 0 / episode.row["sound"]
+
+    rows = [{"prompt": "A", "sound": 1}, {"prompt": "B", "sound": 0}]
+    samples = stage.run(["a"], agent, rewards=[], rows=rows, rollout__resample_rounds=1, data__shuffle=False)
+    assert [sample.reward for sample in samples] == [0, 0] and stage.metrics["resampled_groups"] == 1
+
+
+def test_async_rewards_and_agents_share_an_event_loop(stage):
+    loops = set()
+
+    async def agent(episode):
+        loops.add(asyncio.get_running_loop())
+        await episode.chat(episode.messages)
+
+    async def reward(completions, **_):
+        return [float(asyncio.get_running_loop() in loops)] * len(completions)
+
+    assert [sample.reward for sample in stage.run(["a"], agent, rewards=[reward])] == [1, 1]

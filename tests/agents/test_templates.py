@@ -114,3 +114,8 @@ def test_a_plain_call_reads_back_as_it_was_written(value):
     calls = [{"type": "function", "function": {"name": "multiply", "arguments": {"a": value}}}]
     (written,) = with_plain_calls([REPLY | {"tool_calls": calls}], None, "tool")
     assert parse_plain_calls(written["content"], OPTIONS["tools"]) == (REPLY | {"tool_calls": calls}, False)
+
+
+def test_two_results_are_one_turn_where_roles_must_alternate():
+    chat = [QUESTION, REPLY | {"tool_calls": CALLS * 2}, RESULT, RESULT]
+    assert "Result of multiply: twelve\nResult of multiply: twelve" in dialect_of("gemma3").render(chat, OPTIONS)

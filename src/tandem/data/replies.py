@@ -17,10 +17,15 @@ TAIL_TOKENS = 16  # of a prompt; enough for a tag that is spelled in bytes
 def read_reply(tokenizer: Any, prompt: Prompt, sample: Sample) -> None:
     """Fill in the `text` and `starts_in_thinking` of a sample of one turn and, for a chat prompt, its `messages`."""
     sample.text = reply_text(tokenizer, sample.ids)
-    sample.starts_in_thinking = bool(OPENS_THINKING.search(decode(tokenizer, prompt.ids[-TAIL_TOKENS:])))
+    sample.starts_in_thinking = opens_thinking(tokenizer, prompt.ids)
     if not isinstance(prompt.content, str):
         tools = template_options(prompt.columns).get("tools")
         sample.messages = [assistant_message(tokenizer, prompt.ids, sample.ids, tools)]
+
+
+def opens_thinking(tokenizer: Any, prompt_ids: list[int]) -> bool:
+    """Whether the chat template has begun the reply's thinking for the model."""
+    return bool(OPENS_THINKING.search(decode(tokenizer, prompt_ids[-TAIL_TOKENS:])))
 
 
 def reply_text(tokenizer: Any, ids: Sequence[int]) -> str:

@@ -41,7 +41,7 @@ class ScoringBatch:
             if name not in SUPPLIED:
                 lists[name] = [prompt.columns.get(name) for prompt, _ in self.items]
         everything = {**lists, "trainer_state": copy.copy(self.state)}
-        keywords = {name: _copy(value) for name, value in everything.items() if signature.takes(name)}
+        keywords = {name: copy_data(value) for name, value in everything.items() if signature.takes(name)}
         return RewardCall(keywords | extra, len(self), self.seed, tuple(filter(signature.takes, LOGGERS)))
 
     def live_objects(self, signature: Signature) -> dict[str, Any]:
@@ -61,10 +61,10 @@ def _completion(prompt: Prompt, sample: Sample) -> Any:
     return sample.messages or [{"role": "assistant", "content": sample.text}]
 
 
-def _copy(value: Any) -> Any:
+def copy_data(value: Any) -> Any:
     """Copy data, but not objects such as a client in a column. Unlike `deepcopy`, this parts the samples of a row."""
     if isinstance(value, dict):
-        return {key: _copy(item) for key, item in value.items()}
+        return {key: copy_data(item) for key, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(map(_copy, value))
+        return type(value)(map(copy_data, value))
     return copy.deepcopy(value) if isinstance(value, set) or hasattr(value, "__array__") else value

@@ -48,6 +48,7 @@ class AsyncCalls:
 
     def __init__(self) -> None:
         self._loop: EventLoopThread | None = None
+        self.shared_loop: EventLoopThread | None = None  # to use instead, as tools and rewards may share a client
 
     def finish(self, pending: list[Pending]) -> list[Outcome]:
         """The outcome of each call. The async ones run concurrently."""
@@ -61,6 +62,8 @@ class AsyncCalls:
             self._loop = None
 
     def _started(self) -> EventLoopThread:
+        if self.shared_loop:
+            return self.shared_loop
         self._loop = self._loop or EventLoopThread("tandem-reward")
         return self._loop
 

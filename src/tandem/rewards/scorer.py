@@ -18,6 +18,7 @@ from tandem.rewards.outcome import Outcome, RewardFailure
 from tandem.rewards.resolve import Reward, resolve
 from tandem.rewards.runners import Runner
 from tandem.rewards.seeding import seeded
+from tandem.system.event_loop import EventLoopThread
 from tandem.types import Group, Sample, TrainerState, keyed_seed
 
 __all__ = ["Reward", "Scorer", "Scores"]
@@ -80,6 +81,10 @@ class Scorer:
     def weights(self) -> dict[str, float]:
         """Each reward's factor in the total, by name."""
         return {entry.name: entry.weight for entry in self._entries}
+
+    def share_loop(self, loop: EventLoopThread) -> None:
+        """Run the async rewards on the event loop of the user's other code."""
+        self._async_calls.shared_loop = loop
 
     @property
     def asks_for_environments(self) -> bool:

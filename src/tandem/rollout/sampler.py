@@ -110,12 +110,16 @@ class Sampler:
         key: Key,
         samples: int | None = None,
         sampling: Sampling | None = None,
+        *,
+        may_all_fail: bool = False,
     ) -> Scored:
         """Sample a group for each prompt, by default as in training, and give each sample its rewards."""
         self.generator.take_counts()  # what came before is not this batch's
         started = time.perf_counter()
         try:
             sampled = self.generate(prompts, samples or self.config.rollout.group_size, sampling or self.sampling, key)
+            if sampled.breakdown and not may_all_fail:
+                raise sampled.breakdown
             generated = time.perf_counter()
             seed = keyed_seed(self.config.run.seed, "rewards", *key)
             scores = self.scorer.score(sampled.groups, state, seed, sampled.environments)
@@ -156,9 +160,10 @@ class Sampler:
             slots = [slot for slot, group in enumerate(scored.groups) if not group.has_signal]
             if not slots:
                 return
-            more = self.scored(stream.take(len(slots)), state, (step, attempt))
+            more = self.scored(stream.take(len(slots)), state, (step, attempt), may_all_fail=True)
             for slot, group in zip(slots, more.groups, strict=True):
-                scored.groups[slot] = group
+                if not all(sample.has_failed for sample in group.samples):
+                    scored.groups[slot] = group
             scored.means = more.means | scored.means  # a reward may log something only now
             scored.totals.update(more.totals, resampled_groups=len(slots))
 

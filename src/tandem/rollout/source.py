@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from tandem.data.replies import read_reply
+from tandem.errors import TandemError
 from tandem.system.event_loop import gather
 from tandem.types import Generator, Group, Metrics, Prompt, Request, Sample, Sampling
 
@@ -17,6 +18,7 @@ class Sampled:
     metrics: Metrics = field(default_factory=dict)
     rewards: dict[Sample, dict[str, float | None]] = field(default_factory=dict)  # of weight 1, by their names
     environments: dict[Sample, Any] | None = None
+    breakdown: TandemError | None = None  # if most of them have failed
 
 
 class Source(Protocol):

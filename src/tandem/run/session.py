@@ -150,6 +150,7 @@ class Session:
         keep_environments = inputs.scorer.asks_for_environments
         player = Player(inputs.agent_code, inputs.config.rollout, self.encoder, limits, keep_environments)
         cleanup.callback(player.close)
+        inputs.scorer.share_loop(player.loop)
         if not player.check() and inputs.needs and not inputs.scorer.names:
             raise InputError(f"{NO_REWARD} Or give the environment a method `get_reward`.")
         return player

@@ -49,7 +49,10 @@ class EventLoopThread:
         self._thread.join(1.0)
 
     def _run(self) -> None:
-        self._loop.run_forever()
+        while True:
+            with suppress(SystemExit, KeyboardInterrupt):  # a task's own, which whoever awaits it gets as well
+                self._loop.run_forever()
+                break
         self._loop.close()
 
 

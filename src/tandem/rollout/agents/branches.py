@@ -4,11 +4,13 @@ import itertools
 from dataclasses import replace
 from typing import Any
 
-from tandem.data.replies import reply_text
+from tandem.data.replies import opens_thinking, reply_text
 from tandem.model.loading import decode
 from tandem.rollout.agents.episode import Turn
 from tandem.rollout.agents.messages import is_same
 from tandem.types import Message, Prompt, Sample, Trajectory
+
+SHORTEST_QUOTE = 4  # characters
 
 
 def sample_of(turns: list[Turn], prompt: Prompt, tokenizer: Any) -> Sample:
@@ -18,7 +20,7 @@ def sample_of(turns: list[Turn], prompt: Prompt, tokenizer: Any) -> Sample:
     """
     if not turns:
         return Sample([], [], "length", messages=[], trajectory=Trajectory())
-    first = turns[0]
+    first, last = _first_and_last(turns)
     asked = first.history[:-1]
     own_prompt = replace(prompt, ids=first.prompt_ids, content=asked)
     parents = {turn.parent for turn in turns}
@@ -27,7 +29,6 @@ def sample_of(turns: list[Turn], prompt: Prompt, tokenizer: Any) -> Sample:
     trained: set[Turn] = set()
     sample, *forks = [_branch(path, own_prompt, trained, tokenizer) for path in paths]
 
-    last = turns[-1]
     known = sum(1 for _ in itertools.takewhile(bool, map(is_same, asked, last.history)))
     messages: list[Message] = last.history[min(known, len(last.history) - 1) :]
     assert sample.trajectory is not None
@@ -36,6 +37,7 @@ def sample_of(turns: list[Turn], prompt: Prompt, tokenizer: Any) -> Sample:
         finish_reason=last.sample.finish_reason,
         entropy=sum(turn.sample.entropy for turn in turns),
         text=reply_text(tokenizer, last.sample.ids),
+        starts_in_thinking=opens_thinking(tokenizer, last.prompt_ids),
         messages=messages,
         trajectory=replace(sample.trajectory, forks=forks, turns=len(turns)),
     )
@@ -45,6 +47,24 @@ def spans_of(sample: Sample, tokenizer: Any) -> list[tuple[str, bool]]:
     """The sample's text in stretches, each with whether the model sampled it."""
     stretches = itertools.groupby(zip(sample.ids, sample.logprobs, strict=True), key=lambda pair: pair[1] is not None)
     return [(decode(tokenizer, [token for token, _ in pairs]), is_sampled) for is_sampled, pairs in stretches]
+
+
+def _first_and_last(turns: list[Turn]) -> tuple[Turn, Turn]:
+    """The turns whose prompt and whose reply the rewards see. They are told by content, as timing must not count."""
+    followed = {turn.follows for turn in turns}
+    starts = [turn for turn in turns if turn.follows is None]
+    ends = [turn for turn in reversed(turns) if turn not in followed]
+    first = min(starts, key=lambda turn: (not turn.is_first, any(_quotes(turn, other) for other in ends), turn.place))
+    last = max(ends, key=lambda turn: (not any(_quotes(other, turn) for other in starts), turn.place))
+    return first, last
+
+
+def _quotes(turn: Turn, earlier: Turn) -> bool:
+    """Whether a turn's prompt has a line of the earlier one's reply, as when it revises a draft."""
+    lines = (line.strip() for line in earlier.history[-1]["content"].splitlines())
+    return any(
+        len(line) >= SHORTEST_QUOTE and line in turn.prompt_text and line not in earlier.prompt_text for line in lines
+    )
 
 
 def _path_to(turn: Turn) -> list[Turn]:

@@ -33,6 +33,9 @@ class Caller:
                 raise
             self.close()  # a thread cannot be stopped, so it is left behind
             raise CallTimeout(f"No result came within {self.timeout:g} seconds.") from None
+        except asyncio.CancelledError:
+            self.close()  # so that closing the environment does not wait for this call
+            raise
         except SystemExit as error:
             raise RuntimeError(f"It called exit({error.code!r}).") from None
 

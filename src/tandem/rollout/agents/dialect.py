@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from tandem.data import ChatRenderer
-from tandem.data.replies import OPENS_THINKING, TAIL_TOKENS, assistant_message, reply_text
+from tandem.data.replies import assistant_message, opens_thinking, reply_text
 from tandem.errors import InputError
 from tandem.model.loading import decode
 from tandem.rewards.text import THINKING_FIELDS
@@ -187,8 +187,7 @@ class Dialect:
     ) -> Message | None:
         prefix: Any = prompt_ids
         if template.get("start_anchor") == call_syntax.ANCHOR:
-            is_thinking = OPENS_THINKING.search(decode(self.tokenizer, prompt_ids[-TAIL_TOKENS:]))
-            prefix = call_syntax.ANCHOR + "<think>" * bool(is_thinking)
+            prefix = call_syntax.ANCHOR + "<think>" * opens_thinking(self.tokenizer, prompt_ids)
         message = assistant_message(self.tokenizer, prefix, ids, tools, template)
         if ids[-1] in self.stop_ids and isinstance(message["content"], str):
             message["content"] = message["content"].removesuffix(decode(self.tokenizer, ids[-1:]))

@@ -4,8 +4,10 @@ import asyncio
 import hashlib
 import itertools
 import json
+import resource
 import secrets
 import threading
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
@@ -60,6 +62,9 @@ class Endpoint:
     """The HTTP server. It has a thread of its own, so an agent may even block while it waits for an answer."""
 
     def __init__(self) -> None:
+        with suppress(ValueError, OSError):  # each episode takes two sockets, and the usual limit is 1,024
+            _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         listener = network.listen(network.LOOPBACK)
         self._url = network.url_of(network.LOOPBACK, listener.getsockname()[1])
         self._episodes: dict[str, _Registration] = {}

@@ -9,6 +9,7 @@ from tandem.data.messages import texts_of
 from tandem.errors import InputError
 from tandem.rollout.agents.calls import Caller
 from tandem.rollout.agents.episode import Episode
+from tandem.rollout.agents.messages import is_text_parts
 from tandem.rollout.agents.tools import Tool
 from tandem.types import Message
 
@@ -123,7 +124,9 @@ def _takes_any(function: Callable[..., Any]) -> bool:
 
 
 def _text_of(observation: Any) -> str:
-    is_parts = isinstance(observation, list) and all(isinstance(part, dict) for part in observation)
-    if is_parts and not all("text" in part for part in observation):
+    if is_text_parts(observation):
+        return "".join(part["text"] for part in observation)
+    parts = observation if isinstance(observation, list) else []
+    if any(isinstance(part, dict) and part.get("type") in ("image", "image_url", "audio") for part in parts):
         raise InputError("an environment gave an observation that is not text. Images and audio are not supported.")
-    return "".join(part["text"] for part in observation) if is_parts else str(observation)
+    return str(observation)

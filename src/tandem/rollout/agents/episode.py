@@ -7,13 +7,14 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tandem.data.content import template_options
 from tandem.errors import InputError
+from tandem.rewards.batch import copy_data
 from tandem.rollout.agents.dialect import Dialect, Options
-from tandem.rollout.agents.messages import is_same, normalized, with_call_ids
+from tandem.rollout.agents.messages import call_ids_in, is_same, normalized
 from tandem.rollout.agents.tools import schema_of
 from tandem.types import Generator, Message, Prompt, Request, Sample, Sampling, keyed_seed
 
@@ -46,11 +47,18 @@ class Turn:
     options: Options
     prompt_text: str
     prompt_ids: list[int]
-    parent: "Turn | None"  # the turn whose tokens these go on from; None at the start, and where history was rewritten
-    sample: Sample
+    follows: "Turn | None"  # the turn whose chat this one continues
+    parent: "Turn | None"  # the same, if its tokens are continued too, because nothing was rewritten
     used: int  # tokens of the episode's budget, up to the end of the reply
-    is_malformed: bool  # the reply has a tool call that cannot be read
-    number: int  # decides its randomness, and its place among turns that are otherwise alike
+    is_first: bool  # its chat is the row's own prompt
+    number: int = 0  # decides its randomness, and its place among turns that are otherwise alike
+    place: int = 0  # among the calls that the agent's own task has made, which cannot overlap; 0 for any other
+    sample: Sample = field(default_factory=lambda: Sample([], [], "length"))
+    is_malformed: bool = False  # the reply has a tool call that cannot be read
+
+    def call_id(self, index: int) -> str:
+        """The id of one of the reply's tool calls. A client that drops the reasoning still names the turn by it."""
+        return f"call_{self.number:x}_{index}"
 
     @property
     def order(self) -> tuple[Any, ...]:
@@ -66,7 +74,7 @@ class Episode:
 
     def __init__(self, stage: Stage, prompt: Prompt, messages: list[Message], group_seed: int, index: int) -> None:
         self.messages = copy.deepcopy(messages)
-        self.row = dict(prompt.columns)
+        self.row = copy_data(prompt.columns)  # its own, as an environment may change a board or a list
         self.seed = group_seed % 2**31  # any library takes that much
         self._stage = stage
         self._prompt = prompt
@@ -77,6 +85,8 @@ class Episode:
         self._turns: list[Turn] = []
         self._started: list[Future[None]] = []
         self._repeats = Counter[int]()
+        self._task = asyncio.current_task()
+        self._own_calls = 0
         self._empty_replies = 0
         self._address: tuple[str, str] | None = None
         self._fault: BaseException | None = None  # the generator's, which no agent may swallow
@@ -104,11 +114,16 @@ class Episode:
         self._address = self._address or self._stage.register(self)
         return self._address
 
-    def _plan(self, history: list[Message], options: Options) -> tuple[Turn, bool]:
-        """The coming turn without its sample, and whether its chat is the row's own prompt."""
+    def _plan(self, history: list[Message], options: Options, call_ids: set[Any]) -> Turn:
+        """The coming turn, without its sample."""
         dialect = self._stage.dialect
         turns = sorted(self._turns, key=lambda turn: turn.order, reverse=True)
-        earlier = next((turn for turn in turns if _continues(history, turn)), None)
+
+        def closeness(turn: Turn) -> tuple[int, bool, bool]:
+            """Replies that were sampled side by side may differ only in their reasoning."""
+            return len(turn.history), turn.call_id(0) in call_ids, turn.history == history[: len(turn.history)]
+
+        earlier = max((turn for turn in turns if _continues(history, turn)), key=closeness, default=None)
         if earlier:
             history = [*earlier.history, *history[len(earlier.history) :]]  # with the reasoning that a client drops
         protected = [*(earlier.protected if earlier else [])]
@@ -133,7 +148,7 @@ class Episode:
             last = earlier or next(iter(quoted), None)
             used = last.used + max(0, len(ids) - len(last.prompt_ids) - len(last.sample.ids)) if last else 0
         parent = earlier if added is not None else None
-        return Turn(history, protected, options, text, ids, parent, Sample([], [], "length"), used, False, 0), is_first
+        return Turn(history, protected, options, text, ids, earlier, parent, used, is_first)
 
     async def _sample(self, turn: Turn, sampling: Sampling, own_stops: tuple[str, ...]) -> Turn:
         stage = self._stage
@@ -177,7 +192,7 @@ async def take_turn(
         options["tools"] = list(map(schema_of, tools))
     history = normalized(messages)
     with episode._lock:
-        turn, is_first = episode._plan(history, options)
+        turn = episode._plan(history, options, call_ids_in(messages))
         room = int(min(stage.sampling.max_new_tokens - turn.used, stage.context - len(turn.prompt_ids)))
         if room < 1 or len(episode._started) >= stage.max_turns:
             episode._empty_replies += 1
@@ -194,8 +209,12 @@ async def take_turn(
         key = keyed_seed(repr(turn.prompt_ids), sampling.max_new_tokens, *stop)
         repeat = episode._repeats[key]
         episode._repeats[key] += 1
-        is_plain = is_first and not repeat and sampling == stage.sampling  # so it is the sample of a single-turn run
+        is_plain = (
+            turn.is_first and not repeat and sampling == stage.sampling
+        )  # so it is the sample of a single-turn run
         turn.number = episode._index if is_plain else keyed_seed(episode._index, key, repeat)
+        if asyncio.current_task() is episode._task:
+            turn.place = episode._own_calls = episode._own_calls + 1
         done: Future[None] = Future()
         episode._started.append(done)
 
@@ -223,7 +242,12 @@ def was_stopped(episode: Episode) -> bool:
 
 def reply_of(turn: Turn | None) -> Message:
     """The message that an agent gets: a copy, with ids on its tool calls."""
-    return copy.deepcopy(with_call_ids(turn.history)[-1]) if turn else {"role": "assistant", "content": ""}
+    if turn is None:
+        return {"role": "assistant", "content": ""}
+    reply = copy.deepcopy(turn.history[-1])
+    for index, call in enumerate(reply.get("tool_calls", [])):
+        call["id"] = turn.call_id(index)
+    return reply
 
 
 def _mark_done(task: "asyncio.Future[Turn]", done: Future[None]) -> None:

@@ -34,11 +34,23 @@ def normalized(messages: Sequence[Any]) -> list[Message]:
     return found
 
 
+def call_ids_in(messages: Sequence[Any]) -> set[Any]:
+    """The ids of the calls that these messages, as the agent gave them, hold the results of."""
+    ids = (message.get("tool_call_id") for message in messages if isinstance(message, dict))
+    return {each for each in ids if isinstance(each, str)}
+
+
 def is_same(first: Message, second: Message) -> bool:
     """Whether two normalized messages say the same. Clients drop a reply's reasoning, and trim its text."""
     if first["role"] != "assistant" or second["role"] != "assistant":
         return first == second
     return first["content"].strip() == second["content"].strip() and first.get("tool_calls") == second.get("tool_calls")
+
+
+def is_text_parts(value: Any) -> bool:
+    """Whether it is a list of content parts with text, and not just any list of objects."""
+    is_list = isinstance(value, list) and bool(value)
+    return is_list and all(isinstance(part, dict) and part.get("type") == "text" and "text" in part for part in value)
 
 
 def with_call_ids(messages: list[Message]) -> list[Message]:

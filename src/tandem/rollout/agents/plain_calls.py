@@ -17,7 +17,12 @@ _JSON_CONSTANTS = {"true": True, "false": False, "null": None}
 
 def with_plain_calls(messages: list[Message], tools: Sequence[Any] | None, result_role: str) -> list[Message]:
     """The chat with its tools, calls and results written out as ordinary text."""
-    written = [_written(message, result_role) for message in messages]
+    written: list[Message] = []
+    for before, message in zip([None, *messages], messages, strict=False):
+        text = _written(message, result_role)
+        if before and before["role"] == message["role"] == "tool" and result_role == "user":  # roles must alternate
+            text["content"] = f"{written.pop()['content']}\n{text['content']}"
+        written.append(text)
     if not tools:
         return written
     listing = "\n".join([INSTRUCTION, *(_described(tool.get("function", tool)) for tool in tools)])

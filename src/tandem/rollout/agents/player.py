@@ -65,18 +65,18 @@ class Player:
         self.encoder = encoder
         self.limits = limits
         self.keep_environments = keep_environments
-        self._loop = EventLoopThread("agents")
+        self.loop = EventLoopThread("agents")
         self._endpoint: Endpoint | None = None
         self._endpoint_lock = threading.Lock()
         self._dialect: Dialect | None = None
         self._kept = AsyncExitStack()
         self._mcp_servers: list[asyncio.Task[None]] = []
-        self._reported: set[type] = set()
+        self._reported: set[tuple[type, str]] = set()
         self._tools: list[Tool] = []
 
     def check(self) -> bool:
         """Start the MCP servers, and try each environment once. Returns whether the episodes bring a reward."""
-        return self._loop.submit(self._check()).result()
+        return self.loop.submit(self._check()).result()
 
     def sample(
         self, generator: Generator, seeded_prompts: Sequence[tuple[int, Prompt]], samples: int, sampling: Sampling
@@ -91,10 +91,10 @@ class Player:
             return await gather(self._play(stage, slots, *episode) for episode in episodes)
 
         async def wait() -> list[tuple[Sample, _Outcome]]:
-            return await asyncio.wrap_future(self._loop.submit(play_all()))
+            return await asyncio.wrap_future(self.loop.submit(play_all()))
 
         played = generator.run(wait())
-        self._check_failures([outcome for _, outcome in played])
+        breakdown = self._breakdown([outcome for _, outcome in played])
         found = [sample for sample, _ in played]
         groups = [Group(prompt, found[n * samples : (n + 1) * samples]) for n, (_, prompt) in enumerate(seeded_prompts)]
         counts = sum((outcome.counts for _, outcome in played), Counter[str]())
@@ -104,15 +104,17 @@ class Player:
             metrics["tools/failure_frequency"] = counts["failures"] / max(1, counts["calls"])
             metrics["tools/timeouts"] = counts["timeouts"]
         environments = {sample: outcome.environment for sample, outcome in played} if self.code.environment else None
-        return Sampled(groups, metrics, {sample: outcome.rewards for sample, outcome in played}, environments)
+        return Sampled(
+            groups, metrics, {sample: outcome.rewards for sample, outcome in played}, environments, breakdown
+        )
 
     def after_scoring(self) -> None:
         """Close the environments that were kept for the rewards."""
-        self._loop.submit(self._kept.aclose()).result()
+        self.loop.submit(self._kept.aclose()).result()
 
     def close(self) -> None:
         """End the episodes that are under way, the environments, the MCP servers and the endpoint."""
-        self._loop.close(last=self._kept.aclose())
+        self.loop.close(last=self._kept.aclose())
         if self._endpoint:
             self._endpoint.close()
 
@@ -179,6 +181,10 @@ class Player:
             loop = ToolLoop(episode, self._tools, self.config, call, notice_role)
             outcome.counts = loop.counts
             await loop.play(environment)
+            for name, error in loop.errors:
+                self._report(
+                    error, f"The tool {name} failed, as the model was told; tools/failure_frequency counts that"
+                )
             if environment:
                 outcome.environment = environment.instance
                 outcome.rewards[environment.name] = await environment.reward()
@@ -205,15 +211,23 @@ class Player:
     @asynccontextmanager
     async def _opened(self, factory: Any, call: Caller) -> AsyncIterator[Environment]:
         made: list[Environment] = []
-        making = asyncio.ensure_future(call(lambda: made.append(Environment(factory(), call))))
+        abandoned = threading.Event()
+
+        def make() -> None:
+            made.append(Environment(factory(), call))
+            if abandoned.is_set() and made:  # it took too long, and its episode has gone on without it
+                self.loop.submit(made.pop().close())
+
+        making = asyncio.ensure_future(call(make))
         try:
             await asyncio.shield(making)
             yield made[0]
         finally:
             await asyncio.wait([making])  # after Ctrl-C it may be half made
+            abandoned.set()
             try:
                 if made:
-                    await made[0].close()
+                    await made.pop().close()
             except Exception as error:
                 self._report(error, "An environment could not be closed")
 
@@ -224,17 +238,18 @@ class Player:
             self._endpoint = self._endpoint or Endpoint()
         return self._endpoint.register(episode)
 
-    def _check_failures(self, outcomes: list[_Outcome]) -> None:
+    def _breakdown(self, outcomes: list[_Outcome]) -> TandemError | None:
         failures = [outcome.failure for outcome in outcomes if outcome.failure is not None]
         if len(failures) > MOST_FAILURES * len(outcomes):
             kind = InputError if isinstance(failures[0], InputError) else TandemError
-            raise kind(f"{len(failures)} of {len(outcomes)} episodes failed. The first: {_described(failures[0])}")
+            return kind(f"{len(failures)} of {len(outcomes)} episodes failed. The first: {_described(failures[0])}")
         for failure in failures:
             self._report(failure, "An episode failed, and is left out; episodes/failed counts them")
+        return None
 
     def _report(self, error: BaseException, what: str) -> None:
-        if type(error) not in self._reported:
-            self._reported.add(type(error))
+        if (type(error), what) not in self._reported:
+            self._reported.add((type(error), what))
             logger.warning(f"{what}: {_described(error)}")
 
 
@@ -243,4 +258,4 @@ def _described(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not frame.filename.startswith(LIBRARY_PATHS)]
     place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
-    return f"{type(error).__name__}: {error}{place}"
+    return f"{type(error).__name__}: {error!s:.500}{place}"

@@ -12,6 +12,7 @@ from tandem.errors import InputError
 from tandem.rollout.agents.calls import Caller, CallTimeout
 from tandem.rollout.agents.environments import Environment
 from tandem.rollout.agents.episode import Episode, Turn, take_turn
+from tandem.rollout.agents.messages import is_text_parts
 from tandem.rollout.agents.tools import Tool, by_name
 from tandem.system.event_loop import gather
 from tandem.types import Message
@@ -31,6 +32,7 @@ class ToolLoop:
         self.call = call
         self.notice_role = notice_role
         self.counts = Counter[str]()
+        self.errors: list[tuple[str, Exception]] = []  # what the tools have raised, with their names
 
     async def play(self, environment: Environment | None) -> None:
         """Go on until the model answers without a call, the environment ends the episode, or a limit is reached."""
@@ -83,6 +85,8 @@ class ToolLoop:
             return _as_text(await self.call(tool.function, **copy.deepcopy(arguments)))
         except Exception as error:
             self.counts.update(failures=1, timeouts=int(isinstance(error, CallTimeout)))
+            if tool is not None:
+                self.errors.append((name, error))
             return str({"error": str(error)})
 
     def _shortened(self, text: str) -> str:
@@ -92,5 +96,4 @@ class ToolLoop:
 
 
 def _as_text(result: Any) -> str:
-    is_parts = isinstance(result, list) and all(isinstance(part, dict) and "text" in part for part in result)
-    return "".join(str(part["text"]) for part in result) if is_parts and result else str(result)
+    return "".join(str(part["text"]) for part in result) if is_text_parts(result) else str(result)
