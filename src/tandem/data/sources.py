@@ -15,6 +15,7 @@ from tandem.data.request import DataRequest
 from tandem.data.rows import Rows
 from tandem.data.table import Table, store
 from tandem.errors import InputError, did_you_mean
+from tandem.system import status
 
 
 def open_rows(source: Any, config: DataConfig, split: Literal["train", "eval"]) -> Rows:
@@ -74,7 +75,8 @@ def _read_hub(name: str, request: DataRequest) -> Table:
     import datasets
 
     try:
-        data = datasets.load_dataset(name, request.config.subset)
+        with status.doing(f"fetching the data set {name}"):
+            data = datasets.load_dataset(name, request.config.subset)
     except Exception as error:
         raise InputError(
             f"{request.key}: cannot load {name!r} as a hub data set: {error}\n"

@@ -13,6 +13,7 @@ from tandem.engine.decoder import Decoder, decoder_for
 from tandem.engine.pages import pages_for
 from tandem.engine.scheduler import Scheduler
 from tandem.model.policy import Policy
+from tandem.system import status
 from tandem.types import EngineCounts, Request, Sample
 
 logger = logging.getLogger(__name__)
@@ -106,11 +107,17 @@ class Engine:
         preempted = self.scheduler.preemptions
         packed, decoding = self.scheduler.schedule()
         if packed:
+            tokens_left = sum(completion.tokens_left for completion in decoding)
             passes = self.decoder.run(packed, decoding, self.stops)
+            self._count_tokens(tokens_left - sum(completion.tokens_left for completion in decoding))
             self._counts += EngineCounts(passes, self.scheduler.preemptions - preempted)
             self.scheduler.record(decoding)
         elif self.scheduler.waiting:
             self._exceed_budget(self.scheduler.waiting[0])
+
+    def _count_tokens(self, sampled: int) -> None:
+        """For the display. The engines of other ranks are taken to do as much."""
+        status.count_tokens("generating", sampled * self.policy.mesh.dp_size)
 
     def _size_cache(self) -> None:
         """The cache is as large as the requests could need, up to its budget. It at least doubles when it grows."""
@@ -159,6 +166,7 @@ class UnpackedEngine(Engine):
             logits = self.policy.decode_unpacked(ids, cache)
             advance([siblings[row] for row in rows], logits[rows], self.policy.mode, self.stops)
             self._counts += EngineCounts(passes=1)
+            self._count_tokens(len(rows))
         if all(completion.finish_reason for completion in siblings):
             self._groups.popleft()
 

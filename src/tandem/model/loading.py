@@ -1,16 +1,20 @@
 """Reads Hugging Face model folders."""
 
 import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from huggingface_hub import try_to_load_from_cache
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from tandem.config.schema import ModelConfig
 from tandem.errors import InputError
+from tandem.system import status
 
 
 def load_architecture(config: ModelConfig) -> Any:
@@ -119,7 +123,8 @@ def stop_token_ids(model: Any, tokenizer: Any) -> frozenset[int]:
 @contextmanager
 def _reading(config: ModelConfig, part: str) -> Iterator[None]:
     try:
-        yield
+        with status.doing(f"{'loading' if _is_on_disk(config, part) else 'downloading'} the {part} of {config.name}"):
+            yield
     except MemoryError:
         raise
     except Exception as error:  # a damaged folder can fail anywhere in transformers and tokenizers
@@ -127,6 +132,18 @@ def _reading(config: ModelConfig, part: str) -> Iterator[None]:
             raise
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise InputError(f"model.name: cannot load the {part} of {config.name}: {cause}") from error
+
+
+def _is_on_disk(config: ModelConfig, part: str) -> bool:
+    if Path(config.name).is_dir():
+        return True
+    cached = try_to_load_from_cache(config.name, "config.json", revision=config.revision)
+    names = [path.name for path in Path(cached).parent.iterdir()] if isinstance(cached, str) else []
+    if part != "weights":
+        return any(name.startswith(part) for name in names)
+    weights = [name for name in names if name.endswith((".safetensors", ".bin"))]
+    shards = re.search(r"-of-(\d+)", " ".join(weights))
+    return len(weights) >= (int(shards[1]) if shards else 1)
 
 
 @contextmanager

@@ -16,12 +16,14 @@ from tandem.errors import InputError, TandemError, Unsupported
 from tandem.kernels import Kernels, LogitTransform, flash, runs_on_device, stock
 from tandem.model.policy import Mode, Policy
 from tandem.model.trials import check_against_transformers, check_on_device, transformers_logits
+from tandem.system import status
 from tandem.system.heavy_imports import heavy_imports
 from tandem.types import Group, Sample
 
 logger = logging.getLogger(__name__)
 
 
+@status.doing("checking the model against transformers")
 def choose_mode(model: Any, config: ModelConfig) -> Mode:
     """Try exact kernels, then stock ones, then stock ones without packing. Says once what was given up, and why."""
     on_gpu = next(model.parameters()).is_cuda
@@ -87,7 +89,8 @@ def _first_that_passes(model: Any, modes: list[Mode], obstacles: list[str]) -> M
             with _trial():
                 check_against_transformers(Policy(model, replace(mode, dtype=torch.float32)))
                 if runs_on_device(mode.kernels):
-                    check_on_device(Policy(model, mode))
+                    with status.doing("compiling and checking the GPU kernels"):
+                        check_on_device(Policy(model, mode))
             return mode
         except Unsupported as reason:
             obstacles.append(str(reason))

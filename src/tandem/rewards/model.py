@@ -6,6 +6,7 @@ from tandem.errors import InputError
 from tandem.rewards.batch import ScoringBatch
 from tandem.rewards.calls import Pending
 from tandem.rewards.runners import InProcess
+from tandem.system import status
 
 
 class RewardModel(InProcess):
@@ -29,6 +30,7 @@ class RewardModel(InProcess):
             self._is_ready = True
         return super().score(batch)
 
+    @status.doing("loading the reward model")
     def _prepare(self) -> None:
         import torch
         from transformers import AutoModelForSequenceClassification, AutoTokenizer

@@ -18,6 +18,7 @@ from tandem.rewards.outcome import Outcome, RewardFailure
 from tandem.rewards.resolve import Reward, resolve
 from tandem.rewards.runners import Runner
 from tandem.rewards.seeding import seeded
+from tandem.system import status
 from tandem.types import Group, TrainerState, keyed_seed
 
 __all__ = ["Reward", "Scorer", "Scores"]
@@ -48,6 +49,7 @@ class _Entry:
 class Scorer:
     """Holds the rewards of a run, and sums their weighted scores for each sample."""
 
+    @status.doing("loading the rewards")
     def __init__(
         self, rewards: Sequence[RewardConfig | Reward], chat_template_args: dict[str, Any] | None = None
     ) -> None:

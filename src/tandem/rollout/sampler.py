@@ -16,6 +16,7 @@ from tandem.data.replies import read_reply
 from tandem.errors import InputError, if_out_of_memory
 from tandem.rewards.scorer import Scorer
 from tandem.rollout.metrics import describe, pass_at_k
+from tandem.system import status
 from tandem.system.event_loop import gather
 from tandem.system.threads import one_thread
 from tandem.types import (
@@ -72,6 +73,7 @@ class Sampler:
         self._add_advantages(scored.groups)
         return Batch(scored.groups, scored.metrics, stream.position, stream.epoch)
 
+    @status.doing("evaluating")
     def evaluate(self, prompts: Sequence[Prompt], state: TrainerState) -> tuple[list[Group], Metrics]:
         """Sample and score held-out prompts. The randomness is always the same, so that only the weights differ."""
         settings = self.config.eval
@@ -94,7 +96,8 @@ class Sampler:
         started = time.perf_counter()
         groups = self.generate(prompts, samples or self.config.rollout.group_size, sampling or self.sampling, key)
         generated = time.perf_counter()
-        scores = self.scorer.score(groups, state, keyed_seed(self.config.run.seed, "rewards", *key))
+        with status.doing("scoring"):
+            scores = self.scorer.score(groups, state, keyed_seed(self.config.run.seed, "rewards", *key))
         self.generating_seconds += generated - started
 
         totals: Metrics = {"time/generate": generated - started, "time/reward": time.perf_counter() - generated}
@@ -102,6 +105,7 @@ class Sampler:
             totals |= {"engine/passes": counts.passes, "engine/preemptions": counts.preemptions}
         return Scored(groups, scores.means, Counter(scores.counts | totals))
 
+    @status.doing("generating")
     def generate(self, prompts: Sequence[Prompt], samples: int, sampling: Sampling, key: Key) -> list[Group]:
         """Sample a group for each prompt, all at once."""
         for prompt in prompts:

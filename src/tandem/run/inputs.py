@@ -12,8 +12,10 @@ from tandem.data import Rows, open_rows
 from tandem.errors import InputError
 from tandem.launch.devices import place
 from tandem.launch.ranks import Ranks
+from tandem.monitor.status_lines import StatusLines
 from tandem.rewards.scorer import Reward, Scorer
 from tandem.servers.checks import check_generator
+from tandem.system import status
 from tandem.system.storage import naming_a_full_disk
 from tandem.types import Placement
 
@@ -62,6 +64,7 @@ def prepare(config: Config, supplied: Supplied, needs: Needs) -> Iterator[tuple[
     check_generator(config)
     with (
         naming_a_full_disk(Path(config.run.dir or ".")),
+        StatusLines(stderr=needs != "train"),
         Ranks(config.trainer.parallel.processes, placement.trainer) as ranks,
         open_inputs(config, supplied, needs) as inputs,
     ):
@@ -80,10 +83,12 @@ def open_inputs(config: Config, supplied: Supplied, needs: Needs) -> Iterator[In
         check_model("model.name", config.model.name, config.model.revision)
     with Scorer(rewards, config.data.chat_template_args) as scorer:
         for rows in filter(None, (train_rows, eval_rows)):
-            scorer.check_data(rows)
+            with status.doing("checking the rewards against the data"):
+                scorer.check_data(rows)
         yield Inputs(config, supplied, train_rows, eval_rows, scorer)
 
 
+@status.doing("reading the data")
 def _open_rows(config: Config, split: Literal["train", "eval"], supplied: Any, needs: Needs) -> Rows | None:
     source = getattr(config.data, split) if supplied is None else supplied
     if source is None and split == needs:

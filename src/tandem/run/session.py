@@ -29,7 +29,7 @@ from tandem.run.folder import RunFolder
 from tandem.run.inputs import Inputs
 from tandem.run.recorder import Recorder
 from tandem.run.saver import Saver, restore
-from tandem.system import interrupts
+from tandem.system import interrupts, status
 from tandem.system.storage import write_folder
 from tandem.trainer.learner import Learner
 from tandem.types import Batch, Generator, Metrics, Placement, Prompt, TrainerState
@@ -115,6 +115,7 @@ class Session:
                 self._save_model(folder, sampler.generator)
         progress.show_outcome(folder.model_dir)
 
+    @status.doing("checking the prompts")
     def _prompts(self, rows: Rows | None, purpose: Literal["train", "eval"]) -> Sequence[Prompt]:
         config = self.inputs.config
         if rows is None:

@@ -21,6 +21,7 @@ from tandem.servers.probe import Probe
 from tandem.servers.replica import Replica, ServerSpec
 from tandem.servers.weights.choice import choose_transport
 from tandem.servers.weights.weights import Disk
+from tandem.system import status
 from tandem.system.network import LOOPBACK, given_token
 from tandem.trainer.learner import Learner
 from tandem.types import DeviceAssignment, EngineCounts, Metrics, Placement, Request, Sample
@@ -33,6 +34,7 @@ CLIENTS: dict[str, type[ServerClient]] = {"builtin": BuiltinClient, "vllm": Vllm
 class ServerPool:
     """The `Generator` that samples on servers. It starts or finds them, and sends them each version of the weights."""
 
+    @status.doing("waiting for the servers")
     def __init__(self, config: Config, placement: Placement, learner: Learner, folder: Path) -> None:
         self.config = config
         self.learner = learner
@@ -74,7 +76,9 @@ class ServerPool:
         raise self.fleet.lost()
 
     async def generate(self, request: Request) -> list[Sample]:
-        return await self.fleet.generate(request)
+        samples = await self.fleet.generate(request)
+        status.count_tokens("generating", sum(len(sample.ids) for sample in samples))
+        return samples
 
     def run(self, work: Coroutine[Any, Any, Result]) -> Result:
         done = self.fleet.submit(work)
@@ -107,6 +111,7 @@ class ServerPool:
             self.fleet.on_all(lambda client: client.wake())
             self._is_asleep = False
 
+    @status.doing("sending the weights")
     def _update(self, version: Version) -> float | None:
         for replica in self.fleet.up:
             replica.client.version = version

@@ -17,6 +17,7 @@ from tandem.errors import if_out_of_memory
 from tandem.model import loading, lora
 from tandem.model.build import portable
 from tandem.ranks.commands import Mirrored
+from tandem.system import status
 from tandem.trainer import export
 from tandem.trainer.generation import SharedEngine
 from tandem.trainer.worker import Worker
@@ -63,7 +64,7 @@ class Learner:
 
         Call `apply_gradient` before asking for the next, or stop. `version` is that of the present weights.
         """
-        with if_out_of_memory("training", LESS_MEMORY):
+        with if_out_of_memory("training", LESS_MEMORY), status.doing("updating"):
             self.ranks.call(Worker.begin_step, _for_ranks(groups), version)
             while (metrics := self.ranks.call(Worker.next_gradient)) is not None:
                 yield metrics
@@ -90,6 +91,7 @@ class Learner:
         found = self.ranks.call(Worker.transformers_logprobs, _for_ranks(groups), temperature)
         return dict(zip(samples_of(groups), found, strict=True))
 
+    @status.doing("running the reference model")
     def add_reference_logprobs(self, groups: Sequence[Group]) -> None:
         """Give each sample its log-probabilities under the KL reference."""
         found = self.ranks.call(Worker.reference_logprobs, _for_ranks(groups))
@@ -127,14 +129,17 @@ class Learner:
         """The largest magnitude among the trained weights. It is infinite if one is NaN."""
         return self.ranks.call(Worker.largest_weight)
 
+    @status.doing("saving a checkpoint")
     def save_state(self, folder: Path) -> None:
         """Write the trained weights and the optimizer. Raises OSError if they cannot be written."""
         self.ranks.call(Worker.save_state, folder.absolute())
 
+    @status.doing("loading the checkpoint")
     def load_state(self, folder: Path, updates_done: int) -> None:
         """Read what `save_state` wrote. The optimizer must exist, so the KL reference has been fixed before."""
         self.ranks.call(Worker.load_state, folder.absolute(), updates_done)
 
+    @status.doing("saving the model")
     def save_model(self, folder: Path) -> None:
         """Write a folder for `from_pretrained`, with the tokenizer, and with any adapters merged."""
         export.save_model(self._skeleton, self.tokenizer, folder, self._weight)

@@ -14,6 +14,7 @@ from tandem.errors import TandemError
 from tandem.model.gap import is_exact
 from tandem.model.policy import Policy
 from tandem.ranks.channel import together
+from tandem.system import status
 from tandem.system.threads import one_thread
 from tandem.trainer.optimizer import Optimizer
 from tandem.types import Group, Metrics, Sample, samples_of, select
@@ -121,6 +122,7 @@ class Trainer:
         gap = (flat.detach() - torch.tensor(generated, dtype=torch.float64)).abs().max()
         if gradient is not None:
             logprobs.backward(gradient.to(logprobs))
+        status.count_tokens("updating", len(flat) * self.policy.mesh.dp_size)  # other ranks do about as much
         return Tally(float(loss.detach()), sums, [float(gap)], len(flat))
 
     def _affects_gradient(self, sample: Sample) -> bool:

@@ -14,9 +14,11 @@ from typing import Annotated, Any
 import numba
 import torch
 from numba import types
+from numba.core.compiler import Compiler
 from numba.extending import register_jitable
 
 from tandem.kernels.cpu.simd import emit_load, floats, instruction
+from tandem.system import status
 
 # A kernel's parameters are annotated with these, `int` or `float`. Tensors arrive as pointers to their first element.
 Floats = Annotated[Any, torch.float32]
@@ -41,6 +43,14 @@ Launch = Callable[[], None]
 
 # Is told of each launch, with its arguments. The launch can be repeated while their memory lasts.
 listener: ContextVar[Callable[[Launch, tuple[Any, ...]], None] | None] = ContextVar("listener", default=None)
+
+
+class _AnnouncedCompiler(Compiler):
+    """Numba's compiler, which it uses only for what is not in its cache."""
+
+    def compile_extra(self, func: Any) -> Any:
+        with status.doing("compiling the CPU kernels for the first run"):
+            return super().compile_extra(func)
 
 
 class Kernel:
@@ -84,9 +94,9 @@ class Kernel:
         entry.__qualname__ = f"{Path(self.body.__code__.co_filename).stem}{self.body.__name__}_{_DIGEST}"
         signature = types.void(types.int64, types.int64, types.voidptr)
         try:
-            return numba.cfunc(signature, cache=True, **_OPTIONS)(entry)
+            return numba.cfunc(signature, cache=True, pipeline_class=_AnnouncedCompiler, **_OPTIONS)(entry)
         except (RuntimeError, OSError):  # there is nowhere to write the cache
-            return numba.cfunc(signature, **_OPTIONS)(entry)
+            return numba.cfunc(signature, pipeline_class=_AnnouncedCompiler, **_OPTIONS)(entry)
 
 
 def _entry_template(first: int, stop: int, block: Any) -> None:
