@@ -14,19 +14,24 @@ from playwright.sync_api import sync_playwright
 
 from tandem.monitor.report import write_report
 
-CHECKPOINT_EVERY, GROUP_SIZE, OTHER_METRICS = 10, 8, 30
+CHECKPOINT_EVERY = 10
+EVAL_EVERY = 100
+GROUP_SIZE = 8
+HELD_OUT_PROMPTS = 256
+OTHER_METRICS = 30
 NAMED = ("reward", "entropy", "kl", "grad_norm", "loss", "logprob_gap/max", "completions/mean_length", "step_time")
 DRAWN = "new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))"
 
 
-def write_rollouts(path: Path, samples: int, tokens: int, rng: random.Random) -> None:
+def write_rollouts(path: Path, samples: int, tokens: int, rng: random.Random, group_size: int = GROUP_SIZE) -> None:
     """Words with Zipf's frequencies, which compress about as well as prose."""
     words = ["".join(rng.choices("etaoinshrdlu", k=rng.randint(1, 6))) for _ in range(5000)]
     with path.open("w") as file:
         for index in range(samples):
             ids = [int(len(words) ** rng.random()) - 1 for _ in range(tokens)]
             line = {
-                "group": index // GROUP_SIZE,
+                "group": index // group_size,
+                "prompt": f"question {index // group_size}",
                 "completion_ids": ids,
                 "logprobs": [math.log(1 - rng.random()) for _ in ids],
                 "completion": " ".join(words[word] for word in ids),
@@ -37,12 +42,15 @@ def write_rollouts(path: Path, samples: int, tokens: int, rng: random.Random) ->
 
 
 def add_steps(folder: Path, steps: range, rng: random.Random) -> None:
-    """Every step links to one file of rollouts, which the report cannot know."""
+    """Every step links to one file of rollouts, and every evaluation to another, which the report cannot know."""
     names = [*NAMED, *(f"other/{index}" for index in range(OTHER_METRICS))]
     with (folder / "metrics.jsonl").open("a") as file:
         for step in steps:
             file.write(json.dumps({"step": step, **{name: rng.random() for name in names}}) + "\n")
             (folder / "rollouts" / f"step-{step:06d}.jsonl").symlink_to(folder / "samples.jsonl")
+            if step % EVAL_EVERY == 0:
+                file.write(json.dumps({"step": step, "eval/reward": rng.random()}) + "\n")
+                (folder / "evals" / f"step-{step:06d}.jsonl").symlink_to(folder / "held-out.jsonl")
 
 
 def timed(label: str, action) -> None:
@@ -62,6 +70,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name, sync_playwright() as playwright:
         folder, report = Path(name), Path(name) / "report.html"
         (folder / "rollouts").mkdir()
+        (folder / "evals").mkdir()
+        write_rollouts(folder / "held-out.jsonl", HELD_OUT_PROMPTS, arguments.tokens, rng, group_size=1)
         write_rollouts(folder / "samples.jsonl", arguments.samples, arguments.tokens, rng)
         steps = range(1, arguments.steps + 1)
         add_steps(folder, steps[:-CHECKPOINT_EVERY], rng)
@@ -72,8 +82,11 @@ def main() -> None:
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page(offline=True)
         ready = "main:not([aria-busy])"
         timed("Open it", lambda: (page.goto(report.as_uri()), page.wait_for_selector(ready), page.evaluate(DRAWN)))
-        timed("Show another step", lambda: page.evaluate(f"byId('previous').onclick().then(() => {DRAWN})"))
-        print(f"| Size | {report.stat().st_size / 1e6:.1f} MB |\n\n{page.inner_text('#coverage')}")
+        previous = "document.querySelector('#samples [name=previous]')"
+        timed("Show another step", lambda: page.evaluate(f"{previous}.onclick().then(() => {DRAWN})"))
+        timed("Zoom in", lambda: page.evaluate(f"document.querySelector('figure button + button').click(); {DRAWN}"))
+        print(f"| Size | {report.stat().st_size / 1e6:.1f} MB |\n")
+        print(*page.locator(".coverage").all_inner_texts(), sep="\n")
 
 
 if __name__ == "__main__":

@@ -52,6 +52,41 @@ def sample_lines(step):
     ]
 
 
+def episode_lines(step):
+    """One group: an episode with a tool call, one whose history was rewritten, and one whose environment failed."""
+    call = {"type": "function", "function": {"name": "add", "arguments": {"a": 2, "b": 3}}}
+    common = {"group": 0, "source": "rows.jsonl, line 1", "finish_reason": "stop", "advantage": 0.0}
+    tokens = {"completion_ids": [5, 6, 7], "logprobs": [-0.1, None, -0.2], "loss_mask": [True, False, True]}
+    return [
+        common
+        | tokens
+        | {
+            "prompt": "What is 2 + 3?",
+            "reward": 1.0,
+            "completion": "It is 5.",
+            "messages": [
+                {"role": "assistant", "content": "", "tool_calls": [call]},
+                {"role": "tool", "name": "add", "content": "5"},
+                {"role": "assistant", "content": "It is 5."},
+            ],
+            "spans": [["add(2, 3)</s>", True], ["<s>tool:5</s><s>assistant:", False], ["It is 5.</s>", True]],
+        },
+        common
+        | tokens
+        | {
+            "prompt": "What is 2 + 3? Be brief.",
+            "reward": 0.0,
+            "spans": [["Six.</s>", True]],
+            "forks": [{"spans": [["<s>user:Again.</s>", False], ["Seven.</s>", True]]}],
+        },
+        common | {"reward": None, "messages": [], "spans": [], "failure": "KeyError: 'board'"},
+    ]
+
+
+def read_lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
 def write_lines(path, lines, mode="w"):
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open(mode) as file:

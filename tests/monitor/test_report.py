@@ -73,14 +73,46 @@ def test_a_failed_write_leaves_the_earlier_page_and_a_killed_one_is_cleared_away
     assert not list(tmp_path.glob(".*"))
 
 
-def test_credentials_in_the_config_stay_out_of_the_page(tmp_path):
-    config = {
-        "rewards": [{"args": {"api_key": "hunter2", "max_tokens": 5, "headers": {"Authorization": "hunter2"}}}],
-        "generator": {"urls": ["http://me:hunter2@localhost:1"]},
-    }
-    write_report([write_run(tmp_path, 1, config=config)], tmp_path / "report.html")
+def test_held_out_answers_share_the_budget_and_the_first_is_always_there(tmp_path, monkeypatch):
+    monkeypatch.setattr(report, "SAMPLES_BUDGET", 10)
+    page = write_run(tmp_path, 9) / "report.html"
+    for step in range(10):
+        write_lines(tmp_path / f"evals/step-{step:06d}.jsonl", sample_lines(step))
+    for flags, held in (([], ["0", "9"]), (["--steps", "4"], ["0", "4"]), (["--steps", "0"], ["0"])):
+        assert main(["report", str(tmp_path), *flags]) == 0
+        assert [step for step, block in index_of(page)[0]["evals"].items() if block] == held
+
+
+def test_an_overlay_leaves_the_first_runs_own_page(tmp_path, capsys):
+    first, second = (str(write_run(tmp_path / name, 1)) for name in "ab")
+    assert main(["report", first]) == main(["report", first, second]) == 0
+    own, overlay = map(Path, capsys.readouterr().out.splitlines())
+    assert (own.name, len(index_of(own)), len(index_of(overlay))) == ("report.html", 1, 2)
+
+
+@pytest.mark.parametrize(
+    ("section", "key", "value"),
+    [
+        ("generator", "urls", ["http://me:hunter2@kept:1"]),
+        ("generator", "urls", ["http://kept:1/v1?api_key=hunter2"]),
+        ("generator", "args", ["--api-key", "hunter2", "--dtype", "kept"]),
+        ("generator", "args", ["--api-key", "-hunter2", "hunter2", "--kept"]),
+        ("generator", "args", ["--hf-token=hunter2", "kept"]),
+        ("generator", "args", ["--admin_api_key hunter2 --kept"]),
+        ("generator", "args", ["--extra", '{"name": "kept", "password": "a hunter2"}']),
+        ("generator", "args", ["--max-num-batched-tokens", "kept", "--tokenizer", "kept"]),
+        ("slurm", "setup", ["export HF_TOKEN='a hunter2' && module load kept"]),
+        ("slurm", "options", ["--export=kept,WANDB_API_KEY=hunter2"]),
+        ("rewards", "args", {"openai_key": "hunter2", "answer_key": "kept"}),
+        ("rewards", "args", {"accessToken": "hunter2", "eos_token": "kept", "secret": {"value": "hunter2"}}),
+        ("rewards", "args", {"headers": {"Authorization": "hunter2"}, "more": ["kept: Bearer hunter2"]}),
+        ("rewards", "args", {"headers": [["X-Api-Key", "hunter2"], ["Accept", "kept"]]}),
+    ],
+)
+def test_credentials_in_the_config_stay_out_of_the_page_and_the_rest_stays_in(tmp_path, section, key, value):
+    write_report([write_run(tmp_path, 1, config={section: {key: value}})], tmp_path / "report.html")
     assert "hunter2" not in (tmp_path / "report.html").read_text()
-    assert index_of(tmp_path / "report.html")[0]["settings"]["rewards.0.args.max_tokens"] == 5
+    assert str(index_of(tmp_path / "report.html")[0]["settings"]).count("kept") == str(value).count("kept")
 
 
 @pytest.mark.parametrize(

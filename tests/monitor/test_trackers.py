@@ -122,6 +122,19 @@ def test_wandb_is_sent_only_what_its_server_lacks(tmp_path, wandb, monkeypatch):
     assert [step for step, _ in curve("reward") + curve("eval/reward")] == [2, 3, 2]
 
 
+def test_wandb_gets_no_credential_from_the_config_or_the_command_line(tmp_path, wandb, monkeypatch):
+    flags = '["--api-key", "hunter2", "--dtype", "kept"]'
+    (tmp_path / "config.toml").write_text(f"generator.args = {flags}")
+    monkeypatch.setattr(sys, "argv", ["tandem", "train", "config.toml", "--generator.args", flags])
+    for name in ("x_disable_meta", "x_disable_machine_info"):
+        monkeypatch.setattr(wandb.setup().settings, name, False)
+        monkeypatch.delenv(f"WANDB_{name.upper()}")
+    attempt(tmp_path, ["wandb"], [], [step_line(1)])
+    (run,) = tmp_path.glob("wandb/offline-run-*")
+    sent = b"".join(file.read_bytes() for file in [*run.glob("*.wandb"), *run.glob("files/*")])
+    assert b"kept" in sent and b"hunter2" not in sent
+
+
 def test_a_tracker_that_fails_is_dropped_and_one_that_cannot_start_names_the_fix(tmp_path, wandb, monkeypatch, caplog):
     def fail(*_, **__):
         raise wandb.errors.UsageError("Out of order.")

@@ -95,6 +95,7 @@ def outcome(folder):
         folder / "model/model.safetensors",
         folder / "best/model.safetensors",
         *sorted(folder.glob("rollouts/step*")),
+        *sorted(folder.glob("evals/step*")),
     ]
     untimed = [{name: value for name, value in line.items() if "time" not in name} for line in lines]
     for line in untimed:

@@ -257,7 +257,7 @@ class RunConfig(Section):
     report_to: list[Literal["tensorboard", "wandb"]] = []
     """Where else the metrics go: `tensorboard`, `wandb`."""
     save_rollouts: bool = True
-    """Write every sample to `rollouts/`."""
+    """Write every sample to `rollouts/`, and those of evaluations to `evals/`."""
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
     """CPU threads. They change the speed, never the result. Unset: PyTorch's choice."""
 

@@ -1,4 +1,4 @@
-"""A line for each step, a live bar with the time left where there is a terminal, and the outcome."""
+"""A line for each step, a live bar with what is happening where there is a terminal, and the outcome."""
 
 import time
 from datetime import timedelta
@@ -6,14 +6,17 @@ from pathlib import Path
 from typing import Self
 
 from rich import progress
+from rich.table import Column
+from rich.text import Text
 
 from tandem.config.schema import Config
 from tandem.monitor.callback import Callback
-from tandem.monitor.reading import gap_of, read_metrics
-from tandem.system.terminal import console, excerpt, labelled, number, printable, question
-from tandem.types import Group, Metrics, TrainerState
-
-EXAMPLES = 3
+from tandem.monitor.examples import Answers, answers_of_groups, answers_of_lines, describe_changes
+from tandem.monitor.reading import gap_of, lines_of, read_metrics, records, step_files
+from tandem.monitor.status_lines import live_bar
+from tandem.system import status
+from tandem.system.terminal import console, labelled, number, printable
+from tandem.types import Group, Metrics, TrainerState, samples_of
 
 
 class Progress(Callback):
@@ -24,16 +27,17 @@ class Progress(Callback):
         self.console = console()
         self.bar = progress.Progress(
             progress.SpinnerColumn(),
-            progress.BarColumn(),
+            progress.BarColumn(bar_width=None),
             progress.MofNCompleteColumn(),
             progress.TimeElapsedColumn(),
             progress.TextColumn("{task.description}"),
+            _StatusColumn(Column(no_wrap=True)),
             console=self.console,
             transient=True,
             refresh_per_second=2,  # drawing takes the interpreter from the generator
         )
         self.task = self.bar.add_task("")
-        self.examples: dict[str, list[Group]] = {}  # held-out groups, "before" and "after" training
+        self.answers: dict[int, Answers] = {}  # of the evaluation before training and of the latest, by step
 
     def __enter__(self) -> Self:
         return self
@@ -41,6 +45,7 @@ class Progress(Callback):
     def __exit__(self, *_: object) -> None:
         if self.console.is_terminal:
             self.bar.stop()
+            live_bar.clear()
 
     def on_start(self, state: TrainerState) -> None:
         rollout = self.config.rollout
@@ -48,6 +53,7 @@ class Progress(Callback):
         self.started = time.monotonic()
         self.bar.update(self.task, total=state.total_steps, completed=state.step)
         if self.console.is_terminal:  # not earlier, when a tracker may be asking for a login
+            live_bar.set()
             self.bar.start()
         resumed = f", of which {state.step} are done" if state.step else ""
         self.console.print(
@@ -61,6 +67,8 @@ class Progress(Callback):
         left = f"{timedelta(seconds=round(pace * (state.total_steps - state.step)))} left"
         self.bar.update(self.task, completed=state.step, description=left)
         gap = gap_of(metrics)
+        tokens = sum(sample.length for sample in samples_of(groups))
+        generating = metrics.get("time/generate")
         parts = [
             f"step {state.step:>{len(str(state.total_steps))}}/{state.total_steps}",
             f"reward {number(metrics['reward'])}",
@@ -69,12 +77,14 @@ class Progress(Callback):
             *([f"kl {number(metrics['kl'], '.4f')}"] if "kl" in metrics else []),
             *([] if gap is None else [f"gap {gap:.1g}"]),
             f"{metrics['step_time']:.1f} s",
+            *([f"{tokens / generating:,.0f} tokens/s"] if tokens and generating else []),
             *([] if self.console.is_terminal else [left]),
         ]
         self.console.print("  ".join(parts))
 
     def on_eval(self, state: TrainerState, metrics: Metrics, groups: list[Group]) -> None:
-        self.examples["after" if state.step else "before"] = groups[:EXAMPLES]
+        self.answers = {step: answers for step, answers in self.answers.items() if step == 0}
+        self.answers[state.step] = answers_of_groups(groups)
         if state.step == self.first_step:
             self.started = time.monotonic()
         parts = [
@@ -85,17 +95,41 @@ class Progress(Callback):
         self.console.print(labelled(f"eval at step {state.step}  ", "  ".join(parts)))
 
     def show_outcome(self, model_dir: Path) -> None:
-        """Print some answers from before and after training, the held-out reward, and where the results are.
-
-        A resumed run has no answers from before training, but its folder has their reward.
-        """
-        for groups in zip(*self.examples.values(), strict=True):
-            self.console.print(f"\n{excerpt(question(groups[0].prompt))}")
-            for when, sample in zip(self.examples, (group.samples[0] for group in groups), strict=True):
-                self.console.print(labelled(f"  {when:<7}", f"[{number(sample.reward, '.2f')}] {excerpt(sample.text)}"))
-        rewards = [line["eval/reward"] for line in read_metrics(model_dir.parent) if "eval/reward" in line]
-        if len(rewards) > 1:
-            self.console.print(labelled("\nHeld-out reward: ", f"{number(rewards[0])} -> {number(rewards[-1])}"))
+        """Print how the held-out answers and their reward changed, and where the results are."""
+        run_dir = model_dir.parent
+        evaluations = [line for line in read_metrics(run_dir) if "eval/reward" in line]
+        if evaluations and (last := evaluations[-1]["step"]):
+            for line in describe_changes(self._answers_at(0, run_dir), self._answers_at(last, run_dir)):
+                self.console.print(line)
+        if len(evaluations) > 1:
+            self.console.print(labelled("Held-out reward: ", _reward_change(evaluations)))
         self.console.print(labelled("The model is in ", printable(str(model_dir))))
-        if (report := model_dir.with_name("report.html")).exists():
+        if (report := run_dir / "report.html").exists():
             self.console.print(labelled("Curves and samples are in ", printable(str(report))))
+
+    def _answers_at(self, step: int, run_dir: Path) -> Answers:
+        """A resumed run finds the evaluations of its earlier starts in its folder."""
+        if step in self.answers:
+            return self.answers[step]
+        name = step_files(run_dir / "evals").get(step)
+        return answers_of_lines(records(lines_of(run_dir / "evals" / name))) if name else {}
+
+
+class _StatusColumn(progress.ProgressColumn):
+    """Shows what is happening at the moment when the bar is drawn."""
+
+    def render(self, task: progress.Task) -> Text:
+        return Text(printable(status.describe()))
+
+
+def _reward_change(evaluations: list[Metrics]) -> str:
+    """The first and the last reward, and the best if it was another. Each has the decimals that tell them apart."""
+    scored = (line for line in reversed(evaluations) if line["eval/reward"] is not None)
+    best = max(scored, key=lambda line: line["eval/reward"], default=evaluations[-1])
+    rewards = [line["eval/reward"] for line in (evaluations[0], evaluations[-1], best)]
+    for decimals in range(3, 10):
+        texts = [number(reward, f".{decimals}f") for reward in rewards]
+        if len(set(texts)) == len({reward and round(reward, 9) for reward in rewards}):
+            break
+    aside = "" if best is evaluations[-1] else f" (the best was {texts[2]}, at step {best['step']})"
+    return f"{texts[0]} -> {texts[1]}{aside}"

@@ -2,17 +2,15 @@
 
 import json
 import math
+import os
 import re
-import tomllib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from tandem.types import Metrics
 
-SECRET_NAME = re.compile(r"\.args\.(.*[._-])?((api)?key|token|secret|password|authorization)$", re.IGNORECASE)
-URL_LOGIN = re.compile(r"(?<=://)[^/\s]+(?=@)")
-HIDDEN = "***"
+STEP_FILE = re.compile(r"step-(\d+)\.jsonl")
 
 
 def lines_of(path: Path) -> list[bytes]:
@@ -55,27 +53,7 @@ def gap_of(line: Metrics) -> float | None:
     return line.get("logprob_gap/probe") if gap is None else gap
 
 
-def read_settings(run_dir: Path) -> dict[str, Any]:
-    """Read the saved config by dotted key, with secrets hidden.
-
-    It is not checked, as another release may have written it.
-    """
-    try:
-        return dict(_flatten(tomllib.loads((run_dir / "config.toml").read_text(encoding="utf-8"))))
-    except (OSError, ValueError):
-        return {}
-
-
-def _flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
-        value = dict(enumerate(value))
-    if isinstance(value, dict):
-        for name, item in value.items():
-            yield from _flatten(item, f"{key}.{name}" if key else name)
-    elif SECRET_NAME.search(key):
-        yield key, HIDDEN
-    elif numbers({key: value}):
-        yield key, value
-    else:
-        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-        yield key, URL_LOGIN.sub(HIDDEN, text)
+def step_files(folder: Path) -> dict[int, str]:
+    """List the names of the files in rollouts/ or evals/, by step."""
+    matches = map(STEP_FILE.fullmatch, os.listdir(folder) if folder.is_dir() else [])  # noqa: PTH208
+    return {int(match[1]): match[0] for match in matches if match}

@@ -4,6 +4,7 @@ import importlib.util
 import logging
 import math
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -12,7 +13,8 @@ from pathlib import Path
 from tandem.config.schema import Config
 from tandem.errors import InputError
 from tandem.monitor.callback import Callback
-from tandem.monitor.reading import numbers, read_settings
+from tandem.monitor.reading import numbers
+from tandem.monitor.settings import has_secret, read_settings
 from tandem.types import Group, Metrics, TrainerState
 
 logger = logging.getLogger(__name__)
@@ -127,6 +129,8 @@ def _wandb(run_dir: Path, run_id: str) -> Iterator[tuple[Send, int]]:
             reinit="create_new",
             dir=run_dir,
             config=read_settings(run_dir),
+            # Its metadata has the command line.
+            settings=wandb.Settings(x_disable_meta=True) if has_secret(sys.argv) else None,
         )
     except wandb.Error as error:
         raise InputError(

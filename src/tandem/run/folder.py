@@ -5,6 +5,7 @@ import itertools
 import json
 import logging
 import math
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -12,15 +13,17 @@ from typing import Any
 from tandem.config.files import dump_config
 from tandem.config.schema import Config
 from tandem.errors import InputError, TandemError
-from tandem.monitor.reading import is_evaluation, read_metrics, read_settings
+from tandem.monitor.reading import is_evaluation, read_metrics, step_files
+from tandem.monitor.settings import read_settings
 from tandem.run import damage
 from tandem.run.checkpoints import Checkpoint, Checkpoints
 from tandem.run.checksums import checksums, first_fault
 from tandem.run.identity import Identity
 from tandem.run.record import Record
 from tandem.system import storage
+from tandem.system.digest import to_json
 from tandem.system.terminal import question
-from tandem.types import Group, Metrics, Sample
+from tandem.types import Group, Metrics, Prompt, Sample
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +32,7 @@ MODELS = ("model", "adapter", "best")
 CONTENTS = ("checkpoints", *MODELS, "config.toml", "metrics.jsonl", "rollouts", "report.html")
 RESULTS = ("model", "adapter", "config.toml", "metrics.jsonl", "report.html")  # run.json has their checksums
 BY_PRODUCTS = ("tensorboard", "wandb")  # they move with a run, but do not stand in the way of a new one
+LONGEST_COLUMN = 2000  # characters that are saved with the samples; a row may hold megabytes of test cases
 
 
 class RunFolder:
@@ -115,9 +119,12 @@ class RunFolder:
         return checkpoint
 
     def begin(
-        self, identity: Identity, earlier: Record | None, from_python: list[str], started: datetime.datetime
+        self, identity: Identity, earlier: Record | None, from_python: list[str], started: datetime.datetime, step: int
     ) -> None:
-        """Write run.json and the resolved config. `from_python` names the inputs that the config does not describe."""
+        """Write run.json and the resolved config. `from_python` names the inputs that the config does not describe.
+
+        `step` is the one after which the run goes on.
+        """
         for name in MODELS:
             storage.recover(self.path / name)
         if earlier is None:
@@ -137,7 +144,10 @@ class RunFolder:
             self.record = Record(identity, earlier.id, earlier.revision + bool(changes), extended=extended)
             for key, change in changes.items():
                 logger.warning(f"Going on with a change to {key}: {change}.")
+            self.record.accepted = dict(earlier.accepted)
             if changes:
+                digests = [key for key in changes if key in earlier.identity.digests | identity.digests]
+                self.record.accepted[str(self.record.revision)] = {"step": step, "digests": digests}
                 kept = self.path / f"config-{self.record.revision}.toml"
                 storage.write_text(kept, dump_config(earlier.identity.config))
         self.record.started = started
@@ -153,9 +163,11 @@ class RunFolder:
         kept = [line for line in lines if line["step"] <= step]
         storage.write_text(self._metrics, "".join(map(json_line, kept)))
         self.evaluated_step = max((line["step"] for line in kept if is_evaluation(line)), default=None)
-        for path in (self.path / "rollouts").glob("step-*.jsonl"):
-            if path.stem[5:].isdecimal() and int(path.stem[5:]) > step:
-                path.unlink()
+        for name in ("rollouts", "evals"):
+            last = step if name == "rollouts" else self.evaluated_step
+            for saved, file in step_files(self.path / name).items():
+                if last is None or saved > last:
+                    (self.path / name / file).unlink()
         return kept
 
     def finish(self, step: int) -> None:
@@ -167,18 +179,11 @@ class RunFolder:
 
     def record_step(self, metrics: Metrics, groups: list[Group]) -> None:
         """Write a step's samples, and then its line of metrics, which completes it."""
-        if self.config.run.save_rollouts:
-            lines = (_rollout(index, group, sample) for index, group in enumerate(groups) for sample in group.samples)
-            with storage.writing(self.path / "rollouts"):
-                (self.path / "rollouts").mkdir(exist_ok=True)
-            storage.write_text(
-                self.path / "rollouts" / f"step-{metrics['step']:06d}.jsonl", "".join(map(json_line, lines))
-            )
-        self._append(metrics)
+        self._record_samples("rollouts", metrics, groups)
 
     def record_evaluation(self, metrics: Metrics, groups: list[Group]) -> None:
-        """Write an evaluation's line of metrics."""
-        self._append(metrics)
+        """The same for an evaluation."""
+        self._record_samples("evals", metrics, groups)
         self.evaluated_step = metrics["step"]
 
     def flush(self) -> None:
@@ -205,7 +210,9 @@ class RunFolder:
         """The whole lines of metrics.jsonl."""
         return list(read_metrics(self.path))
 
-    def _append(self, metrics: Metrics) -> None:
+    def _record_samples(self, folder: str, metrics: Metrics, groups: list[Group]) -> None:
+        if self.config.run.save_rollouts:
+            write_samples(self.path / folder / f"step-{metrics['step']:06d}.jsonl", groups)
         with storage.writing(self._metrics), self._metrics.open("a") as file:
             file.write(json_line(metrics))
 
@@ -213,11 +220,21 @@ class RunFolder:
         if not self._record.exists():
             return
         aside = self.next_aside()
+        for file in step_files(self.path / "evals").values():  # the user may have kept other things in evals/
+            os.renames(self.path / "evals" / file, aside / "evals" / file)
         revisions = (path.name for path in self.path.glob("config-*.toml") if path.stem[7:].isdecimal())
         for name in (*CONTENTS, *BY_PRODUCTS, *revisions, self._record.name):
             if (self.path / name).exists():
                 (self.path / name).rename(aside / name)
         logger.warning(f"The earlier run in {self.path} is now in {aside}.")
+
+
+def write_samples(path: Path, groups: list[Group]) -> None:
+    """Write a JSON Lines file with a line for each sample."""
+    lines = (_rollout(index, group, sample) for index, group in enumerate(groups) for sample in group.samples)
+    with storage.writing(path.parent):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    storage.write_text(path, "".join(map(json_line, lines)))
 
 
 def json_line(values: dict[str, Any]) -> str:
@@ -232,11 +249,24 @@ def _has_steps(lines: Iterable[Metrics]) -> bool:
     return not all(map(is_evaluation, lines))
 
 
+def _columns(prompt: Prompt) -> dict[str, Any]:
+    """The row as JSON can hold it, without the column that is just the prompt."""
+    columns = json.loads(to_json(prompt.columns), parse_constant=lambda _: None)
+    as_prompt = (question(prompt), [{"role": "user", "content": question(prompt)}])
+    columns.pop(next((name for name, value in columns.items() if value in as_prompt), None), None)
+    for name, value in columns.items():
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        if len(text) > LONGEST_COLUMN:
+            columns[name] = f"{text[:LONGEST_COLUMN]}..."
+    return columns
+
+
 def _rollout(index: int, group: Group, sample: Sample) -> dict[str, Any]:
     return {
         "group": index,
         "source": group.prompt.source,
         **({"prompt": question(group.prompt)} if sample is group.samples[0] else {}),
+        **({"columns": _columns(group.prompt)} if sample is group.samples[0] else {}),
         "prompt_ids": group.prompt.ids,
         "completion_ids": sample.ids,
         "logprobs": sample.logprobs,

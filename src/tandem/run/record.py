@@ -5,6 +5,7 @@ import json
 import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from pydantic import TypeAdapter
 
@@ -20,8 +21,6 @@ FIXED = ("model.name", "model.revision", "lora.")  # a checkpoint means nothing 
 
 @dataclass
 class Record:
-    """The contents of run.json."""
-
     """What run.json holds: the run's identity, its id, and whether it has finished."""
 
     identity: Identity
@@ -31,6 +30,8 @@ class Record:
     extended: bool = False  # it had finished, and was made longer
     started: datetime.datetime | None = None  # the first start; records of the first release lack it
     crc32: Checksums = field(default_factory=dict)  # of a finished run's results; likewise
+    # By revision: the `step` after which it applies, and the keys of the `digests` that changed.
+    accepted: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     @classmethod
     def read(cls, file: Path) -> "Record":

@@ -17,6 +17,7 @@ from tandem.run.identity import Identity
 from tandem.run.inputs import Hardware, Inputs, Needs, Supplied, prepare
 from tandem.run.length import checkpoint_for_length
 from tandem.run.record import Record
+from tandem.system import status
 from tandem.system.heavy_imports import heavy_imports
 from tandem.system.lock import locked
 
@@ -48,7 +49,9 @@ def start_or_resume(
         with open_session(inputs, hardware, earlier.started if earlier else None) as session:
             if earlier and checkpoint:
                 checkpoint = checkpoint_for_length(checkpoint, earlier, folder, session.state)
-            folder.begin(replace(identity, config=session.config), earlier, inputs.supplied.names(), session.started)
+            resolved = replace(identity, config=session.config)
+            step = checkpoint[0]["step"] if checkpoint else 0
+            folder.begin(resolved, earlier, inputs.supplied.names(), session.started, step)
             if earlier:
                 folder.review_resumed(earlier, checkpoint, session.state.total_steps)
             session.train(folder, checkpoint, callbacks, schedule)
@@ -71,7 +74,7 @@ def is_finished(folder: RunFolder, earlier: Record | None, identity: Identity) -
 def open_session(inputs: Inputs, hardware: Hardware, started: datetime.datetime | None = None) -> Iterator["Session"]:
     """Start the ranks, import PyTorch and load the model."""
     hardware.ranks.start()
-    with heavy_imports():
+    with status.doing("importing PyTorch and transformers"), heavy_imports():
         from tandem.run.session import Session
         from tandem.system.threads import threads
 

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
 
-from tandem.monitor.reading import read_settings
 from tandem.monitor.report.blocks import Blocks
 from tandem.monitor.report.contents import add_metrics, add_samples
+from tandem.monitor.report.differences import accepted_changes, compared_settings
 from tandem.system.storage import replace_file
 
 SAMPLES_BUDGET = 20_000_000  # bytes of the page, shared by its runs
-SCRIPTS = ("common.js", "runs.js", "chart.js", "curves.js", "tables.js", "samples.js", "main.js")
+EVALS_SHARE = 0.5  # the most of that which held-out answers take
+SCRIPTS = ("common", "runs", "chart", "curves", "tables", "groups", "browser", "address", "main")
 
 
 def write_report(run_dirs: Sequence[Path], target: Path, steps: range | None = None) -> None:
@@ -19,14 +20,19 @@ def write_report(run_dirs: Sequence[Path], target: Path, steps: range | None = N
     blocks = Blocks(earlier_page=target)
     runs = []
     folders = [folder.resolve() for folder in run_dirs]
-    for folder, name in zip(folders, _names(folders), strict=True):
+    budget = SAMPLES_BUDGET // len(folders)
+    for folder, name, settings in zip(folders, _names(folders), compared_settings(folders), strict=True):
+        evals = add_samples(blocks, folder / "evals", int(budget * EVALS_SHARE), steps)
+        left = budget - sum(map(blocks.size, filter(None, evals.values())))
         runs.append(
             {
                 "name": name,
                 "folder": str(folder),
-                "settings": read_settings(folder),
+                "settings": settings,
+                "changes": accepted_changes(folder),
                 "metrics": add_metrics(blocks, folder),
-                "samples": add_samples(blocks, folder, SAMPLES_BUDGET // len(folders), steps),
+                "samples": add_samples(blocks, folder / "rollouts", left, steps),
+                "evals": evals,
             }
         )
     # With no "<" in it, nothing in the data can end its element.
@@ -36,7 +42,9 @@ def write_report(run_dirs: Sequence[Path], target: Path, steps: range | None = N
         f"<style>\n{_asset('page.css')}</style>\n",
         f'<script type="application/json" id="index">{index}</script>\n',
         blocks.element(),
-        f"<script>\n{''.join(map(_asset, SCRIPTS))}</script>\n",
+        "<script>\n",
+        *(_asset(f"{name}.js") for name in SCRIPTS),
+        "</script>\n",
     ]
     replace_file(target, parts)
 

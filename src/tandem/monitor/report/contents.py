@@ -1,19 +1,18 @@
-"""What of a run goes into the page: all its metrics, and the samples of as many steps as fit."""
+"""What of a run goes into the page: all its metrics, and the samples of as many steps and evaluations as fit."""
 
+import json
 import os
-import re
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tandem.monitor.reading import lines_of, numbers, records
+from tandem.monitor.reading import lines_of, numbers, records, step_files
 from tandem.monitor.report.blocks import Blocks
 
 LINES_PER_BLOCK = 200
 LATEST_STEPS = 10
 STRIDES = (10_000, 5000, 1000, 500, 100, 50, 10, 5, 1)
-ROLLOUT_FILE = re.compile(r"step-(\d+)\.jsonl")
-SHOWN = ("group", "source", "prompt", "completion", "finish_reason", "reward", "rewards", "advantage", "extras")
+SHOWN = ("group", "source", "prompt", "finish_reason", "reward", "rewards", "advantage", "failure")
 
 
 def add_metrics(blocks: Blocks, run_dir: Path) -> list[str]:
@@ -23,14 +22,21 @@ def add_metrics(blocks: Blocks, run_dir: Path) -> list[str]:
     return [blocks.add(b"\n".join(chunk), partial(_columns, chunk)) for chunk in chunks]
 
 
-def add_samples(blocks: Blocks, run_dir: Path, budget: int, only: range | None) -> dict[int, str | None]:
-    """Add a run's samples, up to `budget` bytes. Returns each step's block by name, or None where it is left out."""
-    files = rollout_files(run_dir)
+def add_samples(blocks: Blocks, folder: Path, budget: int, only: range | None) -> dict[int, str | None]:
+    """Add the files of rollouts/ or evals/: the first and the last, and others up to `budget` bytes.
+
+    Returns each step's block by name, or None where it is left out.
+    """
+    files = step_files(folder)
     names: dict[int, str | None] = dict.fromkeys(sorted(files))
-    for step in _by_interest(list(names)) if only is None else filter(only.__contains__, files):
-        if only is None and budget <= 0:
+    if only is None:
+        chosen = _by_interest(list(names))
+    else:  # the first evaluation is what the others are compared with
+        chosen = [step for index, step in enumerate(names) if step in only or (not index and folder.name == "evals")]
+    for index, step in enumerate(chosen):
+        if only is None and budget <= 0 and index >= 2:
             break
-        path = run_dir / "rollouts" / files[step]
+        path = folder / files[step]
         try:
             status = path.stat()
         except FileNotFoundError:  # a resuming run has just dropped it
@@ -39,13 +45,6 @@ def add_samples(blocks: Blocks, run_dir: Path, budget: int, only: range | None) 
         names[step] = name = blocks.add(stamp, partial(_samples, path))
         budget -= blocks.size(name)
     return names
-
-
-def rollout_files(run_dir: Path) -> dict[int, str]:
-    """List the names of the files in rollouts/, by step."""
-    folder = run_dir / "rollouts"
-    matches = map(ROLLOUT_FILE.fullmatch, os.listdir(folder) if folder.is_dir() else [])  # noqa: PTH208
-    return {int(match[1]): match[0] for match in matches if match}
 
 
 def _by_interest(steps: list[int]) -> list[int]:
@@ -63,12 +62,29 @@ def _columns(lines: list[bytes]) -> dict[str, tuple[list[float], list[float]]]:
             for name, value in line.items():
                 steps, values = columns.setdefault(name, ([], []))
                 steps.append(step)
-                values.append(float(f"{value:.6g}"))
+                values.append(float(f"{value:.10g}" if "reward" in name else f"{value:.6g}"))
     return columns
 
 
 def _samples(path: Path) -> list[dict[str, Any]]:
-    return [
-        {**{name: line[name] for name in SHOWN if name in line}, "tokens": len(line.get("completion_ids") or ())}
-        for line in records(lines_of(path))
-    ]
+    return list(map(_sample, records(lines_of(path))))
+
+
+def _sample(line: dict[str, Any]) -> dict[str, Any]:
+    sample = {name: line[name] for name in SHOWN if name in line}
+    branches = [line, *(line.get("forks") or ())]
+    sample["tokens"] = sum(
+        len(branch.get("completion_ids") or ()) - (branch.get("logprobs") or []).count(None) for branch in branches
+    )
+    if any(branch.get("spans") for branch in branches):
+        sample["branches"] = [branch.get("spans") or [] for branch in branches]
+    else:
+        sample["completion"] = line.get("completion") or ""
+    for name in ("columns", "extras"):
+        if line.get(name):  # as text, because JavaScript would round a long integer
+            sample[name] = [[key, _as_text(value)] for key, value in line[name].items()]
+    return sample
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

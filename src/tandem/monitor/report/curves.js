@@ -1,4 +1,13 @@
 
+const ZOOM = 3;
+const FEWEST_STEPS = 4;
+const EPISODES = [
+  { metric: "episodes/turns", title: "Turns", remark: "The model's replies in an episode." },
+  { metric: "tools/call_frequency", title: "Tool calls", remark: "In an episode." },
+  { metric: "tools/failure_frequency", title: "Failed tool calls", remark: "The model is told, and goes on." },
+  { metric: "episodes/fork_rate", title: "Forked episodes", remark: "Their history was rewritten." },
+  { metric: "episodes/failed", title: "Failed episodes", remark: "The environment failed, so they have no reward." },
+];
 const HEALTH = [
   {
     metric: "frac_reward_zero_std",
@@ -33,46 +42,127 @@ const HEALTH = [
 // The total, and each function's part. A lone function that is the total gets no second chart.
 function rewardCharts(runs, metrics, prefix, title, remark) {
   const pattern = new RegExp(`^${prefix}rewards/(.*)/mean$`, "s");
-  const total = { metric: `${prefix}reward`, title, remark, average: !prefix };
+  const total = { metric: `${prefix}reward`, title, remark };
   const names = metrics.flatMap((metric) => metric.match(pattern)?.[1] ?? []);
   const parts = names.map((name) => ({
     metric: `${prefix}rewards/${name}/mean`,
     title: `${title}: ${name}`,
     remark: "Before its weight.",
-    average: !prefix,
   }));
   const isTotal = ({ metric }) => runs.every((run) => `${valuesOf(run, metric)}` === `${valuesOf(run, total.metric)}`);
   return parts.length === 1 && isTotal(parts[0]) ? [{ ...total, title: parts[0].title }] : [total, ...parts];
 }
 
-function showCurves(runs, onPick) {
+// What all the charts show and point at, and how the mouse, a finger and the keyboard change that.
+class View {
+  constructor(runs) {
+    this.end = Math.max(1, ...runs.map((run) => run.lastStep));
+    Object.assign(this, { charts: [], first: 0, last: this.end, step: null, run: null });
+    byId("all-steps").onclick = () => this.show(0, this.end);
+    byId("smooth").onchange = () => this.draw();
+  }
+
+  draw() {
+    for (const chart of this.charts) chart.draw();
+  }
+
+  // Zooms to some steps.
+  show(first, last) {
+    const span = clamp(Math.round(last - first), Math.min(FEWEST_STEPS, this.end), this.end);
+    this.first = clamp(Math.round((first + last - span) / 2), 0, this.end - span);
+    this.last = this.first + span;
+    byId("all-steps").hidden = span === this.end;
+    this.draw();
+  }
+
+  // Zooms by a factor, around the step that was last pointed at.
+  zoom(factor) {
+    const inView = this.centre >= this.first && this.centre <= this.last;
+    const centre = inView ? this.centre : (this.first + this.last) / 2;
+    const half = (this.last - this.first) / factor / 2;
+    this.show(centre - half, centre + half);
+  }
+
+  point({ step, run }) {
+    Object.assign(this, { step, run, centre: step ?? this.centre });
+    for (const chart of this.charts) chart.point();
+  }
+
+  add(chart) {
+    this.charts.push(chart);
+    const plot = chart.plot;
+    let down = null; // the event that began a press
+    const dragged = (event) => down && Math.abs(event.clientX - down.clientX) > SNAP;
+    const range = (event) => [down, event].map((each) => chart.position(each).step).sort((a, b) => a - b);
+    plot.onpointerdown = (event) => {
+      if (event.button) return;
+      down = event;
+      plot.setPointerCapture(event.pointerId);
+      this.point(chart.pick(event));
+    };
+    // A finger that slides reads the curve, as a mouse does by pointing.
+    plot.onpointermove = (event) => {
+      if (dragged(event) && event.pointerType !== "touch") chart.select(...range(event));
+      this.point(chart.pick(event));
+    };
+    plot.onpointerup = (event) => {
+      if (dragged(event) && event.pointerType !== "touch") this.show(...range(event));
+      chart.select(0, 0);
+      plot.onclick = dragged(event) ? null : () => go(chart.addressOf(this.run, this.step));
+      down = null;
+    };
+    plot.onpointercancel = () => (down = null);
+    chart.element.onpointerleave = (event) => event.pointerType === "touch" || this.point({ step: null, run: null });
+    plot.onkeydown = (event) => {
+      if (!(event.ctrlKey || event.metaKey || event.altKey) && this.press(chart, event.key)) event.preventDefault();
+    };
+    plot.onfocus = () => chart.readout.setAttribute("aria-live", "polite");
+    plot.onblur = () => chart.readout.removeAttribute("aria-live");
+    chart.zoomIn.onclick = () => this.zoom(ZOOM);
+    chart.zoomOut.onclick = () => this.zoom(1 / ZOOM);
+  }
+
+  // Acts on a key, and returns whether it was one of the chart's.
+  press(chart, key) {
+    const count = chart.curves.length;
+    const at = Math.max(0, chart.curves.findIndex(({ run }) => run === this.run));
+    const { run, steps } = chart.curves[(at + ({ ArrowDown: 1, ArrowUp: count - 1 }[key] ?? 0)) % count];
+    const page = Math.max(1, Math.round((nearest(steps, this.last) - nearest(steps, this.first)) / 10));
+    const moves = { ArrowLeft: -1, ArrowRight: 1, PageUp: -page, PageDown: page, Home: -Infinity, End: Infinity };
+    const factor = { "+": ZOOM, "=": ZOOM, "-": 1 / ZOOM }[key];
+    if (!(key in moves || factor || ["ArrowUp", "ArrowDown", "Enter"].includes(key))) return false;
+    const step = steps[clamp(nearest(steps, this.step ?? this.last) + (moves[key] ?? 0), 0, steps.length - 1)];
+    const beyond = step - clamp(step, this.first, this.last);
+    this.point({ step, run });
+    if (beyond) this.show(this.first + beyond, this.last + beyond);
+    if (factor) this.zoom(factor);
+    if (key === "Enter") go(chart.addressOf(run, step));
+    return true;
+  }
+}
+
+function showCurves(runs) {
   const metrics = unique(runs.flatMap((run) => [...run.series.keys()]));
   const passRates = metrics.filter((metric) => metric.startsWith("eval/pass@"));
   const main = [
     ...rewardCharts(runs, metrics, "", "Reward", "The mean over a step's samples."),
     ...rewardCharts(runs, metrics, "eval/", "Evaluation reward", "On held-out data."),
-    ...passRates.map((metric) => ({ metric, title: metric.replace("eval/", "Evaluation "), average: false })),
+    ...passRates.map((metric) => ({ metric, title: metric.replace("eval/", "Evaluation ") })),
+    ...EPISODES,
     ...HEALTH,
   ].filter(({ metric }) => metrics.includes(metric));
   const others = metrics.filter((name) => !main.some(({ metric }) => metric === name)).sort();
 
-  const charts = [];
+  const view = new View(runs);
   const add = (place) => (description) => {
-    const chart = new Chart(description, runs);
-    chart.plot.onpointermove = (event) => {
-      const step = chart.stepAt(event);
-      for (const each of charts) each.point(step);
-    };
-    chart.plot.onpointerleave = () => charts.forEach((each) => each.point(null));
-    chart.plot.onclick = (event) => onPick(chart.stepAt(event));
+    const chart = new Chart(description, runs, view);
+    view.add(chart);
     byId(place).append(chart.element);
-    charts.push(chart);
   };
   main.forEach(add("main-charts"));
   if (!metrics.length) byId("main-charts").append(note("No step has finished yet."));
   byId("more").hidden = !others.length;
   const addOthers = () => others.map((metric) => ({ metric })).forEach(add("other-charts"));
   byId("more").addEventListener("toggle", addOthers, { once: true });
-  byId("smooth").onchange = () => charts.forEach((chart) => chart.draw());
-  return charts;
+  return view;
 }

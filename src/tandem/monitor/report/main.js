@@ -4,16 +4,13 @@ async function main() {
   const title = runs.length > 3 ? `${runs.length} runs` : runs.map((run) => run.name).join(", ");
   document.querySelector("h1").textContent = title;
   document.title = `${title} · Tandem`;
-  const browser = new SampleBrowser(runs);
+  browsers.push(new Browser(HELD_OUT, runs), new Browser(TRAINING, runs));
   showSummary(runs);
-  const charts = showCurves(runs, (step) => {
-    browser.showNear(step);
-    byId("samples").scrollIntoView();
-  });
+  const view = showCurves(runs);
   showTimes(runs);
   showSettings(runs);
-  await browser.ready;
-  for (const chart of charts) chart.draw(); // a page that is saved or printed at once has had no frame yet
+  view.draw(); // a page that is saved or printed at once has had no frame yet
+  await followAddress({ scroll: true });
 }
 
 main()

@@ -1,10 +1,12 @@
 
-const COLOURS = 8;
+const COLOURS = 8; // in page.css; further runs get hues a golden angle apart, and other lines
+const LINES = ["solid", "dashed", "dotted"];
 const blocks = new Map(byId("blocks").textContent.trim().split("\n").map((line) => line.split(" ")));
 
 async function inflate(name) {
   const packed = atob(blocks.get(name));
-  const bytes = new Uint8Array(packed.length).map((_, index) => packed.charCodeAt(index));
+  const bytes = new Uint8Array(packed.length);
+  for (let index = 0; index < bytes.length; index++) bytes[index] = packed.charCodeAt(index);
   const { writable, readable } = new DecompressionStream("deflate");
   const [writer, reader, decoder] = [writable.getWriter(), readable.getReader(), new TextDecoder()];
   writer.write(bytes);
@@ -14,7 +16,7 @@ async function inflate(name) {
   return JSON.parse(text);
 }
 
-// Adds `series`, a map from a metric's name to its steps and values, and `held`, the steps whose samples are here.
+// Adds `series`, a map from a metric's name to its steps and values, and the look of the run's curves.
 async function loadRun(run, index) {
   const series = new Map();
   for (const columns of await Promise.all(run.metrics.map(inflate))) {
@@ -24,9 +26,9 @@ async function loadRun(run, index) {
       series.get(name).values.push(...values);
     }
   }
-  const held = Object.keys(run.samples).filter((step) => run.samples[step]).map(Number);
   const lastStep = Math.max(0, ...[...series.values()].map(({ steps }) => steps.at(-1)));
-  return { ...run, series, held, lastStep, colour: `var(--run-${index % COLOURS})` };
+  const colour = index < COLOURS ? `var(--run-${index})` : `oklch(var(--lightness) 0.15 ${(index * 137.5) % 360})`;
+  return { ...run, series, lastStep, colour, line: LINES[Math.floor(index / COLOURS) % LINES.length] };
 }
 
 const loadRuns = () => Promise.all(JSON.parse(byId("index").textContent).map(loadRun));

@@ -11,28 +11,45 @@ const WAITS = [
   ["time/generator_idle", "Generator idle"],
 ];
 
+// The result so far, and the best evaluation.
+function evaluationCells(run) {
+  if (!run.series.has("eval/reward")) return ["not evaluated", "none"];
+  const { steps, values } = run.series.get("eval/reward");
+  const best = values.reduce((found, value, index) => (value > values[found] ? index : found), 0);
+  const format = formatFor([values[0], values.at(-1), values[best]]);
+  const when = (step) => (step ? `at step ${step}` : "before training");
+  const link = (index, text) => html("a", { href: address("held-out", { run: run.name, step: steps[index] }) }, text);
+  const start = steps.length > 1 ? `${format(values[0])} ${when(steps[0])} → ` : "";
+  const since = steps.at(-1) < run.lastStep ? ", not evaluated since" : "";
+  return [
+    [start, link(steps.length - 1, `${format(values.at(-1))} ${when(steps.at(-1))}`), since],
+    link(best, `${format(values[best])} ${when(steps[best])}`),
+  ];
+}
+
 function showSummary(runs) {
-  // Training rewards are noisy, so each end is the mean over a tenth of the run.
-  const change = (values, count) =>
-    values.length > 1
-      ? `${number(mean(values.slice(0, count)))} → ${number(mean(values.slice(-count)))}`
-      : number(values[0]);
   const rows = runs.map((run) => {
+    // Training rewards are noisy, so each end is the mean over a tenth of the run.
     const rewards = valuesOf(run, "reward");
+    const tenth = Math.ceil(rewards.length / 10);
+    const [first, last] = [mean(rewards.slice(0, tenth)), mean(rewards.slice(-tenth))];
     const gaps = ["logprob_gap/max", "logprob_gap/probe"].flatMap((metric) => valuesOf(run, metric));
     const [model, planned] = [`${run.settings["model.name"] ?? "unknown"}`, run.settings["run.steps"]];
     return [
       label(run),
       html("span", { title: model }, model.split("/").slice(-2).join("/")),
       planned ? `${run.lastStep} of ${planned}` : run.lastStep,
-      change(rewards, Math.ceil(rewards.length / 10)),
-      change(valuesOf(run, "eval/reward"), 1),
+      rewards.length > 1 ? fromTo(first, last) : formatFor([first])(first),
+      ...evaluationCells(run),
       gaps.length ? number(gaps.reduce((largest, gap) => Math.max(largest, gap))) : "not measured",
       duration(sum(valuesOf(run, "step_time"))),
     ];
   });
-  const headings = ["Run", "Model", "Steps", "Reward, first and last tenth", "Evaluation", "Largest gap", "Time"];
-  byId("summary").append(table(headings, rows));
+  const results = ["Reward, first and last tenth", "Evaluation", "Best evaluation", "Largest gap", "Time"];
+  const changes = runs.flatMap((run) =>
+    run.changes.map((change) => html("p", { class: "notice" }, label(run), ` went on with changes. ${change}`)),
+  );
+  byId("summary").append(table(["Run", "Model", "Steps", ...results], rows, { class: "stacks" }), ...changes);
 }
 
 function timeCard(run) {
@@ -70,8 +87,11 @@ function showTimes(runs) {
 function showSettings(runs) {
   const keys = unique(runs.flatMap((run) => Object.keys(run.settings)));
   const rows = keys.map((key) => [key, ...runs.map((run) => `${run.settings[key] ?? "unset"}`)]);
+  rows.push(["Changed during the run", ...runs.map((run) => run.changes.join(". ") || "nothing")]);
   const differing = rows.filter(([key, ...values]) => key !== "run.dir" && unique(values).length > 1);
-  byId("all-settings").append(table(["Key", ...runs.map(label)], rows));
-  byId("differences").append(table(["Where the runs differ", ...runs.map(label)], differing));
-  byId("differences").hidden = !differing.length;
+  const same = note("The runs have the same settings, and their folders record no difference in data or rewards.");
+  const differences = table(["Where the runs differ", ...runs.map(label)], differing, { class: "stacks" });
+  byId("all-settings").append(table(["Key", ...runs.map(label)], rows, { class: "stacks" }));
+  byId("differences").append(differing.length ? differences : same);
+  byId("differences").hidden = runs.length === 1;
 }
