@@ -16,6 +16,7 @@ from tandem.errors import InputError, if_out_of_memory
 from tandem.rewards.scorer import Scorer
 from tandem.rollout.metrics import average, describe, describe_sources, pass_at_k
 from tandem.rollout.source import Sampled, Source
+from tandem.system import status
 from tandem.system.threads import one_thread
 from tandem.types import (
     Batch,
@@ -79,6 +80,7 @@ class Sampler:
         self._add_advantages(scored.groups)
         return Batch(scored.groups, scored.metrics | describe_sources(scored.groups), stream.position, stream.epoch)
 
+    @status.doing("evaluating")
     def evaluate(self, prompts: Sequence[Prompt], state: TrainerState) -> tuple[list[Group], Metrics]:
         """Sample and score held-out prompts. The randomness is always the same, so that only the weights differ.
 
@@ -122,7 +124,8 @@ class Sampler:
                 raise sampled.breakdown
             generated = time.perf_counter()
             seed = keyed_seed(self.config.run.seed, "rewards", *key)
-            scores = self.scorer.score(sampled.groups, state, seed, sampled.environments)
+            with status.doing("scoring"):
+                scores = self.scorer.score(sampled.groups, state, seed, sampled.environments)
         except Exception:  # after a signal there is no time to wait; closing the source does it then
             self.source.after_scoring()
             raise
@@ -135,6 +138,7 @@ class Sampler:
             totals |= {"engine/passes": counts.passes, "engine/preemptions": counts.preemptions}
         return Scored(sampled.groups, scores.means | sampled.metrics, Counter(scores.counts | totals))
 
+    @status.doing("generating")
     def generate(self, prompts: Sequence[Prompt], samples: int, sampling: Sampling, key: Key) -> Sampled:
         """Sample a group for each prompt, all at once."""
         for prompt in prompts:

@@ -13,10 +13,12 @@ from tandem.data.chat_file import read_chat_template
 from tandem.errors import InputError, did_you_mean
 from tandem.launch.devices import place
 from tandem.launch.ranks import Ranks
+from tandem.monitor.status_lines import StatusLines
 from tandem.rewards.batch import ENVIRONMENTS
 from tandem.rewards.scorer import Reward, Scorer
 from tandem.rollout.agents.loading import AgentCode, load_agent_code
 from tandem.servers.checks import check_generator
+from tandem.system import status
 from tandem.system.storage import naming_a_full_disk
 from tandem.types import Placement
 
@@ -70,6 +72,7 @@ def prepare(config: Config, supplied: Supplied, needs: Needs) -> Iterator[tuple[
     check_generator(config)
     with (
         naming_a_full_disk(Path(config.run.dir or ".")),
+        StatusLines(stderr=needs != "train"),
         Ranks(config.trainer.parallel.processes, placement.trainer) as ranks,
         open_inputs(config, supplied, needs) as inputs,
     ):
@@ -97,6 +100,7 @@ def open_inputs(config: Config, supplied: Supplied, needs: Needs) -> Iterator[In
         yield inputs
 
 
+@status.doing("checking the rewards against the data")
 def _check_rewards(inputs: Inputs) -> None:
     """See that each source has a reward, each reward its columns, and `eval.reward` something to score."""
     config = inputs.config
@@ -119,6 +123,7 @@ def _check_rewards(inputs: Inputs) -> None:
             raise InputError(f"eval.reward: no reward named {chosen!r} scores data.eval.{hint}")
 
 
+@status.doing("reading the data")
 def _open_rows(config: Config, split: Literal["train", "eval"], supplied: Any, needs: Needs) -> Mix | None:
     source = getattr(config.data, split) if supplied is None else supplied
     if source is None and split == needs:

@@ -34,7 +34,7 @@ from tandem.run.inputs import NO_REWARD, Inputs
 from tandem.run.plateau import ScheduleFeed
 from tandem.run.recorder import Recorder
 from tandem.run.saver import Saver, restore
-from tandem.system import interrupts
+from tandem.system import interrupts, status
 from tandem.system.storage import write_folder
 from tandem.trainer.learner import Learner
 from tandem.trainer.schedule import Schedule
@@ -136,6 +136,7 @@ class Session:
                 self._save_model(folder, sampler.generator)
         progress.show_outcome(folder.model_dir)
 
+    @status.doing("checking the prompts")
     def _prompts(self, rows: Mix | None, purpose: Literal["train", "eval"]) -> Sequence[Prompt]:
         config = self.inputs.config
         if rows is None:

@@ -16,6 +16,7 @@ from tandem.errors import TandemError
 from tandem.model.gap import is_exact
 from tandem.model.policy import Policy
 from tandem.ranks.channel import together
+from tandem.system import status
 from tandem.system.threads import one_thread
 from tandem.trainer.optimizer import Optimizer
 from tandem.types import Group, Metrics, Sample, branches_of, samples_of, select
@@ -157,6 +158,7 @@ class Trainer:
         gap = (flat.detach()[:, 0] - torch.tensor(generated, dtype=torch.float64)).abs().max()
         if gradient is not None:
             scores.backward(gradient.to(scores))
+        status.count_tokens("updating", len(flat) * self.policy.mesh.dp_size)  # other ranks do about as much
         return Tally(float(loss.detach()), sums, [float(gap)], len(flat))
 
     def _inputs(self, samples: list[Sample], scores: Tensor, update: Update) -> LossInputs:
