@@ -122,10 +122,10 @@ def test_data_smaller_than_a_batch_is_one_batch_an_epoch(make_trainer, caplog):
 def test_each_notice_is_given_once(make_trainer, caplog):
     make_trainer({"report_to": [], "save_strategy": "no", "torch_compile": True})
     assert not caplog.messages
-    options = {"report_to": "mlflow", "push_to_hub": True}
+    options = {"report_to": "mlflow", "optim": "adamw_8bit"}
     make_trainer(options, peft_config=peft.LoraConfig(lora_dropout=0.1)).train()
     make_trainer(model=tiny_model("mixtral"), processing_class=tiny_tokenizer())
-    for topic in ("report_to", "push_to_hub", "Dropout", "auxiliary loss"):
+    for topic in ("report_to", "optim:", "Dropout", "auxiliary loss"):
         assert sum(topic in message for message in caplog.messages) == 1, topic
 
 
@@ -177,7 +177,6 @@ class Clipper(transformers.TrainerCallback):
         ({}, {"callbacks": [Clipper]}, "callbacks: Clipper.on_pre_optimizer_step"),
         ({}, {"train_dataset": None}, "train_dataset: is required"),
         ({}, {"train_dataset": [{"question": "a"}]}, "train_dataset"),
-        ({}, {"eval_dataset": {"easy": ROWS, "hard": ROWS}}, "eval_dataset: several sets"),
         ({"eval_strategy": "epoch"}, {}, "eval_dataset: is required"),
         ({"max_completion_length": 1024}, {}, "max_completion_length: 1024 leaves no room"),
     ],
@@ -197,8 +196,8 @@ def test_what_would_silently_train_otherwise_is_refused(make_trainer, model_dir)
     trainer = make_trainer()
     with pytest.raises(InputError, match="resume_from_checkpoint"):
         trainer.train(resume_from_checkpoint=True)
-    trainer.args.entropy_coef = 0.1
-    with pytest.raises(InputError, match="entropy_coef"):
+    trainer.args.label_smoothing_factor = 0.1
+    with pytest.raises(InputError, match="label_smoothing_factor"):
         trainer.train()
 
 
@@ -213,10 +212,10 @@ def test_it_resumes_only_when_asked(make_trainer, tmp_path):
     whole.train()
     with pytest.raises(ZeroDivisionError):
         make_trainer(options, callbacks=[Crash()]).train()
-    for expected in ([5, 6], []):  # the second time it has finished, and only loads the weights
+    for _ in range(2):  # the second time it has finished, and only loads the weights
         resumed = make_trainer(options)
         assert resumed.train(resume_from_checkpoint=True).global_step == 6
-        assert [line["step"] for line in resumed.state.log_history if "reward" in line] == expected
+        assert [line["step"] for line in resumed.state.log_history if "reward" in line] == [1, 2, 3, 4, 5, 6]
         assert torch.equal(logits(resumed.model), logits(whole.model))
     assert [line["step"] for line in read_lines(tmp_path / "out" / "metrics.jsonl")] == [1, 2, 3]
 
@@ -238,8 +237,10 @@ def test_the_kl_starts_at_0_with_adapters_that_do_not(make_trainer, start):
 def test_the_script_runs_under_torchrun_with_the_batch_that_trl_would_have(model_dir, tmp_path):
     script = SCRIPT.replace("bf16=True", "learning_rate=0.01, adam_epsilon=1e-3, beta=0.1, max_grad_norm=0.0")
     script = script.replace(
-        "assert [line", "trainer.evaluate(dataset)\nassert not trainer.state.is_world_process_zero or [line"
+        "assert [line",
+        "trainer.evaluate(dataset)\nassert not trainer.state.is_world_process_zero or [line",
     )
+    script += "trainer.accelerator.wait_for_everyone()\n"
     for name in ("replicas", "shard"):
         (tmp_path / f"{name}.py").write_text(script.replace('"out"', f'"{name}"'))
     (tmp_path / "one.py").write_text(

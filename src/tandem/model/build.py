@@ -167,6 +167,7 @@ def _check_given(config: Config, model: Any, offload: bool) -> None:
 def _with_adapters(config: Config, model: Any) -> Any:
     if not config.lora or lora.has_adapters(model):
         return model
+    lora.check_targets(model, config.lora.target_modules)
     return lora.add_adapters(model, lora.peft_config(config.lora, config.model.revision), config.run.seed)
 
 

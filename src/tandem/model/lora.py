@@ -21,16 +21,24 @@ def peft_config(config: LoraConfig, revision: str = "main") -> Any:
     )
 
 
+def absent_targets(model: Any, targets: Any) -> list[str]:
+    """List the targets that name no layer. peft passes over them if another one matches."""
+    paths = [f".{name}" for name, _ in [*model.named_modules(), *model.named_parameters()]]
+    named = () if isinstance(targets, str | None) else sorted(targets)
+    return [target for target in named if not any(path.endswith(f".{target}") for path in paths)]
+
+
+def check_targets(model: Any, targets: Any) -> None:
+    """Raise InputError for a target that names no layer."""
+    names = {name.rpartition(".")[2] for name, module in model.named_modules() if hasattr(module, "weight")}
+    if absent := absent_targets(model, targets):
+        raise InputError(f"lora.target_modules: no layer is named {absent[0]!r}. Use {', '.join(sorted(names))}.")
+
+
 def add_adapters(model: Any, config: Any, seed: int) -> Any:
     """Wrap a model with new adapters, which depend on the seed alone. `config` is one of peft's."""
     import peft
 
-    names = {name.rpartition(".")[2] for name, module in model.named_modules() if hasattr(module, "weight")}
-    if not isinstance(config.target_modules, str | None):
-        paths = [f".{name}" for name, _ in [*model.named_modules(), *model.named_parameters()]]
-        for target in sorted(config.target_modules):  # peft passes over a misspelt name if another one matches
-            if not any(path.endswith(f".{target}") for path in paths):
-                raise InputError(f"lora.target_modules: no layer is named {target!r}. Use {', '.join(sorted(names))}.")
     with torch.random.fork_rng():
         torch.manual_seed(seed)
         try:

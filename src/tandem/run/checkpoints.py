@@ -91,6 +91,13 @@ class Checkpoints:
         return sorted(numbered, key=_step_of)
 
 
+def read_checkpoint(folder: Path) -> Checkpoint:
+    """Open one checkpoint, wherever it lies. Raises InputError if it is damaged."""
+    if fault := fault_of(folder):
+        raise InputError(f"The checkpoint {folder} is damaged: {fault}. Choose another.")
+    return json.loads((folder / STATE).read_text()), folder / TENSORS
+
+
 def _step_of(folder: Path) -> int:
     return int(folder.name.removeprefix("step-"))
 

@@ -218,14 +218,18 @@ class RunFolder:
         with storage.writing(self._metrics), self._metrics.open("a") as file:
             file.write(json_line(metrics))
 
+    def _contents(self) -> list[str]:
+        """The names of all that moves with a run, in order."""
+        revisions = (path.name for path in self.path.glob("config-*.toml") if path.stem[7:].isdecimal())
+        return [*CONTENTS, *BY_PRODUCTS, *revisions, self._record.name]
+
     def _move_aside(self) -> None:
         if not self._record.exists():
             return
         aside = self.next_aside()
         for file in step_files(self.path / "evals").values():  # the user may have kept other things in evals/
             os.renames(self.path / "evals" / file, aside / "evals" / file)
-        revisions = (path.name for path in self.path.glob("config-*.toml") if path.stem[7:].isdecimal())
-        for name in (*CONTENTS, *BY_PRODUCTS, *revisions, self._record.name):
+        for name in self._contents():
             if (self.path / name).exists():
                 (self.path / name).rename(aside / name)
         logger.warning(f"The earlier run in {self.path} is now in {aside}.")

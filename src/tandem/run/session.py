@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -44,8 +45,18 @@ logger = logging.getLogger(__name__)
 
 EMPTY_PROMPT = Prompt([], [{"role": "user", "content": ""}])  # for an environment that sets the tasks itself
 
-# Makes a callback that chooses when to evaluate, in place of `run.eval_every`, given the function that evaluates now.
-EvaluationSchedule = Callable[[Callable[[], Metrics]], Callback]
+
+@dataclass(frozen=True)
+class RunControls:
+    """What a callback can make a running loop do."""
+
+    evaluate: Callable[[], Metrics]  # evaluate the present weights
+    save: Callable[[], None]  # after a step: return once its checkpoint is on the disk
+    learner: Learner
+
+
+# Makes a callback that chooses when to evaluate, in place of `run.eval_every`.
+EvaluationSchedule = Callable[[RunControls], Callback]
 
 
 class Session:
@@ -125,9 +136,10 @@ class Session:
             pipeline = stack.enter_context(closing(Pipeline(sampler, learner, stream, state, ready)))
             progress = stack.enter_context(Progress(self.config))
             listeners = [progress, *stack.enter_context(self._monitoring(folder)), *callbacks]
-            if schedule:
-                listeners.append(schedule(lambda: _evaluate_now(pipeline, recorder)))
             saver = Saver(state, learner, pipeline, folder, check)
+            if schedule:
+                controls = RunControls(lambda: _evaluate_now(pipeline, recorder), saver.save, learner)
+                listeners.append(schedule(controls))
             evaluator = Evaluator(self.eval_prompts, sampler, learner, folder, check, scheduled=schedule is None)
             recorder = Recorder(state, learner, folder, saver, evaluator, Callbacks(listeners))
             with saver.saving_on_failure():

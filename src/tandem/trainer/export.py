@@ -6,6 +6,7 @@
 import copy
 import itertools
 import re
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, GenerationConfig
 from transformers.core_model_loading import revert_weight_conversion
+from transformers.utils import cached_file
 
 from tandem.model.lora import has_adapters, without_wrapper
 from tandem.model.merging import merged_into
@@ -22,6 +24,7 @@ from tandem.trainer.shards import Shards
 from tandem.trainer.stacking import stack_on
 
 FILE_BYTES = 5 * 10**9
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
 
 def checkpoint_shapes(model: Any) -> dict[str, Tensor]:
@@ -51,6 +54,7 @@ def save_model(
     """Write a folder for `from_pretrained`, with any adapters merged. The model is left as it is."""
     folder.mkdir(parents=True, exist_ok=True)
     _save_configs(model, folder, dtype)
+    _copy_companions(without_wrapper(model), tokenizer, folder)
     tokenizer.save_pretrained(folder)
     for earlier in folder.iterdir():
         if re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?", earlier.name):
@@ -62,6 +66,7 @@ def save_model(
 def save_settings(model: Any, tokenizer: Any, folder: Path) -> None:
     """Write all that describes a model but its weights: its configs, that of its adapters, and the tokenizer."""
     _save_configs(model, folder, torch.float32)
+    _copy_companions(without_wrapper(model), tokenizer, folder)
     tokenizer.save_pretrained(folder)
     if has_adapters(model):
         model.active_peft_config.save_pretrained(str(folder))
@@ -140,12 +145,27 @@ def _layer_of(name: str) -> str:
     return found[0] if found else ""
 
 
+def _copy_companions(plain: Any, tokenizer: Any, folder: Path) -> None:
+    """Copy what else the original needs in order to load: its processor's settings, and the code that it names."""
+    try:
+        original = Path(cached_file(plain.name_or_path, "config.json", local_files_only=True)).parent
+    except (OSError, TypeError, ValueError):  # it was not loaded from files
+        return
+    names = [path.name for path in original.glob("*.py")] if getattr(plain.config, "auto_map", None) else []
+    if plain.config.get_text_config() is not plain.config:
+        names += [*PROCESSOR_FILES, *["chat_template.json"] * (not tokenizer.chat_template)]
+    for name in names:
+        if (original / name).is_file() and original.resolve() != folder.resolve():
+            shutil.copyfile(original / name, folder / name)
+
+
 def _save_configs(model: Any, folder: Path, dtype: torch.dtype) -> None:
     plain = without_wrapper(model)
     config = copy.deepcopy(plain.config)
     generation = plain.generation_config
     config.architectures = [type(plain).__name__]
-    config.dtype = dtype
+    for settings in filter(None, (config, *(getattr(config, name, None) for name in config.sub_configs))):
+        settings.dtype = dtype
     if _is_adapted(plain.get_input_embeddings()) or _is_adapted(plain.get_output_embeddings()):
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     try:

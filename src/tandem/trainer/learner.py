@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 from tandem.config.schema import Config
@@ -144,9 +145,9 @@ class Learner:
         self.ranks.call(Worker.load_state, folder.absolute(), updates_done)
 
     @status.doing("saving the model")
-    def save_model(self, folder: Path) -> None:
+    def save_model(self, folder: Path, dtype: torch.dtype = torch.float32) -> None:
         """Write a folder for `from_pretrained`, with the tokenizer, and with any adapters merged."""
-        export.save_model(self._skeleton, self.tokenizer, folder, self._weight)
+        export.save_model(self._skeleton, self.tokenizer, folder, self._weight, dtype=dtype)
 
     def save_adapter(self, folder: Path, *, with_tokenizer: bool = True) -> None:
         """Write a folder for `peft.PeftModel.from_pretrained`."""

@@ -1,18 +1,38 @@
 """`GRPOConfig`: TRL's options, checked as soon as they are given."""
 
+import json
+import logging
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
+import torch
+from transformers import TrainingArguments
+from transformers.training_args import ParallelMode
+
 from tandem.errors import InputError, did_you_mean
 from tandem.launch.launcher import world_size
+from tandem.trl.accelerator import Accelerator, NoSuchMember
 from tandem.trl.batches import batching
 from tandem.trl.options import Options
 from tandem.trl.translate import native_config
+
+logger = logging.getLogger(__name__)
+
+# These only read or set options, so they work on this class as they are.
+BORROWED = (
+    *("ddp_timeout_delta", "get_process_log_level", "get_warmup_steps", "should_log", "should_save"),
+    *("to_json_string", "to_sanitized_dict", "set_training", "set_evaluate", "set_testing", "set_save"),
+    *("set_logging", "set_push_to_hub", "set_optimizer", "set_lr_scheduler", "set_dataloader"),
+)
+OF_ACCELERATE = ("distributed_state", "deepspeed_plugin", "fsdp_plugin_args", "hf_deepspeed_config", "mixed_precision")
 
 
 @dataclass
 class GRPOConfig(Options):
     """Configures a `GRPOTrainer`, as TRL's class of the same name does. docs/trl.md says what each option becomes."""
+
+    default_optim = "adamw_torch_fused"
 
     def __new__(cls, *_: Any, **options: Any) -> Self:
         known = [option.name for option in fields(cls)]
@@ -25,6 +45,13 @@ class GRPOConfig(Options):
         self.output_dir = self.output_dir or "trainer_output"
         if self.eval_strategy == "steps":
             self.eval_steps = self.eval_steps or self.logging_steps
+        for name, value in list(vars(self).items()):
+            if name.endswith(("_kwargs", "_config", "deepspeed")) and isinstance(value, str) and value.startswith("{"):
+                setattr(self, name, _from_json(name, value))  # as a command line gives it
+        if self.load_best_model_at_end and not self.metric_for_best_model:
+            logger.warning("load_best_model_at_end: the best model is the one with the highest eval_reward.")
+            self.metric_for_best_model = "reward"
+        self._fit_one_group()
         if self.metric_for_best_model and self.greater_is_better is None:
             self.greater_is_better = True
         self.generation_batch_size = batching(self).completions
@@ -33,4 +60,72 @@ class GRPOConfig(Options):
 
     def to_dict(self) -> dict[str, Any]:
         """Return the options for callbacks that record them, and so without the hub token."""
-        return {option.name: getattr(self, option.name) for option in fields(self)} | {"hub_token": None}
+        values = {option.name: getattr(self, option.name) for option in fields(self)} | {"hub_token": None}
+        return dict(json.loads(json.dumps(values, default=str)))
+
+    @property
+    def device(self) -> torch.device:
+        """This process's device."""
+        return Accelerator().device
+
+    @property
+    def n_gpu(self) -> int:
+        """The GPUs that this process trains on."""
+        return int(torch.cuda.is_available())
+
+    @property
+    def world_size(self) -> int:
+        """The number of processes that the launcher started."""
+        return world_size()
+
+    @property
+    def process_index(self) -> int:
+        """This process's rank."""
+        return Accelerator().process_index
+
+    @property
+    def local_process_index(self) -> int:
+        """Its rank on this machine."""
+        return Accelerator().local_process_index
+
+    @property
+    def parallel_mode(self) -> ParallelMode:
+        """Whether there are several processes."""
+        return ParallelMode.DISTRIBUTED if world_size() > 1 else ParallelMode.NOT_PARALLEL
+
+    @property
+    def train_batch_size(self) -> int:
+        """The same as `per_device_train_batch_size`."""
+        return self.per_device_train_batch_size
+
+    @property
+    def eval_batch_size(self) -> int:
+        """The same as `per_device_eval_batch_size`."""
+        return int(self.per_device_eval_batch_size)
+
+    def main_process_first(self, local: bool = True, desc: str = "") -> AbstractContextManager[None]:
+        """Run a block on the main process, and then on the others."""
+        return Accelerator().main_process_first()
+
+    def __getattr__(self, name: str) -> Any:
+        if name in (*OF_ACCELERATE, "place_model_on_device"):
+            raise NoSuchMember(f"args.{name}: is not supported, because Tandem does not train through accelerate.")
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def _fit_one_group(self) -> None:
+        """Unsloth's notebooks ask for a batch of one, and rely on its being raised."""
+        is_one = self.per_device_train_batch_size == self.gradient_accumulation_steps == world_size() == 1
+        if is_one and not (self.generation_batch_size or self.steps_per_generation) and self.num_generations != 1:
+            logger.warning(f"per_device_train_batch_size: is raised to num_generations, {self.num_generations}.")
+            self.per_device_train_batch_size = self.num_generations
+
+
+for _name in BORROWED:
+    setattr(GRPOConfig, _name, vars(TrainingArguments)[_name])
+
+
+def _from_json(name: str, text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise InputError(f"{name}: should be a dict or JSON, and {text!r:.60} is not: {error}.") from None

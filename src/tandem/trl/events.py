@@ -1,18 +1,22 @@
 """What `transformers` callbacks see, and the log and evaluations that they steer."""
 
+import json
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import transformers
-from transformers.trainer_callback import CallbackHandler
+from transformers.trainer_callback import CallbackHandler, ExportableState
 
 from tandem.errors import InputError
-from tandem.launch import ranks
 from tandem.monitor.callback import Callback
+from tandem.trl.accelerator import Accelerator
 from tandem.trl.config import GRPOConfig
 from tandem.types import Metrics
 
 # A callback that relies on one of these would silently do nothing.
 MISSING_EVENTS = ("on_pre_optimizer_step", "on_substep_end")
+HISTORY = ("log_history", "best_metric", "best_global_step", "best_model_checkpoint")
 
 
 class Events:
@@ -22,13 +26,15 @@ class Events:
         self.args = args
         self.native_callbacks: list[Callback] = []
         # The flow callback is what gives logging_steps, eval_steps and the like their meaning in TRL.
-        self._handler = CallbackHandler([transformers.DefaultFlowCallback], model, tokenizer, None, None)
+        self.handler = CallbackHandler([transformers.DefaultFlowCallback], model, tokenizer, None, None)
         self.reset()
 
     def reset(self) -> None:
         """Begin with a new state and control, as each `train()` does."""
-        leads = not ranks.is_follower()
-        self.state = transformers.TrainerState(is_world_process_zero=leads, is_local_process_zero=leads)
+        process = Accelerator()
+        self.state = transformers.TrainerState(
+            is_world_process_zero=process.is_main_process, is_local_process_zero=process.is_local_main_process
+        )
         self.control = transformers.TrainerControl()
 
     def add(self, callback: Any) -> None:
@@ -42,37 +48,62 @@ class Events:
         for event in MISSING_EVENTS:
             if getattr(type(instance), event) is not getattr(transformers.TrainerCallback, event):
                 raise InputError(f"callbacks: {type(instance).__name__}.{event} is not supported. Use on_step_end.")
-        self._handler.add_callback(instance)
+        self.handler.add_callback(instance)
+
+    def pop(self, callback: Any) -> Any:
+        """Remove a callback, or the first of a class, and return it. None if there is none."""
+        for members in (self.handler.callbacks, self.native_callbacks):
+            for member in members:
+                if isinstance(member, callback) if isinstance(callback, type) else member is callback:
+                    members.remove(member)
+                    return member
+        return None
+
+    def save_state(self, file: Path) -> None:
+        """Write trainer_state.json, with the state of the callbacks that export theirs."""
+        exporting = [member for member in self.handler.callbacks if isinstance(member, ExportableState)]
+        self.state.stateful_callbacks = transformers.TrainerState(stateful_callbacks=exporting).stateful_callbacks
+        file.write_text(json.dumps(asdict(self.state), indent=2, default=_plain), encoding="utf-8")
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        """Take the history, and if asked the callbacks' state, from the contents of a trainer_state.json."""
+        vars(self.state).update({name: saved[name] for name in HISTORY if name in saved})
+        if not self.args.restore_callback_states_from_checkpoint:
+            return
+        for name, states in saved.get("stateful_callbacks", {}).items():
+            members = [member for member in self.handler.callbacks if type(member).__name__ == name]
+            for member, state in zip(members, states if isinstance(states, list) else [states], strict=False):
+                vars(member).update(state["attributes"])
 
     def fire(self, event: str, *details: Any) -> None:
         """Call this method of each `transformers` callback."""
-        self.control = getattr(self._handler, event)(self.args, self.state, self.control, *details)
+        self.control = getattr(self.handler, event)(self.args, self.state, self.control, *details)
         if self.control.should_epoch_stop:
             raise InputError("callbacks: control.should_epoch_stop is not supported. Use should_training_stop.")
 
-    def log(self, logs: Metrics) -> Metrics:
-        """Add an entry to the log's history, tell the callbacks, and return it."""
-        logs = logs | {"epoch": self.state.epoch}
+    def log(self, logs: Metrics) -> None:
+        """Add the epoch to an entry, add it to the log's history, and tell the callbacks."""
+        logs["epoch"] = self.state.epoch
         self.state.log_history.append(logs | {"step": self.state.global_step})
         self.fire("on_log", logs)
-        return logs
 
-    def log_evaluation(self, metrics: Metrics, prefix: str = "eval") -> Metrics:
-        """Log an evaluation under TRL's names, and return the entry."""
-        logs = self.log({f"{prefix}_{name.removeprefix('eval/')}": value for name, value in metrics.items()})
-        self.fire("on_evaluate", logs)
-        return logs
-
-    def track_best(self, logs: Metrics) -> None:
-        """Keep `state.best_metric` up to date. Early stopping compares each evaluation with it."""
+    def track_best(self, logs: Metrics) -> bool:
+        """Keep `state.best_metric` up to date, and return whether this evaluation is the best so far."""
         if not self.args.metric_for_best_model:
-            return
+            return False
         name = f"eval_{self.args.metric_for_best_model.removeprefix('eval_')}"
         if name not in logs:
             raise InputError(f"metric_for_best_model: there is no {name}. Choose one of {', '.join(logs)}.")
         value = logs[name]
         best = self.state.best_metric
         sign = 1 if self.args.greater_is_better else -1
-        if value is not None and (best is None or sign * value > sign * best):
-            self.state.best_metric = value
-            self.state.best_global_step = self.state.global_step
+        if value is None or (best is not None and sign * value <= sign * best):
+            return False
+        self.state.best_metric = value
+        self.state.best_global_step = self.state.global_step
+        return True
+
+
+def _plain(value: Any) -> Any:
+    """Callbacks log tensors and NumPy's numbers too."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)

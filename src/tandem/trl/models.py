@@ -1,5 +1,6 @@
 """The policy and the rewards, from the forms in which a TRL script passes them."""
 
+import copy
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -16,6 +17,8 @@ from tandem.model.sharding.lazy import load_lazily
 from tandem.rewards.scorer import Reward
 from tandem.trl.config import GRPOConfig
 from tandem.trl.translate import asks_for_bfloat16
+
+CONVERTED = "_tandem_converted"  # marks a model whose float32 weights stand for those of its config's type
 
 
 def name_of(model: Any) -> str:
@@ -36,8 +39,8 @@ def load_policy(model: Any, tokenizer: Any, peft_config: Any, config: Config) ->
         if not by_name and not model.config.name_or_path:
             raise InputError("processing_class: is required for a model that was not loaded from a folder or the hub.")
         tokenizer = loading.load_tokenizer(config.model)
-    elif not isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
-        raise InputError(f"processing_class: should be a tokenizer, not a {type(tokenizer).__name__}.")
+    elif not isinstance(getattr(tokenizer, "tokenizer", tokenizer), transformers.PreTrainedTokenizerBase):
+        raise InputError(f"processing_class: should be a tokenizer or a processor, not a {type(tokenizer).__name__}.")
     if peft_config is not None:
         _check_lora("peft_config", peft_config)
         if lora.has_adapters(model):
@@ -52,6 +55,36 @@ def load_policy(model: Any, tokenizer: Any, peft_config: Any, config: Config) ->
     return model if peft_config is None else lora.add_adapters(model, peft_config, config.run.seed), tokenizer
 
 
+def tokenizer_of(processing_class: Any) -> Any:
+    """The tokenizer itself, or that of a processor, with the processor's chat template."""
+    if isinstance(processing_class, transformers.PreTrainedTokenizerBase):
+        return processing_class
+    tokenizer = copy.copy(processing_class.tokenizer)
+    tokenizer.chat_template = getattr(processing_class, "chat_template", None) or tokenizer.chat_template
+    return tokenizer
+
+
+def saved_dtype(model: Any, args: GRPOConfig, config: Config) -> torch.dtype:
+    """The type in which the script loaded the model, or asked for it to be loaded. Call it before `load_policy`."""
+    if isinstance(model, torch.nn.Module):
+        asked: Any = model.config.dtype if vars(model).get(CONVERTED) else model.dtype
+    else:
+        given = args.model_init_kwargs or {}
+        asked = given.get("dtype", given.get("torch_dtype", "float32"))
+        if asked in ("auto", None):
+            check_model("model", config.model.name, config.model.revision)
+            asked = loading.load_architecture(config.model).dtype or "float32"
+    if (name := str(asked).removeprefix("torch.")) not in ("float32", "float64", "bfloat16", "float16"):
+        raise InputError(f"model_init_kwargs: the dtype {name!r} is not supported. Use float32, bfloat16 or float16.")
+    return torch.float32 if name == "float64" else getattr(torch, name)
+
+
+def remember_dtype(model: Any, dtype: torch.dtype) -> None:
+    """Keep the type in the model's config, which scripts save over config.json, and a later trainer reads."""
+    model.config.dtype = dtype
+    vars(model)[CONVERTED] = True
+
+
 def reference(model: Any, new_adapters: bool) -> Any:
     """Copy the model as it is now, for the KL penalty. None where switching the adapters off will do."""
     if lora.has_adapters(model) and model.active_peft_config.bias == "none":  # PiSSA and its kin start above zero
@@ -61,9 +94,12 @@ def reference(model: Any, new_adapters: bool) -> Any:
     return frozen_copy(model)
 
 
-def notices(model: Any, args: GRPOConfig) -> Iterator[str]:
+def notices(model: Any, args: GRPOConfig, peft_config: Any) -> Iterator[str]:
     """Yield a note for each way in which this model will be trained otherwise than TRL would train it."""
     settings = model.config.get_text_config()
+    converted = getattr(peft_config, "target_parameters", None)  # peft maps the targets of fused experts to these
+    if not converted and (absent := lora.absent_targets(model, getattr(peft_config, "target_modules", None))):
+        yield f"peft_config: the model has no layer named {', '.join(absent)}, so only the other targets are trained."
     if asks_for_bfloat16(args) and not torch.cuda.is_available():
         yield "bf16: on a CPU, Tandem computes in float32."
     rates = [module.p for module in model.modules() if isinstance(module, torch.nn.Dropout)]

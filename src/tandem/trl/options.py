@@ -1,9 +1,14 @@
 """The options of `GRPOConfig`, with TRL's names, units and defaults."""
 
 from dataclasses import KW_ONLY, dataclass, field, make_dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tandem.trl.unmapped import DEFAULTS
+
+if TYPE_CHECKING:
+    Keywords = dict[str, Any] | None
+else:  # a command line gives JSON, which `GRPOConfig` parses
+    Keywords = dict[str, Any] | str | None
 
 _Unmapped: Any = make_dataclass(
     "_Unmapped",
@@ -20,7 +25,7 @@ class Options(_Unmapped):
     _: KW_ONLY
     seed: int = 42
 
-    model_init_kwargs: dict[str, Any] | None = None
+    model_init_kwargs: Keywords = None
     bf16: bool | None = None
     use_cpu: bool = False
     disable_dropout: bool = False
@@ -29,7 +34,7 @@ class Options(_Unmapped):
 
     shuffle_dataset: bool = True
     max_prompt_length: int | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
+    chat_template_kwargs: Keywords = None
     reward_weights: list[float] | None = None
 
     per_device_train_batch_size: int = 8
@@ -95,10 +100,28 @@ class Options(_Unmapped):
     metric_for_best_model: str | None = None
     greater_is_better: bool | None = None
     report_to: str | None = "none"  # or a list
+    run_name: str | None = None
+    log_unique_prompts: bool = False
+    log_level: str = "passive"
+    log_level_replica: str = "warning"
 
     save_strategy: str = "steps"
     save_steps: float = 500
     save_total_limit: int | None = None
+    save_only_model: bool = False
+    load_best_model_at_end: bool = False
+    restore_callback_states_from_checkpoint: bool = False
+
+    push_to_hub: bool = False
+    hub_model_id: str | None = None
+    hub_strategy: str = "every_save"
+    hub_token: str | None = field(default=None, repr=False)
+    hub_private_repo: bool | None = None
+    hub_revision: str | None = None
+
+    fsdp: str | None = None  # or a bool, or a list
+    fsdp_config: dict[str, Any] | str | None = None
+    deepspeed: dict[str, Any] | str | None = None
 
     use_vllm: bool = False
     vllm_mode: str = "colocate"

@@ -15,7 +15,8 @@ TRACKERS = ("tensorboard", "wandb")
 
 def settings(args: Options, rows: int) -> dict[str, Any]:
     """Translate the options for vLLM, trackers and checkpoints into values by config key."""
-    return {"run.report_to": _trackers(args), **_checkpoints(args, rows), **(_vllm(args) if has_vllm(args) else {})}
+    native = [name for name in trackers(args) if name != "wandb"]  # that one is tracking.py's
+    return {"run.report_to": native, **_checkpoints(args, rows), **(_vllm(args) if has_vllm(args) else {})}
 
 
 def has_vllm(args: Options) -> bool:
@@ -28,7 +29,7 @@ def notices(args: Options) -> Iterator[str]:
     yield from generation.notices(args)
     if args.use_vllm and not has_vllm(args):
         yield "use_vllm: vLLM is not installed, so samples come from the built-in generator."
-    if missed := [name for name in _asked_trackers(args) if name not in (*_trackers(args), "all", "none")]:
+    if missed := [name for name in _asked_trackers(args) if name not in (*trackers(args), "all", "none")]:
         yield f"report_to: nothing goes to {', '.join(missed)}. Tandem reports to tensorboard and wandb, if installed."
 
 
@@ -58,7 +59,8 @@ def _asked_trackers(args: Options) -> list[str]:
     return [args.report_to] if isinstance(args.report_to, str) else list(args.report_to or ())
 
 
-def _trackers(args: Options) -> list[str]:
+def trackers(args: Options) -> list[str]:
+    """The services of `report_to` that will get the metrics."""
     asked = _asked_trackers(args)
     return [name for name in TRACKERS if (name in asked or "all" in asked) and is_installed(name)]
 
@@ -69,6 +71,6 @@ def _checkpoints(args: Options, rows: int) -> dict[str, Any]:
     updates = batch.updates_per_epoch(rows) if args.save_strategy == "epoch" else every
     return {
         "run.checkpoint_every": max(1, math.ceil(updates / batch.updates)),
-        "run.keep_checkpoints": 0 if args.save_strategy == "no" else args.save_total_limit or 2,
+        "run.keep_checkpoints": 0 if args.save_strategy == "no" else min(args.save_total_limit or 2, 2),
         "eval.keep_best": False,
     }

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
@@ -14,30 +14,39 @@ from transformers.trainer_utils import TrainOutput
 
 from tandem.config.files import load_config
 from tandem.config.schema import Config
+from tandem.data.mix import NamedSets
 from tandem.errors import InputError, did_you_mean
 from tandem.launch import ranks
 from tandem.model import loading, lora
+from tandem.model.sharding.placeholders import weights_of
 from tandem.rollout.agents.loading import AgentCode
-from tandem.run.folder import RunFolder
 from tandem.run.inputs import Supplied, prepare
 from tandem.run.start import open_sampler, open_session, start_or_resume
 from tandem.trainer import export
-from tandem.trl import models, services, unmapped
+from tandem.trl import hub, models, services, sharding, unmapped
+from tandem.trl.accelerator import Accelerator
 from tandem.trl.batches import batching
+from tandem.trl.checkpoints import OutputDir
 from tandem.trl.config import GRPOConfig
 from tandem.trl.events import Events
 from tandem.trl.flow import Flow
+from tandem.trl.members import MIRRORED, Members, refuse_overrides
+from tandem.trl.rewards import in_trl_convention, reward_name
 from tandem.trl.rollout_func import RolloutFunction
+from tandem.trl.tracking import Wandb
+from tandem.trl.training import Training
 from tandem.trl.translate import in_trl_terms, native_config
 from tandem.types import Metrics
+
+if TYPE_CHECKING:
+    from tandem.run.session import RunControls
 
 logger = logging.getLogger(__name__)
 
 UNSUPPORTED_ARGUMENTS = ("optimizers", "quantization_config")
-TRL_METHODS = ("compute_loss", "training_step", "create_optimizer", "create_scheduler", "get_train_dataloader", "log")
 
 
-class GRPOTrainer:
+class GRPOTrainer(Members):
     """Trains `model` in place, as TRL's trainer of the same name does. docs/trl.md says what differs."""
 
     def __init__(
@@ -58,6 +67,8 @@ class GRPOTrainer:
         **unsupported: Any,
     ) -> None:
         ranks.claim_rank()
+        self.accelerator = Accelerator()
+        self._training: Training | None = None
         self._name = models.name_of(model)
         self.args = GRPOConfig(f"{Path(self._name).name}-GRPO") if args is None else args
         _refuse_unsupported(type(self), self.args, unsupported)
@@ -65,85 +76,194 @@ class GRPOTrainer:
         self._servable = peft_config is None and not isinstance(model, torch.nn.Module)
         config = self._config()
         transformers.set_seed(self.args.seed % 2**32)  # for rewards that draw random numbers
-        self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
+        self.train_dataset = train_dataset
+        self.eval_dataset = eval_dataset
+        self.tools = list(tools or ())
+        self.rollout_func = rollout_func
         if rollout_func is not None and (tools or environment_factory):
             raise InputError("rollout_func: it makes the samples itself. Remove it, or tools and environment_factory.")
         self._agent_code = AgentCode(None, list(tools or ()), environment_factory) or None
         self._source = rollout_func and partial(RolloutFunction, rollout_func, self)
         if not reward_funcs and environment_factory is None:
             raise InputError("reward_funcs: at least one reward function or model is required.")
-        self._rewards = models.as_rewards(reward_funcs, reward_processing_classes, self.args.reward_weights)
+        rewards = models.as_rewards(reward_funcs, reward_processing_classes, self.args.reward_weights)
+        self.reward_funcs = [reward.function for reward in rewards]
+        self.reward_func_names = [reward_name(reward.function) for reward in rewards]
+        self.reward_processing_classes = [reward.tokenizer for reward in rewards]
+        self.reward_weights = torch.tensor([reward.weight for reward in rewards], dtype=torch.float64)
         with in_trl_terms():
+            self._dtype = models.saved_dtype(model, self.args, config)
             self.model, self.processing_class = models.load_policy(model, processing_class, peft_config, config)
-        self._reference = models.reference(self.model, peft_config is not None) if self.args.beta else None
+        models.remember_dtype(self.model, self._dtype)
+        self.ref_model = models.reference(self.model, peft_config is not None) if self.args.beta else None
         self._events = Events(self.args, self.model, self.processing_class)
-        for callback in callbacks or ():
+        self._hub = hub.Hub(self.args)
+        self._wandb = Wandb() if "wandb" in services.trackers(self.args) else None
+        for callback in filter(None, [self._wandb, *(callbacks or ())]):
             self.add_callback(callback)
-        notices = (*unmapped.notices(self.args), *services.notices(self.args), *models.notices(self.model, self.args))
-        for notice in () if ranks.is_follower() else notices:
-            logger.warning(notice)
+        if self.is_world_process_zero():
+            for source in (unmapped, services, sharding):
+                for notice in source.notices(self.args):
+                    logger.warning(notice)
+            for notice in models.notices(self.model, self.args, peft_config):
+                logger.warning(notice)
+            if self.args.push_to_hub:
+                with hub.only_warning():  # now, so that it is not first heard of after the run
+                    self.init_hf_repo()
+        self._events.fire("on_init_end")
 
     @property
-    def state(self) -> Any:
-        """A `transformers.TrainerState`, with `global_step` and `log_history`."""
-        return self._events.state
+    def is_in_train(self) -> bool:
+        """Whether `train` is running."""
+        return self._training is not None
 
-    def add_callback(self, callback: Any) -> None:
-        """A `transformers.TrainerCallback` or a `tandem.Callback`, as an instance or a class."""
-        self._events.add(callback)
+    @property
+    def hub_model_id(self) -> str | None:
+        """The full name of the repository on the Hub, once it has been made."""
+        return self._hub.repo_id
 
-    def train(self, resume_from_checkpoint: Any = None) -> TrainOutput:
+    def train(
+        self, resume_from_checkpoint: Any = None, trial: Any = None, ignore_keys_for_eval: Any = None
+    ) -> TrainOutput:
         """Train, and save the model in `output_dir`/model. An earlier run there moves aside, unless it is resumed."""
-        self._check_trainable()
-        resume = self._resumes(resume_from_checkpoint)
+        self._check_trainable(trial)
         if self._followed():
             return TrainOutput(0, 0.0, {})
-        supplied, flows = self._supplied(self.train_dataset, self.eval_dataset), list[Flow]()
+        supplied = self._supplied(self.train_dataset, self.eval_dataset)
+        flows: list[Flow] = []
         with in_trl_terms(), prepare(self._config(), supplied, needs="train") as (inputs, hardware):
             rows = len(inputs.train_rows or ()) or batching(self.args).prompts * self.args.max_steps
             if rows < (prompts := batching(self.args).prompts):
                 logger.warning(f"train_dataset has {rows} rows and a batch takes {prompts}, so prompts repeat in it.")
             sized = replace(inputs, config=self._config(rows))  # the run's length depends on the rows
+            folder = OutputDir(sized.config, resume_from_checkpoint)
 
-            def schedule(evaluate: Callable[[], Metrics]) -> Flow:
-                flows.append(Flow(self._events, rows, lambda: self._evaluate_in_run(evaluate)))
+            def schedule(run: "RunControls") -> Flow:
+                self._training = Training(self, folder, run)
+                flows.append(Flow(self._events, rows, self._training))
                 return flows[0]
 
-            folder = RunFolder(sized.config, restart=not resume)
-            start_or_resume(sized, hardware, folder, self._events.native_callbacks, schedule)
+            try:
+                Accelerator.in_run = True
+                start_or_resume(sized, hardware, folder, self._events.native_callbacks, schedule)
+            finally:
+                Accelerator.in_run = False
+                self._training = None
         self.model.zero_grad()  # frees the gradients
         return TrainOutput(self.state.global_step, flows[0].summary["train_loss"], flows[0].summary)
 
-    def evaluate(self, eval_dataset: Any = None, *, metric_key_prefix: str = "eval") -> Metrics:
+    def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Metrics:
         """Sample from the model as it is now, and return `eval_reward` and the other metrics of the samples."""
+        if isinstance(eval_dataset, str) and eval_dataset in _sets_of(self.eval_dataset):
+            eval_dataset = self.eval_dataset[eval_dataset]
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
         if dataset is None:
             raise InputError("eval_dataset: is required. Pass it to GRPOTrainer or to evaluate().")
+        if self._training and dataset is self.eval_dataset:
+            return self._log_evaluation(self._training.run.evaluate(), dataset, metric_key_prefix)
+        if self._training and self.accelerator.num_processes > 1:
+            raise InputError("evaluate: with several processes, a callback can evaluate only on eval_dataset.")
         if self._followed():
             return {}
         with in_trl_terms(), open_sampler(self._config(), "eval", self._supplied(None, dataset)) as (session, sampler):
             state = replace(session.state, global_step=self.state.global_step, epoch=self.state.epoch or 0.0)
             _, metrics = sampler.evaluate(session.eval_prompts, state)
-        return self._events.log_evaluation(metrics, metric_key_prefix)
+        return self._log_evaluation(metrics, dataset, metric_key_prefix)
 
-    def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
+    def save_model(self, output_dir: str | os.PathLike[str] | None = None, _internal_call: bool = False) -> None:
         """Write the tokenizer and the model, or only its adapters if it has any. By default, into `args.output_dir`."""
         if self._followed():
             return
-        folder, config = Path(output_dir or str(self.args.output_dir)).expanduser(), self._config()
+        self._write_model(Path(output_dir).expanduser() if output_dir else self._output_dir)
+        if self.args.push_to_hub and self.hub_model_id and not _internal_call:
+            if output_dir and Path(output_dir).expanduser().resolve() != self._output_dir.resolve():
+                return  # what is uploaded is output_dir
+            with hub.only_warning():
+                self._upload("Model save", {})
+
+    def create_model_card(
+        self, model_name: str | None = None, dataset_name: str | None = None, tags: str | Sequence[str] | None = None
+    ) -> None:
+        """Write README.md in `args.output_dir`."""
+        if self.is_world_process_zero():
+            name = model_name or Path(self.args.hub_model_id or self._output_dir.absolute()).name
+            given = [tags] if isinstance(tags, str) else tags or ()
+            own = getattr(self.model, "model_tags", None) or ()
+            hub.write_model_card(self._output_dir, name, self._name, dataset_name, [*given, *own])
+
+    def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:
+        """Make the repository on the Hub, unless it exists."""
+        if self.is_world_process_zero():
+            self._hub.create(token, private)
+
+    def push_to_hub(
+        self,
+        commit_message: str | None = "End of training",
+        blocking: bool = True,
+        token: str | None = None,
+        revision: str | None = None,
+        private: bool | None = None,
+        **card: Any,
+    ) -> Any:
+        """Save the model and a model card in `args.output_dir`, and upload them. `card` goes to `create_model_card`."""
+        self.save_model(_internal_call=True)
+        if not self.is_world_process_zero():
+            return None
+        if self.hub_model_id is None:
+            self.init_hf_repo(token, private)
+        return self._upload(commit_message, card, token=token, revision=revision, run_as_future=not blocking)
+
+    @property
+    def _output_dir(self) -> Path:
+        return Path(str(self.args.output_dir)).expanduser()
+
+    def _upload(self, message: str | None, card: dict[str, Any], **options: Any) -> Any:
+        self._events.fire("on_push_begin")
+        if card or not (self._output_dir / "README.md").exists():
+            self.create_model_card(**card)
+        self._hub.wait()
+        return self._hub.upload(self._output_dir, message, **options)
+
+    def _write_model(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
+        config = self._config()
         adapted = lora.has_adapters(self.model)
-        if config.trainer.parallel.processes > 1:
+
+        def write_with(learner: Any) -> None:
+            learner.save_adapter(folder) if adapted else learner.save_model(folder, self._dtype)
+
+        if self._training:
+            write_with(self._training.run.learner)
+        elif config.trainer.parallel.processes > 1:
             with (
                 prepare(config, self._supplied(None, None), needs=None) as (inputs, hardware),
                 open_session(inputs, hardware) as session,
             ):
-                (session.learner.save_adapter if adapted else session.learner.save_model)(folder)
+                write_with(session.learner)
         elif adapted:
-            self.model.save_pretrained(str(folder))
+            export.save_adapter(self.model, folder, weights_of(self.model))
         else:
-            export.save_model(self.model, self.processing_class, folder)
+            export.save_model(self.model, models.tokenizer_of(self.processing_class), folder, dtype=self._dtype)
         self.processing_class.save_pretrained(folder)
+
+    def _log_evaluation(self, metrics: Metrics, dataset: Any, prefix: str) -> Metrics:
+        """Log an evaluation under TRL's names, and return the entry."""
+        logs = {}
+        for name, value in metrics.items():
+            first, _, rest = name.removeprefix("eval/").partition("/")
+            separator = "_" if first in _sets_of(dataset) else "/"
+            logs[f"{prefix}_{first}{separator}{rest}" if rest else f"{prefix}_{first}"] = value
+        self.log(logs)
+        self._events.fire("on_evaluate", logs)
+        return logs
+
+    def _settings(self) -> dict[str, Any]:
+        """What a callback might change on the trainer, expecting the run to follow."""
+        options = {name: getattr(self, name) for name in MIRRORED if not name.startswith("log_")}
+        return options | {
+            "reward_funcs": list(self.reward_funcs),
+            "reward_weights": list(map(float, self.reward_weights)),
+        }
 
     def _config(self, rows: int = 0) -> Config:
         config = ranks.fit_to_launcher(native_config(self.args, self._name, rows))
@@ -154,36 +274,38 @@ class GRPOTrainer:
     def _followed(self) -> bool:
         """On a rank other than 0, do this rank's part of whatever rank 0 does in the same call."""
         if ranks.is_follower():
-            ranks.follow(self.model, self._reference)
+            ranks.follow(self.model, self.ref_model)
         return ranks.is_follower()
 
     def _supplied(self, train_data: Any, eval_data: Any) -> Supplied:
-        if isinstance(eval_data, Mapping) and "prompt" not in eval_data:
-            raise InputError("eval_dataset: several sets are not supported. Pass one, and the others to evaluate().")
-        models = self.model, self.processing_class, self._reference
-        return Supplied(self._rewards, train_data, eval_data, *models, self._agent_code, self._source)
+        functions = self.reward_funcs
+        tokenizers = self.reward_processing_classes if any(self.reward_processing_classes) else None
+        rewards = models.as_rewards(functions, tokenizers, list(self.reward_weights))
+        return Supplied(
+            [in_trl_convention(reward, lambda: self.state) for reward in rewards],
+            train_data,
+            NamedSets(eval_data) if _sets_of(eval_data) else eval_data,
+            self.model,
+            models.tokenizer_of(self.processing_class),
+            self.ref_model,
+            self._agent_code,
+            self._source,
+        )
 
-    def _evaluate_in_run(self, evaluate: Callable[[], Metrics]) -> Metrics:
-        if self.eval_dataset is None:
-            raise InputError("eval_dataset: is required, because a callback asked for an evaluation.")
-        return self._events.log_evaluation(evaluate())
-
-    def _resumes(self, checkpoint: Any) -> bool:
-        saved = sorted(Path(str(self._config().run.dir)).glob("checkpoints/step-*"))
-        if checkpoint and (not saved or (checkpoint is not True and Path(checkpoint).resolve() != saved[-1])):
-            raise InputError(
-                f"resume_from_checkpoint: pass True, to go on from the newest checkpoint in {self.args.output_dir}."
-                + ("" if saved else " There is none yet, so remove it.")
-            )
-        return bool(checkpoint)
-
-    def _check_trainable(self) -> None:
+    def _check_trainable(self, trial: Any) -> None:
+        if trial is not None:
+            raise InputError("trial: there is no search of hyperparameters. Make one trainer for each trial.")
         has_environment = self._agent_code and callable(self._agent_code.environment)
         if self.train_dataset is None and not (has_environment and self.args.max_steps > 0):
             raise InputError("train_dataset: is required to train, unless there is one environment and max_steps.")
         if self.eval_dataset is None and (self.args.eval_strategy != "no" or self.args.eval_on_start):
             raise InputError("eval_dataset: is required by eval_strategy and eval_on_start. Pass it, or remove them.")
         loading.check_trainable(self.model)
+
+
+def _sets_of(dataset: Any) -> list[str]:
+    """The names in a dict of evaluation sets. A dict of columns has none."""
+    return list(dataset) if isinstance(dataset, Mapping) and "prompt" not in dataset else []
 
 
 def _refuse_unsupported(trainer: type, args: Any, arguments: dict[str, Any]) -> None:
@@ -196,8 +318,6 @@ def _refuse_unsupported(trainer: type, args: Any, arguments: dict[str, Any]) -> 
             raise InputError(f"{name}: GRPOTrainer has no such argument.{hint}")
         if value not in (None, (None, None), []):
             raise InputError(f"{name}: is not supported. Remove it.")
-    for name in (*TRL_METHODS, "_compute_loss", "_prepare_inputs", "_generate_and_score_completions"):
-        if hasattr(trainer, name):
-            raise InputError(f"{trainer.__name__}.{name}: overriding it is not supported; it would never be called.")
+    refuse_overrides(trainer)
     if args.use_cpu and torch.cuda.is_available():
         raise InputError('use_cpu: Tandem uses the GPU that it sees. Hide it with CUDA_VISIBLE_DEVICES="".')

@@ -1,14 +1,14 @@
 """From a `GRPOConfig` to Tandem's own config, and from Tandem's messages back to TRL's names."""
 
-import re
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, get_args
 
 from tandem.config.files import load_config
 from tandem.config.schema import EVALUATED_SCHEDULES, Config, ScheduleName
-from tandem.errors import InputError, did_you_mean
-from tandem.trl import generation, services
+from tandem.errors import InputError, TandemError, did_you_mean
+from tandem.trl import advice, generation, services, sharding
 from tandem.trl.batches import batching, total_updates, warmup_updates
 from tandem.trl.options import Options
 from tandem.trl.unmapped import refuse_unsupported
@@ -95,7 +95,7 @@ def native_config(args: Options, model_name: str, rows: int = 0) -> Config:
     refuse_unsupported(args)
     _check(args)
     values = {key: getattr(args, option) for option, key in KEYS.items()} | _converted(args, rows)
-    values |= generation.settings(args) | services.settings(args, rows)
+    values |= generation.settings(args) | services.settings(args, rows) | sharding.settings(args)
     with in_trl_terms():
         return load_config({"model": {"name": model_name}}, values)
 
@@ -108,16 +108,25 @@ def asks_for_bfloat16(args: Options) -> bool:
 
 @contextmanager
 def in_trl_terms() -> Iterator[None]:
-    """Rewrite the config keys in an InputError as the TRL options that the user wrote."""
+    """Rewrite the errors and warnings of the block, so that they name TRL's options and give advice for a script."""
     options = {key: option for option, key in (KEYS | ARGUMENTS).items()}
+    make_record = logging.getLogRecordFactory()
+
+    def make_rewritten_record(*parts: Any, **named: Any) -> logging.LogRecord:
+        record = make_record(*parts, **named)
+        if str(record.name).startswith("tandem."):
+            record.msg = advice.rewrite(record.getMessage(), options)
+            record.args = None
+        return record
+
+    logging.setLogRecordFactory(make_rewritten_record)
     try:
         yield
-    except InputError as error:
-        message = re.sub(
-            r"Pass --(accept-changes|restart)\b.*", "Remove resume_from_checkpoint to begin anew.", str(error)
-        )
-        error.args = (re.sub(r"(?<![\w./])\w+\.\w+", lambda key: options.get(key[0], key[0]), message),)
+    except TandemError as error:
+        error.args = (advice.rewrite(str(error), options),)
         raise
+    finally:
+        logging.setLogRecordFactory(make_record)
 
 
 def _converted(args: Options, rows: int) -> dict[str, Any]:
@@ -130,7 +139,7 @@ def _converted(args: Options, rows: int) -> dict[str, Any]:
         "rollout.max_result_chars": MOST,
         "rollout.tool_timeout": MOST_SECONDS,
         "model.revision": (args.model_init_kwargs or {}).get("revision") or "main",
-        "model.dtype": "auto" if args.bf16 is None or asks_for_bfloat16(args) else "float32",
+        "model.dtype": "auto" if args.bf16 is None or args.fp16 or asks_for_bfloat16(args) else "float32",
         "data.chat": False,
         "data.overlong": "truncate",
         "data.chat_template_args": args.chat_template_kwargs or {},
@@ -165,10 +174,23 @@ def _schedule(args: Options) -> dict[str, Any]:
     }
 
 
+def _check_best(args: Options) -> None:
+    for name, asked in {
+        "load_best_model_at_end": args.load_best_model_at_end,
+        "save_strategy": args.save_strategy == "best",
+    }.items():
+        if asked and ("no" in (args.eval_strategy, args.save_strategy) or not args.metric_for_best_model):
+            raise InputError(f"{name}: a best model needs eval_strategy, save_strategy and metric_for_best_model.")
+    if args.metric_for_best_model in ("loss", "eval_loss") and args.eval_strategy != "no":
+        raise InputError('metric_for_best_model: evaluations have no loss here. Use "reward".')
+
+
 def _check(args: Options) -> None:
     """What the native schema does not see."""
     choices = {"lr_scheduler_type": tuple(SCHEDULES), "vllm_mode": ("colocate", "server")}
-    choices |= {f"{kind}_strategy": STRATEGIES for kind in ("logging", "eval", "save")}
+    choices |= {f"{kind}_strategy": STRATEGIES for kind in ("logging", "eval")}
+    choices["save_strategy"] = (*STRATEGIES, "best")
+    choices["hub_strategy"] = ("every_save", "end", "checkpoint", "all_checkpoints")
     for name, allowed in choices.items():
         if (value := getattr(args, name)) not in allowed:
             raise InputError(f"{name}: {value!r} is not supported. Choose one of {', '.join(allowed)}.")
@@ -185,9 +207,10 @@ def _check(args: Options) -> None:
         every = getattr(args, f"{kind}_steps")
         if getattr(args, f"{kind}_strategy") == "steps" and (not every or (every > 1 and every % 1)):
             raise InputError(f"{kind}_steps: should be a number of updates or a fraction of the run, not {every!r}.")
+    _check_best(args)
     if not isinstance(args.model_init_kwargs or {}, dict):
         raise InputError(f"model_init_kwargs: should be a dict, not {args.model_init_kwargs!r}.")
-    for name in args.model_init_kwargs or {}:
-        if name not in (known := (*LOADING_OPTIONS, *HARMLESS_LOADING_OPTIONS)):
+    for name, value in (args.model_init_kwargs or {}).items():
+        if value is not None and name not in (known := (*LOADING_OPTIONS, *HARMLESS_LOADING_OPTIONS)):
             hint = did_you_mean(name, known) or " Load the model yourself, and pass it as `model`."
             raise InputError(f"model_init_kwargs: {name!r} is not supported.{hint}")

@@ -12,6 +12,7 @@ HARMLESS: dict[str, Any] = {
     **dict.fromkeys(["cache_implementation", "transformers_continuous_batching_config"]),
     **dict.fromkeys(["torch_compile", "use_liger_kernel", "use_liger_loss", "use_cache", "full_determinism"], False),
     **dict.fromkeys(["use_transformers_continuous_batching", "use_transformers_paged"], False),
+    **dict.fromkeys(["unsloth_num_chunks", "unsloth_logit_chunk_multiplier", "unsloth_grpo_mini_batch"]),
     "pad_to_multiple_of": "auto",
     # loading data
     **dict.fromkeys(["dataloader_prefetch_factor", "dataloader_multiprocessing_context", "label_names"]),
@@ -26,13 +27,10 @@ HARMLESS: dict[str, Any] = {
     "ddp_timeout": 1800,
     "local_rank": -1,
     # logs
-    **dict.fromkeys(["run_name", "logging_dir", "disable_tqdm", "num_completions_to_print"]),
+    **dict.fromkeys(["logging_dir", "disable_tqdm", "num_completions_to_print"]),
     **dict.fromkeys(["trackio_space_id", "trackio_bucket_id", "trackio_static_space_id"]),
     **dict.fromkeys(["logging_nan_inf_filter", "skip_memory_metrics", "log_multimodal"], True),
-    "log_unique_prompts": False,
     "include_num_input_tokens_seen": "no",
-    "log_level": "passive",
-    "log_level_replica": "warning",
     "project": "huggingface",
     "debug": "",
     # evaluation
@@ -42,11 +40,9 @@ HARMLESS: dict[str, Any] = {
     "eval_do_concat_batches": True,
     "per_device_eval_batch_size": 8,
     # checkpoints and the hub
-    **dict.fromkeys(["resume_from_checkpoint", "hub_token", "hub_private_repo", "hub_model_id", "hub_revision"]),
-    **dict.fromkeys(["save_only_model", "save_on_each_node", "hub_always_push", "overwrite_output_dir"], False),
-    **dict.fromkeys(["enable_jit_checkpoint", "restore_callback_states_from_checkpoint"], False),
+    **dict.fromkeys(["save_on_each_node", "hub_always_push", "overwrite_output_dir", "enable_jit_checkpoint"], False),
+    "resume_from_checkpoint": None,
     "save_safetensors": True,
-    "hub_strategy": "every_save",
     # vLLM
     **dict.fromkeys(["vllm_max_model_length", "vllm_device"]),
     "vllm_model_impl": "vllm",
@@ -60,23 +56,31 @@ HARMLESS: dict[str, Any] = {
     "entropy_target": 0.2,
 }
 
-_NO_UPLOAD = "nothing is uploaded"
+_ADAMW = ("adamw_torch_fused", "adamw_torch")
+_SMALL_ADAMW = (
+    *("adamw_8bit", "adamw_bnb_8bit", "adamw_torch_8bit", "adamw_torch_4bit"),
+    *("paged_adamw_8bit", "paged_adamw_32bit"),
+)
+_NO_FLOAT16 = "Tandem computes in bfloat16 on a GPU that has it, and otherwise in float32"
 
 # Harmless too, but whoever sets one waits for something to happen: the quiet values, default first, and the notice.
 NOTICED: dict[str, tuple[list[Any], str]] = {
-    "log_completions": ([False], "completions are written to rollouts/ and not printed"),
-    "log_completions_hub_repo": ([None], _NO_UPLOAD),
-    "push_to_hub": ([False], _NO_UPLOAD),
+    "log_completions": ([False], "completions are not printed; they go to rollouts/, and to wandb if it is in use"),
+    "log_completions_hub_repo": ([None], "completions are not uploaded"),
+    "fp16": ([False], _NO_FLOAT16),
+    "fp16_full_eval": ([False], _NO_FLOAT16),
+    "vllm_sampling_params": (
+        [None],
+        "it is not read; samples follow temperature, top_p, top_k and min_p of GRPOConfig",
+    ),
     "trust_remote_code": ([False], "only the model code in transformers is run"),
 }
 
 # Any value but these would change the result. The default comes first.
 REFUSED: dict[str, list[Any]] = {
-    "optim": ["adamw_torch_fused", "adamw_torch"],
+    "optim": [*_ADAMW, *_SMALL_ADAMW],
     "optim_args": [None],
     "optim_target_modules": [None],
-    "fp16": [False],
-    "fp16_full_eval": [False],
     "cast_lm_head_to_fp32": [False],
     "label_smoothing_factor": [0.0],
     "neftune_noise_alpha": [None],
@@ -86,13 +90,9 @@ REFUSED: dict[str, list[Any]] = {
     "train_sampling_strategy": ["random"],
     "vllm_structured_outputs_regex": [None],
     "use_adaptive_entropy": [False],
-    "load_best_model_at_end": [False],
     "ignore_data_skip": [False],
     "accelerator_config": [None, {}],
     "parallelism_config": [None],
-    "fsdp": [None, False, "", []],
-    "fsdp_config": [None, {}],
-    "deepspeed": [None],
 }
 
 DEFAULTS: dict[str, Any] = {
@@ -116,6 +116,8 @@ def refuse_unsupported(args: object) -> None:
 def notices(args: object) -> list[str]:
     """List a note for each thing that will not happen, however many options ask for it."""
     asked: dict[str, list[str]] = {}
+    if vars(args)["optim"] in _SMALL_ADAMW:
+        asked["plain AdamW runs, with float32 state that is not paged: 8 bytes for each trained weight"] = ["optim"]
     for name, (quiet, notice) in NOTICED.items():
         if getattr(args, name) not in quiet:
             asked.setdefault(notice, []).append(name)

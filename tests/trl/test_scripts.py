@@ -1,0 +1,216 @@
+"""The calls that public TRL scripts make around a run, and the whole public surface of TRL's two classes."""
+
+import functools
+import json
+import logging
+import sys
+import types
+
+import datasets
+import numpy as np
+import peft
+import pytest
+import torch
+import transformers
+import trl
+from safetensors.torch import load_file
+
+from tandem import GRPOConfig, GRPOTrainer, InputError
+from tandem.errors import OutOfMemory
+from tandem.trainer.learner import LESS_MEMORY
+from tandem.trl.translate import in_trl_terms, native_config
+from tests.support import tiny_model, tiny_tokenizer
+from tests.trl.cases import ROWS, SMALL_RUN, spread
+
+
+def test_each_public_member_of_trls_trainer_and_config_is_there_or_refused_with_a_reason(
+    make_trainer, model_dir, tmp_path
+):
+    args = trl.GRPOConfig(tmp_path, use_cpu=True, bf16=False, **SMALL_RUN)
+    theirs = trl.GRPOTrainer(model_dir, spread, args, datasets.Dataset.from_list(ROWS))
+    ours = make_trainer()
+    missing = []
+    for real, own in ((theirs, ours), (theirs.args, ours.args), (theirs.state, ours.state)):
+        for name in (name for name in dir(real) if not name.startswith(("_", "is_torch_"))):  # the second is an import
+            try:
+                getattr(own, name)
+            except InputError as error:
+                missing += [] if "because" in str(error) else [name]
+            except AttributeError:
+                missing.append(name)
+    assert not missing
+    for name in ("device", "n_gpu", "world_size", "process_index", "should_save", "train_batch_size", "parallel_mode"):
+        assert getattr(ours.args, name) == getattr(theirs.args, name), name
+    for name in ("reward_funcs", "reward_func_names", "num_generations", "epsilon_low", "is_in_train", "hub_model_id"):
+        assert getattr(ours, name) == getattr(theirs, name), name
+    assert ours.args.get_process_log_level() == theirs.args.get_process_log_level()
+    assert json.loads(ours.args.to_json_string())["max_steps"] == 2
+    assert ours.args.set_optimizer(learning_rate=0.5).set_save(steps=3).save_steps == 3
+
+
+def test_a_script_with_a_parser_and_an_epilogue(model_dir, tmp_path, caplog):
+    out = tmp_path / "out"
+    recipe = {"output_dir": str(out), "optim": "paged_adamw_8bit", "fp16": True, "log_level": "info", **SMALL_RUN}
+    (tmp_path / "recipe.yaml").write_text(json.dumps(recipe))
+    parser = trl.TrlParser((trl.ScriptArguments, GRPOConfig, trl.ModelConfig))
+    command = ["--config", str(tmp_path / "recipe.yaml"), "--dtype", "bfloat16", "--chat_template_kwargs", '{"a": 1}']
+    _, args, model_args = parser.parse_args_and_config(command)
+    assert args.get_process_log_level() == logging.INFO
+    args.model_init_kwargs = {"dtype": model_args.dtype, "quantization_config": None, "device_map": None}
+    args.vllm_sampling_params = object()
+
+    class Doubling(GRPOTrainer):
+        def log(self, logs, start_time=None):
+            super().log(logs | {"twice": 2 * logs.get("reward", 0)}, start_time)
+
+    trainer = Doubling(model_dir, spread, args, ROWS, {"easy": ROWS[:1], "hard": ROWS[1:3]}, quantization_config=None)
+    assert [message.partition(":")[0] for message in caplog.messages][:3] == ["optim", "fp16", "vllm_sampling_params"]
+    metrics = trainer.train(resume_from_checkpoint=args.resume_from_checkpoint).metrics
+    assert trainer.state.log_history[0]["twice"] == 2 * trainer.state.log_history[0]["reward"]
+    trainer.log_metrics("train", metrics)
+    trainer.save_metrics("train", metrics)
+    trainer.save_state()
+    trainer.accelerator.wait_for_everyone()
+    trainer.save_model(args.output_dir)
+    trainer.create_model_card(dataset_name="sums", tags="maths")
+    trainer.accelerator.unwrap_model(trainer.model).config.save_pretrained(out)
+    trainer.end()
+    assert trainer.evaluate()["eval_hard_reward"] == trainer.evaluate("hard")["eval_reward"]
+    assert json.loads((out / "all_results.json").read_text()) == metrics
+    assert transformers.TrainerState.load_from_json(out / "trainer_state.json").global_step == 2
+    saved = transformers.AutoModelForCausalLM.from_pretrained(out)
+    assert torch.equal(saved.lm_head.weight, trainer.model.lm_head.weight.bfloat16())
+    for folder, dtype in ((".", torch.bfloat16), ("checkpoint-2", torch.bfloat16), ("model", torch.float32)):
+        assert {tensor.dtype for tensor in load_file(out / folder / "model.safetensors").values()} == {dtype}
+
+
+def test_a_module_is_saved_in_its_own_type_by_a_second_trainer_too(make_trainer, tmp_path):
+    model = tiny_model().to(torch.float16)
+    for _ in range(2):
+        make_trainer(model=model, processing_class=tiny_tokenizer()).save_model()
+        assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out").dtype == torch.float16
+
+
+def test_rewards_see_the_whole_state_and_may_return_nan(make_trainer):
+    seen = []
+
+    def partly(completions, trainer_state, prompts=None, scale=0):
+        seen.append((len(trainer_state.log_history), trainer_state.is_world_process_zero, trainer_state.step, prompts))
+        return scale * np.array([1, np.nan, 3, np.nan])
+
+    async def later(completions, **kwargs):
+        return torch.tensor([1, 1, 1, torch.nan])
+
+    trainer = make_trainer(reward_funcs=[functools.partial(partly, scale=2, prompts="bound"), later])
+    trainer.train()
+    assert seen == [(0, True, 0, "bound"), (1, True, 1, "bound")]
+    first = trainer.state.log_history[0]
+    assert (first["rewards/partly/mean"], first["reward"]) == (4, pytest.approx(11 / 3))
+
+
+def test_a_change_that_would_have_no_effect_is_refused(make_trainer):
+    class Curriculum(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            trainer.reward_weights[0] += 1
+
+    trainer = make_trainer(callbacks=[Curriculum])
+    with pytest.raises(InputError, match=r"trainer\.reward_weights: it cannot change"):
+        trainer.train()
+    assert isinstance(trainer.pop_callback(Curriculum), Curriculum)
+    trainer.num_generations = 4
+    assert native_config(trainer.args, "any").rollout.group_size == 4
+    assert trainer.evaluate(ROWS[:1])["eval_reward"] == 2 * trainer.state.log_history[-1]["eval_rewards/spread/mean"]
+
+
+def test_lora_targets_that_the_model_lacks_are_passed_over_with_a_notice(make_trainer, caplog):
+    trainer = make_trainer(peft_config=peft.LoraConfig(target_modules=["o_proj", "qkv_proj"]))
+    assert "no layer named qkv_proj" in caplog.text
+    assert {name.split(".")[-4] for name, weight in trainer.model.named_parameters() if weight.requires_grad} == {
+        "o_proj"
+    }
+
+
+def test_a_processor_gives_its_template_and_is_saved_with_the_model(make_trainer, tmp_path):
+    from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImageProcessorPil
+
+    tiny_tokenizer().save_pretrained(tmp_path / "plain")
+    marks = {"boi_token": "<boi>", "eoi_token": "<eoi>", "image_token": "<img>"}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "plain", extra_special_tokens=marks)
+    template = "{% for message in messages %}q {{ message.content[0].text }}{% endfor %} a"
+    processor = transformers.Gemma3Processor(Gemma3ImageProcessorPil(), tokenizer, chat_template=template)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = sizes | {"vocab_size": len(tokenizer), "num_key_value_heads": 1, "head_dim": 16}
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=sizes | {"image_size": 32}, mm_tokens_per_image=4
+    )
+    transformers.Gemma3ForConditionalGeneration(config).save_pretrained(tmp_path / "gemma")
+    processor.save_pretrained(tmp_path / "gemma")
+    chats = [{"prompt": [{"role": "user", "content": "why"}]}] * 2
+    trainer = make_trainer({"max_steps": 1}, model=tmp_path / "gemma", processing_class=processor, train_dataset=chats)
+    trainer.train()
+    assert trainer.processing_class is processor
+    first = json.loads((tmp_path / "out" / "rollouts" / "step-000001.jsonl").read_text().splitlines()[0])
+    assert tokenizer.decode(first["prompt_ids"]) == "q why a"
+    for folder in ("model", "checkpoint-1"):
+        assert isinstance(transformers.AutoProcessor.from_pretrained(tmp_path / "out" / folder), type(processor))
+
+
+@pytest.mark.parametrize("own_run", [True, False])
+def test_wandb_gets_the_logs_and_completions_in_one_run(make_trainer, monkeypatch, own_run):
+    import wandb
+
+    rows = []
+    runs = []
+
+    def init(**settings):
+        config = types.SimpleNamespace(update=lambda *args, **kwargs: None)
+        members = {"log": rows.append, "define_metric": config.update, "config": config}
+        runs.append(types.SimpleNamespace(name=settings.get("name"), id=settings.get("id"), **members))
+        monkeypatch.setattr(wandb, "run", runs[-1])
+        return runs[-1]
+
+    monkeypatch.setattr(sys.modules["wandb"], "init", init)
+    trainer = make_trainer({"report_to": "wandb", "run_name": "sums", "log_completions": True})
+    if own_run:
+        wandb.init()
+    trainer.train()
+    assert [run.name for run in runs] == ["sums"]
+    logged = [row for row in rows if "train/reward" in row]
+    assert [row["train/reward"] for row in logged] == [line["reward"] for line in trainer.state.log_history[:2]]
+    table = logged[-1]["completions"]
+    assert table.columns == ["step", "prompt", "completion", "spread", "advantage"]
+    assert np.mean(table.get_column("spread")) == pytest.approx(logged[-1]["train/reward"])
+    assert any("reward" in row for row in rows) != own_run
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"fsdp": True}, (4, 1, False)),
+        ({"fsdp": "hybrid_shard offload"}, (2, 2, True)),
+        ({"fsdp": ["no_shard"]}, (1, 1, False)),
+        ({"deepspeed": {"zero_optimization": {"stage": 3, "offload_optimizer": {"device": "cpu"}}}}, (4, 1, True)),
+        ({"deepspeed": '{"zero_optimization": {"stage": 0}}'}, (1, 1, False)),
+    ],
+)
+def test_fsdp_and_deepspeed_shard_over_the_launchers_processes(monkeypatch, options, expected):
+    assert native_config(GRPOConfig(**options), "any").trainer.parallel.processes == 1
+    launcher = {"RANK": 0, "WORLD_SIZE": 4, "LOCAL_WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 1}
+    for name, value in launcher.items():
+        monkeypatch.setenv(name, str(value))
+    trainer = native_config(GRPOConfig(**options), "any").trainer
+    assert (trainer.parallel.shard, trainer.parallel.replicas, trainer.cpu_offload) == expected
+
+
+def test_a_batch_of_one_is_raised_to_a_group():
+    assert GRPOConfig(per_device_train_batch_size=1, num_generations=4).generation_batch_size == 4
+
+
+def test_errors_and_warnings_give_advice_for_a_script(make_trainer, caplog):
+    with pytest.raises(OutOfMemory, match=r"^Lower max_completion_length, .*fsdp=True\.$"), in_trl_terms():
+        raise OutOfMemory(LESS_MEMORY)
+    with pytest.raises(InputError, match=r"dataset\.map"):
+        make_trainer(train_dataset=[{"question": "a"}]).train()
+    make_trainer({"max_steps": 12}, reward_funcs=lambda completions: [1] * len(completions)).train()
+    assert "raise num_generations. The files in rollouts/" in caplog.text
+    assert not [message for message in caplog.messages if "rollout." in message or "`tandem" in message]
