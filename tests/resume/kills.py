@@ -20,6 +20,7 @@ import traceback
 from pathlib import Path
 
 import tandem
+from tandem.run import saver
 from tests.support import write_project
 
 STEPS = 8
@@ -76,6 +77,7 @@ def attempt(config, clock, file_operations=None):
         try:
             gc.freeze()  # or a collection copies every page of the parent
             os.setpgid(0, 0)
+            saver.GRACE = 0  # so that steps overlap with the writing of checkpoints, as on a slow disk
             if file_operations is not None:
                 die_at_file_operation(file_operations, config.run.dir)
             tandem.train(config, callbacks=[clock])

@@ -10,7 +10,6 @@ from typing import Any
 
 from tandem.errors import InputError, TandemError
 from tandem.run.checksums import checksums, first_fault
-from tandem.system.digest import to_json
 from tandem.system.storage import recover, remove, write_folder
 
 logger = logging.getLogger(__name__)
@@ -36,12 +35,12 @@ class Checkpoints:
         self.path = path
         self.keep = keep
 
-    def save(self, step: int, state: dict[str, Any], write_tensors: Callable[[Path], None]) -> None:
-        """Write a checkpoint, whole or not at all."""
+    def save(self, step: int, state: str, write_tensors: Callable[[Path], None]) -> None:
+        """Write a checkpoint, whole or not at all. `state` is JSON."""
 
         def write(folder: Path) -> None:
             write_tensors(folder / TENSORS)
-            (folder / STATE).write_text(to_json(state))
+            (folder / STATE).write_text(state)
             (folder / MANIFEST).write_text(json.dumps({"format": FORMAT, "crc32": checksums(folder)}, indent=1))
 
         write_folder(self.path / f"step-{step:06d}", write)

@@ -43,8 +43,9 @@ class Recorder:
         config = self.folder.config
         # If the length cuts the next step short, a run that is made longer must take that step again.
         no_whole_step_is_left = state.max_steps - state.global_step < config.algorithm.updates_per_step
+        self.saver.collect(within=0)
         if state.finished or no_whole_step_is_left or state.step % config.run.checkpoint_every == 0:
-            self.saver.save()
+            self.saver.save(in_background=not state.finished)
 
     def evaluate_if_due(self) -> None:
         """Evaluate before the first step, after the last, and on schedule."""

@@ -3,16 +3,22 @@
 No random state is among it: each sample's randomness is keyed, and the data's order follows from its position.
 """
 
+import copy
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 
 from tandem.errors import OutOfMemory, TandemError
 from tandem.rollout.pipeline import Pipeline
+from tandem.run.background import BackgroundWrite
 from tandem.run.checkpoints import Checkpoint
 from tandem.run.divergence import Diverged, DivergenceCheck
 from tandem.run.folder import RunFolder
+from tandem.system.digest import to_json
 from tandem.system.interrupts import Interrupted, deferred
+from tandem.system.memory import spare_bytes
 from tandem.system.storage import CannotWrite
 from tandem.trainer.learner import Learner
 from tandem.types import Batch, TrainerState, from_plain, to_plain
@@ -20,6 +26,8 @@ from tandem.types import Batch, TrainerState, from_plain, to_plain
 logger = logging.getLogger(__name__)
 
 COUNTERS = ("step", "global_step", "epoch", "num_input_tokens_seen")
+MEMORY_SHARE = 0.5  # of the spare host memory, which the copy for a background write may take
+GRACE = 0.5  # seconds to wait for a background write, so that a quick one is on the disk before the next step
 
 
 def restore(
@@ -61,15 +69,21 @@ class Saver:
         self.saved_step = state.step
         self._saved_stop = state.should_stop
         self._cut_short = False  # the run's length ended the last step before all its updates were made
+        self._writing: BackgroundWrite | None = None
+        self._is_abandoned = False
 
     def finish_step(self, updates: int) -> None:
         """Allow checkpoints again, once a step of so many updates is on record."""
         self.weights_are_ahead = False
         self._cut_short = updates < self.folder.config.algorithm.updates_per_step and not self.state.should_stop
 
-    def save(self, failure: Exception | None = None) -> None:
-        """Write a checkpoint, unless this state has one or the weights have diverged. `failure` is ending the run."""
+    def save(self, failure: Exception | None = None, *, in_background: bool = False) -> None:
+        """Write a checkpoint, unless this state has one or the weights have diverged. `failure` is ending the run.
+
+        `in_background` lets the run go on meanwhile, where the state can be copied. One is written at a time.
+        """
         assert not self.weights_are_ahead
+        self.collect(within=None)
         state = self.state
         is_saved = (state.step, state.should_stop) == (self.saved_step, self._saved_stop)
         if is_saved or not state.step or not self.folder.checkpoints.keep:
@@ -85,12 +99,34 @@ class Saver:
                 "sampled_under": self.folder.record.revision,
             }
             self.folder.flush()
-            self.folder.checkpoints.save(state.step, values, self.learner.save_state)
-            if "not finite" not in str(failure):  # otherwise the earlier weights may be the last sound ones
-                self.folder.checkpoints.remove_old()
-            self.saved_step = state.step
-            self._saved_stop = state.should_stop
+            write = partial(self._write, copy.copy(state), to_json(values), failure)
+            if in_background and (write_copy := self.learner.snapshot_state(MEMORY_SHARE * spare_bytes())):
+                self._writing = BackgroundWrite(partial(write, write_copy))
+                self.collect(within=GRACE)
+            else:
+                write(self.learner.save_state)
         self.folder.write_report()
+
+    def collect(self, within: float | None) -> None:
+        """Wait so many seconds for a background write, or with None until it ends. Raises its error if it failed."""
+        with deferred():
+            if (writing := self._writing) and writing.has_ended(within):
+                self._writing = None
+                writing.raise_if_failed()
+
+    def _write(
+        self, state: TrainerState, values: str, failure: Exception | None, write_tensors: Callable[[Path], None]
+    ) -> None:
+        def write_unless_abandoned(folder: Path) -> None:
+            write_tensors(folder)
+            if self._is_abandoned:
+                raise TandemError("The run has ended, and another may own its folder.")
+
+        self.folder.checkpoints.save(state.step, values, write_unless_abandoned)
+        if "not finite" not in str(failure):  # otherwise the earlier weights may be the last sound ones
+            self.folder.checkpoints.remove_old()
+        self.saved_step = state.step
+        self._saved_stop = state.should_stop
 
     @contextmanager
     def saving_on_failure(self) -> Iterator[None]:
@@ -102,11 +138,14 @@ class Saver:
             can_save = ranks_in_step or self.learner.config.trainer.parallel.processes == 1
             # By its words, because an error loses its type on the way from a server or another rank.
             has_diverged = "has diverged" in str(error)
-            if can_save and not (self.weights_are_ahead or has_diverged or isinstance(error, CannotWrite)):
-                try:
+            try:
+                self.collect(within=None)
+                if can_save and not (self.weights_are_ahead or has_diverged or isinstance(error, CannotWrite)):
                     self.save(error if isinstance(error, Exception) else None)
-                except Exception as second:
-                    logger.warning(f"The run could not be saved: {second}")
+            except Exception as second:
+                logger.warning(f"The run could not be saved: {second}")
             if self.saved_step:
                 logger.warning(f"The run is saved at step {self.saved_step}. The same command continues it.")
             raise
+        finally:
+            self._is_abandoned = True  # a second Ctrl-C does not wait for a background write

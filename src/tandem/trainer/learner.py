@@ -1,7 +1,7 @@
 """The model that is being trained, as the rest of a run sees it: on rank 0, whatever the layout."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -138,6 +138,13 @@ class Learner:
     def save_state(self, folder: Path) -> None:
         """Write the trained weights and the optimizer. Raises OSError if they cannot be written."""
         self.ranks.call(Worker.save_state, folder.absolute())
+
+    def snapshot_state(self, most_bytes: float) -> Callable[[Path], None] | None:
+        """A `save_state` for the present state, which another thread may call during later updates.
+
+        None if that would take more host memory than this, or if there are several ranks, which must write together.
+        """
+        return self.ranks.local.snapshot_state(most_bytes) if self.policy.mesh.ranks == 1 else None
 
     @status.doing("loading the checkpoint")
     def load_state(self, folder: Path, updates_done: int) -> None:

@@ -6,7 +6,7 @@ and `reference.NAME` with `algorithm.sync_ref_model`.
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -44,6 +44,32 @@ class LocalShard:
 def save(optimizer: Optimizer, folder: Path) -> None:
     """Write the trained weights and their moments. Every rank must call it. Raises OSError."""
     _transfer(partial(dcp.save, storage_writer=_Files(folder)), _Writer(), optimizer, folder, OSError)
+
+
+def snapshot(optimizer: Optimizer, most_bytes: float) -> Callable[[Path], None] | None:
+    """Copy the state of a lone rank to host memory. Returns a function that writes it once, on any thread.
+
+    None if the copy would take more than `most_bytes`.
+    """
+    rows = _rows(optimizer)
+    if sum(shard.tensor.nbytes for shard in rows.values()) > most_bytes:
+        return None
+    planner = _Writer()
+    planner.rows = {key: replace(shard, tensor=shard.tensor.to("cpu", copy=True)) for key, shard in rows.items()}
+
+    def write(folder: Path) -> None:
+        # Copying ahead would use the GPU's streams, and `dcp.save` would have to change the process's warning filters.
+        files = _Files(folder, per_thread_copy_ahead=0)
+        try:
+            planner.set_up_planner({}, is_coordinator=True)
+            files.set_up_storage_writer(True)
+            plans, metadata = planner.create_global_plan([files.prepare_local_plan(planner.create_local_plan())])
+            (plan,) = files.prepare_global_plan(plans)
+            files.finish(metadata, [files.write_data(plan, planner).wait()])
+        finally:
+            planner.rows.clear()
+
+    return write
 
 
 def load(optimizer: Optimizer, folder: Path, updates_done: int) -> None:

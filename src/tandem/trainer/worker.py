@@ -1,7 +1,7 @@
 """What each rank does for the `Learner`. Every method is a command that all ranks carry out together."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -91,6 +91,10 @@ class Worker:
     def save_state(self, folder: Path) -> None:
         self.policy.mode.kernels.release_memory()
         state.save(self.trainer.optimizer, folder)
+
+    def snapshot_state(self, most_bytes: float) -> Callable[[Path], None] | None:
+        self.policy.mode.kernels.release_memory()
+        return state.snapshot(self.trainer.optimizer, most_bytes)
 
     def load_state(self, folder: Path, updates_done: int) -> None:
         state.load(self.trainer.optimizer, folder, updates_done)
