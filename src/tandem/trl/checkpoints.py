@@ -59,14 +59,14 @@ class OutputDir(RunFolder):
         return self._checkpoint
 
     def begin(
-        self, identity: Identity, earlier: Record | None, from_python: list[str], started: datetime.datetime
+        self, identity: Identity, earlier: Record | None, from_python: list[str], started: datetime.datetime, step: int
     ) -> None:
         """Begin as any run does, once the checkpoints that it will not pass through are out of the way."""
         if earlier is not None and self._continues_this_run:
             self._set_aside_later_checkpoints()
         elif earlier is not None:
             self._move_aside()
-        super().begin(identity, earlier, from_python, started)
+        super().begin(identity, earlier, from_python, started, step)
 
     def folder_of(self, update: int) -> Path:
         """Where the checkpoint after so many updates goes."""
