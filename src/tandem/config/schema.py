@@ -46,7 +46,9 @@ class ModelConfig(Section):
     revision: str = "main"
     """The hub branch, tag or commit."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The compute type; `auto` is float32 on a CPU and bfloat16 on a GPU. Weights stay float32."""
+    """The compute type; `auto` is float32 on a CPU and bfloat16 on a GPU. Trained weights stay float32."""
+    quantize: Literal["nf4"] | None = None
+    """With `[lora]`, hold the frozen linear layers in 4 bits (QLoRA). Unset: in the checkpoint's own type."""
     kernels: Literal["auto", "exact", "stock"] = "auto"
     """`auto` takes the exact kernels where they cover the model and pass the start-up check."""
 

@@ -16,7 +16,7 @@ from tandem.run.checksums import Checksums
 from tandem.run.identity import Identity
 from tandem.system.storage import write_text
 
-FIXED = ("model.name", "model.revision", "lora.")  # a checkpoint means nothing with others
+FIXED = ("model.name", "model.revision", "model.quantize", "lora.")  # a checkpoint means nothing with others
 
 
 @dataclass
