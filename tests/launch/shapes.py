@@ -1,4 +1,4 @@
-"""The published sizes of the recipes' models, as folders that hold a config and no weights."""
+"""The published sizes of some models, as folders that hold a config and no weights."""
 
 import json
 
@@ -11,22 +11,32 @@ KEYS = (
 SHAPES = {
     "smollm2-135m": ("llama", 30, 576, 1536, 9, 3, 64, 49152, True),
     "qwen3-0.6b": ("qwen3", 28, 1024, 3072, 16, 8, 128, 151936, True),
+    "qwen3-1.7b": ("qwen3", 28, 2048, 6144, 16, 8, 128, 151936, True),
     "qwen2.5-1.5b": ("qwen2", 28, 1536, 8960, 12, 2, 128, 151936, True),
+    "qwen2.5-7b": ("qwen2", 28, 3584, 18944, 28, 4, 128, 152064, False),
     "llama-3.1-8b": ("llama", 32, 4096, 14336, 32, 8, 128, 128256, False),
     "llama-3.1-70b": ("llama", 80, 8192, 28672, 64, 8, 128, 128256, False),
+    "qwen3-30b-a3b": ("qwen3_moe", 48, 2048, 6144, 32, 4, 128, 151936, False),
+    "granite-1b-a400m": ("granitemoe", 24, 1024, 512, 16, 8, 64, 49155, True),
+}
+EXPERTS = {
+    "qwen3-30b-a3b": {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+    "granite-1b-a400m": {"num_local_experts": 32, "num_experts_per_tok": 8},
 }
 PARAMETERS = {
     "smollm2-135m": 134_515_008,
     "qwen3-0.6b": 596_049_920,
     "qwen2.5-1.5b": 1_543_714_304,
+    "qwen2.5-7b": 7_615_616_512,
     "llama-3.1-8b": 8_030_261_248,
     "llama-3.1-70b": 70_553_706_496,
 }
 
 
-def save_shape(parent, model):
+def save_shape(parent, model, **changes):
     (parent / model).mkdir(exist_ok=True)
     values = dict(zip(KEYS, SHAPES[model], strict=True), max_position_embeddings=8192)
+    values |= EXPERTS.get(model, {}) | changes
     (parent / model / "config.json").write_text(json.dumps(values))
     return parent / model
 

@@ -1,0 +1,114 @@
+"""The rest of a pretended machine. This process is rank 0; the other ranks and the servers only seem to be there."""
+
+import functools
+import itertools
+import os
+
+import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from tandem.engine.driver import LocalGenerator
+from tandem.engine.parallel import RankEngine
+from tandem.launch import hardware
+from tandem.launch.ranks import Ranks
+from tandem.model.parallel_policy import ParallelPolicy
+from tandem.run import inputs
+from tandem.run.session import Session
+from tandem.types import EngineCounts, Sample, samples_of
+
+
+def pretend_machine(device, gpus):
+    """Make Tandem find so many GPUs like this device."""
+    os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+    hardware._installed_gpus = lambda: [(str(index), f"GPU-{index}", device.total) for index in range(gpus)]
+    inputs.check_generator = lambda config: None  # vLLM need not be installed
+    _wrap(Ranks, "start", functools.partial(_start_alone, device))
+    _wrap(RankEngine, "step", _step_with_absent_engines)
+    _wrap(Session, "_open_generator", _open_absent_servers)
+
+
+def join_absent_ranks(device, count):
+    """Form a process group in which every other rank answers just as this one does."""
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=count)
+    new_group = dist.new_group
+    dist.new_group = lambda *arguments, backend=None, **options: new_group(*arguments, **options)
+
+    def exchange(collective, *tensors, **options):
+        device.exchange(max(each.nbytes for each in (*tensors, *options.values()) if isinstance(each, torch.Tensor)))
+        return collective(*tensors, **options)
+
+    _wrap(ParallelPolicy, "_by_sample", _with_absent_ranks_samples)
+    _wrap(dist, "all_gather_single", exchange)
+    _wrap(dist, "reduce_scatter_single", exchange)
+
+
+def _wrap(owner, name, wrapper):
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapped(*arguments, **options):
+        return wrapper(original, *arguments, **options)
+
+    setattr(owner, name, wrapped)
+
+
+def _start_alone(device, start, ranks):
+    if ranks.count == 1:
+        start(ranks)
+    else:
+        join_absent_ranks(device, ranks.count)
+
+
+def _with_absent_ranks_samples(by_sample, policy, groups, *arguments):
+    return {sample: [0.0] * sample.length for sample in samples_of(groups)} | by_sample(policy, groups, *arguments)
+
+
+def _step_with_absent_engines(step, engine, changes):
+    own, *others = step(engine, changes)
+    theirs = [(ticket, _longest_samples(request)) for ticket, index, request in changes.added if index]
+    return [(own[0] + theirs, own[1])] + [([], EngineCounts())] * len(others)
+
+
+def _open_absent_servers(open_generator, session, folder):
+    if session.placement.generation == "shared" and session.config.generator.spec.native:
+        return open_generator(session, folder)
+    return _AbsentServers(session.learner)
+
+
+def _longest_samples(request):
+    length = request.sampling.max_new_tokens
+    return [Sample([0] * length, [0.0] * length, "length") for _ in range(request.samples)]
+
+
+class _AbsentServers(LocalGenerator):
+    def __init__(self, learner):
+        super().__init__(_AbsentEngine(learner.stops))
+        self._learner = learner
+
+    def publish(self, version):
+        for _, weight in self._learner.weights("trained"):  # gathering them takes memory on the trainer's side
+            assert isinstance(weight, torch.Tensor)
+        return super().publish(version)
+
+
+class _AbsentEngine:
+    def __init__(self, stops):
+        self.stops = stops
+        self._finished = []
+        self._tickets = itertools.count()
+
+    def add(self, request):
+        self._finished.append((next(self._tickets), _longest_samples(request)))
+        return self._finished[-1][0]
+
+    def step(self):
+        finished = self._finished
+        self._finished = []
+        return finished
+
+    def clear(self, *_):
+        self._finished = []
+
+    def take_counts(self):
+        return EngineCounts()

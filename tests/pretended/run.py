@@ -1,0 +1,182 @@
+"""`tandem train` on the pretended GPU, from the command to the end of its steps."""
+
+import contextlib
+import faulthandler
+import functools
+import json
+import tempfile
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+
+import tandem
+from tandem.config.files import dump_config
+from tests import preloaded
+from tests.pretended.device import Counts, Gpu, compiled_backend
+from tests.pretended.project import write_inputs
+
+STEPS = 2  # the second is the first to begin with the optimizer's state
+
+
+@dataclass
+class Report:
+    """What a run did on one GPU."""
+
+    # Each time that these ran: "run", "start-up", "generation", "graph" (one decode step), "gradient",
+    # "micro-batch" and "optimizer".
+    sections: dict[str, list[Counts]]
+    cache_tokens: int  # what the largest KV cache had room for
+    metrics: list[dict]
+    config: tandem.Config  # as the run resolved it
+
+    def peak(self, section="run"):
+        """The most bytes in use on the GPU."""
+        return max(counts.peak for counts in self.sections[section])
+
+    def micro_batch_traffic(self):
+        """The bytes that any micro-batch moves, and those for each token. It takes a run with two sizes of them."""
+        by_size = {counts.tokens: counts.traffic.total() for counts in self.sections["micro-batch"]}
+        (few, least), *_, (many, most) = sorted(by_size.items())
+        each = (most - least) / (many - few)
+        return least - few * each, each
+
+
+def write_config(folder, model, overrides=(), recipe=None, prompt_tokens=300, **architecture):
+    """Write a config file that trains a model of tests/launch/shapes.py, and all that it names. Returns its path."""
+    own = write_inputs(folder, model, prompt_tokens, **architecture)
+    own["run"] = {"dir": str(folder / "run"), "steps": STEPS, "keep_checkpoints": 0, "save_rollouts": False}
+    (folder / "config.toml").write_text(dump_config(tandem.load_config(recipe or {}, own | dict(overrides))))
+    return folder / "config.toml"
+
+
+def train(file, gpu):
+    """Run `tandem train` on a config file, as rank 0. This process is of no other use afterwards."""
+    from tandem.cli import main
+    from tandem.run.session import Session
+
+    config = tandem.load_config(file)
+    device, caches = _watched_device(gpu)
+    flags = _on_one_machine(device, config)
+    Session._save_model = lambda *_: None  # it would write every weight
+    with device.counting("run"):
+        status = main(["train", str(file), *flags])
+    if status:
+        raise RuntimeError(f"`tandem train` ended with status {status}")
+    folder = Path(config.run.dir)
+    metrics = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    return Report(dict(device.sections), max(caches), metrics, tandem.load_config(folder / "config.toml"))
+
+
+def serve(file, gpu, servers=1):
+    """Start one of so many built-in servers' models, and generate its share of a step. Otherwise as `train`."""
+    from tandem.model.loading import load_tokenizer
+    from tandem.servers.serve.model import ServedModel
+    from tandem.types import Request, Sampling
+    from tests.pretended.machine import join_absent_ranks
+    from tests.support import generate
+
+    config = tandem.load_config(file)
+    device, caches = _watched_device(gpu)
+    if config.generator.parallel.tensor > 1:
+        join_absent_ranks(device, config.generator.parallel.tensor)
+    rollout = config.rollout
+    tokenizer = load_tokenizer(config.model)
+    rows = Path(config.data.train).read_text().splitlines()[: -(-rollout.prompts_per_step // servers)]
+    prompts = [tokenizer.encode(json.loads(row)["prompt"]) for row in rows]
+    with device.counting("run"):
+        model = ServedModel(config, tokenizer)
+        with device.counting("generation"):
+            generate(
+                model.engine, [Request(ids, rollout.group_size, 0, Sampling(rollout.max_new_tokens)) for ids in prompts]
+            )
+    return Report(dict(device.sections), max(caches), [], config)
+
+
+def in_a_fork(function, *arguments):
+    """Call `train`, `serve` or any function that calls `pretend`, in a process of its own. Returns its result."""
+    compiled_backend()
+    ours, theirs = preloaded.context().Pipe()
+    process = preloaded.context().Process(target=_answer, args=(theirs, function, arguments))
+    process.start()
+    theirs.close()
+    try:
+        result, failure = ours.recv()
+    finally:
+        process.kill()
+        process.join()
+    if failure:
+        raise RuntimeError(failure)
+    return result
+
+
+def count(model, overrides=(), gpu=Gpu(), **options):  # noqa: B008  it is frozen
+    """Train a model of tests/launch/shapes.py in a fork, and return the `Report`. `options` go to `write_config`."""
+    with tempfile.TemporaryDirectory() as folder:
+        return in_a_fork(train, write_config(Path(folder), model, overrides, **options), gpu)
+
+
+def _answer(connection, function, arguments):
+    with tempfile.TemporaryFile("w+") as log:
+        try:
+            with contextlib.redirect_stdout(log), contextlib.redirect_stderr(log):
+                connection.send((function(*arguments), None))
+        except BaseException:
+            log.seek(0)
+            connection.send((None, log.read() + traceback.format_exc()))
+
+
+def _on_one_machine(device, config):
+    """Put the GPUs of all the config's nodes into one machine. Returns the flags that make the run use them so."""
+    from tests.pretended.machine import pretend_machine
+
+    each = config.cluster.gpus_per_node or config.trainer.parallel.processes
+    nodes = config.slurm.trainer_nodes + config.slurm.generator_nodes if config.slurm else 1
+    pretend_machine(device, each * nodes)
+    return ["--slurm=none"] if config.slurm else []
+
+
+def _watched_device(gpu):
+    """A pretended GPU that counts each part of a run by itself, and a list that collects the KV caches' sizes."""
+    from tandem.kernels import flash, stock
+    from tandem.kernels import gpu as exact
+    from tandem.rollout.sampler import Sampler
+    from tandem.run.session import Session
+    from tandem.servers.serve.model import ServedModel
+    from tandem.trainer.update import Trainer
+    from tandem.trainer.worker import Worker
+    from tests.pretended.cuda import pretend
+
+    faulthandler.enable(2)  # code that reads a pretended tensor's memory ends the process
+    device = pretend(gpu)
+    caches = [0]
+
+    def watch(owner, method, section):
+        original = getattr(owner, method)
+
+        @functools.wraps(original)
+        def counted(self, *arguments, **options):
+            with device.counting(section) as counts:
+                before = self.policy.tokens_processed if section == "micro-batch" else None
+                result = original(self, *arguments, **options)
+                counts.tokens = 0 if before is None else self.policy.tokens_processed - before
+            if section == "start-up":  # those of its check
+                device.sections.pop("graph", None)
+                caches[:] = [0]
+            return result
+
+        setattr(owner, method, counted)
+
+    def new_cache(like, *shape):
+        cache = like.new_empty(shape)
+        device.caches.add(cache.untyped_storage().data_ptr())
+        caches.append(shape[1])
+        return cache
+
+    watch(Session, "__init__", "start-up")
+    watch(ServedModel, "__init__", "start-up")
+    watch(Sampler, "batch", "generation")
+    watch(Worker, "next_gradient", "gradient")
+    watch(Trainer, "_micro_batch", "micro-batch")
+    watch(Worker, "apply_gradient", "optimizer")
+    exact.new_cache = flash.new_cache = stock.new_cache = new_cache
+    return device, caches
