@@ -355,6 +355,7 @@ def test_curves_work_by_touch(dip_page, open_page):
     for kind, across in (("touchStart", -80), ("touchMove", -40), ("touchMove", 8), ("touchEnd", None)):
         fingers = [] if across is None else [{"x": box["x"] + x + across, "y": box["y"] + y}]
         screen.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": fingers})
+        page.wait_for_timeout(100)  # a quicker slide is a fling, and the next tap would only stop that
     chart(page, "reward").get_by_text("0.1 at step 1234").wait_for()
     assert "#" not in page.url and not page.is_visible("#all-steps")
     chart(page, "reward").get_by_label("Zoom in").tap()
@@ -487,7 +488,7 @@ def test_a_real_runs_episodes_are_marked_as_they_were_trained(tmp_path, monkeypa
     stage.run(["multiply(3, 4)", "It is 12."], tools=[multiply])
     page = show(stage.result.run_dir)
     assert lines(page, "mark") == ["multiply(3, 4)<|im_end|>", "It is 12.<|im_end|>"] * 2
-    assert all("<|im_start|>tool\n12<|im_end|>" in episode for episode in lines(page, ".episode"))
+    assert all("<|im_start|>tool 12<|im_end|>" in episode for episode in lines(page, ".episode"))
     assert chart(page, "tools/call_frequency").is_visible()
 
 

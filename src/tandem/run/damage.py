@@ -7,9 +7,9 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from tandem.config.schema import Config
 from tandem.monitor.reading import is_evaluation, read_metrics
 from tandem.run.checksums import Checksums, first_fault
+from tandem.run.record import Record
 
 
 def model_fault(root: Path, name: str, recorded: Checksums) -> str | None:
@@ -39,17 +39,21 @@ def best_fault(root: Path, last_step: int) -> str | None:
     return model_fault(root, "best", recorded)
 
 
-def lost_records(root: Path, config: Config, steps_done: int) -> Iterator[str]:
-    """Name what the finished steps wrote under this config, and is gone. None of it can be made again."""
+def lost_records(root: Path, record: Record, steps_done: int) -> Iterator[str]:
+    """Name what the finished steps wrote, and is gone. None of it can be made again."""
+    config = record.identity.config
     steps = range(1, steps_done + 1)
     lines = list(read_metrics(root))
     recorded = {line["step"] for line in lines if not is_evaluation(line)}
     if lacking := [step for step in steps if step not in recorded]:
         yield f"metrics.jsonl has no whole line for step {lacking[0]}{_and_others(lacking)}"
     if config.run.save_rollouts:
-        files = (f"rollouts/step-{step:06d}.jsonl" for step in steps)
-        if lost := [file for file in files if not _ends_a_line(root / file)]:
-            yield f"{lost[0]} is missing or cut short{_and_others(lost)}"
+        with_files = range(0) if record.evals_from is None else range(record.evals_from, steps_done + 1)
+        evaluated = [line["step"] for line in lines if is_evaluation(line) and line["step"] in with_files]
+        for folder, saved in (("rollouts", steps), ("evals", evaluated)):
+            files = (f"{folder}/step-{step:06d}.jsonl" for step in saved)
+            if lost := [file for file in files if not _ends_a_line(root / file)]:
+                yield f"{lost[0]} is missing or cut short{_and_others(lost)}"
     has_had_a_best = config.eval.keep_best and any(line.get("eval/reward") is not None for line in lines)
     if has_had_a_best and not (root / "best").exists():
         yield "best/ is missing"

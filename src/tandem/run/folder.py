@@ -94,7 +94,7 @@ class RunFolder:
             faults.pop("config.toml", None)
         if faults.pop("report.html", None) or not (self.path / "report.html").exists():
             self.write_report()
-        for lost in filter(None, [*faults.values(), *damage.lost_records(self.path, config, last_step)]):
+        for lost in filter(None, [*faults.values(), *damage.lost_records(self.path, finished, last_step)]):
             logger.warning(f"In {self.path}, {lost}.")
         self.checkpoints.warn_of_damage(read_newest=True)
         if fault := damage.best_fault(self.path, last_step):
@@ -103,7 +103,7 @@ class RunFolder:
     def review_resumed(self, earlier: Record, checkpoint: Checkpoint | None, last_step: int) -> None:
         """Name the damaged files of a run that resumes, and move a `best` that is of no use out of the way."""
         steps_done = checkpoint[0]["step"] if checkpoint else 0
-        for lost in damage.lost_records(self.path, earlier.identity.config, steps_done):
+        for lost in damage.lost_records(self.path, earlier, steps_done):
             logger.warning(f"In {self.path}, {lost}. The run goes on without it.")
         self.checkpoints.warn_of_damage(read_newest=False)
         if fault := damage.best_fault(self.path, last_step):
@@ -131,7 +131,7 @@ class RunFolder:
             storage.recover(self.path / name)
         if earlier is None:
             self._move_aside()
-            self.record = Record(identity)
+            self.record = Record(identity, evals_from=0)
         else:
             changes = earlier.alterations(identity, self.accept_changes)
             extended = earlier.extended if earlier.finished_step is None else not earlier.is_finished(identity)
@@ -146,6 +146,7 @@ class RunFolder:
             self.record = Record(identity, earlier.id, earlier.revision + bool(changes), extended=extended)
             for key, change in changes.items():
                 logger.warning(f"Going on with a change to {key}: {change}.")
+            self.record.evals_from = step + 1 if earlier.evals_from is None else earlier.evals_from
             self.record.accepted = dict(earlier.accepted)
             if changes:
                 digests = [key for key in changes if key in earlier.identity.digests | identity.digests]

@@ -30,6 +30,7 @@ class Record:
     extended: bool = False  # it had finished, and was made longer
     started: datetime.datetime | None = None  # the first start; records of the first release lack it
     crc32: Checksums = field(default_factory=dict)  # of a finished run's results; likewise
+    evals_from: int | None = None  # the step from which evaluations have a file; the first release wrote none
     # By revision: the `step` after which it applies, and the keys of the `digests` that changed.
     accepted: dict[str, dict[str, Any]] = field(default_factory=dict)
 

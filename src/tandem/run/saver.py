@@ -16,6 +16,7 @@ from tandem.run.background import BackgroundWrite
 from tandem.run.checkpoints import Checkpoint
 from tandem.run.divergence import Diverged, DivergenceCheck
 from tandem.run.folder import RunFolder
+from tandem.system import status
 from tandem.system.digest import to_json
 from tandem.system.interrupts import Interrupted, deferred
 from tandem.system.memory import spare_bytes
@@ -114,6 +115,7 @@ class Saver:
                 self._writing = None
                 writing.raise_if_failed()
 
+    @status.doing("saving a checkpoint")
     def _write(
         self, state: TrainerState, values: str, failure: Exception | None, write_tensors: Callable[[Path], None]
     ) -> None:

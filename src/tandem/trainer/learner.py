@@ -134,7 +134,6 @@ class Learner:
         """The largest magnitude among the trained weights. It is infinite if one is NaN."""
         return self.ranks.call(Worker.largest_weight)
 
-    @status.doing("saving a checkpoint")
     def save_state(self, folder: Path) -> None:
         """Write the trained weights and the optimizer. Raises OSError if they cannot be written."""
         self.ranks.call(Worker.save_state, folder.absolute())
