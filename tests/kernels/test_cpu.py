@@ -2,11 +2,13 @@
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tandem.kernels import KeySpans, LogitTransform, cpu, stock
+from tandem.kernels.compact import compact, widened
 from tandem.kernels.cpu.matmul import matmul
+from tandem.kernels.nf4 import NF4, encode_blocks
 from tandem.system.threads import threads
 from tests.support import relative_error
 
@@ -54,6 +56,27 @@ def test_long_products_keep_their_bits_in_every_storage_order(rows):
     for left in (a, a.T.contiguous().T, a.repeat_interleave(2, dim=1)[:, ::2]):
         for right in (b, b.T.contiguous().T):
             assert torch.equal(matmul(left, right), expected)
+
+
+@pytest.mark.parametrize("kind", [torch.bfloat16, torch.float16, "nf4"])
+@settings(max_examples=12)
+@given(seeds, st.sampled_from([1, 9, 33, 300]), st.integers(1, 700), st.integers(1, 1100), st.integers(1, 3))
+@example(0, 288, 60, 2500, 2)  # several slabs
+@example(0, 2, 1, 1, 1)
+def test_a_weight_in_fewer_bits_gives_the_bits_of_its_float32_values(kind, seed, rows, outputs, depth, count):
+    depth += -depth % 64 if kind == "nf4" else 0
+    x, dy, weight = randn(seed, (rows, depth), (rows, outputs), (outputs, depth))
+    narrow = NF4.of(*encode_blocks(weight), outputs) if kind == "nf4" else weight.to(kind)
+    with threads(count):
+        assert torch.equal(matmul(x, compact(narrow).T), matmul(x, widened(narrow).T))
+        assert torch.equal(matmul(dy, compact(narrow)), matmul(dy, widened(narrow)))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_16_bit_value_is_widened_exactly(dtype):
+    values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)[None]
+    for weight in (values, values.as_strided(values.shape, (1, 1))):  # by vectors, and one at a time
+        torch.testing.assert_close(matmul(torch.ones(1, 1), weight), values.float(), rtol=0, atol=0, equal_nan=True)
 
 
 def test_a_wide_vocabulary():

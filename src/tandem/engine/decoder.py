@@ -2,13 +2,9 @@
 
 import functools
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
 from tandem.config.generator import GeneratorConfig
 from tandem.engine.burst import BURST_STEPS, Slots
@@ -36,11 +32,10 @@ class Decoder:
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
         self.cache = KVCache(1)
-        self._rounded: dict[nn.Module, Tensor] | None = None
 
     def run(self, packed: PackedBatch, decoding: Sequence[Completion], stops: Stops) -> int:
         """Run the packed batch, and give each of `decoding` at least one more token. Returns the number of passes."""
-        with self._rounded_weights():
+        with self.policy.rounded.decoding():
             logits = self.policy.decode(packed, self.cache)
         if decoding:  # not while a long prompt is still being cached
             advance(decoding, logits, self.policy.mode, stops)
@@ -56,7 +51,7 @@ class Decoder:
         """Free the cache, and all that was made from the weights."""
         self._forget_recordings()
         self.cache = KVCache(1)
-        self._rounded = None
+        self.policy.rounded.clear()
         if self.policy.device.type == "cuda":
             torch.cuda.empty_cache()
 
@@ -65,8 +60,7 @@ class Decoder:
         device = self.policy.device
         if config.cache_gb is None and device.type == "cuda":
             unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-            rounded = sum(layer.weight.numel() for layer in self._layers_to_round()) * self.policy.mode.dtype.itemsize
-            budget = (torch.cuda.mem_get_info(device)[0] + unused - rounded) * SHARE_OF_FREE_MEMORY
+            budget = (torch.cuda.mem_get_info(device)[0] + unused - self.policy.rounded.nbytes) * SHARE_OF_FREE_MEMORY
         else:
             budget = (config.cache_gb or CPU_CACHE_GB) * 2**30
         return max(0, int(min(budget / self.row_bytes, MAX_CACHE_ROWS)) - 1) // PAGE_SIZE
@@ -83,25 +77,6 @@ class Decoder:
 
     def _forget_recordings(self) -> None:
         """Recorded steps hold the addresses of the cache and of the rounded weights."""
-
-    def _layers_to_round(self) -> list[Any]:
-        if self.policy.mesh.ranks > 1:
-            return []
-        layers = (module for module in self.policy.model.modules() if type(module) in (nn.Linear, Conv1D))
-        return [layer for layer in layers if layer.weight.dtype.itemsize > self.policy.mode.dtype.itemsize]
-
-    @contextmanager
-    def _rounded_weights(self) -> Iterator[None]:
-        """Use the matrices in the compute type. Rounding them in every pass would take longer than multiplying."""
-        if self._rounded is None:
-            dtype = self.policy.mode.dtype
-            self._rounded = {layer: layer.weight.detach().to(dtype) for layer in self._layers_to_round()}
-        masters: dict[nn.Module, Any] = {layer: layer.weight for layer in self._rounded}
-        try:
-            _set_weights(self._rounded)
-            yield
-        finally:
-            _set_weights(masters)
 
 
 class ReplayDecoder(Decoder):
@@ -145,7 +120,7 @@ class BurstDecoder(Decoder):
             return super().run(packed, decoding, stops)
         size = max(FEWEST_SLOTS, 1 << (len(decoding) - 1).bit_length())
         reach = reach_above(max(packed.positions) + BURST_STEPS, self.policy.context)
-        with self._rounded_weights():
+        with self.policy.rounded.decoding():
             if (size, reach) not in self._slots:
                 graphs = self._graphs if self._can_capture else None
                 self._slots[size, reach] = Slots(self.policy, self.cache, size, reach, graphs)
@@ -183,8 +158,3 @@ def decoder_for(policy: Policy) -> Decoder:
 
 def _only_decodes(packed: PackedBatch) -> bool:
     return len(packed) == len(packed.outputs) and not packed.copies
-
-
-def _set_weights(weights: dict[nn.Module, Tensor]) -> None:
-    for layer, weight in weights.items():
-        vars(layer)["_parameters"]["weight"] = weight

@@ -138,6 +138,9 @@ class Kernels(Protocol):
     def new_cache(self, like: Tensor, *shape: int) -> Tensor:
         """Room for keys or values."""
 
+    def new_gradient(self, weight: Tensor) -> Tensor:
+        """Room for a weight's gradient."""
+
     def release_memory(self) -> None:
         """Hand back the memory that is kept for reuse."""
 
@@ -149,6 +152,11 @@ class Kernels(Protocol):
 def runs_on_device(kernels: Kernels) -> bool:
     """Whether they take `resident` spans and never wait for the device, so that a CUDA graph can hold them."""
     return getattr(kernels, "ON_DEVICE", False)
+
+
+def accumulates_in_place(weight: Tensor) -> bool:
+    """Whether a kernel can add to its gradient, which spares a temporary as large as the weight, and a pass over it."""
+    return weight.is_leaf and weight.grad is not None and weight.grad.is_contiguous()
 
 
 def compute_type(x: Tensor) -> torch.dtype:

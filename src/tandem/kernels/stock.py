@@ -140,6 +140,11 @@ def new_cache(like: Tensor, *shape: int) -> Tensor:
     return like.new_empty(shape)
 
 
+def new_gradient(weight: Tensor) -> Tensor:
+    """Allocate a weight's gradient."""
+    return torch.empty_like(weight)
+
+
 def release_memory() -> None:
     """Hand the GPU's cached memory back to the driver."""
     torch.cuda.empty_cache()

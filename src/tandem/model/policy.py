@@ -18,6 +18,7 @@ from tandem.model.exact.substitutes import Forward, exact_forwards
 from tandem.model.loading import context_length
 from tandem.model.lora import original_layers
 from tandem.model.packing import PackedBatch, micro_batches, pack, sampled_ids
+from tandem.model.rounding import RoundedWeights
 from tandem.model.sharding.weights import ShardedWeights
 from tandem.ranks.mesh import Mesh
 from tandem.types import Group, Prompt, Sample, samples_of
@@ -60,6 +61,7 @@ class Policy:
         self.device = next(model.parameters()).device
         self.context = context_length(model.config)
         self.tokens_processed = 0
+        self.rounded = RoundedWeights(model, mode.dtype, exact=mode.kernels.EXACT)
         forwards = exact_forwards(model, mode.kernels, self.context) if mode.kernels.EXACT else {}
         if not adapters:  # peft's own switch also freezes them, which FSDP would remember
             forwards |= original_layers(model)

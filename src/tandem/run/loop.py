@@ -24,4 +24,5 @@ def train(state: TrainerState, rollouts: Pipeline, learner: Learner, run: Record
                 if state.finished:
                     break
             step.record(batch, rollouts.finish_step())
+        learner.free_gradients()
     run.end()

@@ -75,6 +75,10 @@ class Learner:
         with if_out_of_memory("training", LESS_MEMORY):
             return self.ranks.call(Worker.apply_gradient)
 
+    def free_gradients(self) -> None:
+        """Give up the gradients' memory after a step's updates, so that generation can have it."""
+        self.ranks.call(Worker.free_gradients)
+
     def observe_evaluation(self, score: float) -> None:
         """Pass an evaluation's score to a learning-rate schedule that follows them."""
         self.ranks.call(Worker.observe_evaluation, score)

@@ -50,8 +50,14 @@ class Optimizer:
         for name, piece in self.pieces.items():
             weight = self.sharded.parameters[name]
             if weight.grad is None:
-                weight.grad = torch.empty_like(weight)
+                weight.grad = self.kernels.new_gradient(weight) if piece is weight else torch.empty_like(weight)
             piece.grad = local(weight.grad).zero_()
+
+    def free_gradients(self) -> None:
+        """Give up the gradients' memory until the next `zero_gradients`."""
+        for name, piece in self.pieces.items():
+            self.sharded.parameters[name].grad = None
+            piece.grad = None
 
     @property
     def gradients(self) -> dict[str, Tensor]:

@@ -87,7 +87,7 @@ class Trainer:
         useful = select(branches, self._affects_gradient)
         # With nothing to learn from, one sample still runs, so that every step measures the gap.
         running = useful or [Group(group.prompt, group.samples[:1]) for group in branches[:1]]
-        with torch.set_grad_enabled(bool(useful)):
+        with torch.set_grad_enabled(bool(useful)), self.policy.rounded.training():
             for batch in self.policy.own_batches(running, budget):
                 if batch:
                     own.add(self._micro_batch(batch, update))

@@ -61,6 +61,9 @@ class Worker:
     def apply_gradient(self) -> Metrics:
         return self.trainer.optimizer.step()
 
+    def free_gradients(self) -> None:
+        self.trainer.optimizer.free_gradients()
+
     def observe_evaluation(self, score: float) -> None:
         self.trainer.optimizer.schedule.observe(score)
 

@@ -149,7 +149,6 @@ class GRPOTrainer(Members):
             finally:
                 Accelerator.in_run = False
                 self._training = None
-        self.model.zero_grad()  # frees the gradients
         return TrainOutput(self.state.global_step, flows[0].summary["train_loss"], flows[0].summary)
 
     def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Metrics:

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -10,8 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tandem.kernels import Draws, LogitTransform, Penalties, gpu, stock
+from tandem.kernels.compact import compact, stored, widened
 from tandem.kernels.gpu import matmul, softmax
+from tandem.kernels.nf4 import NF4, encode_blocks
 from tests.kernels.gpu.comparing import both_types, compare
+from tests.support import relative_error
 
 pytestmark = pytest.mark.usefixtures("simulated_gpu")
 
@@ -36,6 +40,55 @@ def test_linear_in_every_tiling_and_past_a_band_of_tiles(dtype):
     x, weight = torch.randn(1100, 70), torch.randn(130, 70)
     compare("linear", [x, weight, None], dtype)
     same_bits_in_any_batch(lambda rows: gpu.linear(rows, weight, None), x[: matmul.FEW_ROWS + 5], dtype)
+
+
+def in_fewer_bits(weight, kind):
+    return compact(NF4.of(*encode_blocks(weight), len(weight)) if kind == "nf4" else weight.to(kind))
+
+
+@both_types
+@pytest.mark.parametrize("kind", [torch.bfloat16, torch.float16, "nf4"])
+def test_a_weight_in_fewer_bits_gives_the_bits_of_its_float32_values(dtype, kind):
+    weight = in_fewer_bits(torch.randn(70, 128), kind)
+    for rows in (3, matmul.FEW_ROWS + 1)[: 1 + (dtype == torch.bfloat16)]:
+        x = torch.randn(rows, 128, requires_grad=True)
+        with torch.autocast("cpu", enabled=dtype == torch.bfloat16):
+            outputs = [gpu.linear(x, values, None) for values in (weight, widened(weight))]
+        assert torch.equal(*outputs)
+        assert torch.equal(*(torch.autograd.grad(y.square().sum(), x)[0] for y in outputs))
+    assert isinstance(stored(weight), NF4) or stored(weight).dtype == kind
+
+
+@pytest.mark.parametrize(
+    ("kinds", "launches"), [([torch.float32] * 3, 1), (["nf4"] * 3, 1), (["nf4", torch.float16, "nf4"], 2)]
+)
+def test_layers_that_share_an_input_take_one_launch(kinds, launches, monkeypatch):
+    x = torch.randn(1, 5, 64, requires_grad=True)
+    weights = [in_fewer_bits(torch.randn(size, 64), kind) for size, kind in zip((130, 1, 64), kinds, strict=True)]
+    biases = [torch.randn(len(weight)) for weight in weights]
+    leaves = [x, *(tensor.requires_grad_() for tensor in (*weights, *biases))]
+    with torch.autocast("cpu"):
+        apart = [gpu.linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
+        monkeypatch.setattr(matmul, "launch", Mock(wraps=matmul.launch))
+        joined = gpu.linears(x, weights, biases)
+    assert all(map(torch.equal, joined, apart)) and matmul.launch.call_count == launches
+    gradients = [torch.autograd.grad(sum(y.sin().sum() for y in outputs), leaves) for outputs in (joined, apart)]
+    assert all(relative_error(*pair) < 0.01 for pair in zip(*gradients, strict=True))
+
+
+def test_weight_gradients_are_added_in_place():
+    ids = torch.tensor([[3, 0, 3, 5]])
+    gradients = []
+    for kernels in (gpu, stock):
+        torch.manual_seed(0)
+        weight = torch.randn(9, 16, requires_grad=True)
+        weight.grad = torch.ones(9, 16)
+        arrived = []
+        weight.register_hook(arrived.append)
+        kernels.linear(kernels.embed(ids, weight, 0), weight, None).sin().sum().backward()
+        assert any(gradient is not None for gradient in arrived) == (kernels is stock)
+        gradients.append(weight.grad)
+    assert relative_error(*gradients) < 3e-6
 
 
 def test_the_interpreter_as_it_comes_gives_every_row_the_same_bits_too():

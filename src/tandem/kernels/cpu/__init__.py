@@ -3,7 +3,7 @@
 from tandem.kernels.cpu.activation import activate
 from tandem.kernels.cpu.embedding import embed
 from tandem.kernels.cpu.linear_layers import gated_linear, linear
-from tandem.kernels.cpu.memory import new_cache, release_memory
+from tandem.kernels.cpu.memory import new_cache, new_gradient, release_memory
 from tandem.kernels.cpu.normalization import norm
 from tandem.kernels.cpu.optimizer import adamw, gradient_norm
 from tandem.kernels.cpu.rotary import rotate
@@ -23,6 +23,7 @@ __all__ = [
     "gradient_norm",
     "linear",
     "new_cache",
+    "new_gradient",
     "norm",
     "release_memory",
     "rotate",

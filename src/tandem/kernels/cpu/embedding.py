@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from tandem.kernels.cpu.launch import Floats, Integers, Kernel, Thread, share
-from tandem.kernels.cpu.linear_layers import accumulates_in_place
 from tandem.kernels.cpu.simd import LANES
 from tandem.kernels.cpu.vectors import read, write
+from tandem.kernels.interface import accumulates_in_place
 
 
 def embed(ids: Tensor, weight: Tensor, padding: int | None) -> Tensor:

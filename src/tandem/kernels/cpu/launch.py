@@ -23,13 +23,14 @@ from tandem.system import status
 # A kernel's parameters are annotated with these, `int` or `float`. Tensors arrive as pointers to their first element.
 Floats = Annotated[Any, torch.float32]
 Integers = Annotated[Any, torch.int64]
+Weights = Annotated[Any, torch.float32, torch.bfloat16, torch.float16]  # another argument says which
 
 # A kernel's first parameter: the thread's number, how many there are, and their counts of the tasks taken.
 Thread = tuple[int, int, Any]
 COUNTER = 8  # integers from one count to the next, so that each has a cache line
 
 _integers = types.CPointer(types.int64)
-_NUMBA_TYPES = {Floats: floats, Integers: _integers, int: types.int64, float: types.float64}
+_NUMBA_TYPES = {Floats: floats, Weights: floats, Integers: _integers, int: types.int64, float: types.float64}
 _OPTIONS = {"error_model": "numpy", "_nrt": False}  # a kernel can neither raise nor allocate
 
 # Numba's cache notices changes to a function's own file only, so the cached names carry a digest of all of them.
@@ -59,15 +60,15 @@ class Kernel:
     def __init__(self, body: Callable[..., None]) -> None:
         self.body = body
         self.kinds = [parameter.annotation for parameter in inspect.signature(body).parameters.values()][1:]
-        self.dtypes = [getattr(kind, "__metadata__", [None])[0] for kind in self.kinds]
+        self.dtypes = [getattr(kind, "__metadata__", ()) for kind in self.kinds]
         self.layout = struct.Struct("qq" + "".join("d" if kind is float else "q" for kind in self.kinds))
 
     def __call__(self, *arguments: Any) -> None:
         words = []
-        for argument, dtype in zip(arguments, self.dtypes, strict=True):
-            if dtype is not None and (argument.dtype is not dtype or not argument.is_cpu):
-                raise TypeError(f"{self.body.__name__} needs {dtype} on the CPU, not {argument.type()}")
-            words.append(argument if dtype is None else argument.data_ptr())
+        for argument, dtypes in zip(arguments, self.dtypes, strict=True):
+            if dtypes and (argument.dtype not in dtypes or not argument.is_cpu):
+                raise TypeError(f"{self.body.__name__} needs {dtypes[0]} on the CPU, not {argument.type()}")
+            words.append(argument.data_ptr() if dtypes else argument)
         threads = torch.get_num_threads()
         counts = (ctypes.c_int64 * ((threads + 1) * COUNTER))()
         launch = functools.partial(

@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tandem.kernels.compact import stored
 from tandem.kernels.cpu.activation import activation_backward, activation_forward
 from tandem.kernels.cpu.launch import differentiable
 from tandem.kernels.cpu.matmul import column_sums, matmul
 from tandem.kernels.cpu.memory import empty
 from tandem.kernels.cpu.normalization import smallest_form
-from tandem.kernels.interface import Activation
+from tandem.kernels.interface import Activation, accumulates_in_place
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -25,14 +26,9 @@ def gated_linear(gate: Tensor, up: Tensor, kind: Activation, weight: Tensor, bia
     return _forward(activation_forward(gate, up, kind), weight, bias)
 
 
-def accumulates_in_place(weight: Tensor) -> bool:
-    """Whether a kernel can add to its gradient, which spares a temporary as large as the weight, and a pass over it."""
-    return weight.is_leaf and weight.grad is not None and weight.grad.is_contiguous()
-
-
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     y = empty(*x.shape[:-1], len(weight))
-    matmul(x.reshape(-1, x.shape[-1]), weight.T, out=y.view(-1, len(weight)))
+    matmul(x.reshape(-1, x.shape[-1]), stored(weight).T, out=y.view(-1, len(weight)))
     return y if bias is None else y.add_(bias)
 
 

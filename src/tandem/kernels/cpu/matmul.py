@@ -1,16 +1,29 @@
 """The matrix product. An output is the sum, in order, of chains of CHAIN terms, whatever the shapes and threads.
 
-It reads the weights in place. So no packed copy takes memory, and nothing is repacked after an update.
+It reads the weights in place. So no packed copy takes memory, and nothing is repacked after an update. Weights that
+are stored in fewer bits are widened a block at a time, and give the bits of their float32 values.
 """
 
 import torch
 from torch import Tensor
 
-from tandem.kernels.cpu.launch import Floats, Kernel, Thread, ceil_div, compiled, inlined, next_task, split_range
+from tandem.kernels.compact import Stored, stored
+from tandem.kernels.cpu.launch import (
+    Floats,
+    Kernel,
+    Thread,
+    Weights,
+    ceil_div,
+    compiled,
+    inlined,
+    next_task,
+    split_range,
+)
 from tandem.kernels.cpu.memory import FLOAT, empty, workspace
 from tandem.kernels.cpu.simd import HALF, LANES, Pointer, copy_half, load, prefetch, store
 from tandem.kernels.cpu.tile import ADD, OVERWRITE, TILE_ROWS, WIDE, half_tile, narrow_tile, wide_tile
 from tandem.kernels.cpu.vectors import clear, copy, transpose
+from tandem.kernels.cpu.widening import FLOAT32, Lines, describe, line_bytes, widen
 
 CHAIN = 256  # part of the result's definition; one long chain would round away the small terms of a long sum
 
@@ -22,13 +35,14 @@ FEW_ROWS = 288
 STRIP_TILE = HALF * DEPTH_BY_COLUMNS + LANES  # a little more, so that the tiles fall in different cache sets
 STRIP_SPACE = STRIP_ROWS // TILE_ROWS * STRIP_TILE
 EDGE_SPACE = TILE_ROWS * WIDE
-SPACE = BLOCK + STRIP_SPACE + EDGE_SPACE
+SPACE = BLOCK + STRIP_SPACE + EDGE_SPACE + BLOCK  # the last is for a block of b that has to be widened
+WIDENED_TILE = TILE_ROWS * CHAIN
 
 Matrix = tuple[Pointer, int, int]  # the first element, the row stride and the column stride; one stride is 1
 Panels = tuple[Pointer, int]  # as `_pack` lays them out, and the depth of each
 
 
-def matmul(a: Tensor, b: Tensor, *, out: Tensor | None = None, add: bool = False) -> Tensor:
+def matmul(a: Tensor, b: Stored, *, out: Tensor | None = None, add: bool = False) -> Tensor:
     """Compute `a @ b` for matrices stored by rows or by columns. It can be written or added to a contiguous `out`."""
     (rows, depth) = a.shape
     columns = b.shape[1]
@@ -37,16 +51,17 @@ def matmul(a: Tensor, b: Tensor, *, out: Tensor | None = None, add: bool = False
         raise ValueError(f"cannot multiply {tuple(a.shape)} by {tuple(b.shape)} into {tuple(c.shape)}")
     if depth == 0 or c.numel() == 0:
         return c if add else c.zero_()
-    a, b = (matrix if 1 in matrix.stride() else matrix.contiguous() for matrix in (a, b))
-    operands = (a, *a.stride(), b, *b.stride(), c, rows, columns)
-    if not add and rows <= FEW_ROWS and b.stride(0) == 1:
-        size = ceil_div(rows, WIDE) * WIDE * (depth + STRIP_ROWS)
+    a = a if 1 in a.stride() else a.contiguous()
+    memory, kind, b_row, b_column = describe(stored(b))
+    operands = (a, *a.stride(), memory, kind, b_row, b_column, c, rows, columns)
+    if not add and rows <= FEW_ROWS and b_row == 1:
+        size = ceil_div(rows, WIDE) * WIDE * (depth + STRIP_ROWS) + WIDENED_TILE
         _multiply_few_rows(*operands, depth, workspace(size), size)
         return c
     space = workspace(SPACE)
     slab = DEPTH_BY_ROWS if a.stride(1) == 1 else DEPTH_BY_COLUMNS
     for front in range(0, depth, slab):
-        _multiply(*operands, front, min(slab, depth - front), space, add or front > 0)
+        _multiply(*operands, depth, front, min(slab, depth - front), space, add or front > 0)
     return c
 
 
@@ -57,15 +72,15 @@ def column_sums(matrix: Tensor) -> Tensor:
 
 @Kernel
 def _multiply(
-    thread: Thread, a: Floats, a_row: int, a_column: int, b: Floats, b_row: int, b_column: int, c: Floats,
-    rows: int, columns: int, front: int, depth: int, space: Floats, add: int,
+    thread: Thread, a: Floats, a_row: int, a_column: int, b: Weights, kind: int, b_row: int, b_column: int, c: Floats,
+    rows: int, columns: int, whole_depth: int, front: int, depth: int, space: Floats, add: int,
 ) -> None:  # fmt: skip
     """The terms from `front` to `front + depth`."""
     a = a + front * a_column
-    b = b + front * b_row
     block = space + thread[0] * SPACE
     strip = block + BLOCK
     edge = block + (BLOCK + STRIP_SPACE)
+    widened = edge + EDGE_SPACE
     strips = ceil_div(rows, STRIP_ROWS)
     blocks = ceil_div(columns, BLOCK // depth // WIDE * WIDE)
     packed = -1
@@ -76,23 +91,32 @@ def _multiply(
         top = task % strips * STRIP_ROWS
         (left, right) = split_range(columns, WIDE, task // strips, blocks)
         if packed != left:
-            _pack(b + left * b_column, b_row, b_column, block, depth, right - left)
+            if kind == FLOAT32:
+                part = b + (front * b_row + left * b_column), b_row, b_column
+            elif b_row == 1:
+                widen((b, kind, b_column, whole_depth), left, right - left, front, depth, widened)
+                part = widened, 1, depth
+            else:
+                widen((b, kind, b_row, columns), front, depth, left, right - left, widened)
+                part = widened, right - left, 1
+            _pack(part[0], part[1], part[2], block, depth, right - left)
             packed = left
         _multiply_strip(
             (a + top * a_row, a_row, a_column), (block, depth), c + top * columns + left, columns,
-            min(STRIP_ROWS, rows - top), right - left, depth, add, strip, edge,
+            min(STRIP_ROWS, rows - top), right - left, depth, add, strip, edge, (edge, 0),
         )  # fmt: skip
 
 
 @Kernel
 def _multiply_few_rows(
-    thread: Thread, a: Floats, a_row: int, a_column: int, b: Floats, b_row: int, b_column: int, c: Floats,
+    thread: Thread, a: Floats, a_row: int, a_column: int, b: Weights, kind: int, b_row: int, b_column: int, c: Floats,
     rows: int, columns: int, depth: int, space: Floats, size: int,
 ) -> None:  # fmt: skip
     """Decoding: compute the transposed product, which packs the few activations and streams the weights."""
     whole = (rows - 1) // WIDE * WIDE
     padded = whole + _tile_columns(rows - whole)
-    packed = space + thread[0] * size
+    widened = space + thread[0] * size
+    packed = widened + WIDENED_TILE
     result = packed + (whole + WIDE) * depth
     slab = BLOCK // CHAIN // (whole + WIDE) * CHAIN
     _pack(a, a_column, a_row, packed, depth, rows)
@@ -103,19 +127,46 @@ def _multiply_few_rows(
         left = task * STRIP_ROWS
         count = min(STRIP_ROWS, columns - task * STRIP_ROWS)
         for front in range(0, depth, slab):
-            _multiply_strip(
-                (b + left * b_column + front, b_column, 1), (packed + front * WIDE, depth), result, padded,
-                count, padded, min(slab, depth - front), front, result, result,
-            )  # fmt: skip
+            terms = min(slab, depth - front)
+            if kind == FLOAT32:
+                _multiply_strip(
+                    (b + left * b_column + front, b_column, 1), (packed + front * WIDE, depth), result, padded,
+                    count, padded, terms, front, result, result, (result, 0),
+                )  # fmt: skip
+            else:
+                weights = b, kind, b_column, depth
+                _multiply_widened(weights, (packed, depth), result, left, count, padded, front, terms, widened)
         transpose(result, padded, c + left, columns, count, rows)
+
+
+@compiled
+def _multiply_widened(
+    a: Lines, b: Panels, c: Pointer, first: int, rows: int, columns: int, front: int, depth: int, widened: Pointer
+) -> None:
+    """A strip of `rows` lines from `first`. It is widened a chain of a tile at a time, to stay in the first cache."""
+    distance = line_bytes(a)
+    pace = ceil_div(TILE_ROWS * distance, a[3])
+    for top in range(0, rows, TILE_ROWS):
+        height = min(TILE_ROWS, rows - top)
+        following = (first + top + TILE_ROWS) * distance
+        for k in range(front, front + depth, CHAIN):
+            terms = min(CHAIN, front + depth - k)
+            widen(a, first + top, height, k, terms, widened)
+            _multiply_strip(
+                (widened, terms, 1), (b[0] + k * WIDE, b[1]), c + top * columns, columns,
+                height, columns, terms, k, c, c, (a[0] + (following + k * pace) // FLOAT, pace),
+            )  # fmt: skip
 
 
 @compiled
 def _multiply_strip(
     a: Matrix, b: Panels, c: Pointer, c_row: int,
-    rows: int, columns: int, depth: int, add: int, strip: Pointer, edge: Pointer,
+    rows: int, columns: int, depth: int, add: int, strip: Pointer, edge: Pointer, source: tuple[Pointer, int],
 ) -> None:  # fmt: skip
-    """`strip` is written only if a is stored by columns, and `edge` only if the columns do not fill their tiles."""
+    """`strip` is written only if a is stored by columns, and `edge` only if the columns do not fill their tiles.
+
+    If a was widened, `source` is what will be widened next, and its bytes for each term.
+    """
     first, a_row, a_column = a
     panels = ceil_div(columns, WIDE)
     if a_column != 1:
@@ -133,6 +184,9 @@ def _multiply_strip(
                     tile = strip + number * STRIP_TILE + k * HALF, 1, HALF
                     upcoming = first + STRIP_ROWS + (k + number % 2) * a_column + number // 2 * LANES
                     pace = 0 if panel else a_column * FLOAT
+                elif source[1]:
+                    upcoming = source[0] + panel * terms // panels * source[1] // FLOAT
+                    pace = ceil_div(source[1], panels)
                 elif depth == a_row:
                     upcoming = following + (k + panel * terms // panels) * TILE_ROWS
                     pace = ceil_div(TILE_ROWS * FLOAT, panels)

@@ -136,6 +136,11 @@ def new_cache(like: Tensor, *shape: int) -> Tensor:
     return _shared.take(shape, otherwise=lambda: like.new_empty(shape))
 
 
+def new_gradient(weight: Tensor) -> Tensor:
+    """Allocate a weight's gradient from the pool, so that the KV cache can have its memory between updates."""
+    return empty(*weight.shape)
+
+
 def release_memory() -> None:
     """Hand the shared pool's unused memory back to the system."""
     _shared.release()

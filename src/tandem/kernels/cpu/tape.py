@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tandem.kernels.compact import Compact
 from tandem.kernels.cpu.launch import Launch, listener
 from tandem.kernels.cpu.memory import FLOAT, MemoryPool, taking_from
 
@@ -111,7 +112,9 @@ class _Operations(TorchDispatchMode):
         super().__init__()
         self.tape = tape
 
-    def __torch_dispatch__(self, operation: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if Compact in types:
+            return NotImplemented  # it turns into operations on the stored values, which come here in turn
         return self.tape.run_and_add(operation, args, kwargs or {})
 
 

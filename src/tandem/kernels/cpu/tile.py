@@ -6,11 +6,12 @@ depend on the tile's size or on its place in the tile.
 
 from typing import Any
 
-from llvmlite import binding, ir
-from numba import config, types
+from llvmlite import ir
+from numba import types
 from numba.core import cgutils
 
 from tandem.kernels.cpu.simd import (
+    FEATURES,
     HALF_VECTOR,
     LANES,
     VECTOR,
@@ -26,9 +27,8 @@ from tandem.kernels.cpu.simd import (
 # What happens to the values that are already in the output.
 OVERWRITE, ADD, CONTINUE = 0, 1, 2  # CONTINUE starts the chain from them
 
-_FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
 # As many sums as fit the registers: 16 of AVX-512's 32, 12 of AVX2's 16, 24 of NEON's 32.
-TILE_ROWS, _WIDE_VECTORS = (8, 2) if "+avx512f" in _FEATURES else (6, 1)
+TILE_ROWS, _WIDE_VECTORS = (8, 2) if "+avx512f" in FEATURES else (6, 1)
 WIDE = _WIDE_VECTORS * LANES
 UNROLL = 4
 

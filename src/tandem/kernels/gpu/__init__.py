@@ -2,11 +2,12 @@
 
 from tandem.kernels.gpu.activation import activate, gated_linear
 from tandem.kernels.gpu.attention import attention
-from tandem.kernels.gpu.matmul import linear
+from tandem.kernels.gpu.embedding import embed
+from tandem.kernels.gpu.matmul import linear, linears
 from tandem.kernels.gpu.normalization import norm
 from tandem.kernels.gpu.sampling import sample
 from tandem.kernels.gpu.softmax import token_logprobs, token_scores
-from tandem.kernels.stock import adamw, embed, gradient_norm, new_cache, release_memory, rotate  # the same on every run
+from tandem.kernels.stock import adamw, gradient_norm, new_cache, new_gradient, release_memory, rotate
 
 EXACT = True
 ON_DEVICE = True
@@ -21,7 +22,9 @@ __all__ = [
     "gated_linear",
     "gradient_norm",
     "linear",
+    "linears",
     "new_cache",
+    "new_gradient",
     "norm",
     "release_memory",
     "rotate",

@@ -1,5 +1,10 @@
-"""Matrix products. One program sums an output from its first term to its last, so other rows cannot change it."""
+"""Linear layers. One program sums an output from its first term to its last, so other rows cannot change it.
 
+Gradients need only be the same on every run, so their products are left to cuBLAS.
+"""
+
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,8 +12,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tandem.kernels.compact import Stored, operand, raw
 from tandem.kernels.gpu.common import Scalar, differentiable, dot, launch
-from tandem.kernels.interface import compute_type
+from tandem.kernels.gpu.dequantize import decode, decoded_tile
+from tandem.kernels.interface import accumulates_in_place, compute_type
+from tandem.kernels.nf4 import NF4
 
 # A decode step needs small tiles to occupy the device. Both 16-bit tilings take the same steps along the sum.
 FEW_ROWS = 256
@@ -20,69 +28,146 @@ BAND = tl.constexpr(8)  # rows of tiles that run together, and so share their co
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Compute `x @ weight.T + bias` in the compute type."""
+    return linears(x, [weight], [bias])[0]
+
+
+def linears(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> list[Tensor]:
+    """Compute `linear` for several layers that share an input, with the same bits.
+
+    Layers that are stored alike take one launch, which reads each weight where it is.
+    """
     rows = x.to(compute_type(x)).reshape(-1, x.shape[-1])
-    run = _Linear.apply if differentiable(rows, weight, bias) else _forward
-    return run(rows, weight, bias).view(*x.shape[:-1], len(weight))
+    if differentiable(rows, *weights, *biases):
+        outputs = _Linears.apply(rows, *weights, *biases)
+    else:
+        outputs = _forward(rows, weights, biases)
+    return [y.view(*x.shape[:-1], y.shape[1]) for y in outputs]
 
 
-def _forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return matmul(x, weight.to(x.dtype).T, x.dtype, None if bias is None else bias.contiguous())
+def _forward(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
+    outputs = tuple(x.new_empty(len(x), len(weight)) for weight in weights)
+    alike: dict[Any, list[tuple[Stored, Tensor | None, Tensor]]] = {}
+    for weight, bias, out in zip(weights, biases, outputs, strict=True):
+        if weight.shape[1] != x.shape[1]:
+            raise ValueError(f"cannot multiply {tuple(x.shape)} by the transpose of {tuple(weight.shape)}")
+        matrix = operand(weight, x.dtype)
+        if isinstance(matrix, NF4) and matrix.transposed:
+            matrix = decode(matrix, x.dtype)
+        kind = type(matrix), raw(matrix).dtype, raw(matrix).stride(), None if bias is None else bias.dtype
+        alike.setdefault(kind, []).append((matrix, None if bias is None else bias.contiguous(), out))
+    for layers in alike.values():
+        _multiply(x, *zip(*layers, strict=True))
+    return outputs
 
 
-class _Linear(torch.autograd.Function):
+def _multiply(x: Tensor, matrices: tuple[Stored, ...], biases: tuple[Any, ...], outputs: tuple[Tensor, ...]) -> None:
+    tile = FLOAT32 if x.dtype == torch.float32 else SMALL if len(x) <= FEW_ROWS else LARGE
+    widths = tuple(out.shape[1] for out in outputs)
+    tiles_across = sum(triton.cdiv(width, tile["COLUMNS"]) for width in widths)
+    launch(
+        _matmul, (triton.cdiv(len(x), tile["ROWS"]) * tiles_across,),
+        x, tuple(map(raw, matrices)), None if biases[0] is None else biases, outputs, widths,
+        *x.shape, *x.stride(), *raw(matrices[0]).stride(), QUANTIZED=isinstance(matrices[0], NF4), **tile,
+    )  # fmt: skip
+
+
+class _Linears(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x, weight)  # not its rounded copy, which would keep a sharded model whole in memory
-        return _forward(x, weight, bias)
+    def forward(ctx: Any, x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
+        count = len(parameters) // 2
+        ctx.weights = parameters[:count]  # not through save_for_backward, whose copy under checkpointing has no `grad`
+        ctx.save_for_backward(x if any(weight.requires_grad for weight in ctx.weights) else None)
+        return _forward(x, ctx.weights, parameters[count:])
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight) = ctx.saved_tensors
+    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
+        (x,) = ctx.saved_tensors
         needed = ctx.needs_input_grad
-        dy = dy.contiguous()
-        return (
-            matmul(dy, weight.to(x.dtype), x.dtype) if needed[0] else None,
-            matmul(dy.T, x, weight.dtype) if needed[1] else None,
-            dy.sum(0, dtype=torch.float32) if needed[2] else None,
-        )
+        dx = None
+        d_weights = []
+        d_biases = []
+        for index, (weight, dy) in enumerate(zip(ctx.weights, incoming, strict=True), start=1):
+            if needed[0]:
+                matrix = operand(weight, dy.dtype)
+                matrix = decode(matrix, dy.dtype) if isinstance(matrix, NF4) else matrix.to(dy.dtype)
+                dx = dy @ matrix if dx is None else dx.addmm_(dy, matrix)
+            d_weights.append(_weight_gradient(dy, x, weight) if needed[index] else None)
+            d_biases.append(dy.sum(0, dtype=torch.float32) if needed[index + len(incoming)] else None)
+        return dx, *d_weights, *d_biases
 
 
-def matmul(a: Tensor, b: Tensor, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
-    """Compute `a @ b + bias`, summed in float32 and rounded once to `dtype`."""
-    (rows, terms) = a.shape
-    columns = b.shape[1]
-    if terms != len(b) or a.dtype != b.dtype:
-        raise ValueError(f"cannot multiply {a.dtype} {tuple(a.shape)} by {b.dtype} {tuple(b.shape)}")
-    tile = FLOAT32 if a.dtype == torch.float32 else SMALL if rows <= FEW_ROWS else LARGE
-    out = a.new_empty(rows, columns, dtype=dtype)
-    grid = (triton.cdiv(rows, tile["ROWS"]) * triton.cdiv(columns, tile["COLUMNS"]),)
-    launch(_matmul, grid, a, b, bias, out, rows, columns, terms, *a.stride(), *b.stride(), **tile)
-    return out
+def _weight_gradient(dy: Tensor, x: Tensor, weight: Tensor) -> Tensor | None:
+    """Compute `dy.T @ x` without rounding it to the compute type. None if it was added to `weight.grad` instead."""
+    total = weight.grad if accumulates_in_place(weight) else None
+    if x.is_cpu:  # Triton's interpreter; only cuBLAS multiplies in one type and sums in another
+        dy = dy.to(weight.dtype)
+        x = x.to(weight.dtype)
+    mixed: dict[str, Any] = {} if x.dtype == weight.dtype else {"out_dtype": weight.dtype}
+    if total is None or (mixed and not _adds_mixed_products(x.device)):
+        return torch.mm(dy.T, x, **mixed)
+    torch.addmm(total, dy.T, x, out=total, **mixed)
+    return None
+
+
+@functools.cache
+def _adds_mixed_products(device: torch.device) -> bool:
+    """Whether PyTorch adds a product of 16-bit matrices to a float32 one. Some of its versions refuse."""
+    total = torch.zeros(8, 8, dtype=torch.float32, device=device)
+    try:
+        torch.addmm(total, total.bfloat16(), total.bfloat16(), out_dtype=torch.float32, out=total)
+    except RuntimeError:
+        return False
+    return True
 
 
 @triton.jit
 def _matmul(
-    a: tl.tensor, b: tl.tensor, bias: tl.tensor, out: tl.tensor, rows: Scalar, columns: Scalar, terms: Scalar,
-    a_row: Scalar, a_term: Scalar, b_term: Scalar, b_column: Scalar,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, TERMS: tl.constexpr,
+    x: tl.tensor, matrices: tl.tuple, biases: tl.tuple, outputs: tl.tuple, widths: tl.tuple,
+    rows: Scalar, terms: Scalar, x_row: Scalar, x_term: Scalar, matrix_row: Scalar, matrix_term: Scalar,
+    QUANTIZED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TERMS: tl.constexpr,
 ) -> None:  # fmt: skip
-    band_size = BAND * ((columns + COLUMNS - 1) // COLUMNS)
-    band = tl.program_id(0) // band_size
-    place = tl.program_id(0) % band_size
+    """The tiles of all the layers' outputs lie side by side, and each program computes one."""
+    tiles_across = 0
+    for layer in tl.static_range(len(widths)):
+        tiles_across += (widths[layer] + COLUMNS - 1) // COLUMNS
+    band = tl.program_id(0) // (BAND * tiles_across)
+    place = tl.program_id(0) % (BAND * tiles_across)
     height = tl.minimum((rows + ROWS - 1) // ROWS - band * BAND, BAND)
-    row = ((band * BAND + place % height) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
-    column = (place // height * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
-    term = tl.arange(0, TERMS)
 
-    lefts = a + row * a_row + term[None, :] * a_term
-    rights = b + column * b_column + term[:, None] * b_term
+    tile = place // height
+    matrix = matrices[0]
+    out = outputs[0]
+    columns = widths[0]
+    if biases is not None:
+        bias = biases[0]
+    for layer in tl.static_range(1, len(widths)):
+        passed = (columns + COLUMNS - 1) // COLUMNS
+        later = tile >= passed
+        tile -= tl.where(later, passed, 0)
+        matrix = tl.where(later, matrices[layer], matrix)
+        out = tl.where(later, outputs[layer], out)
+        columns = tl.where(later, widths[layer], columns)
+        if biases is not None:
+            bias = tl.where(later, biases[layer], bias)
+
+    row = ((band * BAND + place % height) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    own = (tile * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)
+    column = own[None, :]
+    term = tl.arange(0, TERMS)
+    lefts = x + row * x_row + term[None, :] * x_term
+    rights = matrix + column * matrix_row + term[:, None] * matrix_term
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for done in range(0, terms, TERMS):
         left = tl.load(lefts, (row < rows) & (term[None, :] < terms - done), 0.0)
-        right = tl.load(rights, (column < columns) & (term[:, None] < terms - done), 0.0)
+        if QUANTIZED:
+            right = tl.trans(decoded_tile(matrix + own * matrix_row, own < columns, terms, done, TERMS).to(left.dtype))
+        else:
+            right = tl.load(rights, (column < columns) & (term[:, None] < terms - done), 0.0)
+            if right.dtype != left.dtype:
+                right = right.to(tl.float32).to(left.dtype)
+            rights += TERMS * matrix_term
         total = dot(left, right, total)
-        lefts += TERMS * a_term
-        rights += TERMS * b_term
-    if bias is not None:
+        lefts += TERMS * x_term
+    if biases is not None:
         total += tl.load(bias + column, column < columns, 0.0).to(tl.float32)
     tl.store(out + row * columns + column, total, (row < rows) & (column < columns))

@@ -1,0 +1,138 @@
+"""Turns a block of a 16-bit or NF4 matrix into float32, with PyTorch's bits, for a product to read from the cache."""
+
+from typing import Any
+
+import torch
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from torch import Tensor
+
+from tandem.kernels.compact import Stored
+from tandem.kernels.cpu.launch import compiled
+from tandem.kernels.cpu.memory import FLOAT
+from tandem.kernels.cpu.simd import (
+    FEATURES,
+    HALF,
+    HALF_VECTOR,
+    INT32,
+    LANES,
+    VECTOR,
+    Pointer,
+    emit_shuffle,
+    emit_store,
+    floats,
+    instruction,
+    store,
+    vec,
+)
+from tandem.kernels.nf4 import BLOCK, CODES_PER_WORD, LEVELS, NF4
+
+FLOAT32, BFLOAT16, FLOAT16, FOUR_BITS = range(4)
+KINDS = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
+CONVERTS_FLOAT16 = any(feature in FEATURES for feature in ("+f16c", "+neon"))
+
+# A matrix as lines that are contiguous in memory, be they its rows or its columns: the first element, the kind, the
+# stride from one line to the next, and the length of a line.
+Lines = tuple[Pointer, int, int, int]
+
+
+def describe(matrix: Stored) -> tuple[Tensor, int, int, int]:
+    """Return what a kernel needs to read a matrix: its memory, its kind, its row stride and its column stride."""
+    if isinstance(matrix, NF4):
+        strides = (1, matrix.words.stride(0)) if matrix.transposed else (matrix.words.stride(0), 1)
+        return matrix.words, FOUR_BITS, *strides
+    matrix = matrix if 1 in matrix.stride() else matrix.contiguous()
+    return matrix, KINDS.get(matrix.dtype, FLOAT32), matrix.stride(0), matrix.stride(1)
+
+
+@compiled
+def line_bytes(matrix: Lines) -> int:
+    """The distance from one line to the next."""
+    return matrix[2] * (FLOAT if matrix[1] == FOUR_BITS else 2)
+
+
+@compiled
+def widen(matrix: Lines, first: int, lines: int, start: int, count: int, target: Pointer) -> None:
+    """Write `count` values of each line, as [lines, count]. In NF4, `start` and `count` are whole vectors."""
+    source, kind, stride, length = matrix
+    whole = count // LANES * LANES
+    for line in range(lines):
+        row = target + line * count
+        origin = (first + line) * stride
+        if kind == FOUR_BITS:
+            scales = source + (origin + length // CODES_PER_WORD)
+            for at in range(0, count, LANES):
+                index = start + at
+                store(row + at, _levels(source + (origin + index // CODES_PER_WORD)) * scales[index // BLOCK])
+        elif kind == BFLOAT16:
+            for at in range(0, whole, LANES):
+                _from_bfloat16(source, origin + start + at, row + at)
+            for at in range(whole, count):
+                _one_from_bfloat16(source, origin + start + at, row + at)
+        else:
+            for at in range(0, whole, LANES):
+                _from_float16(source, origin + start + at, row + at)
+            for at in range(whole, count):
+                _one_from_float16(source, origin + start + at, row + at)
+
+
+def _define_widening(kind: int, lanes: int) -> Any:
+    """`widening(source, index, target)` converts so many 16-bit values, from that index."""
+    halves, integers, singles = (ir.VectorType(item, lanes) for item in (ir.IntType(16), INT32, ir.FloatType()))
+
+    def emit(builder: Any, source: Any, index: Any, target: Any) -> None:
+        first = builder.gep(builder.bitcast(source, halves.element.as_pointer()), [index])
+        loaded = builder.load(builder.bitcast(first, halves.as_pointer()), align=2, typ=halves)
+        bits = builder.zext(loaded, integers)
+        if kind == BFLOAT16:
+            values = builder.bitcast(builder.shl(bits, integers(16)), singles)
+        elif CONVERTS_FLOAT16:
+            values = builder.fpext(builder.bitcast(loaded, ir.VectorType(ir.HalfType(), lanes)), singles)
+        else:  # LLVM would call a function that Numba does not have
+            magnitude = builder.shl(builder.and_(bits, integers(0x7FFF)), integers(13))
+            scaled = builder.bitcast(builder.fmul(builder.bitcast(magnitude, singles), singles(2.0**112)), integers)
+            is_finite = builder.icmp_unsigned("<", magnitude, integers(0x1F << 23))
+            unsigned = builder.select(is_finite, scaled, builder.or_(magnitude, integers(0xFF << 23)))
+            sign = builder.shl(builder.and_(bits, integers(0x8000)), integers(16))
+            values = builder.bitcast(builder.or_(sign, unsigned), singles)
+        emit_store(builder, target, values)
+
+    return instruction(types.void(floats, types.int64, floats))(emit)
+
+
+_from_bfloat16 = _define_widening(BFLOAT16, LANES)
+_from_float16 = _define_widening(FLOAT16, LANES)
+_one_from_bfloat16 = _define_widening(BFLOAT16, 1)
+_one_from_float16 = _define_widening(FLOAT16, 1)
+
+
+@instruction(vec(floats))
+def _levels(builder: Any, source: Any) -> Any:
+    """The levels of the LANES codes at this address."""
+    pairs = ir.VectorType(ir.IntType(8), HALF)
+    integers = ir.VectorType(INT32, LANES)
+    loaded = builder.load(builder.bitcast(source, pairs.as_pointer()), align=1, typ=pairs)
+    doubled = builder.zext(emit_shuffle(builder, loaded, loaded, [lane // 2 for lane in range(LANES)]), integers)
+    codes = builder.and_(builder.lshr(doubled, integers([4, 0] * HALF)), integers(15))
+
+    def permute(name: str, table: Any, indices: Any) -> Any:
+        signature = ir.FunctionType(table.type, [table.type, indices.type])
+        return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), [table, indices])
+
+    if "+avx512f" in FEATURES:
+        return permute("llvm.x86.avx512.permvar.sf.512", VECTOR(list(LEVELS)), codes)
+    if "+avx2" in FEATURES:
+        halves = []
+        for first in (0, HALF):
+            own = emit_shuffle(builder, codes, codes, [*range(first, first + HALF)])
+            low = permute("llvm.x86.avx2.permps", HALF_VECTOR(list(LEVELS[:HALF])), own)
+            high = permute("llvm.x86.avx2.permps", HALF_VECTOR(list(LEVELS[HALF:])), own)
+            halves.append(builder.select(builder.icmp_unsigned("<", own, own.type(HALF)), low, high))
+        return emit_shuffle(builder, halves[0], halves[1], [*range(LANES)])
+    table = cgutils.global_constant(builder, "nf4_levels", ir.ArrayType(ir.FloatType(), LANES)(list(LEVELS)))
+    levels = VECTOR(None)
+    for lane in map(INT32, range(LANES)):
+        level = builder.load(builder.gep(table, [INT32(0), builder.extract_element(codes, lane)]))
+        levels = builder.insert_element(levels, level, lane)
+    return levels
