@@ -12,8 +12,8 @@ import torch
 
 from tandem.engine.completion import Completion, next_draws
 from tandem.engine.fixed_inputs import FixedInputs
-from tandem.engine.graphs import Graphs
 from tandem.kernels import Draws, Penalties
+from tandem.kernels.graphs import Graphs
 from tandem.model.attention import KVCache
 from tandem.model.packing import PackedBatch
 from tandem.model.policy import Policy

@@ -10,8 +10,8 @@ from tandem.config.generator import GeneratorConfig
 from tandem.engine.burst import BURST_STEPS, Slots
 from tandem.engine.completion import Completion, Stops, advance
 from tandem.engine.fixed_inputs import reach_above
-from tandem.engine.graphs import Graphs, first_wait
 from tandem.kernels import PAGE_SIZE, runs_on_device
+from tandem.kernels.graphs import Graphs, first_wait
 from tandem.model.attention import KVCache
 from tandem.model.packing import PackedBatch
 from tandem.model.policy import Policy

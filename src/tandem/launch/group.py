@@ -9,7 +9,7 @@ import platform
 import socket
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from datetime import timedelta
 
 import torch
@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 from tandem.errors import TandemError
 from tandem.launch.launcher import Launcher
+from tandem.model.gpu_support import running_on
 from tandem.ranks import commands
 from tandem.system.network import listen_for_peers
 from tandem.system.threads import threads
@@ -65,14 +66,12 @@ def using_device(gpu: int | None, thread_count: int | None) -> Iterator[None]:
 
     `gpu` counts within CUDA_VISIBLE_DEVICES, which every rank of a machine sees whole.
     """
-    if gpu is not None:
-        if gpu >= torch.cuda.device_count():
-            raise TandemError(
-                f"The machine has GPUs, but PyTorch finds {torch.cuda.device_count()}. Install a build that suits the "
-                'driver, or set CUDA_VISIBLE_DEVICES="" to run on the CPU.'
-            )
-        torch.cuda.set_device(gpu)
-    with threads(thread_count):
+    if gpu is not None and gpu >= torch.cuda.device_count():
+        raise TandemError(
+            f"The machine has GPUs, but PyTorch finds {torch.cuda.device_count()}. Install a build that suits the "
+            'driver, or set CUDA_VISIBLE_DEVICES="" to run on the CPU.'
+        )
+    with nullcontext() if gpu is None else running_on(gpu), threads(thread_count):
         yield
 
 

@@ -14,8 +14,15 @@ from torch import Tensor
 from tandem.config.schema import ModelConfig
 from tandem.errors import InputError, TandemError, Unsupported
 from tandem.kernels import Kernels, LogitTransform, flash, runs_on_device, stock
-from tandem.model.policy import Mode, Policy
-from tandem.model.trials import check_against_transformers, check_on_device, transformers_logits
+from tandem.model.gpu_support import compute_dtype, is_before_ampere, without_tf32
+from tandem.model.policy import Mode
+from tandem.model.trials import (
+    check_against_transformers,
+    check_on_device,
+    transformers_logits,
+    trial_policy,
+    weights_to_watch,
+)
 from tandem.system import status
 from tandem.system.heavy_imports import heavy_imports
 from tandem.types import Group, Sample
@@ -27,18 +34,21 @@ logger = logging.getLogger(__name__)
 def choose_mode(model: Any, config: ModelConfig) -> Mode:
     """Try exact kernels, then stock ones, then stock ones without packing. Says once what was given up, and why."""
     on_gpu = next(model.parameters()).is_cuda
-    dtype = getattr(torch, config.dtype_on(gpu=on_gpu))
+    is_old_gpu = on_gpu and is_before_ampere()
+    dtype = compute_dtype(config, on_gpu=on_gpu)
     as_on_gpu = on_gpu or os.environ.get("TRITON_INTERPRET") == "1"  # Triton's interpreter runs its kernels on a CPU
+    watched = weights_to_watch(model)
     obstacles: list[str] = []
     try:
         with _probing(model), _trial():
             plain = Mode(stock, True, _find_logit_transform(model), dtype)
             modes = [plain, replace(plain, packed=False)]
-            if as_on_gpu and dtype == torch.bfloat16:
+            if as_on_gpu and dtype == torch.bfloat16 and not is_old_gpu:
                 modes.insert(0, replace(plain, kernels=flash))
-            if config.kernels != "stock" and (exact := _exact_kernels(as_on_gpu, dtype, obstacles)):
+            wants_exact = config.kernels == "exact" or (config.kernels == "auto" and not is_old_gpu)
+            if wants_exact and (exact := _exact_kernels(as_on_gpu, dtype, obstacles)):
                 modes.insert(0, replace(plain, kernels=exact))
-            mode = _first_that_passes(model, modes, obstacles)
+            mode = _first_that_passes(model, watched, modes, obstacles)
     except Unsupported as reason:
         raise InputError(
             f"model.name: {config.name} ({type(model).__name__}) cannot be run correctly: {reason}. "
@@ -46,6 +56,8 @@ def choose_mode(model: Any, config: ModelConfig) -> Mode:
         ) from None
     if config.kernels == "exact" and not mode.kernels.EXACT:
         raise InputError(f'model.kernels: {config.name} cannot run on exact kernels: {obstacles[0]}. Set it to "auto".')
+    if is_old_gpu:
+        logger.warning(_old_gpu_notice(mode))
     if obstacles:
         logger.warning(
             f"{config.name} runs {'' if mode.packed else 'unpacked, '}on stock operations: "
@@ -63,6 +75,17 @@ def transformers_logprobs(model: Any, groups: Sequence[Group], temperature: floa
             logprobs = (transformers_logits(model, group.prompt, sample) / temperature).log_softmax(-1)
             found[sample] = sample.where_sampled(logprobs[range(len(sample.ids)), sample.ids].tolist())
     return found
+
+
+def _old_gpu_notice(mode: Mode) -> str:
+    major, minor = torch.cuda.get_device_capability()
+    lack = f"The {torch.cuda.get_device_name()} (compute capability {major}.{minor}) has no tensor cores for bfloat16"
+    if mode.kernels.EXACT or mode.dtype == torch.bfloat16:
+        return f'{lack}, so this run will be slow. Set model.dtype and model.kernels to "auto" for what is fast on it.'
+    return (
+        f"{lack}, so the model runs in float32 on stock operations. "
+        "Results will vary with batch shape; logprob_gap/max reports the difference."
+    )
 
 
 def _exact_kernels(on_gpu: bool, dtype: torch.dtype, obstacles: list[str]) -> Kernels | None:
@@ -83,14 +106,14 @@ def _exact_kernels(on_gpu: bool, dtype: torch.dtype, obstacles: list[str]) -> Ke
     return cpu
 
 
-def _first_that_passes(model: Any, modes: list[Mode], obstacles: list[str]) -> Mode:
+def _first_that_passes(model: Any, watched: list[Tensor], modes: list[Mode], obstacles: list[str]) -> Mode:
     for mode in modes:
         try:
             with _trial():
-                check_against_transformers(Policy(model, replace(mode, dtype=torch.float32)))
+                check_against_transformers(trial_policy(model, replace(mode, dtype=torch.float32)))
                 if runs_on_device(mode.kernels):
                     with status.doing("compiling and checking the GPU kernels"):
-                        check_on_device(Policy(model, mode))
+                        check_on_device(trial_policy(model, mode), watched)
             return mode
         except Unsupported as reason:
             obstacles.append(str(reason))
@@ -155,13 +178,9 @@ def _probing(model: Any) -> Iterator[None]:
     """No dropout, no gradients for the weights, and a float32 that is not TF32."""
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     model.eval().requires_grad_(False)
-    matmul = torch.backends.cuda.matmul
-    if tf32 := matmul.fp32_precision == "tf32":
-        matmul.fp32_precision = "ieee"
     try:
-        yield
+        with without_tf32():
+            yield
     finally:
-        if tf32:
-            matmul.fp32_precision = "tf32"
         for parameter in trainable:
             parameter.requires_grad_(True)

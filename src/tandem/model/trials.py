@@ -1,15 +1,17 @@
 """Trial passes over a few tokens. Each raises `Unsupported` if a way of running a model gives wrong answers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tandem.errors import Unsupported
 from tandem.kernels import PAGE_SIZE, Draws, KeySpans, runs_on_device, stock
+from tandem.kernels.graphs import Graphs, Step, first_wait
 from tandem.model.attention import KVCache
 from tandem.model.packing import PackedBatch, sampled_ids
 from tandem.model.policy import Mode, Policy
@@ -20,6 +22,26 @@ SAMPLE_TOKENS = 4
 SHORT_PROMPT = 5
 LONG_PROMPT = 40  # for a model on its own attention, which may choose among tokens once there are enough
 DEVICE_PROMPT = 270  # several blocks of keys, and the matrix tiles of training as well as those of decoding
+GRAPH_SLOTS = 16  # as in the generator's smallest graph
+WATCHED_NUMBERS = 2**23  # of the weights whose gradients are compared
+
+
+def trial_policy(model: Any, mode: Mode) -> Policy:
+    """A policy for trial passes. On a GPU it recomputes each layer, or it would keep a cast copy of every weight."""
+    return Policy(model, mode, activation_checkpointing=next(model.parameters()).is_cuda)
+
+
+def weights_to_watch(model: Any) -> list[Tensor]:
+    """The smaller trained weights of the first layer that has any, with at least one matrix if it has one."""
+    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)] or [model]
+    trained = ([weight for weight in layer.parameters() if weight.requires_grad] for layer in layers)
+    chosen: list[Tensor] = []
+    for weight in sorted(next(filter(None, trained), []), key=Tensor.numel):
+        has_matrix = any(other.ndim > 1 for other in chosen)
+        if has_matrix and sum(map(Tensor.numel, [*chosen, weight])) > WATCHED_NUMBERS:
+            break
+        chosen.append(weight)
+    return chosen
 
 
 @torch.no_grad()
@@ -46,23 +68,27 @@ def check_against_transformers(policy: Policy) -> None:
     _same_bits(policy, "decoding and a whole forward pass", decoded, trained[:SAMPLE_TOKENS])
 
 
-def check_on_device(policy: Policy) -> None:
-    """Check GPU kernels in the run's own type: about as close to float32 as PyTorch's, and exact if they say so."""
+def check_on_device(policy: Policy, watched: Sequence[Tensor] = ()) -> None:
+    """Check GPU kernels in the run's own type: about as close to float32 as PyTorch's, and exact if they say so.
+
+    That covers the logits, the gradients of the embeddings and of the `watched` weights, and replayed decode steps.
+    """
     group = _random_group(policy, DEVICE_PROMPT)
     plain = Mode(stock, True, policy.mode.transform)
-    expected = _logits_and_gradient(Policy(policy.model, plain), group)
-    rounded = _logits_and_gradient(Policy(policy.model, replace(plain, dtype=policy.mode.dtype)), group)
+    expected = _logits_and_gradients(trial_policy(policy.model, plain), group, watched)
+    rounded = _logits_and_gradients(trial_policy(policy.model, replace(plain, dtype=policy.mode.dtype)), group, watched)
     slack = 10 * TOLERANCE if policy.mode.dtype == torch.float32 else 0.02
-    logits_limit, gradient_limit = (4 * _error(*pair) + slack for pair in zip(rounded, expected, strict=True))
+    limits = {name: 4 * _error(rounded[name], expected[name]) + slack for name in expected}
 
-    logits, gradient = _logits_and_gradient(policy, group)
-    decoded = _decode(policy, group)
-    _compare("logits", logits, expected[0], "float32", logits_limit)
-    _compare("gradients", gradient, expected[1], "float32", gradient_limit)
-    _compare("decoded logits", decoded, expected[0][:SAMPLE_TOKENS], "float32", logits_limit)
-    _same_bits(policy, "decoding and a whole forward pass", decoded, logits[:SAMPLE_TOKENS])
+    found = _logits_and_gradients(policy, group, watched)
+    for name in expected:
+        _compare(name, found[name], expected[name], "float32", limits[name])
+    decoded = _decode(policy, group, replayed=True)
+    _compare("decoded logits", decoded, expected["logits"][:SAMPLE_TOKENS], "float32", limits["logits"])
+    _same_bits(policy, "decoding and a whole forward pass", decoded, found["logits"][:SAMPLE_TOKENS])
     if policy.mode.kernels.EXACT:
-        _same_bits(policy, "two backward passes", gradient, _logits_and_gradient(policy, group)[1])
+        for name, again in _logits_and_gradients(policy, group, watched).items():
+            _same_bits(policy, f"the {name} of two passes", found[name], again)
         _check_sampler(policy, decoded)
 
 
@@ -126,16 +152,37 @@ def _isolated_hidden_states(policy: Policy, group: Group) -> Tensor:
     return hidden.detach()
 
 
-def _logits_and_gradient(policy: Policy, group: Group) -> tuple[Tensor, Tensor]:
-    with _tracked_embeddings(policy) as embeddings:
+def _logits_and_gradients(policy: Policy, group: Group, watched: Sequence[Tensor]) -> dict[str, Tensor]:
+    """The results of a forward and a backward pass, by what a message calls them."""
+    with _tracked_embeddings(policy) as embeddings, _training(watched) as gradients:
         logits = policy.logits(policy.hidden_states([group]))
         tokens = sampled_ids([group]).to(policy.device)
-        logprobs = policy.mode.kernels.token_logprobs(logits.clone(), tokens, policy.mode.transform, 1.0)
-        return logits.detach(), torch.autograd.grad(logprobs.sum(), embeddings[-1])[0]
+        policy.mode.kernels.token_logprobs(logits.clone(), tokens, policy.mode.transform, 1.0).sum().backward()
+    assert embeddings[-1].grad is not None
+    results = {"logits": logits.detach(), "gradients": embeddings[-1].grad}
+    # Apart, or the larger of the two kinds would hide a fault in the other.
+    for name, is_matrix in (("matrices' gradients", True), ("norms' and biases' gradients", False)):
+        if parts := [gradient.flatten().float() for gradient in gradients if (gradient.ndim > 1) == is_matrix]:
+            results[name] = torch.cat(parts)
+    return results
 
 
-def _decode(policy: Policy, group: Group) -> Tensor:
-    """The logits of the first sample, as the generator would come to them."""
+@contextmanager
+def _training(weights: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Give frozen weights gradients of zero, to which a backward pass adds as it does in an update."""
+    earlier = [weight.grad for weight in weights]
+    gradients = [torch.zeros_like(weight) for weight in weights]
+    try:
+        for weight, gradient in zip(weights, gradients, strict=True):
+            weight.requires_grad_().grad = gradient
+        yield gradients
+    finally:
+        for weight, before in zip(weights, earlier, strict=True):
+            weight.requires_grad_(False).grad = before
+
+
+def _decode(policy: Policy, group: Group, *, replayed: bool = False) -> Tensor:
+    """The logits of the first sample, as the generator would come to them. `replayed`: from a CUDA graph."""
     prompt = group.prompt.ids
     completion = group.samples[0].ids
     if not policy.mode.packed:
@@ -147,16 +194,51 @@ def _decode(policy: Policy, group: Group) -> Tensor:
     trunk = range(len(prompt) - 1)
     packed = PackedBatch(pages=pages)
     packed.extend(prompt[:-1], own_start=0)
+    step = _ResidentStep(policy, cache, pages, replayed) if runs_on_device(policy.mode.kernels) else None
     logits = []
     for done, token in enumerate([prompt[-1], *completion[:-1]]):
         packed.outputs.append(len(packed))
         packed.extend([token], own_start=len(prompt), done=done, shared=trunk)
-        if done and runs_on_device(policy.mode.kernels):
-            parts = (packed.ids, packed.positions, packed.rows, packed.bounds, pages)
-            ids, positions, rows, bounds, table = (torch.tensor(part, device=policy.device) for part in parts)
-            spans = KeySpans(bounds, resident=True, reach=len(prompt) + done, pages=table)
-            logits.append(policy.decode_resident(ids, positions, spans.cache_rows(rows), spans, cache))
+        if done and step:
+            logits.append(step.run(packed))
         else:
             logits.append(policy.decode(packed, cache))
         packed = PackedBatch(pages=pages)
     return torch.cat(logits)
+
+
+class _ResidentStep:
+    """A decode step on tensors that stay in place, as the generator has it. All its slots decode the same token."""
+
+    def __init__(self, policy: Policy, cache: KVCache, pages: list[int], replayed: bool) -> None:
+        self.policy = policy
+        self.cache = cache
+        self.pages = torch.tensor(pages, device=policy.device)
+        slots = GRAPH_SLOTS if replayed else 1
+        self.ids = self.pages.new_zeros(slots)
+        self.places = self.pages.new_zeros(slots, 6)  # a position, a cache row and four bounds
+        self.logits = torch.empty(0)
+        self._replay: Step | None = None if replayed else self._step
+
+    @torch.inference_mode()
+    def run(self, packed: PackedBatch) -> Tensor:
+        """The logits that follow the packed batch's one token."""
+        row = int(packed.spans().cache_rows(torch.tensor(packed.rows)))
+        self.ids.fill_(packed.ids[0])
+        self.places.copy_(torch.tensor([packed.positions[0], row, *packed.bounds[0]]))
+        if self._replay:
+            self._replay()
+        elif first_wait(self._step, self.policy.device):  # the generator, too, will do without graphs
+            self._replay = self._step
+        else:
+            self._replay = Graphs(self.policy.device).run_and_capture(self._step)
+        return self.logits.clone()
+
+    def _step(self) -> None:
+        reach = min(len(self.pages) * PAGE_SIZE, self.policy.context or 2**20)
+        spans = KeySpans(self.places[:, 2:], resident=True, reach=reach, pages=self.pages)
+        last = self.policy.decode_resident(self.ids, self.places[:, 0], self.places[:, 1], spans, self.cache)[-1:]
+        if self.logits.numel():
+            self.logits.copy_(last)  # a graph must leave its result in a tensor that was there before it
+        else:
+            self.logits = last.clone()

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from tandem.engine.graphs import Graphs
+from tandem.kernels.graphs import Graphs
 
 
 def interpret(patch):

@@ -13,9 +13,9 @@ import tandem.kernels
 from tandem.engine import burst
 from tandem.engine.decoder import Decoder
 from tandem.engine.engine import Engine
-from tandem.engine.graphs import first_wait
 from tandem.errors import InputError, TandemError
 from tandem.kernels import flash, gpu, stock
+from tandem.kernels.graphs import first_wait
 from tandem.model import selfcheck, trials
 from tandem.types import Group, Prompt, Request, Sampling, samples_of
 from tests import support
@@ -33,6 +33,7 @@ PASSED = set()
 @pytest.fixture(autouse=True)
 def _less_to_interpret(monkeypatch):
     monkeypatch.setattr(trials, "DEVICE_PROMPT", 7)
+    monkeypatch.setattr(trials, "GRAPH_SLOTS", 2)
     monkeypatch.setattr(sys.modules["tandem.kernels.gpu.attention"], "ENOUGH_PROGRAMS", 1)
     monkeypatch.setattr("tandem.engine.decoder.FEWEST_SLOTS", 2)
     monkeypatch.setattr(burst, "BURST_STEPS", 3)
@@ -46,10 +47,10 @@ def _each_trial_once(monkeypatch):
     """The start-up check takes much of the interpreter's time, so a model that has passed it is not tried again."""
 
     def once(trial):
-        def unless_passed(policy):
+        def unless_passed(policy, *arguments):
             key = (trial, repr(policy.mode), repr(policy.model))
             if key not in PASSED:
-                trial(policy)
+                trial(policy, *arguments)
                 PASSED.add(key)
 
         return unless_passed
@@ -77,7 +78,8 @@ def test_two_steps_of_training_in_bfloat16_have_no_gap(tmp_path, extra):
     rewards = {"rewards": lambda completion_ids, **_: [float(sum(ids)) for ids in completion_ids]}
     result = support.train(project, python=rewards, model__dtype="bfloat16", model__kernels="exact", **sizes, **extra)
     lines = support.steps(result)
-    assert [line["logprob_gap/max"] for line in lines] == [0.0, 0.0] and Recording.replays > replays
+    assert [line["logprob_gap/max"] for line in lines] == [0.0, 0.0]
+    assert Recording.replays > replays + trials.SAMPLE_TOKENS  # more than the start-up check's
     assert all(line["grad_norm"] > 0 and line["logprob_gap/tokens"] > 8 for line in lines)
 
 
@@ -136,8 +138,9 @@ def test_bursts_cross_pages_and_survive_preemption(kernels):
 
 @pytest.mark.parametrize("model_type", ["llama", "mixtral"])
 def test_a_model_that_waits_for_the_device_decodes_without_graphs(model_type, caplog):
-    model, replays = tiny_model(model_type, **SMALLEST), Recording.replays
+    model = tiny_model(model_type, **SMALLEST)
     policy = policy_of(model, dtype="bfloat16", kernels="stock")
+    replays = Recording.replays
     if model_type == "llama":
         model.model.norm.register_forward_hook(lambda _, __, output: output if output.isfinite().all() else None)
     with caplog.at_level(logging.WARNING, "tandem"):
@@ -182,6 +185,10 @@ def with_a_wrong_gradient(x, weight, bias, linear=gpu.linear):
     return linear(x + (x - x.detach()), weight, bias)
 
 
+def with_a_wrong_weight_gradient(x, weight, bias, linear=gpu.linear):
+    return linear(x, weight + (weight - weight.detach()), bias)
+
+
 def failing_to_compile(*_):
     raise NotImplementedError("no such instruction")
 
@@ -190,7 +197,8 @@ def failing_to_compile(*_):
     ("broken", "reason"),
     [
         (varying_with_the_batch, "different bits"),
-        (with_a_wrong_gradient, "gradients"),
+        (with_a_wrong_gradient, "its gradients"),
+        (with_a_wrong_weight_gradient, "its matrices' gradients"),
         (failing_to_compile, "instruction"),
     ],
 )
@@ -199,6 +207,13 @@ def test_kernels_that_fail_on_this_device_are_left_with_the_reason(broken, reaso
     with caplog.at_level(logging.WARNING, "tandem"):
         assert policy_of(tiny_model("llama", **SMALLEST), dtype="bfloat16").mode.kernels is flash
     assert reason in caplog.text
+
+
+def test_a_graph_that_replays_stale_inputs_fails_the_start_up_check(monkeypatch, caplog):
+    monkeypatch.setattr(trials.Graphs, "run_and_capture", lambda _, step: step() or (lambda: None))
+    with caplog.at_level(logging.WARNING, "tandem"):
+        assert policy_of(tiny_model("llama", **SMALLEST), dtype="bfloat16", kernels="stock").mode.kernels is stock
+    assert "decoded logits" in caplog.text
 
 
 def test_a_kernel_that_breaks_the_device_is_not_blamed_on_the_model(monkeypatch):

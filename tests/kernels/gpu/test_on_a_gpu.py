@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(torch.version.cuda is None, re
 NO_GPU = 77
 PRELUDE = f"""
 import sys, torch
-from tandem.engine.graphs import Graphs, first_wait
+from tandem.kernels.graphs import Graphs, first_wait
 if not torch.cuda.is_available():
     sys.exit({NO_GPU})
 cuda = torch.device("cuda")
