@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -12,7 +13,7 @@ from pathlib import Path
 import httpx
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, RepetitionPenaltyLogitsProcessor
 
 import tandem
 from tandem.servers.weights.broadcast import Link
@@ -81,7 +82,20 @@ def three_steps(project, model, callbacks=(), **overrides):
     return result
 
 
-def test_started_with_a_broadcast(project, model):
+@torch.no_grad()
+def least_share_of_the_likeliest(model, lines, penalty):
+    """Over the sampled tokens, by unmodified transformers. Below min_p, a filter or the penalty was not applied."""
+    start, shares = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32), []
+    for line in lines:
+        ids = torch.tensor([line["prompt_ids"] + line["completion_ids"]])
+        logits = start(ids).logits
+        for end in range(len(line["prompt_ids"]), ids.shape[1]):
+            scores = RepetitionPenaltyLogitsProcessor(penalty)(ids[:, :end], logits[:, end - 1])[0]
+            shares.append(float((scores[ids[0, end]] - scores.max()).exp()))
+    return min(shares)
+
+
+def test_started_with_a_broadcast(project, model, engine, caplog):
     processes, tokens = [], set()
 
     class Look(tandem.Callback):
@@ -90,8 +104,12 @@ def test_started_with_a_broadcast(project, model):
             tokens.add(processes[0].environ()["TANDEM_TOKEN"])
             assert not any(token in word for token in tokens for process in processes for word in process.cmdline())
 
-    sampling = {"rollout__temperature": 1.0, "rollout__top_p": 0.9, "rollout__top_k": 20}
-    result = three_steps(project, model, [Look()], generator__weight_sync="broadcast", **sampling)
+    penalty = 1.5 if engine == "vllm" else 1.0
+    sampling = {"rollout__temperature": 1.0, "rollout__top_p": 0.9, "rollout__top_k": 20, "rollout__min_p": 0.2}
+    sampling |= {"rollout__repetition_penalty": penalty}
+    result = three_steps(project, model, [Look()], data__max_prompt_tokens=200, **sampling)
+    assert caplog.messages.count("The servers get the weights by gloo broadcast.") == 1
+    assert 0.199 < least_share_of_the_likeliest(model, rollouts(result, 1), penalty) < 0.5
     assert len(processes) > 2
     eventually(lambda: all(map(is_gone, processes)))
     assert tokens.pop() not in (result.run_dir / "servers/server-0.log").read_text()
@@ -107,14 +125,26 @@ def test_an_agent_of_two_turns(project):
     assert len({tuple(line["completion_ids"]) for line in rollouts(result, 1)}) > 4
 
 
-def test_started_with_an_adapter(project, model, engine):
-    sent = set()
+def test_started_with_an_adapter_and_prompts_that_fill_the_context(project, model, engine, tmp_path):
+    short, sent = tmp_path / "short", set()
+    shutil.copytree(model, short)
+    settings = json.loads((short / "config.json").read_text())
+    (short / "config.json").write_text(json.dumps(settings | {"max_position_embeddings": 128}))
+    (tmp_path / "held.jsonl").write_text(json.dumps({"prompt": PROMPTS[0]}))
 
     class Look(tandem.Callback):
         def on_step(self, state, metrics, groups):
             sent.update(path.name for path in project.parent.glob("run/servers/weights/*/*.safetensors"))
 
-    three_steps(project, model, [Look()], lora__rank=8, optimizer__lr=1e-3)
+    filling = {
+        "model__name": short,
+        "data__overlong": "truncate",
+        "data__eval": str(tmp_path / "held.jsonl"),
+        "eval__max_new_tokens": 1,
+    }
+    result = three_steps(project, model, [Look()], lora__rank=8, optimizer__lr=1e-3, **filling)
+    longest = max(len(line["prompt_ids"] + line["completion_ids"]) for line in rollouts(result, 1))
+    assert longest == {"vllm": 128, "sglang": 122}[engine]
     assert sent == ({"adapter_model.safetensors"} if engine == "vllm" else set())  # on a CPU, SGLang gets it merged
 
 
@@ -125,13 +155,25 @@ def test_attached_with_a_folder(project, model, engine, monkeypatch):
         processes = servers_of(server.pid)
         for path in ("/collective_rpc", "/v1/completions", "/generate", "/update_weights_from_disk"):
             assert httpx.post(url + path, json={}, trust_env=False).status_code == 401
-        result = three_steps(project, model, generator__urls=[url], generator__weight_sync="disk", rollout__stop=["e "])
+        assert nccl_of(engine, url) == {}
+        stop = ["e ", *(f"never {number}" for number in range(40))]  # more than either engine takes
+        result = three_steps(project, model, generator__urls=[url], generator__weight_sync="disk", rollout__stop=stop)
         lines = [line for step in (1, 2, 3) for line in rollouts(result, step)]
         assert any(line["finish_reason"] == "stop" and "e " in line["completion"] for line in lines)
         assert all(line["finish_reason"] == "stop" for line in lines if "e " in line["completion"])
         converse(engine, url, model)
     eventually(lambda: all(map(is_gone, processes)))
     assert TOKEN not in project.with_name("serve-0.log").read_text()
+
+
+def nccl_of(engine, url):
+    """A trainer asks this only of a server on a GPU."""
+    with httpx.Client(
+        base_url=url, headers={"Authorization": f"Bearer {TOKEN}"}, trust_env=False, timeout=60
+    ) as client:
+        if engine == "sglang":
+            return client.get("/tandem_describe_nccl").json()
+        return json.loads(client.post("/collective_rpc", json={"method": "tandem_describe_nccl"}).json()["results"][0])
 
 
 def converse(engine, url, model):

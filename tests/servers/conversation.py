@@ -20,7 +20,16 @@ REQUESTS = {
 }
 NORM = {"model.norm.weight": (576,)}
 UNCHECKED = {"master_port", "group_name", "invitation", "model_path", "weights_path", "lora_path"}  # differ each time
-SETTINGS = ("dp_size", "tp_size", "pp_size", "device", "enable_lora", "skip_tokenizer_init", "version")
+SETTINGS = (
+    "dp_size",
+    "tp_size",
+    "pp_size",
+    "device",
+    "enable_lora",
+    "skip_tokenizer_init",
+    "max_req_input_len",
+    "version",
+)
 
 
 class Words:

@@ -51,6 +51,8 @@ def config_with(**overrides):
         ({"generator__engine": "sglang", "generator__weight_sync": "http"}, "only the built-in"),
         ({"generator__engine": "vllm", "rollout__temperature": 0.7, "rollout__top_k": 5}, "rollout.top_k: vLLM"),
         ({"generator__engine": "vllm", "rollout__temperature": 0.7, "rollout__min_p": 0.1}, "rollout.min_p: vLLM"),
+        ({"generator__engine": "vllm", "rollout__temperature": 2.5}, "rollout.temperature: .* from 0.01 to 2, not 2.5"),
+        ({"generator__engine": "vllm", "eval__temperature": 0.001}, "eval.temperature: .* from 0.01 to 2"),
         ({"generator__engine": "sglang", "rollout__repetition_penalty": 1.1}, "rollout.repetition_penalty: SGLang"),
     ],
 )
@@ -140,3 +142,11 @@ def test_a_taken_port_is_tried_again_and_a_failed_start_shows_the_log(tmp_path):
     assert str(caught.value).endswith(
         f"{tmp_path}/log) has ended:\n    no such flag\n    The server ended with status 1."
     )
+
+
+def test_a_failed_start_shows_a_cause_that_a_long_traceback_follows(tmp_path):
+    script = "print('ValueError: no room for the cache', *['in a frame'] * 50, 'RuntimeError: see above', sep='\\n')"
+    with closing(ServerProcess(Command([sys.executable, "-c", script], {}), None, tmp_path / "log")) as server:
+        server.wait()
+        lines = [line.strip() for line in server.last_words().splitlines()]
+    assert lines[:2] == ["ValueError: no room for the cache", "..."] and len(lines) < 20

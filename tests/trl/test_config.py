@@ -51,6 +51,11 @@ def test_no_option_has_two_fates():
         ({"use_vllm": True}, "generator.engine", "builtin"),
         ({"use_vllm": True, "vllm_mode": "server"}, "generator.urls", ["http://127.0.0.1:8000"]),
         ({"use_vllm": True, "vllm_mode": "server"}, "algorithm.mismatch_correction", "sequence_mask"),
+        (
+            {"use_vllm": True, "vllm_mode": "server", "vllm_importance_sampling_clip_max": None},
+            "algorithm.mismatch_cap",
+            1e30,
+        ),
         ({"top_k": None, "min_p": 0, "optim": "adamw_torch"}, "rollout.top_k", 0),
         ({"min_p": 0.1, "generation_kwargs": {"do_sample": True, "top_k": -1}}, "rollout.min_p", 0.1),
         ({"top_p": 0.5, "generation_kwargs": {"top_p": None}}, "rollout.top_p", 1.0),
@@ -62,6 +67,12 @@ def test_no_option_has_two_fates():
 def test_translation(options, key, value):
     section, name = key.split(".")
     assert native_config(GRPOConfig(**options), "any").model_dump()[section][name] == value
+
+
+def test_vllms_context_is_that_of_the_run(monkeypatch):
+    monkeypatch.setattr("tandem.trl.services.is_installed", lambda name: True)
+    config = native_config(GRPOConfig(use_vllm=True, vllm_max_model_length=700), "any")
+    assert config.generator.usable_context(4096) == 700
 
 
 @pytest.mark.parametrize(

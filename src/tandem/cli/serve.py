@@ -59,6 +59,10 @@ def run(config: Config, arguments: Namespace) -> None:
     else:
         listener.close()
         check_engine_installed(config)
+        if config.lora:
+            from tandem.servers.weights.adapters import as_served  # it imports PyTorch
+
+            config = as_served(config)
         with (
             _as_whole_model(config) as whole,
             closing(ServerProcess(engine_command(whole, assignment, host, port), token, log=None)) as process,

@@ -37,7 +37,9 @@ class GeneratorConfig(Section):
     cache_gb: Gibibytes | None = None
     """The KV cache's budget in GiB; it changes speed only. Unset: 2 on a CPU, most of what is free on a GPU."""
     memory_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
-    """The share of each GPU that vLLM or SGLang takes. Unset: 0.3 beside the trainer, otherwise the engine's choice."""
+    """vLLM's share of each GPU, or SGLang's of what is free on it. Unset: 0.3 beside the trainer, else its choice."""
+    max_context_tokens: Count | None = None
+    """The longest prompt and completion together; prompts and episodes keep within it. Unset: the model's context."""
     max_batch_size: Count = 512
     """The most samples that decode together."""
     parallel: GeneratorLayout = GeneratorLayout()
@@ -46,6 +48,11 @@ class GeneratorConfig(Section):
     def spec(self) -> EngineSpec:
         """What the chosen engine can do."""
         return ENGINE_SPECS[self.engine]
+
+    def usable_context(self, model_context: int | None) -> int | None:
+        """The longest sequence that this engine may be asked for, given the model's context."""
+        engine_context = model_context and max(1, model_context - self.spec.context_margin)
+        return min(filter(None, (self.max_context_tokens, engine_context)), default=None)
 
     def reserved_fraction(self, *, shared: bool) -> float | None:
         """The share of each GPU that the engine is told to reserve, if any. `shared`: the GPU also trains."""

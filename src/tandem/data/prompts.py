@@ -27,9 +27,12 @@ def prompt_limit(config: Config, context: int | None, purpose: Literal["train", 
     section = "eval" if purpose == "eval" and config.eval.max_new_tokens else "rollout"
     new_tokens = getattr(config, section).max_new_tokens
     if context is not None and new_tokens >= context:
+        limit = (
+            "generator.max_context_tokens" if context == config.generator.max_context_tokens else "the model's context"
+        )
         raise InputError(
-            f"{section}.max_new_tokens: {new_tokens} leaves no room for a prompt in the model's context of "
-            f"{context} tokens. Lower it."
+            f"{section}.max_new_tokens: {new_tokens} leaves no room for a prompt in {limit} of {context} tokens. "
+            "Lower it."
         )
     return min(filter(None, (config.data.max_prompt_tokens, context and context - new_tokens)), default=None)
 

@@ -80,7 +80,7 @@ def read_shape(config: Config) -> ModelShape:
         (getattr(text, "num_key_value_heads", None) or heads) * head_size,
         (max(mlp) if isinstance(mlp, list) else mlp) * (getattr(text, "num_experts_per_tok", None) or 1),
         vocabulary,
-        *_longest_prompt(config, loading.context_length(architecture)),
+        *_longest_prompt(config, config.generator.usable_context(loading.context_length(architecture))),
     )
 
 

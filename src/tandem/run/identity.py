@@ -114,6 +114,8 @@ class Identity:
             for key, value in (keys or {}).items()
             if f"{section}.{key}" not in skipped
         }
+        if self.config.data.overlong == "drop":  # then it decides which prompts there are
+            values["generator.max_context_tokens"] = self.config.generator.max_context_tokens
         return values | {"generator.engine": self.config.generator.engine}
 
 

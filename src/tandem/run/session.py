@@ -73,7 +73,7 @@ class Session:
         tokenizer = loading.load_tokenizer(config.model) if supplied.tokenizer is None else supplied.tokenizer
         self.tokenizer = with_chat_template(tokenizer, config.data)
         architecture = loading.load_architecture(config.model) if supplied.model is None else supplied.model.config
-        self.context = loading.context_length(architecture)
+        self.context = config.generator.usable_context(loading.context_length(architecture))
         self.vocabulary = getattr(architecture.get_text_config(), "vocab_size", math.inf)
         self.started = started or datetime.datetime.now().astimezone()
         self.encoder = Encoder(self.tokenizer, config.data, self.started)
@@ -180,7 +180,8 @@ class Session:
             return self.learner.shared_generator()
         from tandem.servers.pool import ServerPool  # a run without servers starts sooner without their libraries
 
-        return ServerPool(self.config, self.placement, self.learner, folder.absolute() / "servers")
+        episodes = self.player is not None
+        return ServerPool(self.config, self.placement, self.learner, folder.absolute() / "servers", episodes=episodes)
 
     @contextmanager
     def _monitoring(self, folder: RunFolder) -> Iterator[list[Callback]]:

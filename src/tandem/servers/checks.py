@@ -36,6 +36,13 @@ def check_settings(config: Config) -> None:
             "rollout.repetition_penalty: SGLang reports log-probabilities after the penalty, and training needs them "
             "without it. Remove it, or choose another engine."
         )
+    least, most = generator.spec.temperatures
+    for section, temperature in (("rollout", rollout.temperature), ("eval", config.eval.temperature)):
+        if temperature and not least <= temperature <= most:
+            raise InputError(
+                f"{section}.temperature: {generator.engine} follows only those from {least:g} to {most:g}, not "
+                f"{temperature:g}. Change it, or choose another engine."
+            )
     if rollout.temperature != 1 and filters_in_use(rollout) and not generator.spec.tempers_before_truncating:
         key = filters_in_use(rollout)[0]
         raise InputError(
@@ -61,7 +68,7 @@ def check_engine_installed(config: Config) -> None:
         advice = f"{spec.package}=={spec.tested_version} is the supported version. " if spec.tested_version else ""
         raise InputError(
             f"generator.engine: {python} (which must be Python 3.11 or newer) has no package {spec.package}. {advice}"
-            "Install it, set generator.python to an interpreter that has it, or attach with generator.urls."
+            "Install it in an environment of its own and set generator.python, or attach with generator.urls."
         )
 
 

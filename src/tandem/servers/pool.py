@@ -17,9 +17,11 @@ from tandem.servers.clients.commands import Command, builtin_command, engine_com
 from tandem.servers.clients.connection import Connection
 from tandem.servers.clients.sglang import SglangClient
 from tandem.servers.clients.vllm import VllmClient
+from tandem.servers.context import needed_context, warn_of_short_contexts
 from tandem.servers.fleet import Fleet
 from tandem.servers.probe import Probe
 from tandem.servers.replica import Replica, ServerSpec
+from tandem.servers.weights.adapters import as_served
 from tandem.servers.weights.choice import choose_transport
 from tandem.servers.weights.weights import Disk
 from tandem.system import status
@@ -36,8 +38,12 @@ class ServerPool:
     """The `Generator` that samples on servers. It starts or finds them, and sends them each version of the weights."""
 
     @status.doing("waiting for the servers")
-    def __init__(self, config: Config, placement: Placement, learner: Learner, folder: Path) -> None:
-        self.config = config
+    def __init__(
+        self, config: Config, placement: Placement, learner: Learner, folder: Path, *, episodes: bool = False
+    ) -> None:
+        """`episodes` says that agents, tools or environments make the requests."""
+        self.config = as_served(config, learner.policy.sharded.skeleton)
+        self._context = needed_context(config, learner.policy.context, episodes=episodes)
         self.learner = learner
         self.folder = folder
         self.overlaps = placement.generation != "shared"
@@ -59,7 +65,8 @@ class ServerPool:
             if self._sleeps:
                 learner.release_memory()
             self.fleet.start()
-            self.transport = choose_transport(config, placement, learner, self.fleet, folder / "weights")
+            warn_of_short_contexts(config, self._context, self.fleet.replicas)
+            self.transport = choose_transport(self.config, placement, learner, self.fleet, folder / "weights")
         except BaseException:
             self.fleet.close()
             raise
@@ -133,7 +140,10 @@ class ServerPool:
         ours = self.config
         file = self.folder / "config.toml"
         run = RunConfig(seed=ours.run.seed)
-        config = Config(model=ours.model, lora=ours.lora, rollout=ours.rollout, generator=ours.generator, run=run)
+        generator = ours.generator
+        if not generator.spec.native:
+            generator = generator.model_copy(update={"max_context_tokens": self._context})
+        config = Config(model=ours.model, lora=ours.lora, rollout=ours.rollout, generator=generator, run=run)
         try:
             check_model("model.name", config.model.name, config.model.revision)
         except InputError:  # the model came from Python, and was never saved

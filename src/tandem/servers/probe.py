@@ -44,7 +44,7 @@ class Probe:
         self.config = config
         self.learner = learner
         self.exact = is_exact(config, learner.mode, adapters_merged=learner.has_adapters and config.lora is None)
-        room = learner.policy.context or PROMPT_TOKENS + TOKENS
+        room = config.generator.usable_context(learner.policy.context) or PROMPT_TOKENS + TOKENS
         self.tokens = min(TOKENS, room // 2)
         self.prompt = learner.stops.tokenizer.encode(TEXT)[: min(PROMPT_TOKENS, room - self.tokens)] or [0]
         self._first_seen = WeakKeyDictionary[ServerClient, list[Answer]]()  # its present answers, when they were new

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import threading
 from pathlib import Path
 from typing import IO
@@ -23,6 +24,7 @@ LAUNCHER_VARIABLES = (
 TAIL_BYTES = 2**16
 TAIL_LINES = 12
 SECONDS_TO_COPY = 2.0
+EXCEPTION = re.compile(r"\b\w+Error: ")
 
 
 class ServerProcess:
@@ -54,14 +56,17 @@ class ServerProcess:
         return self._child.has_ended()
 
     def last_words(self) -> str:
-        """The last lines that the server logged, indented for an error message."""
+        """The last lines that the server logged, after the exception that came before them, indented for a message."""
         assert self._log is not None
         if self.has_ended():
             self._copier.join(SECONDS_TO_COPY)
         with self._log.open("rb") as log:
             log.seek(max(self._log_start, log.seek(0, os.SEEK_END) - TAIL_BYTES))
             lines = log.read().decode(errors="replace").splitlines()
-        return "\n".join(f"    {line[:300]}" for line in lines[-TAIL_LINES:])
+        # An engine's worker fails first. Its parent's traceback follows, and does not say why.
+        causes = [line for line in lines[:-TAIL_LINES] if EXCEPTION.search(line)]
+        shown = [*causes[-1:], *["..."] * bool(causes), *lines[-TAIL_LINES:]]
+        return "\n".join(f"    {line[:600]}" for line in shown)
 
     def wait(self) -> None:
         """Wait until the server ends by itself."""

@@ -52,6 +52,7 @@ NAMES = {
     "generator.engine": "use_vllm",
     "generator.urls": "vllm_server_base_url",
     "generator.memory_fraction": "vllm_gpu_memory_utilization",
+    "generator.max_context_tokens": "vllm_max_model_length",
     "generator.parallel.tensor": "vllm_tensor_parallel_size",
     "trainer.parallel.shard": "fsdp",
     "lora.peft_config": "peft_config",

@@ -129,9 +129,10 @@ class Options(_Unmapped):
     vllm_server_host: str = "0.0.0.0"
     vllm_server_port: int = 8000
     vllm_gpu_memory_utilization: float = 0.3
+    vllm_max_model_length: int | None = None
     vllm_tensor_parallel_size: int = 1
     vllm_importance_sampling_correction: bool = True
     vllm_importance_sampling_mode: str = "sequence_mask"
-    vllm_importance_sampling_clip_max: float = 3.0
+    vllm_importance_sampling_clip_max: float | None = 3.0
     vllm_importance_sampling_clip_min: float | None = None
     vllm_importance_sampling_cap: float | None = None

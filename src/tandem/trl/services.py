@@ -11,6 +11,7 @@ from tandem.trl.batches import batching, total_updates
 from tandem.trl.options import Options
 
 TRACKERS = ("tensorboard", "wandb")
+NO_CAP = 1e30  # the most that `algorithm.mismatch_cap` takes
 
 
 def settings(args: Options, rows: int) -> dict[str, Any]:
@@ -41,10 +42,11 @@ def _vllm(args: Options) -> dict[str, Any]:
     corrects = args.vllm_importance_sampling_correction
     if corrects and args.vllm_importance_sampling_clip_min is not None:
         raise InputError("vllm_importance_sampling_clip_min: is not supported. Remove it.")
+    cap = args.vllm_importance_sampling_cap or args.vllm_importance_sampling_clip_max
     values = {
         "generator.engine": "vllm",
         "algorithm.mismatch_correction": args.vllm_importance_sampling_mode if corrects else "none",
-        "algorithm.mismatch_cap": args.vllm_importance_sampling_cap or args.vllm_importance_sampling_clip_max,
+        "algorithm.mismatch_cap": NO_CAP if cap in (None, math.inf) else cap,
     }
     if _wants_server(args):
         host = "127.0.0.1" if args.vllm_server_host == "0.0.0.0" else args.vllm_server_host
@@ -52,6 +54,7 @@ def _vllm(args: Options) -> dict[str, Any]:
     return values | {
         "generator.parallel.tensor": args.vllm_tensor_parallel_size,
         "generator.memory_fraction": args.vllm_gpu_memory_utilization,
+        "generator.max_context_tokens": args.vllm_max_model_length,
     }
 
 

@@ -44,7 +44,7 @@ HARMLESS: dict[str, Any] = {
     "resume_from_checkpoint": None,
     "save_safetensors": True,
     # vLLM
-    **dict.fromkeys(["vllm_max_model_length", "vllm_device"]),
+    "vllm_device": None,
     "vllm_model_impl": "vllm",
     "vllm_enable_sleep_mode": False,
     "vllm_server_timeout": 240.0,

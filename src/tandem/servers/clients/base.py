@@ -23,6 +23,8 @@ class Description:
     workers: int = 1  # processes behind the URL that each receive a broadcast
     replicas: int = 1  # whole models behind the URL
     on_gpu: bool = False
+    nccl: tuple[dict[str, str], ...] = ()  # `describe_nccl` of the processes that can tell
+    context: int | None = None  # the longest sequence that vLLM or SGLang holds
     no_broadcast: str | None = None  # why it cannot take one
     takes_adapters: bool = False  # from a peft folder
     mode: tuple[str, str] | None = None  # the built-in engine's kernels and dtype

@@ -23,7 +23,8 @@ class BuiltinClient(ServerClient):
     async def describe(self) -> Description:
         found = await self.connection.get("/info")
         shapes = {name: tuple(shape) for name, shape in found["shapes"].items()}
-        return Description(on_gpu=found["on_gpu"], mode=(found["kernels"], found["dtype"]), shapes=shapes)
+        mode = (found["kernels"], found["dtype"])
+        return Description(on_gpu=found["on_gpu"], nccl=(found.get("nccl", {}),), mode=mode, shapes=shapes)
 
     async def held_version(self) -> str | None:
         return (await self.connection.get("/info"))["version"]

@@ -85,7 +85,9 @@ def _vllm(config: Config, on_gpu: bool, sleeps: bool) -> Command:
     words = ["-m", "vllm.entrypoints.cli.main", "serve", model.name, f"--logprobs-mode={logprobs}"]
     words += ["--generation-config=vllm", f"--max-num-seqs={config.generator.max_batch_size}"]
     words += ["--worker-extension-cls=tandem_transfer.VllmWorker", "--middleware=tandem_guard.Guard"]
-    words += ["--disable-uvicorn-access-log"]
+    words += ["--disable-uvicorn-access-log", "--language-model-only"]
+    # Left alone, it refuses to start unless its cache holds the model's whole context.
+    words += [f"--max-model-len={config.generator.max_context_tokens or 'auto'}"]
     variables = {"VLLM_SERVER_DEV_MODE": "1"}
     if config.lora and sends_adapter(config):
         rank = next((rank for rank in VLLM_LORA_RANKS if rank >= config.lora.rank), config.lora.rank)
@@ -109,7 +111,7 @@ def _sglang(config: Config, on_gpu: bool, sleeps: bool) -> Command:
     variables = {}
     if config.lora and sends_adapter(config) and on_gpu:  # its adapters need pinned memory
         words += ["--enable-lora", f"--max-lora-rank={config.lora.rank}", "--max-loras-per-batch=2"]
-        words += ["--lora-target-modules", *(config.lora.target_modules or ["all"])]
+        words += ["--lora-target-modules", *(name.rpartition(".")[2] for name in config.lora.target_modules or ["all"])]
     if not on_gpu:
         words += ["--device=cpu", "--attention-backend=torch_native", "--sampling-backend=pytorch"]
         words += ["--disable-overlap-schedule", "--max-total-tokens=32768"]  # or its cache takes most of the memory
@@ -117,6 +119,8 @@ def _sglang(config: Config, on_gpu: bool, sleeps: bool) -> Command:
     else:
         words += ["--enable-memory-saver", "--enable-weights-cpu-backup"] if sleeps else []
         words += _memory("--mem-fraction-static", config, sleeps)
+        if not sleeps:  # it sets this to 0 unless it is there, and a broadcast needs the trainer's value, even none
+            variables["NCCL_CUMEM_ENABLE"] = ""
     return Command(words, variables)
 
 

@@ -6,8 +6,10 @@ from typing import Any
 
 from tandem.errors import InputError
 from tandem.servers.clients.base import Description, ServerClient, Shapes
-from tandem.servers.clients.connection import ServerFailed
+from tandem.servers.clients.connection import Refused, ServerFailed
 from tandem.types import Request, Sample, keyed_seed
+
+MAX_STOP_TEXTS = 32
 
 
 class SglangClient(ServerClient):
@@ -28,10 +30,17 @@ class SglangClient(ServerClient):
         self._adapter = self._group = None
         single = settings["dp_size"] == 1  # otherwise it takes only whole weights, from a folder
         whole = single and settings.get("pp_size", 1) == 1
+        on_gpu = settings["device"] == "cuda"
+        nccl: tuple[dict[str, str], ...] = ()
+        if on_gpu:
+            with contextlib.suppress(Refused):  # `tandem serve` did not start it
+                nccl = (await self.connection.get("/tandem_describe_nccl"),)
         return Description(
             workers=settings["tp_size"],
             replicas=settings["dp_size"],
-            on_gpu=settings["device"] == "cuda",
+            on_gpu=on_gpu,
+            nccl=nccl,
+            context=settings.get("max_req_input_len"),
             no_broadcast=None if whole else "SGLang has none with --dp-size or --pp-size",
             takes_adapters=single and bool(settings.get("enable_lora")),
         )
@@ -53,8 +62,8 @@ class SglangClient(ServerClient):
             "frequency_penalty": 0.0,
             "ignore_eos": False,
             "stop_token_ids": sorted(self.stops.token_ids),
-            # Without a tokenizer it runs past a stop text, and `to_sample` cuts there.
-            "stop": None if self._settings.get("skip_tokenizer_init") else list(sampling.stop) or None,
+            # It runs past the stop texts that it is not given, and `to_sample` cuts there.
+            "stop": None if self._settings.get("skip_tokenizer_init") else list(sampling.stop[:MAX_STOP_TEXTS]) or None,
             "skip_special_tokens": False,
         }
         body: dict[str, Any] = {"input_ids": request.prompt_ids, "sampling_params": parameters | {"n": request.samples}}
@@ -114,6 +123,7 @@ class SglangClient(ServerClient):
         await self.connection.post("/continue_generation")
 
     async def sleep(self) -> None:
+        await self.connection.post("/flush_cache?timeout=60")  # waits until it is idle, or the next call would end it
         await self.connection.post("/release_memory_occupation")
 
     async def wake(self) -> None:

@@ -1,5 +1,6 @@
 """Speaks to vLLM's server, in its development mode."""
 
+import contextlib
 import copy
 import json
 from pathlib import Path
@@ -10,6 +11,8 @@ from tandem.servers.clients.base import Description, ServerClient, Shapes
 from tandem.servers.clients.connection import Refused, ServerFailed
 from tandem.types import Request, Sample
 
+MAX_STOP_TEXTS = 4  # it runs past any others, and `to_sample` cuts there
+
 
 class VllmClient(ServerClient):
     """The client of a vLLM server."""
@@ -17,7 +20,8 @@ class VllmClient(ServerClient):
     NAME = "vLLM"
 
     async def describe(self) -> Description:
-        self._model = (await self.connection.get("/v1/models"))["data"][0]["id"]
+        model = (await self.connection.get("/v1/models"))["data"][0]
+        self._model = model["id"]
         try:
             await self.connection.get("/weight_info")
         except Refused:
@@ -31,7 +35,10 @@ class VllmClient(ServerClient):
             facts = json.loads((await self._call_workers("tandem_describe"))[0])
         except Refused:
             facts = {"no_broadcast": "it lacks the worker extension that `tandem serve` gives it"}
-        return Description(workers, replicas, **facts)
+        if facts.get("on_gpu"):
+            with contextlib.suppress(Refused):  # an earlier Tandem started it
+                facts["nccl"] = tuple(map(json.loads, await self._call_workers("tandem_describe_nccl")))
+        return Description(workers, replicas, context=model.get("max_model_len"), **facts)
 
     async def held_version(self) -> str | None:
         return (await self.connection.get("/weight_info"))["weight_version"]
@@ -55,7 +62,7 @@ class VllmClient(ServerClient):
             "frequency_penalty": 0.0,
             "ignore_eos": False,
             "stop_token_ids": sorted(self.stops.token_ids),
-            "stop": list(sampling.stop),
+            "stop": list(sampling.stop[:MAX_STOP_TEXTS]),
             "skip_special_tokens": False,
             "spaces_between_special_tokens": False,
             "include_stop_str_in_output": True,

@@ -20,7 +20,7 @@ from tandem.model import loading
 from tandem.servers.serve import messages
 from tandem.servers.serve.messages import Rejection
 from tandem.servers.serve.model import ServedModel
-from tandem.servers.standalone.tandem_transfer import Receiver
+from tandem.servers.standalone.tandem_transfer import Receiver, describe_nccl
 
 SAMPLE_FIELDS = ("ids", "logprobs", "finish_reason", "entropy")
 HEADER_PARTS_PER_WEIGHT = 16
@@ -83,6 +83,7 @@ class ServerWorker:
             "kernels": "exact" if mode.kernels.EXACT else "stock",
             "dtype": str(mode.dtype).removeprefix("torch."),
             "on_gpu": torch.cuda.is_available(),
+            "nccl": describe_nccl(),
             "shapes": self._shapes,
         }
 

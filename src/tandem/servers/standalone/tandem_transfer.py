@@ -23,6 +23,16 @@ def address_towards(host: str) -> str:
         return str(route.getsockname()[0])
 
 
+def describe_nccl() -> dict[str, str]:
+    """This process's NCCL `build`, which both sides must share, and its `gpu`, which they must not. Empty on a CPU."""
+    if not (torch.cuda.is_available() and dist.is_nccl_available()):
+        return {}
+    build = ".".join(map(str, torch.cuda.nccl.version()))
+    if allocator := os.environ.get("NCCL_CUMEM_ENABLE"):
+        build += f" with NCCL_CUMEM_ENABLE={allocator}"
+    return {"build": build, "gpu": str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid)}
+
+
 def form_group(store: Any, name: str, rank: int, size: int, backend: str, address: str, seconds: float) -> Any:
     """Apart from any default group. Its keys in the store are where SGLang looks for them."""
     c10d: Any = dist
@@ -65,6 +75,9 @@ class VllmWorker:
 
     def tandem_describe(self: Any) -> str:
         return json.dumps({"on_gpu": self.device.type == "cuda", "takes_adapters": bool(self.vllm_config.lora_config)})
+
+    def tandem_describe_nccl(self: Any) -> str:
+        return json.dumps(describe_nccl())
 
     def tandem_join(self: Any, invitation: str) -> None:
         self.tandem_receiver = Receiver(**json.loads(invitation))

@@ -1,5 +1,6 @@
 """Chooses which weights the servers get, and how."""
 
+import logging
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,6 +11,7 @@ from tandem.servers.clients.base import Version
 from tandem.servers.clients.commands import sends_adapter
 from tandem.servers.fleet import Fleet
 from tandem.servers.replica import Replica
+from tandem.servers.standalone.tandem_transfer import describe_nccl
 from tandem.servers.weights.broadcast import Broadcast
 from tandem.servers.weights.weights import Disk, Transport, Upload, WeightBuckets
 from tandem.types import Placement
@@ -17,37 +19,73 @@ from tandem.types import Placement
 if TYPE_CHECKING:
     from tandem.trainer.learner import Learner
 
+logger = logging.getLogger(__name__)
+
+WAYS = {"nccl": "NCCL broadcast", "gloo": "gloo broadcast", "disk": "disk", "http": "HTTP"}
+
 
 def choose_transport(config: Config, placement: Placement, learner: "Learner", fleet: Fleet, folder: Path) -> Transport:
-    """Choose how weights reach these servers. `folder` is for those that go through the disk."""
-    replicas = fleet.replicas
-    builtin = config.generator.spec.native
-    way = config.generator.weight_sync
-    if builtin:
-        weights = _for_builtin(config, learner, replicas)
+    """Choose how weights reach these servers, and say so where the config leaves it open.
+
+    `folder` is for those that go through the disk.
+    """
+    asked = config.generator.weight_sync
+    if config.generator.spec.native:
+        weights = _for_builtin(config, learner, fleet.replicas)
     else:
         _check_adapters(learner)
         if sends_adapter(config) and _take_adapters(fleet):
+            if asked == "auto":
+                logger.warning(f"The servers get the adapter by {WAYS['disk']}.")
             return Disk(fleet, folder, partial(learner.save_adapter, with_tokenizer=False), is_adapter=True)
         weights = WeightBuckets(learner, "merged", config.model.dtype)
 
-    shared = placement.generation == "shared"  # NCCL refuses two ranks on one GPU
-    nccl = bool(placement.trainer.devices) and not shared and all(each.description.on_gpu for each in replicas)
-    unable = next((replica for replica in replicas if replica.description.no_broadcast), None)
-    if way == "auto" and (shared or unable):
-        way = "disk"
-    elif way == "auto" and builtin and placement.generation == "attached" and not nccl:
-        way = "http"  # which also passes through a tunnel or a proxy
+    way, reason = choose_way(config, placement, fleet.replicas)
+    if asked == "auto" or reason:
+        logger.warning(f"The servers get the weights by {WAYS[way]}{f', because {reason}' if reason else ''}.")
     if way == "disk":
         return Disk(fleet, folder, weights.save)
     if way == "http":
         return Upload(fleet, weights)
-    if unable:
-        raise InputError(
-            f"generator.weight_sync: the server at {unable.url} cannot take a broadcast, because "
-            f'{unable.description.no_broadcast}. Use "disk", or start each replica with `tandem serve`.'
-        )
-    return Broadcast(fleet, weights, "nccl" if nccl else "gloo", config.generator.timeout)
+    return Broadcast(fleet, weights, way, config.generator.timeout)
+
+
+def choose_way(config: Config, placement: Placement, replicas: list[Replica]) -> tuple[str, str | None]:
+    """Return a key of WAYS that works with these servers, and the reason if it is a fallback."""
+    generator = config.generator
+    is_auto = generator.weight_sync == "auto"
+    if generator.weight_sync in ("disk", "http"):
+        return generator.weight_sync, None
+    if unable := next((replica for replica in replicas if replica.description.no_broadcast), None):
+        reason = f"the server at {unable.url} cannot take a broadcast: {unable.description.no_broadcast}"
+        if is_auto:
+            return "disk", reason
+        raise InputError(f'generator.weight_sync: {reason}. Use "disk", or start each replica with `tandem serve`.')
+    if placement.generation == "shared":
+        return "disk" if is_auto else "gloo", "they share the trainer's devices"
+
+    on_gpus = bool(placement.trainer.devices) and all(replica.description.on_gpu for replica in replicas)
+    obstacle = next(filter(None, map(_nccl_obstacle, replicas)), None) if on_gpus else None
+    if on_gpus and not obstacle:
+        return "nccl", None
+    if is_auto and generator.spec.native and placement.generation == "attached":
+        return "http", obstacle  # which also passes through a tunnel or a proxy
+    if is_auto and obstacle and not generator.urls:  # a server that the user started may not see the run folder
+        return "disk", obstacle
+    return "gloo", obstacle
+
+
+def _nccl_obstacle(replica: Replica) -> str | None:
+    """Why NCCL would refuse to join this server to the trainer, or hang."""
+    ours = describe_nccl()
+    for theirs in replica.description.nccl or ({},):
+        if not (theirs and ours):
+            return f"{f'the server at {replica.url}' if ours else 'the trainer'} does not report a version of NCCL"
+        if theirs["build"] != ours["build"]:
+            return f"the trainer has NCCL {ours['build']} and the server at {replica.url} has {theirs['build']}"
+        if theirs["gpu"] == ours["gpu"]:
+            return f"the server at {replica.url} is on the trainer's GPU, where NCCL cannot reach it"
+    return None
 
 
 def _for_builtin(config: Config, learner: "Learner", replicas: list[Replica]) -> WeightBuckets:
