@@ -13,6 +13,7 @@ from tandem.trainer import state as tensors
 from tests.support import train, weights
 
 SETTINGS = {"run__steps": 5, "run__checkpoint_every": 2, "run__keep_checkpoints": 1}
+MOVING_REFERENCE = {"algorithm__beta": 0.1, "algorithm__sync_ref_model": True, "algorithm__ref_model_sync_steps": 1}
 
 
 class AtStep(tandem.Callback):
@@ -51,17 +52,18 @@ def kept(project):
     return sorted(path.name for path in project.parent.glob("run/checkpoints/step-*"))
 
 
-def test_training_goes_on_during_a_write_which_holds_the_state_of_its_own_step(project, disk, usual_weights):
+@pytest.mark.parametrize("more", [{}, MOVING_REFERENCE])
+def test_training_goes_on_during_a_write_which_holds_the_state_of_its_own_step(project, disk, usual_weights, more):
     seen = []
     watch = [AtStep(4, lambda: (seen.append(kept(project)), disk.set()))]
-    result = train(project, python={"callbacks": watch}, **SETTINGS | {"run__keep_checkpoints": 3})
+    result = train(project, python={"callbacks": watch}, **SETTINGS | more | {"run__keep_checkpoints": 3})
     assert (seen, kept(project)) == ([[]], ["step-000002", "step-000004", "step-000005"])
-    assert weights(result) == usual_weights(run__steps=5)
+    assert weights(result) == usual_weights(run__steps=5, **more)
 
     for later in kept(project)[1:]:
         shutil.rmtree(result.run_dir / "checkpoints" / later)
     shutil.rmtree(result.model_dir)
-    assert weights(train(project, **SETTINGS)) == usual_weights(run__steps=5)
+    assert weights(train(project, **SETTINGS | more)) == usual_weights(run__steps=5, **more)
 
 
 def test_a_write_that_fails_stops_the_run_and_leaves_the_one_before(project, disk):

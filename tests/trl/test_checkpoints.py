@@ -9,6 +9,7 @@ import transformers
 from transformers.trainer_utils import get_last_checkpoint
 
 from tandem import InputError
+from tandem.system.interrupts import Interrupted
 from tests.trl.cases import ROWS, spread
 
 FOUR = {"max_steps": 4, "save_steps": 1, "learning_rate": 0.01}
@@ -67,6 +68,12 @@ def test_any_kept_checkpoint_loads_and_resumes_to_the_same_weights(make_trainer,
     make_trainer({"max_steps": 1}).train()
     assert kept(out) == ["checkpoint-1"]  # or get_last_checkpoint would find the earlier run's
 
+    shutil.copytree(tmp_path / "elsewhere" / "checkpoint-3", out / "checkpoint-3")
+    adopted = make_trainer(FOUR)
+    adopted.train(get_last_checkpoint(out))
+    assert kept(out) == ["checkpoint-3", "checkpoint-4"]
+    assert same_weights(adopted.model, whole.model)
+
 
 def test_a_rewards_counters_are_no_change_and_an_option_may_change(make_trainer, tmp_path, caplog):
     calls = 0
@@ -97,6 +104,35 @@ def test_a_checkpoint_that_cannot_be_resumed_is_named_and_nothing_moves(make_tra
     with pytest.raises(InputError, match="pass it as `model`"):
         make_trainer().train(out / "checkpoint-1")
     assert not (out / "previous").exists()
+
+
+def test_a_checkpoint_that_a_callback_asks_for_resumes_though_the_strategy_saves_none(make_trainer, tmp_path):
+    class SaveFirst(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            control.should_save = state.global_step == 1
+
+    whole = make_trainer({"save_strategy": "no"}, callbacks=[SaveFirst])
+    whole.train()
+    resumed = make_trainer({"save_strategy": "no"})
+    resumed.train(tmp_path / "out" / "checkpoint-1")
+    assert same_weights(resumed.model, whole.model)
+
+
+def test_an_interruption_between_checkpoints_keeps_the_history_and_the_best(make_trainer, tmp_path):
+    def worse_and_interrupted(completion_ids, trainer_state, **kwargs):
+        if trainer_state.global_step == 3 and not (tmp_path / "once").exists():
+            (tmp_path / "once").touch()
+            raise Interrupted("SIGTERM")
+        return [score - 100 * trainer_state.global_step for score in spread(completion_ids)]
+
+    options = FOUR | {"save_steps": 2, "eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
+    arguments = {"reward_funcs": worse_and_interrupted, "eval_dataset": ROWS[:1]}
+    with pytest.raises(KeyboardInterrupt):
+        make_trainer(options, **arguments).train()
+    resumed = make_trainer(options, **arguments)
+    resumed.train(True)
+    assert logged_updates(resumed) == [1, 2, 4]
+    assert resumed.state.best_model_checkpoint == str(tmp_path / "out" / "checkpoint-2")
 
 
 @pytest.mark.parametrize("strategy", ["steps", "best"])

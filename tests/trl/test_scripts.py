@@ -5,7 +5,9 @@ import json
 import logging
 import sys
 import types
+from unittest import mock
 
+import accelerate
 import datasets
 import numpy as np
 import peft
@@ -18,6 +20,7 @@ from safetensors.torch import load_file
 from tandem import GRPOConfig, GRPOTrainer, InputError
 from tandem.errors import OutOfMemory
 from tandem.trainer.learner import LESS_MEMORY
+from tandem.trl import services
 from tandem.trl.translate import in_trl_terms, native_config
 from tests.support import tiny_model, tiny_tokenizer
 from tests.trl.cases import ROWS, SMALL_RUN, spread
@@ -71,6 +74,7 @@ def test_a_script_with_a_parser_and_an_epilogue(model_dir, tmp_path, caplog):
     trainer.save_metrics("train", metrics)
     trainer.save_state()
     trainer.accelerator.wait_for_everyone()
+    args.distributed_state.wait_for_everyone()
     trainer.save_model(args.output_dir)
     trainer.create_model_card(dataset_name="sums", tags="maths")
     trainer.accelerator.unwrap_model(trainer.model).config.save_pretrained(out)
@@ -89,6 +93,20 @@ def test_a_module_is_saved_in_its_own_type_by_a_second_trainer_too(make_trainer,
     for _ in range(2):
         make_trainer(model=model, processing_class=tiny_tokenizer()).save_model()
         assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out").dtype == torch.float16
+
+
+def test_a_model_that_comes_from_sft_in_mixed_precision_trains_exactly(make_trainer, model_dir, tmp_path):
+    texts = datasets.Dataset.from_dict({"text": ["1 + 1 = 2"]})
+    settings = trl.SFTConfig(tmp_path / "sft", max_steps=1, bf16=True, use_cpu=True, save_strategy="no")
+    sft = trl.SFTTrainer(model_dir, settings, train_dataset=texts, peft_config=peft.LoraConfig(task_type="CAUSAL_LM"))
+    try:
+        sft.train()
+    finally:
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)  # it would keep bfloat16 for all
+    trainer = make_trainer({"beta": 0.1, "learning_rate": 0.1}, model=sft.model)
+    trainer.train()
+    first, second, _ = trainer.state.log_history
+    assert first["logprob_gap/max"] == second["logprob_gap/max"] == first["kl"] == 0 < second["kl"]
 
 
 def test_rewards_see_the_whole_state_and_may_return_nan(make_trainer):
@@ -163,9 +181,9 @@ def test_wandb_gets_the_logs_and_completions_in_one_run(make_trainer, monkeypatc
     runs = []
 
     def init(**settings):
-        config = types.SimpleNamespace(update=lambda *args, **kwargs: None)
+        config = types.SimpleNamespace(update=lambda *args, **kwargs: setattr(runs[-1], "configured", True))
         members = {"log": rows.append, "define_metric": config.update, "config": config}
-        runs.append(types.SimpleNamespace(name=settings.get("name"), id=settings.get("id"), **members))
+        runs.append(types.SimpleNamespace(name=settings.get("name", "lucky-river-7"), id=settings.get("id"), **members))
         monkeypatch.setattr(wandb, "run", runs[-1])
         return runs[-1]
 
@@ -181,6 +199,9 @@ def test_wandb_gets_the_logs_and_completions_in_one_run(make_trainer, monkeypatc
     assert table.columns == ["step", "prompt", "completion", "spread", "advantage"]
     assert np.mean(table.get_column("spread")) == pytest.approx(logged[-1]["train/reward"])
     assert any("reward" in row for row in rows) != own_run
+    wandb.init(name="mine")
+    trainer.evaluate(ROWS[:1])
+    assert (runs[-1].name, runs[-1].configured) == ("mine", True)
 
 
 @pytest.mark.parametrize(
@@ -202,8 +223,81 @@ def test_fsdp_and_deepspeed_shard_over_the_launchers_processes(monkeypatch, opti
     assert (trainer.parallel.shard, trainer.parallel.replicas, trainer.cpu_offload) == expected
 
 
-def test_a_batch_of_one_is_raised_to_a_group():
-    assert GRPOConfig(per_device_train_batch_size=1, num_generations=4).generation_batch_size == 4
+@pytest.mark.parametrize(("accumulation", "group", "completions"), [(1, 4, 4), (4, 16, 64), (4, 6, 24), (8, 4, 8)])
+def test_a_batch_of_one_is_raised_to_a_group_where_it_holds_no_whole_groups(accumulation, group, completions):
+    args = GRPOConfig(per_device_train_batch_size=1, gradient_accumulation_steps=accumulation, num_generations=group)
+    assert args.generation_batch_size == completions
+
+
+def test_sizes_that_a_script_sets_later_take_effect():
+    args = GRPOConfig(num_generations=np.int64(2))
+    args.per_device_train_batch_size = 2
+    args.gradient_accumulation_steps = 3
+    assert native_config(args, "any").rollout.prompts_per_step == 3
+    args.steps_per_generation = 6
+    assert native_config(args, "any").algorithm.updates_per_batch == 2
+
+
+def test_the_command_line_takes_each_option_in_the_form_that_trl_does():
+    def forms(config):
+        actions = transformers.HfArgumentParser(config)._actions
+        plain = [action for action in actions if not action.option_strings[0].startswith("--no_")]
+        return {action.dest: (action.nargs, action.type in (int, float)) for action in plain}
+
+    ours = forms(GRPOConfig)
+    theirs = {name: form for name, form in forms(trl.GRPOConfig).items() if any(form)}
+    differing = {name for name, form in theirs.items() if ours[name] != form}
+    assert differing == {"debug", "fsdp", "include_num_input_tokens_seen"}  # here each takes exactly one value
+    parser = transformers.HfArgumentParser(GRPOConfig)
+    assert parser.parse_args_into_dataclasses(["--report_to", "a", "b"])[0].report_to == ["a", "b"]
+    assert parser.parse_args_into_dataclasses(["--bf16", "--tf32"])[0] == GRPOConfig(bf16=True, tf32=True)
+    assert GRPOConfig(report_to="none").report_to == GRPOConfig(report_to=None).report_to == []
+
+
+def test_subclasses_with_their_own_options_methods_and_metrics(model_dir, tmp_path):
+    class Config(GRPOConfig):
+        def __init__(self, bonus, **options):
+            super().__init__(**options)
+            self.bonus = bonus
+
+    class Trainer(GRPOTrainer):
+        def predict(self, text): ...
+
+    def reward(completion_ids, **kwargs):
+        trainer._metrics["train"]["bonus"] += [trainer.args.bonus, trainer.state.global_step]
+        return spread(completion_ids)
+
+    trainer = Trainer(model_dir, reward, Config(bonus=3, output_dir=tmp_path, **SMALL_RUN), ROWS)
+    trainer.train()
+    assert [line.get("bonus") for line in trainer.state.log_history] == [1.5, 2, None]
+
+
+def test_trls_callback_that_generates_from_padded_prompts(make_trainer):
+    prompts = datasets.Dataset.from_list([ROWS[0], ROWS[6]])
+    trainer = make_trainer({"max_steps": 1}, eval_dataset=prompts)
+    assert trainer.processing_class.padding_side == "left"
+    settings = transformers.GenerationConfig(max_new_tokens=2)
+    callback = trl.LogCompletionsCallback(trainer, settings, freq=1)
+    trainer.add_callback(callback)
+    trainer.train()
+    assert [row[:2] for row in callback.table] == [("1", prompt) for prompt in prompts["prompt"]]
+
+
+def test_other_trackers_get_the_log_and_cannot_end_a_run(make_trainer, monkeypatch, caplog):
+    class Broken(transformers.TrainerCallback):
+        def on_log(self, *args, **kwargs):
+            raise OSError("no network")
+
+    trackio = mock.Mock()  # it has a run already, as if the script had started one
+    monkeypatch.setitem(sys.modules, "trackio", trackio)
+    monkeypatch.setattr(transformers.integrations.integration_utils, "is_trackio_available", lambda: True)
+    monkeypatch.setitem(transformers.integrations.INTEGRATION_TO_CALLBACK, "mlflow", Broken)
+    monkeypatch.setattr(services, "get_available_reporting_integrations", lambda: ["trackio", "mlflow"])
+    trainer = make_trainer({"report_to": ["mlflow", "trackio", "swanlab"], "max_steps": 1})
+    trainer.train()
+    assert trackio.log.call_args_list[0].args[0]["train/reward"] == trainer.state.log_history[0]["reward"]
+    assert not trackio.init.called and not trackio.finish.called
+    assert caplog.text.count("mlflow failed") == caplog.text.count("nothing goes to swanlab.") == 1
 
 
 def test_errors_and_warnings_give_advice_for_a_script(make_trainer, caplog):

@@ -33,7 +33,9 @@ class RowPrompt:
 class PromptField:
     """Where a row's prompt comes from: one column, or a template over several."""
 
-    def __init__(self, config: DataConfig) -> None:
+    def __init__(self, config: DataConfig, is_optional: bool = False) -> None:
+        """`is_optional` allows a missing or empty prompt, for an environment that gives the task itself."""
+        self.is_optional = is_optional
         self.template = None if config.prompt_template is None else Template(config.prompt_template)
         self.columns = self.template.columns if self.template else [config.prompt_column]
         self._continues = config.chat_template_args.get("continue_final_message")
@@ -45,7 +47,7 @@ class PromptField:
 
     def require(self, found: Collection[str], where: str) -> None:
         """Refuses data that lacks one of `columns`."""
-        for name in self.missing(found):
+        for name in () if self.is_optional else self.missing(found):
             fix = "Set data.prompt_column, or build the prompt with data.prompt_template."
             if self.template:
                 fix = f"data.prompt_template asks for it; if you mean the braces literally, write {{{{{name}}}}}."
@@ -58,7 +60,11 @@ class PromptField:
         if self.template:
             return read_prompt(self._fill(self.template, row), options)
         value = cell(row, self.columns[0])
-        prompt = read_prompt(_parse_if_chat(value) if isinstance(value, str) and value[:1] == "[" else value, options)
+        if self.is_optional and is_absent(value):
+            value = [{"role": "user", "content": ""}]
+        elif isinstance(value, str) and value[:1] == "[":
+            value = _parse_if_chat(value)
+        prompt = read_prompt(value, options, may_be_empty=self.is_optional and not isinstance(value, str))
         chat = prompt.content
         if isinstance(chat, str) or not is_reply(chat[-1]) or options.get("continue_final_message", self._continues):
             return prompt
@@ -80,7 +86,7 @@ class PromptField:
         return template.fill(values)
 
 
-def read_prompt(value: Any, options: dict[str, Any]) -> RowPrompt:
+def read_prompt(value: Any, options: dict[str, Any], may_be_empty: bool = False) -> RowPrompt:
     """The value as a prompt. Messages are copied, so that nothing downstream can change the data."""
     content: Content
     if isinstance(value, str):
@@ -98,7 +104,7 @@ def read_prompt(value: Any, options: dict[str, Any]) -> RowPrompt:
     else:
         raise InputError(f"the prompt is {reprlib.repr(value)}. It must be text or a list of chat messages.")
     text = "".join(texts)
-    if not text or text.isspace():
+    if (not text or text.isspace()) and not (may_be_empty and content):
         raise InputError(_EMPTY)
     try:
         size = len(text) if text.isascii() else len(text.encode())

@@ -43,7 +43,7 @@ class Mix:
         return sum(len(part.rows) for part in self.parts)
 
 
-def open_mix(given: Any, config: DataConfig, purpose: Literal["train", "eval"]) -> Mix:
+def open_mix(given: Any, config: DataConfig, purpose: Literal["train", "eval"], needs_prompts: bool = True) -> Mix:
     """Read and check one source, the config's list of them, or a dict of evaluation sets."""
     if given is getattr(config, purpose) and isinstance(given, list):
         return Mix([_open_entry(entry, config, purpose, index) for index, entry in enumerate(given)])
@@ -54,9 +54,12 @@ def open_mix(given: Any, config: DataConfig, purpose: Literal["train", "eval"]) 
             raise InputError(f"data.{purpose}: {error}.") from None
         if not given:
             raise InputError(f"data.{purpose} has no sets. Give it at least one.")
-        opened = {name: open_rows(rows, config, purpose, f"data.{purpose}[{name!r}]") for name, rows in given.items()}
+        opened = {
+            name: open_rows(rows, config, purpose, f"data.{purpose}[{name!r}]", needs_prompts)
+            for name, rows in given.items()
+        }
         return Mix([Part(str(name), rows, config) for name, rows in opened.items()])
-    return Mix([Part("", open_rows(given, config, purpose), config)])
+    return Mix([Part("", open_rows(given, config, purpose, None, needs_prompts), config)])
 
 
 def _open_entry(entry: SourceConfig, config: DataConfig, purpose: Literal["train", "eval"], index: int) -> Part:

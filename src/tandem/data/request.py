@@ -14,7 +14,9 @@ _USUAL_SPLITS = ("train", "test", "validation", "valid", "val", "dev", "eval")
 class DataRequest:
     """The split and the prompt's columns that `data.train` or `data.eval` asks for."""
 
-    def __init__(self, config: DataConfig, purpose: Literal["train", "eval"], key: str | None = None) -> None:
+    def __init__(
+        self, config: DataConfig, purpose: Literal["train", "eval"], key: str | None = None, needs_prompts: bool = True
+    ) -> None:
         """`key` is the source's place in the config, if it is one of several."""
         self.config = config
         self.key = key or f"data.{purpose}"
@@ -23,7 +25,7 @@ class DataRequest:
         self.other_sources = locations(config.eval if purpose == "train" else config.train)
         self._serves_both = not set(locations(config.train)).isdisjoint(locations(config.eval))
         self.split_names = list(dict.fromkeys((config.train_split, config.eval_split, *_USUAL_SPLITS)))
-        self.field = PromptField(config)
+        self.field = PromptField(config, is_optional=not needs_prompts)
 
     def choose_split(self, found: Collection[str]) -> str:
         """The one of `found` to read."""

@@ -28,6 +28,10 @@ class Rows:
             if not isinstance(column, str):
                 raise InputError(f"{name} has a column named {column!r}. Column names must be text.")
         field.require(table.names, name)
+        if missing := field.missing(table.names):
+            logger.warning(
+                f"{name} has no column {missing[0]!r}, so the prompt is what the environment's reset returns."
+            )
         self.columns = spellings(table.names)
         self._has_options = any(column in self.columns for column in OPTION_COLUMNS)
         self._check()

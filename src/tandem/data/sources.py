@@ -18,9 +18,11 @@ from tandem.errors import InputError, did_you_mean
 from tandem.system import status
 
 
-def open_rows(source: Any, config: DataConfig, split: Literal["train", "eval"], key: str | None = None) -> Rows:
+def open_rows(
+    source: Any, config: DataConfig, split: Literal["train", "eval"], key: str | None = None, needs_prompts: bool = True
+) -> Rows:
     """Reads and checks a file, a folder, a hub data set or a Python object. It needs no tokenizer."""
-    request = DataRequest(config, split, key)
+    request = DataRequest(config, split, key, needs_prompts)
     if source is None or (isinstance(source, str) and not source.strip()):
         raise InputError(f"{request.key} is not set. Give it a file, a folder or a hub name.")
     if not isinstance(source, (str, os.PathLike)):

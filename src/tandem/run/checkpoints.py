@@ -46,8 +46,8 @@ class Checkpoints:
         write_folder(self.path / f"step-{step:06d}", write)
 
     def remove_old(self) -> None:
-        """Delete all but the newest `keep`."""
-        for old in self._all()[: -self.keep]:
+        """Delete all but the newest `keep`, which always includes the one just written."""
+        for old in self._all()[: -max(1, self.keep)]:
             remove(old)
 
     def newest(self, before: float = math.inf) -> Checkpoint | None:

@@ -86,8 +86,8 @@ def open_inputs(config: Config, supplied: Supplied, needs: Needs) -> Iterator[In
     has_data = supplied.train_data is not None or config.data.train is not None
     # One environment can set the tasks by itself, if the run's length does not depend on data.
     needs_data = has_data or not (callable(code.environment) and (config.run.steps or config.run.updates))
-    train_rows = _open_rows(config, "train", supplied.train_data, needs) if needs == "train" and needs_data else None
-    eval_rows = _open_rows(config, "eval", supplied.eval_data, needs) if needs else None
+    train_rows = _open_rows(config, "train", supplied, needs) if needs == "train" and needs_data else None
+    eval_rows = _open_rows(config, "eval", supplied, needs) if needs else None
     rewards = [] if needs is None else config.rewards if supplied.rewards is None else supplied.rewards
     if needs and not rewards and not (code.agent or code.environment):
         raise InputError(NO_REWARD)
@@ -124,10 +124,12 @@ def _check_rewards(inputs: Inputs) -> None:
 
 
 @status.doing("reading the data")
-def _open_rows(config: Config, split: Literal["train", "eval"], supplied: Any, needs: Needs) -> Mix | None:
-    source = getattr(config.data, split) if supplied is None else supplied
+def _open_rows(config: Config, split: Literal["train", "eval"], supplied: Supplied, needs: Needs) -> Mix | None:
+    given = supplied.train_data if split == "train" else supplied.eval_data
+    source = getattr(config.data, split) if given is None else given
     if source is None and split == needs:
         raise InputError(
             f'data.{split}: is required. Name a file, a folder or a hub data set: {split} = "{split}.jsonl".'
         )
-    return None if source is None else open_mix(source, config.data, split)
+    has_environment = bool(supplied.agent_code and supplied.agent_code.environment)  # as in TRL, it may set the task
+    return None if source is None else open_mix(source, config.data, split, needs_prompts=not has_environment)

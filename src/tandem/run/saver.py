@@ -78,16 +78,17 @@ class Saver:
         self.weights_are_ahead = False
         self._cut_short = updates < self.folder.config.algorithm.updates_per_step and not self.state.should_stop
 
-    def save(self, failure: Exception | None = None, *, in_background: bool = False) -> None:
+    def save(self, failure: Exception | None = None, *, in_background: bool = False, asked: bool = False) -> None:
         """Write a checkpoint, unless this state has one or the weights have diverged. `failure` is ending the run.
 
         `in_background` lets the run go on meanwhile, where the state can be copied. One is written at a time.
+        One that a callback has `asked` for is written even if the run keeps none of its own.
         """
         assert not self.weights_are_ahead
         self.collect(within=None)
         state = self.state
         is_saved = (state.step, state.should_stop) == (self.saved_step, self._saved_stop)
-        if is_saved or not state.step or not self.folder.checkpoints.keep:
+        if is_saved or not state.step or not (self.folder.checkpoints.keep or asked):
             return
         with deferred():
             self.check.require_sound(state.step, run_model=failure is None)  # after a failure it may not run

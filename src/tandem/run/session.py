@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -138,7 +139,8 @@ class Session:
             listeners = [progress, *stack.enter_context(self._monitoring(folder)), *callbacks]
             saver = Saver(state, learner, pipeline, folder, check)
             if schedule:
-                controls = RunControls(lambda: _evaluate_now(pipeline, recorder), saver.save, learner)
+                save = partial(saver.save, asked=True)
+                controls = RunControls(lambda: _evaluate_now(pipeline, recorder), save, learner)
                 listeners.append(schedule(controls))
             evaluator = Evaluator(self.eval_prompts, sampler, learner, folder, check, scheduled=schedule is None)
             recorder = Recorder(state, learner, folder, saver, evaluator, Callbacks(listeners))

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 
@@ -16,9 +16,11 @@ class NoSuchMember(InputError, AttributeError):
 
 
 class Accelerator:
-    """Stands in for accelerate's `Accelerator`. Tandem places and synchronizes the model itself."""
+    """Stands in for accelerate's `Accelerator` and its state. Tandem places and synchronizes the model itself."""
 
     in_run: ClassVar[bool] = False  # rewards and callbacks run on rank 0 alone, and have the whole batch
+    deepspeed_plugin = None
+    fsdp_plugin = None
 
     def __init__(self) -> None:
         self._launcher = launcher = Launcher.find()
@@ -32,6 +34,16 @@ class Accelerator:
     def device(self) -> torch.device:
         """This process's device."""
         return torch.device("cuda", self.local_process_index) if torch.cuda.is_available() else torch.device("cpu")
+
+    @property
+    def state(self) -> Self:
+        """The same object, which has what scripts read of the state."""
+        return self
+
+    @property
+    def distributed_type(self) -> str:
+        """The value of accelerate's `DistributedType`."""
+        return "NO" if self.num_processes == 1 else "MULTI_GPU" if torch.cuda.is_available() else "MULTI_CPU"
 
     def print(self, *values: Any, **options: Any) -> None:
         """Print once on each machine."""
@@ -64,6 +76,15 @@ class Accelerator:
         yield
         if self.is_main_process:
             self.wait_for_everyone()
+
+    local_main_process_first = main_process_first
+
+    @contextmanager
+    def split_between_processes(self, inputs: Any, **_: Any) -> Iterator[Any]:
+        """Yield all the inputs, where this process is the only one that runs the block."""
+        if self._launcher is not None and not self.in_run:
+            raise InputError("accelerator.split_between_processes: do the work under accelerator.is_main_process.")
+        yield inputs
 
     def gather(self, values: Any, **_: Any) -> Any:
         """Return the values, where this process has them all."""

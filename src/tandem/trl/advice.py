@@ -10,6 +10,9 @@ _FLOAT32 = "set bf16=False"
 REWRITES = {
     r"Pass --(accept-changes|restart)\b.*": "Remove resume_from_checkpoint to begin anew.",
     r"(,? or) pass --restart[^.]*": rf"\1 call {_ANEW}",
+    r"and pass --accept-changes": "and go on with train(resume_from_checkpoint=True)",
+    r"Turn it off, and set trainer\.parallel\.": "Turn it off, and set fsdp=True.",
+    r"Set shard = \d+ in its place": "Set fsdp=True",
     r" --restart gives those": f" {_ANEW} gives those",
     r"The same command continues it": "train(resume_from_checkpoint=True) continues it",
     r"run the same command again": "go on with train(resume_from_checkpoint=True)",

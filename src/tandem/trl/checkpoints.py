@@ -47,9 +47,11 @@ class OutputDir(RunFolder):
         self._continues_this_run = self._record.exists() and Record.read(self._record).id == record.id
         if self._continues_this_run:
             record = Record.read(self._record)
-        beside = chosen.parent if chosen.name == RESUME else self.folder_of(self._checkpoint[0]["global_step"])
-        if (beside / TRAINER_STATE).exists():
-            self.saved_state = json.loads((beside / TRAINER_STATE).read_text(encoding="utf-8"))
+        # An interruption saves no trainer_state.json. That of the checkpoint before it still knows the best model.
+        earlier = [folder for folder in self._numbered() if _number(folder) <= self._checkpoint[0]["global_step"]]
+        beside = [chosen.parent] if chosen.name == RESUME else earlier[-1:] if self._continues_this_run else []
+        for file in filter(Path.exists, (folder / TRAINER_STATE for folder in beside)):
+            self.saved_state = json.loads(file.read_text(encoding="utf-8"))
         record.identity = _with_permitted_changes(record.identity, identity)
         record.alterations(identity, accepted=True)
         return record
@@ -131,7 +133,9 @@ class OutputDir(RunFolder):
             logger.warning(f"The checkpoints after update {values['global_step']} are now in {aside}.")
 
     def _contents(self) -> list[str]:
-        return [folder.name for folder in self._numbered()] + super()._contents()
+        """A checkpoint that was copied here from another run stays, if it is the one to resume."""
+        in_use = self._checkpoint[1].resolve().parents if self._checkpoint else ()
+        return [folder.name for folder in self._numbered() if folder.resolve() not in in_use] + super()._contents()
 
     def _numbered(self) -> list[Path]:
         return sorted((path for path in self.path.glob("checkpoint-*") if path.is_dir() and _number(path)), key=_number)

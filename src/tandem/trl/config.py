@@ -1,11 +1,13 @@
 """`GRPOConfig`: TRL's options, checked as soon as they are given."""
 
+import inspect
 import json
 import logging
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
+import numpy as np
 import torch
 from transformers import TrainingArguments
 from transformers.training_args import ParallelMode
@@ -15,6 +17,7 @@ from tandem.launch.launcher import world_size
 from tandem.trl.accelerator import Accelerator, NoSuchMember
 from tandem.trl.batches import batching
 from tandem.trl.options import Options
+from tandem.trl.services import asked_trackers
 from tandem.trl.translate import native_config
 
 logger = logging.getLogger(__name__)
@@ -25,7 +28,9 @@ BORROWED = (
     *("to_json_string", "to_sanitized_dict", "set_training", "set_evaluate", "set_testing", "set_save"),
     *("set_logging", "set_push_to_hub", "set_optimizer", "set_lr_scheduler", "set_dataloader"),
 )
-OF_ACCELERATE = ("distributed_state", "deepspeed_plugin", "fsdp_plugin_args", "hf_deepspeed_config", "mixed_precision")
+BATCH = ("generation_batch_size", "steps_per_generation")
+UPDATE = ("per_device_train_batch_size", "gradient_accumulation_steps")
+OF_ACCELERATE = ("deepspeed_plugin", "fsdp_plugin_args", "hf_deepspeed_config", "mixed_precision")
 
 
 @dataclass
@@ -33,11 +38,13 @@ class GRPOConfig(Options):
     """Configures a `GRPOTrainer`, as TRL's class of the same name does. docs/trl.md says what each option becomes."""
 
     default_optim = "adamw_torch_fused"
+    _batch_is_one_update = False
 
     def __new__(cls, *_: Any, **options: Any) -> Self:
-        known = [option.name for option in fields(cls)]
+        known = inspect.signature(cls.__init__).parameters
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values())  # in a subclass
         for name in options:
-            if name not in known:
+            if name not in known and not takes_any:
                 raise InputError(f"{name}: GRPOConfig has no such option.{did_you_mean(name, known)}")
         return super().__new__(cls)
 
@@ -48,14 +55,17 @@ class GRPOConfig(Options):
         for name, value in list(vars(self).items()):
             if name.endswith(("_kwargs", "_config", "deepspeed")) and isinstance(value, str) and value.startswith("{"):
                 setattr(self, name, _from_json(name, value))  # as a command line gives it
+            elif isinstance(value, np.number):
+                setattr(self, name, value.item())
+        self.report_to = [name for name in asked_trackers(self) if name != "none"]
         if self.load_best_model_at_end and not self.metric_for_best_model:
             logger.warning("load_best_model_at_end: the best model is the one with the highest eval_reward.")
             self.metric_for_best_model = "reward"
         self._fit_one_group()
         if self.metric_for_best_model and self.greater_is_better is None:
             self.greater_is_better = True
-        self.generation_batch_size = batching(self).completions
-        self.steps_per_generation = self.generation_batch_size // (self.per_device_train_batch_size * world_size())
+        self._batch_is_one_update = not (self.generation_batch_size or self.steps_per_generation)
+        self._record_batch(batching(self).completions)
         native_config(self, "any-model")  # so that a mistake is reported at the line that makes it
 
     def to_dict(self) -> dict[str, Any]:
@@ -67,6 +77,11 @@ class GRPOConfig(Options):
     def device(self) -> torch.device:
         """This process's device."""
         return Accelerator().device
+
+    @property
+    def distributed_state(self) -> Accelerator:
+        """Has the process's place, and `wait_for_everyone`."""
+        return Accelerator()
 
     @property
     def n_gpu(self) -> int:
@@ -112,12 +127,28 @@ class GRPOConfig(Options):
             raise NoSuchMember(f"args.{name}: is not supported, because Tandem does not train through accelerate.")
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A batch that the script did not size itself follows the sizes that it sets later."""
+        if name in BATCH and self._batch_is_one_update:
+            self._batch_is_one_update = False
+            self.__dict__.update(dict.fromkeys(BATCH))
+        super().__setattr__(name, value)
+        if name in UPDATE and self._batch_is_one_update:
+            self._record_batch(self.per_device_train_batch_size * world_size() * self.gradient_accumulation_steps)
+
+    def _record_batch(self, completions: int) -> None:
+        steps = completions // (self.per_device_train_batch_size * world_size())
+        self.__dict__.update(generation_batch_size=completions, steps_per_generation=steps)
+
     def _fit_one_group(self) -> None:
-        """Unsloth's notebooks ask for a batch of one, and rely on its being raised."""
-        is_one = self.per_device_train_batch_size == self.gradient_accumulation_steps == world_size() == 1
-        if is_one and not (self.generation_batch_size or self.steps_per_generation) and self.num_generations != 1:
-            logger.warning(f"per_device_train_batch_size: is raised to num_generations, {self.num_generations}.")
-            self.per_device_train_batch_size = self.num_generations
+        """In Unsloth and in TRL's first release, a batch of one means one prompt with all its completions."""
+        steps = self.gradient_accumulation_steps
+        group = self.num_generations
+        if self.per_device_train_batch_size != 1 or self.generation_batch_size or self.steps_per_generation:
+            return
+        if type(steps) is type(group) is int and group > 0 and steps * world_size() % group:
+            logger.warning(f"per_device_train_batch_size: is raised to num_generations, {group}.")
+            self.per_device_train_batch_size = group
 
 
 for _name in BORROWED:

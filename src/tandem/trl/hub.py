@@ -10,6 +10,7 @@ from typing import Any
 from huggingface_hub import HfApi, ModelCardData
 
 from tandem.errors import TandemError
+from tandem.run.folder import MODEL_SETTINGS
 from tandem.trl.checkpoints import RESUME, TRAINER_STATE
 from tandem.trl.options import Options
 
@@ -18,6 +19,7 @@ logger = logging.getLogger(__name__)
 # Copies of the weights, and records that hold the user's data or paths.
 NOT_UPLOADED = [
     *(f"{name}/*" for name in ("checkpoints", "model", "adapter", "best", "previous", "rollouts", "evals", "servers")),
+    f"{MODEL_SETTINGS}/*",
     *("checkpoint-*", "wandb/*", "run.json", "run.lock", "config*.toml", "report.html", "_*", ".*"),
 ]
 

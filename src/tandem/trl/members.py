@@ -1,5 +1,6 @@
 """The small members of TRL's trainer that scripts use, and the reasons why the others are refused."""
 
+from statistics import fmean
 from typing import Any
 
 from transformers import trainer_pt_utils
@@ -40,6 +41,7 @@ _REASONS = {
     "completions are not uploaded; they are in rollouts/": "commit_scheduler",
 }
 REFUSED = {name: reason for reason, names in _REASONS.items() for name in names.split()}
+CALLED_BY_SCRIPTS = ("predict", "hyperparameter_search", "get_learning_rates", "num_examples")  # so they may be added
 
 # The options that TRL's trainer has as attributes too.
 MIRRORED = {"epsilon_low": "epsilon"} | {
@@ -63,6 +65,7 @@ class Members:
     accelerator: Accelerator
     model: Any
     _events: Events
+    _metrics: dict[str, dict[str, list[float]]]  # private in TRL, but it is how scripts add their own to the log
     is_deepspeed_enabled = False  # whatever the options say, neither library runs
     is_fsdp_enabled = False
 
@@ -120,6 +123,13 @@ class Members:
     def end(self) -> None:
         """Do nothing: each call of the trainer cleans up after itself."""
 
+    def _take_metrics(self, mode: str) -> Metrics:
+        """The means of what the script has added to `_metrics` since the last log."""
+        added = self._metrics.get(mode, {}) if isinstance(self._metrics, dict) else {}  # a subclass may have its own
+        means = {name: fmean(map(float, values)) for name, values in added.items() if values}
+        added.clear()
+        return means
+
     def __getattr__(self, name: str) -> Any:
         if name in MIRRORED:
             return getattr(self.args, MIRRORED[name])
@@ -139,5 +149,5 @@ class Members:
 def refuse_overrides(trainer: type) -> None:
     """Raise InputError if a subclass overrides a method that would never be called."""
     for name, reason in REFUSED.items():
-        if callable(getattr(trainer, name, None)):
+        if callable(getattr(trainer, name, None)) and name not in CALLED_BY_SCRIPTS:
             raise InputError(f"{trainer.__name__}.{name}: it would never be called, because {reason}.")

@@ -3,16 +3,23 @@
 from dataclasses import KW_ONLY, dataclass, field, make_dataclass
 from typing import TYPE_CHECKING, Any
 
-from tandem.trl.unmapped import DEFAULTS
+from tandem.trl.unmapped import DEFAULTS, TYPES
 
 if TYPE_CHECKING:
     Keywords = dict[str, Any] | None
+    Names = str | list[str] | None
+    Flag = bool | None
 else:  # a command line gives JSON, which `GRPOConfig` parses
     Keywords = dict[str, Any] | str | None
+    Names = list[str] | None  # or one name; a command line gives several
+    Flag = bool  # or None; a command line may leave out its value
 
 _Unmapped: Any = make_dataclass(
     "_Unmapped",
-    [(name, str | None if value is None else type(value), field(default=value)) for name, value in DEFAULTS.items()],
+    [
+        (name, TYPES.get(name, str | None) if value is None else type(value), field(default=value))
+        for name, value in DEFAULTS.items()
+    ],
     kw_only=True,
 )
 
@@ -26,11 +33,11 @@ class Options(_Unmapped):
     seed: int = 42
 
     model_init_kwargs: Keywords = None
-    bf16: bool | None = None
+    bf16: Flag = None
     use_cpu: bool = False
     disable_dropout: bool = False
-    activation_checkpointing: bool | None = None
-    gradient_checkpointing: bool | None = None
+    activation_checkpointing: Flag = None
+    gradient_checkpointing: Flag = None
 
     shuffle_dataset: bool = True
     max_prompt_length: int | None = None
@@ -98,9 +105,13 @@ class Options(_Unmapped):
     eval_on_start: bool = False
     num_generations_eval: int | None = None
     metric_for_best_model: str | None = None
-    greater_is_better: bool | None = None
-    report_to: str | None = "none"  # or a list
+    greater_is_better: Flag = None
+    report_to: Names = "none"
     run_name: str | None = None
+    project: str = "huggingface"
+    trackio_space_id: str | None = None
+    trackio_bucket_id: str | None = None
+    trackio_static_space_id: str | None = None
     log_unique_prompts: bool = False
     log_level: str = "passive"
     log_level_replica: str = "warning"
@@ -116,7 +127,7 @@ class Options(_Unmapped):
     hub_model_id: str | None = None
     hub_strategy: str = "every_save"
     hub_token: str | None = field(default=None, repr=False)
-    hub_private_repo: bool | None = None
+    hub_private_repo: Flag = None
     hub_revision: str | None = None
 
     fsdp: str | None = None  # or a bool, or a list

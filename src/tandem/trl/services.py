@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from transformers.integrations import get_available_reporting_integrations
+
 from tandem.errors import InputError
 from tandem.monitor.trackers import is_installed
 from tandem.trl import generation
@@ -30,8 +32,9 @@ def notices(args: Options) -> Iterator[str]:
     yield from generation.notices(args)
     if args.use_vllm and not has_vllm(args):
         yield "use_vllm: vLLM is not installed, so samples come from the built-in generator."
-    if missed := [name for name in _asked_trackers(args) if name not in (*trackers(args), "all", "none")]:
-        yield f"report_to: nothing goes to {', '.join(missed)}. Tandem reports to tensorboard and wandb, if installed."
+    served = (*trackers(args), *other_trackers(args), "all", "none")
+    if missed := [name for name in asked_trackers(args) if name not in served]:
+        yield f"report_to: nothing goes to {', '.join(missed)}. Check the name, and install its package."
 
 
 def _wants_server(args: Options) -> bool:
@@ -58,14 +61,22 @@ def _vllm(args: Options) -> dict[str, Any]:
     }
 
 
-def _asked_trackers(args: Options) -> list[str]:
+def asked_trackers(args: Options) -> list[str]:
+    """`report_to` as a list."""
     return [args.report_to] if isinstance(args.report_to, str) else list(args.report_to or ())
 
 
 def trackers(args: Options) -> list[str]:
     """The services of `report_to` that will get the metrics."""
-    asked = _asked_trackers(args)
+    asked = asked_trackers(args)
     return [name for name in TRACKERS if (name in asked or "all" in asked) and is_installed(name)]
+
+
+def other_trackers(args: Options) -> list[str]:
+    """The other installed services of `report_to`, which get the log through their callbacks in `transformers`."""
+    asked = [name for name in asked_trackers(args) if name not in TRACKERS]
+    installed = get_available_reporting_integrations() if asked else []
+    return [name for name in asked if name in installed]
 
 
 def _checkpoints(args: Options, rows: int) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,6 +18,8 @@ from tandem.types import Group, Metrics
 
 logger = logging.getLogger(__name__)
 
+MADE_UP_NAME = r"([a-z]+-[a-z]+-\d+)?"  # what the service calls a run that has no name: "lucky-river-7"
+
 
 class Wandb(transformers.TrainerCallback):
     """Logs under TRL's names to `wandb.run`. Where the script has started none, it starts one, and leaves it open."""
@@ -25,10 +28,11 @@ class Wandb(transformers.TrainerCallback):
 
     def __init__(self) -> None:
         self._run: Any = None
+        self._has_failed = False
         self._groups: list[Group] = []
 
     def open(self, args: Any, folder: RunFolder) -> None:
-        """Find or start the run, and record the options in it."""
+        """Start a run for a training, unless the script has one."""
         import wandb
 
         try:
@@ -45,13 +49,8 @@ class Wandb(transformers.TrainerCallback):
         except wandb.Error as error:
             advice = "Run `wandb login`, or set WANDB_MODE=offline."
             raise InputError(f"report_to: wandb did not start: {error} {advice}") from None
-        self._run = wandb.run
-        with self._tolerating_failure():
-            if args.run_name and not self._run.name:
-                self._run.name = args.run_name
-            self._run.config.update(args.to_dict(), allow_val_change=True)
-            self._run.define_metric("train/global_step")
-            self._run.define_metric("*", step_metric="train/global_step", step_sync=True)
+        self._has_failed = False
+        self._follow(args)
 
     def record_step(self, update: int, metrics: Metrics, groups: list[Group]) -> None:
         """Keep a step's samples for the table. A run that Tandem started also gets the line of metrics.jsonl."""
@@ -62,6 +61,7 @@ class Wandb(transformers.TrainerCallback):
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
         """Send one entry of the log, with the latest completions if `log_completions` is set."""
+        self._follow(args)
         if self._run is None:
             return
         with self._tolerating_failure():
@@ -69,6 +69,22 @@ class Wandb(transformers.TrainerCallback):
             if args.log_completions and self._groups and "reward" in logs:
                 row["completions"] = self._table(state.global_step, args.log_unique_prompts)
             self._run.log(row)
+
+    def _follow(self, args: Any) -> None:
+        """Turn to the run that is open now, and record the options in it. A script may start or finish one any time."""
+        import wandb
+
+        if self._has_failed or wandb.run is self._run:
+            return
+        self._run = run = wandb.run
+        if run is None:
+            return
+        with self._tolerating_failure():
+            if args.run_name and re.fullmatch(MADE_UP_NAME, run.name or ""):
+                run.name = args.run_name
+            run.config.update(args.to_dict(), allow_val_change=True)
+            run.define_metric("train/global_step")
+            run.define_metric("*", step_metric="train/global_step", step_sync=True)
 
     def _table(self, update: int, one_per_prompt: bool) -> Any:
         import wandb
@@ -90,4 +106,5 @@ class Wandb(transformers.TrainerCallback):
             yield
         except Exception as error:  # no dashboard is worth a run
             self._run = None
+            self._has_failed = True
             logger.warning(f"report_to: wandb failed, and the run goes on without it: {error}")

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -19,18 +20,19 @@ from tandem.errors import InputError, did_you_mean
 from tandem.launch import ranks
 from tandem.model import loading, lora
 from tandem.model.sharding.placeholders import weights_of
-from tandem.rollout.agents.loading import AgentCode
 from tandem.run.inputs import Supplied, prepare
 from tandem.run.start import open_sampler, open_session, start_or_resume
 from tandem.trainer import export
 from tandem.trl import hub, models, services, sharding, unmapped
 from tandem.trl.accelerator import Accelerator
+from tandem.trl.arguments import agent_code, allow_padding, without_earlier_trainer
 from tandem.trl.batches import batching
 from tandem.trl.checkpoints import OutputDir
 from tandem.trl.config import GRPOConfig
 from tandem.trl.events import Events
 from tandem.trl.flow import Flow
 from tandem.trl.members import MIRRORED, Members, refuse_overrides
+from tandem.trl.other_trackers import callback_for
 from tandem.trl.rewards import in_trl_convention, reward_name
 from tandem.trl.rollout_func import RolloutFunction
 from tandem.trl.tracking import Wandb
@@ -69,6 +71,8 @@ class GRPOTrainer(Members):
         ranks.claim_rank()
         self.accelerator = Accelerator()
         self._training: Training | None = None
+        self._metrics = {"train": defaultdict(list), "eval": defaultdict(list)}
+        model = without_earlier_trainer(model)
         self._name = models.name_of(model)
         self.args = GRPOConfig(f"{Path(self._name).name}-GRPO") if args is None else args
         _refuse_unsupported(type(self), self.args, unsupported)
@@ -82,7 +86,7 @@ class GRPOTrainer(Members):
         self.rollout_func = rollout_func
         if rollout_func is not None and (tools or environment_factory):
             raise InputError("rollout_func: it makes the samples itself. Remove it, or tools and environment_factory.")
-        self._agent_code = AgentCode(None, list(tools or ()), environment_factory) or None
+        self._agent_code = agent_code(self.tools, environment_factory)
         self._source = rollout_func and partial(RolloutFunction, rollout_func, self)
         if not reward_funcs and environment_factory is None:
             raise InputError("reward_funcs: at least one reward function or model is required.")
@@ -95,11 +99,13 @@ class GRPOTrainer(Members):
             self._dtype = models.saved_dtype(model, self.args, config)
             self.model, self.processing_class = models.load_policy(model, processing_class, peft_config, config)
         models.remember_dtype(self.model, self._dtype)
+        allow_padding(self.processing_class, loaded_here=processing_class is None)
         self.ref_model = models.reference(self.model, peft_config is not None) if self.args.beta else None
         self._events = Events(self.args, self.model, self.processing_class)
         self._hub = hub.Hub(self.args)
         self._wandb = Wandb() if "wandb" in services.trackers(self.args) else None
-        for callback in filter(None, [self._wandb, *(callbacks or ())]):
+        other_trackers = map(callback_for, services.other_trackers(self.args))
+        for callback in filter(None, [self._wandb, *other_trackers, *(callbacks or ())]):
             self.add_callback(callback)
         if self.is_world_process_zero():
             for source in (unmapped, services, sharding):
@@ -252,6 +258,7 @@ class GRPOTrainer(Members):
             first, _, rest = name.removeprefix("eval/").partition("/")
             separator = "_" if first in _sets_of(dataset) else "/"
             logs[f"{prefix}_{first}{separator}{rest}" if rest else f"{prefix}_{first}"] = value
+        logs |= {f"{prefix}_{name}": value for name, value in self._take_metrics("eval").items()}
         self.log(logs)
         self._events.fire("on_evaluate", logs)
         return logs

@@ -32,6 +32,7 @@ class Training:
 
     def log(self, logs: Metrics) -> None:
         """Add an entry to the log."""
+        logs |= self.trainer._take_metrics("train")
         self.trainer.log(logs)
 
     def evaluate(self) -> Metrics:

@@ -15,7 +15,7 @@ HARMLESS: dict[str, Any] = {
     **dict.fromkeys(["unsloth_num_chunks", "unsloth_logit_chunk_multiplier", "unsloth_grpo_mini_batch"]),
     "pad_to_multiple_of": "auto",
     # loading data
-    **dict.fromkeys(["dataloader_prefetch_factor", "dataloader_multiprocessing_context", "label_names"]),
+    **dict.fromkeys(["dataloader_prefetch_factor", "dataloader_multiprocessing_context", "label_names", "data_seed"]),
     **dict.fromkeys(["dataloader_drop_last", "dataloader_persistent_workers", "remove_unused_columns"], False),
     **dict.fromkeys(["dataloader_pin_memory", "dataloader_in_order"], True),
     "dataloader_num_workers": 0,
@@ -28,10 +28,8 @@ HARMLESS: dict[str, Any] = {
     "local_rank": -1,
     # logs
     **dict.fromkeys(["logging_dir", "disable_tqdm", "num_completions_to_print"]),
-    **dict.fromkeys(["trackio_space_id", "trackio_bucket_id", "trackio_static_space_id"]),
     **dict.fromkeys(["logging_nan_inf_filter", "skip_memory_metrics", "log_multimodal"], True),
     "include_num_input_tokens_seen": "no",
-    "project": "huggingface",
     "debug": "",
     # evaluation
     **dict.fromkeys(["eval_accumulation_steps", "include_for_metrics"]),
@@ -86,12 +84,11 @@ REFUSED: dict[str, list[Any]] = {
     "neftune_noise_alpha": [None],
     "router_aux_loss_coef": [None, 0.0],
     "auto_find_batch_size": [False],
-    "data_seed": [None],
     "train_sampling_strategy": ["random"],
     "vllm_structured_outputs_regex": [None],
     "use_adaptive_entropy": [False],
     "ignore_data_skip": [False],
-    "accelerator_config": [None, {}],
+    "accelerator_config": [None, {}, {"dispatch_batches": False}],
     "parallelism_config": [None],
 }
 
@@ -99,6 +96,15 @@ DEFAULTS: dict[str, Any] = {
     **HARMLESS,
     **{name: quiet[0] for name, (quiet, _) in NOTICED.items()},
     **{name: accepted[0] for name, accepted in REFUSED.items()},
+}
+# For a command line's parser: the types of those that are None by default, and are not text.
+TYPES: dict[str, Any] = {
+    **dict.fromkeys(["tf32", "disable_tqdm", "ddp_find_unused_parameters", "ddp_broadcast_buffers"], bool),
+    **dict.fromkeys(["torch_empty_cache_steps", "dataloader_prefetch_factor", "ddp_bucket_cap_mb", "data_seed"], int),
+    **dict.fromkeys(["num_completions_to_print", "eval_accumulation_steps", "vllm_max_model_length"], int),
+    **dict.fromkeys(["neftune_noise_alpha", "router_aux_loss_coef"], float),
+    **dict.fromkeys(["label_names", "include_for_metrics"], list[str]),
+    "ddp_static_graph": bool,
 }
 
 

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+from tandem.rollout.agents.main_thread import MainThread
+
 
 class CallTimeout(Exception):
     """A tool or an environment has not answered in time."""
@@ -16,8 +18,10 @@ class CallTimeout(Exception):
 class Caller:
     """Makes one episode's calls. The sync ones all run on one thread, as objects such as SQLite's demand."""
 
-    def __init__(self, timeout: float | None) -> None:
+    def __init__(self, timeout: float | None, main_thread: MainThread | None = None) -> None:
+        """With `main_thread`, they run there, and not on a thread of the episode's own."""
         self.timeout = timeout
+        self._main_thread = main_thread
         self._calls: queue.SimpleQueue[Callable[[], None] | None] | None = None
 
     async def __call__(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
@@ -55,8 +59,13 @@ class Caller:
                 except (SystemExit, StopIteration) as error:  # an event loop cannot pass these on
                     result.set_exception(RuntimeError(f"It raised {error!r}."))
                 except BaseException as error:
+                    if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
+                        result.set_exception(RuntimeError("It was interrupted."))
+                        raise
                     result.set_exception(error)
 
+        if self._main_thread and self._main_thread.offer(call):
+            return result
         if self._calls is None:
             self._calls = queue.SimpleQueue()
             threading.Thread(target=_work, args=(self._calls,), name="tool", daemon=True).start()

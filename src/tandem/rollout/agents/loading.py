@@ -20,6 +20,7 @@ class AgentCode:
     agent: Callable[..., Any] | None = None
     tools: Sequence[Any] = field(default_factory=list)  # functions, and commands of MCP servers
     environment: Factory | Mapping[str, Factory] | None = None  # several are chosen by the row's `environment`
+    on_main_thread: bool = False  # sync calls run one at a time on the caller's thread, as in TRL
 
     def __bool__(self) -> bool:
         return self.agent is not None or bool(self.tools) or self.environment is not None

@@ -2,11 +2,11 @@
 
 import asyncio
 import logging
-import sysconfig
 import threading
 import traceback
 from collections import Counter
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -23,6 +23,7 @@ from tandem.rollout.agents.dialect import Dialect
 from tandem.rollout.agents.environments import Environment, as_reward
 from tandem.rollout.agents.episode import Episode, Stage, finished_turns, was_stopped
 from tandem.rollout.agents.loading import AgentCode
+from tandem.rollout.agents.main_thread import LIBRARY_PATHS, MainThread
 from tandem.rollout.agents.tool_loop import ToolLoop
 from tandem.rollout.agents.tools import Tool, by_name
 from tandem.rollout.source import Sampled
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 MOST_FAILURES = 0.5  # of a batch's episodes; beyond that it is no accident
-LIBRARY_PATHS = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), str(Path(__file__).parents[2]))
+NOT_THE_USERS = (*LIBRARY_PATHS, str(Path(__file__).parents[2]))
 
 
 @dataclass
@@ -66,6 +67,7 @@ class Player:
         self.limits = limits
         self.keep_environments = keep_environments
         self.loop = EventLoopThread("agents")
+        self._main_thread = MainThread()
         self._endpoint: Endpoint | None = None
         self._endpoint_lock = threading.Lock()
         self._dialect: Dialect | None = None
@@ -76,7 +78,7 @@ class Player:
 
     def check(self) -> bool:
         """Start the MCP servers, and try each environment once. Returns whether the episodes bring a reward."""
-        return self.loop.submit(self._check()).result()
+        return bool(self._run(self._check()))
 
     def sample(
         self, generator: Generator, seeded_prompts: Sequence[tuple[int, Prompt]], samples: int, sampling: Sampling
@@ -90,10 +92,10 @@ class Player:
             episodes = ((prompt, seed, index) for seed, prompt in seeded_prompts for index in range(samples))
             return await gather(self._play(stage, slots, *episode) for episode in episodes)
 
-        async def wait() -> list[tuple[Sample, _Outcome]]:
-            return await asyncio.wrap_future(self.loop.submit(play_all()))
+        async def wait(wakeup: Future[None]) -> None:
+            await asyncio.wrap_future(wakeup)
 
-        played = generator.run(wait())
+        played = self._run(play_all(), lambda wakeup: generator.run(wait(wakeup)))
         breakdown = self._breakdown([outcome for _, outcome in played])
         found = [sample for sample, _ in played]
         groups = [Group(prompt, found[n * samples : (n + 1) * samples]) for n, (_, prompt) in enumerate(seeded_prompts)]
@@ -110,13 +112,16 @@ class Player:
 
     def after_scoring(self) -> None:
         """Close the environments that were kept for the rewards."""
-        self.loop.submit(self._kept.aclose()).result()
+        self._run(self._kept.aclose())
 
     def close(self) -> None:
         """End the episodes that are under way, the environments, the MCP servers and the endpoint."""
         self.loop.close(last=self._kept.aclose())
         if self._endpoint:
             self._endpoint.close()
+
+    def _run(self, work: Coroutine[Any, Any, Any], wait: Callable[[Future[None]], object] = Future.result) -> Any:
+        return self._main_thread.serve(lambda: self.loop.submit(work), wait)
 
     async def _check(self) -> bool:
         for tool in self.code.tools:
@@ -202,7 +207,9 @@ class Player:
 
     @asynccontextmanager
     async def _caller(self, timed: bool = True) -> AsyncIterator[Caller]:
-        call = Caller(self.config.tool_timeout if timed else None)
+        call = Caller(
+            self.config.tool_timeout if timed else None, self._main_thread if self.code.on_main_thread else None
+        )
         try:
             yield call
         finally:
@@ -256,6 +263,6 @@ class Player:
 def _described(error: BaseException) -> str:
     """The error, with the last place in the user's own code that it passed."""
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not frame.filename.startswith(LIBRARY_PATHS)]
+    own = [frame for frame in frames if not frame.filename.startswith(NOT_THE_USERS)]
     place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
     return f"{type(error).__name__}: {error!s:.500}{place}"
