@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # With bytecode, the processes that tests start need not compile Tandem again, even under PYTHONDONTWRITEBYTECODE.
 PYTEST := $(BIN)/python -m compileall -q src && $(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
 
-.PHONY: train test test-slow test-engines test-slurm gpu-check lint setup docs
+.PHONY: train test test-slow test-engines test-lowest test-slurm gpu-check lint setup docs
 
 train: .venv/.installed  ## run the quickstart, or go on with it
 	$(BIN)/tandem train recipes/quickstart.toml
@@ -17,7 +17,16 @@ test-slow: setup  ## kills, a long run's memory, the notebook, the wheel, and co
 
 test-engines: setup  ## installs vLLM and SGLang in .engines, and trains with each
 	tests/engines/install.sh .engines
-	TANDEM_ENGINES=.engines $(BIN)/pytest tests/engines
+	PYTHONDONTWRITEBYTECODE= TANDEM_ENGINES=.engines $(BIN)/pytest tests/engines
+
+test-lowest:  ## installs the lowest versions that pyproject.toml allows in .lowest (7 GB), and trains with them
+	$(PYTHON) -m venv --clear .lowest
+	sed -n -E '/^dev = /q; s/.*"([a-z0-9-]+)>=([0-9.]+).*/\1==\2/p' pyproject.toml > .lowest/constraints.txt
+	.lowest/bin/python -m pip install --quiet uv
+	.lowest/bin/uv pip install --quiet --python .lowest --constraint .lowest/constraints.txt \
+		--editable '.[tensorboard,wandb]' pytest hypothesis
+	PYTHONDONTWRITEBYTECODE= TANDEM_TEST_LOWEST=1 NUMBA_CACHE_DIR=$(CURDIR)/.lowest/numba \
+		.lowest/bin/pytest tests/test_lowest_versions.py
 
 test-slurm: setup  ## needs root, and Debian's slurm-wlm, munge and iproute2
 	TANDEM_TEST_SLURM=1 $(BIN)/pytest --quiet tests/launch/test_real_slurm.py
