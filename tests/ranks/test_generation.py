@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tandem.errors import TandemError
+from tandem.kernels.compact import stored
 from tandem.servers.serve.model import ServedModel
 from tandem.types import Group, Prompt, Request, Sampling
 from tests.ranks.pool import assembled, config_of, learner_of, on_every_rank
@@ -29,7 +30,7 @@ def copy_weights(source, target):
 
 def generator_bytes(worker):
     own = {weight.data_ptr() for weight in worker.policy.model.parameters() if type(weight) is torch.nn.Parameter}
-    weights = worker.counted_policies[-1].model.parameters()
+    weights = map(stored, worker.counted_policies[-1].model.parameters())
     return sum(weight.nbytes for weight in weights if weight.is_contiguous() and weight.data_ptr() not in own)
 
 

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from tandem.config.schema import ModelConfig
 from tandem.errors import InputError, TandemError
 from tandem.model import lora
+from tandem.model.base import with_adapters
 from tandem.model.build import trial_model
 from tandem.model.loading import load_model
 from tandem.model.reference import frozen_copy
@@ -209,7 +210,7 @@ def ready_models(folder, kind):
     """As a script makes them on each rank, and with no seed."""
     adapters = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
     if kind == "lazy":
-        model = load_lazily(ModelConfig(name=folder), adapters, 0)
+        model = with_adapters(load_lazily(ModelConfig(name=folder)), adapters, 0)
     else:
         torch.manual_seed(torch.distributed.get_rank())
         model = load_model(ModelConfig(name=folder))

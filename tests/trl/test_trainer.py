@@ -166,7 +166,7 @@ class Clipper(transformers.TrainerCallback):
 @pytest.mark.parametrize(
     ("options", "arguments", "message"),
     [
-        ({}, {"quantization_config": {}}, "quantization_config: is not supported"),
+        ({}, {"quantization_config": {"load_in_8bit": True}}, "quantization_config: .* only those in NF4"),
         ({}, {"tokenizer": "any"}, "tokenizer: .* processing_class"),
         ({}, {"reward_funcs": []}, "reward_funcs: "),
         ({"reward_weights": [1, 2]}, {}, "reward_weights: has 2 entries for 1"),

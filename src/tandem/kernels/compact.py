@@ -84,7 +84,7 @@ class Compact(Tensor):
     def tolist(self) -> list[Any]:
         return self._values().tolist()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self._values())
 
     def __reduce_ex__(self, protocol: Any) -> Any:

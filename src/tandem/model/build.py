@@ -12,16 +12,22 @@ from torch import nn
 from tandem.config.schema import Config
 from tandem.config.trainer import TrainerLayout
 from tandem.errors import InputError, TandemError
+from tandem.kernels.compact import raw, stored
 from tandem.model import loading, lora
+from tandem.model.base import with_adapters
+from tandem.model.gpu_support import compute_dtype
 from tandem.model.parallel_policy import ParallelPolicy
 from tandem.model.policy import Mode, Policy
+from tandem.model.quantization import quantize, quantized_by
 from tandem.model.selfcheck import choose_mode
 from tandem.model.sharding.lazy import load_lazily
-from tandem.model.sharding.limits import check_offload, check_tensor_degree
-from tandem.model.sharding.placeholders import WeightReader, copy_modules, reader_of, set_value, weights_of
+from tandem.model.sharding.limits import check_offload, check_quantized, check_tensor_degree
+from tandem.model.sharding.placeholders import WeightReader, copy_modules, reader_of, value_of, weights_of
 from tandem.model.sharding.weights import ShardedWeights, sharded_weights_of
+from tandem.model.storage import Storage
 from tandem.ranks import channel
 from tandem.ranks.mesh import Mesh, mesh_of
+from tandem.system import status
 from tandem.types import Group, Prompt, Sample
 
 SECTIONS = {"model", "lora", "rollout", "algorithm", "optimizer", "trainer", "generator", "run"}
@@ -41,14 +47,19 @@ def start_policy(config: Config, model: Any = None, *, serving: bool = False) ->
     section = "trainer"
     layout = config.trainer.parallel
     offload = config.trainer.cpu_offload
+    storage = Storage()
     if serving:
+        storage = Storage(rounded_to=compute_dtype(config.model, on_gpu=torch.cuda.is_available()))
         section = "generator"
         layout = TrainerLayout(tensor=config.generator.parallel.tensor)
         offload = False
     options = {"activation_checkpointing": config.trainer.activation_checkpointing and not serving}
     if layout.processes == 1:
         _check_given(config, model, offload)
-        model = _with_adapters(config, whole_model(loading.load_model(config.model) if model is None else model))
+        if model is None:
+            stays_narrow = config.lora or config.model.quantize or serving
+            model = load_lazily(config.model) if stays_narrow else loading.load_model(config.model)
+        model = whole_model(_adapted(config, model, loading.training_device()), storage)
         return Policy(model, choose_mode(model, config.model), **options)
 
     mesh = mesh_of(layout)
@@ -59,7 +70,9 @@ def start_policy(config: Config, model: Any = None, *, serving: bool = False) ->
         check_tensor_degree(key, layout.tensor, config.model.name, architecture)
         model = load_lazily(config.model) if model is None else model
         earlier = sharded_weights_of(model)
-        model = earlier.model if earlier else _with_adapters(config, model)
+        model = earlier.model if earlier else _adapted(config, model)
+        if quantized_by(model) and not serving:
+            check_quantized(config.trainer)
     if not earlier:
         _take_rank_zeros_weights(model)
     trial = trial_model(earlier.skeleton, earlier.whole) if earlier else trial_model(model, weights_of(model))
@@ -69,7 +82,7 @@ def start_policy(config: Config, model: Any = None, *, serving: bool = False) ->
     del trial
     gc.collect()  # its modules hold cycles
 
-    policy = ParallelPolicy(_divided(model, mesh, offload), mode, **options)
+    policy = ParallelPolicy(_divided(model, mesh, mode, storage, offload), mode, **options)
     (logprobs,) = policy.sample_logprobs([_probe()], 1.0, 1).values()
     if not all(map(math.isfinite, logprobs)):
         message = f"model.name: the logits of {config.model.name} are not finite, so its weights may be damaged."
@@ -78,24 +91,22 @@ def start_policy(config: Config, model: Any = None, *, serving: bool = False) ->
     return policy
 
 
-def whole_model(model: Any) -> Any:
+def whole_model(model: Any, storage: Storage | None = None) -> Any:
     """Make a model ready to run in one process, reading any weights that were not loaded yet."""
     if sharded_weights_of(model):
         raise InputError("trainer.parallel: this model is divided over several ranks. Keep the layout that it has.")
-    for weight in model.parameters():
-        if read := reader_of(weight):
-            set_value(weight, read())
-    return loading.prepare(model)
+    with status.doing("loading the weights"):
+        return loading.prepare(model, storage, value_of)
 
 
-def placed_like(policy: Policy, model: Any, offload: bool) -> Policy:
+def placed_like(policy: Policy, model: Any, storage: Storage, offload: bool) -> Policy:
     """Put another model in the same layout as a policy."""
     if policy.mesh.ranks == 1:
-        return Policy(whole_model(model), policy.mode)
+        return Policy(whole_model(model, storage), policy.mode)
     if not sharded_weights_of(model):
         _take_rank_zeros_weights(model)
     model.config._attn_implementation = policy.model.config._attn_implementation
-    return ParallelPolicy(_divided(model, policy.mesh, offload), policy.mode)
+    return ParallelPolicy(_divided(model, policy.mesh, policy.mode, storage, offload), policy.mode)
 
 
 def trial_model(model: Any, weights: WeightReader) -> Any:
@@ -145,11 +156,11 @@ def _choose_mode(config: Config, trial: Any, mesh: Mesh) -> Mode:
     return mode
 
 
-def _divided(model: Any, mesh: Mesh, offload: bool) -> ShardedWeights:
+def _divided(model: Any, mesh: Mesh, mode: Mode, storage: Storage, offload: bool) -> ShardedWeights:
     sharded = sharded_weights_of(model)
     if sharded is None:
         sharded = ShardedWeights(model.eval(), mesh)
-        sharded.fill(weights_of(model), offload=offload)
+        sharded.fill(weights_of(model), storage, offload=offload, compute_type=mode.dtype)
         mesh.from_ranks(None)  # one rank's disk may be slower than a collective's time-out allows
     elif sharded.mesh is not mesh:
         message = "trainer.parallel: this model is already divided in another layout, or over ranks that have ended."
@@ -164,23 +175,26 @@ def _check_given(config: Config, model: Any, offload: bool) -> None:
         raise InputError("model: it was made under torch.inference_mode, so it has no gradients. Load it outside that.")
 
 
-def _with_adapters(config: Config, model: Any) -> Any:
+def _adapted(config: Config, model: Any, device: torch.device | None = None) -> Any:
+    """Quantize the model and add adapters, where the config asks for what it does not have yet."""
+    model = quantize(model, config.model, loading.training_device())
     if not config.lora or lora.has_adapters(model):
         return model
     lora.check_targets(model, config.lora.target_modules)
-    return lora.add_adapters(model, lora.peft_config(config.lora, config.model.revision), config.run.seed)
+    return with_adapters(model, lora.peft_config(config.lora, config.model.revision), config.run.seed, device)
 
 
 def _take_rank_zeros_weights(model: Any) -> None:
     """A script may have made its model or adapters without a seed."""
-    weights = dict(model.named_parameters())
-    present = {name: [weight.shape, str(weight.dtype)] for name, weight in weights.items() if not reader_of(weight)}
+    weights = {name: raw(stored(weight)) for name, weight in model.named_parameters() if not reader_of(weight)}
+    present = {name: [weight.shape, str(weight.dtype)] for name, weight in weights.items()}
     first, *others = channel.exchange(present)
     if any(other != first for other in others):
         raise channel.together(InputError("model: the ranks were given different models. Give each the same."))
-    for name in present:
-        set_value(weights[name], weights[name].detach().clone(memory_format=torch.contiguous_format))
-        channel.announce_tensor(weights[name].detach())
+    for weight in weights.values():
+        if isinstance(weight, nn.Parameter):  # a compact one has memory of its own already
+            weight.data = weight.detach().clone(memory_format=torch.contiguous_format)
+        channel.announce_tensor(weight.detach())
 
 
 def _probe() -> Group:

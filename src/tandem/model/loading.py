@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 from huggingface_hub import try_to_load_from_cache
+from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import cached_file
 
@@ -17,6 +18,7 @@ from tandem.config.adapters import base_of
 from tandem.config.schema import ModelConfig
 from tandem.errors import InputError
 from tandem.model.merging import merge_adapter, saved_vocabulary
+from tandem.model.storage import Storage, store_weights
 from tandem.system import status
 
 
@@ -31,7 +33,10 @@ def load_architecture(config: ModelConfig) -> Any:
     with _reading(config, "config"):
         architecture = AutoConfig.from_pretrained(config.name, revision=config.revision, trust_remote_code=False)
     if getattr(architecture, "quantization_config", None):
-        raise InputError(f"model.name: {config.name} is a quantized model. Choose its full-precision original.")
+        raise InputError(
+            f"model.name: {config.name} is a quantized model. Choose its full-precision original; "
+            'model.quantize = "nf4" loads that in 4 bits.'
+        )
     architecture._attn_implementation = None
     _ask_for_logits_only(architecture)
     return architecture
@@ -98,17 +103,19 @@ def load_model(config: ModelConfig, **options: Any) -> Any:
     return model
 
 
-def prepare(model: Any) -> Any:
-    """Put a model in eval mode, with float32 weights on the training device, in memory of their own."""
+def training_device() -> torch.device:
+    """Return this process's GPU, or else the CPU."""
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def prepare(model: Any, storage: Storage | None = None, read: Callable[[Tensor], Tensor] = Tensor.detach) -> Any:
+    """Put a model in eval mode on the training device, with float32 weights of which the frozen ones may be compact."""
     if model.config.is_encoder_decoder or getattr(model, "is_quantized", False):
         kind = "an encoder-decoder" if model.config.is_encoder_decoder else "a quantized"
         raise InputError(f"model.name: {type(model).__name__} is {kind} model. Choose a plain decoder-only one.")
     _ask_for_logits_only(model.config)
-    model.to("cuda" if torch.cuda.is_available() else "cpu", torch.float32)
-    for parameter in model.parameters():
-        mapped = not parameter.untyped_storage().resizable()  # a view of the file, which someone may overwrite
-        if mapped or not parameter.is_contiguous():
-            parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
+    store_weights(model, storage or Storage(), training_device(), read)
+    model.to(training_device(), torch.float32)  # the buffers
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # the default one drops the cap
     return model.eval()

@@ -64,6 +64,11 @@ def starts_from_base_weights(config: Any) -> bool:
     return not drawn or any(getattr(config, option, None) for option in options)
 
 
+def changes_base_weights(config: Any) -> bool:
+    """Whether adding these adapters writes to the model's weights, as PiSSA and LoftQ do."""
+    return config.init_lora_weights not in (True, False, "gaussian", "orthogonal", "eva")
+
+
 def original_layers(model: Any) -> dict[torch.nn.Module, torch.nn.Module]:
     """Map each layer that peft has put in to the one that it wraps."""
     wrapped = ("base_layer", "original_module")

@@ -4,39 +4,54 @@ from typing import Any
 
 from torch import nn
 
+from tandem.kernels.compact import HALF_TYPES, compact, raw, stored
+from tandem.kernels.nf4 import NF4
 from tandem.model.build import placed_like
 from tandem.model.lora import has_adapters
 from tandem.model.parallel_policy import ParallelPolicy
 from tandem.model.policy import Policy
 from tandem.model.sharding.placeholders import copy_modules, lazy_parameter, reader_of
 from tandem.model.sharding.weights import ShardedWeights
+from tandem.model.storage import Storage, in_fewest_bits, store_weights
 
 
-def reference_for(policy: Policy, model: Any = None, *, offload: bool = False) -> Policy:
-    """The reference, in the policy's layout: `model` if given, else the policy with its adapters off, or a copy."""
-    return _taken_from(policy, offload) if model is None else placed_like(policy, model, offload)
+def reference_for(policy: Policy, model: Any = None, *, offload: bool = False, moves: bool = False) -> Policy:
+    """The reference, in the policy's layout: `model` if given, else the policy with its adapters off, or a copy.
+
+    One that `moves` towards the policy is stored in float32.
+    """
+    storage = Storage("none") if moves else Storage(rounded_to=policy.mode.dtype)
+    return _taken_from(policy, storage, offload) if model is None else placed_like(policy, model, storage, offload)
 
 
-def _taken_from(policy: Policy, offload: bool) -> Policy:
+def _taken_from(policy: Policy, storage: Storage, offload: bool) -> Policy:
     model, mode, sharded = policy.model, policy.mode, policy.sharded
     if policy.mesh.divides_weights:
         if has_adapters(model):
             return ParallelPolicy(sharded, mode, adapters=False)
         copy = sharded.empty_copy(policy.mesh)
-        copy.fill(sharded.whole, offload=offload)
+        copy.fill(lambda name: in_fewest_bits(sharded.whole(name)), storage, offload=offload, compute_type=mode.dtype)
         return ParallelPolicy(copy, mode)
     # Modules of its own, even where it shares the weights, so that it can run on another thread during an update.
-    model = copy_modules(model, lambda _, weight: weight) if has_adapters(model) else frozen_copy(model)
+    if has_adapters(model):
+        model = copy_modules(model, lambda _, weight: weight)
+    else:
+        model = frozen_copy(model)
+        store_weights(model, storage, None)
     if policy.mesh.ranks == 1:
         return Policy(model, mode, adapters=False)
     return ParallelPolicy(ShardedWeights(model, policy.mesh), mode, adapters=False)
 
 
 def frozen_copy(model: Any) -> Any:
-    """A copy of the model that takes no gradients. Weights that have not been loaded yet stay so."""
+    """A copy of the model that takes no gradients, in 16 bits where that loses nothing. Lazy weights stay lazy."""
 
     def copied(_: str, weight: nn.Parameter) -> nn.Parameter:
-        read = reader_of(weight)
-        return lazy_parameter(weight, read) if read else nn.Parameter(weight.detach().clone(), requires_grad=False)
+        if read := reader_of(weight):
+            return lazy_parameter(weight, read)
+        values = stored(in_fewest_bits(weight))
+        # Nothing writes to the memory of a compact weight, so the copy can share it.
+        is_fixed = isinstance(values, NF4) or (values is not weight and values.dtype in HALF_TYPES)
+        return nn.Parameter(compact(values if is_fixed else raw(values).detach().clone()), requires_grad=False)
 
     return copy_modules(model, copied).requires_grad_(False)

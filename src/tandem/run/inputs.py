@@ -13,6 +13,7 @@ from tandem.data.chat_file import read_chat_template
 from tandem.errors import InputError, did_you_mean
 from tandem.launch.devices import place
 from tandem.launch.ranks import Ranks
+from tandem.model.sharding.limits import NEEDS_ADAPTERS, check_quantized
 from tandem.monitor.status_lines import StatusLines
 from tandem.rewards.batch import ENVIRONMENTS
 from tandem.rewards.scorer import Reward, Scorer
@@ -91,6 +92,10 @@ def open_inputs(config: Config, supplied: Supplied, needs: Needs) -> Iterator[In
     rewards = [] if needs is None else config.rewards if supplied.rewards is None else supplied.rewards
     if needs and not rewards and not (code.agent or code.environment):
         raise InputError(NO_REWARD)
+    if config.model.quantize and needs == "train":
+        if not config.lora and supplied.model is None:
+            raise InputError(NEEDS_ADAPTERS)
+        check_quantized(config.trainer)
     if supplied.model is None:
         check_model("model.name", config.model.name, config.model.revision)
     read_chat_template(config.data)

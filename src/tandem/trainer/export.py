@@ -17,8 +17,10 @@ from transformers import AutoConfig, GenerationConfig
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils import cached_file
 
+from tandem.kernels.compact import widened
 from tandem.model.lora import has_adapters, without_wrapper
 from tandem.model.merging import merged_into
+from tandem.model.quantization import MERGED_MARK, quantized_by
 from tandem.model.sharding.placeholders import WeightReader, copy_modules, weights_of
 from tandem.trainer.shards import Shards
 from tandem.trainer.stacking import stack_on
@@ -60,7 +62,9 @@ def save_model(
         if re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?", earlier.name):
             earlier.unlink()
     like = {name: one.to(dtype) if one.is_floating_point() else one for name, one in checkpoint_shapes(model).items()}
-    Shards(like, FILE_BYTES).save(checkpoint_tensors(model, weights or weights_of(model)), folder)
+    shards = Shards(like, FILE_BYTES)
+    save = shards.save_one_by_one if has_adapters(model) else shards.save  # or a small base would be whole in float32
+    save(checkpoint_tensors(model, weights or weights_of(model)), folder)
 
 
 def save_settings(model: Any, tokenizer: Any, folder: Path) -> None:
@@ -83,7 +87,7 @@ def save_adapter(model: Any, folder: Path, weights: WeightReader) -> None:
     names = {weight: name for name, weight in model.named_parameters()}
     for key, tensor in model.state_dict(keep_vars=True).items():
         if id(state[key]) in wanted:
-            state[key] = (weights(names[tensor]) if tensor in names else tensor).cpu()
+            state[key] = (widened(weights(names[tensor])) if tensor in names else tensor).cpu()
     model.save_pretrained(str(folder), state_dict=state, **options)
     if earlier := merged_into(without_wrapper(model)):
         stack_on(earlier, folder)
@@ -99,14 +103,14 @@ def _merged(model: Any, weights: WeightReader) -> Iterator[tuple[str, Tensor]]:
     def walk(module: Any, prefix: str) -> Iterator[tuple[str, Tensor]]:
         if _is_adapted(module):
             layer = copy_modules(
-                module, lambda name, _: nn.Parameter(weights(names[module.get_parameter(name)]).clone())
+                module, lambda name, _: nn.Parameter(widened(weights(names[module.get_parameter(name)])).clone())
             )
             yield from _merge(layer).state_dict(prefix=prefix).items()
             return
         for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
             if tensor in unsaved:
                 unsaved.remove(tensor)
-                yield prefix + name, weights(names[tensor]) if tensor in names else tensor
+                yield prefix + name, widened(weights(names[tensor])) if tensor in names else tensor
         for name, child in module.named_children():
             yield from walk(child, f"{prefix}{name}.")
 
@@ -163,6 +167,9 @@ def _save_configs(model: Any, folder: Path, dtype: torch.dtype) -> None:
     plain = without_wrapper(model)
     config = copy.deepcopy(plain.config)
     generation = plain.generation_config
+    vars(config).pop(MERGED_MARK, None)
+    if quantizer := quantized_by(model):
+        setattr(config, MERGED_MARK, quantizer)
     config.architectures = [type(plain).__name__]
     for settings in filter(None, (config, *(getattr(config, name, None) for name in config.sub_configs))):
         settings.dtype = dtype

@@ -9,6 +9,7 @@ from tandem.model.build import check_tensor_plan, trial_model
 from tandem.model.parallel_policy import ParallelPolicy
 from tandem.model.policy import Policy
 from tandem.model.sharding.limits import check_tensor_degree
+from tandem.model.storage import Storage
 from tandem.ranks import channel
 from tandem.ranks.mesh import mesh_of
 from tandem.trainer.worker import Worker
@@ -53,4 +54,4 @@ class SharedEngine(RankEngine):
     def _copy_weights(self) -> None:
         if not self._borrows:
             self._trained.mode.kernels.release_memory()
-            self._weights.fill(self._trained.sharded.whole, matrices=self._trained.mode.dtype)
+            self._weights.fill(self._trained.sharded.whole, Storage(rounded_to=self._trained.mode.dtype))

@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import AutoConfig, GenerationConfig
 
 from tandem.config.adapters import ADAPTER_CONFIG
 from tandem.config.schema import LoraConfig, ModelConfig
 from tandem.errors import InputError
 from tandem.model import loading, lora
+from tandem.model.base import with_adapters
+from tandem.model.quantization import MERGED_MARK, quantize
 from tandem.model.sharding.lazy import load_lazily
 from tandem.model.sharding.placeholders import weights_of
 from tandem.trainer import export
@@ -29,7 +31,9 @@ class RestoredModel:
         """`settings` is what `export.save_settings` wrote, in a run whose config does not describe its model fully."""
         self._trained = SavedWeights(tensors)
         self._tokenizer = loading.load_tokenizer(ModelConfig(name=str(settings)) if settings else start)
-        self._model = load_lazily(start, _peft_config(start, adapters, settings))
+        self._model = quantize(load_lazily(start), start, torch.device("cpu"))
+        if peft_config := _peft_config(start, adapters, settings):
+            self._model = with_adapters(self._model, peft_config, seed=0)
         self._starting = weights_of(self._model)
         if settings:
             lora.without_wrapper(self._model).generation_config = GenerationConfig.from_pretrained(settings)
@@ -43,6 +47,11 @@ class RestoredModel:
         self._warning = None
         if settings and not adapters and len(weights) > len(self._trained.shapes):
             self._warning = f"The frozen weights are those of {start.name}, without any change that a script made."
+        if settings and getattr(AutoConfig.from_pretrained(settings), MERGED_MARK, None) == "bitsandbytes":
+            self._warning = (
+                f"The base is {start.name}, quantized anew. With double quantization or skipped modules, that differs "
+                "a little from the one that the script loaded. The run's own model/ has that one."
+            )
 
     def save_model(self, folder: Path, dtype: str) -> None:
         """Write a folder for `from_pretrained`, with any adapters merged in float32 first."""
@@ -60,7 +69,7 @@ class RestoredModel:
             save_tensors(converted, file)
 
     def _weight(self, name: str) -> Tensor:
-        return self._trained.read(name) if name in self._trained.shapes else self._starting(name).float()
+        return self._trained.read(name) if name in self._trained.shapes else self._starting(name)
 
 
 def _peft_config(start: ModelConfig, adapters: LoraConfig | None, settings: Path | None) -> Any:

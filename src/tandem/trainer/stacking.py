@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from tandem.model.lora import changes_base_weights
 from tandem.model.merging import Merged
 from tandem.trainer.shards import save_tensors
 
@@ -48,7 +49,7 @@ def stack_on(earlier: Merged, folder: Path) -> None:
 
 
 def _is_plain(settings: Any, weights: dict[str, Tensor]) -> bool:
-    keeps_base = settings.init_lora_weights in (True, False, "gaussian", "orthogonal", "eva")  # PiSSA changes it
+    keeps_base = not changes_base_weights(settings)
     return keeps_base and all(map(_FACTOR.fullmatch, weights)) and not any(getattr(settings, key) for key in _SPECIAL)
 
 

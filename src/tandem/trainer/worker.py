@@ -12,8 +12,10 @@ from tandem.errors import InputError
 from tandem.model.build import start_policy
 from tandem.model.lora import has_adapters
 from tandem.model.policy import Policy
+from tandem.model.quantization import quantized_by
 from tandem.model.reference import reference_for
 from tandem.model.selfcheck import transformers_logprobs
+from tandem.model.sharding.limits import NEEDS_ADAPTERS
 from tandem.ranks.channel import together
 from tandem.trainer import state
 from tandem.trainer.moving_reference import MovingReference
@@ -46,8 +48,15 @@ class Worker:
         if algorithm.sync_ref_model and has_adapters(self.policy.model):
             message = "algorithm.sync_ref_model: cannot be used with LoRA, whose reference has no weights of its own."
             raise together(InputError(f"{message} Remove it, or train all the weights."))
+        if quantized_by(self.policy.model) and not has_adapters(self.policy.model):
+            raise together(InputError(NEEDS_ADAPTERS))
         if algorithm.beta:
-            self.reference = reference_for(self.policy, self._reference_model, offload=self.config.trainer.cpu_offload)
+            self.reference = reference_for(
+                self.policy,
+                self._reference_model,
+                offload=self.config.trainer.cpu_offload,
+                moves=algorithm.sync_ref_model,
+            )
         self._trainer = Trainer(self.policy, self.config, total_updates)
         if self.reference and algorithm.sync_ref_model:
             self._trainer.optimizer.moving_reference = MovingReference(self.reference.sharded, algorithm)

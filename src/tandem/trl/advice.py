@@ -18,6 +18,8 @@ REWRITES = {
     r"run the same command again": "go on with train(resume_from_checkpoint=True)",
     r"the same command starts again": f"{_ANEW} starts again",
     r"Raise trainer\.parallel\.shard; `tandem plan` shows what fits": f"Pass a peft_config, or {_SHARD}",
+    r"Use trainer\.parallel\.replicas, or .*? its weights": "Remove it, and each process has the whole model",
+    r"Remove model\.quantize": "Load it without quantization",
     r"Lower trainer\.micro_batch_tokens, .*?shard\.": f"Lower max_completion_length, pass a peft_config, or {_SHARD}.",
     r"`tandem plan` suggests a layout that fits": "use more processes with fsdp=True, or a peft_config",
     r"Lower generator\.cache_gb or generator\.max_batch_size": "Lower max_completion_length or the batch size",
@@ -60,6 +62,7 @@ NAMES = {
     "trainer.parallel.shard": "fsdp",
     "lora.peft_config": "peft_config",
     "model.dtype": "bf16",
+    "model.quantize": "quantization_config",
 }
 
 

@@ -12,6 +12,9 @@ from tandem.config.locations import check_model
 from tandem.config.schema import Config
 from tandem.errors import InputError
 from tandem.model import loading, lora
+from tandem.model.base import with_adapters
+from tandem.model.build import whole_model
+from tandem.model.quantization import check_bitsandbytes, quantize, quantized_by
 from tandem.model.reference import frozen_copy
 from tandem.model.sharding.lazy import load_lazily
 from tandem.rewards.scorer import Reward
@@ -47,12 +50,40 @@ def load_policy(model: Any, tokenizer: Any, peft_config: Any, config: Config) ->
             raise InputError("peft_config: the model already has adapters. Remove peft_config, or merge them first.")
     elif lora.has_adapters(model):
         _check_lora("model", model.active_peft_config)
+    elif config.model.quantize:
+        raise InputError("peft_config: is required, because weights in 4 bits cannot be trained. Pass a LoraConfig.")
 
-    if config.trainer.parallel.processes == 1:
-        model = loading.prepare(loading.load_model(config.model) if by_name else model)
-    elif by_name:  # each rank will read its own part
-        return load_lazily(config.model, peft_config, config.run.seed), tokenizer
-    return model if peft_config is None else lora.add_adapters(model, peft_config, config.run.seed), tokenizer
+    alone = config.trainer.parallel.processes == 1
+    if by_name:  # lazily, so that each rank reads its own part, and a frozen base stays in its file's type
+        model = loading.load_model(config.model) if alone and peft_config is None else load_lazily(config.model)
+    model = quantize(model, config.model, loading.training_device())
+    if peft_config is not None:
+        model = with_adapters(model, peft_config, config.run.seed, loading.training_device() if alone else None)
+    return whole_model(model) if alone else model, tokenizer
+
+
+def quantization(model: Any, args: GRPOConfig, given: Any) -> Any:
+    """Find the `BitsAndBytesConfig` that a script gives, or that its model was loaded with. None if there is none."""
+    in_options = (args.model_init_kwargs or {}).get("quantization_config")
+    if isinstance(model, torch.nn.Module):
+        if given or in_options:
+            raise InputError("quantization_config: applies only to a model's name. Pass it to from_pretrained instead.")
+        if quantized_by(model):  # by an earlier trainer
+            return transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+        loaded = getattr(model.config, "quantization_config", None) if getattr(model, "is_quantized", False) else None
+        if loaded is not None:
+            check_bitsandbytes("model", loaded)
+        return loaded
+    if given and in_options:
+        raise InputError("quantization_config: is also in model_init_kwargs. Keep one of the two.")
+    settings = given or in_options
+    if not settings:
+        return None
+    settings = transformers.BitsAndBytesConfig.from_dict(settings) if isinstance(settings, dict) else settings
+    check_bitsandbytes("quantization_config", settings)
+    if settings.llm_int8_skip_modules not in (None, ["lm_head"]):
+        raise InputError("quantization_config: llm_int8_skip_modules is not supported. Load the model, and pass that.")
+    return settings
 
 
 def tokenizer_of(processing_class: Any) -> Any:
@@ -94,12 +125,14 @@ def reference(model: Any, new_adapters: bool) -> Any:
     return frozen_copy(model)
 
 
-def notices(model: Any, args: GRPOConfig, peft_config: Any) -> Iterator[str]:
+def notices(model: Any, args: GRPOConfig, peft_config: Any, four_bits: Any) -> Iterator[str]:
     """Yield a note for each way in which this model will be trained otherwise than TRL would train it."""
     settings = model.config.get_text_config()
     converted = getattr(peft_config, "target_parameters", None)  # peft maps the targets of fused experts to these
     if not converted and (absent := lora.absent_targets(model, getattr(peft_config, "target_modules", None))):
         yield f"peft_config: the model has no layer named {', '.join(absent)}, so only the other targets are trained."
+    if quantized_by(model) == "tandem" and getattr(four_bits, "bnb_4bit_use_double_quant", False):
+        yield "bnb_4bit_use_double_quant: the scales are not quantized, so a weight takes 4.5 bits and not 4.1."
     if asks_for_bfloat16(args) and not torch.cuda.is_available():
         yield "bf16: on a CPU, Tandem computes in float32."
     rates = [module.p for module in model.modules() if isinstance(module, torch.nn.Dropout)]

@@ -45,7 +45,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-UNSUPPORTED_ARGUMENTS = ("optimizers", "quantization_config")
+UNSUPPORTED_ARGUMENTS = ("optimizers",)
 
 
 class GRPOTrainer(Members):
@@ -62,6 +62,7 @@ class GRPOTrainer(Members):
         reward_processing_classes: Any = None,
         callbacks: Sequence[Any] | None = None,
         *,
+        quantization_config: Any = None,
         peft_config: Any = None,
         tools: Sequence[Callable[..., Any]] | None = None,
         rollout_func: Callable[..., Any] | None = None,
@@ -78,6 +79,7 @@ class GRPOTrainer(Members):
         _refuse_unsupported(type(self), self.args, unsupported)
         # A built-in server can run the trainer's model only if the config describes the whole model.
         self._servable = peft_config is None and not isinstance(model, torch.nn.Module)
+        self._four_bits = models.quantization(model, self.args, quantization_config)
         config = self._config()
         transformers.set_seed(self.args.seed % 2**32)  # for rewards that draw random numbers
         self.train_dataset = train_dataset
@@ -111,7 +113,7 @@ class GRPOTrainer(Members):
             for source in (unmapped, services, sharding):
                 for notice in source.notices(self.args):
                     logger.warning(notice)
-            for notice in models.notices(self.model, self.args, peft_config):
+            for notice in models.notices(self.model, self.args, peft_config, self._four_bits):
                 logger.warning(notice)
             if self.args.push_to_hub:
                 with hub.only_warning():  # now, so that it is not first heard of after the run
@@ -273,6 +275,8 @@ class GRPOTrainer(Members):
 
     def _config(self, rows: int = 0) -> Config:
         config = ranks.fit_to_launcher(native_config(self.args, self._name, rows))
+        if self._four_bits:
+            config = config.with_model(quantize="nf4")
         if config.generator.spec.native and not self._servable:
             return load_config(config, {"generator.placement": "shared"})
         return config

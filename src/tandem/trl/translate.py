@@ -83,7 +83,7 @@ NUMBERS = (
     "eval_delay",
     "save_steps",
 )
-LOADING_OPTIONS = ("revision", "dtype", "torch_dtype")
+LOADING_OPTIONS = ("revision", "dtype", "torch_dtype", "quantization_config")
 HARMLESS_LOADING_OPTIONS = ("attn_implementation", "device_map", "low_cpu_mem_usage", "trust_remote_code", "use_cache")
 
 

@@ -16,20 +16,16 @@ from transformers.utils import cached_file
 from tandem.config.adapters import base_of
 from tandem.config.schema import ModelConfig
 from tandem.errors import InputError
-from tandem.model import loading, lora
+from tandem.model import loading
 from tandem.model.sharding.placeholders import lazy_parameter
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
-def load_lazily(config: ModelConfig, peft_config: Any = None, seed: int = 0) -> Any:
-    """Load a model whose weights are read only when asked for.
-
-    Its adapters are real, and the same as in one process.
-    """
-    if base_of(config) or (peft_config is not None and lora.starts_from_base_weights(peft_config)):
-        model = loading.load_model(config)
-        return model if peft_config is None else lora.add_adapters(model, peft_config, seed)
+def load_lazily(config: ModelConfig) -> Any:
+    """Load a model whose weights are read only when asked for. An adapter is merged into its base at once."""
+    if base_of(config):
+        return loading.load_model(config)
     from accelerate import init_empty_weights  # slow to import
 
     model = loading.load_model(config, device_map="meta", use_kernels=False)
@@ -54,7 +50,7 @@ def load_lazily(config: ModelConfig, peft_config: Any = None, seed: int = 0) -> 
         lazy = lazy_parameter(weight, functools.partial(files.read, stored))
         for name in names:
             _assign(model, name, lazy)
-    return model if peft_config is None else lora.add_adapters(model, peft_config, seed)
+    return model
 
 
 class WeightFiles:

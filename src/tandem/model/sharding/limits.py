@@ -9,6 +9,7 @@ from tandem.config.trainer import TrainerConfig
 from tandem.errors import InputError
 
 HEADS = {"num_attention_heads": "heads", "num_key_value_heads": "KV heads"}
+NEEDS_ADAPTERS = "model.quantize: weights in 4 bits cannot be trained, so the model needs adapters. Add [lora]."
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,15 @@ def check_tensor_degree(key: str, degree: int, name: str, architecture: Any) -> 
         )
     if obstacle := limits.obstacle(degree):
         raise InputError(f"{key}: {obstacle}. The nearest that does is {limits.nearest(degree)}.")
+
+
+def check_quantized(trainer: TrainerConfig) -> None:
+    """Raise InputError if a 4-bit model cannot be trained in this layout."""
+    if trainer.parallel.shard > 1:
+        raise InputError(
+            "trainer.parallel.shard: a model in 4 bits cannot be sharded. Use trainer.parallel.replicas, or "
+            "trainer.parallel.tensor to divide its weights."
+        )
 
 
 def check_offload(trainer: TrainerConfig) -> None:

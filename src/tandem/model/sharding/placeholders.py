@@ -34,14 +34,12 @@ def reader_of(weight: Tensor) -> Read | None:
     return vars(weight).get("read")
 
 
+def value_of(weight: Tensor) -> Tensor:
+    """Return a parameter's value, reading it if it is lazy."""
+    return (reader_of(weight) or weight.detach)()
+
+
 def weights_of(model: nn.Module) -> WeightReader:
     """Return a reader of the weights of a model that has not been divided, whether they are loaded yet or not."""
     readers = {name: reader_of(weight) or weight.detach for name, weight in model.named_parameters()}
     return lambda name: readers[name]()
-
-
-def set_value(weight: Tensor, value: Tensor) -> None:
-    """Give a parameter its value, in place. It is lazy no more."""
-    weight.data = value
-    weight.grad = None
-    vars(weight).pop("read", None)

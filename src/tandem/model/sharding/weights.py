@@ -8,9 +8,12 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from tandem.kernels.compact import HALF_TYPES, Compact, Stored, compact, raw, stored, with_raw
 from tandem.model.lora import without_wrapper
-from tandem.model.sharding.placeholders import WeightReader, copy_modules, lazy_parameter, placeholder, set_value
+from tandem.model.sharding.gathering import gather_in
+from tandem.model.sharding.placeholders import WeightReader, copy_modules, lazy_parameter, placeholder
 from tandem.model.sharding.tensor import divide_layers
+from tandem.model.storage import Storage, StorageTypes, places_of, put_weight
 from tandem.ranks.mesh import Mesh
 
 Result = TypeVar("Result")
@@ -35,6 +38,7 @@ class ShardedWeights:
         self.mesh = mesh
         self.parameters: dict[str, nn.Parameter] = dict(model.named_parameters())
         self.shapes = {name: weight.shape for name, weight in self.parameters.items()}
+        self._places = places_of(model)
         self.skeleton = model  # the undivided modules, whose weights are not to be used
         self._root: Any = None
         if mesh.divides_weights:
@@ -50,35 +54,38 @@ class ShardedWeights:
         )
 
     @torch.no_grad()
-    def fill(self, weights: WeightReader, *, offload: bool = False, matrices: torch.dtype = torch.float32) -> None:
-        """Take this rank's rows, a layer at a time. `matrices` is the type of all but vectors and embeddings."""
+    def fill(
+        self,
+        weights: WeightReader,
+        storage: Storage | None = None,
+        *,
+        offload: bool = False,
+        compute_type: torch.dtype = torch.float32,
+    ) -> None:
+        """Take this rank's rows, a layer at a time. FSDP will gather matrices in `compute_type` or narrower."""
+        types = StorageTypes(self.model, storage or Storage())
         names = {weight: name for name, weight in self.parameters.items()}
-        modules = list(self.model.modules())
-        embeddings = {module.weight for module in modules if isinstance(module, nn.Embedding)}
-        for module in modules:
+        for module in self.model.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 dtype = torch.float32 if buffer.is_floating_point() else buffer.dtype
                 setattr(module, name, buffer.to(self.mesh.device, dtype))
         root = _Root(self.model)
         for unit in (*_layers(self.model), root):
-            own = {names.pop(weight): weight for weight in unit.parameters() if weight in names}
-            wholes = {name: weights(name) for name in own}
-            for name, weight in own.items():
-                shape = self._tensor_part(name, wholes[name]).shape
-                dtype = torch.float32 if len(shape) < 2 or weight in embeddings else matrices
-                set_value(weight, torch.empty(shape, dtype=dtype, device=self.mesh.device))
+            own = [names.pop(weight) for weight in unit.parameters() if weight in names]
+            wholes = {name: stored(weights(name)) for name in own}
+            for name in own:
+                self._put(name, self._room_for(name, wholes[name], types.dtype(name, wholes[name])))
             if self.mesh.shard.size > 1:
                 self._shard(unit, offload, is_root=unit is root)
-                for weight in own.values():  # FSDP has replaced them
-                    set_value(weight, placeholder(weight.shape))
+                for name in own:
+                    self._adopt_shard(name, compute_type if name in types.multiplied else torch.float32)
             for name in own:  # only now, so that no other rank's rows are read or written
-                self.parameters[name] = self.model.get_parameter(name)
                 self.assign(name, wholes.pop(name))
 
     def empty(self) -> None:
         """Free the weights of a model that is not sharded."""
-        for name, weight in self.parameters.items():
-            set_value(weight, placeholder(self.shapes[name]))
+        for name, shape in self.shapes.items():
+            self._put(name, placeholder(shape))
 
     def first_row(self, name: str) -> int:
         """Return the index, in the whole weight, of this rank's first row."""
@@ -88,16 +95,19 @@ class ShardedWeights:
     @torch.no_grad()
     def whole(self, name: str, piece: Tensor | None = None) -> Tensor:
         """Gather a whole weight, or else the tensor that `piece` is this rank's rows of. Every rank must ask."""
-        tensor = local(self.parameters[name] if piece is None else piece).detach()
-        if self.mesh.divides_weights:
+        values = stored(local(self.parameters[name] if piece is None else piece))
+        tensor = raw(values).detach()
+        if self.mesh.shard.size > 1:
             tensor = self.mesh.shard.gather(tensor.to(self.mesh.device), 0, len(self._tensor_rows(name)))
-        return self.mesh.tensor.gather(tensor, 0, self.shapes[name][0]) if name in self.divided_by_tensor else tensor
+        if name in self.divided_by_tensor:
+            tensor = self.mesh.tensor.gather(tensor, 0, self.shapes[name][0])
+        return compact(with_raw(values, tensor))
 
     @torch.no_grad()
-    def assign(self, name: str, whole: Tensor) -> None:
-        """Overwrite this rank's rows of a weight."""
-        piece = local(self.parameters[name])
-        piece.copy_(whole[self.first_row(name) :][: len(piece)] if piece.ndim else whole)
+    def assign(self, name: str, whole: Stored) -> None:
+        """Overwrite this rank's rows of a weight, in the type in which they are stored."""
+        piece = raw(stored(local(self.parameters[name])))
+        piece.copy_(raw(whole)[self.first_row(name) :][: len(piece)] if piece.ndim else raw(whole))
 
     def run(self, work: Callable[[], Result]) -> Result:
         """Run anything that calls the model or its head. Sharded weights are gathered as it needs them."""
@@ -112,9 +122,27 @@ class ShardedWeights:
         rows = self.shapes[name][0] if self.shapes[name] else 0
         return self.mesh.tensor.chunk(rows) if name in self.divided_by_tensor else range(rows)
 
-    def _tensor_part(self, name: str, whole: Tensor) -> Tensor:
-        rows = self._tensor_rows(name)
-        return whole[rows.start : rows.stop] if name in self.divided_by_tensor else whole
+    def _room_for(self, name: str, whole: Stored, dtype: torch.dtype | None) -> Tensor:
+        """Memory for this rank's part along `tensor`. FSDP takes it in its stored type, and gathers it as compact."""
+        shape = raw(whole).shape
+        if name in self.divided_by_tensor:
+            shape = torch.Size([len(self._tensor_rows(name)), *shape[1:]])
+        room = torch.empty(shape, dtype=dtype or raw(whole).dtype, device=self.mesh.device)
+        return room if self.mesh.shard.size > 1 else compact(with_raw(whole, room))
+
+    def _put(self, name: str, value: Tensor) -> None:
+        earlier = self.parameters[name]
+        self.parameters[name] = put_weight(self._places[name], value)
+        if self.parameters[name] is not earlier:
+            _free(earlier)
+
+    def _adopt_shard(self, name: str, rounded_to: torch.dtype) -> None:
+        """Take the parameter that FSDP has put in place of ours."""
+        _free(self.parameters[name])
+        self.parameters[name] = shard = self.model.get_parameter(name)
+        travels_in = shard.dtype if shard.dtype in HALF_TYPES else rounded_to
+        if travels_in in HALF_TYPES:
+            gather_in(shard, travels_in)
 
     def _shard(self, unit: Any, offload: bool, *, is_root: bool) -> None:
         from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard  # slow to import
@@ -135,6 +163,12 @@ class _Root(nn.Module):
 
     def forward(self, work: Callable[[], Any]) -> Any:
         return work()
+
+
+def _free(replaced: nn.Parameter) -> None:
+    """Let go of the memory of a parameter that has left the model. A reader of the weights may still refer to it."""
+    if not isinstance(replaced, Compact):
+        replaced.data = placeholder(replaced.shape)
 
 
 def _layers(model: Any) -> list[nn.Module]:

@@ -39,9 +39,11 @@ def filters_in_use(rollout: RolloutConfig) -> list[str]:
 def sends_adapter(config: Config) -> bool:
     """Whether vLLM or SGLang is to be sent just the LoRA adapter. They take one only from a folder.
 
-    Where the model is itself an adapter, they start on its base model, and are sent whole weights.
+    Where the model is itself an adapter, they start on its base model, and are sent whole weights. So too where
+    the base is quantized: they start on the original, to which the adapter does not belong.
     """
-    return config.lora is not None and config.generator.weight_sync != "broadcast" and not base_of(config.model)
+    same_base = not base_of(config.model) and not config.model.quantize
+    return config.lora is not None and config.generator.weight_sync != "broadcast" and same_base
 
 
 def builtin_command(config: Config, file: Path, assignment: DeviceAssignment, port: int) -> Command:

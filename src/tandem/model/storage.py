@@ -1,0 +1,102 @@
+"""Decides the type in which each weight is stored. Whatever that is, the model's weights behave as float32 ones."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from tandem.kernels.compact import HALF_TYPES, Compact, Stored, compact, raw, stored, widened, with_raw
+from tandem.kernels.nf4 import NF4
+from tandem.model.rounding import multiplied_weights
+
+Places = list[tuple[nn.Module, str]]  # the modules that have one weight, with its name in each
+
+
+@dataclass(frozen=True)
+class Storage:
+    """A rule for storing a model's weights. The default suits a model that is being trained."""
+
+    compact: Literal["frozen", "all", "none"] = "frozen"  # the matrices that stay in fewer bits if they come so
+    rounded_to: torch.dtype = torch.float32  # the compute type, for a model that is never optimized or saved
+
+
+class StorageTypes:
+    """Applies a `Storage` to the weights of one model, by their names."""
+
+    def __init__(self, model: nn.Module, storage: Storage) -> None:
+        self.storage = storage
+        self.places = places_of(model)
+        products = set(multiplied_weights(model))
+        # Only products read these, so rounding them to the compute type changes nothing. Not so a tied embedding.
+        self.multiplied = {name for name, places in self.places.items() if products.issuperset(places)}
+        self._embeddings = {
+            name for name, places in self.places.items() if any(isinstance(owner, nn.Embedding) for owner, _ in places)
+        }
+
+    def dtype(self, name: str, values: Stored) -> torch.dtype | None:
+        """The type in which to store these values of a weight. None keeps them as they are."""
+        storage = self.storage
+        trained = self.weight(name).requires_grad
+        is_matrix = name in self.multiplied or name in self._embeddings
+        may_stay = is_matrix and (storage.compact == "all" or (storage.compact == "frozen" and not trained))
+        if isinstance(values, NF4):
+            return None if may_stay else torch.float32
+        if not values.is_floating_point() or (may_stay and values.dtype in HALF_TYPES):
+            return values.dtype
+        return storage.rounded_to if name in self.multiplied else torch.float32
+
+    def weight(self, name: str) -> nn.Parameter:
+        """The parameter as it is now."""
+        return getattr(*self.places[name][0])
+
+
+def places_of(model: nn.Module) -> dict[str, Places]:
+    """Find where each weight is used, by the names of `named_parameters`."""
+    names = {weight: name for name, weight in model.named_parameters()}
+    places: dict[str, Places] = {name: [] for name in names.values()}
+    for module in model.modules():
+        for key, weight in module.named_parameters(recurse=False, remove_duplicate=False):
+            places[names[weight]].append((module, key))
+    return places
+
+
+def put_weight(places: Places, value: Tensor) -> nn.Parameter:
+    """Give a weight a new value. It stays the same parameter, unless one of the two values is compact."""
+    weight = getattr(*places[0])
+    if isinstance(weight, Compact) or isinstance(value, Compact):
+        weight = nn.Parameter(value, weight.requires_grad)
+        for module, key in places:
+            setattr(module, key, weight)
+    else:
+        weight.data = value
+        weight.grad = None
+        vars(weight).pop("read", None)  # it was a lazy one
+    return weight
+
+
+@torch.no_grad()
+def store_weights(
+    model: nn.Module, storage: Storage, device: torch.device | None, read: Callable[[Tensor], Tensor] = Tensor.detach
+) -> None:
+    """Convert a model's weights one at a time, into memory of their own. Without a `device`, each stays on its own."""
+    types = StorageTypes(model, storage)
+    for name, places in types.places.items():
+        values = stored(read(types.weight(name)))
+        dtype = types.dtype(name, values)
+        if isinstance(values, NF4) and dtype:
+            values = widened(values)
+        tensor = raw(values)
+        mapped = not tensor.untyped_storage().resizable()  # a view of the file, which someone may overwrite
+        tensor = tensor.to(device or tensor.device, dtype, copy=mapped).contiguous()
+        put_weight(places, compact(with_raw(values, tensor)))
+
+
+def in_fewest_bits(weight: Tensor) -> Tensor:
+    """Return a matrix in 16 bits if that loses nothing, as after loading a 16-bit checkpoint, or else as it is."""
+    if weight.ndim > 1 and weight.dtype == torch.float32 and not isinstance(weight, Compact):
+        for dtype in HALF_TYPES:
+            if torch.equal((narrow := weight.detach().to(dtype)).float(), weight):
+                return compact(narrow)
+    return weight
