@@ -10,6 +10,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from tandem.config.schema import RewardConfig
 from tandem.errors import InputError
 from tandem.rewards import exact_match, length_penalty, math_answer, regex, think_answer_format
+from tandem.rewards.model import RewardModel
 from tandem.rewards.scorer import Reward
 from tandem.types import TrainerState
 
@@ -89,3 +90,28 @@ def test_a_module_without_a_source_needs_its_tokenizer(folders, make_groups, sco
 def test_a_model_without_a_trained_head_is_refused(folders, make_groups, score):
     with pytest.raises(InputError, match=r"rewards\.0\.model: .*no weights for score.weight"):
         score(make_groups(["a"]), RewardConfig(model=folders[1]))
+
+
+@pytest.mark.parametrize("kind", ["llama", "bert"])
+def test_the_batches_of_a_gpu_give_each_text_its_own_score(folders, monkeypatch, kind):
+    monkeypatch.setattr("tandem.rewards.model.SHORTEST_ROW", 4)
+    monkeypatch.setattr("tandem.rewards.model.BATCH_TOKENS", 24)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folders[0])
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(
+        kind, vocab_size=len(tokenizer), num_labels=1, max_position_embeddings=22, initializer_range=0.2, **sizes
+    )
+    torch.manual_seed(0)
+    reward = RewardModel(
+        "rewards.0", transformers.AutoModelForSequenceClassification.from_config(config), tokenizer, {}
+    )
+    reward._prepare()
+    texts = ["the quick brown fox jumps"[:length] for length in (5, 22, 1, 7, 4, 21, 6, 12, 3)]
+
+    def in_batches(texts):
+        with torch.inference_mode():
+            return reward._score_in_batches(list(map(reward._encode, texts)), torch.device("cpu"))
+
+    assert in_batches(texts) == pytest.approx(reward._score([""] * len(texts), texts), abs=1e-4)
+    assert len(set(in_batches(texts))) == len(texts)
+    assert in_batches(texts)[0] == in_batches(texts[:1])[0]

@@ -1,12 +1,17 @@
 """A sequence-classification model as a reward, applied as TRL does."""
 
+import sys
 from typing import Any
 
+from tandem.config.schema import ModelConfig
 from tandem.errors import InputError
 from tandem.rewards.batch import ScoringBatch
 from tandem.rewards.calls import Pending
 from tandem.rewards.runners import InProcess
 from tandem.system import status
+
+BATCH_TOKENS = 4096  # in one pass on a GPU, with the padding
+SHORTEST_ROW = 128
 
 
 class RewardModel(InProcess):
@@ -19,7 +24,14 @@ class RewardModel(InProcess):
         self._model = model
         self._tokenizer = tokenizer
         self._template_args = template_args
+        self._settings = ModelConfig(name=key)
+        self._pad_id: int | None = None
+        self._context: int | None = None
         self._is_ready = False
+
+    def compute_like(self, policy: ModelConfig) -> None:
+        """On a GPU, compute in the type that the policy does."""
+        self._settings = policy
 
     def score(self, batch: ScoringBatch) -> Pending:
         if not self._is_ready:
@@ -37,7 +49,7 @@ class RewardModel(InProcess):
 
         if isinstance(self._model, str):
             model, report = AutoModelForSequenceClassification.from_pretrained(
-                self._model, dtype="float32", output_loading_info=True
+                self._model, dtype=self._compute_dtype(), output_loading_info=True
             )
             if missing := report["missing_keys"]:
                 raise ValueError(
@@ -53,7 +65,9 @@ class RewardModel(InProcess):
         if config is not None and hasattr(config, "get_text_config"):
             # The score is read at the last token that is not padding, and TRL pads with EOS for want of a pad token.
             pad = self._tokenizer.pad_token_id
-            config.get_text_config().pad_token_id = self._tokenizer.eos_token_id if pad is None else pad
+            self._pad_id = self._tokenizer.eos_token_id if pad is None else pad
+            self._context = getattr(config.get_text_config(), "max_position_embeddings", None)
+            config.get_text_config().pad_token_id = self._pad_id
             config.get_text_config().use_cache = False
         self._model.eval()
 
@@ -62,12 +76,53 @@ class RewardModel(InProcess):
 
         from tandem.system.threads import one_thread
 
-        # One text at a time on one thread: padding, batch shape and thread count all change the bits.
+        texts = [self._encode(one + other) for one, other in zip(prompts, completions, strict=True)]
+        device = next(self._model.parameters()).device
         with one_thread(), torch.inference_mode():
-            return [self._logit(one + other) for one, other in zip(prompts, completions, strict=True)]
+            if device.type != "cuda":  # one text at a time: batches gain little here, and threads change the bits
+                return [self._model(**inputs.to(device)).logits[0, 0].item() for inputs in texts]
+            with torch.autocast("cuda", torch.bfloat16, enabled=self._compute_dtype() == torch.bfloat16):
+                return self._score_in_batches(texts, device)
 
-    def _logit(self, text: Any) -> float:
+    def _encode(self, text: Any) -> Any:
         if not isinstance(text, str):
             text = self._tokenizer.apply_chat_template(text, tokenize=False, **self._template_args)
-        inputs = self._tokenizer(text=[text], return_tensors="pt", add_special_tokens=False)
-        return self._model(**inputs.to(next(self._model.parameters()).device)).logits[0, 0].item()
+        return self._tokenizer(text=[text], return_tensors="pt", add_special_tokens=False)
+
+    def _score_in_batches(self, texts: list[Any], device: Any) -> list[float]:
+        """A batch's shape follows from the length of any one of its texts, so the others cannot change its score."""
+        import torch
+        import torch.nn.functional as F
+
+        by_shape: dict[tuple[int, int], list[int]] = {}
+        for index, inputs in enumerate(texts):
+            by_shape.setdefault(self._batch_shape(inputs["input_ids"].shape[1]), []).append(index)
+        scores = torch.empty(len(texts), device=device)
+        order: list[int] = []
+        for (rows, width), indices in by_shape.items():
+            for start in range(0, len(indices), rows):
+                chosen = indices[start : start + rows]
+                filled = [texts[index] for index in chosen + chosen[:1] * (rows - len(chosen))]
+                batch = {}
+                for name in filled[0]:
+                    padding = self._pad_id if name == "input_ids" else 0
+                    padded = [F.pad(text[name], (0, width - text[name].shape[1]), value=padding) for text in filled]
+                    batch[name] = torch.cat(padded).to(device)
+                scores[len(order) : len(order) + len(chosen)] = self._model(**batch).logits[: len(chosen), 0]
+                order += chosen
+        return [score for _, score in sorted(zip(order, scores.tolist(), strict=True))]
+
+    def _batch_shape(self, length: int) -> tuple[int, int]:
+        """Rows and columns. Every row gets some padding, because a batch without any would take other kernels."""
+        step = max(SHORTEST_ROW, 1 << length.bit_length() >> 2)
+        width = min((length // step + 1) * step, self._context or sys.maxsize)
+        if self._pad_id is None or width <= length:
+            return 1, length
+        return max(1, BATCH_TOKENS // width), width
+
+    def _compute_dtype(self) -> Any:
+        import torch
+
+        from tandem.model.gpu_support import compute_dtype
+
+        return compute_dtype(self._settings, on_gpu=True) if torch.cuda.is_available() else torch.float32

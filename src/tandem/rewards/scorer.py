@@ -9,11 +9,12 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, Self
 
-from tandem.config.schema import RewardConfig
+from tandem.config.schema import ModelConfig, RewardConfig
 from tandem.errors import InputError, did_you_mean
 from tandem.rewards.batch import ENVIRONMENTS, ScoringBatch
 from tandem.rewards.calls import AsyncCalls
 from tandem.rewards.datacheck import CheckedData, check_data
+from tandem.rewards.model import RewardModel
 from tandem.rewards.outcome import Outcome, RewardFailure
 from tandem.rewards.resolve import Reward, resolve
 from tandem.rewards.runners import Runner
@@ -87,6 +88,12 @@ class Scorer:
     def share_loop(self, loop: EventLoopThread) -> None:
         """Run the async rewards on the event loop of the user's other code."""
         self._async_calls.shared_loop = loop
+
+    def compute_like(self, policy: ModelConfig) -> None:
+        """Have reward models on a GPU compute in the type that the policy does."""
+        for entry in self._entries:
+            if isinstance(entry.runner, RewardModel):
+                entry.runner.compute_like(policy)
 
     @property
     def asks_for_environments(self) -> bool:
