@@ -1,12 +1,19 @@
+import re
+import shutil
+from types import SimpleNamespace
+
 import pytest
 
+import tandem
 from tandem.cli import main
 from tandem.config.files import dump_config, load_config
 from tandem.launch.hardware import Hardware
 from tandem.model import loading, lora
+from tandem.plan.disk import estimate_disk
 from tandem.plan.memory import Estimate
 from tandem.plan.shape import read_shape
 from tests.launch.shapes import PARAMETERS, flags_of, plan_of, save_shape
+from tests.support import count_of_a
 
 
 def hardware(nodes, gpus, memory):
@@ -39,7 +46,8 @@ def test_four_absent_nodes(file, capsys):
         ("llama-3.1-8b", hardware(1, 8, 80), "trainer.parallel.shard"),
         ("llama-3.1-8b", hardware(1, 1, 80), "lora.rank"),
         ("llama-3.1-70b", hardware(4, 8, 80), "generator.parallel.tensor"),
-        ("llama-3.1-70b", hardware(1, 1, 80), "cluster.gpus_per_node"),
+        ("llama-3.1-70b", hardware(1, 1, 80), "model.quantize"),
+        ("llama-3.1-70b", hardware(1, 1, 40), "cluster.gpus_per_node"),
         ("llama-3.1-70b", hardware(None, 8, 80) | {"slurm.generator_nodes": 1}, "generator.parallel.tensor"),
         ("smollm2-135m", hardware(1, 0, 3.5), "trainer.activation_checkpointing"),
     ],
@@ -61,6 +69,58 @@ def test_the_weights_of_vllm_must_fit_in_its_part_of_a_gpu(file, capsys, gpus, m
     overrides = {"lora.rank": 8, "trainer.activation_checkpointing": "true", "generator.engine": "vllm"}
     overrides |= {"generator.memory_fraction": fraction}
     assert plan_of(capsys, file, hardware(1, gpus, memory) | overrides)["fits"] == fits
+
+
+def test_a_7b_on_eight_gpus_is_given_all_of_them_with_room_to_spare(file, tmp_path, capsys):
+    machine = hardware(1, 8, 80) | {"model.name": save_shape(tmp_path, "qwen2.5-7b")}
+    assert plan_of(capsys, file, machine)["suggestion"] == {"trainer.parallel.shard": 8}
+    wasteful = plan_of(capsys, file, machine | {"trainer.parallel.shard": 3})
+    assert wasteful["fits"] and wasteful["suggestion"] == {"trainer.parallel.shard": 8}
+    advised = plan_of(capsys, file, machine | {"trainer.parallel.shard": 8})
+    assert advised["peak_gb"] < 0.9 * 80 and advised["suggestion"] is None
+    assert plan_of(capsys, file, machine | {"rollout.max_lag": 1})["suggestion"] == {"trainer.parallel.shard": 4}
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        hardware(1, 1, 80) | {"lora.rank": 8, "generator.engine": "vllm"},
+        hardware(1, 2, 80) | {"lora.rank": 8, "generator.engine": "vllm", "generator.memory_fraction": 0.1},
+        hardware(1, 0, 500) | {"trainer.parallel.shard": 2},
+    ],
+)
+def test_the_table_and_the_verdict_give_one_peak(file, capsys, overrides):
+    assert main(["plan", str(file), *flags_of(overrides)]) == 0
+    table, _, verdict = capsys.readouterr().out.partition("The fullest")
+    last_row = re.findall(r"\d+\.\d+", table.strip().splitlines()[-1])
+    assert max(last_row, key=float) == re.search(r"needs about (\S+) GiB", verdict)[1]
+
+
+def test_it_says_how_many_samples_decode_at_once_and_warns_of_few(file, capsys):
+    roomy = plan_of(capsys, file, hardware(1, 1, 80) | {"lora.rank": 8})
+    assert roomy["decoding"] == {"samples": 64, "at_once": 64} and "at once" not in str(roomy["notes"])
+    # A token takes 128 KiB, and a sample has 512 of its own and an eighth of the prompt's 512.
+    cramped = plan_of(capsys, file, hardware(1, 1, 80) | {"lora.rank": 8, "generator.cache_gb": 1})
+    assert cramped["decoding"]["at_once"] == 8192 // 576 and "Only 14 of 64 samples" in str(cramped["notes"])
+    assert cramped["suggestion"] == {"generator.cache_gb": None}
+
+
+@pytest.mark.parametrize("adapters", [{}, {"lora.rank": 32}])
+def test_the_disk_is_that_of_a_real_run(project, capsys, monkeypatch, adapters):
+    overrides = {"run.checkpoint_every": 1, "run.steps": 2, "run.keep_checkpoints": 2} | adapters
+    config = load_config(project, overrides)
+    planned = estimate_disk(config, read_shape(config), has_servers=False, shared=True)
+    folder = tandem.train(config, rewards=count_of_a).run_dir
+
+    def size(*patterns):
+        return sum(path.stat().st_size for pattern in patterns for path in folder.rglob(pattern))
+
+    assert planned.model == pytest.approx(size("*.safetensors"), rel=0.05)
+    assert planned.checkpoints <= size("*.distcp") < 2 * planned.checkpoints  # each tiny tensor has a header
+    assert planned.rollouts == pytest.approx(size("step-*.jsonl"), rel=0.5)
+    capsys.readouterr()
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=planned.total - 1))
+    assert "The disk of run.dir has only" in str(plan_of(capsys, project, overrides)["notes"])
 
 
 def test_nothing_is_suggested_where_nothing_fits(file, capsys):

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import sys
 from types import SimpleNamespace
 
 import torch
@@ -55,6 +56,7 @@ def pretend(gpu):
         graph_pool_handle=Pool,
     )
     _allow_storages(device)
+    sys.modules.setdefault("bitsandbytes", None)  # peft would import it, and it would look for the real CUDA
     return device
 
 

@@ -28,6 +28,11 @@ OTHER_NAMES = {
     "gradient_checkpointing": "trainer.activation_checkpointing",
     "r": "lora.rank",
 }
+# Pydantic would name only one of the kinds of value that these take.
+EITHER_KIND = {
+    "data.chat": "should be 'auto', true or false",
+    "trainer.micro_batch_tokens": "should be 'auto' or a whole number from 1 to 2147483647",
+}
 
 
 def all_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -109,7 +114,7 @@ def explain(error: ValidationError) -> str:
             lines[key] = f"should be a section with keys such as {example}, not {given!r:.200}."
         else:
             field = keys[_without_indices(path)]
-            wanted = "should be 'auto', true or false" if key == "data.chat" else _wanted(problem)
+            wanted = EITHER_KIND.get(key) or _wanted(problem)
             lines[key] = f"{wanted}, not {given!r:.200}.{_suggest_value(key, given, field)}"
     return "\n".join(f"{key}: {line}" for key, line in lines.items())
 

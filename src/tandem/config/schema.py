@@ -402,6 +402,12 @@ class Config(Section):
         """A copy with other values in `[model]`. A config is never changed once it has been checked."""
         return self.model_copy(update={"model": self.model.model_copy(update=settings)})
 
+    def with_micro_batch_tokens(self, tokens: int) -> Self:
+        """A copy in which `trainer.micro_batch_tokens`, if it is `auto`, is this number."""
+        if self.trainer.micro_batch_tokens != "auto":
+            return self
+        return self.model_copy(update={"trainer": self.trainer.model_copy(update={"micro_batch_tokens": tokens})})
+
     @model_validator(mode="after")
     def _check_samples_per_step(self) -> Self:
         samples = self.rollout.prompts_per_step * self.rollout.group_size

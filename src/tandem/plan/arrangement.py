@@ -9,8 +9,10 @@ from tandem.launch import devices
 from tandem.launch.hardware import Hardware, described_node, listed_gpus
 from tandem.launch.slurm.nodes import JobPlacement, place_job
 from tandem.model.sharding.limits import check_tensor_degree
-from tandem.plan.memory import Estimate, Memory
+from tandem.plan.memory import Decoding, Estimate, Memory
 from tandem.plan.shape import ModelShape
+
+SAFE_SHARE = 0.9  # of the memory
 
 
 @dataclass(frozen=True)
@@ -35,17 +37,15 @@ class Plan:
     generation: str
     servers: int
     roles: list[Role]
+    micro_batch_tokens: int
+    decoding: Decoding | None  # None for servers that run already
+    share_needed: float | None  # of a GPU by vLLM or SGLang, if that is more than `generator.memory_fraction`
 
     @property
     def needed(self) -> float:
-        """The most bytes on any GPU, or on any machine without them."""
+        """The peak in bytes: the most on any GPU, or on any machine without them."""
         if self.node.gpus:
-            # vLLM and SGLang may get a fixed part of a GPU, as of one that they share. Their weights must fit in it.
-            shared = self.generation == "shared"
-            fraction = self.config.generator.reserved_fraction(shared=shared) if self.servers else None
-            engine = self.roles[-1].memory
-            needs = engine.generator + (0 if shared else engine.lasting)
-            return max(needs / fraction if fraction else 0, *(role.memory.peak for role in self.roles))
+            return max(role.memory.peak for role in self.roles)
         return max(
             sum(role.processes * role.memory.peak for role in self.roles if node in role.nodes)
             for node in range(self.nodes)
@@ -54,7 +54,22 @@ class Plan:
     @property
     def fits(self) -> bool | None:
         """Whether the run fits in memory. None if the memory is not known."""
-        return None if self.node.memory is None else self.needed <= self.node.memory
+        return None if self.node.memory is None else self.needed <= self.node.memory and not self.share_needed
+
+    @property
+    def is_tight(self) -> bool:
+        """Whether an error in the estimate could make it run out of memory. A cache that sizes itself cannot."""
+        generator = self.config.generator
+        if self.node.memory is None:
+            return False
+        if not self.node.gpus or generator.cache_gb or generator.reserved_fraction(shared=self.generation == "shared"):
+            return self.needed > SAFE_SHARE * self.node.memory
+        return max(replace(role.memory, kv_cache=0).peak for role in self.roles) > SAFE_SHARE * self.node.memory
+
+    @property
+    def idle_gpus(self) -> int:
+        """How many GPUs neither train nor generate."""
+        return self.nodes * len(self.node.gpus) - sum(len(role.nodes) * len(role.gpus) for role in self.roles)
 
 
 def planned_node(config: Config, here: Hardware) -> Hardware:
@@ -117,7 +132,12 @@ def arrange(config: Config, node: Hardware, shape: ModelShape) -> Plan:
     if node.gpus or config.slurm:  # the cores of absent machines are not known, and beside GPUs hardly matter
         roles = [replace(role, threads=None) for role in roles]
     generation = "separate" if generating else placement.generation
-    return Plan(config, node, max(nodes, training + generating), generation, servers, roles)
+    decoding = None
+    if generation != "attached":
+        decoding = estimate.decoding(roles[-1].memory, estimate.shared_engines if shares_devices else servers)
+    share = estimate.share_needed(roles[-1].memory, shared=shares_devices) if servers else None
+    nodes = max(nodes, training + generating)
+    return Plan(config, node, nodes, generation, servers, roles, estimate.micro_batch_tokens, decoding, share)
 
 
 def _as_a_job(config: Config, node: Hardware, nodes: int) -> Config:

@@ -1,7 +1,8 @@
 """The sizes that decide a run's memory, from the model's config and a few prompts."""
 
+import copy
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +30,8 @@ class ModelShape:
     architecture: Any
     parameters: int
     undivided: int  # of them, those that tensor parallelism leaves whole: norms, biases and experts
-    has_experts: bool
     ends: int  # those of the embedding and the head, once if they are tied
+    stored_bytes: int  # of one parameter in the checkpoint
     linears: list[tuple[str, int, int]]  # the name, inputs and outputs of each but the head
     layers: int
     hidden: int
@@ -38,24 +39,50 @@ class ModelShape:
     key: int
     intermediate: int  # as far as one token uses it
     vocabulary: int
-    prompt_tokens: int  # the longest
-    prompt_basis: str
+    prompt_tokens: int = ASSUMED_PROMPT_TOKENS  # the longest
+    prompt_basis: str = "assumed"
 
-    def adapted(self, lora: LoraConfig) -> list[tuple[str, int, int]]:
+    @property
+    def head(self) -> int:
+        """The parameters of the head, or of the embedding."""
+        return self.vocabulary * self.hidden
+
+    @property
+    def layer(self) -> float:
+        """The parameters of one layer."""
+        return (self.parameters - self.ends) / self.layers
+
+    def adapted(self, lora: LoraConfig | None) -> list[tuple[str, int, int]]:
         """List the linear layers that get adapters."""
+        if lora is None:
+            return []
         endings = tuple(f".{target}" for target in lora.target_modules or ())
         return [linear for linear in self.linears if not endings or f".{linear[0]}".endswith(endings)]
 
+    def adapter_parameters(self, lora: LoraConfig | None, tensor: int = 1) -> float:
+        """Count the adapters' parameters, on one of so many tensor-parallel ranks."""
+        return lora.rank * sum(inputs + outputs / tensor for _, inputs, outputs in self.adapted(lora)) if lora else 0
+
 
 def read_shape(config: Config) -> ModelShape:
-    """Measure the model on the meta device, and a few of the prompts. It loads no weights."""
+    """Measure the model and a few of the prompts. It loads no weights."""
     check_model("model.name", config.model.name, config.model.revision)
     architecture = loading.load_architecture(config.model)
+    shape = model_shape(architecture)
+    if shape is None:
+        raise InputError(f"model.name: {config.model.name} is not a causal language model. Choose one.")
+    context = config.generator.usable_context(loading.context_length(architecture))
+    prompt_tokens, prompt_basis = _longest_prompt(config, context)
+    return replace(shape, prompt_tokens=prompt_tokens, prompt_basis=prompt_basis)
+
+
+def model_shape(architecture: Any) -> ModelShape | None:
+    """Measure a model on the meta device. None if `transformers` has no causal language model for this config."""
     try:
         with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(architecture, trust_remote_code=False)
+            model = AutoModelForCausalLM.from_config(copy.deepcopy(architecture), trust_remote_code=False)
     except ValueError:
-        raise InputError(f"model.name: {config.model.name} is not a causal language model. Choose one.") from None
+        return None
     text = model.config.get_text_config()
     embedding = model.get_input_embeddings()
     head = model.get_output_embeddings()
@@ -63,24 +90,24 @@ def read_shape(config: Config) -> ModelShape:
     heads = getattr(text, "num_attention_heads", None) or 1
     head_size = getattr(text, "head_dim", None) or hidden // heads
     mlp = getattr(text, "moe_intermediate_size", None) or getattr(text, "intermediate_size", None) or 4 * hidden
+    weights = list(model.parameters())
     return ModelShape(
-        architecture,
-        sum(parameter.numel() for parameter in model.parameters()),
-        sum(parameter.numel() for parameter in model.parameters() if parameter.ndim != 2),
-        bool(getattr(text, "num_experts_per_tok", None)),
-        sum(weight.numel() for weight in {embedding.weight, head.weight}),
-        [
+        architecture=architecture,
+        parameters=sum(weight.numel() for weight in weights),
+        undivided=sum(weight.numel() for weight in weights if weight.ndim != 2),
+        ends=sum(weight.numel() for weight in {embedding.weight, head.weight}),
+        stored_bytes=head.weight.itemsize,
+        linears=[
             (name, *(module.weight.shape if isinstance(module, Conv1D) else module.weight.shape[::-1]))
             for name, module in model.named_modules()
             if isinstance(module, nn.Linear | Conv1D) and module is not head
         ],
-        text.num_hidden_layers,
-        hidden,
-        heads * head_size,
-        (getattr(text, "num_key_value_heads", None) or heads) * head_size,
-        (max(mlp) if isinstance(mlp, list) else mlp) * (getattr(text, "num_experts_per_tok", None) or 1),
-        vocabulary,
-        *_longest_prompt(config, config.generator.usable_context(loading.context_length(architecture))),
+        layers=text.num_hidden_layers,
+        hidden=hidden,
+        query=heads * head_size,
+        key=(getattr(text, "num_key_value_heads", None) or heads) * head_size,
+        intermediate=(max(mlp) if isinstance(mlp, list) else mlp) * (getattr(text, "num_experts_per_tok", None) or 1),
+        vocabulary=vocabulary,
     )
 
 

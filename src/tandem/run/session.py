@@ -23,6 +23,7 @@ from tandem.monitor.callback import Callback, Callbacks
 from tandem.monitor.progress import Progress
 from tandem.monitor.trackers import trackers
 from tandem.monitor.warnings import Warnings
+from tandem.plan.micro_batch import micro_batch_tokens
 from tandem.rollout.agents.player import Player
 from tandem.rollout.pipeline import Pipeline
 from tandem.rollout.sampler import Sampler
@@ -85,6 +86,8 @@ class Session:
         if inputs.needs == "train":
             Schedule(config.optimizer, self.state.max_steps)  # these two check what the user gave them
             loss_for(config.algorithm)
+        config = config.with_micro_batch_tokens(micro_batch_tokens(config, architecture, supplied.model))
+        inputs.scorer.compute_like(config.model)
         with if_out_of_memory("loading the model", "Raise trainer.parallel.shard; `tandem plan` shows what fits."):
             self.learner = Learner(
                 config, self.tokenizer, supplied.model, supplied.reference_model, self._end_of_turn()

@@ -100,4 +100,5 @@ def open_sampler(
 def _as_first_resolved(config: Config, earlier: Record) -> Config:
     """What `auto` came to at the run's first start still holds."""
     first = earlier.identity.config.model
+    config = config.with_micro_batch_tokens(earlier.identity.config.trainer.token_budget)
     return config.with_model(dtype=first.dtype, kernels="stock" if first.kernels == "stock" else config.model.kernels)

@@ -82,7 +82,7 @@ class Trainer:
     def backward(self, groups: Sequence[Group], update: Update) -> Metrics:
         """Add the gradient of an update's samples."""
         own = Tally()
-        budget = self.config.trainer.micro_batch_tokens
+        budget = self.config.trainer.token_budget
         branches = branches_of(groups)
         useful = select(branches, self._affects_gradient)
         # With nothing to learn from, one sample still runs, so that every step measures the gap.
@@ -135,7 +135,7 @@ class Trainer:
         branches = branches_of(groups)
         masks = {sample: sample.where_sampled(sample.loss_mask) for sample in samples_of(branches)}
         counted = select(branches, lambda sample: any(masks[sample]))
-        found = self.policy.sample_entropies(counted, config.rollout.temperature, config.trainer.micro_batch_tokens)
+        found = self.policy.sample_entropies(counted, config.rollout.temperature, config.trainer.token_budget)
         entropies = [value for sample, values in found.items() for value in compress(values, masks[sample])]
         lowest = entropy_threshold(entropies, config.algorithm.top_entropy_quantile)
         for sample, values in found.items():
@@ -198,7 +198,7 @@ class Trainer:
         if not self.exact and not lagging:
             useful = select(groups, self._affects_gradient)
             found |= self.policy.sample_logprobs(
-                useful, self.config.rollout.temperature, self.config.trainer.micro_batch_tokens
+                useful, self.config.rollout.temperature, self.config.trainer.token_budget
             )
         return found
 

@@ -116,5 +116,5 @@ class Worker:
         self.policy.mesh.from_ranks(None)  # rank 0 returns only when all have
 
     def _logprobs(self, policy: Policy, groups: Sequence[Group], temperature: float) -> Logprobs:
-        found = policy.sample_logprobs(groups, temperature, self.config.trainer.micro_batch_tokens)
+        found = policy.sample_logprobs(groups, temperature, self.config.trainer.token_budget)
         return [found[sample] for sample in samples_of(groups)]
