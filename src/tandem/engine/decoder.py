@@ -1,6 +1,7 @@
 """Runs the forward passes that the scheduler lays out, and samples from their logits."""
 
 import functools
+import itertools
 import logging
 from collections.abc import Sequence
 
@@ -11,6 +12,7 @@ from tandem.engine.burst import BURST_STEPS, Slots
 from tandem.engine.completion import Completion, Stops, advance
 from tandem.engine.fixed_inputs import reach_above
 from tandem.kernels import PAGE_SIZE, runs_on_device
+from tandem.kernels.compact import ROUNDED, raw, stored
 from tandem.kernels.graphs import Graphs, first_wait
 from tandem.model.attention import KVCache
 from tandem.model.packing import PackedBatch
@@ -32,6 +34,7 @@ class Decoder:
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
         self.cache = KVCache(1)
+        self._kept_bytes = 0  # what the last `clear` has left in place, until the next pass
 
     def run(self, packed: PackedBatch, decoding: Sequence[Completion], stops: Stops) -> int:
         """Run the packed batch, and give each of `decoding` at least one more token. Returns the number of passes."""
@@ -43,23 +46,26 @@ class Decoder:
 
     def grow(self, pages: int, keep: int) -> None:
         """Enlarge the cache to so many pages. The first `keep` of them keep their contents."""
+        if self.cache.rows > pages * PAGE_SIZE:  # it was kept from earlier requests
+            return
         self._forget_recordings()
         # One row more, which is the start of a page that the idle slots of a recorded step write to.
         self.cache.grow(pages * PAGE_SIZE + 1, keep * PAGE_SIZE, self.policy.mode.kernels)
 
-    def clear(self) -> None:
-        """Free the cache, and all that was made from the weights."""
+    def clear(self, spare_bytes: float = 0) -> None:
+        """Free the cache, and all that was made from the weights. A subclass may keep up to `spare_bytes` of it."""
         self._forget_recordings()
         self.cache = KVCache(1)
         self.policy.rounded.clear()
+        self._kept_bytes = 0
         if self.policy.device.type == "cuda":
             torch.cuda.empty_cache()
 
     def budget_pages(self, config: GeneratorConfig) -> int:
-        """The pages that the cache may have. On a GPU that depends on what is free, so ask while the cache is empty."""
+        """The pages that the cache may have. On a GPU that depends on what is free, so ask after a `clear`."""
         device = self.policy.device
         if config.cache_gb is None and device.type == "cuda":
-            unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+            unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device) + self._kept_bytes
             budget = (torch.cuda.mem_get_info(device)[0] + unused - self.policy.rounded.nbytes) * SHARE_OF_FREE_MEMORY
         else:
             budget = (config.cache_gb or CPU_CACHE_GB) * 2**30
@@ -111,17 +117,21 @@ class BurstDecoder(Decoder):
 
     def __init__(self, policy: Policy) -> None:
         super().__init__(policy)
-        self._graphs = Graphs(policy.device)
+        self._graphs = Graphs(policy.device, collectives=policy.mesh.ranks > 1)
         self._slots: dict[tuple[int, int], Slots] = {}
+        self._addresses: list[int] = []  # of the weights, as the graphs read them
 
     @torch.inference_mode()
     def run(self, packed: PackedBatch, decoding: Sequence[Completion], stops: Stops) -> int:
+        if self._kept_bytes:
+            self._take_new_weights()
         if not _only_decodes(packed):
             return super().run(packed, decoding, stops)
         size = max(FEWEST_SLOTS, 1 << (len(decoding) - 1).bit_length())
         reach = reach_above(max(packed.positions) + BURST_STEPS, self.policy.context)
         with self.policy.rounded.decoding():
             if (size, reach) not in self._slots:
+                self._addresses = _addresses(self.policy)
                 graphs = self._graphs if self._can_capture else None
                 self._slots[size, reach] = Slots(self.policy, self.cache, size, reach, graphs)
             outcomes = self._slots[size, reach].run(packed, decoding)
@@ -132,9 +142,24 @@ class BurstDecoder(Decoder):
                     self.policy.tokens_processed += 1
         return len(outcomes[0])
 
+    def clear(self, spare_bytes: float = 0) -> None:
+        """Graphs hold the addresses of the cache and of the rounded weights, so either all three stay or none."""
+        held = self.cache.nbytes + self.policy.rounded.nbytes
+        if self._slots and held <= spare_bytes:
+            self._kept_bytes = held
+        else:
+            super().clear()
+
+    def _take_new_weights(self) -> None:
+        self._kept_bytes = 0
+        self.policy.rounded.refresh()
+        with self.policy.rounded.decoding():
+            if _addresses(self.policy) != self._addresses:  # some weight was replaced, and not overwritten
+                self._forget_recordings()
+
     def _forget_recordings(self) -> None:
         self._slots.clear()
-        self._graphs = Graphs(self.policy.device)
+        self._graphs = Graphs(self.policy.device, collectives=self._graphs.collectives)
 
     @functools.cached_property
     def _can_capture(self) -> bool:
@@ -147,13 +172,17 @@ class BurstDecoder(Decoder):
 
 
 def decoder_for(policy: Policy) -> Decoder:
-    """The fastest decoder for this policy. A pass that needs other ranks cannot be recorded."""
+    """The fastest decoder for this policy."""
     kernels = policy.mode.kernels
-    if policy.mesh.ranks > 1:
-        return Decoder(policy)
     if runs_on_device(kernels):
         return BurstDecoder(policy)
-    return ReplayDecoder(policy) if kernels.EXACT else Decoder(policy)
+    taped = kernels.EXACT and policy.mesh.ranks == 1  # a graph can hold collectives, but a tape cannot
+    return ReplayDecoder(policy) if taped else Decoder(policy)
+
+
+def _addresses(policy: Policy) -> list[int]:
+    tensors = itertools.chain(policy.model.parameters(), policy.model.buffers())
+    return [raw(stored(getattr(tensor, ROUNDED, tensor))).data_ptr() for tensor in tensors]
 
 
 def _only_decodes(packed: PackedBatch) -> bool:

@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from tandem.engine.engine import Steppable, Ticket
+from tandem.kernels import graphs
 from tandem.system.event_loop import EventLoopThread
 from tandem.types import EngineCounts, Metrics, Request, Sample
 
@@ -80,11 +81,11 @@ class Driver:
             self._counts = EngineCounts()
         return counts
 
-    def reset(self, error: Exception) -> None:
-        """On the engine's thread: fail every request that is under way, and clear the engine."""
+    def reset(self, error: Exception, spare_bytes: float = 0) -> None:
+        """On the engine's thread: fail every request that is under way, and `clear` the engine."""
         while self._pending:
             _settle(self._pending.popitem()[1], error)
-        self.engine.clear()
+        self.engine.clear(spare_bytes)
 
     def _post(self, task: Task) -> None:
         """Requests of one turn of the event loop arrive together, so that the passes do not depend on a race."""
@@ -105,11 +106,14 @@ class LocalGenerator:
         self.driver = Driver(engine)
         self.stop_ids = engine.stops.token_ids
         self.version = 0
+        self._first_version: int | None = None
         self._loop = EventLoopThread("episodes")
 
     def publish(self, version: int) -> Metrics:
-        self.sleep()
+        if self._first_version is None:
+            self._first_version = version
         self.version = version
+        self.sleep()
         return {}
 
     async def generate(self, request: Request) -> list[Sample]:
@@ -130,7 +134,9 @@ class LocalGenerator:
         return self.driver.take_counts()
 
     def sleep(self) -> None:
-        self.driver.reset(RuntimeError("The weights changed during a request."))
+        has_seen_an_update = self._first_version not in (None, self.version)  # and so how much memory one needs
+        spare_bytes = graphs.spare_bytes() if has_seen_an_update else 0
+        self.driver.reset(RuntimeError("The weights changed during a request."), spare_bytes)
 
     def close(self) -> None:
         self._loop.close()

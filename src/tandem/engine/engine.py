@@ -33,7 +33,7 @@ class Steppable(Protocol):
 
     def step(self) -> Finished: ...
 
-    def clear(self) -> None: ...
+    def clear(self, spare_bytes: float = 0) -> None: ...
 
     def take_counts(self) -> EngineCounts: ...
 
@@ -81,10 +81,13 @@ class Engine:
         done = [ticket for ticket, group in self._requests.items() if all(each.finish_reason for each in group)]
         return [(ticket, [each.to_sample() for each in self._requests.pop(ticket)]) for ticket in done]
 
-    def clear(self) -> None:
-        """Drop every request, and free all that was made from the present weights. Call it before they change."""
+    def clear(self, spare_bytes: float = 0) -> None:
+        """Drop every request, and all that was made from the present weights. Call it before they change.
+
+        On a GPU the emptied cache and the graphs stay for the next requests, if they fit in `spare_bytes`.
+        """
         self._requests.clear()
-        self.decoder.clear()
+        self.decoder.clear(spare_bytes)
         self.scheduler = Scheduler(self.config.max_batch_size, self.decoder.LOOKAHEAD)
         self.budget = None
         self._most_pages = 0
@@ -149,8 +152,8 @@ class UnpackedEngine(Engine):
         super().__init__(policy, stops, config, Decoder(policy))
         self._groups: deque[tuple[list[Completion], dict[str, Any]]] = deque()  # each with the model's cache
 
-    def clear(self) -> None:
-        super().clear()
+    def clear(self, spare_bytes: float = 0) -> None:
+        super().clear(spare_bytes)
         self._groups.clear()
 
     def _enqueue(self, siblings: list[Completion]) -> None:

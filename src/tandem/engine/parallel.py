@@ -62,9 +62,9 @@ class RankEngine:
             # The ranks of an engine must schedule alike, though their free memory differs.
             self.engine.budget = min(self.mesh.from_ranks(self.engine.decoder.budget_pages(self.engine.config)))
 
-    def clear(self) -> None:
+    def clear(self, spare_bytes: float = 0) -> None:
         """As `Engine.clear`."""
-        self.engine.clear()
+        self.engine.clear(spare_bytes)
         self._tickets.clear()
         self._is_awake = False
 
@@ -116,11 +116,11 @@ class ParallelEngine:
         self._counts = [total + counts for total, (_, counts) in zip(self._counts, outcomes, strict=True)]
         return [entry for finished, _ in outcomes for entry in finished]
 
-    def clear(self) -> None:
+    def clear(self, spare_bytes: float = 0) -> None:
         """As `Engine.clear`."""
         self._changes = Changes()
         self._engine_of_group.clear()
-        self.ranks.call(RankEngine.clear)
+        self.ranks.call(RankEngine.clear, spare_bytes)
 
     def take_counts(self) -> EngineCounts:
         """As `Engine.take_counts`."""

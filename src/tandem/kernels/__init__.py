@@ -1,14 +1,33 @@
 """One interface: exact kernels in `cpu` and `gpu`, and PyTorch's own operations in `stock` and `flash`."""
 
 from tandem.kernels.interface import (
+    KEY_SEGMENT,
     PAGE_SIZE,
     Activation,
+    CacheWrite,
     Draws,
+    FusingKernels,
+    Heads,
     Kernels,
     KeySpans,
     LogitTransform,
     Penalties,
+    fuses,
     runs_on_device,
 )
 
-__all__ = ["PAGE_SIZE", "Activation", "Draws", "Kernels", "KeySpans", "LogitTransform", "Penalties", "runs_on_device"]
+__all__ = [
+    "KEY_SEGMENT",
+    "PAGE_SIZE",
+    "Activation",
+    "CacheWrite",
+    "Draws",
+    "FusingKernels",
+    "Heads",
+    "Kernels",
+    "KeySpans",
+    "LogitTransform",
+    "Penalties",
+    "fuses",
+    "runs_on_device",
+]

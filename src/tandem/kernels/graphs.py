@@ -1,7 +1,8 @@
-"""CUDA graphs: a step's thousand kernels, recorded once and then started with one call."""
+"""CUDA graphs: a step's hundreds of kernels, recorded once and then started with one call."""
 
 import functools
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,12 +15,19 @@ from torch.utils._pytree import tree_leaves
 Step = Callable[[], None]
 aten = torch.ops.aten
 
+# Between two batches, the graphs and their cache may stay beside a trainer if they take at most this share of the GPU,
+KEPT_SHARE = 0.1
+KEPT_WITH_PEAK_SHARE = 0.8  # and at most this share together with the most that was ever in use
+
+_with_collectives: "weakref.WeakSet[torch.cuda.CUDAGraph]" = weakref.WeakSet()
+
 
 class Graphs:
     """They share their memory, so a step must leave its results in tensors that were there before it."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, *, collectives: bool = False) -> None:
         self.device = device
+        self.collectives = collectives
         self._pool: Any = None
 
     def run_and_capture(self, step: Step) -> Step:
@@ -36,7 +44,23 @@ class Graphs:
         with torch.cuda.graph(graph, pool=self._pool, stream=side, capture_error_mode="thread_local"):
             step()
         self._pool = graph.pool()
+        if self.collectives:
+            _with_collectives.add(graph)
         return graph.replay
+
+
+def release_collectives() -> None:
+    """Destroy the graphs that hold collectives. NCCL cannot shut down, or abort, until they are gone."""
+    while _with_collectives:
+        _with_collectives.pop().reset()
+
+
+def spare_bytes() -> float:
+    """How much of this process's GPU the updates so far suggest that later ones will not need."""
+    if not torch.cuda.is_initialized():
+        return 0
+    usable = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
+    return min(KEPT_SHARE * usable, KEPT_WITH_PEAK_SHARE * usable - torch.cuda.max_memory_allocated())
 
 
 @functools.cache
@@ -87,7 +111,7 @@ class _Watch(TorchDispatchMode):
             waits = len(places) > 1 or any(index is not None and index.dtype == torch.bool for index in args[1])
         elif operation is aten._to_copy.default or operation is aten.copy_.default:
             waits = len(places) > 1
-        elif operation.namespace not in ("aten", "prim", "profiler") or "grouped_mm" in str(operation):
+        elif operation.namespace not in ("aten", "prim", "profiler", "c10d") or "grouped_mm" in str(operation):
             waits = True  # what an extension does is hidden, and float32 experts read their sizes on the host
         else:
             by_value = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}.intersection(operation.tags)

@@ -1,9 +1,9 @@
 """What a set of kernels provides, and the plain data that its operations take."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ Activation = Literal["silu", "gelu", "gelu_tanh"]
 T = TypeVar("T")
 
 PAGE_SIZE = 64  # rows in a page of the KV cache
+KEY_SEGMENT = 512  # exact attention on a GPU sums this many keys apart from the rest, so a long sequence can be split
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,6 +98,22 @@ class Draws:
     penalties: Penalties | None = None
 
 
+class Heads(NamedTuple):
+    """Queries or keys as they were projected, with the RMS norm that each head is still to get, if any."""
+
+    x: Tensor  # [heads, rows, size]
+    weight: Tensor | None = None
+    eps: float = 0.0
+
+
+class CacheWrite(NamedTuple):
+    """One layer's cache, and where the tokens of a pass go in it."""
+
+    keys: Tensor  # [heads, cache rows, size]
+    values: Tensor
+    rows: Tensor  # int64 [tokens]
+
+
 class Kernels(Protocol):
     """Every operation whose bits could depend on batch shape or thread count. A module or an object implements it."""
 
@@ -147,6 +164,26 @@ class Kernels(Protocol):
     def gradient_norm(self, gradients: Iterable[Tensor]) -> float: ...
 
     def adamw(self, parameter_groups: list[dict[str, Any]], **options: Any) -> torch.optim.Optimizer: ...
+
+
+class FusingKernels(Kernels, Protocol):
+    """Kernels for a device on which starting a small operation takes longer than running it."""
+
+    def linears(self, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> list[Tensor]:
+        """`linear` for several layers that share an input, with the same bits."""
+
+    def gated(self, gate: Tensor, up: Tensor, kind: Activation) -> Tensor:
+        """`activate(gate) * up`"""
+
+    def attention_inputs(
+        self, query: Heads, key: Heads, value: Tensor, cos: Tensor, sin: Tensor, cache: CacheWrite | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Normalize and `rotate` queries and keys. With a cache, write to it, and return all its keys and values."""
+
+
+def fuses(kernels: Kernels) -> TypeGuard[FusingKernels]:
+    """Whether they have the fused operations."""
+    return hasattr(kernels, "attention_inputs")
 
 
 def runs_on_device(kernels: Kernels) -> bool:

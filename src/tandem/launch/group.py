@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from tandem.errors import TandemError
+from tandem.kernels.graphs import release_collectives
 from tandem.launch.launcher import Launcher
 from tandem.model.gpu_support import running_on
 from tandem.ranks import commands
@@ -100,6 +101,7 @@ def process_group(store: dist.Store, rank: int, size: int, *, gpus: bool, one_ma
             yield
         except BaseException:
             if gpus:
+                release_collectives()
                 dist.distributed_c10d._abort_process_group()  # NCCL would wait for its unfinished work
             raise
 
@@ -113,4 +115,5 @@ def _keep_buffers_off_the_heap() -> None:
 
 def _destroy() -> None:
     if dist.is_initialized():
+        release_collectives()
         dist.destroy_process_group()

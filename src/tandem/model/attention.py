@@ -16,7 +16,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from tandem.errors import Unsupported
-from tandem.kernels import Kernels, KeySpans
+from tandem.kernels import CacheWrite, Kernels, KeySpans, fuses
+from tandem.model.deferred import pending_rotation
 
 IMPLEMENTATION = "tandem"
 HARMLESS_TENSORS = {"position_ids", "cache_position"}
@@ -29,18 +30,12 @@ class KVCache:
         self.rows = rows
         self.layers: list[tuple[Tensor, Tensor]] = []
 
-    def store(self, forward: "ForwardPass", key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """Write the next layer's new keys and values, and return all that the layer has."""
+    def next_layer(self, forward: "ForwardPass", key: Tensor, value: Tensor) -> CacheWrite:
+        """Where the new keys and values of the pass's next layer go."""
         if forward.attention_calls == len(self.layers):
             keys, values = (forward.kernels.new_cache(value, len(new), self.rows, new.shape[2]) for new in (key, value))
             self.layers.append((keys, values))
-        keys, values = self.layers[forward.attention_calls]
-        for cached, new in ((keys, key.to(keys.dtype)), (values, value)):
-            cached.index_copy_(1, forward.rows, new)
-            if forward.copies is not None:  # after the write, because a row may be new in this very pass
-                targets, sources = forward.copies
-                cached.index_copy_(1, targets, cached.index_select(1, sources))
-        return keys, values
+        return CacheWrite(*self.layers[forward.attention_calls], forward.rows)
 
     @torch.inference_mode()
     def grow(self, rows: int, keep: int, kernels: Kernels) -> None:
@@ -128,9 +123,8 @@ def _attend(
     for name, option in options.items():
         if isinstance(option, Tensor) and name not in HARMLESS_TENSORS:
             raise Unsupported(f"its attention takes an extra input, `{name}`")
-    forward, key, value = attention_mask.forward, key[0], value[0]
-    if forward.cache is not None:
-        key, value = forward.cache.store(forward, key, value)
+    forward = attention_mask.forward
+    query, key, value = _attention_inputs(forward, query, key, value[0])
     forward.attention_calls += 1
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
 
@@ -140,8 +134,27 @@ def _attend(
         return forward.kernels.attention(query, key, value, attention_mask.spans, scale, softcap or 0.0)[None]
 
     if forward.all_rows and torch.is_grad_enabled():  # gather again for the backward pass, rather than keep them all
-        return checkpoint(attend, query[0], key, value, use_reentrant=False, preserve_rng_state=False), None
-    return attend(query[0], key, value), None
+        return checkpoint(attend, query, key, value, use_reentrant=False, preserve_rng_state=False), None
+    return attend(query, key, value), None
+
+
+def _attention_inputs(forward: ForwardPass, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The queries, and every key and value that the layer has once the new ones are in the cache."""
+    if fuses(forward.kernels) and (pending := pending_rotation(query, key)):
+        queries, keys, cos, sin = pending
+        cache = None if forward.cache is None else forward.cache.next_layer(forward, keys.x, value)
+        query, key, value = forward.kernels.attention_inputs(queries, keys, value, cos, sin, cache)
+    else:
+        query, key = query[0], key[0]
+        if forward.cache is not None:
+            cache = forward.cache.next_layer(forward, key, value)
+            key = cache.keys.index_copy_(1, cache.rows, key.to(cache.keys.dtype))
+            value = cache.values.index_copy_(1, cache.rows, value)
+    if forward.copies is not None:  # after the write, because a row may be new in this very pass
+        targets, sources = forward.copies
+        for cached in (key, value):
+            cached.index_copy_(1, targets, cached.index_select(1, sources))
+    return query, key, value
 
 
 AttentionInterface.register(IMPLEMENTATION, _attend)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tandem.kernels import fuses
 from tandem.model.packing import deal, micro_batches, pack, sampled_ids
 from tandem.model.policy import Mode, Policy, ScoreKernel
 from tandem.model.sharding.sequence import TokenSlice
@@ -19,8 +20,8 @@ class ParallelPolicy(Policy):
     def __init__(self, sharded: ShardedWeights, mode: Mode, **options: Any) -> None:
         super().__init__(sharded.model, mode, **options)
         self.sharded, self.mesh, self.device = sharded, sharded.mesh, sharded.mesh.device
-        for module in list(self._forwards):  # a fused MLP would pass over the hooks of its last layer
-            if getattr(module, "down_proj", None) in sharded.hooked:
+        for module in list(self._forwards):  # `gated_linear` would pass over the hooks of an MLP's last layer
+            if getattr(module, "down_proj", None) in sharded.hooked and not fuses(mode.kernels):
                 del self._forwards[module]
 
     def own_batches(self, groups: Sequence[Group], budget: int) -> list[list[Group]]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tandem.errors import Unsupported
-from tandem.kernels import PAGE_SIZE, Draws, KeySpans, runs_on_device, stock
+from tandem.kernels import KEY_SEGMENT, PAGE_SIZE, Draws, KeySpans, runs_on_device, stock
 from tandem.kernels.graphs import Graphs, Step, first_wait
 from tandem.model.attention import KVCache
 from tandem.model.packing import PackedBatch, sampled_ids
@@ -21,7 +21,7 @@ TOLERANCE = 1e-4  # on the relative error of the logits; float32 rounding is abo
 SAMPLE_TOKENS = 4
 SHORT_PROMPT = 5
 LONG_PROMPT = 40  # for a model on its own attention, which may choose among tokens once there are enough
-DEVICE_PROMPT = 270  # several blocks of keys, and the matrix tiles of training as well as those of decoding
+DEVICE_PROMPT = KEY_SEGMENT + 14  # two segments of keys, and the matrix tiles of training as well as those of decoding
 GRAPH_SLOTS = 16  # as in the generator's smallest graph
 WATCHED_NUMBERS = 2**23  # of the weights whose gradients are compared
 

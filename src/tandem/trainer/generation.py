@@ -46,8 +46,9 @@ class SharedEngine(RankEngine):
         self._copy_weights()
         super().wake()
 
-    def clear(self) -> None:
-        super().clear()
+    def clear(self, spare_bytes: float = 0) -> None:
+        # Graphs would outlive a copy's weights. With collectives, they could also outlive a script's own process group.
+        super().clear(spare_bytes if self._borrows and self.mesh.tensor.size == 1 else 0)
         if not self._borrows:
             self._weights.empty()
 

@@ -12,7 +12,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
-from tandem.kernels import Draws, KeySpans, LogitTransform, gpu
+from tandem.kernels import CacheWrite, Draws, Heads, KeySpans, LogitTransform, gpu
 
 
 def launch_all(dtype, hidden, head_size, softcap, kind, center):
@@ -28,10 +28,17 @@ def launch_all(dtype, hidden, head_size, softcap, kind, center):
         gpu.linear(x[:1], weight, bias)
         paged = KeySpans(spans.bounds, resident=True, pages=torch.arange(5))
         gpu.attention(*(part.detach() for part in heads), paged, 0.1, softcap)
+        cache = CacheWrite(*torch.empty(2, 8, 320, head_size, dtype=dtype), torch.arange(rows))
+        query, key = (Heads(part.to(dtype), tensor(head_size), 1e-6) for part in heads[:2])
+        angles = torch.empty(2, rows, head_size)
+        gpu.attention_inputs(query, key, heads[2].to(dtype), *angles, cache)
+        few = KeySpans(spans.bounds[:16], resident=True, reach=4096, pages=paged.pages)  # their keys are split
+        gpu.attention(heads[0][:, :16].detach(), cache.keys, cache.values, few, 0.1, softcap)
         gpu.sample(logits, transform, Draws(*torch.ones(3, 1), torch.ones(1, dtype=torch.int64)))
         outputs = [
             gpu.gated_linear(gate, gate, kind, weight, bias),
             gpu.norm(x, tensor(hidden), bias, 1e-6, center),
+            *gpu.attention_inputs(query, key, heads[2].to(dtype), *angles, None)[:2],
             gpu.attention(*heads, spans, 0.1, softcap),
             gpu.token_logprobs(logits.clone(), torch.zeros(1, dtype=torch.int64), transform, 1.0),
             gpu.token_scores(logits.clone(), torch.zeros(1, dtype=torch.int64), transform, 1.0),

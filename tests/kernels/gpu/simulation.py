@@ -101,6 +101,8 @@ class Recording(TorchDispatchMode):
             for old, new in zip(tree_leaves(result), tree_leaves(operation(*args, **kwargs or {})), strict=True):
                 if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
                     old.copy_(new)
+                elif isinstance(new, torch.ScriptObject):  # a collective's
+                    torch.distributed.Work.unbox(new).wait()
 
         autocast = torch.is_autocast_enabled("cpu")
         self.actions.append(torch.autocast("cpu", enabled=autocast)(repeat) if autocast else repeat)

@@ -1,13 +1,14 @@
 """Attention on both sets of GPU kernels, against each query attended alone in float64."""
 
 import importlib
+from dataclasses import replace
 
 import pytest
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from tandem.kernels import KeySpans, flash, gpu
+from tandem.kernels import PAGE_SIZE, KeySpans, flash, gpu
 from tandem.kernels.gpu.attention_gradient import readers
 from tandem.model.packing import PackedBatch, pack
 from tests.kernels.gpu.comparing import TOLERANCE, both_types, compare
@@ -26,6 +27,7 @@ WINDOWS = st.sampled_from([0, 0, 3, 21])
 def small_tiles(monkeypatch):
     monkeypatch.setattr(module, "tiling", lambda *_: {"LANES": 16, "KEYS": 16})
     monkeypatch.setattr(module, "ENOUGH_PROGRAMS", 1)
+    monkeypatch.setattr(module, "KEY_SEGMENT", 32)
 
 
 def spans_of(packed, window, **options):
@@ -113,6 +115,39 @@ def test_the_cache_gives_the_bits_of_the_tree(small_tiles, dtype, shapes, window
     tree = gpu.attention(*tensors, spans_of(packed, window), 0.3, 0.0)
     tokens = [39, 55, *data.draw(st.lists(st.integers(0, len(packed) - 1), max_size=9))]
     assert torch.equal(from_cache(gpu, tensors, packed, tokens, split, window), tree[tokens])
+
+
+def paged_step(packed, tokens, tensors, window, resident):
+    """The arguments of attention for those tokens of a tree, whose keys lie in the pages of a cache in reverse."""
+    query, *rest = tensors
+    pages = torch.arange(len(packed) // PAGE_SIZE + 1).flip(0)
+    spans = spans_of(PackedBatch(bounds=[packed.bounds[token] for token in tokens]), 0, pages=pages)
+    rows = spans.cache_rows(torch.arange(len(packed)))
+    cache = [x.new_full((len(x), len(pages) * PAGE_SIZE, x.shape[2]), torch.nan).index_copy_(1, rows, x) for x in rest]
+    spans = replace(spans, resident=True, reach=256) if resident else spans
+    return query[:, tokens], *cache, spans.within(window) if window else spans, 0.3, 0.0
+
+
+@pytest.fixture
+def grids(monkeypatch):
+    found = []
+    monkeypatch.setattr(module, "launch", lambda *a, launch=module.launch, **k: found.append(a[1]) or launch(*a, **k))
+    return found
+
+
+@both_types
+@pytest.mark.parametrize(("window", "resident"), [(0, True), (40, True), (0, False)])
+def test_keys_split_over_programs_give_the_bits_of_the_tree(small_tiles, grids, monkeypatch, dtype, window, resident):
+    packed = pack(random_groups(0, [(60, [40, 6]), (2, [2])]))
+    tokens = [31, 32, 95, 98, 103, 105]  # on both sides of a segment's end, in the prompt and after it
+    tensors = [tensor.to(dtype) for tensor in operands(len(packed), 2, 1, 16, 8)]
+    tree = gpu.attention(*tensors, spans_of(packed, window), 0.3, 0.0)
+    for splits in (1, 3):
+        monkeypatch.setattr(module, "SPLIT_PROGRAMS", splits * len(tokens))
+        grids.clear()
+        assert torch.equal(gpu.attention(*paged_step(packed, tokens, tensors, window, resident)), tree[tokens])
+        # A program for each query of a decode step, and otherwise for each sample's queries.
+        assert grids[0] == (6 if resident else 4, 1, splits) and len(grids) == (1 if splits == 1 else 2)
 
 
 @pytest.mark.parametrize("window", [0, 3, 21])

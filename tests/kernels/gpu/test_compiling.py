@@ -25,4 +25,4 @@ def test_every_kernel_compiles_in_bfloat16(capability):
     assert len({entry["kernel"] for entry in found}) == len(launched_kernels()) > 10
     for entry in found:
         assert entry["binary"] and not entry["atomics"] and entry["shared"] <= 99 * 1024, entry
-        assert entry["tensor_cores"] == bool(re.search("matmul|attention", entry["kernel"])), entry
+        assert entry["tensor_cores"] == bool(re.search("matmul|attention(?!.*merge)", entry["kernel"])), entry

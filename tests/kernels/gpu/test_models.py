@@ -2,8 +2,10 @@
 
 import copy
 import logging
+import math
 import sys
 import warnings
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -12,10 +14,11 @@ import torch
 import tandem.kernels
 from tandem.engine import burst
 from tandem.engine.decoder import Decoder
+from tandem.engine.driver import LocalGenerator
 from tandem.engine.engine import Engine
 from tandem.errors import InputError, TandemError
-from tandem.kernels import flash, gpu, stock
-from tandem.kernels.graphs import first_wait
+from tandem.kernels import flash, gpu, graphs, stock
+from tandem.kernels.graphs import Graphs, first_wait
 from tandem.model import selfcheck, trials
 from tandem.types import Group, Prompt, Request, Sampling, samples_of
 from tests import support
@@ -35,6 +38,7 @@ def _less_to_interpret(monkeypatch):
     monkeypatch.setattr(trials, "DEVICE_PROMPT", 7)
     monkeypatch.setattr(trials, "GRAPH_SLOTS", 2)
     monkeypatch.setattr(sys.modules["tandem.kernels.gpu.attention"], "ENOUGH_PROGRAMS", 1)
+    monkeypatch.setattr(sys.modules["tandem.kernels.gpu.attention"], "SPLIT_PROGRAMS", 1)
     monkeypatch.setattr("tandem.engine.decoder.FEWEST_SLOTS", 2)
     monkeypatch.setattr(burst, "BURST_STEPS", 3)
     monkeypatch.setattr(burst, "OVERRUN", 1)
@@ -134,6 +138,33 @@ def test_bursts_cross_pages_and_survive_preemption(kernels):
     tight = engine_of(policy, stop_ids=(), cache_gb=(3 * 64 + 1) * roomy.decoder.row_bytes / 2**30)
     groups = generate(policy, requests, tight)
     assert tight.take_counts().preemptions and gap(policy, groups) <= (0 if kernels == "exact" else 0.05)
+
+
+@pytest.mark.usefixtures("_each_trial_once")
+def test_graphs_that_are_kept_read_the_new_weights(monkeypatch):
+    model = tiny_model("llama", **SMALLEST)
+    policy = policy_of(model, dtype="bfloat16", kernels="exact")
+    generator = LocalGenerator(engine_of(policy, stop_ids=()))
+    captures = []
+    capture = Graphs.run_and_capture
+    monkeypatch.setattr(Graphs, "run_and_capture", lambda *a: captures.append(1) or capture(*a))
+
+    def captures_in_step(version, spare_bytes):
+        monkeypatch.setattr(graphs, "spare_bytes", lambda: spare_bytes)
+        captures.clear()
+        generator.sleep()
+        with torch.no_grad():
+            for weight in model.parameters():
+                weight.add_(0.1 * torch.randn_like(weight))
+        generator.publish(version)
+        assert gap(policy, generate(policy, [Request([5, 6], 1, 0, Sampling(3))], generator)) == 0
+        return len(captures)
+
+    with closing(generator):
+        # Nothing is kept through the first update, whose memory is not known.
+        assert [captures_in_step(version, math.inf) for version in (7, 8, 9)] == [1, 1, 0]
+        model.model.norm.weight = torch.nn.Parameter(2 * model.model.norm.weight)  # at another address
+        assert [captures_in_step(10, math.inf), captures_in_step(11, 1000)] == [1, 1]
 
 
 @pytest.mark.parametrize("model_type", ["llama", "mixtral"])

@@ -1,10 +1,11 @@
 """Exact kernels for NVIDIA GPUs, in Triton. No result depends on batch shape, and no gradient uses atomics."""
 
-from tandem.kernels.gpu.activation import activate, gated_linear
+from tandem.kernels.gpu.activation import activate, gated, gated_linear
 from tandem.kernels.gpu.attention import attention
 from tandem.kernels.gpu.embedding import embed
 from tandem.kernels.gpu.matmul import linear, linears
 from tandem.kernels.gpu.normalization import norm
+from tandem.kernels.gpu.rotary import attention_inputs
 from tandem.kernels.gpu.sampling import sample
 from tandem.kernels.gpu.softmax import token_logprobs, token_scores
 from tandem.kernels.stock import adamw, gradient_norm, new_cache, new_gradient, release_memory, rotate
@@ -18,7 +19,9 @@ __all__ = [
     "activate",
     "adamw",
     "attention",
+    "attention_inputs",
     "embed",
+    "gated",
     "gated_linear",
     "gradient_norm",
     "linear",

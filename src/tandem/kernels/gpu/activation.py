@@ -19,9 +19,14 @@ def activate(x: Tensor, kind: Activation) -> Tensor:
     return _Activate.apply(x.contiguous(), None, kind)
 
 
+def gated(gate: Tensor, up: Tensor, kind: Activation) -> Tensor:
+    """Compute `activation(gate) * up`, rounded once."""
+    return _Activate.apply(gate.contiguous(), up.expand_as(gate).contiguous(), kind)
+
+
 def gated_linear(gate: Tensor, up: Tensor, kind: Activation, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Compute the end of a gated MLP: `linear(activation(gate) * up)`."""
-    return linear(_Activate.apply(gate.contiguous(), up.expand_as(gate).contiguous(), kind), weight, bias)
+    return linear(gated(gate, up, kind), weight, bias)
 
 
 class _Activate(torch.autograd.Function):

@@ -1,27 +1,21 @@
 """One attention for packed trees and for the cache. `attention_tiles` says why both get the same bits."""
 
+import itertools
 from typing import Any
 
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
 
+from tandem.kernels.gpu.attention_forward import attend, merge_segments
 from tandem.kernels.gpu.attention_gradient import key_gradients, query_gradients, readers
-from tandem.kernels.gpu.attention_tiles import (
-    FAR,
-    cache_rows,
-    lanes_from,
-    load_rows,
-    next_stretch,
-    rows_at,
-    sequences,
-    store_rows,
-)
-from tandem.kernels.gpu.common import Scalar, capped, differentiable, dot, launch
-from tandem.kernels.interface import KeySpans, compute_type
+from tandem.kernels.gpu.attention_tiles import FAR
+from tandem.kernels.gpu.common import differentiable, launch
+from tandem.kernels.interface import KEY_SEGMENT, KeySpans, compute_type
 
-ENOUGH_PROGRAMS = 256  # with fewer, as in a decode step, tiles are left partly empty to make more of them
+ENOUGH_PROGRAMS = 256  # with fewer, tiles are left partly empty to make more of them
+SPLIT_PROGRAMS = 2048  # a decode step with fewer splits its keys, up to this many; some find no keys, and end at once
+MERGE_LANES = 16
 GRADIENT_LANES = 32  # a program that sums the gradients of keys and of values has few registers left
 
 
@@ -67,9 +61,22 @@ def _bounds(spans: KeySpans, device: torch.device) -> Tensor:
     return spans.bounds.to(device, torch.int32).contiguous()
 
 
-def _pages(spans: KeySpans, device: torch.device) -> Tensor:
-    """The kernel needs some tensor even where it reads none."""
-    return (spans.bounds.new_zeros(1) if spans.pages is None else spans.pages).to(device)
+def _pages(spans: KeySpans, device: torch.device) -> Tensor | None:
+    return None if spans.pages is None else spans.pages.to(device)
+
+
+def _tiles(spans: KeySpans, group: int, filled: int, device: torch.device) -> Tensor:
+    """The first lane of each tile, and an end. A tile has at most `filled` lanes.
+
+    A program walks its tile's samples in turn. Over a cache they have few queries and many keys, so none shares a tile.
+    """
+    lanes = len(spans.bounds) * group
+    if spans.resident or spans.pages is None:
+        return torch.arange(0, lanes + filled, filled, dtype=torch.int32, device=device)
+    own_start = spans.bounds[:, 2]
+    samples = itertools.pairwise([0, *((own_start.diff().nonzero()[:, 0] + 1) * group).tolist(), lanes])
+    firsts = [first for start, stop in samples for first in range(start, stop, filled)]
+    return torch.tensor([*firsts, lanes], dtype=torch.int32, device=device)
 
 
 def _walk(spans: KeySpans, device: torch.device) -> tuple[Tensor, int]:
@@ -79,16 +86,30 @@ def _walk(spans: KeySpans, device: torch.device) -> tuple[Tensor, int]:
 def _attend(
     query: Tensor, key: Tensor, value: Tensor, spans: KeySpans, scale: float, softcap: float
 ) -> tuple[Tensor, Tensor]:
-    (heads, tokens, _), settings = query.shape, _settings(query, value, softcap)
+    heads, tokens, _ = query.shape
+    settings = _settings(query, value, softcap) | {"SEGMENT": KEY_SEGMENT}
+    group = settings["GROUP"]
+    device = query.device
+    whole = spans.before_window or spans
+    tokens_in_tile = 1 if spans.resident else max(1, tokens * len(key) // ENOUGH_PROGRAMS)
+    tiles = whole.derived(_tiles, group, min(settings["LANES"], group * tokens_in_tile), device)
+
     output = query.new_empty(tokens, heads, value.shape[2])
     log_totals = query.new_empty(tokens, heads, dtype=torch.float32)
-    lanes = tokens * settings["GROUP"]
-    filled = min(settings["LANES"], settings["GROUP"] * max(1, tokens * len(key) // ENOUGH_PROGRAMS))
+    segments = 1 if spans.pages is None else triton.cdiv(whole.longest, KEY_SEGMENT)
+    splits = max(1, min(segments, SPLIT_PROGRAMS // max(1, tokens * len(key))))
+    sums = [log_totals.new_empty(tokens, heads, segments, size) if splits > 1 else None for size in (value.shape[2], 2)]
     launch(
-        _forward, (triton.cdiv(lanes, filled), len(key)),
-        *_operands(query, key, value), *_walk(spans, query.device), lanes, filled, scale, output, log_totals,
-        spans.derived(_pages, query.device), PAGED=spans.pages is not None, **settings,
+        attend, (len(tiles) - 1, len(key), splits),
+        *_operands(query, key, value), *_walk(spans, device), tokens * group, tiles, whole.derived(_pages, device),
+        scale, output, log_totals, *sums, segments, **settings,
     )  # fmt: skip
+    if splits > 1:
+        sizes = {name: settings[name] for name in ("HEADS", "VALUE_SIZE", "VALUE_WIDTH", "SEGMENT")}
+        launch(
+            merge_segments, (triton.cdiv(tokens * heads, MERGE_LANES),),
+            *_walk(spans, device), tokens * heads, output, log_totals, *sums, segments, LANES=MERGE_LANES, **sizes,
+        )  # fmt: skip
     return output, log_totals
 
 
@@ -118,48 +139,3 @@ class _Attention(torch.autograd.Function):
             **settings | {"LANES": min(settings["LANES"], GRADIENT_LANES)},
         )  # fmt: skip
         return d_query.transpose(0, 1), d_key.transpose(0, 1), d_value.transpose(0, 1), None, None, None
-
-
-@triton.jit(do_not_specialize=["window", "lanes", "filled"])
-def _forward(
-    query: tl.tensor, query_head: Scalar, query_row: Scalar, key: tl.tensor, key_head: Scalar, key_row: Scalar,
-    value: tl.tensor, value_head: Scalar, value_row: Scalar,
-    bounds: tl.tensor, window: Scalar, lanes: Scalar, filled: Scalar, scale: Scalar,
-    output: tl.tensor, log_totals: tl.tensor, pages: tl.tensor, PAGED: tl.constexpr,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_SIZE: tl.constexpr, KEY_WIDTH: tl.constexpr,
-    VALUE_SIZE: tl.constexpr, VALUE_WIDTH: tl.constexpr, SOFTCAP: tl.constexpr, LANES: tl.constexpr, KEYS: tl.constexpr,
-) -> None:  # fmt: skip
-    first, shared_head = tl.program_id(0) * filled, tl.program_id(1).to(tl.int64)
-    token, head, used = lanes_from(first, tl.minimum(first + filled, lanes), shared_head, GROUP, LANES)
-    queries = load_rows(query + head * query_head + token.to(tl.int64) * query_row, used, KEY_SIZE, KEY_WIDTH)
-    shared_start, shared, own_start, done, length = sequences(bounds, token, used, window)
-
-    peak = tl.full((LANES,), -1e30, tl.float32)  # finite, so that a lane that has seen nothing yet makes no NaN
-    total = tl.zeros((LANES,), tl.float32)
-    mixed = tl.zeros((LANES, VALUE_WIDTH), tl.float32)
-    while tl.max(length - done, 0) > 0:
-        trunk_start, trunk, branch_start, until, start, stop = next_stretch(
-            bounds, token, shared_start, shared, own_start, done, length, KEYS
-        )
-        for at in range(start, stop, KEYS):
-            position = at + tl.arange(0, KEYS)
-            row = rows_at(position, trunk_start, trunk, branch_start)
-            if PAGED:
-                row = cache_rows(row, position < stop, pages)
-            keys = load_rows(key + shared_head * key_head + row * key_row, position < stop, KEY_SIZE, KEY_WIDTH)
-            scores = capped(dot(queries, tl.trans(keys), tl.zeros((LANES, KEYS), tl.float32)) * scale, SOFTCAP)
-            visible = (done[:, None] <= position[None, :]) & (position[None, :] < until[:, None])
-            scores = tl.where(visible, scores, -float("inf"))
-            higher = tl.maximum(peak, tl.max(scores, 1))
-            weights, fade = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
-            values = load_rows(
-                value + shared_head * value_head + row * value_row, position < stop, VALUE_SIZE, VALUE_WIDTH
-            )
-            mixed = dot(weights.to(values.dtype), values, mixed * fade[:, None])
-            total = total * fade + tl.sum(weights, 1)
-            peak = higher
-        done = tl.maximum(done, until)
-
-    place, total = token.to(tl.int64) * HEADS + head, tl.where(used, total, 1.0)
-    store_rows(output + place * VALUE_SIZE, mixed / total[:, None], used, VALUE_SIZE, VALUE_WIDTH)
-    tl.store(log_totals + place, peak + tl.log(total), used)

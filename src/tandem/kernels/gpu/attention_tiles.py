@@ -59,7 +59,7 @@ def next_stretch(
     leader = bounds + 4 * tl.min(tl.where(done < length, token, FAR), 0)
     trunk_start, branch_start = tl.load(leader), tl.load(leader + 2)
     trunk = tl.load(leader + 1) - trunk_start
-    until = tl.where(own_start == branch_start, length, trunk // KEYS * KEYS)
+    until = tl.where(own_start == branch_start, length, tl.minimum(length, trunk // KEYS * KEYS))
     until = tl.where((shared_start == trunk_start) & (shared == trunk), until, 0)
     start = tl.min(tl.where(done < until, done, FAR), 0) // KEYS * KEYS
     stop = tl.max(tl.where(done < until, until, 0), 0)

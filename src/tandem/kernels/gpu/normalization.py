@@ -42,18 +42,26 @@ class _Norm(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, center: bool) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.eps = eps
-        ctx.tile = _tiling(len(weight), center)
+        ctx.center = center
         return _normalize(x, weight, bias, eps, center)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        dy = aligned(dy).view(-1, len(weight))
-        dx = torch.empty_like(x)
-        programs = triton.cdiv(len(dy), ctx.tile["ROWS"] * TILES_PER_SUM)
-        sums = x.new_empty(programs, len(weight), dtype=torch.float32)
-        launch(_backward, (programs,), dy, x, weight, dx, sums, len(dy), ctx.eps, TILES=TILES_PER_SUM, **ctx.tile)
-        return dx, sums.sum(0), dy.sum(0, dtype=torch.float32) if ctx.needs_input_grad[2] else None, None, None
+        d_bias = dy.reshape(-1, len(weight)).sum(0, dtype=torch.float32) if ctx.needs_input_grad[2] else None
+        return *norm_gradients(dy, x, weight, ctx.eps, ctx.center), d_bias, None, None
+
+
+def norm_gradients(dy: Tensor, x: Tensor, weight: Tensor, eps: float, center: bool) -> tuple[Tensor, Tensor]:
+    """Compute the gradients of a norm's input and weight."""
+    x = aligned(x)
+    dx = torch.empty_like(x)
+    rows = x.numel() // len(weight)
+    tile = _tiling(len(weight), center)
+    programs = triton.cdiv(rows, tile["ROWS"] * TILES_PER_SUM)
+    sums = x.new_empty(programs, len(weight), dtype=torch.float32)
+    launch(_backward, (programs,), aligned(dy), x, aligned(weight), dx, sums, rows, eps, TILES=TILES_PER_SUM, **tile)
+    return dx, sums.sum(0)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""Rotary embeddings on a CPU: angles from a table, and the rotation by a kernel."""
+"""Rotary embeddings: the rotation by a kernel, and on a CPU the angles from a table."""
 
 import inspect
 from collections.abc import Callable
@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from tandem.errors import Unsupported
-from tandem.kernels import Kernels, stock
+from tandem.kernels import Kernels, fuses, stock
 from tandem.model.attention import promised_reach
+from tandem.model.deferred import deferred_rotation
 from tandem.system.threads import one_thread
 
 ROTATION = "apply_rotary_pos_emb"  # what the attention of nearly every model calls it
@@ -54,6 +55,11 @@ def with_fused_rotation(forward: Any, kernels: Kernels) -> Callable[..., Any] | 
         if options or not _fits_the_kernel(inputs):
             return original(*inputs, **options)
         query, key, cos, sin = inputs
+        if fuses(kernels):
+            angles = cos, sin
+            return deferred_rotation(query, angles), deferred_rotation(key, angles)
+        if any(tensor.dtype != torch.float32 for tensor in inputs):
+            return original(*inputs)
         return tuple(kernels.rotate(x.squeeze(0), cos[0], sin[0])[None] for x in (query, key))
 
     return _with_global(forward, ROTATION, rotation)
@@ -70,11 +76,12 @@ def _pairs_halves(rotation: Any) -> bool:
 
 def _fits_the_kernel(inputs: tuple[Any, ...]) -> bool:
     """Not where only a part of each head is rotated."""
-    if len(inputs) != 4 or any(tensor.dtype != torch.float32 for tensor in inputs):
+    if len(inputs) != 4:
         return False
     query, key, cos, sin = inputs
     same = (1, *query.shape[2:]) == (1, *key.shape[2:]) == cos.shape == sin.shape
-    return same and len(query) == len(key) == 1 and query.ndim == 4 and not (cos.requires_grad or sin.requires_grad)
+    one_row = query.shape[0] == key.shape[0] == 1 and len(query.shape) == 4  # only `shape` leaves a norm deferred
+    return same and one_row and not (cos.requires_grad or sin.requires_grad)
 
 
 def _with_global(function: Any, name: str, value: Any) -> FunctionType:

@@ -13,10 +13,10 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 from transformers.pytorch_utils import Conv1D
 
 from tandem.errors import Unsupported
-from tandem.kernels import Activation, Kernels, runs_on_device, stock
+from tandem.kernels import Activation, Kernels, fuses, runs_on_device, stock
+from tandem.model.deferred import deferred_norm
+from tandem.model.exact.joining import Forward, with_joined_layers
 from tandem.model.exact.rotary import RotaryTable, with_fused_rotation
-
-Forward = Callable[..., Any]
 
 ALREADY_EXACT = (nn.Dropout, nn.Identity, nn.ReLU, nn.ModuleDict, nn.ModuleList, nn.ParameterDict)
 ACTIVATIONS: tuple[Activation, ...] = ("silu", "gelu_tanh", "gelu")
@@ -30,8 +30,9 @@ def exact_forwards(model: Any, kernels: Kernels, context: int | None) -> dict[nn
     """
     forwards = {}
     text_modules = set(model.get_decoder().modules())
+    inside_attention: set[nn.Module] = set()
     for module in model.modules():
-        forward = _substitute(module, kernels, context)
+        forward = _substitute(module, kernels, context, module in inside_attention)
         computes = not any(True for _ in module.children()) or any(True for _ in module.parameters(recurse=False))
         if forward is not None:
             forwards[module] = forward
@@ -39,16 +40,17 @@ def exact_forwards(model: Any, kernels: Kernels, context: int | None) -> dict[nn
             forwards[module] = functools.partial(_refuse, module)
             if module in text_modules:
                 _refuse(module)
-        elif not runs_on_device(kernels) and (rotating := with_fused_rotation(type(module).forward, kernels)):
+        elif rotating := with_fused_rotation(type(module).forward, kernels):
             forwards[module] = functools.partial(rotating, module)
-    return forwards
+            inside_attention.update(module.children())
+    return with_joined_layers(model, kernels, forwards) if fuses(kernels) else forwards
 
 
 def _refuse(module: nn.Module, *_: Any, **__: Any) -> NoReturn:
     raise Unsupported(f"no exact kernel covers its {type(module).__name__}")
 
 
-def _substitute(module: Any, kernels: Kernels, context: int | None) -> Forward | None:
+def _substitute(module: Any, kernels: Kernels, context: int | None, inside_attention: bool) -> Forward | None:
     name = type(module).__name__
     forward = type(module).forward
     if forward is nn.Linear.forward:
@@ -61,14 +63,22 @@ def _substitute(module: Any, kernels: Kernels, context: int | None) -> Forward |
     if isinstance(module, nn.Embedding):
         return functools.partial(_embed, kernels, module.forward)
     if name.endswith("Norm"):
-        return _norm(module, kernels)
-    if _same_code(forward, LlamaMLP.forward) and type(module.down_proj) is nn.Linear:
-        down = module.down_proj
-        gated = _activation_kind(module.act_fn)
-        if gated:
-            return lambda x: kernels.gated_linear(module.gate_proj(x), module.up_proj(x), gated, down.weight, down.bias)
+        defers = inside_attention and fuses(kernels)
+        return _norm(module, functools.partial(deferred_norm, kernels) if defers else kernels.norm)
+    if _same_code(forward, LlamaMLP.forward) and (mlp := _gated_mlp(module, kernels)):
+        return mlp
     if kind := _activation_kind(module):
         return lambda x: kernels.activate(x, kind)
+    return None
+
+
+def _gated_mlp(module: Any, kernels: Kernels) -> Forward | None:
+    kind = _activation_kind(module.act_fn)
+    down = module.down_proj
+    if kind and fuses(kernels):  # through the last layer's module, so that adapters and tensor parallelism round alike
+        return lambda x: down(kernels.gated(module.gate_proj(x), module.up_proj(x), kind))
+    if kind and type(down) is nn.Linear:
+        return lambda x: kernels.gated_linear(module.gate_proj(x), module.up_proj(x), kind, down.weight, down.bias)
     return None
 
 
@@ -88,7 +98,7 @@ def _activation_kind(module: nn.Module) -> Activation | None:
 
 
 @torch.no_grad()
-def _norm(module: Any, kernels: Kernels) -> Forward | None:
+def _norm(module: Any, kernel: Callable[..., Tensor]) -> Forward | None:
     weight = getattr(module, "weight", None)
     has_bias = getattr(module, "bias", None) is not None
     eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
@@ -106,7 +116,7 @@ def _norm(module: Any, kernels: Kernels) -> Forward | None:
             break
     else:
         return None
-    return lambda x: kernels.norm(
+    return lambda x: kernel(
         x, module.weight + 1 if offset else module.weight, module.bias if has_bias else None, eps, center
     )
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from math import prod
+from math import inf, prod
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -89,7 +89,7 @@ class ServerWorker:
 
     def begin_update(self, message: messages.Update) -> None:
         """Fail the requests that are under way, and serve none until the update has ended."""
-        self._driver.reset(Rejection(409, f"The weights were replaced by version {message.version}."))
+        self._driver.reset(Rejection(409, f"The weights were replaced by version {message.version}."), spare_bytes=inf)
         self._incoming = message.version
         self._missing = set(self._shapes)
 
