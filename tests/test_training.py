@@ -229,14 +229,16 @@ def test_long_prompts_are_dropped_before_step_1_to_fit_the_context(tmp_path, cap
 
 
 @pytest.mark.parametrize(
-    ("model_type", "settings"), [("mixtral", {}), ("mamba", {}), ("llama", {"model__dtype": "bfloat16"})]
+    ("model_type", "settings"),
+    [("mixtral", {"model__kernels": "stock"}), ("mamba", {}), ("llama", {"model__dtype": "bfloat16"})],
 )
 def test_a_model_on_stock_operations_trains_and_reports_its_gap(tmp_path, model_type, settings):
     result = train(
         write_project(tmp_path, model_type), algorithm__beta=0.1, trainer__activation_checkpointing=True, **settings
     )
     assert all(
-        line["logprob_gap/max"] < (0.1 if settings else 1e-4) and line["grad_norm"] > 0 for line in result.metrics
+        line["logprob_gap/max"] < (0.1 if "model__dtype" in settings else 1e-4) and line["grad_norm"] > 0
+        for line in result.metrics
     )
     assert result.metrics[0]["kl"] < 1e-4 < result.metrics[-1]["kl"]
     assert tandem.load_config(result.run_dir / "config.toml").model.kernels == "stock"

@@ -13,6 +13,7 @@ from tandem.model.loading import context_length
 from tandem.model.reference import reference_for
 from tandem.system.threads import threads
 from tandem.types import Group, Request, Sampling, samples_of
+from tests.model.mixtures import MIXTURES
 from tests.support import (
     engine_of,
     generate,
@@ -72,13 +73,11 @@ EXACT = {
     "cohere": ("cohere", {"logit_scale": 0.3}),
     "olmo2": ("olmo2", {}),
     "norms last": ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 24, "ffn_dim": 72}),
+    "mixtral": ("mixtral", MIXTURES["mixtral"] | {"sliding_window": 11, "output_router_logits": True}),
+    "qwen3_moe": ("qwen3_moe", MIXTURES["qwen3_moe"] | {"output_router_logits": True}),
+    "window in the mask alone": ("phimoe", MIXTURES["phimoe"] | {"sliding_window": 11}),
 }
-EXPERTS = {"num_experts_per_tok": 2, "output_router_logits": True}
-STOCK = {
-    "mixtral": ("mixtral", {"num_local_experts": 4, "sliding_window": 11, "router_jitter_noise": 0.5, **EXPERTS}),
-    "qwen3_moe": ("qwen3_moe", {"num_experts": 4, "moe_intermediate_size": 24, **EXPERTS}),
-    "window in the mask alone": ("phimoe", {"num_local_experts": 4, "sliding_window": 11}),
-}
+STOCK = {"unknown activation": ("mixtral", MIXTURES["mixtral"] | {"hidden_act": "mish"})}
 LINEAR_ATTENTION = {
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 8,
@@ -179,12 +178,12 @@ def test_stock_kernels_on_request(name):
 
 
 def test_a_fallback_is_announced_once_and_refused_where_exact_was_asked_for(caplog):
-    model = tiny_model("mixtral", **STOCK["mixtral"][1])
+    model = tiny_model("mixtral", **STOCK["unknown activation"][1])
     with caplog.at_level(logging.WARNING, "tandem"):
         reference_for(policy_of(model))
     (notice,) = (record.message for record in caplog.records if record.name.startswith("tandem"))
-    assert "stock operations" in notice and "Mixtral" in notice
-    with pytest.raises(InputError, match=r"model\.kernels.*Mixtral"):
+    assert "stock operations" in notice and "Mish" in notice
+    with pytest.raises(InputError, match=r"model\.kernels.*Mish"):
         policy_of(model, kernels="exact")
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tandem.types import samples_of
+from tests.model.mixtures import MIXTURES
 from tests.ranks.pool import assembled, flat, learner_of
 from tests.support import gradient_of, random_groups, relative_error, save_tiny_model, updates
 
@@ -132,8 +133,8 @@ WINDOWED = {"head_dim": 16, "sliding_window": 11, "layer_types": ["sliding_atten
         ("olmo2", {"tensor": 2}, {}, True),
         ("gpt_neox", {"shard": 2, "tensor": 2}, {}, True),
         ("gpt2", {"shard": 2, "sequence": 2}, {}, True),
-        ("mixtral", {"shard": 2, "tensor": 2}, {"num_local_experts": 3}, False),
-        ("mixtral", {"sequence": 2}, {"num_local_experts": 3}, False),
+        ("mixtral", {"shard": 2, "tensor": 2}, {"num_local_experts": 3}, True),
+        ("mixtral", {"sequence": 2}, {"num_local_experts": 3}, True),
         ("bloom", {"shard": 3}, {}, False),
     ],
     ids=lambda value: layout_name(value) if isinstance(value, dict) and value.keys() <= set(AXES) else None,
@@ -142,6 +143,14 @@ def test_other_architectures(ranks, tmp_path, model_type, layout, options, exact
     save_tiny_model(tmp_path, model_type, **options)
     with ranks(math.prod(layout.values())):
         compare_with_one_process(tmp_path, layout, STEPS[:2], exact)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("adapters", [{}, {"lora__rank": 2}], ids=["full", "lora"])
+def test_sharded_experts_beside_a_divided_shared_one(ranks, tmp_path, adapters):
+    save_tiny_model(tmp_path, "qwen2_moe", **MIXTURES["qwen2_moe"])
+    with ranks(4):
+        compare_with_one_process(tmp_path, {"shard": 2, "tensor": 2}, STEPS[:2], **EVERYTHING, **adapters)
 
 
 def test_several_updates_on_stock_kernels_take_their_ratio_from_all_ranks(ranks, tied):

@@ -12,6 +12,7 @@ from tandem.kernels.stock import (
     activate,
     adamw,
     embed,
+    expert_linear,
     gated_linear,
     gradient_norm,
     linear,
@@ -20,9 +21,11 @@ from tandem.kernels.stock import (
     norm,
     release_memory,
     rotate,
+    router_softmax,
     sample,
     token_logprobs,
     token_scores,
+    weighted_sum,
 )
 
 EXACT = False
@@ -36,6 +39,7 @@ __all__ = [
     "adamw",
     "attention",
     "embed",
+    "expert_linear",
     "gated_linear",
     "gradient_norm",
     "linear",
@@ -44,9 +48,11 @@ __all__ = [
     "norm",
     "release_memory",
     "rotate",
+    "router_softmax",
     "sample",
     "token_logprobs",
     "token_scores",
+    "weighted_sum",
 ]
 
 

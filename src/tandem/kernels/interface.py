@@ -8,6 +8,8 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeGuard, TypeVar
 import torch
 from torch import Tensor
 
+from tandem.kernels.routes import Routes
+
 Activation = Literal["silu", "gelu", "gelu_tanh"]
 T = TypeVar("T")
 
@@ -131,6 +133,15 @@ class Kernels(Protocol):
 
     def gated_linear(self, gate: Tensor, up: Tensor, kind: Activation, weight: Tensor, bias: Tensor | None) -> Tensor:
         """`linear(activate(gate) * up)`"""
+
+    def expert_linear(self, x: Tensor, weight: Tensor, routes: Routes) -> Tensor:
+        """[tokens, k, outputs], from a stack of [experts, outputs, inputs] and an `x` of [tokens, k or 1, inputs]."""
+
+    def weighted_sum(self, rows: Tensor, weights: Tensor) -> Tensor:
+        """[tokens, size], from [tokens, k, size] and [tokens, k]. A token's rows are added from first to last."""
+
+    def router_softmax(self, x: Tensor) -> Tensor:
+        """Of each short row of a matrix, in float32."""
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """The rotary embedding of [heads, rows, size], by angles of [rows, size]. It pairs the two halves of a head."""

@@ -1,5 +1,6 @@
 """PyTorch's own operations: the fallback, and the reference that exact kernels are tested against."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -7,7 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tandem.kernels.interface import Activation, Draws, KeySpans, LogitTransform, Penalties
+from tandem.kernels.compact import operand, raw
+from tandem.kernels.interface import Activation, Draws, KeySpans, LogitTransform, Penalties, compute_type
+from tandem.kernels.routes import Routes
 
 EXACT = False
 QUERY_BLOCK = 256  # bounds the attention mask, which would otherwise grow with the square of the packed length
@@ -41,6 +44,51 @@ def activate(x: Tensor, kind: Activation) -> Tensor:
 def gated_linear(gate: Tensor, up: Tensor, kind: Activation, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Compute the end of a gated MLP: `linear(activation(gate) * up)`."""
     return F.linear(activate(gate, kind) * up, weight, bias)
+
+
+def expert_linear(x: Tensor, weight: Tensor, routes: Routes) -> Tensor:
+    """Multiply each route's row of `x` by the matrix of its expert, in the compute type."""
+    routes.check(x, weight)
+    tokens, k = routes.choices.shape
+    x = x.to(compute_type(x))
+    if routes.resident:
+        return _through_every_expert(x, raw(operand(weight, x.dtype)).to(x.dtype), routes.choices)
+    weight = weight.to(x.dtype)
+    rows = x.expand(-1, k, -1)[routes.order // k, routes.order % k]
+    if x.is_cuda and x.dtype == torch.bfloat16 and weight.shape[1] % 8 == weight.shape[2] % 8 == 0:
+        products = F.grouped_mm(rows, weight.mT, offs=routes.starts[1:].int())
+    else:
+        parts = rows.split(routes.starts.diff().tolist())
+        products = torch.cat([F.linear(part, matrix) for part, matrix in zip(parts, weight.unbind(), strict=True)])
+    return torch.empty_like(products).index_copy(0, routes.order, products).unflatten(0, (tokens, k))
+
+
+def _through_every_expert(x: Tensor, weight: Tensor, choices: Tensor) -> Tensor:
+    """Give every expert a row for every token, for on most GPUs PyTorch's grouped product makes the host wait.
+
+    A decode step is short of memory bandwidth, not of arithmetic, and this too reads each expert once.
+    """
+    token = torch.arange(len(x), device=x.device)[:, None]
+    if x.shape[1] == 1:
+        rows = x[:, 0].expand(len(weight), -1, -1)
+    else:
+        rows = x.new_zeros(len(weight), len(x), x.shape[2]).index_put_((choices, token), x)
+    return torch.bmm(rows, weight.mT)[choices, token]
+
+
+def weighted_sum(rows: Tensor, weights: Tensor) -> Tensor:
+    """Weigh each token's rows, and add them from first to last. Each step rounds once, so this is exact as it is."""
+    terms = rows * _at_least_float32(weights)[:, :, None]
+    return functools.reduce(torch.add, terms.unbind(1)).to(rows.dtype)
+
+
+def router_softmax(x: Tensor) -> Tensor:
+    """Compute the softmax of each row of a matrix, in at least float32."""
+    return _at_least_float32(x).softmax(1)
+
+
+def _at_least_float32(x: Tensor) -> Tensor:
+    return x if x.dtype == torch.float64 else x.float()
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -91,8 +139,7 @@ def token_scores(logits: Tensor, tokens: Tensor, transform: LogitTransform, temp
 
 
 def _all_logprobs(logits: Tensor, transform: LogitTransform, temperature: float) -> Tensor:
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    return (transform(logits) / temperature).log_softmax(-1)
+    return (transform(_at_least_float32(logits)) / temperature).log_softmax(-1)
 
 
 def sample(logits: Tensor, transform: LogitTransform, draws: Draws) -> tuple[Tensor, Tensor, Tensor]:

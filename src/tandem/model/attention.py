@@ -92,7 +92,9 @@ def promised_reach() -> int:
     return forward.spans.reach if (forward := _current.get(None)) else 0
 
 
-def _make_mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **options: Any) -> SpanMask:
+def _make_mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **options: Any) -> SpanMask | None:
+    if local_size == 0:  # Qwen2-MoE asks for this when it has no window, and gives it to no layer
+        return None
     forward = _current.get()
     # The probe would make a resident step wait for the device, and the passes before it have made it already.
     if options.get("use_vmap") or not (forward.spans.resident or _is_causal(mask_function, local_size, forward.rows)):

@@ -12,8 +12,9 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tandem.errors import Unsupported
-from tandem.kernels import Kernels, KeySpans, LogitTransform
+from tandem.kernels import Kernels, KeySpans, LogitTransform, runs_on_device
 from tandem.model.attention import IMPLEMENTATION, ForwardPass, KVCache, attending
+from tandem.model.exact.experts import expert_forwards
 from tandem.model.exact.substitutes import Forward, exact_forwards
 from tandem.model.loading import context_length
 from tandem.model.lora import original_layers
@@ -61,8 +62,10 @@ class Policy:
         self.device = next(model.parameters()).device
         self.context = context_length(model.config)
         self.tokens_processed = 0
-        self.rounded = RoundedWeights(model, mode.dtype, exact=mode.kernels.EXACT)
+        self.rounded = RoundedWeights(model, mode.dtype, mode.kernels)
         forwards = exact_forwards(model, mode.kernels, self.context) if mode.kernels.EXACT else {}
+        if runs_on_device(mode.kernels) and not mode.kernels.EXACT:  # their own code would wait, or copy the experts
+            forwards = expert_forwards(model, mode.kernels)
         if not adapters:  # peft's own switch also freezes them, which FSDP would remember
             forwards |= original_layers(model)
         if activation_checkpointing:
@@ -188,7 +191,9 @@ class Policy:
         self.tokens_processed += len(ids)
         return self._run(self._tensor(ids), **inputs)
 
-    def _run(self, ids: Tensor, **inputs: Tensor) -> Tensor:
+    def _run(self, ids: Tensor, **inputs: Any) -> Tensor:
+        if getattr(self.model.config, "output_router_logits", False):  # for a router loss, which nothing would use
+            inputs["output_router_logits"] = False
         # Given no mask, transformers would guess from the positions where sequences start.
         with self._installed(), self._head_inputs() as hidden:
             self.model(input_ids=ids[None], attention_mask=torch.ones_like(ids[None]), use_cache=False, **inputs)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from tandem.kernels import Kernels, runs_on_device
 from tandem.kernels.compact import ROUNDED
 
 LINEAR_LAYERS = (nn.Linear, Conv1D)
@@ -25,11 +26,12 @@ def multiplied_weights(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
 class RoundedWeights:
     """Owns the rounded copies, for the engine and for the trainer. They last from their first use until `clear`."""
 
-    def __init__(self, model: nn.Module, dtype: torch.dtype, *, exact: bool) -> None:
-        """`exact` is whether the model runs on exact kernels. Others use a copy only in place of a layer's weight."""
+    def __init__(self, model: nn.Module, dtype: torch.dtype, kernels: Kernels) -> None:
+        """Stock kernels use the copies for decoding only, and plain ones leave experts to `transformers`."""
+        with_experts = kernels.EXACT or runs_on_device(kernels)
         places = multiplied_weights(model) if dtype != torch.float32 else ()
-        self._places = [(owner, name) for owner, name in places if exact or type(owner) in LINEAR_LAYERS]
-        self._exact = exact
+        self._places = [(owner, name) for owner, name in places if with_experts or type(owner) in LINEAR_LAYERS]
+        self._exact = kernels.EXACT
         self._dtype = dtype
         self._copies: list[tuple[Any, str, Tensor]] | None = None
 

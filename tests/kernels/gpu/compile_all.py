@@ -13,6 +13,7 @@ from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
 from tandem.kernels import CacheWrite, Draws, Heads, KeySpans, LogitTransform, gpu
+from tandem.kernels.routes import Routes
 
 
 def launch_all(dtype, hidden, head_size, softcap, kind, center):
@@ -35,7 +36,11 @@ def launch_all(dtype, hidden, head_size, softcap, kind, center):
         few = KeySpans(spans.bounds[:16], resident=True, reach=4096, pages=paged.pages)  # their keys are split
         gpu.attention(heads[0][:, :16].detach(), cache.keys, cache.values, few, 0.1, softcap)
         gpu.sample(logits, transform, Draws(*torch.ones(3, 1), torch.ones(1, dtype=torch.int64)))
+        routes, experts = Routes(torch.zeros(rows, 2, dtype=torch.int64), 4), tensor(4, hidden, hidden)
+        gpu.expert_linear(x[:16, None], experts.to(dtype), Routes(routes.choices[:16], 4))
         outputs = [
+            gpu.weighted_sum(gpu.expert_linear(x[:, None], experts, routes), tensor(rows, 2)),
+            gpu.router_softmax(tensor(rows, 128, dtype=dtype)),
             gpu.gated_linear(gate, gate, kind, weight, bias),
             gpu.norm(x, tensor(hidden), bias, 1e-6, center),
             *gpu.attention_inputs(query, key, heads[2].to(dtype), *angles, None)[:2],

@@ -167,13 +167,11 @@ def test_graphs_that_are_kept_read_the_new_weights(monkeypatch):
         assert [captures_in_step(10, math.inf), captures_in_step(11, 1000)] == [1, 1]
 
 
-@pytest.mark.parametrize("model_type", ["llama", "mixtral"])
-def test_a_model_that_waits_for_the_device_decodes_without_graphs(model_type, caplog):
-    model = tiny_model(model_type, **SMALLEST)
+def test_a_model_that_waits_for_the_device_decodes_without_graphs(caplog):
+    model = tiny_model("llama", **SMALLEST)
     policy = policy_of(model, dtype="bfloat16", kernels="stock")
     replays = Recording.replays
-    if model_type == "llama":
-        model.model.norm.register_forward_hook(lambda _, __, output: output if output.isfinite().all() else None)
+    model.model.norm.register_forward_hook(lambda _, __, output: output if output.isfinite().all() else None)
     with caplog.at_level(logging.WARNING, "tandem"):
         engine = engine_of(policy)
         for _ in range(2):

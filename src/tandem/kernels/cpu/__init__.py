@@ -2,14 +2,17 @@
 
 from tandem.kernels.cpu.activation import activate
 from tandem.kernels.cpu.embedding import embed
+from tandem.kernels.cpu.experts import expert_linear
 from tandem.kernels.cpu.linear_layers import gated_linear, linear
 from tandem.kernels.cpu.memory import new_cache, new_gradient, release_memory
 from tandem.kernels.cpu.normalization import norm
 from tandem.kernels.cpu.optimizer import adamw, gradient_norm
 from tandem.kernels.cpu.rotary import rotate
+from tandem.kernels.cpu.routing import router_softmax
 from tandem.kernels.cpu.sampling import sample
 from tandem.kernels.cpu.softmax import token_logprobs, token_scores
 from tandem.kernels.cpu.span_attention import attention
+from tandem.kernels.stock import weighted_sum
 
 EXACT = True
 
@@ -19,6 +22,7 @@ __all__ = [
     "adamw",
     "attention",
     "embed",
+    "expert_linear",
     "gated_linear",
     "gradient_norm",
     "linear",
@@ -27,7 +31,9 @@ __all__ = [
     "norm",
     "release_memory",
     "rotate",
+    "router_softmax",
     "sample",
     "token_logprobs",
     "token_scores",
+    "weighted_sum",
 ]

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -18,10 +19,21 @@ from tandem.kernels.cpu.memory import FLOAT, MemoryPool, taking_from
 FIXED_SHAPE = {
     *("embedding", "index_select", "index_copy_", "index", "cat", "stack", "dropout"),
     *("copy_", "zero_", "contiguous", "reshape", "to", "_to_copy", "type_as", "expand_as"),
-    *("arange", "empty", "ones", "ones_like", "zeros", "zeros_like"),
+    *("arange", "empty", "ones", "ones_like", "zeros", "zeros_like", "new_empty"),
+    *("sort", "searchsorted", "max", "amax", "gather", "scatter", "scatter_", "concat", "flatten"),  # routers use these
 }
 ALWAYS_VIEWS = {"view", "transpose", "numpy_T", "squeeze", "unsqueeze", "select", "slice"}
 READERS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)  # they never reach the dispatcher
+
+_recording: ContextVar["Tape | None"] = ContextVar("recording", default=None)
+
+
+def run_afresh(work: Callable[..., None], *tensors: Tensor) -> None:
+    """Call `work(*tensors)`. A tape repeats the call itself, so it may depend on values. It must work in place."""
+    if tape := _recording.get():
+        tape.call_and_add(work, tensors)
+    else:
+        work(*tensors)
 
 
 class Tape:
@@ -35,13 +47,16 @@ class Tape:
         self._pool = pool
         self._actions = list[Callable[[], Any]]()
         self._memory = dict[int, Any]()
+        self.is_paused = False
         in_use = pool.blocks_in_use
         token = listener.set(self._add_launch)
+        recording = _recording.set(self)
         try:
             with taking_from(pool), _Readers(self), _Operations(self):
                 result = function()
         finally:
             listener.reset(token)
+            _recording.reset(recording)
         self.result = self._hold(result)
         del result
         if pool.blocks_in_use > in_use:
@@ -53,18 +68,28 @@ class Tape:
             action()
         return self.result
 
+    def call_and_add(self, work: Callable[..., None], tensors: tuple[Tensor, ...]) -> None:
+        """Call a function, and record the call in place of all that it does."""
+        self.is_paused = True
+        try:
+            work(*tensors)
+            self._actions.append(functools.partial(work, *map(self._hold, tensors)))
+        finally:
+            self.is_paused = False
+
     def run_and_add(self, operation: Any, args: Any, kwargs: Any) -> Any:
         """Run one of PyTorch's operations, and record it or else the obstacle to repeating it."""
         result = operation(*args, **kwargs)
         name = operation.overloadpacket.__name__
-        if name in ALWAYS_VIEWS:  # most operations are, and a recording should be cheap
+        if name in ALWAYS_VIEWS or self.is_paused:  # most operations are views, and a recording should be cheap
             return result
         inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         mutates = operation._schema.is_mutable and name != "detach_"
         is_view = not mutates and bool(inputs) and all(_same_memory(leaf, inputs[0]) for leaf in tree_leaves(result))
         constant = name == "lift_fresh" and self._pool.chunk_of(result) is None  # from `torch.tensor`
         by_mask = name == "index" and any(index.dtype in (torch.bool, torch.uint8) for index in inputs[1:])
-        known = isinstance(result, Tensor) and (name in FIXED_SHAPE or torch.Tag.pointwise in operation.tags)
+        fixed = name in FIXED_SHAPE or operation is torch.ops.aten.repeat_interleave.self_int
+        known = fixed or (isinstance(result, Tensor) and torch.Tag.pointwise in operation.tags)
         if is_view and not constant and (known or len(inputs) == 1):
             return result
         if by_mask or not (known or constant):
@@ -76,12 +101,17 @@ class Tape:
         if mutates:
             self._actions.append(again)
             return result
-        result = self._moved_to_pool(result)
-        target = self._hold(result)
-        self._actions.append(lambda: target.copy_(again()))
+        result = tree_map_only(Tensor, self._moved_to_pool, result)
+        target = tree_map_only(Tensor, self._hold, result)
+        if isinstance(target, Tensor):
+            self._actions.append(lambda: target.copy_(again()))
+        else:  # values and their indices
+            self._actions.append(lambda: list(map(Tensor.copy_, target, again())))
         return result
 
     def _add_launch(self, launch: Launch, arguments: tuple[Any, ...]) -> None:
+        if self.is_paused:
+            return
         self._actions.append(launch)
         for tensor in (argument for argument in arguments if isinstance(argument, Tensor)):
             self._keep_memory(tensor)
@@ -124,6 +154,6 @@ class _Readers(TorchFunctionMode):
         self.tape = tape
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in READERS:
+        if function in READERS and not self.tape.is_paused:
             self.tape.obstacle = self.tape.obstacle or f"it reads a tensor with {function.__name__}"
         return function(*args, **kwargs or {})

@@ -3,9 +3,11 @@
 from tandem.kernels.gpu.activation import activate, gated, gated_linear
 from tandem.kernels.gpu.attention import attention
 from tandem.kernels.gpu.embedding import embed
+from tandem.kernels.gpu.expert_matmul import expert_linear
 from tandem.kernels.gpu.matmul import linear, linears
 from tandem.kernels.gpu.normalization import norm
 from tandem.kernels.gpu.rotary import attention_inputs
+from tandem.kernels.gpu.routing import router_softmax, weighted_sum
 from tandem.kernels.gpu.sampling import sample
 from tandem.kernels.gpu.softmax import token_logprobs, token_scores
 from tandem.kernels.stock import adamw, gradient_norm, new_cache, new_gradient, release_memory, rotate
@@ -21,6 +23,7 @@ __all__ = [
     "attention",
     "attention_inputs",
     "embed",
+    "expert_linear",
     "gated",
     "gated_linear",
     "gradient_norm",
@@ -31,7 +34,9 @@ __all__ = [
     "norm",
     "release_memory",
     "rotate",
+    "router_softmax",
     "sample",
     "token_logprobs",
     "token_scores",
+    "weighted_sum",
 ]

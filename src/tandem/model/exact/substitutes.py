@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from tandem.errors import Unsupported
 from tandem.kernels import Activation, Kernels, fuses, runs_on_device, stock
 from tandem.model.deferred import deferred_norm
+from tandem.model.exact.experts import expert_forwards
 from tandem.model.exact.joining import Forward, with_joined_layers
 from tandem.model.exact.rotary import RotaryTable, with_fused_rotation
 
@@ -30,9 +31,10 @@ def exact_forwards(model: Any, kernels: Kernels, context: int | None) -> dict[nn
     """
     forwards = {}
     text_modules = set(model.get_decoder().modules())
+    mixtures = expert_forwards(model, kernels)
     inside_attention: set[nn.Module] = set()
     for module in model.modules():
-        forward = _substitute(module, kernels, context, module in inside_attention)
+        forward = _substitute(module, kernels, context, module in inside_attention) or mixtures.get(module)
         computes = not any(True for _ in module.children()) or any(True for _ in module.parameters(recurse=False))
         if forward is not None:
             forwards[module] = forward
