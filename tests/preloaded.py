@@ -130,6 +130,8 @@ def _interpret(command, environment):
 
 def _reopen_output():
     """In place, because logging's handlers hold these streams. Unbuffered, so that no fork repeats what they hold."""
+    sys.stdout = sys.__stdout__  # the parent may have wrapped them
+    sys.stderr = sys.__stderr__
     for descriptor, stream in enumerate((sys.stdout, sys.stderr), 1):
         stream.__init__(io.FileIO(descriptor, "w", closefd=False), "utf-8", stream.errors, write_through=True)
 

@@ -10,12 +10,15 @@ from tandem.config.files import load_config
 from tandem.config.schema import Config
 from tandem.errors import InputError
 from tandem.launch import ranks, slurm
+from tandem.launch.cluster.head import Head
+from tandem.launch.cluster.membership import Membership
+from tandem.launch.cluster.node import take_part
 from tandem.monitor.callback import Callback
 from tandem.monitor.trackers import check_trackers_installed
 from tandem.rewards.scorer import Reward
 from tandem.rollout.agents.loading import AgentCode
 from tandem.run.folder import RunFolder
-from tandem.run.identity import Identity
+from tandem.run.identity import Identity, model_digests
 from tandem.run.inputs import Supplied, open_inputs, prepare
 from tandem.run.start import is_finished, start_or_resume
 from tandem.servers.checks import check_generator, check_settings
@@ -48,7 +51,7 @@ def train(
     `rewards`, `dataset`, `eval_dataset` and `agent` take the place of the config's. `restart` moves an earlier run
     aside, and `accept_changes` goes on with it although its config, data or rewards have changed.
     """
-    config = ranks.fit_to_launcher(load_config(config))
+    config = load_config(config)
     for callback in callbacks:
         if not isinstance(callback, Callback):
             raise InputError(f"callbacks: {callback!r} is not an instance of a tandem.Callback subclass.")
@@ -57,13 +60,20 @@ def train(
     code = None if agent is None else AgentCode(agent)
     supplied = Supplied(None if rewards is None else _as_rewards(rewards), dataset, eval_dataset, agent_code=code)
     folder = RunFolder(config, restart=restart, accept_changes=accept_changes)
-    if ranks.is_follower():
+
+    def run_the_loop(placed: Config, head: Head | None = None) -> None:
+        with prepare(placed, supplied, "train", head) as (inputs, processes):
+            own_folder = RunFolder(placed, restart=restart, accept_changes=accept_changes)
+            start_or_resume(inputs, processes, own_folder, callbacks)
+
+    if membership := Membership.find(config):
+        take_part(membership, model_digests(config.model), run_the_loop)
+    elif ranks.is_follower():
         ranks.follow()
     elif slurm.should_submit(config):
         _submit(config, supplied.names() + ["callbacks"] * bool(callbacks), folder)
     else:
-        with prepare(config, supplied, needs="train") as (inputs, hardware):
-            start_or_resume(inputs, hardware, folder, callbacks)
+        run_the_loop(ranks.fit_to_launcher(config))
     return Result(folder.path, folder.model_dir, folder.read_metrics())
 
 

@@ -303,6 +303,17 @@ class DeviceAssignment:
     threads: int | None = None  # for each of its processes; None leaves it to PyTorch
 
 
+class RemoteServer(Protocol):
+    """A server that a generator node of the cluster starts."""
+
+    @property
+    def name(self) -> str:
+        """That of its node."""
+
+    def locate(self) -> str | None:
+        """Its present URL, or None while it is on its way. Raises ServersLost, with a clause, if it will not come."""
+
+
 @dataclass(frozen=True)
 class Placement:
     """Where the trainer and the generator run."""
@@ -311,4 +322,5 @@ class Placement:
     trainer: DeviceAssignment = DeviceAssignment()
     # One for each server to start. A shared vLLM or SGLang has the trainer's devices.
     servers: tuple[DeviceAssignment, ...] = ()
-    urls: tuple[str, ...] = ()  # of the servers to attach to: `generator.urls`, or those that a Slurm job started
+    urls: tuple[str, ...] = ()  # of the servers to attach to: `generator.urls`
+    remote: tuple[RemoteServer, ...] = ()  # or else those of the generator nodes

@@ -17,6 +17,8 @@ from tandem.ranks.commands import Mirrored
 from tandem.system import interrupts
 from tandem.types import DeviceAssignment
 
+TIMEOUT = 2
+
 
 class Part:
     def total(self):
@@ -34,6 +36,18 @@ class Part:
     def die_soon(self):
         if dist.get_rank() == 1:
             threading.Timer(0.5, os._exit, [7]).start()
+
+    def hang(self, rank):
+        if dist.get_rank() == rank:
+            time.sleep(600)
+        return self.total()
+
+    def work_slowly(self):
+        """No collective for longer than the timeout, but no rank waits for another."""
+        for _ in range(2 * TIMEOUT):
+            time.sleep(0.5)
+            time.sleep(0.5)
+        return self.total()
 
     def hold_the_gil(self):
         if dist.get_rank() == 1:
@@ -62,6 +76,15 @@ def session(count, scenario):
             signal.pthread_sigmask(signal.SIG_BLOCK, [watchdog.WAKE])
             part.call(Part.die_soon)
             time.sleep(600)
+        elif scenario.startswith("hangs"):
+            with held._watchdog.deadline(TIMEOUT, "Advice."):  # only now, as a start under load may be slow
+                print("slow", part.call(Part.work_slowly), flush=True)
+                time.sleep(2 * TIMEOUT)  # as in a reward
+                part.call(Part.hang, int(scenario[-1]))
+        elif scenario == "frozen":
+            with held._watchdog.deadline(TIMEOUT, "Advice."):
+                children[0].suspend()
+                time.sleep(600)
         elif scenario == "mistake":
             raise InputError("rank 0's own mistake")
         elif scenario == "orphans":

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tandem.errors import InputError
 from tandem.launch import hardware
-from tandem.launch.devices import JOB_URLS, divide, place
+from tandem.launch.devices import divide
 from tandem.launch.hardware import Hardware
 
 URLS = {"generator.urls": ["http://127.0.0.1:1"]}
@@ -156,14 +156,8 @@ def test_gpus_are_counted_within_the_visible_ones(program, monkeypatch, visible,
     assert hardware.this_machine().gpus == ()
 
 
-def test_a_job_passes_its_servers_beside_the_config(configured, environment):
-    environment[JOB_URLS] = "http://127.0.0.1:1 http://127.0.0.1:2"
-    assert place(configured({"slurm.generator_nodes": 2})).urls == ("http://127.0.0.1:1", "http://127.0.0.1:2")
-    assert place(configured()).generation == "shared"
-
-
 def test_placing_imports_no_pytorch(configured):
     config = configured(layout(tensor=2)).model_dump()
-    script = "import sys, tandem; from tandem.launch import devices, ranks, slurm\n"
+    script = "import sys, tandem; from tandem.launch import devices, ranks, slurm; import tandem.api\n"
     script += f"devices.place(tandem.load_config({config!r})); sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)

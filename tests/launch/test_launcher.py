@@ -9,7 +9,7 @@ import tandem
 from tandem.errors import InputError
 from tandem.launch import devices, slurm
 from tandem.launch.hardware import Hardware
-from tandem.launch.launcher import OWNER, claim_rank
+from tandem.launch.launcher import OWNER, Launcher, claim_rank
 from tandem.launch.ranks import fit_to_launcher, is_follower
 from tests.launch.processes import free_port, run_alone, torchrun
 
@@ -52,6 +52,28 @@ def test_the_layout_follows_the_launcher(launched, variables, degrees, expected)
     config = launched(variables, **degrees)
     assert tuple(config.trainer.parallel.model_dump().values()) == expected
     assert fit_to_launcher(config) == config
+
+
+@pytest.mark.parametrize(
+    ("variables", "local"),
+    [
+        ({"LOCAL_RANK": "1", "LOCAL_SIZE": "4"}, (1, 4)),  # DeepSpeed's
+        ({"LOCAL_RANK": "1", "OMPI_COMM_WORLD_LOCAL_SIZE": "2"}, (1, 2)),
+        ({"LOCAL_RANK": "1", "SLURM_STEP_TASKS_PER_NODE": "4(x2)", "SLURM_STEP_NUM_TASKS": "8"}, (1, 4)),
+        ({"MASTER_ADDR": "localhost"}, (5, 8)),
+        ({}, (0, 1)),
+        ({"LOCAL_RANK": "1"}, "without LOCAL_WORLD_SIZE"),
+        ({"LOCAL_RANK": "1", "SLURM_STEP_TASKS_PER_NODE": "1(x2)", "SLURM_STEP_NUM_TASKS": "2"}, "without LOCAL_WORLD"),
+        ({"LOCAL_RANK": "4", "LOCAL_SIZE": "4"}, "LOCAL_RANK is 4 of 4"),
+    ],
+)
+def test_each_launcher_says_how_many_ranks_share_a_machine(environment, variables, local):
+    environment.update({"RANK": "5", "WORLD_SIZE": "8", "MASTER_ADDR": "node0", "MASTER_PORT": "1"} | variables)
+    if isinstance(local, str):
+        with pytest.raises(InputError, match=local):
+            Launcher.find()
+    else:
+        assert (Launcher.find().local_rank, Launcher.find().local_size) == local
 
 
 def test_a_deepspeed_file_is_read(launched, tmp_path):

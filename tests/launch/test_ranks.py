@@ -42,6 +42,22 @@ def test_a_death_ends_the_run_whatever_rank_0_is_doing(scenario, count, message)
     assert done.stderr.splitlines()[-1].startswith(f"error: {message}")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("rank", [0, 2])
+def test_a_rank_that_hangs_is_named_with_its_line_but_slow_work_is_no_hang(rank):
+    done = spawned(f"hangs{rank}", 3)
+    assert (done.returncode, done.stdout.splitlines()) == (1, ["total 6", "slow 6"])
+    line = SCRIPT.read_text().splitlines().index("            time.sleep(600)") + 1
+    assert done.stderr.splitlines()[-1].startswith(f"error: Rank {rank} hangs at {SCRIPT}:{line}, in hang. The others")
+
+
+@pytest.mark.slow
+def test_a_frozen_rank_is_named_even_between_commands():
+    done = spawned("frozen", 2)
+    assert done.returncode == 1
+    assert done.stderr.splitlines()[-1].startswith("error: Rank 1 is frozen")
+
+
 def test_an_error_of_rank_0_stays_its_own():
     done = spawned("mistake", 2)
     assert (done.returncode, done.stderr) == (2, "error: rank 0's own mistake\n")

@@ -1,12 +1,15 @@
-"""`make test-slurm`. It needs root, for the network namespace and for slurmd."""
+"""`make test-slurm`. It needs root, for the network namespaces and for slurmd."""
 
 import json
 import os
+import re
+import shlex
 import sys
 
 import pytest
 
 import tandem
+from tandem.config.files import dump_config
 from tests.launch.cluster import running_cluster
 from tests.launch.processes import wait_until
 from tests.support import write_project
@@ -94,8 +97,8 @@ def test_two_plus_one_nodes_survive_requeues_and_match_one_machine(cluster, proj
 
     reach(cluster, job, first)
     steps = cluster.run("squeue", "--noheader", "--steps", "--format=%j %N").stdout
-    placed = {line.split("-")[1]: line.split()[1] for line in steps.splitlines() if line.startswith("tandem-")}
-    assert placed == {"trainer": "n[1-2]", "server": "n3"}
+    placed = {line.split()[1]: line.split("-")[1] for line in steps.splitlines() if line.startswith("tandem-")}
+    assert placed == {"n1": "trainer", "n2": "trainer", "n3": "server"}
     cluster.run("scancel", "--batch", "--signal=USR1", job)  # as near the time limit
     release(cluster, job, restarts=1)
     assert last_checkpoint(run) == 2
@@ -116,8 +119,23 @@ def test_two_plus_one_nodes_survive_requeues_and_match_one_machine(cluster, proj
     assert (run / "model" / "model.safetensors").read_bytes() == expected
     assert [path.name for path in (run / "previous").iterdir()] == ["1"]  # --restart applied once
     assert (run / "slurm" / f"{job}.log").read_text().count("set up for tandem-run") == 4
-    assert tandem.load_config(run / "config.toml").generator.urls == []
+    saved = tandem.load_config(run / "config.toml")
+    assert (saved.generator.urls, saved.cluster.head, saved.cluster.node_rank) == ([], None, None)
     assert not [file for file in run.rglob("*") if file.is_file() and SECRET.encode() in file.read_bytes()]
+
+
+def test_a_script_of_the_first_release_still_runs(cluster, project):
+    folder = project.parent / "run" / "slurm"
+    folder.mkdir(parents=True)
+    config = dump_config(tandem.load_config(project, {"slurm.generator_nodes": 1, "run.steps": 1}))
+    (folder / "config.toml").write_text(re.sub(r"\[cluster\]\n(.+\n)*", "[cluster]\n", config))
+    command = shlex.join([sys.executable, "-m", "tandem.launch.slurm.job", str(folder / "config.toml")])
+    script = f"#!/bin/bash\nset -e\ntrap '' USR1\nexec {command} --restart --while-stamp none \"$@\"\n"
+    (folder / "job.sh").write_text(script)
+    log = f"--output={str(folder).replace('%', '%%')}/%j.log"
+    cluster.run("sbatch", "--wait", "--nodes=2", "--exclusive", "--mem=0", log, folder / "job.sh")
+    assert (project.parent / "run" / "model").is_dir()
+    assert (folder / "server-n2-0.log").is_file()
 
 
 def test_inside_an_allocation(cluster, project):
@@ -140,12 +158,12 @@ def test_an_allocation_that_is_about_to_end_gets_a_checkpoint(cluster, project):
     assert last_checkpoint(project.parent / "run") == 1
 
 
-def test_a_dead_server_ends_the_job_and_is_named(cluster, project):
+def test_a_dead_generator_node_ends_the_job_and_is_named(cluster, project):
     (gate,) = gates(project, 1)
     job = submit(cluster, project)
     reach(cluster, job, gate)
     steps = cluster.run("squeue", "--noheader", "--steps", "--format=%i %j").stdout.splitlines()
     cluster.run("scancel", "--signal=KILL", next(line.split()[0] for line in steps if "server" in line))
     assert outcome(cluster, job) == "FAILED"
-    assert "The server on n3" in (project.parent / "run" / "slurm" / f"{job}.log").read_text()
+    assert "Tandem has ended on n3" in (project.parent / "run" / "slurm" / f"{job}.log").read_text()
     assert last_checkpoint(project.parent / "run") == 1

@@ -13,11 +13,11 @@ from tandem.config.cluster import minutes_of
 from tandem.config.files import load_config
 from tandem.errors import InputError, TandemError
 from tandem.launch import slurm
+from tandem.launch.cluster.placement import place_job
 from tandem.launch.hardware import described_node
 from tandem.launch.slurm import job
-from tandem.launch.slurm.nodes import place_job
+from tandem.launch.slurm.commands import allocated_gpus
 from tandem.launch.slurm.script import batch_script
-from tandem.launch.slurm.survey import best_address
 
 NODES = {"slurm.trainer_nodes": 2, "slurm.generator_nodes": 1}
 
@@ -98,10 +98,22 @@ def test_ranks_and_servers_fill_their_nodes(configured, overrides, replicas, ran
     assert ["".join(assignment.devices) for assignment in found.servers] == servers
 
 
-def test_a_node_is_reached_where_the_others_find_it():
-    assert best_address("node", ["127.0.1.1", None, "192.0.2.7"]) == "192.0.2.7"
-    with pytest.raises(TandemError, match="resolve node"):
-        best_address("node", [None])
+@pytest.mark.parametrize(
+    ("resources", "asked", "gpus"),
+    [
+        ("GRES=", "", 0),
+        ("GRES=gpu:2(IDX:0-1)", "TresPerJob=gres:gpu:6", 2),
+        ("GRES=gpu:a100:4(IDX:0,2-4),mps:100(IDX:1)", "", 4),
+        ("GRES=shard:3(0/4,3/4),gpu:1g.5gb:1(IDX:5),gpu:h100:2(IDX:10-11)", "", 3),
+        ("GRES_IDX=gpu(IDX:0-7)", "", 8),
+        ("GRES=gpu:8(IDX:0-7)", "TresPerNode=gres:gpu:2", 2),
+        ("GRES=gpu:a100:8(IDX:0-7)", "TresPerNode=gres/gpu:a100:4", 4),
+    ],
+)
+def test_the_gpus_of_an_allocation_are_counted(program, resources, asked, gpus):
+    details = f"JobId=7\n     Nodes=n1 CPU_IDs=0-3 Mem=0 {resources}\n   {asked}"
+    program("scontrol", f"[ $2 = hostnames ] && echo $3 || echo '{details}'")
+    assert allocated_gpus("7") == {"n1": gpus}
 
 
 @pytest.fixture

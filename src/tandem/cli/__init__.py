@@ -15,8 +15,8 @@ from tandem.launch import ranks
 from tandem.system.storage import naming_a_full_disk
 from tandem.system.terminal import printable
 
-ON_RANKS = {"train": train, "check": check, "generate": generate, "eval": evaluate}
-WITH_CONFIG = {**ON_RANKS, "plan": plan, "serve": serve}
+ON_RANKS = {"check": check, "generate": generate, "eval": evaluate}  # `train` finds its place by itself
+WITH_CONFIG = {"train": train, **ON_RANKS, "plan": plan, "serve": serve}
 COMMANDS = {"init": init, **WITH_CONFIG, "export": export, "report": report}
 OVERRIDES = "Any config key can be overridden: --optimizer.lr 1e-5, --rewards.0.weight 2, --data.eval none."
 

@@ -99,13 +99,17 @@ def _role_facts(role: "Role") -> dict[str, Any]:
 def _notes(config: Config, plan: "Plan", here: Hardware) -> list[str]:
     notes = []
     job = plan.config.slurm
-    if job and not config.slurm:
+    if job and not (config.slurm or config.cluster.head):
         notes.append(
             f"To run on several nodes, add [slurm] with trainer_nodes = {job.trainer_nodes} and generator_nodes = "
-            f"{job.generator_nodes}, or use your own torchrun and generator.urls."
+            f"{job.generator_nodes}; or run `tandem train` on each, with cluster.nodes = "
+            f"{job.trainer_nodes + job.generator_nodes}, cluster.generator_nodes = {job.generator_nodes}, cluster.head "
+            "and cluster.node_rank."
         )
-    elif job and config.cluster.gpus_per_node is None:
-        notes.append("The job asks for no GPUs. Set cluster.gpus_per_node if it should.")
+    elif config.slurm and config.cluster.gpus_per_node is None:
+        notes.append(
+            "The job asks for no GPUs, and uses any that its nodes have. Set cluster.gpus_per_node to plan for them."
+        )
     elif not job and plan.node.gpus != here.gpus:
         notes.append(f"This machine has {count(len(here.gpus), 'GPU')}, and `tandem train` uses what it finds.")
     if plan.idle_gpus:

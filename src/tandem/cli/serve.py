@@ -90,7 +90,8 @@ def _serve_builtin(config: Config, assignment: DeviceAssignment, listener: socke
     from tandem.servers.serve.app import App
 
     app = App()
-    with app.listening(listener, token), Ranks(config.generator.parallel.tensor, assignment) as ranks:
+    ranks = Ranks(config.generator.parallel.tensor, assignment, config.cluster.rank_timeout)
+    with app.listening(listener, token), ranks:
         ranks.start()
         with heavy_imports():
             from tandem.servers.serve.worker import ServerWorker

@@ -6,7 +6,23 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from tandem.config.section import Gibibytes, Section, SmallCount, SmallCountOrZero
+from tandem.config.section import Gibibytes, Seconds, Section, SmallCount, SmallCountOrZero
+
+HEAD_PORT = 29400
+RANK_TIMEOUT = 1800.0
+
+
+def split_address(address: str) -> tuple[str, int]:
+    """Take `host:port` apart. An IPv6 address is in brackets, and the port may be left out."""
+    match = re.fullmatch(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+))(?::(\d{1,5}))?", address, re.ASCII)
+    if not match or not 0 < int(match[3] or HEAD_PORT) < 2**16 or (match[1] or match[2]) in ("0.0.0.0", "::"):
+        raise ValueError(f'{address!r} should be where the other machines reach node 0, such as "node0:{HEAD_PORT}"')
+    return match[1] or match[2], int(match[3] or HEAD_PORT)
+
+
+def _address(address: str) -> str:
+    split_address(address)
+    return address
 
 
 class ClusterConfig(Section):
@@ -17,9 +33,19 @@ class ClusterConfig(Section):
     generator_devices: Annotated[list[SmallCountOrZero], Field(min_length=1)] | None = None
     """The GPUs that generate, counted from 0 within `CUDA_VISIBLE_DEVICES`."""
     nodes: SmallCount | None = None
-    """The machines that `tandem plan` plans for. Unset: those of `[slurm]`, or one."""
+    """The number of machines. Unset: those of `[slurm]`, torchrun, Kubeflow or SkyPilot, or else one."""
+    generator_nodes: SmallCountOrZero = 0
+    """How many of them generate. They are the last ones."""
+    head: Annotated[str, AfterValidator(_address)] | None = None
+    """Where the others reach node 0, as `"host:port"`; the port is 29400 if left out. Unset: what the platform says."""
+    node_rank: SmallCountOrZero | None = None
+    """This machine's number, from 0. Unset: what the platform says."""
+    join_timeout: Seconds = 300.0
+    """Seconds that nodes wait for each other at the start, and that a run waits for a generator node to return."""
+    rank_timeout: Annotated[float, Field(ge=1, le=3e7)] = RANK_TIMEOUT
+    """Seconds that the ranks wait for one that makes no progress, before the run ends and names it."""
     gpus_per_node: Annotated[int, Field(ge=0, le=1024)] | None = None
-    """The GPUs of each machine, for `tandem plan` and for a Slurm job to ask for. Unset: those that are found."""
+    """The GPUs of each machine, to plan for, to ask Slurm for, and to require of a cluster. Unset: all that it has."""
     memory_gb: Gibibytes | None = None
     """For `tandem plan`, the GiB of each GPU, or of a machine without any. Unset: what is found."""
 

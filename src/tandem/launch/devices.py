@@ -11,8 +11,6 @@ from tandem.launch.launcher import Launcher
 from tandem.launch.layouts import count
 from tandem.types import DeviceAssignment, Placement
 
-JOB_URLS = "TANDEM_GENERATOR_URLS"  # the servers of a Slurm job, whose addresses mean nothing to a later run
-
 
 def place(config: Config) -> Placement:
     """Decide which of this machine's devices train and which generate.
@@ -21,8 +19,7 @@ def place(config: Config) -> Placement:
     """
     launcher = Launcher.find()
     ranks = launcher.local_size if launcher else config.trainer.parallel.processes
-    urls = config.generator.urls or (os.environ.get(JOB_URLS, "").split() if config.slurm else [])
-    return divide(config, this_machine(), ranks, tuple(urls))
+    return divide(config, this_machine(), ranks, tuple(config.generator.urls))
 
 
 def visible_devices() -> tuple[str, ...]:
@@ -61,17 +58,18 @@ def check_agreement(config: Config) -> None:
     cluster = config.cluster
     slurm = config.slurm
     fraction = cluster.generator_fraction
-    nodes = slurm.generator_nodes if slurm else 0
+    nodes = slurm.generator_nodes if slurm else cluster.generator_nodes
+    total = slurm.trainer_nodes + nodes if slurm else cluster.nodes
     present = {
         "generator.urls": generator.urls,
-        "slurm.generator_nodes": nodes,
+        "slurm.generator_nodes" if slurm else "cluster.generator_nodes": nodes,
         "cluster.generator_devices": cluster.generator_devices,
         "cluster.generator_fraction": fraction,
         f'generator.placement = "{generator.placement}"': generator.placement != "auto",
     }
     first, *later = [name for name, value in present.items() if value] or [""]
     agreeing = [] if generator.urls else ['generator.placement = "separate"']
-    if fraction and slurm and nodes == share_of(fraction, slurm.trainer_nodes + nodes):
+    if fraction and total and nodes == share_of(fraction, total):
         agreeing.append("cluster.generator_fraction")
     for name in later:
         if name not in agreeing:

@@ -3,6 +3,7 @@
 import atexit
 import ctypes
 import functools
+import ipaddress
 import itertools
 import os
 import platform
@@ -19,28 +20,32 @@ from tandem.errors import TandemError
 from tandem.kernels.graphs import release_collectives
 from tandem.launch.launcher import Launcher
 from tandem.model.gpu_support import running_on
-from tandem.ranks import commands
-from tandem.system.network import listen_for_peers
+from tandem.ranks import channel, commands, progress
+from tandem.system.network import LOOPBACK, interface_of, listen_for_peers
 from tandem.system.threads import threads
 
 RENDEZVOUS_TIMEOUT = timedelta(hours=1)
-COLLECTIVE_TIMEOUT = timedelta(days=1)  # a slow rank is no fault, and it is the watchdog that notices a dead one
+NETWORK_ADVICE = (
+    "The ranks must reach each other on every TCP port. If the machines have several networks, name the right "
+    "interface in GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME. NCCL_DEBUG=INFO shows what NCCL tries."
+)
 M_TRIM_THRESHOLD = -1
 M_MMAP_THRESHOLD = -3
 _rendezvous_count = itertools.count()
 
 
-def host_store(listener: socket.socket, host: str) -> dist.Store:
+def host_store(listener: socket.socket) -> dist.Store:
     """Start a TCPStore on this socket. By itself, a store would listen on every address."""
-    port = listener.getsockname()[1]
+    host, port, *_ = listener.getsockname()
+    host = LOOPBACK if ipaddress.ip_address(host).is_unspecified else host  # where its own client finds it
     return dist.TCPStore(
         host, port, None, True, RENDEZVOUS_TIMEOUT, wait_for_workers=False, master_listen_fd=listener.detach()
     )
 
 
-def join_store(host: str, port: int) -> dist.Store:
+def join_store(host: str, port: int, timeout: timedelta = RENDEZVOUS_TIMEOUT) -> dist.Store:
     """Connect to the TCPStore of another process."""
-    return dist.TCPStore(host, port, None, False, RENDEZVOUS_TIMEOUT)
+    return dist.TCPStore(host, port, None, False, timeout)
 
 
 def next_rendezvous(launcher: Launcher) -> dist.Store:
@@ -56,7 +61,7 @@ def _launcher_store(launcher: Launcher) -> dist.Store:
     if launcher.rank or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         return join_store(launcher.host, launcher.port)
     try:
-        return host_store(listen_for_peers(launcher.host, launcher.port), launcher.host)
+        return host_store(listen_for_peers(launcher.host, launcher.port))
     except OSError as error:
         raise TandemError(f"Rank 0 cannot listen on MASTER_PORT {launcher.port}: {error}. Choose another.") from None
 
@@ -77,8 +82,8 @@ def using_device(gpu: int | None, thread_count: int | None) -> Iterator[None]:
 
 
 @contextmanager
-def process_group(store: dist.Store, rank: int, size: int, *, gpus: bool, one_machine: bool) -> Iterator[None]:
-    """Join the default process group for the length of the block.
+def process_group(store: dist.Store, rank: int, size: int, *, gpus: bool, address: str) -> Iterator[None]:
+    """Join the default process group for the length of the block. The other ranks reach this one at `address`.
 
     Under a launcher the group lasts as long as the process, because the user's sharded model holds on to it.
     """
@@ -88,22 +93,41 @@ def process_group(store: dist.Store, rank: int, size: int, *, gpus: bool, one_ma
         _keep_buffers_off_the_heap()
     with ExitStack() as undo:
         undo.callback(setattr, sys, "excepthook", sys.excepthook)  # PyTorch puts the rank before every line
-        if one_machine and "GLOO_SOCKET_IFNAME" not in os.environ:
-            os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+        # Left alone, gloo listens where the machine's own name resolves, which on Debian is 127.0.1.1.
+        if "GLOO_SOCKET_IFNAME" not in os.environ and (interface := interface_of(address)):
+            os.environ["GLOO_SOCKET_IFNAME"] = interface
             undo.callback(os.environ.pop, "GLOO_SOCKET_IFNAME", None)
-        if not dist.is_initialized():
-            backend = "cpu:gloo,cuda:nccl" if gpus else "gloo"
-            keys = dist.PrefixStore("group", store)
-            dist.init_process_group(backend, store=keys, rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT)
-            (atexit.register if Launcher.find() else undo.callback)(_destroy)
         try:
-            commands.connect()
+            with progress.working(), _naming_the_network():
+                if not dist.is_initialized():
+                    backend = "cpu:gloo,cuda:nccl" if gpus else "gloo"
+                    keys = dist.PrefixStore("group", store)
+                    dist.init_process_group(backend, store=keys, rank=rank, world_size=size, timeout=channel.PATIENCE)
+                    (atexit.register if Launcher.find() else undo.callback)(_destroy)
+                commands.connect()
+                _count_ranks(size, gpus)
             yield
         except BaseException:
-            if gpus:
+            if gpus and dist.is_initialized():
                 release_collectives()
                 dist.distributed_c10d._abort_process_group()  # NCCL would wait for its unfinished work
             raise
+
+
+def _count_ranks(size: int, gpus: bool) -> None:
+    """Run one small collective on the devices now. Otherwise NCCL would first connect once the model has loaded."""
+    total = torch.ones(1, device="cuda" if gpus else "cpu")
+    dist.all_reduce(total, group=None if gpus else channel.world().group)
+    if int(total) != size:
+        raise RuntimeError(f"a sum of ones over {size} ranks came to {float(total)}")
+
+
+@contextmanager
+def _naming_the_network() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise TandemError(f"The ranks could not run a first collective: {error}\n{NETWORK_ADVICE}") from error
 
 
 def _keep_buffers_off_the_heap() -> None:

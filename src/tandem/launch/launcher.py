@@ -2,6 +2,9 @@
 
 import json
 import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -10,8 +13,17 @@ from tandem.config.schema import Config
 from tandem.config.trainer import TrainerLayout
 from tandem.errors import InputError
 from tandem.launch import layouts
+from tandem.system.network import is_loopback_address
 
 OWNER = "TANDEM_LAUNCHED_PID"  # a rank's children inherit the launcher's variables, and are not ranks
+# The number of ranks on this machine, as torchrun, DeepSpeed, Open MPI, MPICH and MVAPICH give it.
+LOCAL_SIZES = (
+    "LOCAL_WORLD_SIZE",
+    "LOCAL_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "MPI_LOCALNRANKS",
+    "MV2_COMM_WORLD_LOCAL_SIZE",
+)
 ACCELERATE_DIMENSIONS = {
     "replicas": ["DP_REPLICATE"],
     "shard": ["DP_SHARD"],
@@ -40,14 +52,38 @@ class Launcher:
             return None
         if not os.environ.get("MASTER_ADDR") or not os.environ.get("MASTER_PORT"):
             raise InputError("RANK and WORLD_SIZE are set without MASTER_ADDR and MASTER_PORT. Set all four, or none.")
-        local_rank = _number("LOCAL_RANK", 0)
-        local = local_rank, _number("LOCAL_WORLD_SIZE", local_rank + 1)
-        return cls(_number("RANK"), world_size(), *local, os.environ["MASTER_ADDR"], _number("MASTER_PORT"))
+        rank = number_in("RANK")
+        size = world_size()
+        host = os.environ["MASTER_ADDR"]
+        local_size = _local_size(size, host)
+        local_rank = number_in("LOCAL_RANK", rank % local_size)
+        if not (0 <= rank < size and 0 <= local_rank < local_size):
+            raise InputError(
+                f"RANK is {rank} of {size}, and LOCAL_RANK is {local_rank} of {local_size}. Count each from 0."
+            )
+        return cls(rank, size, local_rank, local_size, host, number_in("MASTER_PORT"))
+
+
+def _local_size(size: int, host: str) -> int:
+    for name in LOCAL_SIZES:
+        if number_in(name) > 0:
+            return number_in(name)
+    if is_loopback_address(host):
+        return size
+    even = re.fullmatch(r"(\d+)(\(x\d+\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    if even and number_in("SLURM_STEP_NUM_TASKS") == size:  # so srun started the ranks, and not their launcher
+        return int(even[1])
+    if "LOCAL_RANK" not in os.environ:
+        return 1
+    raise InputError(
+        "LOCAL_RANK is set without LOCAL_WORLD_SIZE, so it is not known which GPUs the other ranks take. Set it to the "
+        "number of ranks on each machine."
+    )
 
 
 def world_size() -> int:
     """The number of processes that the user's launcher started."""
-    return _number("WORLD_SIZE", 1)
+    return number_in("WORLD_SIZE", 1)
 
 
 def claim_rank() -> None:
@@ -56,10 +92,27 @@ def claim_rank() -> None:
         os.environ[OWNER] = str(os.getpid())
 
 
+@contextmanager
+def no_launcher() -> Iterator[None]:
+    """Within the block, this process is a node that starts its own ranks, whatever started it."""
+    before = os.environ.get(OWNER)
+    os.environ[OWNER] = "none"
+    try:
+        yield
+    finally:
+        del os.environ[OWNER]
+        os.environ.update({} if before is None else {OWNER: before})
+
+
 def fit_to_launcher(config: Config) -> Config:
     """Return the config with the layout that the user's torchrun or `accelerate launch` asks for, if any."""
     if (launcher := Launcher.find()) is None:
         return config
+    return fit_layout(config, launcher.size, launcher.local_size)
+
+
+def fit_layout(config: Config, size: int, local_size: int) -> Config:
+    """Return the config with a layout of `size` of the launcher's processes, of which each machine has `local_size`."""
     config = config.model_copy(deep=True)
     if _is_on("ACCELERATE_USE_MEGATRON_LM"):
         raise InputError("accelerate's Megatron-LM mode is not supported. Turn it off, and set trainer.parallel.")
@@ -67,17 +120,17 @@ def fit_to_launcher(config: Config) -> Config:
         _take_dimensions(config)
     sharding, offload = _sharding()
     layout = config.trainer.parallel
-    if layout.replicas == layout.shard == 1 and launcher.size % layout.processes == 0:
-        data = launcher.size // layout.processes
+    if layout.replicas == layout.shard == 1 and size % layout.processes == 0:
+        data = size // layout.processes
         layout.shard = data if sharding else 1
-        machines = launcher.size // launcher.local_size
+        machines = size // local_size
         if "HYBRID" in sharding and data % machines == 0:
             layout.shard = data // machines
         layout.replicas = data // layout.shard
-    if layout.processes != launcher.size:
+    if layout.processes != size:
         raise InputError(
             f"trainer.parallel: {layouts.describe(layout)} needs {layout.processes} processes, and the launcher "
-            f"started {launcher.size}. {layouts.suggest(config, [launcher.size])}"
+            f"started {size}. {layouts.suggest(config, [size])}"
         )
     if sharding and layout.shard == 1 < layout.replicas and "HYBRID" not in sharding:
         raise InputError(
@@ -92,7 +145,7 @@ def fit_to_launcher(config: Config) -> Config:
 def _take_dimensions(config: Config) -> None:
     layout = TrainerLayout()
     for name, theirs in ACCELERATE_DIMENSIONS.items():
-        setattr(layout, name, max(1, *(_number(f"PARALLELISM_CONFIG_{their}_SIZE", 1) for their in theirs)))
+        setattr(layout, name, max(1, *(number_in(f"PARALLELISM_CONFIG_{their}_SIZE", 1) for their in theirs)))
     if layout.processes > 1:
         if config.trainer.parallel not in (layout, TrainerLayout()):
             raise InputError(
@@ -134,7 +187,8 @@ def _is_on(name: str) -> bool:
     return os.environ.get(name, "").lower() in ("1", "true", "yes")
 
 
-def _number(name: str, default: int = 0) -> int:
+def number_in(name: str, default: int = 0) -> int:
+    """Read a whole number from an environment variable."""
     try:
         return int(os.environ.get(name) or default)
     except ValueError:

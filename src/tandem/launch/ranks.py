@@ -1,25 +1,42 @@
 """Starts the ranks of a trainer or a server, or joins those that the user's launcher started."""
 
 import json
-import os
+import queue
 import secrets
 import socket
-import subprocess
-import sys
-from contextlib import ExitStack, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, closing, nullcontext, suppress
+from pathlib import Path
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
-from tandem.errors import InputError
+from tandem.config.cluster import RANK_TIMEOUT
+from tandem.errors import InputError, TandemError
+from tandem.launch import follower, preflight
+from tandem.launch.control import ControlListener, ControlSocket, Message
 from tandem.launch.devices import visible_devices
 from tandem.launch.follower import follow
 from tandem.launch.launcher import Launcher, claim_rank, fit_to_launcher
-from tandem.launch.watchdog import ControlSocket, RankLost, Watchdog
+from tandem.launch.watchdog import RankLost, Watchdog, reap
 from tandem.system.heavy_imports import heavy_imports
-from tandem.system.network import LOOPBACK, listen, listen_for_peers
+from tandem.system.network import LOOPBACK, is_loopback_address, listen
 from tandem.types import DeviceAssignment
 
 __all__ = ["Ranks", "claim_rank", "fit_to_launcher", "follow", "is_follower"]
+
+SECONDS_TO_CONNECT = 180  # without progress, while the ranks form their group and run a first collective
+
+
+class OtherNodes(Protocol):
+    """The rest of a cluster, as rank 0 sees it."""
+
+    ranks_per_node: int
+
+    def start(self, on_rank: Callable[[int, ControlSocket, str], None]) -> None:
+        """Have them start their ranks and servers. `on_rank` gets each rank, its socket and its node's name."""
+
+    def end(self, error: BaseException | None) -> None:
+        """Tell them that the run has ended."""
 
 
 def is_follower() -> bool:
@@ -34,9 +51,20 @@ class Ranks:
     If one of them fails, the block is cut short and raises that rank's error.
     """
 
-    def __init__(self, count: int, assignment: DeviceAssignment) -> None:
+    def __init__(
+        self,
+        count: int,
+        assignment: DeviceAssignment,
+        timeout: float = RANK_TIMEOUT,
+        nodes: OtherNodes | None = None,
+        shared_folder: Path | None = None,
+    ) -> None:
+        """A rank hangs if others wait `timeout` seconds for it. A launcher's machines must see the `shared_folder`."""
         self.count = count
         self.assignment = assignment
+        self._timeout = timeout
+        self._nodes = nodes
+        self._shared_folder = shared_folder
         claim_rank()
         self._launcher = Launcher.find()
         self._watchdog: Watchdog | None = None
@@ -50,28 +78,31 @@ class Ranks:
             raise InputError(f"The launcher started {launcher.size} processes, and this needs {self.count}.")
         if self.count > 1 and not launcher:
             self._spawn()  # first, so that they import PyTorch while this process does
+        if self._nodes:
+            self._nodes.start(self._watchdog.add if self._watchdog else lambda *_: None)
         with heavy_imports():
             from tandem.launch import group
 
         self._joined.enter_context(group.using_device(gpus[0] if gpus else None, self.assignment.threads))
         if self.count == 1:
             return
-        if launcher:
-            store = self._rendezvous(launcher)
-            port = None
-        else:
-            listener = listen(LOOPBACK)
+        store = self._rendezvous(launcher, check=True) if launcher else None
+        watchdog = self._watchdog
+        assert watchdog is not None
+        watchdog.wait_until_ready(self.count)
+        # The sockets of other machines show this one's address. Its name would not: it may resolve to loopback here.
+        addresses = (control.own_address for control in watchdog.controls.values())
+        address = next((found for found in addresses if found and not is_loopback_address(found)), LOOPBACK)
+        port = None
+        if store is None:
+            listener = listen(address)
             port = listener.getsockname()[1]
-            store = group.host_store(listener, LOOPBACK)
-        assert self._watchdog is not None
-        for _ in self._watchdog.controls:
-            self._watchdog.ready.acquire()
-        one_machine = not launcher or launcher.local_size == launcher.size
-        for control in self._watchdog.controls.values():
-            control.send(
-                size=self.count, port=port, gpus=gpus, threads=self.assignment.threads, one_machine=one_machine
-            )
-        self._joined.enter_context(group.process_group(store, 0, self.count, gpus=bool(gpus), one_machine=one_machine))
+            store = group.host_store(listener)
+        for control in watchdog.controls.values():
+            control.send(size=self.count, address=address, port=port, gpus=gpus, threads=self.assignment.threads)
+        watchdog.watch_for_hangs()
+        with watchdog.deadline(SECONDS_TO_CONNECT, f"That is in their first collective. {group.NETWORK_ADVICE}"):
+            self._joined.enter_context(group.process_group(store, 0, self.count, gpus=bool(gpus), address=address))
 
     def __enter__(self) -> Self:
         return self
@@ -93,7 +124,7 @@ class Ranks:
 
             commands.dismiss()
         elif self._launcher:
-            self._rendezvous(self._launcher)  # they are waiting for a start that will not come
+            self._rendezvous(self._launcher, check=False)  # they are waiting for a start that will not come
 
     def _leave(self, error: BaseException | None) -> None:
         watchdog = self._watchdog
@@ -109,7 +140,7 @@ class Ranks:
                 self._joined.__exit__(type(failure), failure, failure.__traceback__)
         self._joined.close()
         if watchdog:
-            watchdog.reap()  # only now, because with NCCL the ranks leave their group together
+            reap(watchdog.processes.values())  # only now, because with NCCL the ranks leave their group together
         if cause and not isinstance(error, InputError):
             raise cause from (None if isinstance(error, RankLost) else error)
 
@@ -118,38 +149,61 @@ class Ranks:
         return [visible.index(device) for device in self.assignment.devices]
 
     def _spawn(self) -> None:
-        self._watchdog = watchdog = Watchdog()
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(path or os.curdir for path in sys.path)}
-        for rank in range(1, self.count):
+        nodes = self._nodes
+        self._watchdog = watchdog = Watchdog(self._timeout, nodes.end if nodes else None)
+        for rank in range(1, nodes.ranks_per_node if nodes else self.count):
             ours, theirs = socket.socketpair()
             with theirs:
-                arguments = map(str, (os.getpid(), theirs.fileno(), rank))
-                watchdog.processes[rank] = subprocess.Popen(
-                    [sys.executable, "-P", "-m", "tandem.launch.follower", *arguments],
-                    env=environment,
-                    stdin=subprocess.DEVNULL,
-                    pass_fds=[theirs.fileno()],
-                    start_new_session=True,  # out of reach of the terminal's Ctrl-C
-                )
+                watchdog.processes[rank] = follower.spawn(theirs, rank, rank)
             watchdog.add(rank, ControlSocket(ours))
 
-    def _rendezvous(self, launcher: Launcher) -> Any:
-        """Accept a control socket from each of the launcher's ranks. Returns the store that they share."""
+    def _rendezvous(self, launcher: Launcher, *, check: bool) -> Any:
+        """Accept a control socket from each of the launcher's ranks. Returns the store that they share.
+
+        With `check`, the first rank of each machine reports on it, if there are several.
+        """
         from tandem.launch import group
 
-        self._watchdog = watchdog = Watchdog()
+        self._watchdog = watchdog = Watchdog(self._timeout)
         store = group.next_rendezvous(launcher)
         secret = secrets.token_hex()
-        host = LOOPBACK if launcher.local_size == launcher.size else launcher.host
-        with listen_for_peers(host) as listener:
-            store.set("watchdog", json.dumps([host, listener.getsockname()[1], secret]))
-            while len(watchdog.controls) < launcher.size - 1:
-                control = ControlSocket(listener.accept()[0])
-                control.connection.settimeout(30)
-                greeting = control.receive()
-                control.connection.settimeout(None)
-                if greeting.get("secret") == secret:
-                    watchdog.add(greeting["rank"], control)
-                else:
-                    control.close()
+        one_machine = launcher.local_size == launcher.size
+        check = check and not one_machine
+        host = LOOPBACK if one_machine else launcher.host
+        arrivals: queue.SimpleQueue[tuple[ControlSocket, Message]] = queue.SimpleQueue()
+        reports = {f"node 0 ({preflight.hostname()})": preflight.inspect_node(None, gpus_wanted=0)} if check else {}
+        with (
+            preflight.marker_in(self._shared_folder) if check and self._shared_folder else nullcontext() as marker,
+            closing(ControlListener(host, secret, lambda *arrival: arrivals.put(arrival))) as listener,
+        ):
+            store.set("watchdog", json.dumps([host, listener.port, secret]))
+            for _ in range(launcher.size - 1):
+                control, greeting = self._next_arrival(arrivals, launcher)
+                node, local_rank = divmod(greeting["rank"], launcher.local_size)
+                name = f"node {node} ({greeting['hostname']}, {control.peer_address})"
+                is_asked = check and local_rank == 0
+                control.send(**({"marker": marker} if is_asked else {"welcome": True}))
+                if is_asked and (report := control.receive()):
+                    reports[name] = preflight.NodeReport(**report)
+                watchdog.add(greeting["rank"], control, name if node else None)
+                if greeting["local_size"] != launcher.local_size:
+                    raise InputError(
+                        f"The launcher started {greeting['local_size']} processes on {greeting['hostname']}, and "
+                        f"{launcher.local_size} here. Start the same number on every machine."
+                    )
+        if check and (found := preflight.faults(reports)):
+            raise preflight.refusal(found)
         return store
+
+    def _next_arrival(
+        self, arrivals: "queue.SimpleQueue[tuple[ControlSocket, Message]]", launcher: Launcher
+    ) -> tuple[ControlSocket, Message]:
+        assert self._watchdog is not None
+        try:
+            return arrivals.get(timeout=self._timeout)
+        except queue.Empty:
+            absent = [str(rank) for rank in range(1, launcher.size) if rank not in self._watchdog.controls]
+            raise TandemError(
+                f"Rank {', '.join(absent)} did not arrive within {self._timeout:g} s (cluster.rank_timeout). Every "
+                "rank must make the same calls to Tandem, in one order."
+            ) from None

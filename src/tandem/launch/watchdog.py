@@ -1,22 +1,23 @@
-"""Notices when a rank fails, through a socket between rank 0 and each other rank, beside the process group.
+"""Notices when a rank fails or hangs, through a socket between rank 0 and each other rank, beside the process group.
 
 A collective cannot do that: it may wait for ever, and it fails alike on every rank, which hides the first cause.
 """
 
 import contextlib
-import json
 import logging
 import os
 import signal
-import socket
 import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from tandem.errors import InputError, TandemError
+from tandem.launch.control import ControlSocket
+from tandem.launch.hangs import HangDetector
 from tandem.system.interrupts import on_second_ctrl_c
 from tandem.system.terminal import printable
 
@@ -25,39 +26,29 @@ logger = logging.getLogger(__name__)
 WAKE = signal.SIGURG  # ignored by default, so a late one does no harm
 SECONDS_TO_LEAVE = 20
 SECONDS_TO_OBEY = 2  # for the main thread to act on a second Ctrl-C by itself
-KEEP_ALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}  # a lost machine shows in 30 s
+HANG_ADVICE = "Run the same command again to resume. If that is only slow work, raise cluster.rank_timeout."
 
 
-class ControlSocket:
-    """One end of the socket between rank 0 and another rank. It carries JSON objects."""
+def look_interval(timeout: float) -> float:
+    """The seconds between two signs of life, where silence for `timeout` is a fault."""
+    return min(5.0, timeout / 10)
 
-    def __init__(self, connection: socket.socket) -> None:
-        self.connection = connection
-        self._reader = connection.makefile("rb")
-        if connection.family != socket.AF_UNIX:
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            for option, value in KEEP_ALIVE.items():
-                if hasattr(socket, option):
-                    connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
 
-    def send(self, **message: Any) -> None:
-        """Send a message, unless the other end has gone."""
-        with contextlib.suppress(OSError):
-            self.connection.sendall(json.dumps(message).encode() + b"\n")
+def reap(processes: Iterable["subprocess.Popen[bytes]"]) -> None:
+    """Wait for ranks that have been dismissed, and kill any that stays."""
+    for process in processes:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(SECONDS_TO_LEAVE)
+        process.kill()
+        process.wait()
 
-    def receive(self) -> dict[str, Any]:
-        """Wait for a message. It is empty if the other end has gone."""
-        try:
-            return dict(json.loads(self._reader.readline(2**20)))
-        except (OSError, TypeError, ValueError):
-            return {}
 
-    def close(self) -> None:
-        """Close the socket, which wakes a thread that waits on it."""
-        with contextlib.suppress(OSError):
-            self.connection.shutdown(socket.SHUT_RDWR)
-        self._reader.close()
-        self.connection.close()
+def fate_of(process: "subprocess.Popen[bytes]") -> str:
+    """Say how a rank's process has ended."""
+    status = process.returncode
+    if status == -signal.SIGKILL:
+        return "was killed by SIGKILL. If memory ran out, `tandem plan` suggests a layout that fits"
+    return f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
 
 
 class RankLost(BaseException):
@@ -75,11 +66,17 @@ class RankFailure:
 class Watchdog:
     """Watches the other ranks from rank 0. When one fails, it says why, ends the rest and stops the main thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, timeout: float, on_failure: Callable[[TandemError], None] | None = None) -> None:
+        """`timeout` is the seconds after which a rank that others wait for counts as hanging."""
         self.controls: dict[int, ControlSocket] = {}
-        self.processes: dict[int, subprocess.Popen[bytes]] = {}  # unless a launcher started them
-        self.ready = threading.Semaphore(0)
+        self.processes: dict[int, subprocess.Popen[bytes]] = {}  # of those that rank 0 started
         self.leaving = False  # the main thread is on its way out already
+        self._patience = timeout, HANG_ADVICE
+        self._on_failure = on_failure
+        self._machines: dict[int, str] = {}  # of the ranks that are not on this one
+        self._ready: set[int] = set()
+        self._became_ready = threading.Condition()
+        self._answers: dict[int, dict[str, Any]] = {}  # to the latest question about progress
         self._error: TandemError | None = None
         self._failures: list[RankFailure] = []
         self._lock = threading.Lock()
@@ -90,10 +87,35 @@ class Watchdog:
         self._listening = contextlib.ExitStack()
         self._listening.enter_context(on_second_ctrl_c(self._give_up))
 
-    def add(self, rank: int, control: ControlSocket) -> None:
+    def add(self, rank: int, control: ControlSocket, machine: str | None = None) -> None:
         """Start to watch a rank."""
+        if machine:
+            self._machines[rank] = machine
         self.controls[rank] = control
         threading.Thread(target=self._listen, args=(rank, control), daemon=True).start()
+
+    def wait_until_ready(self, size: int) -> None:
+        """Wait until each of the other ranks has connected and imported PyTorch."""
+        timeout = self._patience[0]
+        with self._became_ready:
+            if self._became_ready.wait_for(lambda: len(self._ready) == size - 1, timeout):
+                return
+            late = [self._name(rank) for rank in range(1, size) if rank not in self._ready]
+        raise TandemError(f"{', '.join(late)} did not start within {timeout:g} s (cluster.rank_timeout).")
+
+    def watch_for_hangs(self) -> None:
+        """From now on, ask the ranks at intervals how far they have come."""
+        threading.Thread(target=self._watch_progress, name="hangs", daemon=True).start()
+
+    @contextlib.contextmanager
+    def deadline(self, seconds: float, advice: str) -> Iterator[None]:
+        """Within the block, end a hang after so many seconds at most, with this advice."""
+        usual = self._patience
+        self._patience = min(seconds, usual[0]), advice
+        try:
+            yield
+        finally:
+            self._patience = usual
 
     def error(self, wait: float = 0) -> TandemError | None:
         """Return the error of the rank that failed first, if one fails within `wait` seconds."""
@@ -107,7 +129,7 @@ class Watchdog:
         self._listening.close()
         if abort:
             self._abort()
-        for control in self.controls.values():
+        for control in list(self.controls.values()):
             if not abort:
                 control.send(dismissed=True)
             if self.processes or not abort:  # otherwise they wait on it, while this process prints its error
@@ -115,17 +137,17 @@ class Watchdog:
         if self._on_main_thread:
             signal.signal(WAKE, self._handler or signal.SIG_DFL)
 
-    def reap(self) -> None:
-        """Wait for the ranks that rank 0 started, and kill any that stays."""
-        for process in self.processes.values():
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(SECONDS_TO_LEAVE)
-            process.kill()
-            process.wait()
+    def _name(self, rank: int) -> str:
+        return f"Rank {rank} on {self._machines[rank]}" if rank in self._machines else f"Rank {rank}"
 
     def _listen(self, rank: int, control: ControlSocket) -> None:
-        while (message := control.receive()).get("ready"):
-            self.ready.release()
+        while (message := control.receive()).keys() & {"ready", "progress"}:
+            if "progress" in message:
+                self._answers[rank] = message["progress"]
+            else:
+                with self._became_ready:
+                    self._ready.add(rank)
+                    self._became_ready.notify_all()
         with self._lock:
             if self._closed.is_set():
                 return
@@ -135,18 +157,44 @@ class Watchdog:
         time.sleep(0.3)  # a rank that is killed breaks its neighbours' collectives, and their reports may come first
         self._end_with(self._explain(min(self._failures, key=lambda failure: bool(failure.report))))
 
+    def _watch_progress(self) -> None:
+        from tandem.ranks.progress import Progress, measure
+
+        detector = HangDetector(self._name)
+        answered = list(self.controls)
+        while True:
+            for rank in answered:  # and no others, or a frozen rank's socket would fill up
+                self.controls[rank].send(ping=True)
+            interval = look_interval(self._patience[0])
+            if self._closed.wait(interval):
+                return
+            answers = {rank: self._answers.pop(rank, None) for rank in self.controls}
+            answered = [rank for rank, answer in answers.items() if answer]
+            others = {rank: Progress(**answer) if answer else None for rank, answer in answers.items()}
+            limit, advice = self._patience
+            if hang := detector.observe({0: measure(), **others}, interval, limit):
+                self._stop(f"{hang} {advice}", log=True)
+                return
+
     def _give_up(self) -> None:
         """Free a main thread that waits for a frozen rank, and so cannot hear Ctrl-C."""
-        if self._closed.wait(SECONDS_TO_OBEY):
-            return
+        if not self._closed.wait(SECONDS_TO_OBEY):
+            self._stop("A second Ctrl-C ended the wait for the other ranks. The last checkpoint stands.", log=False)
+
+    def _stop(self, reason: str, *, log: bool) -> None:
+        """End the run although no rank has failed."""
         with self._lock:
             if self._failures:
                 return
             self._failures.append(RankFailure(0, {}))  # so that the ranks' deaths are not reported as the cause
-        self._end_with(TandemError("A second Ctrl-C ended the wait for the other ranks. The last checkpoint stands."))
+        if log:
+            logger.error(reason)
+        self._end_with(TandemError(reason))
 
     def _end_with(self, error: TandemError) -> None:
         self._error = error
+        if self._on_failure:
+            self._on_failure(error)
         self._abort()
         self._explained.set()
         if self._on_main_thread:
@@ -156,24 +204,22 @@ class Watchdog:
             os._exit(1)
 
     def _explain(self, failure: RankFailure) -> TandemError:
-        rank = failure.rank
+        name = self._name(failure.rank)
         report = failure.report
         if report.get("is_input"):
-            return InputError(report["summary"])
-        message = f"Rank {rank} failed: {report['summary']}" if report else f"Rank {rank} {self._fate(rank)}."
-        logger.error(f"Rank {rank} failed:\n{report['traceback']}" if report else message)
+            return InputError(report["summary"] + (f" ({name})" if failure.rank in self._machines else ""))
+        message = f"{name} failed: {report['summary']}" if report else f"{name} {self._fate(failure.rank)}."
+        logger.error(f"{name} failed:\n{report['traceback']}" if report else message)
         return TandemError(message)
 
     def _fate(self, rank: int) -> str:
         with contextlib.suppress(KeyError, subprocess.TimeoutExpired):
-            status = self.processes[rank].wait(5)
-            if status == -signal.SIGKILL:
-                return "was killed by SIGKILL. If memory ran out, `tandem plan` suggests a layout that fits"
-            return f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+            self.processes[rank].wait(5)
+            return fate_of(self.processes[rank])
         return "died, or its machine cannot be reached"
 
     def _abort(self) -> None:
-        for control in self.controls.values():
+        for control in list(self.controls.values()):
             control.send(abort=True)
         for process in self.processes.values():
             process.kill()

@@ -149,7 +149,8 @@ def _more_gpus(config: Config, plan: Plan) -> Iterator[Changes]:
         nodes = math.ceil(total / each)
         hardware: Changes = {"slurm.trainer_nodes": nodes, "cluster.nodes": None}
         if not config.slurm:
-            hardware = {"cluster.nodes": nodes, "cluster.gpus_per_node": each, "generator.placement": "auto"}
+            hardware = {"cluster.nodes": nodes + config.cluster.generator_nodes, "cluster.gpus_per_node": each}
+            hardware |= {"generator.placement": "auto"}
             hardware |= {"cluster.generator_fraction": None, "cluster.generator_devices": None}
         layout = TrainerLayout(shard=nodes * each)
         yield {**{f"trainer.parallel.{name}": degree for name, degree in layout}, **hardware}

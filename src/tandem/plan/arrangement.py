@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 
 from tandem.config.cluster import SlurmConfig
 from tandem.config.schema import Config
+from tandem.errors import InputError
 from tandem.launch import devices
+from tandem.launch.cluster.placement import JobPlacement, place_job
 from tandem.launch.hardware import Hardware, described_node, listed_gpus
-from tandem.launch.slurm.nodes import JobPlacement, place_job
 from tandem.model.sharding.limits import check_tensor_degree
 from tandem.plan.memory import Decoding, Estimate, Memory
 from tandem.plan.shape import ModelShape
@@ -87,7 +88,7 @@ def planned_node(config: Config, here: Hardware) -> Hardware:
 def arrange(config: Config, node: Hardware, shape: ModelShape) -> Plan:
     """Place a run on nodes like this one, and estimate its memory. Raises InputError for a layout that cannot run."""
     nodes = config.cluster.nodes or 1
-    if nodes > 1 and not config.slurm:
+    if (nodes > 1 or config.cluster.generator_nodes) and not config.slurm:
         config = _as_a_job(config, node, nodes)
     if slurm := config.slurm:
         found = place_job(config, node)
@@ -148,7 +149,16 @@ def _as_a_job(config: Config, node: Hardware, nodes: int) -> Config:
     cluster = job.cluster
     generator = job.generator
     layout = job.trainer.parallel
-    generating = 0
+    generating = cluster.generator_nodes
+    if generating >= nodes:
+        raise InputError(
+            f"cluster.generator_nodes: {generating} of {nodes} leaves no node to train. Raise cluster.nodes."
+        )
+    if generating or cluster.head:  # the config is that of a run, and leaves nothing to choose
+        cluster.nodes = None
+        cluster.generator_nodes = 0
+        job.slurm = SlurmConfig(trainer_nodes=nodes - generating, generator_nodes=generating)
+        return job
     if cluster.generator_fraction:
         generating = devices.share_of(cluster.generator_fraction, nodes)
     elif generator.placement == "separate" and not cluster.generator_devices:

@@ -13,7 +13,7 @@ from tandem.errors import InputError, TandemError
 
 Error = TypeVar("Error", bound=BaseException)
 
-PATIENCE = timedelta(days=365)  # rank 0 may be busy for hours; a rank that dies closes its sockets
+PATIENCE = timedelta(days=365)  # for every collective: it is the watchdog that ends a wait, as it can name the cause
 SHARED_ERRORS = (InputError, TandemError, OSError)
 
 

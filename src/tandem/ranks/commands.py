@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tandem.errors import InputError, TandemError
-from tandem.ranks import channel
+from tandem.ranks import channel, progress
 from tandem.system import interrupts
 from tandem.system.heavy_imports import heavy_imports
 
@@ -114,7 +114,7 @@ def connect() -> None:
 def follow(model: Any = None, reference_model: Any = None) -> None:
     """On ranks above 0: carry out commands until dismissed. Raises any error that the other ranks do not share."""
     supplied, objects = {"model": model, "reference_model": reference_model}, dict[int, Any]()
-    with _quietly(), torch.inference_mode(False):
+    with _quietly(), torch.inference_mode(False), progress.working():
         while command := channel.announce():
             try:
                 _carry_out(command, objects, supplied)
@@ -171,7 +171,7 @@ def _check_supplied(names: list[str], supplied: dict[str, Any]) -> None:
 
 @contextmanager
 def _in_step() -> Iterator[None]:
-    with _one_at_a_time:
+    with _one_at_a_time, progress.working():
         world = channel.world()
         if world.out_of_step:
             raise TandemError("The other ranks cannot be reached, because an earlier command broke off.")

@@ -97,6 +97,8 @@ def mesh_of(layout: TrainerLayout) -> Mesh:
         device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
         wide = {name: size for name, size in zip(AXES, sizes, strict=True) if size > 1}
         grid = dist.init_device_mesh(device.type, tuple(wide.values()), mesh_dim_names=tuple(wide))
+        for group in grid.get_all_groups():
+            group.set_timeout(channel.PATIENCE)  # or NCCL would end the process after ten minutes, and name no rank
         axes = {name: Axis(size, grid.get_local_rank(name), grid[name]) for name, size in wide.items()}
         known[sizes] = Mesh(**axes, device=device)
     return known[sizes]

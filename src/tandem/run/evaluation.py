@@ -12,7 +12,7 @@ from tandem.run.folder import RunFolder
 from tandem.system.digest import digest
 from tandem.system.storage import write_folder
 from tandem.trainer.learner import Learner
-from tandem.types import Group, Metrics, Prompt, TrainerState
+from tandem.types import Group, Metrics, Prompt, ServersLost, TrainerState
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +51,11 @@ class Evaluator:
 
     def evaluate(self, state: TrainerState) -> tuple[list[Group], Metrics]:
         """Sample from the published weights, and save them as `best/` if they have the best reward so far."""
-        groups, metrics = self.sampler.evaluate(self.prompts, state)
+        try:
+            groups, metrics = self.sampler.evaluate(self.prompts, state)
+        except ServersLost:
+            self.sampler.generator.publish(state.step)  # which brings servers back
+            groups, metrics = self.sampler.evaluate(self.prompts, state)
         if self._deciding not in metrics:  # the names of episodes' own rewards are not known beforehand
             logger.warning(f"eval.reward: no sample has a reward named {self.config.eval.reward!r}. Check the name.")
         if self.config.eval.keep_best and metrics.get(self._deciding) is not None:

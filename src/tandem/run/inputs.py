@@ -11,6 +11,7 @@ from tandem.config.schema import Config
 from tandem.data import Mix, open_mix
 from tandem.data.chat_file import read_chat_template
 from tandem.errors import InputError, did_you_mean
+from tandem.launch.cluster.head import Head
 from tandem.launch.devices import place
 from tandem.launch.ranks import Ranks
 from tandem.model.sharding.limits import NEEDS_ADAPTERS, check_quantized
@@ -18,7 +19,7 @@ from tandem.monitor.status_lines import StatusLines
 from tandem.rewards.batch import ENVIRONMENTS
 from tandem.rewards.scorer import Reward, Scorer
 from tandem.rollout.agents.loading import AgentCode, load_agent_code
-from tandem.servers.checks import check_generator
+from tandem.servers.checks import check_generator, check_settings
 from tandem.system import status
 from tandem.system.storage import naming_a_full_disk
 from tandem.types import Placement
@@ -59,7 +60,7 @@ class Inputs:
 
 
 @dataclass(frozen=True)
-class Hardware:
+class Processes:
     """Who will run where on this machine, and the trainer's other ranks, which have not started yet."""
 
     placement: Placement
@@ -67,17 +68,22 @@ class Hardware:
 
 
 @contextmanager
-def prepare(config: Config, supplied: Supplied, needs: Needs) -> Iterator[tuple[Inputs, Hardware]]:
-    """Check all that a command needs to run on this machine."""
-    placement = place(config)
-    check_generator(config)
+def prepare(
+    config: Config, supplied: Supplied, needs: Needs, head: Head | None = None
+) -> Iterator[tuple[Inputs, Processes]]:
+    """Check all that a command needs to run on this machine, or on the cluster of which it is the `head`."""
+    placement = head.placement if head else place(config)
+    (check_settings if placement.remote else check_generator)(config)  # generator nodes look for the engine themselves
+    saves = needs == "train" and config.run.keep_checkpoints
+    shared_folder = Path(str(config.run.dir)) if saves else None
+    processes = config.trainer.parallel.processes
     with (
         naming_a_full_disk(Path(config.run.dir or ".")),
         StatusLines(stderr=needs != "train"),
-        Ranks(config.trainer.parallel.processes, placement.trainer) as ranks,
+        Ranks(processes, placement.trainer, config.cluster.rank_timeout, head, shared_folder) as ranks,
         open_inputs(config, supplied, needs) as inputs,
     ):
-        yield inputs, Hardware(placement, ranks)
+        yield inputs, Processes(placement, ranks)
 
 
 @contextmanager

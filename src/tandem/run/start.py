@@ -14,7 +14,7 @@ from tandem.monitor.callback import Callback
 from tandem.monitor.trackers import check_trackers_installed
 from tandem.run.folder import RunFolder
 from tandem.run.identity import Identity
-from tandem.run.inputs import Hardware, Inputs, Needs, Supplied, prepare
+from tandem.run.inputs import Inputs, Needs, Processes, Supplied, prepare
 from tandem.run.length import checkpoint_for_length
 from tandem.run.record import Record
 from tandem.system import status
@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 def start_or_resume(
     inputs: Inputs,
-    hardware: Hardware,
+    processes: Processes,
     folder: RunFolder,
     callbacks: Sequence[Callback],
     schedule: "EvaluationSchedule | None" = None,
@@ -46,7 +46,7 @@ def start_or_resume(
         checkpoint = folder.checkpoint_of(earlier)
         if earlier is not None and not folder.accept_changes:
             inputs = replace(inputs, config=_as_first_resolved(inputs.config, earlier))
-        with open_session(inputs, hardware, earlier.started if earlier else None) as session:
+        with open_session(inputs, processes, earlier.started if earlier else None) as session:
             if earlier and checkpoint:
                 checkpoint = checkpoint_for_length(checkpoint, earlier, folder, session.state)
             resolved = replace(identity, config=session.config)
@@ -71,15 +71,15 @@ def is_finished(folder: RunFolder, earlier: Record | None, identity: Identity) -
 
 
 @contextmanager
-def open_session(inputs: Inputs, hardware: Hardware, started: datetime.datetime | None = None) -> Iterator["Session"]:
+def open_session(inputs: Inputs, processes: Processes, started: datetime.datetime | None = None) -> Iterator["Session"]:
     """Start the ranks, import PyTorch and load the model."""
-    hardware.ranks.start()
+    processes.ranks.start()
     with status.doing("importing PyTorch and transformers"), heavy_imports():
         from tandem.run.session import Session
         from tandem.system.threads import threads
 
-    with threads(hardware.placement.trainer.threads), ExitStack() as cleanup:
-        yield Session(inputs, hardware.placement, cleanup, started)
+    with threads(processes.placement.trainer.threads), ExitStack() as cleanup:
+        yield Session(inputs, processes.placement, cleanup, started)
 
 
 @contextmanager
@@ -88,9 +88,9 @@ def open_sampler(
 ) -> Iterator[tuple["Session", "Sampler"]]:
     """A session that is ready to sample, for the commands that write no run folder."""
     with (
-        prepare(config, supplied or Supplied(), needs) as (inputs, hardware),
+        prepare(config, supplied or Supplied(), needs) as (inputs, processes),
         tempfile.TemporaryDirectory() as folder,
-        open_session(inputs, hardware) as session,
+        open_session(inputs, processes) as session,
         session.sampling(Path(folder)) as sampler,
     ):
         sampler.generator.publish(0)

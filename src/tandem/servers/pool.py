@@ -58,7 +58,7 @@ class ServerPool:
         attached = placement.generation == "attached"
         self._token = given_token() if attached else secrets.token_hex(32)
         folder.mkdir(parents=True, exist_ok=True)
-        sources: Sequence[str | ServerSpec] = placement.urls if attached else self._server_specs(placement.servers)
+        sources = (placement.remote or placement.urls) if attached else self._server_specs(placement.servers)
         # Twice a batch, so that a server never waits for us when a sample ends.
         self.fleet = Fleet([Replica(source, self._connect) for source in sources], 2 * config.generator.max_batch_size)
         try:

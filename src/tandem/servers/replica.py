@@ -14,6 +14,7 @@ from tandem.servers.clients.commands import Command
 from tandem.servers.clients.connection import Refused, ServerFailed
 from tandem.servers.process import ServerProcess
 from tandem.system import network
+from tandem.types import RemoteServer, ServersLost
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
@@ -37,9 +38,10 @@ class ServerSpec:
 class Replica:
     """One server of the pool, whether Tandem starts it or attaches to it."""
 
-    def __init__(self, source: str | ServerSpec, connect: Callable[[str], ServerClient]) -> None:
-        """`source` is the URL of a running server, or the way to start one."""
+    def __init__(self, source: str | ServerSpec | RemoteServer, connect: Callable[[str], ServerClient]) -> None:
+        """`source` is the URL of a running server, the way to start one, or one that a generator node starts."""
         self.spec = source if isinstance(source, ServerSpec) else None
+        self.remote = None if isinstance(source, str | ServerSpec) else source
         self.url = source if isinstance(source, str) else ""
         self.process: ServerProcess | None = None
         self.description = Description()
@@ -51,6 +53,8 @@ class Replica:
 
     def report(self) -> str:
         """Say what went wrong with it."""
+        if self.remote:
+            return f"The server on {self.remote.name} {self.failure}"
         log = f" (its log is {self.spec.log})" if self.spec else ""
         return f"The server at {self.url}{log} {self.failure}"
 
@@ -70,6 +74,9 @@ class Replica:
                     if not ports_left or "address already in use" not in str(failure).lower():
                         raise
             self.description = await self._understood(lambda client: client.describe())
+        except ServersLost as absence:  # no setback, as its node may come back at any time
+            self.failure = str(absence)
+            return False
         except ServerFailed as failure:
             if self.spec or not self.failure:
                 self.failure = str(failure)
@@ -125,7 +132,10 @@ class Replica:
     async def _until_healthy(self, patience: float) -> None:
         timeout = self.client.connection.timeout
         started = heard = time.monotonic()
+        patience = PING_SECONDS if self.remote else patience  # time enough to learn that its machine is lost
         while True:
+            if await self._has_moved():
+                started = heard = time.monotonic()
             try:
                 await self.client.check_ready(min(timeout, PING_SECONDS, patience))
                 return
@@ -140,6 +150,18 @@ class Replica:
                 if now - started > timeout or now - heard > patience:
                     raise ServerFailed(f"was not ready after {now - started:.0f} s: it {failure}") from None
             await asyncio.sleep(0.25)
+
+    async def _has_moved(self) -> bool:
+        """Wait until a remote server's node says that it is ready, and follow it to its present URL."""
+        if not self.remote:
+            return False
+        while (url := self.remote.locate()) is None:
+            await asyncio.sleep(0.25)
+        if url == self.url:
+            return False
+        self.url = url
+        self.client = self._connect(url)
+        return True
 
     async def _watch(self) -> None:
         """A long request says nothing of a server's health, so a frozen or vanished one would cost a whole deadline."""

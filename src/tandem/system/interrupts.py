@@ -91,6 +91,11 @@ def _restore_defaults() -> None:
 os.register_at_fork(after_in_child=_restore_defaults)
 
 
+def has_come() -> bool:
+    """Whether a signal has asked the run to end, even if it is being held back."""
+    return _watch.received is not None
+
+
 def raise_if_received() -> None:
     """Raise `Interrupted` if a signal has come, even a second time: a user's bare `except:` may have swallowed it."""
     _watch.raised = False

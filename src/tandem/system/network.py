@@ -4,6 +4,8 @@ import ipaddress
 import os
 import socket
 
+import psutil
+
 from tandem.errors import InputError
 
 TOKEN_VARIABLE = "TANDEM_TOKEN"
@@ -12,7 +14,7 @@ BACKLOG = 4096
 
 
 def given_token() -> str | None:
-    """Read the servers' token from the environment, if it is set."""
+    """Read the token from the environment, if it is set."""
     token = os.environ.get(TOKEN_VARIABLE, "").strip()
     if not all("!" <= character <= "~" for character in token):
         raise InputError(f"{TOKEN_VARIABLE} must be printable ASCII without spaces, because it travels in a header.")
@@ -27,9 +29,29 @@ def is_loopback(host: str) -> bool:
         return False
 
 
+def is_loopback_address(host: str) -> bool:
+    """Whether this means loopback on every machine. A machine's own name does not, even if it resolves to that here."""
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def interface_of(address: str) -> str | None:
+    """The name of the network interface that has this address."""
+    wanted = LOOPBACK if is_loopback_address(address) else address
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, found in interfaces if any(each.address == wanted for each in found)), None)
+
+
+def join_address(host: str, port: int) -> str:
+    """Write a host and a port as one."""
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
 def url_of(host: str, port: int) -> str:
     """The URL of an HTTP server."""
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"http://{join_address(host, port)}"
 
 
 def listen(host: str, port: int = 0) -> socket.socket:
@@ -53,7 +75,7 @@ def listen_for_peers(host: str, port: int = 0) -> socket.socket:
     return listen(str(address), port)
 
 
-def free_port() -> int:
-    """Find a port on loopback that is free at this moment."""
-    with listen(LOOPBACK) as listener:
+def free_port(host: str = LOOPBACK) -> int:
+    """Find a port that is free at this moment."""
+    with listen(host) as listener:
         return int(listener.getsockname()[1])

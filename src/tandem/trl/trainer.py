@@ -139,7 +139,7 @@ class GRPOTrainer(Members):
             return TrainOutput(0, 0.0, {})
         supplied = self._supplied(self.train_dataset, self.eval_dataset)
         flows: list[Flow] = []
-        with in_trl_terms(), prepare(self._config(), supplied, needs="train") as (inputs, hardware):
+        with in_trl_terms(), prepare(self._config(), supplied, needs="train") as (inputs, processes):
             rows = len(inputs.train_rows or ()) or batching(self.args).prompts * self.args.max_steps
             if rows < (prompts := batching(self.args).prompts):
                 logger.warning(f"train_dataset has {rows} rows and a batch takes {prompts}, so prompts repeat in it.")
@@ -153,7 +153,7 @@ class GRPOTrainer(Members):
 
             try:
                 Accelerator.in_run = True
-                start_or_resume(sized, hardware, folder, self._events.native_callbacks, schedule)
+                start_or_resume(sized, processes, folder, self._events.native_callbacks, schedule)
             finally:
                 Accelerator.in_run = False
                 self._training = None
@@ -243,8 +243,8 @@ class GRPOTrainer(Members):
             write_with(self._training.run.learner)
         elif config.trainer.parallel.processes > 1:
             with (
-                prepare(config, self._supplied(None, None), needs=None) as (inputs, hardware),
-                open_session(inputs, hardware) as session,
+                prepare(config, self._supplied(None, None), needs=None) as (inputs, processes),
+                open_session(inputs, processes) as session,
             ):
                 write_with(session.learner)
         elif adapted:

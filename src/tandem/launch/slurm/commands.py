@@ -5,13 +5,14 @@ import re
 import signal
 import subprocess
 from collections.abc import Mapping, Sequence
-from typing import IO, Any
 
 from tandem.errors import TandemError
 from tandem.system.child import die_with_parent
 
-# srun would take the allocation's own shape of tasks from these.
-TASK_SHAPE = re.compile(r"(SLURM|SRUN)_(NTASKS|NPROCS|\w+_PER_TASK|CPU_BIND|GPU_BIND|DISTRIBUTION|LABELIO)\w*")
+# From these, srun would take the whole allocation's shape of tasks and GPUs for that of a step on one node.
+ALLOCATION_SHAPE = re.compile(
+    r"(SLURM|SRUN)_(NTASKS|NPROCS|GPUS|GRES|\w+_PER_(TASK|GPU)|CPU_BIND|GPU_BIND|DISTRIBUTION|LABELIO)\w*"
+)
 
 
 def ask(*command: str, required: bool = True) -> str:
@@ -34,32 +35,54 @@ def show(*thing: str) -> dict[str, str]:
     return dict(reversed(fields))
 
 
+def nodes_in(listing: str) -> list[str]:
+    """Expand a list of nodes such as `n[1-3]`."""
+    return ask("scontrol", "show", "hostnames", listing).split()
+
+
+def allocated_gpus(job: str) -> dict[str, int]:
+    """The number of GPUs that the job has on each of its nodes, however it asked for them.
+
+    A whole node may come with more than were asked for on each, and those do not count.
+    """
+    details = ask("scontrol", "--details", "show", "job", job)
+    per_node = re.search(r"^ +TresPerNode=\S*?gpu(?::[\w.-]*?[a-zA-Z][\w.-]*)?[:=](\d+)(?:,|\s)", details, re.MULTILINE)
+    found: dict[str, int] = {}
+    for listing, resources in re.findall(r"^ +Nodes=(\S+) CPU_IDs=.* GRES(?:_IDX)?=(\S*)", details, re.MULTILINE):
+        # As in gpu:2(IDX:0-1), or gpu:a100:4(IDX:0,2-4),mps:100. Each GPU has an index, whatever else is said of it.
+        total = sum(map(_count_indices, re.findall(r"(?:^|,)gpu\b[^(,]*\(IDX:([\d,-]+)\)", resources)))
+        found |= dict.fromkeys(nodes_in(listing), min(total, int(per_node[1])) if per_node else total)
+    return found
+
+
+def _count_indices(indices: str) -> int:
+    return sum(int(last or first) - int(first) + 1 for first, last in re.findall(r"(\d+)(?:-(\d+))?", indices))
+
+
 class JobStep:
-    """A job step: one running srun. Its tasks share all that the job has on their nodes."""
+    """A job step: one running srun, with one task on one node. The task has all the job's CPUs and memory there."""
 
     def __init__(
         self,
         name: str,
-        nodes: Sequence[str],
+        node: str,
         command: Sequence[str],
         *,
-        tasks_per_node: int = 1,
+        gpus: int = 0,
         variables: Mapping[str, str] | None = None,
-        options: Sequence[str] = (),
-        output: IO[Any] | int | None = None,
-        errors: int | None = None,
+        output: int | None = None,
     ) -> None:
         self.name = f"tandem-{name}-{os.getpid()}"
-        where = [f"--nodes={len(nodes)}", f"--nodelist={','.join(nodes)}", f"--ntasks={len(nodes) * tasks_per_node}"]
-        where += [f"--ntasks-per-node={tasks_per_node}", "--distribution=block"]
+        self.node = node
+        where = ["--nodes=1", f"--nodelist={node}", "--ntasks=1", "--ntasks-per-node=1"]
+        where += [f"--gres=gpu:{gpus}" if gpus else "--gres=none"]  # a step inherits none that the job got unasked
         sharing = ["--overlap", "--overcommit", "--cpu-bind=none", "--export=ALL", "--kill-on-bad-exit=0"]
-        inherited = {name: value for name, value in os.environ.items() if not TASK_SHAPE.fullmatch(name)}
+        inherited = {name: value for name, value in os.environ.items() if not ALLOCATION_SHAPE.fullmatch(name)}
         self.process = subprocess.Popen(
-            ["srun", f"--job-name={self.name}", *where, *sharing, *options, *command],
+            ["srun", f"--job-name={self.name}", *where, *sharing, *command],
             env={**inherited, "PYTHONUNBUFFERED": "1", **(variables or {})},
             stdin=subprocess.DEVNULL,
             stdout=output,
-            stderr=errors,
             start_new_session=True,  # on Ctrl-C, srun would kill the tasks before they save
             preexec_fn=lambda: die_with_parent(signal.SIGTERM),
         )

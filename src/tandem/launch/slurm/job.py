@@ -1,7 +1,8 @@
-"""What the batch script runs: it starts the servers and the trainer, watches them, and takes everything down."""
+"""What the batch script runs: it starts `tandem train` on each node, watches them, and requeues the job when due."""
 
 import argparse
 import os
+import re
 import secrets
 import signal
 import subprocess
@@ -10,71 +11,22 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-import httpx
-
 from tandem.config.cluster import minutes_of
 from tandem.config.files import load_config
 from tandem.errors import InputError, TandemError
-from tandem.launch.devices import JOB_URLS
-from tandem.launch.slurm.commands import JobStep, ask, show
-from tandem.launch.slurm.nodes import JobPlacement, place_job
+from tandem.launch.cluster.membership import JOB_HEAD, JOB_NODE_RANK
+from tandem.launch.cluster.placement import node_counts
+from tandem.launch.slurm.commands import JobStep, allocated_gpus, ask, nodes_in, show
 from tandem.launch.slurm.script import seconds_to_save
 from tandem.launch.slurm.submission import stamp_of
-from tandem.launch.slurm.survey import Node, survey
-from tandem.system.network import TOKEN_VARIABLE, url_of
+from tandem.system.network import LOOPBACK, TOKEN_VARIABLE, given_token, join_address
 from tandem.system.terminal import printable
-from tandem.types import DeviceAssignment
 
-AS_A_RANK = ["sh", "-c", 'RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID exec "$@"', "rank"]
 POLL_SECONDS = 0.5
-# Slurm sends SIGTERM to every step at once, and the trainer may need its servers to finish its last step.
-OUTLASTING_SIGTERM = ["sh", "-c", 'trap "" TERM; exec "$@"', "server"]
-
-
-class ServerStep:
-    """A job step that runs `tandem serve` on a generator node."""
-
-    def __init__(self, config_file: Path, node: Node, index: int, assignment: DeviceAssignment, token: str) -> None:
-        self.node = node
-        self.port = node.ports[index]
-        self.url = url_of(node.address, self.port)
-        self._http = httpx.Client(timeout=5, trust_env=False)  # not through the site's proxy
-        self.log = config_file.with_name(f"server-{node.name}-{index}.log")
-        # Through `env`, because Slurm sets the visible devices anew for each step.
-        device_variables = [f"OMP_NUM_THREADS={assignment.threads}"]
-        device_variables += [f"CUDA_VISIBLE_DEVICES={','.join(assignment.devices)}"] if assignment.devices else []
-        serve = [sys.executable, "-m", "tandem", "serve", str(config_file), "--run.threads", str(assignment.threads)]
-        with self.log.open("ab") as log:
-            self.step = JobStep(
-                f"server-{node.name}-{index}",
-                [node.name],
-                [
-                    *OUTLASTING_SIGTERM,
-                    "env",
-                    *device_variables,
-                    *serve,
-                    "--host",
-                    node.address,
-                    "--port",
-                    str(self.port),
-                ],
-                variables={TOKEN_VARIABLE: token},
-                output=log,
-                errors=subprocess.STDOUT,
-            )
-
-    def is_healthy(self) -> bool:
-        """Whether it has loaded its model and answers."""
-        try:
-            return self._http.get(f"{self.url}/health").status_code == 200
-        except httpx.HTTPError:
-            return False
-
-    def exit_report(self) -> str:
-        """Say how it exited, with the end of its log."""
-        tail = self.log.read_text(errors="replace").splitlines()[-15:]
-        heading = f"The server on {self.node.name} ({self.url}) exited with status {self.step.process.returncode}."
-        return "\n  ".join([f"{heading} The end of {self.log}:", *tail])
+SECONDS_TO_FOLLOW = 15  # a run that ends takes its other nodes down first, and then the head
+# Slurm sends SIGTERM to every step at once, and the head needs the other nodes in order to finish its step and save.
+OUTLASTING_SIGTERM = ["sh", "-c", 'trap "" TERM; exec "$@"', "node"]
+FREE_PORT = "import socket; print('tandem-port', socket.create_server(('', 0)).getsockname()[1])"
 
 
 class SlurmJob:
@@ -86,9 +38,9 @@ class SlurmJob:
         self.borrowed = borrowed
         self.config = load_config(config_file)
         self.id = os.environ["SLURM_JOB_ID"]
-        self.token = os.environ.get(TOKEN_VARIABLE) or secrets.token_urlsafe()
-        self.servers: list[ServerStep] = []
-        self.trainer: JobStep | None = None
+        self.token = given_token() or secrets.token_urlsafe()
+        self.training, self.generating = node_counts(self.config)
+        self.steps: list[JobStep] = []  # by node rank
         self.signalled: int | None = None
         self.deadline = self._deadline() if borrowed else float("inf")
         for number in (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -106,65 +58,60 @@ class SlurmJob:
         return status if status in (0, 2) else 1
 
     def _train(self, flags: list[str]) -> int:
-        assert self.config.slurm is not None
-        training = self.config.slurm.trainer_nodes
-        generating = self.config.slurm.generator_nodes
-        names = ask("scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]).split()
-        if len(names) < training + generating:
+        names = nodes_in(os.environ["SLURM_JOB_NODELIST"])
+        needed = self.training + self.generating
+        if len(names) < needed:
             raise InputError(
-                f"slurm: {training} + {generating} nodes are needed, and job {self.id} has {len(names)}. Lower "
-                "slurm.trainer_nodes or slurm.generator_nodes, or run this outside the allocation to submit a job."
+                f"slurm: {self.training} + {self.generating} nodes are needed, and job {self.id} has {len(names)}. "
+                "Lower slurm.trainer_nodes or slurm.generator_nodes, or run this outside the allocation to get a job."
             )
-        nodes = survey(names[: training + generating], ports=max(64, self.config.generator.parallel.replicas))
-        trainer_nodes = nodes[:training]
-        plan = place_job(self.config, min((node.hardware for node in trainer_nodes), key=lambda has: len(has.gpus)))
-        for node in nodes[training:]:
-            for index, assignment in enumerate(place_job(plan.config, node.hardware).servers):
-                self.servers.append(ServerStep(self.config_file, node, index, assignment, self.token))
-                _say(f"server on {node.name} at {self.servers[-1].url}, logging to {self.servers[-1].log}")
-        _say(f"trainer on {', '.join(node.name for node in trainer_nodes)}, ranks on each: {plan.ranks}")
-        self.trainer = self._start_trainer(plan, trainer_nodes, flags)
-        return self._watch(self.trainer)
+        names = names[:needed]
+        host = show("node", names[0]).get("NodeAddr", names[0]) if needed > 1 else LOOPBACK
+        variables = {JOB_HEAD: join_address(host, _free_port_on(names[0])), TOKEN_VARIABLE: self.token}
+        train = [sys.executable, "-m", "tandem", "train", str(self.config_file), *flags]
+        for rank, (node, gpus) in enumerate(zip(names, self._gpus_of(names), strict=True)):
+            name = f"{'trainer' if rank < self.training else 'server'}-{node}"
+            command = [*OUTLASTING_SIGTERM, *train] if rank else train
+            self.steps.append(JobStep(name, node, command, gpus=gpus, variables=variables | {JOB_NODE_RANK: str(rank)}))
+        return self._watch()
 
-    def _start_trainer(self, plan: JobPlacement, nodes: list[Node], flags: list[str]) -> JobStep:
-        variables = {
-            "WORLD_SIZE": str(plan.ranks * len(nodes)),
-            "LOCAL_WORLD_SIZE": str(plan.ranks),
-            "MASTER_ADDR": nodes[0].address,
-            "MASTER_PORT": str(nodes[0].ports[0]),
-            JOB_URLS: " ".join(server.url for server in self.servers),
-        }
-        variables |= {TOKEN_VARIABLE: self.token} if self.servers else {}
-        replicas = ["--trainer.parallel.replicas", str(plan.config.trainer.parallel.replicas)]
-        return JobStep(
-            "trainer",
-            [node.name for node in nodes],
-            [*AS_A_RANK, sys.executable, "-m", "tandem", "train", str(self.config_file), *replicas, *flags],
-            tasks_per_node=plan.ranks,
-            variables=variables,
-            options=["--wait=30"],  # for ranks that are still waiting to meet one that has died
-        )
+    def _gpus_of(self, names: list[str]) -> list[int]:
+        """Each step gets the job's GPUs on its node, but all that train get as many, as `--gpus` may be uneven."""
+        wanted = self.config.cluster.gpus_per_node
+        allocated = allocated_gpus(self.id)
+        if wanted is not None:  # a node that has fewer will say so
+            return [min(wanted, allocated.get(name, wanted)) for name in names]
+        if unknown := [name for name in names if name not in allocated]:
+            raise InputError(f"cluster.gpus_per_node: set it, as Slurm does not show the job's GPUs on {unknown[0]}.")
+        gpus = [allocated[name] for name in names]
+        fewest = min(gpus[: self.training])
+        if fewest == 0 or fewest == max(gpus[: self.training]):  # the head refuses a mix of nodes with and without
+            return gpus
+        _say(f"the trainer nodes have {gpus[: self.training]} GPUs, so each uses {fewest}. Ask with --gpus-per-node.")
+        return [fewest] * self.training + gpus[self.training :]
 
-    def _watch(self, trainer: JobStep) -> int:
-        """The run goes on without a server that dies, unless that was the last one or had never been ready."""
-        alive = list(self.servers)
-        starting = list(self.servers)
+    def _watch(self) -> int:
+        """The run goes on without a generator node that is lost, unless that was the last one."""
+        head = self.steps[0]
+        ended: dict[JobStep, float] = {}
+        lost: list[JobStep] = []
         asked = False
-        lacks_servers = False
-        while trainer.is_running:
+        while head.is_running:
             time.sleep(POLL_SECONDS)
-            starting = [server for server in starting if not server.is_healthy()]
-            for server in [server for server in alive if not server.step.is_running]:
-                alive.remove(server)
-                lacks_servers |= server in starting or not alive
-                if not self._must_stop() and not self._is_preempted():
-                    _say(server.exit_report())
-            if not asked and (self._must_stop() or lacks_servers):
-                asked = trainer.tell(signal.SIGTERM)
-        return trainer.process.returncode
+            for step in (step for step in self.steps[1:] if step not in lost and not step.is_running):
+                has_failed = step.process.returncode != 0
+                if has_failed and time.monotonic() - ended.setdefault(step, time.monotonic()) > SECONDS_TO_FOLLOW:
+                    lost.append(step)
+                    _say(
+                        f"Tandem has ended on {step.node}, with status {step.process.returncode}. Its output is above."
+                    )
+            lacks_nodes = set(lost) & set(self.steps[: self.training]) or 0 < self.generating == len(lost)
+            if not asked and (self._must_stop() or lacks_nodes):
+                asked = head.tell(signal.SIGTERM)
+        return head.process.returncode
 
     def _take_down(self) -> None:
-        steps = [step for step in (self.trainer, *(server.step for server in self.servers)) if step and step.is_running]
+        steps = [step for step in self.steps if step.is_running]
         asked = [step.tell(signal.SIGINT) for step in steps]
         for step, was_asked in zip(steps, asked, strict=True):
             step.end(patience=15 if was_asked else 0)
@@ -199,6 +146,15 @@ class SlurmJob:
 
     def _checkpoints(self) -> set[Path]:
         return set(Path(str(self.config.run.dir)).glob("checkpoints/step-*"))
+
+
+def _free_port_on(node: str) -> int:
+    """This process may be on a login node. A site's prolog may print too."""
+    step = JobStep("port", node, [sys.executable, "-I", "-c", FREE_PORT], output=subprocess.PIPE)
+    found = re.search(rb"tandem-port (\d+)", step.process.communicate()[0])
+    if not found:
+        raise TandemError(f"Python did not start on {node}. Every node needs {sys.executable}.")
+    return int(found[1])
 
 
 def _say(text: str) -> None:

@@ -32,7 +32,6 @@ def batch_script(config: Config, arguments: Sequence[str] = ()) -> str:
     if not str(folder).isprintable() or "\\" in str(folder):
         raise InputError(f"run.dir: Slurm cannot write its log under {config.run.dir!r}. Choose a plainer name.")
     command = [sys.executable, "-m", "tandem.launch.slurm.job", str(folder / "config.toml"), *arguments]
-    servers = "`tandem serve` with srun on the generator nodes, and " if slurm.generator_nodes else ""
     lines = [
         "#!/bin/bash",
         *(f"#SBATCH {_directive(option)}" for option in _options(config, slurm, folder)),
@@ -41,7 +40,7 @@ def batch_script(config: Config, arguments: Sequence[str] = ()) -> str:
         "trap '' USR1  # the warning of the time limit, which only the last command can act on",
         *slurm.setup,
         "",
-        f"# Starts {servers}`tandem train` with srun on the trainer nodes.",
+        "# Starts `tandem train` with srun on each node.",
         f'exec {shlex.join(command)} "$@"',
     ]
     return "\n".join(lines) + "\n"

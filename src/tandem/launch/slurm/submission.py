@@ -9,11 +9,10 @@ from pathlib import Path
 from tandem.config.files import dump_config
 from tandem.config.schema import Config
 from tandem.errors import InputError, TandemError
-from tandem.launch.devices import JOB_URLS
+from tandem.launch.cluster.placement import place_job
 from tandem.launch.hardware import described_node
 from tandem.launch.launcher import Launcher
 from tandem.launch.slurm.commands import ask
-from tandem.launch.slurm.nodes import place_job
 from tandem.launch.slurm.script import batch_script, job_folder
 from tandem.system import interrupts
 from tandem.system.child import die_with_parent
@@ -23,8 +22,8 @@ logger = logging.getLogger(__name__)
 
 
 def should_submit(config: Config) -> bool:
-    """Whether to run this as a Slurm job: not from within the job, nor where a launcher has started the ranks."""
-    return config.slurm is not None and JOB_URLS not in os.environ and Launcher.find() is None
+    """Whether to run this as a Slurm job: not where a launcher has started the ranks."""
+    return config.slurm is not None and Launcher.find() is None
 
 
 def submit(config: Config, flags: list[str]) -> None:

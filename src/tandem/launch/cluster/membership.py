@@ -1,0 +1,149 @@
+"""Finds this machine's place in a cluster, from `[cluster]` and from the variables of the platform that started it."""
+
+import logging
+import os
+from dataclasses import dataclass
+from typing import Self
+
+from tandem.config.cluster import split_address
+from tandem.config.schema import Config
+from tandem.errors import InputError
+from tandem.launch.launcher import Launcher, fit_layout, number_in
+from tandem.system.network import TOKEN_VARIABLE, given_token, is_loopback_address, join_address
+
+logger = logging.getLogger(__name__)
+
+# A Slurm job passes these beside the config, because they would mean nothing to a later run of the saved one.
+JOB_HEAD = "TANDEM_HEAD"
+JOB_NODE_RANK = "TANDEM_NODE_RANK"
+TORCHRUN_PORT = 29500
+
+
+@dataclass(frozen=True)
+class Platform:
+    """What the variables of a scheduler or a launcher say."""
+
+    name: str = ""
+    nodes: int | None = None
+    node_rank: int | None = None
+    head: str | None = None
+
+
+@dataclass(frozen=True)
+class Membership:
+    """This machine's place among those of a run."""
+
+    config: Config  # with `cluster.nodes` filled in
+    rank: int
+    host: str  # the head's
+    port: int
+    token: str
+    store_is_running: bool = False  # torchrun has one at the head's port already
+    is_spare: bool = False  # torchrun started several processes here, and the first one stands for the node
+
+    @property
+    def address(self) -> str:
+        """The head's host and port, for messages."""
+        return join_address(self.host, self.port)
+
+    @classmethod
+    def find(cls, config: Config) -> Self | None:
+        """Return None for a run on one machine, or on ranks that the user's launcher has started."""
+        cluster = config.cluster
+        if config.slurm:
+            return cls._in_a_job(config)
+        launcher = _launcher()
+        is_asked_for = bool(cluster.generator_nodes or cluster.head or cluster.node_rank)
+        if not is_asked_for and (launcher or cluster.nodes == 1):
+            return None
+        platform = _platform(launcher)
+        if not is_asked_for and (platform.nodes or 1) == 1:
+            if (cluster.nodes or 1) > 1:
+                logger.warning(f"cluster.nodes is {cluster.nodes}, but without cluster.head only this machine is used.")
+            return None
+
+        nodes, rank, head = _filled_in(config, platform)
+        if nodes == 1:
+            return None
+        config = config.model_copy(deep=True)
+        config.cluster.nodes = nodes
+        if launcher:
+            config = fit_layout(config, (nodes - cluster.generator_nodes) * launcher.local_size, launcher.local_size)
+        host, port = split_address(head)
+        shares_store = bool(launcher and not cluster.head) and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        return cls(config, rank, host, port, _token(host), shares_store, bool(launcher and launcher.local_rank))
+
+    @classmethod
+    def _in_a_job(cls, config: Config) -> Self | None:
+        for key in ("head", "node_rank", "generator_nodes"):
+            if getattr(config.cluster, key):
+                raise InputError(f"cluster.{key}: [slurm] decides this. Remove it, or pass `--slurm none`.")
+        if JOB_HEAD not in os.environ:
+            return None
+        host, port = split_address(os.environ[JOB_HEAD])
+        return cls(config, number_in(JOB_NODE_RANK), host, port, _token(host))
+
+
+def _launcher() -> Launcher | None:
+    """Kubeflow's PyTorchJob gives each pod a RANK too. With a token, such a pod is a node and not a rank."""
+    is_a_pod = "PET_NNODES" in os.environ and "LOCAL_RANK" not in os.environ
+    return None if is_a_pod and given_token() else Launcher.find()
+
+
+def _platform(launcher: Launcher | None) -> Platform:
+    variables = os.environ
+    if launcher:
+        nodes = launcher.size // launcher.local_size
+        address = join_address(launcher.host, launcher.port)
+        return Platform("the launcher", nodes, launcher.rank // launcher.local_size, address)
+    if variables.get("PET_NNODES"):
+        least, _, most = variables["PET_NNODES"].partition(":")
+        if not least.isdecimal() or most not in ("", least):
+            raise InputError(f"PET_NNODES is {variables['PET_NNODES']!r}, and a run needs one fixed number of nodes.")
+        host = variables.get("PET_MASTER_ADDR")
+        head = join_address(host, number_in("PET_MASTER_PORT", TORCHRUN_PORT)) if host else None
+        return Platform("PET_NNODES", int(least), _optional_number("PET_NODE_RANK"), head)
+    if addresses := variables.get("SKYPILOT_NODE_IPS", "").split():
+        nodes = number_in("SKYPILOT_NUM_NODES", len(addresses))
+        return Platform("SkyPilot", nodes, _optional_number("SKYPILOT_NODE_RANK"), addresses[0])
+    return Platform()
+
+
+def _filled_in(config: Config, platform: Platform) -> tuple[int, int, str]:
+    """The number of nodes, this one's rank and the head's address. The config goes before the platform."""
+    cluster = config.cluster
+    nodes = cluster.nodes or platform.nodes
+    rank = platform.node_rank if cluster.node_rank is None else cluster.node_rank
+    head = cluster.head or platform.head
+    if nodes is None:
+        raise InputError("cluster.nodes: is required for a run on several machines. Set it to their number.")
+    if 1 < (platform.nodes or 1) != nodes:
+        raise InputError(f"cluster.nodes: it is {nodes}, and {platform.name} has {platform.nodes}. Remove it.")
+    if cluster.generator_nodes >= nodes:
+        raise InputError(
+            f"cluster.generator_nodes: {cluster.generator_nodes} of {nodes} leaves no node to train. Lower it, or "
+            "raise cluster.nodes."
+        )
+    if nodes == 1 and not rank:
+        return 1, 0, ""
+    if rank is None or not 0 <= rank < nodes:
+        raise InputError(
+            f"cluster.node_rank: give each machine its own number from 0 to {nodes - 1}, and 0 to the head."
+        )
+    if head is None:
+        raise InputError('cluster.head: is required. Set it to the address of node 0, as in "node0:29400".')
+    return nodes, rank, head
+
+
+def _token(host: str) -> str:
+    token = given_token()
+    if token is None and not is_loopback_address(host):
+        raise InputError(
+            f"A run on several machines needs a token. Set {TOKEN_VARIABLE} to the same secret on each, such as the "
+            "output of `openssl rand -hex 32`."
+        )
+    return token or ""
+
+
+def _optional_number(name: str) -> int | None:
+    return number_in(name) if os.environ.get(name) else None
