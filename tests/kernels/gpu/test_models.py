@@ -130,7 +130,9 @@ def test_bursts_give_the_samples_of_single_steps():
 
 @pytest.mark.parametrize("kernels", ["exact", "stock"])
 @pytest.mark.usefixtures("_each_trial_once")
-def test_bursts_cross_pages_and_survive_preemption(kernels):
+def test_bursts_cross_pages_and_survive_preemption(kernels, monkeypatch):
+    for name, value in {"KEY_SEGMENT": 64, "SPLIT_PROGRAMS": 4}.items():  # two slots split their keys, and four do not
+        monkeypatch.setattr(sys.modules["tandem.kernels.gpu.attention"], name, value)
     policy = policy_of(tiny_model("llama", **SMALLEST), dtype="bfloat16", kernels=kernels)
     prompt = [4 + index % 40 for index in range(61)]
     requests = [Request(prompt, 2, 0, Sampling(7)), Request([*prompt, 9, 9, 9, 9], 1, 1, Sampling(2))]
