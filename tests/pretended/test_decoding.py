@@ -25,3 +25,32 @@ def test_a_tensor_parallel_server_has_graphs_and_rounds_no_weight_in_them(tmp_pa
     file = run.write_config(tmp_path, "qwen3-1.7b", BRIEF | {"generator.parallel.tensor": 2}, num_hidden_layers=2)
     (step,) = run.in_a_fork(run.serve, file, run.Gpu()).sections["graph"]
     assert not step.waits and step.traffic["cast"] < 1e6
+
+
+def captures_around_an_update(file, gpu):
+    """How many graphs a server has captured before new weights arrive, and after."""
+    from tandem import load_config
+    from tandem.servers.serve import messages
+    from tandem.servers.serve.worker import ServerWorker
+    from tandem.types import Request, Sampling
+    from tests.pretended.cuda import pretend
+
+    device = pretend(gpu)
+    worker = ServerWorker(load_config(file))
+    engine = worker._model.engine
+    device.sections.pop("graph", None)  # those of the start-up check
+    captures = []
+    for version in "12":
+        engine.add(Request([5, 6], 2, 0, Sampling(3)))
+        while engine.busy:
+            engine.step()
+        captures.append(len(device.sections["graph"]))
+        worker.begin_update(messages.Update(version=version))
+    return captures
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("memory_gb", "expected"), [(80, [1, 1]), (6, [1, 2])])
+def test_a_server_keeps_its_graphs_if_it_has_room_for_the_weights_that_arrive(tmp_path, memory_gb, expected):
+    file = run.write_config(tmp_path, "qwen3-1.7b", BRIEF, num_hidden_layers=1)
+    assert run.in_a_fork(captures_around_an_update, file, run.Gpu(memory_gb)) == expected

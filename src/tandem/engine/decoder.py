@@ -13,7 +13,7 @@ from tandem.engine.completion import Completion, Stops, advance
 from tandem.engine.fixed_inputs import reach_above
 from tandem.kernels import PAGE_SIZE, runs_on_device
 from tandem.kernels.compact import ROUNDED, raw, stored
-from tandem.kernels.graphs import Graphs, first_wait
+from tandem.kernels.graphs import Graphs, first_wait, free_bytes
 from tandem.model.attention import KVCache
 from tandem.model.packing import PackedBatch
 from tandem.model.policy import Policy
@@ -65,8 +65,7 @@ class Decoder:
         """The pages that the cache may have. On a GPU that depends on what is free, so ask after a `clear`."""
         device = self.policy.device
         if config.cache_gb is None and device.type == "cuda":
-            unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device) + self._kept_bytes
-            budget = (torch.cuda.mem_get_info(device)[0] + unused - self.policy.rounded.nbytes) * SHARE_OF_FREE_MEMORY
+            budget = (free_bytes(device) + self._kept_bytes - self.policy.rounded.nbytes) * SHARE_OF_FREE_MEMORY
         else:
             budget = (config.cache_gb or CPU_CACHE_GB) * 2**30
         return max(0, int(min(budget / self.row_bytes, MAX_CACHE_ROWS)) - 1) // PAGE_SIZE

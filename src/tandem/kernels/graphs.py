@@ -55,6 +55,11 @@ def release_collectives() -> None:
         _with_collectives.pop().reset()
 
 
+def free_bytes(device: torch.device) -> int:
+    """What this process could still allocate on a GPU."""
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
 def spare_bytes() -> float:
     """How much of this process's GPU the updates so far suggest that later ones will not need."""
     if not torch.cuda.is_initialized():

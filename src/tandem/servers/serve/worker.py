@@ -16,6 +16,7 @@ from tandem.engine.completion import Stops
 from tandem.engine.decoder import MAX_CACHE_ROWS
 from tandem.engine.driver import Driver
 from tandem.errors import TandemError
+from tandem.kernels.graphs import free_bytes
 from tandem.model import loading
 from tandem.servers.serve import messages
 from tandem.servers.serve.messages import Rejection
@@ -24,6 +25,7 @@ from tandem.servers.standalone.tandem_transfer import Receiver, describe_nccl
 
 SAMPLE_FIELDS = ("ids", "logprobs", "finish_reason", "entropy")
 HEADER_PARTS_PER_WEIGHT = 16
+PARTS_IN_MEMORY = 3  # of an update: the one that arrives, the one before it, and as much again to be safe
 
 
 class ServerWorker:
@@ -89,7 +91,11 @@ class ServerWorker:
 
     def begin_update(self, message: messages.Update) -> None:
         """Fail the requests that are under way, and serve none until the update has ended."""
-        self._driver.reset(Rejection(409, f"The weights were replaced by version {message.version}."), spare_bytes=inf)
+        device = self._model.policy.device
+        # The cache and its graphs stay, unless their memory is needed for the weights that arrive.
+        has_room = device.type == "cuda" and free_bytes(device) >= PARTS_IN_MEMORY * self.max_upload_bytes
+        replaced = Rejection(409, f"The weights were replaced by version {message.version}.")
+        self._driver.reset(replaced, spare_bytes=inf if has_room else 0)
         self._incoming = message.version
         self._missing = set(self._shapes)
 
