@@ -89,12 +89,13 @@ def calls_if_it_matches_transformers(model):
 @pytest.mark.parametrize("name", EXACT | OTHERS)
 def test_each_architecture_is_fused_as_far_as_its_code_allows(name):
     model_type, options = (EXACT | OTHERS)[name]
-    calls = calls_if_it_matches_transformers(tiny_model(model_type, **options))
+    model = tiny_model(model_type, **options)
+    calls = calls_if_it_matches_transformers(model)
     rotations = 0 if name in NOT_ROTATED_BY_THE_KERNEL else 1 if name == "rotates in some layers" else 2
     assert calls["rotations"] == rotations
-    assert calls["fused norms"] == (4 if name in ("qwen3", "gemma3") else 0)
+    assert calls["fused norms"] == (4 if name in ("qwen3", "qwen3_moe", "gemma3") else 0)
     assert calls["3 layers"] == (0 if name in ("gpt2", "gpt_neox", "phi3") else 2)
-    assert calls["2 layers"] == (0 if name in ("gpt2", "gpt_neox", "phi3", "phi", "norms last") else 2)
+    assert calls["2 layers"] == sum(hasattr(module, "gate_proj") for module in model.modules())
 
 
 def double_in_place(_, __, output):
