@@ -30,6 +30,9 @@ install_vllm() {
     uv_install --no-deps "vllm==$VLLM"
     make --silent --jobs 2 --directory "$ENV/source/csrc/cpu" --file "$HERE/vllm.mk" \
         PYTHON="$ENV/bin/python" PACKAGES="$(site_packages)"
+    for name in _C _C_AVX512; do # what it imports on processors that have more than AVX2
+        ln --symbolic _C_AVX2.abi3.so "$(site_packages)/vllm/$name.abi3.so"
+    done
     cat >>"$(site_packages)/vllm/utils/cpu_triton_utils.py" <<'PYTHON'
 
 

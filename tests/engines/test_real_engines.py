@@ -13,6 +13,7 @@ from pathlib import Path
 import httpx
 import pytest
 import torch
+from huggingface_hub import try_to_load_from_cache
 from transformers import AutoModelForCausalLM, RepetitionPenaltyLogitsProcessor
 
 import tandem
@@ -30,6 +31,8 @@ PROMPTS = [f"{'Here is a list: one, two, three, four. ' * 10}Now write about {to
 
 @pytest.fixture(scope="module")
 def model():
+    if isinstance(cached := try_to_load_from_cache(MODEL, "model.safetensors"), str):
+        return str(Path(cached).parent)
     online = {name: value for name, value in os.environ.items() if name != "HF_HUB_OFFLINE"}
     script = (
         "import huggingface_hub as hub\n"
@@ -115,16 +118,6 @@ def test_started_with_a_broadcast(project, model, engine, caplog):
     assert tokens.pop() not in (result.run_dir / "servers/server-0.log").read_text()
 
 
-def test_an_agent_of_two_turns(project):
-    async def play(episode):
-        messages = [*episode.messages, await episode.chat(episode.messages, max_tokens=4)]
-        await episode.chat([*messages, {"role": "user", "content": "Are you sure?"}], max_tokens=4)
-
-    result = train(project, python={"rewards": [varied], "dataset": PROMPTS, "agent": play}, rollout__max_new_tokens=40)
-    assert all(line["episodes/turns"] == 2 and line["logprob_gap/max"] < 1e-3 for line in steps(result))
-    assert len({tuple(line["completion_ids"]) for line in rollouts(result, 1)}) > 4
-
-
 def test_started_with_an_adapter_and_prompts_that_fill_the_context(project, model, engine, tmp_path):
     short, sent = tmp_path / "short", set()
     shutil.copytree(model, short)
@@ -148,7 +141,19 @@ def test_started_with_an_adapter_and_prompts_that_fill_the_context(project, mode
     assert sent == ({"adapter_model.safetensors"} if engine == "vllm" else set())  # on a CPU, SGLang gets it merged
 
 
-def test_attached_with_a_folder(project, model, engine, monkeypatch):
+def two_turns(project, **overrides):
+    async def play(episode):
+        messages = [*episode.messages, await episode.chat(episode.messages, max_tokens=4)]
+        await episode.chat([*messages, {"role": "user", "content": "Are you sure?"}], max_tokens=4)
+
+    python = {"rewards": [varied], "dataset": PROMPTS, "agent": play}
+    result = train(project, "agent", python=python, rollout__max_new_tokens=40, run__steps=2, **overrides)
+    print("gaps of two turns", [line["logprob_gap/max"] for line in steps(result)])
+    assert [(line["episodes/turns"], line["logprob_gap/max"] < 1e-3) for line in steps(result)] == [(2, True)] * 2
+    assert len({tuple(line["completion_ids"]) for line in rollouts(result, 1)}) > 4
+
+
+def test_attached_with_a_folder_and_then_for_an_agent(project, model, engine, monkeypatch):
     monkeypatch.setenv("TANDEM_TOKEN", TOKEN)
     with as_processes(project, 1, TOKEN, seconds=900) as servers:
         ((url, server),) = servers.items()
@@ -161,6 +166,7 @@ def test_attached_with_a_folder(project, model, engine, monkeypatch):
         lines = [line for step in (1, 2, 3) for line in rollouts(result, step)]
         assert any(line["finish_reason"] == "stop" and "e " in line["completion"] for line in lines)
         assert all(line["finish_reason"] == "stop" for line in lines if "e " in line["completion"])
+        two_turns(project, generator__urls=[url])
         converse(engine, url, model)
     eventually(lambda: all(map(is_gone, processes)))
     assert TOKEN not in project.with_name("serve-0.log").read_text()
