@@ -75,6 +75,13 @@ def test_sglang_is_started_with_the_trainers_allocator_for_nccl(monkeypatch):
     assert len(set(builds)) == 3
 
 
+def test_sglangs_weight_group_listens_on_the_interface_that_it_serves(monkeypatch):
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
+    monkeypatch.setattr("psutil.net_if_addrs", lambda: {"fast0": [SimpleNamespace(address="192.0.2.1")]})  # only parsed
+    command = engine_command(config_with(generator__engine="sglang"), GPU, "192.0.2.1", 1)
+    assert command.variables["GLOO_SOCKET_IFNAME"] == "fast0"
+
+
 @pytest.mark.parametrize("status", [200, 404])
 @pytest.mark.parametrize("name", ["vllm", "sglang"])
 def test_a_server_on_a_gpu_is_asked_for_its_nccl(name, status):

@@ -1,7 +1,6 @@
 """Runs the servers of a generator node, and keeps the head told of where each one is."""
 
 import logging
-import os
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -73,13 +72,10 @@ class NodeServers:
         config = self._config.model_copy(deep=True)
         address = self._head.own_address
         port = network.free_port(address)
-        variables = {}
         if not config.generator.spec.native:
             config.generator.python = sys.executable  # for `tandem serve`, which reads the engine's from the file
-            if interface := os.environ.get("GLOO_SOCKET_IFNAME") or network.interface_of(address):
-                variables["GLOO_SOCKET_IFNAME"] = interface  # or SGLang's weight group listens where its name resolves
         command = builtin_command(config, self._file, self._assignments[index], port)
-        command = replace(command, words=[*command.words, f"--host={address}"], variables=command.variables | variables)
+        command = replace(command, words=[*command.words, f"--host={address}"])
         log = self._logs / f"server-{self._name}-{index}.log"
         url = network.url_of(address, port)
         logger.warning(f"Starting a server at {url}. Its log is {log}.")

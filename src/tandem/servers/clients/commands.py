@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tandem.config.adapters import base_of, lineage
 from tandem.config.schema import Config, RolloutConfig
-from tandem.system.network import LOOPBACK, is_loopback
+from tandem.system.network import LOOPBACK, interface_of, is_loopback
 from tandem.types import DeviceAssignment
 
 STANDALONE = Path(__file__).parent.with_name("standalone")
@@ -72,6 +72,8 @@ def engine_command(
     defaults = {"VLLM_HOST_IP": LOOPBACK, "SGLANG_HOST_IP": LOOPBACK, "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
     if is_loopback(host) and sys.platform == "linux":
         defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    elif interface := interface_of(host):  # or SGLang's weight group listens where the machine's name resolves
+        defaults["GLOO_SOCKET_IFNAME"] = interface
     variables = {name: os.environ.get(name, value) for name, value in (defaults | command.variables).items()}
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STANDALONE), os.environ.get("PYTHONPATH")]))
     python = interpreter(config)
