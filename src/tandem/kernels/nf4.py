@@ -20,7 +20,7 @@ LEVELS = (
 )  # fmt: skip
 BLOCK = 64  # weights that share a scale
 CODES_PER_WORD = 8
-AT_ONCE = {"cpu": 2**18, "cuda": 2**24}  # weights that are quantized or decoded together, which bounds the temporaries
+AT_ONCE = {"cpu": 2**17, "cuda": 2**24}  # weights that are quantized or decoded together, which bounds the temporaries
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,14 +61,18 @@ class NF4:
 
 def encode_blocks(weight: Tensor) -> tuple[Tensor, Tensor]:
     """Quantize a tensor as one long row, padded to whole blocks. Returns its codes and its scales."""
-    levels = _levels(weight.device)
-    midpoints = (levels[:-1] + levels[1:]) / 2
+    levels = _levels(torch.device("cpu"))
+    midpoints = ((levels[:-1] + levels[1:]) / 2).tolist()
     codes = []
     scales = []
     for part in weight.flatten().split(_at_once(weight)):
         blocks = F.pad(part.float(), (0, -len(part) % BLOCK)).view(-1, BLOCK)
         largest = blocks.abs().amax(1, keepdim=True)
-        nearest = torch.bucketize(blocks * largest.clamp(min=1e-38).reciprocal(), midpoints, out_int32=True)
+        scaled = blocks * largest.clamp(min=1e-38).reciprocal()
+        nearest = torch.zeros_like(scaled)
+        above = torch.empty_like(scaled)
+        for midpoint in midpoints:  # on a CPU, comparisons into floats are several times faster than `bucketize`
+            nearest += torch.gt(scaled, midpoint, out=above)
         codes.append((nearest[:, ::2] * 16 + nearest[:, 1::2]).to(torch.uint8))
         scales.append(largest)
     return torch.cat(codes).flatten(), torch.cat(scales).flatten()
