@@ -1,4 +1,9 @@
-"""Memory and generation speed of a LoRA run on a CPU, with the frozen base in float32, in 16 bits and in NF4."""
+"""Memory and generation speed of a LoRA run on a CPU, with the frozen base in float32, in 16 bits and in NF4.
+
+Own memory is `RssAnon`, as a batch has been generated. After the first update it also has AdamW's moments, and the
+activations that the kernels' pool keeps. The peak is `VmHWM` of the whole run, with the libraries' files and the saving
+of `model/`.
+"""
 
 import argparse
 import statistics
@@ -27,7 +32,6 @@ def measure(model: dict[str, str], arguments: argparse.Namespace) -> dict[str, f
     import tandem
 
     held: list[int] = []
-    peaks: list[int] = []
     rates: list[float] = []
     gaps: list[float] = []
 
@@ -36,8 +40,6 @@ def measure(model: dict[str, str], arguments: argparse.Namespace) -> dict[str, f
             self.began = time.process_time()
 
         def on_step(self, state: Any, metrics: dict[str, Any], groups: Any) -> None:
-            held.append(resident_bytes("VmRSS"))
-            peaks.append(resident_bytes("VmHWM"))
             gaps.append(metrics["logprob_gap/max"])
             tokens = sum(len(sample.ids) for group in groups for sample in group.samples)
             rates.append(tokens / (self.sampled - self.began if arguments.cpu_time else metrics["time/generate"]))
@@ -45,6 +47,7 @@ def measure(model: dict[str, str], arguments: argparse.Namespace) -> dict[str, f
 
     def variety(completion_ids: list[list[int]], **_: Any) -> list[float]:
         meter.sampled = time.process_time()
+        held.append(resident_bytes("RssAnon"))
         return [float(len(set(ids))) for ids in completion_ids]
 
     meter = Meter()
@@ -56,9 +59,9 @@ def measure(model: dict[str, str], arguments: argparse.Namespace) -> dict[str, f
         rows = [{"prompt": question} for question in QUESTIONS]
         tandem.train(config, rewards=variety, dataset=rows, callbacks=[meter])
     return {
-        "held": max(held) / GIB,
-        "peak": max(peaks) / GIB,
-        "with saving": resident_bytes("VmHWM") / GIB,
+        "first": held[0] / GIB,
+        "later": max(held[1:]) / GIB,
+        "peak": resident_bytes("VmHWM") / GIB,
         "rate": statistics.median(rates[1:]),
         "gap": max(gaps),
     }
@@ -75,7 +78,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=("float32", "16-bit", "NF4"))
     arguments = parser.parse_args()
     print(machine(), end="\n\n")
-    print("| Base | Held after a step | Peak | Peak with saving `model/` | Tokens/s | Gap |\n|---|--:|--:|--:|--:|--:|")
+    print("| Base | Own memory, step 1 | Later steps | Peak | Tokens/s | Gap |\n|---|--:|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as copy:
         bases = {"float32": {"name": copy}, "16-bit": {"name": arguments.model}}
         bases["NF4"] = {"name": arguments.model, "quantize": "nf4"}
@@ -83,7 +86,7 @@ def main() -> None:
             if label == "float32":
                 in_fresh_process(float32_copy, arguments.model, copy)
             found = in_fresh_process(measure, bases[label], arguments)
-            memory = " | ".join(f"{found[key]:.2f} GiB" for key in ("held", "peak", "with saving"))
+            memory = " | ".join(f"{found[key]:.2f} GiB" for key in ("first", "later", "peak"))
             print(f"| {label} | {memory} | {found['rate']:.1f} | {found['gap']} |", flush=True)
 
 

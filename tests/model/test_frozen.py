@@ -18,6 +18,10 @@ from tests.support import count_of_a, random_groups, steps, tiny_model, tiny_tok
 IDS = torch.tensor([[5, 6, 7, 8]])
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def project_in(folder, dtype, model_type="llama", *, saved_as=None, **options):
     """A project whose model has values of this type. Its file has them in the type `saved_as`."""
     project = write_project(folder, model_type, **options)
@@ -44,10 +48,10 @@ def learners(monkeypatch):
     ("dtype", "model_type", "options", "settings"),
     [
         (torch.bfloat16, "qwen2", {"tie_word_embeddings": True}, {"lora__rank": 2, "algorithm__beta": 0.1}),
-        (torch.float16, "gpt2", {}, {"lora__rank": 2, "trainer__activation_checkpointing": True}),
-        (torch.bfloat16, "gemma", {"head_dim": 8}, {"lora__target_modules": ["embed_tokens", "q_proj", "lm_head"]}),
-        (torch.bfloat16, "mixtral", {"num_local_experts": 3}, {"lora__target_modules": ["q_proj"]}),
-        (torch.bfloat16, "llama", {}, {"lora__rank": 2, "model__kernels": "stock"}),
+        slow(torch.float16, "gpt2", {}, {"lora__rank": 2, "trainer__activation_checkpointing": True}),
+        slow(torch.bfloat16, "gemma", {"head_dim": 8}, {"lora__target_modules": ["embed_tokens", "q_proj", "lm_head"]}),
+        slow(torch.bfloat16, "mixtral", {"num_local_experts": 3}, {"lora__target_modules": ["q_proj"]}),
+        slow(torch.bfloat16, "llama", {}, {"lora__rank": 2, "model__kernels": "stock"}),
         (torch.float16, "llama", {}, {"algorithm__beta": 0.1}),
     ],
 )
@@ -101,7 +105,8 @@ def test_a_server_holds_its_matrices_in_the_compute_type(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"use_dora": True}, {"init_lora_weights": "pissa"}, {"modules_to_save": ["lm_head"]}]
+    "options",
+    [{}, slow({"use_dora": True}), slow({"init_lora_weights": "pissa"}), slow({"modules_to_save": ["lm_head"]})],
 )
 def test_a_scripts_model_can_be_used_merged_and_saved_as_a_float32_one(tmp_path, options):
     def trained(model):

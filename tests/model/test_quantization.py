@@ -107,6 +107,7 @@ def test_a_run_has_no_gap_and_saves_the_decoded_base_with_its_adapter(project, f
     assert saved.keys() == expected.keys() and all(torch.equal(saved[name], expected[name]) for name in saved)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_and_exports_to_the_same_bytes(project, finished, tmp_path):
     train(project, tmp_path / "run", algorithm__beta=0.1, run__steps=2, **QLORA)
     with pytest.raises(InputError, match=r"model\.quantize: \"nf4\" is now unset\nPass --restart"):
@@ -138,7 +139,9 @@ def script(model, folder, **options):
     return tandem.GRPOTrainer(model, count_of_a, arguments, ROWS, **options)
 
 
-@pytest.mark.parametrize("way", ["by name", "loaded", "loaded with adapters"])
+@pytest.mark.parametrize(
+    "way", [pytest.param(way, marks=pytest.mark.slow) for way in ("by name", "loaded")] + ["with adapters"]
+)
 def test_a_trl_script_trains_the_base_that_bitsandbytes_would(project, tmp_path, way, caplog):
     folder = project.parent / "tiny"
     options = (

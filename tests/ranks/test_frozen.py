@@ -30,6 +30,7 @@ def frozen_bytes(worker):
     return sum(raw(stored(local(weight))).nbytes for weight in weights if not weight.requires_grad)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "settings"),
     [
@@ -54,6 +55,7 @@ def test_ranks_divide_the_stored_bytes_and_compute_what_one_process_does(ranks, 
     assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in learners}) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("degree", [1, 2])
 def test_a_server_quantizes_to_the_bits_of_the_trainer(ranks, narrow, degree):
     expected = plain(generate(learner_of(narrow, **QLORA).shared_generator(), REQUESTS))

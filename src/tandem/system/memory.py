@@ -1,5 +1,6 @@
-"""How much of the host's memory this process can still take."""
+"""How much of the host's memory this process can still take, and giving back what it no longer uses."""
 
+import ctypes
 import resource
 import sys
 from contextlib import suppress
@@ -11,6 +12,7 @@ CGROUPS = Path("/sys/fs/cgroup")
 # The limit, the use, and the line of memory.stat with the part of that use which the kernel can give back.
 CGROUP_V2 = ("memory.max", "memory.current", "inactive_file")
 CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # glibc's
 
 
 def spare_bytes() -> int:
@@ -18,6 +20,12 @@ def spare_bytes() -> int:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     regrowth = max(0, peak - psutil.Process().memory_info().rss)
     return min([psutil.virtual_memory().available, *_room_in_cgroups()]) - regrowth
+
+
+def trim_heap() -> None:
+    """Hand the holes in the allocator's heap back to the system, where the allocator can."""
+    if _malloc_trim:
+        _malloc_trim(0)
 
 
 def _room_in_cgroups() -> list[int]:

@@ -17,6 +17,7 @@ from tandem.model.reference import reference_for
 from tandem.model.selfcheck import transformers_logprobs
 from tandem.model.sharding.limits import NEEDS_ADAPTERS
 from tandem.ranks.channel import together
+from tandem.system.memory import trim_heap
 from tandem.trainer import state
 from tandem.trainer.moving_reference import MovingReference
 from tandem.trainer.update import Trainer
@@ -72,6 +73,8 @@ class Worker:
 
     def free_gradients(self) -> None:
         self.trainer.optimizer.free_gradients()
+        if self.policy.device.type == "cpu" and has_adapters(self.policy.model):
+            trim_heap()  # their gradients and sums are too small for the kernels' pool, and leave holes
 
     def observe_evaluation(self, score: float) -> None:
         self.trainer.optimizer.schedule.observe(score)

@@ -13,6 +13,8 @@ from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
 from tandem.kernels import CacheWrite, Draws, Heads, KeySpans, LogitTransform, gpu
+from tandem.kernels.compact import compact
+from tandem.kernels.nf4 import NF4, encode_blocks
 from tandem.kernels.routes import Routes
 
 
@@ -25,6 +27,7 @@ def launch_all(dtype, hidden, head_size, softcap, kind, center):
     heads = [tensor(rows, count, head_size).transpose(0, 1) for count in (16, 8, 8)]
     spans = KeySpans(torch.tensor([[0, 0, 0, row + 1] for row in range(rows)]))
     logits, gate = tensor(1, 151936, dtype=dtype), tensor(rows, hidden, dtype=dtype)
+    quantized = compact(NF4.of(*encode_blocks(torch.zeros(64, hidden)), 64))
     with torch.autocast("cpu", enabled=dtype == torch.bfloat16):
         gpu.linear(x[:1], weight, bias)
         paged = KeySpans(spans.bounds, resident=True, pages=torch.arange(5))
@@ -41,6 +44,7 @@ def launch_all(dtype, hidden, head_size, softcap, kind, center):
         outputs = [
             gpu.weighted_sum(gpu.expert_linear(x[:, None], experts, routes), tensor(rows, 2)),
             gpu.router_softmax(tensor(rows, 128, dtype=dtype)),
+            *gpu.linears(x, [quantized] * 2, [bias] * 2),
             gpu.gated_linear(gate, gate, kind, weight, bias),
             gpu.norm(x, tensor(hidden), bias, 1e-6, center),
             *gpu.attention_inputs(query, key, heads[2].to(dtype), *angles, None)[:2],

@@ -18,8 +18,12 @@ from tandem.engine.driver import LocalGenerator
 from tandem.engine.engine import Engine
 from tandem.errors import InputError, TandemError
 from tandem.kernels import flash, gpu, graphs, stock
+from tandem.kernels.compact import stored
 from tandem.kernels.graphs import Graphs, first_wait
+from tandem.kernels.nf4 import NF4
 from tandem.model import selfcheck, trials
+from tandem.model.build import start_policy
+from tandem.model.sharding.placeholders import copy_modules
 from tandem.types import Group, Prompt, Request, Sampling, samples_of
 from tests import support
 from tests.kernels.gpu.simulation import Recording
@@ -109,6 +113,27 @@ def test_a_model_matches_transformers_and_its_own_generator(model_type, options,
     replays = Recording.replays
     generated = generate(policy, [Request([5, 6, 7], 2, 0, Sampling(7)), Request([8], 1, 1, Sampling(3))])
     assert gap(policy, generated) <= (0 if kernels.EXACT else 0.05) and Recording.replays > replays
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("quantize", [None, "nf4"])
+def test_a_base_in_fewer_bits_has_no_gap_and_the_gradient_of_transformers(tmp_path, quantize):
+    tiny_model("qwen2", **SMALLEST | {"hidden_size": 64, "intermediate_size": 64}).bfloat16().save_pretrained(tmp_path)
+    model = {"name": str(tmp_path), "dtype": "bfloat16", "kernels": "exact", "quantize": quantize}
+    policy = start_policy(tandem.load_config({"model": model, "lora": {"rank": 2}}))
+    for weight in policy.model.parameters():
+        if weight.requires_grad:
+            weight.data.normal_(std=0.1)
+    plain = copy_modules(policy.model, lambda _, weight: torch.nn.Parameter(weight.clone(), weight.requires_grad))
+    assert gap(policy, generate(policy, [Request([5, 6, 7], 2, 0, Sampling(5))])) == 0
+
+    groups = random_groups(0, [(7, [5, 1, 3])])
+    with policy.rounded.training():
+        policy.logprobs(groups, 0.7).sum().backward()
+    torch.cat(support.padded_logprobs(plain, groups, 0.7)).sum().backward()
+    assert relative_error(gradient_of(policy.model), gradient_of(plain)) < 0.03
+    kept = stored(policy.model.get_decoder().layers[0].mlp.down_proj.weight)
+    assert isinstance(kept, NF4) if quantize else kept.dtype == torch.bfloat16
 
 
 @pytest.mark.usefixtures("_each_trial_once")

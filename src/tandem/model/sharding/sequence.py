@@ -1,17 +1,14 @@
 """Sequence parallelism: each rank runs some of a packed batch's tokens, and attention gathers the keys and values."""
 
-import ctypes
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from tandem.model.packing import PackedBatch
 from tandem.ranks.mesh import Axis
+from tandem.system.memory import trim_heap
 
 STRIPE = 128  # tokens are dealt in turns, because later ones see more keys and only completions have logits
-
-_trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", None)  # glibc's
 
 
 class TokenSlice:
@@ -46,8 +43,8 @@ class TokenSlice:
 
     def all_rows(self, tensor: Tensor) -> Tensor:
         """Gather the [heads, rows, size] keys or values of the whole packed batch, from each rank's."""
-        if tensor.is_cpu and _trim_heap:  # or each layer's gathered copies stay behind, as holes that are never reused
-            _trim_heap(0)
+        if tensor.is_cpu:  # or each layer's gathered copies stay behind, as holes that are never reused
+            trim_heap()
         return self._axis.gather(tensor, 1, len(self._places)).index_select(1, self._places)
 
     def all_outputs(self, values: Tensor) -> Tensor:
