@@ -1,12 +1,14 @@
 """Nodes on loopback. test_hosts.py puts them on separate hosts."""
 
 import os
+import re
 import signal
 
 import psutil
 import pytest
 
 from tests.launch.nodes import Gate, Nodes
+from tests.launch.processes import wait_until
 
 slow = pytest.mark.slow
 
@@ -46,7 +48,9 @@ def test_a_missing_node_is_named(project):
 @slow
 def test_two_nodes_with_one_rank_are_named(project):
     with Nodes(project, 3) as nodes:
-        for node in [nodes.start(0), nodes.start(1), nodes.start(1)]:
+        started = [nodes.start(0), nodes.start(1), nodes.start(1)]
+        wait_until(lambda: not all(node.process.is_alive() for node in started))
+        for node in [*started, nodes.start(2)]:
             node.ends(2, "have the same cluster.node_rank")
 
 
@@ -71,18 +75,22 @@ def test_a_server_that_cannot_start_ends_the_run_with_its_last_words(project):
 
 @slow
 def test_a_signal_to_any_trainer_node_saves_the_run_and_a_lost_one_is_named(project):
-    first, second = Gate(project, 1), Gate(project, 2)
-    with Nodes(project, 2) as nodes:
-        head, other = nodes.start(0), nodes.start(1)
+    first = Gate(project, 1)
+    second = Gate(project, 2)
+    with Nodes(project, 2, "--trainer.parallel.shard=4") as nodes:
+        head = nodes.start(0)
+        other = nodes.start(1)
         first.reached_by(head)
         other.process.terminate()
         head.ends(1, "The run is saved at step 1")
         other.ends(1, "From the head: It was interrupted by SIGTERM")
 
-        head, other = nodes.start(0), nodes.start(1)
+        head = nodes.start(0)
+        other = nodes.start(1)
         second.reached_by(head)
         other.process.kill()
-        head.ends(1, "error: Rank 1 on node 1 (")
+        head.ends(1, "died, or its machine cannot be reached")
+        assert re.match(r"error: Rank [23] on node 1 \(", head.output.splitlines()[-1])
 
 
 @slow

@@ -31,7 +31,8 @@ def trained(project):
 def test_two_plus_one_match_one_machine_through_the_loss_of_the_generator_and_of_the_run(
     project, network, usual_weights
 ):
-    first, second = Gate(project, 1), Gate(project, 3)
+    first = Gate(project, 1)
+    second = Gate(project, 3)
     flags = [SHARDS, "--cluster.generator_nodes=1", "--run.steps=5", "--run.checkpoint_every=2", "--rollout.max_lag=1"]
     with Nodes(project, 3, *flags, hosts=network) as nodes:
         generator, trainer, head = (nodes.start(rank) for rank in (2, 1, 0))
@@ -67,7 +68,8 @@ def test_a_server_that_dies_during_an_evaluation_is_started_again(project, netwo
     sources = json.dumps([{"source": str(project.with_name("rows.jsonl")), "name": name} for name in "ab"])
     flags = ["--cluster.generator_nodes=1", f"--data.eval={sources}", "--generator.weight_sync=broadcast"]
     with Nodes(project, 2, *flags, hosts=network) as nodes:
-        head, generator = nodes.start(0), nodes.start(1)
+        head = nodes.start(0)
+        generator = nodes.start(1)
         gate.reached_by(head)
         psutil.Process(generator.process.pid).children(recursive=True)[-1].kill()
         generator.says("has ended. The end of")

@@ -82,6 +82,12 @@ def test_serve_refuses_an_open_address_without_a_token_and_a_port_in_use(project
             assert message in capsys.readouterr().err
 
 
+def test_serve_warns_of_a_name_that_resolves_to_loopback(project, monkeypatch, capsys):
+    monkeypatch.setattr(network, "is_loopback", lambda host: True)
+    assert main(["serve", str(project), "--port=0", "--host=node0", "--model.name=/absent"]) == 2
+    assert "--host node0 resolves to loopback here" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("engine", "flags"),
     [

@@ -1,5 +1,6 @@
 """Run the config's engine as a server, for trainers to attach to with generator.urls."""
 
+import logging
 import signal
 import socket
 import sys
@@ -22,6 +23,8 @@ from tandem.system import network
 from tandem.system.heavy_imports import heavy_imports
 from tandem.types import DeviceAssignment
 
+logger = logging.getLogger(__name__)
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     """Add the flags of `tandem serve`."""
@@ -42,6 +45,8 @@ def run(config: Config, arguments: Namespace) -> None:
             f"--host {host} is not loopback, so the server needs a token. Set {network.TOKEN_VARIABLE} to the same "
             "secret here and for the trainer, such as the output of `openssl rand -hex 32`."
         )
+    if network.is_loopback(host) and not network.is_loopback_address(host):
+        logger.warning(f"--host {host} resolves to loopback here, so no other machine can connect. Pass an IP address.")
     check_settings(config)
     check_model("model.name", config.model.name, config.model.revision)
     layouts.check_generator(config, len(visible_devices()))

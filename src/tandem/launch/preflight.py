@@ -56,7 +56,7 @@ def inspect_node(marker: str | None, gpus_wanted: int | None = None) -> NodeRepo
     hardware = this_machine()
     versions = {"Python": ".".join(platform.python_version_tuple()[:2]), "torch": str(torch.__version__)}
     versions |= {name: _version_of(name) for name in LIBRARIES}
-    versions["Tandem"] = f"{_version_of('tandem')} with source {_source_digest()}"
+    versions["Tandem"] = f"source {_source_digest()}"
     problems = [_gpu_problem(len(hardware.gpus), gpus_wanted), marker and _folder_problem(Path(marker))]
     found = list(filter(None, problems))
     return NodeReport(hostname(), list(hardware.gpus), hardware.cores, hardware.memory, versions, found)
@@ -152,5 +152,5 @@ def _version_of(library: str) -> str:
 
 
 def _source_digest() -> str:
-    """Two checkouts may have the same version number."""
+    """In the place of a version number, which two checkouts may share."""
     return digest(file.read_bytes() for file in sorted(Path(__file__).parents[1].rglob("*.py")))[:8]

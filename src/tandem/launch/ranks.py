@@ -1,22 +1,20 @@
 """Starts the ranks of a trainer or a server, or joins those that the user's launcher started."""
 
-import json
-import queue
-import secrets
 import socket
 from collections.abc import Callable
-from contextlib import ExitStack, closing, nullcontext, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Protocol, Self
 
 from tandem.config.cluster import RANK_TIMEOUT
-from tandem.errors import InputError, TandemError
-from tandem.launch import follower, preflight
-from tandem.launch.control import ControlListener, ControlSocket, Message
+from tandem.errors import InputError
+from tandem.launch import follower
+from tandem.launch.control import ControlSocket
 from tandem.launch.devices import visible_devices
 from tandem.launch.follower import follow
 from tandem.launch.launcher import Launcher, claim_rank, fit_to_launcher
+from tandem.launch.rendezvous import meet_ranks
 from tandem.launch.watchdog import RankLost, Watchdog, reap
 from tandem.system.heavy_imports import heavy_imports
 from tandem.system.network import LOOPBACK, is_loopback_address, listen
@@ -158,52 +156,5 @@ class Ranks:
             watchdog.add(rank, ControlSocket(ours))
 
     def _rendezvous(self, launcher: Launcher, *, check: bool) -> Any:
-        """Accept a control socket from each of the launcher's ranks. Returns the store that they share.
-
-        With `check`, the first rank of each machine reports on it, if there are several.
-        """
-        from tandem.launch import group
-
-        self._watchdog = watchdog = Watchdog(self._timeout)
-        store = group.next_rendezvous(launcher)
-        secret = secrets.token_hex()
-        one_machine = launcher.local_size == launcher.size
-        check = check and not one_machine
-        host = LOOPBACK if one_machine else launcher.host
-        arrivals: queue.SimpleQueue[tuple[ControlSocket, Message]] = queue.SimpleQueue()
-        reports = {f"node 0 ({preflight.hostname()})": preflight.inspect_node(None, gpus_wanted=0)} if check else {}
-        with (
-            preflight.marker_in(self._shared_folder) if check and self._shared_folder else nullcontext() as marker,
-            closing(ControlListener(host, secret, lambda *arrival: arrivals.put(arrival))) as listener,
-        ):
-            store.set("watchdog", json.dumps([host, listener.port, secret]))
-            for _ in range(launcher.size - 1):
-                control, greeting = self._next_arrival(arrivals, launcher)
-                node, local_rank = divmod(greeting["rank"], launcher.local_size)
-                name = f"node {node} ({greeting['hostname']}, {control.peer_address})"
-                is_asked = check and local_rank == 0
-                control.send(**({"marker": marker} if is_asked else {"welcome": True}))
-                if is_asked and (report := control.receive()):
-                    reports[name] = preflight.NodeReport(**report)
-                watchdog.add(greeting["rank"], control, name if node else None)
-                if greeting["local_size"] != launcher.local_size:
-                    raise InputError(
-                        f"The launcher started {greeting['local_size']} processes on {greeting['hostname']}, and "
-                        f"{launcher.local_size} here. Start the same number on every machine."
-                    )
-        if check and (found := preflight.faults(reports)):
-            raise preflight.refusal(found)
-        return store
-
-    def _next_arrival(
-        self, arrivals: "queue.SimpleQueue[tuple[ControlSocket, Message]]", launcher: Launcher
-    ) -> tuple[ControlSocket, Message]:
-        assert self._watchdog is not None
-        try:
-            return arrivals.get(timeout=self._timeout)
-        except queue.Empty:
-            absent = [str(rank) for rank in range(1, launcher.size) if rank not in self._watchdog.controls]
-            raise TandemError(
-                f"Rank {', '.join(absent)} did not arrive within {self._timeout:g} s (cluster.rank_timeout). Every "
-                "rank must make the same calls to Tandem, in one order."
-            ) from None
+        self._watchdog = Watchdog(self._timeout)
+        return meet_ranks(launcher, self._watchdog, self._timeout, check=check, shared_folder=self._shared_folder)

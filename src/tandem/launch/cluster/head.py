@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from tandem.errors import InputError, TandemError
@@ -15,69 +15,20 @@ from tandem.launch import preflight
 from tandem.launch.cluster import checks
 from tandem.launch.cluster.membership import Membership
 from tandem.launch.cluster.placement import node_counts, place_job, servers_on
+from tandem.launch.cluster.roster import Node, NodeServer
 from tandem.launch.control import ControlListener, ControlSocket, Message
 from tandem.launch.layouts import count
 from tandem.launch.preflight import NodeReport
 from tandem.launch.watchdog import look_interval
-from tandem.system import interrupts, status
+from tandem.system import status
 from tandem.system.network import TOKEN_VARIABLE, listen_for_peers
-from tandem.types import DeviceAssignment, ServersLost
+from tandem.types import DeviceAssignment
 
 logger = logging.getLogger(__name__)
 
 PORT_KEY = "tandem/head"  # in the store, the port of the head's control listener
 SECONDS_FOR_LATECOMERS = 30  # after a fault is found, so that nodes which are just starting hear of it too
 SECONDS_TO_LEAVE = 10
-
-
-@dataclass(eq=False)
-class Node:
-    """What the head knows of another node, for as long as one connection to it lasts."""
-
-    rank: int
-    control: ControlSocket
-    report: NodeReport
-    has_left: bool = False
-    ranks_connected: int = 0
-    since: float = field(default_factory=time.monotonic)  # it last said anything, or left
-    urls: dict[int, str | None] = field(default_factory=dict)  # of its servers that are ready, by their index
-    failures: dict[int, str] = field(default_factory=dict)  # of those that it has given up
-
-    @property
-    def name(self) -> str:
-        """Its rank, name and address."""
-        return f"node {self.rank} ({self.report.hostname}, {self.control.peer_address})"
-
-
-@dataclass(frozen=True)
-class NodeServer:
-    """A `RemoteServer` on a generator node. Its URL changes whenever it, or its node, is started again."""
-
-    head: "Head"
-    rank: int
-    index: int
-
-    @property
-    def name(self) -> str:
-        """That of its node."""
-        return self.head.nodes[self.rank].name
-
-    def locate(self) -> str | None:
-        """Return its URL, or None while it is worth waiting for."""
-        node = self.head.nodes[self.rank]
-        config = self.head.config
-        if not node.has_left and (url := node.urls.get(self.index)):
-            return url
-        waited = time.monotonic() - node.since
-        if self.index in node.failures:
-            raise ServersLost(node.failures[self.index])
-        if node.has_left and (waited > config.cluster.join_timeout or interrupts.has_come()):
-            raise ServersLost(
-                f"is gone with its node, which has not come back in {waited:.0f} s (cluster.join_timeout)."
-            )
-        if waited > config.generator.timeout or interrupts.has_come():
-            raise ServersLost(f"was not ready after {waited:.0f} s (generator.timeout).")
-        return None
 
 
 class Head:
@@ -212,7 +163,11 @@ class Head:
         self.ranks_per_node = plan.ranks
         for rank in range(self.training, self._size):
             self._servers[rank] = servers_on(plan.config, reports[rank].hardware)
-        remote = tuple(NodeServer(self, rank, at) for rank, own in self._servers.items() for at in range(len(own)))
+        remote = tuple(
+            NodeServer(self.nodes, self.config, rank, index)
+            for rank, own in self._servers.items()
+            for index in range(len(own))
+        )
         self.placement = replace(plan.placement, urls=(), remote=remote) if remote else plan.placement
         for rank, (name, report) in enumerate(zip(names, reports, strict=True)):
             work = count(len(self._servers[rank]), "server") if rank in self._servers else count(plan.ranks, "rank")
