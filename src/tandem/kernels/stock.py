@@ -55,7 +55,7 @@ def expert_linear(x: Tensor, weight: Tensor, routes: Routes) -> Tensor:
         return _through_every_expert(x, raw(operand(weight, x.dtype)).to(x.dtype), routes.choices)
     weight = weight.to(x.dtype)
     rows = x.expand(-1, k, -1)[routes.order // k, routes.order % k]
-    if x.is_cuda and x.dtype == torch.bfloat16 and weight.shape[1] % 8 == weight.shape[2] % 8 == 0:
+    if x.is_cuda and weight.shape[1] % 8 == weight.shape[2] % 8 == 0:  # it needs rows on 16-byte boundaries
         products = F.grouped_mm(rows, weight.mT, offs=routes.starts[1:].int())
     else:
         parts = rows.split(routes.starts.diff().tolist())

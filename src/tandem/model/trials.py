@@ -13,6 +13,8 @@ from tandem.errors import Unsupported
 from tandem.kernels import KEY_SEGMENT, PAGE_SIZE, Draws, KeySpans, runs_on_device, stock
 from tandem.kernels.graphs import Graphs, Step, first_wait
 from tandem.model.attention import KVCache
+from tandem.model.exact.experts import experts_of
+from tandem.model.expert_trials import fixed_routing, small_mixture
 from tandem.model.packing import PackedBatch, sampled_ids
 from tandem.model.policy import Mode, Policy
 from tandem.types import Group, Prompt, Sample
@@ -74,11 +76,33 @@ def check_on_device(policy: Policy, watched: Sequence[Tensor] = ()) -> None:
     That covers the logits, the gradients of the embeddings and of the `watched` weights, and replayed decode steps.
     """
     group = _random_group(policy, DEVICE_PROMPT)
+    with fixed_routing(policy.model):
+        _check_against_float32(policy, group, watched)
+    if experts_of(policy.model):
+        _check_experts(policy, group)
+
+
+def _check_experts(policy: Policy, group: Group) -> None:
+    """What a fixed routing leaves out."""
+    mode = policy.mode
+    found = small_mixture(mode.kernels, mode.dtype, policy.device)
+    for name, expected in small_mixture(stock, torch.float32, policy.device).items():
+        _compare(name, found[name], expected, "float32", _slack(mode))
+    if mode.kernels.EXACT:
+        with torch.no_grad():
+            logits = policy.logits(policy.hidden_states([group]))[:SAMPLE_TOKENS]
+        _same_bits(policy, "routing in decoding and in a whole pass", _decode(policy, group, replayed=True), logits)
+
+
+def _slack(mode: Mode) -> float:
+    return 10 * TOLERANCE if mode.dtype == torch.float32 else 0.02
+
+
+def _check_against_float32(policy: Policy, group: Group, watched: Sequence[Tensor]) -> None:
     plain = Mode(stock, True, policy.mode.transform)
     expected = _logits_and_gradients(trial_policy(policy.model, plain), group, watched)
     rounded = _logits_and_gradients(trial_policy(policy.model, replace(plain, dtype=policy.mode.dtype)), group, watched)
-    slack = 10 * TOLERANCE if policy.mode.dtype == torch.float32 else 0.02
-    limits = {name: 4 * _error(rounded[name], expected[name]) + slack for name in expected}
+    limits = {name: 4 * _error(rounded[name], expected[name]) + _slack(policy.mode) for name in expected}
 
     found = _logits_and_gradients(policy, group, watched)
     for name in expected:

@@ -5,9 +5,11 @@ import copy
 import pytest
 import torch
 
+from tandem.errors import InputError
 from tandem.kernels import flash, gpu
 from tandem.kernels.compact import compact
 from tandem.kernels.gpu import expert_matmul
+from tandem.model import expert_trials, selfcheck, trials
 from tandem.types import Request, Sampling
 from tests import support
 from tests.kernels.gpu.comparing import both_types, compare
@@ -69,6 +71,11 @@ def test_weighted_sum(dtype, size):
     assert torch.equal(gpu.weighted_sum(rows[5:], weights[5:]), gpu.weighted_sum(rows, weights)[5:])
 
 
+@pytest.fixture(autouse=True)
+def _fewer_routes_to_interpret(monkeypatch):
+    monkeypatch.setattr(expert_trials, "TOKENS", 9)
+
+
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
@@ -97,3 +104,33 @@ def test_a_mixture_matches_transformers_and_decodes_in_graphs(name, dtype, kerne
     replays = Recording.replays
     generated = generate(policy, [Request([5, 6, 7], 2, 0, Sampling(5)), Request([8], 1, 1, Sampling(3))])
     assert gap(policy, generated) <= (0 if kernels.EXACT else 0.05) and Recording.replays > replays
+
+
+def test_a_token_that_rounding_sends_to_another_expert_does_not_fail_the_start_up_check(monkeypatch):
+    monkeypatch.setattr(trials, "DEVICE_PROMPT", 40)
+    model = tiny_model("mixtral", seed=4, num_local_experts=8, num_hidden_layers=4)
+    assert policy_of(model, dtype="bfloat16", kernels="stock").mode.kernels is flash
+
+
+def with_a_wrong_gradient(x, weight, routes, multiply=gpu.expert_linear):
+    return multiply(x, weight + (weight - weight.detach()), routes)
+
+
+def varying_with_the_batch(x, softmax=gpu.router_softmax):
+    return softmax(x * 2 if len(x) == trials.GRAPH_SLOTS else x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kernel", "broken", "reason"),
+    [
+        ("expert_linear", with_a_wrong_gradient, "experts' gradients came out"),
+        ("router_softmax", varying_with_the_batch, "routing in decoding .* different bits"),
+    ],
+)
+def test_the_start_up_check_finds_a_fault_that_only_a_mixture_meets(kernel, broken, reason, monkeypatch):
+    monkeypatch.setattr(gpu, kernel, broken)
+    monkeypatch.setattr(trials, "_check_against_float32", lambda *_: None)  # it is slow, and cannot see these
+    monkeypatch.setattr(selfcheck, "check_against_transformers", lambda _: None)
+    with pytest.raises(InputError, match=reason):
+        policy_of(tiny_model("mixtral", **MIXTURES["mixtral"] | SMALLEST), dtype="bfloat16", kernels="exact")

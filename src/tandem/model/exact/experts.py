@@ -16,34 +16,35 @@ from tandem.kernels.routes import Routes
 from tandem.model.attention import promised_reach
 from tandem.model.exact.routing import run_exactly, with_attributes
 
+INTERFACE = ("has_gate", "has_bias", "is_transposed", "down_proj")
 ROUTER = re.compile(r"(Router|Gate|Gating)$")  # the end of its class's name
 
 
 def expert_forwards(model: Any, kernels: Kernels) -> dict[nn.Module, Callable[..., Any]]:
     """Find a `forward` for each set of experts. On exact kernels, also for the code that routes tokens to them."""
     forwards: dict[nn.Module, Callable[..., Any]] = {}
-    for block in model.modules():
-        if _is_adapter(block) or not any(are_experts(_unwrapped(child)) for child in block.children()):
-            continue
-        routing = [block]
-        for child in block.children():
-            inner = _unwrapped(child)
-            if are_experts(inner):
-                forwards |= {module: functools.partial(_run_experts, kernels, module) for module in (child, inner)}
-            elif ROUTER.search(type(inner).__name__):
-                routing += [child, inner, *(part for part in inner.children() if _is_models_own(part, inner))]
+    for block, experts in experts_of(model):
+        for module in (experts, _unwrapped(experts)):  # the KL reference calls the second
+            forwards[module] = functools.partial(_run_experts, kernels, module)
         if kernels.EXACT:
-            forwards |= {module: functools.partial(_run_routing, kernels, module) for module in routing}
+            forwards |= {module: functools.partial(_run_routing, kernels, module) for module in _routing_of(block)}
     return forwards
 
 
-def are_experts(module: nn.Module) -> bool:
-    """Whether this module holds stacked experts behind the interface of `transformers`."""
-    return all(hasattr(module, name) for name in ("has_gate", "has_bias", "is_transposed", "down_proj"))
+def experts_of(model: Any) -> list[tuple[nn.Module, nn.Module]]:
+    """List each block that has experts, with the module that it calls for them."""
+    children = ((block, child) for block in model.modules() if not _is_adapter(block) for child in block.children())
+    return [(block, child) for block, child in children if all(hasattr(_unwrapped(child), name) for name in INTERFACE)]
 
 
-def _is_models_own(module: nn.Module, parent: nn.Module) -> bool:
-    return type(module).__module__ == type(parent).__module__
+def _routing_of(block: nn.Module) -> Iterator[nn.Module]:
+    """Yield a block, its router with and without adapters, and the router's parts that are the model's own code."""
+    yield block
+    for child in block.children():
+        router = _unwrapped(child)
+        if ROUTER.search(type(router).__name__):
+            yield from (child, router)
+            yield from (part for part in router.children() if type(part).__module__ == type(router).__module__)
 
 
 def _run_routing(kernels: Kernels, wrapped: nn.Module, /, *inputs: Any, **options: Any) -> Any:
