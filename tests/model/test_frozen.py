@@ -50,7 +50,7 @@ def learners(monkeypatch):
         (torch.bfloat16, "qwen2", {"tie_word_embeddings": True}, {"lora__rank": 2, "algorithm__beta": 0.1}),
         slow(torch.float16, "gpt2", {}, {"lora__rank": 2, "trainer__activation_checkpointing": True}),
         slow(torch.bfloat16, "gemma", {"head_dim": 8}, {"lora__target_modules": ["embed_tokens", "q_proj", "lm_head"]}),
-        slow(torch.bfloat16, "mixtral", {"num_local_experts": 3}, {"lora__target_modules": ["q_proj"]}),
+        slow(torch.bfloat16, "mixtral", {"num_local_experts": 3}, {"lora__rank": 2}),
         slow(torch.bfloat16, "llama", {}, {"lora__rank": 2, "model__kernels": "stock"}),
         (torch.float16, "llama", {}, {"algorithm__beta": 0.1}),
     ],

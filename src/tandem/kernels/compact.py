@@ -110,6 +110,8 @@ class Compact(Tensor):
                 layouts = operation(_layout(self.shape, self), *args, **kwargs)
             with torch.inference_mode(self.is_inference()):  # a view shares its base's version counter
                 return tree_map_only(Tensor, lambda layout: Compact(self._memory, layout, self.dtype), layouts)
+        if operation is aten.set_.source_Tensor and args[0] is self:  # as peft does to the experts that it adapts
+            return self
         if operation in LOOKUPS and isinstance(self._memory.stored, Tensor):
             return operation(self._view_of(self._memory.stored), *args, **kwargs).to(self.dtype)
         if operation is aten._to_copy.default:

@@ -258,6 +258,9 @@ class Estimate:
         tensor = self.layout.tensor
         has_adapters = self.config.lora is not None
         attention = 2 * shape.query + 2 * shape.key
+        if shape.routes:  # a gate and its activation apart, and each expert's output; `tensor` divides none of it
+            experts = 5 * shape.intermediate + (shape.routes + 2) * shape.hidden
+            return 2 * FLOAT * shape.hidden + self.number * (experts + attention / tensor)
         if self.on_gpu and self.is_exact:
             inputs = (2 + 4 * has_adapters) * shape.hidden  # each adapter has a rounded copy of its own
             widths = attention + (3 + has_adapters) * shape.intermediate

@@ -18,9 +18,12 @@ from tandem.data import Encoder, MixedPrompts, open_mix, prompt_limit
 from tandem.data.chat_file import with_chat_template
 from tandem.errors import InputError
 from tandem.model import loading
+from tandem.model.exact.experts import experts_of
 
 ASSUMED_PROMPT_TOKENS = 512
 PROMPTS_MEASURED = 256
+# The other LoRA targets by which peft knows a stack of experts. It knows them for most models, but not for all.
+EXPERT_TARGETS = {"gate_up_proj": ("gate_proj", "up_proj", "w1", "w3"), "down_proj": ("w2",)}
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class ModelShape:
     key: int
     intermediate: int  # as far as one token uses it
     vocabulary: int
+    routes: int  # how many experts a token goes to in a layer; 0 in a dense model
+    stacks: list[tuple[str, int, int]]  # as `linears`, for stacks of experts: the inputs and outputs of all together
     prompt_tokens: int = ASSUMED_PROMPT_TOKENS  # the longest
     prompt_basis: str = "assumed"
 
@@ -61,7 +66,14 @@ class ModelShape:
 
     def adapter_parameters(self, lora: LoraConfig | None, tensor: int = 1) -> float:
         """Count the adapters' parameters, on one of so many tensor-parallel ranks."""
-        return lora.rank * sum(inputs + outputs / tensor for _, inputs, outputs in self.adapted(lora)) if lora else 0
+        if lora is None:
+            return 0
+        widths = sum(inputs + outputs / tensor for _, inputs, outputs in self.adapted(lora))
+        for name, inputs, outputs in self.stacks:
+            parts = EXPERT_TARGETS.get(name, ())
+            if not lora.target_modules or {name, *parts} & set(lora.target_modules):
+                widths += (inputs + outputs) * (2 if name == "gate_up_proj" else 1)  # peft doubles its rank
+        return lora.rank * widths
 
 
 def read_shape(config: Config) -> ModelShape:
@@ -90,6 +102,7 @@ def model_shape(architecture: Any) -> ModelShape | None:
     heads = getattr(text, "num_attention_heads", None) or 1
     head_size = getattr(text, "head_dim", None) or hidden // heads
     mlp = getattr(text, "moe_intermediate_size", None) or getattr(text, "intermediate_size", None) or 4 * hidden
+    routes = getattr(text, "num_experts_per_tok", None) or 0
     weights = list(model.parameters())
     return ModelShape(
         architecture=architecture,
@@ -106,8 +119,15 @@ def model_shape(architecture: Any) -> ModelShape | None:
         hidden=hidden,
         query=heads * head_size,
         key=(getattr(text, "num_key_value_heads", None) or heads) * head_size,
-        intermediate=(max(mlp) if isinstance(mlp, list) else mlp) * (getattr(text, "num_experts_per_tok", None) or 1),
+        intermediate=(max(mlp) if isinstance(mlp, list) else mlp) * max(1, routes),
         vocabulary=vocabulary,
+        routes=routes,
+        stacks=[
+            (name, len(weight) * weight.shape[2], len(weight) * weight.shape[1])
+            for _, experts in experts_of(model)
+            for name, weight in experts.named_parameters(recurse=False)
+            if weight.ndim == 3
+        ],
     )
 
 
