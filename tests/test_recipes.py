@@ -8,12 +8,13 @@ import tandem
 from tandem.data import Prompts, open_rows
 from tandem.rewards.scorer import Scorer
 from tandem.types import Group, Sample, TrainerState
-from tests.launch.shapes import PARAMETERS, plan_of, save_shape
+from tests.launch.shapes import PARAMETERS, plan_of, save_shape, shape_of_recipe
 from tests.support import save_tiny_model, tiny_tokenizer
 
 RECIPES = Path(__file__).parents[1] / "recipes"
 MODELS = ["qwen2.5-1.5b", "qwen3-0.6b", "llama-3.1-8b", "llama-3.1-70b", "smollm2-135m"]
-ARCHITECTURES = {"qwen2.5-1.5b": "qwen2", "qwen3-0.6b": "qwen3"}
+MODELS += ["qwen2.5-7b-lora", "qwen2.5-7b-nf4"]
+ARCHITECTURES = {"qwen2.5": "qwen2", "qwen3": "qwen3"}
 # In the shape of GSM8K: a worked solution with calculator notes, and the result after ####.
 ROWS = [
     {
@@ -39,7 +40,7 @@ def test_every_gsm8k_recipe_is_tested():
 def test_recipes_name_their_hardware_and_share_one_task(model):
     config, first = tandem.load_config(recipe(model)), tandem.load_config(recipe(MODELS[0]))
     assert "\n# Hardware: " in recipe(model).read_text().partition("\n\n")[0]
-    assert model in config.model.name.lower()
+    assert shape_of_recipe(recipe(model).name) in config.model.name.lower()
     assert (config.data.train, config.data.eval, config.data.subset) == ("openai/gsm8k", "openai/gsm8k", "main")
     assert [(reward.function, reward.timeout) for reward in config.rewards] == [("math_answer", 10)]
     assert config.data.prompt_template == first.data.prompt_template
@@ -47,14 +48,15 @@ def test_recipes_name_their_hardware_and_share_one_task(model):
 
 @pytest.mark.parametrize("model", MODELS)
 def test_plan_confirms_that_a_recipe_fits_the_hardware_that_it_names(model, tmp_path, capsys):
-    plan = plan_of(capsys, recipe(model), {"model.name": save_shape(tmp_path, model)})
+    shape = shape_of_recipe(recipe(model).name)
+    plan = plan_of(capsys, recipe(model), {"model.name": save_shape(tmp_path, shape, dtype="bfloat16")})
     hardware, named = plan["hardware"], re.search("# Hardware: (.*)", recipe(model).read_text())[1]
-    assert plan["model"]["parameters"] == PARAMETERS[model]
+    assert plan["model"]["parameters"] == PARAMETERS[shape]
     assert plan["fits"]
     assert f"{hardware['memory_gb']:.0f} GB" in named
     assert {0: "CPU cores", 1: "one GPU"}.get(len(hardware["gpus"]), f"{len(hardware['gpus'])} GPUs") in named
     assert hardware["nodes"] == 1 or f"{hardware['nodes']} Slurm nodes" in named
-    assert not [note for note in plan["notes"] if "idle" in note]
+    assert not [note for note in plan["notes"] if "idle" in note or "at once" in note]
 
 
 def test_the_quickstart_fits_the_memory_that_it_names(tmp_path, capsys):
@@ -78,7 +80,7 @@ def test_the_reward_reads_the_answer_that_the_prompt_asks_for():
 def test_a_step_on_a_tiny_model(model, tmp_path):
     for split in ("train", "test"):
         (tmp_path / f"{split}.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
-    folder = save_tiny_model(tmp_path / "tiny", ARCHITECTURES.get(model, "llama"))
+    folder = save_tiny_model(tmp_path / "tiny", ARCHITECTURES.get(model.partition("-")[0], "llama"))
     overrides = {
         "model.name": folder,
         "data.train": tmp_path / "train.jsonl",

@@ -33,6 +33,11 @@ PARAMETERS = {
 }
 
 
+def shape_of_recipe(name):
+    """The model of a recipe's file name, as in "gsm8k-qwen2.5-7b-nf4"."""
+    return next(model for model in SHAPES if name.startswith(f"gsm8k-{model}"))
+
+
 def save_shape(parent, model, **changes):
     (parent / model).mkdir(exist_ok=True)
     values = dict(zip(KEYS, SHAPES[model], strict=True), max_position_embeddings=8192)

@@ -23,14 +23,15 @@ def pretend_machine(device, gpus):
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)
     hardware._installed_gpus = lambda: [(str(index), f"GPU-{index}", device.total) for index in range(gpus)]
     inputs.check_generator = lambda config: None  # vLLM need not be installed
-    _wrap(Ranks, "start", functools.partial(_start_alone, device))
-    _wrap(RankEngine, "step", _step_with_absent_engines)
-    _wrap(Session, "_open_generator", _open_absent_servers)
+    wrap(Ranks, "start", functools.partial(_start_alone, device))
+    wrap(RankEngine, "step", _step_with_absent_engines)
+    wrap(Session, "_open_generator", _open_absent_servers)
 
 
 def join_absent_ranks(device, count):
     """Form a process group in which every other rank answers just as this one does."""
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=count)
+    dist.ProcessGroup.set_timeout = lambda *_: None
     new_group = dist.new_group
     dist.new_group = lambda *arguments, backend=None, **options: new_group(*arguments, **options)
 
@@ -38,12 +39,13 @@ def join_absent_ranks(device, count):
         device.exchange(max(each.nbytes for each in (*tensors, *options.values()) if isinstance(each, torch.Tensor)))
         return collective(*tensors, **options)
 
-    _wrap(ParallelPolicy, "_by_sample", _with_absent_ranks_samples)
-    _wrap(dist, "all_gather_single", exchange)
-    _wrap(dist, "reduce_scatter_single", exchange)
+    wrap(ParallelPolicy, "_by_sample", _with_absent_ranks_samples)
+    wrap(dist, "all_gather_single", exchange)
+    wrap(dist, "reduce_scatter_single", exchange)
 
 
-def _wrap(owner, name, wrapper):
+def wrap(owner, name, wrapper):
+    """From now on, calls of this function or method go to `wrapper`, which gets the original first."""
     original = getattr(owner, name)
 
     @functools.wraps(original)

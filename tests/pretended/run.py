@@ -3,6 +3,7 @@
 import contextlib
 import faulthandler
 import functools
+import io
 import json
 import tempfile
 import traceback
@@ -10,10 +11,24 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import tandem
+from tandem.cli import main
 from tandem.config.files import dump_config
+from tandem.kernels import flash, stock
+from tandem.kernels import gpu as exact
+from tandem.model.loading import load_tokenizer
+from tandem.model.packing import pack
+from tandem.rollout.sampler import Sampler
+from tandem.run.session import Session
+from tandem.servers.serve.model import ServedModel
+from tandem.trainer.update import Trainer
+from tandem.trainer.worker import Worker
+from tandem.types import Request, Sampling
 from tests import preloaded
+from tests.pretended.cuda import pretend
 from tests.pretended.device import Counts, Gpu, compiled_backend
+from tests.pretended.machine import join_absent_ranks, pretend_machine, wrap
 from tests.pretended.project import write_inputs
+from tests.support import generate
 
 STEPS = 2  # the second is the first to begin with the optimizer's state
 
@@ -51,9 +66,6 @@ def write_config(folder, model, overrides=(), recipe=None, prompt_tokens=300, **
 
 def train(file, gpu):
     """Run `tandem train` on a config file, as rank 0. This process is of no other use afterwards."""
-    from tandem.cli import main
-    from tandem.run.session import Session
-
     config = tandem.load_config(file)
     device, caches = _watched_device(gpu)
     flags = _on_one_machine(device, config)
@@ -69,12 +81,6 @@ def train(file, gpu):
 
 def serve(file, gpu, servers=1):
     """Start one of so many built-in servers' models, and generate its share of a step. Otherwise as `train`."""
-    from tandem.model.loading import load_tokenizer
-    from tandem.servers.serve.model import ServedModel
-    from tandem.types import Request, Sampling
-    from tests.pretended.machine import join_absent_ranks
-    from tests.support import generate
-
     config = tandem.load_config(file)
     device, caches = _watched_device(gpu)
     if config.generator.parallel.tensor > 1:
@@ -115,6 +121,18 @@ def count(model, overrides=(), gpu=Gpu(), **options):  # noqa: B008  it is froze
         return in_a_fork(train, write_config(Path(folder), model, overrides, **options), gpu)
 
 
+def plan_and_count(file):
+    """For a config that names its GPUs: `tandem plan`'s answer, and a `Report` for the trainer and built-in servers."""
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        assert main(["plan", str(file), "--json"]) == 0
+    plan = json.loads(printed.getvalue())
+    gpu = Gpu(plan["hardware"]["memory_gb"])
+    reports = [in_a_fork(train, file, gpu)]
+    if plan["generation"]["servers"] and plan["generation"]["engine"] == "builtin":
+        reports.append(in_a_fork(serve, file, gpu, plan["generation"]["servers"]))
+    return plan, reports
+
+
 def _answer(connection, function, arguments):
     with tempfile.TemporaryFile("w+") as log:
         try:
@@ -127,8 +145,6 @@ def _answer(connection, function, arguments):
 
 def _on_one_machine(device, config):
     """Put the GPUs of all the config's nodes into one machine. Returns the flags that make the run use them so."""
-    from tests.pretended.machine import pretend_machine
-
     each = config.cluster.gpus_per_node or config.trainer.parallel.processes
     nodes = config.slurm.trainer_nodes + config.slurm.generator_nodes if config.slurm else 1
     pretend_machine(device, each * nodes)
@@ -137,34 +153,32 @@ def _on_one_machine(device, config):
 
 def _watched_device(gpu):
     """A pretended GPU that counts each part of a run by itself, and a list that collects the KV caches' sizes."""
-    from tandem.kernels import flash, stock
-    from tandem.kernels import gpu as exact
-    from tandem.rollout.sampler import Sampler
-    from tandem.run.session import Session
-    from tandem.servers.serve.model import ServedModel
-    from tandem.trainer.update import Trainer
-    from tandem.trainer.worker import Worker
-    from tests.pretended.cuda import pretend
-
     faulthandler.enable(2)  # code that reads a pretended tensor's memory ends the process
     device = pretend(gpu)
     caches = [0]
+    micro_batches = {}
 
-    def watch(owner, method, section):
-        original = getattr(owner, method)
+    def counted(section, method, *arguments, **options):
+        with device.counting(section):
+            return method(*arguments, **options)
 
-        @functools.wraps(original)
-        def counted(self, *arguments, **options):
-            with device.counting(section) as counts:
-                before = self.policy.tokens_processed if section == "micro-batch" else None
-                result = original(self, *arguments, **options)
-                counts.tokens = 0 if before is None else self.policy.tokens_processed - before
-            if section == "start-up":  # those of its check
-                device.sections.pop("graph", None)
-                caches[:] = [0]
-            return result
+    def start_up(method, *arguments):
+        counted("start-up", method, *arguments)
+        device.sections.pop("graph", None)  # those of its check
+        caches[:] = [0]
 
-        setattr(owner, method, counted)
+    def micro_batch(method, trainer, groups, update):
+        """One like an earlier one, with the same memory in use, would count the same. So it is not run again."""
+        key = device.allocated, *((len(group.prompt.ids), *(each.length for each in group.samples)) for group in groups)
+        with device.counting("micro-batch") as counts:
+            if key in micro_batches:
+                device.replay(micro_batches[key][0])
+            else:
+                micro_batches[key] = counts, method(trainer, groups, update)
+        counts.tokens = len(pack(groups))
+        first, tally = micro_batches[key]
+        counts.peak = first.peak
+        return tally
 
     def new_cache(like, *shape):
         cache = like.new_empty(shape)
@@ -172,11 +186,11 @@ def _watched_device(gpu):
         caches.append(shape[1])
         return cache
 
-    watch(Session, "__init__", "start-up")
-    watch(ServedModel, "__init__", "start-up")
-    watch(Sampler, "batch", "generation")
-    watch(Worker, "next_gradient", "gradient")
-    watch(Trainer, "_micro_batch", "micro-batch")
-    watch(Worker, "apply_gradient", "optimizer")
+    wrap(Session, "__init__", start_up)
+    wrap(ServedModel, "__init__", start_up)
+    wrap(Sampler, "batch", functools.partial(counted, "generation"))
+    wrap(Worker, "next_gradient", functools.partial(counted, "gradient"))
+    wrap(Trainer, "_micro_batch", micro_batch)
+    wrap(Worker, "apply_gradient", functools.partial(counted, "optimizer"))
     exact.new_cache = flash.new_cache = stock.new_cache = new_cache
     return device, caches

@@ -9,7 +9,7 @@ from tandem.errors import InputError
 from tandem.launch import devices
 from tandem.launch.cluster.placement import JobPlacement, place_job
 from tandem.launch.hardware import Hardware, described_node, listed_gpus
-from tandem.model.sharding.limits import check_tensor_degree
+from tandem.model.sharding.limits import check_quantized, check_tensor_degree
 from tandem.plan.memory import Decoding, Estimate, Memory
 from tandem.plan.shape import ModelShape
 
@@ -105,6 +105,8 @@ def arrange(config: Config, node: Hardware, shape: ModelShape) -> Plan:
     check_tensor_degree(
         "trainer.parallel.tensor", config.trainer.parallel.tensor, config.model.name, shape.architecture
     )
+    if config.model.quantize:
+        check_quantized(config.trainer)
     if config.generator.spec.native:
         check_tensor_degree("generator.parallel.tensor", tensor, config.model.name, shape.architecture)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from tandem.config.schema import Config
 from tandem.engine.decoder import CPU_CACHE_GB, SHARE_OF_FREE_MEMORY
 from tandem.engine.scheduler import PREFILL_TOKENS
+from tandem.kernels.graphs import KEPT_SHARE, KEPT_WITH_PEAK_SHARE
 from tandem.launch.hardware import GIB, Hardware
 from tandem.model.policy import logit_rows
 from tandem.model.trials import DEVICE_PROMPT
@@ -32,7 +33,7 @@ class Memory:
     reference: float = 0
     gradients: float = 0  # these three are the update's
     activations: float = 0
-    buffers: float = 0  # rounded or gathered weights, and gradients on their way
+    buffers: float = 0  # rounded or gathered weights, gradients on their way, and a cache that is kept
     generator: float = 0  # these two are generation's: its copy of the weights and its activations
     kv_cache: float = 0
     host: float = 0  # offloaded, and so no part of the peak
@@ -86,7 +87,18 @@ class Estimate:
             memory = replace(memory, activations=activations, buffers=max(memory.buffers, self._last_gradients()))
         if not generates:
             return memory
-        return self._generating(memory, self._copy_beside_the_trainer(), self.shared_engines, shared=True)
+        copy = self._copy_beside_the_trainer()
+        memory = self._generating(memory, copy, self.shared_engines, shared=True)
+        spare = min(KEPT_SHARE * self.capacity, KEPT_WITH_PEAK_SHARE * self.capacity - memory.peak)
+        is_whole = self.layout.shard == self.layout.tensor == self.config.generator.parallel.tensor == 1
+        if (
+            self.on_gpu
+            and self.config.generator.spec.native
+            and is_whole
+            and copy + memory.kv_cache <= spare < math.inf
+        ):
+            return replace(memory, buffers=memory.buffers + memory.kv_cache)  # it stays, with the graphs
+        return memory
 
     def server(self, servers: int) -> Memory:
         """Estimate one process of a server, when so many servers share the batch."""
