@@ -6,6 +6,7 @@ Each stage has a process of its own, so one that fails or hangs costs only its o
 import argparse
 import importlib.util
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -15,16 +16,24 @@ from dataclasses import astuple
 from pathlib import Path
 
 import torch
-from gpu_stages import STAGES, Row, Workload, machine, write_model
+from gpu_stages import STAGES, TWO_GPU_STAGES, Row, Workload, machine
 
 RATIOS = [  # slower, faster, the target on an H100, whether a ratio meets it
-    ("exact", "stock", "at most 1.25x", lambda ratio: ratio <= 1.25),
+    ("exact", "stock", "at most 1.1x", lambda ratio: ratio <= 1.1),
     ("TRL", "exact", "at least 4x", lambda ratio: ratio >= 4),
+    ("exact", "TRL-vLLM", "at most 1.25x", lambda ratio: ratio <= 1.25),
 ]
 
 
 PACKAGES = ["transformers", "accelerate", "pydantic", "tomli_w", "yaml", "rich", "psutil", "httpx", "jinja2"]
-STAGE_PACKAGES = {"TRL": ["trl", "datasets"], "server": ["starlette", "uvicorn"]}
+STAGE_PACKAGES = {
+    "LoRA": ["peft"],
+    "NF4": ["peft"],
+    "server": ["starlette", "uvicorn"],
+    "TRL": ["trl", "datasets"],
+    "TRL-vLLM": ["trl", "datasets", "vllm"],
+}
+OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
 def missing(modules: list[str]) -> str:
@@ -43,8 +52,11 @@ def run_stage(name: str, work: Workload) -> list[Row]:
 
 def run_apart(name: str, work: Workload, flags: list[str], seconds: float) -> list[Row]:
     command = [sys.executable, __file__, *flags, "--stage", name, "--folder", str(work.folder)]
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(torch.cuda.device_count()))))
+    gpus = visible.split(",")[: 2 if name in TWO_GPU_STAGES else 1]
+    environment = os.environ | OFFLINE | {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
     try:
-        subprocess.run(command, stdout=sys.stderr, timeout=max(1.0, seconds), check=True)
+        subprocess.run(command, env=environment, stdout=sys.stderr, timeout=max(1.0, seconds), check=True)
     except subprocess.TimeoutExpired:
         return [Row(name, "out of time", verdict="FAILED")]
     except subprocess.CalledProcessError as error:
@@ -86,7 +98,6 @@ def main(flags: list[str]) -> int:
         print(f"The {name} stage will be skipped. Install these to run it: {absent}", file=sys.stderr)
     with tempfile.TemporaryDirectory() as folder:
         work = Workload.of(Path(folder), arguments.tiny)
-        write_model(work)
         for name in (name for name in arguments.only if name not in lacking):
             left = 60 * arguments.minutes - (time.monotonic() - started)
             limit = min(left, 30 * arguments.minutes)

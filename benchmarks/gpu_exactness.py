@@ -35,7 +35,7 @@ def check(work: Any) -> Iterator[Finding]:
 
 
 def _check_policy(policy: Policy, work: Any) -> Iterator[Finding]:
-    sampling, prompts = Sampling(work.new_tokens, TEMPERATURE, top_p=0.95), work.prompt_ids(work.prompts)
+    sampling, prompts = Sampling(work.new_tokens, TEMPERATURE, top_p=0.95), work.prompt_ids(work.lengths)
     prompts[0] = prompts[0][: 1 + len(prompts[0]) // 3]  # it ends inside a block of keys
     requests = [Request(ids, work.samples, seed, sampling) for seed, ids in enumerate(prompts)]
 

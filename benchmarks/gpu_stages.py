@@ -1,10 +1,12 @@
 """The stages of `gpu_check.py`."""
 
+import contextlib
 import dataclasses
 import filecmp
 import importlib.metadata
 import importlib.util
 import itertools
+import math
 import os
 import platform
 import random
@@ -13,21 +15,16 @@ import zlib
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from statistics import fmean
+from statistics import NormalDist, fmean
 from typing import Any
 
+import gpu_models
 import torch
 
-SHAPES = {  # Qwen3-0.6B's, and the rehearsal's
-    "vocab_size": (151936, 64),
-    "hidden_size": (1024, 32),
-    "intermediate_size": (3072, 48),
-    "num_hidden_layers": (28, 1),
-    "num_attention_heads": (16, 2),
-    "num_key_value_heads": (8, 1),
-    "head_dim": (128, 16),
-}
-TIMED_STEPS = 2  # after one that warms up
+GIB = 2**30
+LENGTH_SPREAD = 0.78  # of the logarithm of a sample's length
+LORA = {"lora.rank": 32, "trainer.activation_checkpointing": True}
+VLLM_STAYS_LOCAL = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1"}
 
 
 @dataclass(frozen=True)
@@ -48,63 +45,66 @@ def checked(check: str, result: object, target: str, passed: bool) -> Row:
 
 @dataclass(frozen=True)
 class Workload:
+    """A model and the batch of one step. The defaults are those of the stages that are compared in time."""
+
     folder: Path
-    shape: dict[str, int]
-    prompts: int
-    prompt_tokens: int
-    samples: int
-    new_tokens: int
+    tiny: bool
+    shape: str = "0.6B"
+    prompts: int = 8
+    prompt_tokens: int = 300
+    samples: int = 8
+    new_tokens: int = 4096  # the limit
+    median_tokens: int | None = 640  # None: a plain random model, whose samples all reach the limit
+
+    dtype = "auto"
 
     @classmethod
     def of(cls, folder: Path, tiny: bool) -> "Workload":
-        shape = {key: sizes[tiny] for key, sizes in SHAPES.items()}
-        return cls(folder, shape, 2, 6, 2, 3) if tiny else cls(folder, shape, 16, 512, 8, 256)
+        return cls(folder, True, "0.6B", 2, 6, 2, 8, 3) if tiny else cls(folder, False)
 
     def __str__(self) -> str:
-        return f"A step: {self.prompts} prompts of {self.prompt_tokens} tokens x {self.samples} x {self.new_tokens} new"
+        lengths = f"{self.lengths[0]} to {self.lengths[-1]} new tokens under a limit of {self.new_tokens}"
+        return f"A step: {self.prompts} prompts of {self.prompt_tokens} tokens x {self.samples} samples of {lengths}"
+
+    @property
+    def lengths(self) -> list[int]:
+        """Of each prompt's samples: evenly spaced quantiles of a log-normal distribution."""
+        if self.median_tokens is None:
+            return [self.new_tokens] * self.prompts
+        scores = (NormalDist(0, LENGTH_SPREAD).inv_cdf((index + 0.5) / self.prompts) for index in range(self.prompts))
+        return [min(self.new_tokens, round(self.median_tokens * math.exp(score))) for score in scores]
+
+    @property
+    def architecture(self) -> Any:
+        return gpu_models.architecture(self.shape, self.tiny, tie_word_embeddings=self.median_tokens is None)
 
     @property
     def model(self) -> str:
-        return str(self.folder / "model")
-
-    @property
-    def dtype(self) -> str:
-        """A CPU's exact kernels have no bfloat16."""
-        return "bfloat16" if torch.cuda.is_available() else "float32"
+        """The model's folder. The first stage that needs it writes it."""
+        folder = self.folder / f"model-{self.shape}-{'plain' if self.median_tokens is None else 'countdown'}"
+        if not folder.exists():
+            unfinished = folder.with_name("unfinished")
+            if self.median_tokens is None:
+                gpu_models.write_plain_model(unfinished, self.architecture)
+            else:
+                gpu_models.write_countdown_model(unfinished, self.architecture, self.new_tokens)
+            unfinished.rename(folder)
+        return str(folder)
 
     def brief(self) -> "Workload":
         """For the checks that are not timed."""
-        return replace(self, prompts=2, new_tokens=min(self.new_tokens, 40))
+        return replace(self, prompts=2, new_tokens=3 if self.tiny else 40, median_tokens=None)
 
-    def prompt_ids(self, count: int) -> list[list[int]]:
+    def prompt_ids(self, lengths: list[int]) -> list[list[int]]:
+        """A prompt for samples of each of these lengths."""
         rng = random.Random(0)
-        return [rng.choices(range(2, self.shape["vocab_size"]), k=self.prompt_tokens) for _ in range(count)]
+        tokens = range(2, self.architecture.vocab_size)
+        return [[*rng.choices(tokens, k=self.prompt_tokens - 1), gpu_models.token_for(length)] for length in lengths]
 
-    def rows(self) -> list[dict[str, str]]:
-        prompts = self.prompt_ids((1 + TIMED_STEPS) * self.prompts)
-        return [{"prompt": " ".join(f"<{token}>" for token in ids)} for ids in prompts]
-
-
-def write_model(work: Workload) -> None:
-    import tokenizers
-    import transformers
-
-    vocabulary = {
-        f"<{token}>": token for token in range(work.shape["vocab_size"])
-    }  # so many that hardly a sample ends early
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<0>"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<0>", eos_token="<1>").save_pretrained(
-        work.model
-    )
-    context = max(64, 2 * (work.prompt_tokens + work.new_tokens))
-    config = transformers.Qwen3Config(**work.shape, tie_word_embeddings=True, max_position_embeddings=context)
-    torch.manual_seed(0)
-    transformers.Qwen3ForCausalLM(config).to(torch.bfloat16).save_pretrained(work.model)
-    loaded = transformers.AutoTokenizer.from_pretrained(work.model)
-    assert loaded.encode(work.rows()[0]["prompt"]) == work.prompt_ids(1)[0], (
-        "the prompts would not be as long as stated"
-    )
+    def rows(self, short_first_step: bool = False) -> list[dict[str, str]]:
+        """Those of two steps, of which the first only warms up."""
+        first = [min(length, 16) for length in self.lengths] if short_first_step else self.lengths
+        return [{"prompt": gpu_models.text_of(ids)} for ids in self.prompt_ids(first + self.lengths)]
 
 
 def varied(completion_ids: list[list[int]], **_: Any) -> list[float]:
@@ -112,52 +112,96 @@ def varied(completion_ids: list[list[int]], **_: Any) -> list[float]:
     return [zlib.crc32(repr(ids).encode()) / 2**32 for ids in completion_ids]
 
 
-def memory_share() -> int:
-    """In units of 20 GB, of which an H100 has four. Micro-batches grow with it."""
-    return min(4, max(1, round(torch.cuda.mem_get_info()[1] / 21e9))) if torch.cuda.is_available() else 1
-
-
-def train(work: Workload, name: str, kernels: str, steps: int, checkpoints: int = 0, **overrides: Any) -> Any:
+def config_of(work: Workload, name: str, overrides: dict[str, Any]) -> Any:
+    """Default settings, but for the batch and these overrides."""
     import tandem  # only after the check for its dependencies
 
-    group_tokens = work.prompt_tokens + work.samples * work.new_tokens
     config = {
-        "model": {"name": work.model, "kernels": kernels, "dtype": work.dtype},
+        "model": {"name": work.model, "dtype": work.dtype},
+        "data": {"shuffle": False, "max_prompt_tokens": work.prompt_tokens},
         "rollout": {"prompts_per_step": work.prompts, "group_size": work.samples, "max_new_tokens": work.new_tokens},
-        "trainer": {"micro_batch_tokens": group_tokens * memory_share()},
-        "generator": {"placement": "shared"},
-        "run": {"dir": str(work.folder / name), "steps": steps, "keep_checkpoints": checkpoints},
+        "run": {"dir": str(work.folder / name), "steps": 2, "keep_checkpoints": 0},
     }
-    return tandem.train(tandem.load_config(config, overrides), rewards=varied, dataset=work.rows())
+    return tandem.load_config(config, overrides)
 
 
-def gap_row(check: str, result: Any, exact: bool = True) -> Row:
-    gap = max(line["logprob_gap/max"] for line in result.metrics)
-    return checked(check, f"{gap:.3g}", "0" if exact else "under 0.5", gap == 0 if exact else gap < 0.5)
+def train(work: Workload, name: str, overrides: dict[str, Any]) -> Any:
+    import tandem
+
+    return tandem.train(config_of(work, name, overrides), rewards=varied, dataset=work.rows())
 
 
-def timed_row(name: str, seconds: list[float], note: str = "") -> Row:
-    peak = f", peak {torch.cuda.max_memory_allocated() / 1e9:.0f} GB" if torch.cuda.is_available() else ""
-    return Row(f"Step, {name}", f"{fmean(seconds[1:]):.2f} s{note}{peak}", seconds=fmean(seconds[1:]))
+def train_without_saving(work: Workload, config: Any) -> list[dict[str, Any]]:
+    """Returns each step's metrics. Saving a large model would take longer than training it."""
+    import tandem
+
+    lines = []
+
+    class Done(Exception):
+        pass
+
+    class Collect(tandem.Callback):
+        def on_step(self, state: Any, metrics: dict[str, Any], groups: Any) -> None:
+            lines.append(metrics)
+
+        def on_end(self, state: Any) -> None:
+            raise Done
+
+    with contextlib.suppress(Done):
+        tandem.train(config, rewards=varied, dataset=work.rows(), callbacks=[Collect()])
+    return lines
 
 
-def time_tandem(kernels: str, work: Workload) -> list[Row]:
-    result = train(work, kernels, kernels, 1 + TIMED_STEPS)
-    generating = f", {fmean(line['time/generate'] for line in result.metrics[1:]):.2f} s of it generating"
-    return [
-        gap_row(f"Gap, {kernels}", result, exact=kernels == "exact"),
-        timed_row(kernels, [line["step_time"] for line in result.metrics], generating),
+def gap_row(name: str, lines: list[dict[str, Any]], exact: bool = True) -> Row:
+    gap = max(line["logprob_gap/max"] for line in lines)
+    return checked(f"Gap, {name}", f"{gap:.3g}", "0" if exact else "under 0.5", gap == 0 if exact else gap < 0.5)
+
+
+def timed_row(name: str, work: Workload, seconds: float, mean_length: float, note: str = "") -> Row:
+    """A step whose samples had other lengths did other work, and its time must not be compared."""
+    if abs(mean_length / fmean(work.lengths) - 1) > 0.05:
+        return checked(f"Step, {name}", f"samples of {mean_length:.0f} tokens", f"{fmean(work.lengths):.0f}", False)
+    return Row(f"Step, {name}", f"{seconds:.2f} s{note}", seconds=seconds)
+
+
+def time_tandem(name: str, overrides: dict[str, Any], work: Workload) -> list[Row]:
+    from tandem.launch.hardware import this_machine
+    from tandem.plan.arrangement import arrange
+    from tandem.plan.shape import read_shape
+
+    config = config_of(work, name, overrides)
+    plan = arrange(config, this_machine(), read_shape(config))
+    if plan.fits is False:
+        return [Row(name, f"needs {plan.needed / GIB:.0f} GiB", verdict="skipped")]
+    lines = train_without_saving(work, config)
+    last = lines[-1]
+    note = f", {last['time/generate']:.2f} s of it generating"
+    rows = [
+        gap_row(name, lines, exact=config.model.kernels != "stock"),
+        timed_row(name, work, last["step_time"], last["completions/mean_length"], note),
     ]
+    if torch.cuda.is_available():
+        free, total = torch.cuda.mem_get_info()
+        peak = torch.cuda.max_memory_reserved() + total - free - torch.cuda.memory_reserved()
+        verdict = "met" if peak <= 1.15 * plan.needed else "missed"
+        rows.append(Row(f"Peak, {name}", f"{peak / GIB:.1f} GiB", f"planned: {plan.needed / GIB:.1f}", verdict))
+    return rows
 
 
-def time_trl(work: Workload) -> list[Row]:
+def time_shape(shape: str, name: str, overrides: dict[str, Any], work: Workload) -> list[Row]:
+    """Another model, on the batch of the 7B recipes."""
+    return time_tandem(name, overrides, replace(work, shape=shape, new_tokens=min(work.new_tokens, 1024)))
+
+
+def time_trl(name: str, options: dict[str, Any], work: Workload) -> list[Row]:
     """The same recipe: bfloat16 over float32 weights, and no activation checkpointing."""
-    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    os.environ.update(VLLM_STAYS_LOCAL)
     import datasets
     import transformers
     import trl
 
     marks = []
+    lengths = []
 
     class Timing(transformers.TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
@@ -165,26 +209,33 @@ def time_trl(work: Workload) -> list[Row]:
                 torch.cuda.synchronize()
             marks.append(time.perf_counter())
 
-        on_train_begin = on_step_end
+    def measured(completion_ids: list[list[int]], **_: Any) -> list[float]:
+        lengths[:] = map(len, completion_ids)
+        return varied(completion_ids)
 
-    micro_batch = min({1: 4, 2: 8, 3: 8, 4: 16}[memory_share()], work.prompts * work.samples)
+    on_gpu = torch.cuda.is_available()
+    micro_batch = 4 if on_gpu and torch.cuda.mem_get_info()[1] > 70 * GIB else 1  # each is padded to the longest
     names = {field.name for field in dataclasses.fields(trl.GRPOConfig)}
     recomputing = "activation_checkpointing" if "activation_checkpointing" in names else "gradient_checkpointing"
+    if options.get("use_vllm"):
+        options = options | {"vllm_max_model_length": work.prompt_tokens + work.new_tokens}
     arguments = trl.GRPOConfig(
-        str(work.folder / "trl"), max_steps=1 + TIMED_STEPS, num_generations=work.samples,
+        str(work.folder / name), max_steps=2, num_generations=work.samples, shuffle_dataset=False,
         per_device_train_batch_size=micro_batch, gradient_accumulation_steps=work.prompts * work.samples // micro_batch,
         max_completion_length=work.new_tokens, model_init_kwargs={"dtype": torch.float32}, **{recomputing: False},
-        bf16=torch.cuda.is_available(), use_cpu=not torch.cuda.is_available(), save_strategy="no", report_to="none",
+        bf16=on_gpu, use_cpu=not on_gpu, save_strategy="no", report_to="none", **options,
     )  # fmt: skip
-    dataset = datasets.Dataset.from_list(work.rows())
-    trl.GRPOTrainer(work.model, varied, arguments, train_dataset=dataset, callbacks=[Timing()]).train()
-    return [timed_row("TRL", [stop - start for start, stop in itertools.pairwise(marks)])]
+    dataset = datasets.Dataset.from_list(work.rows(short_first_step=not options.get("use_vllm")))
+    trl.GRPOTrainer(work.model, measured, arguments, train_dataset=dataset, callbacks=[Timing()]).train()
+    ((start, stop),) = itertools.pairwise(marks)
+    return [timed_row(name, work, stop - start, fmean(lengths))]
 
 
 def check_resume(work: Workload) -> list[Row]:
-    straight = train(work.brief(), "straight", "exact", 2)
-    train(work.brief(), "resumed", "exact", 1, checkpoints=1)
-    resumed = train(work.brief(), "resumed", "exact", 2, checkpoints=1)
+    exact = {"model.kernels": "exact"}
+    straight = train(work.brief(), "straight", exact)
+    train(work.brief(), "resumed", exact | {"run.steps": 1, "run.keep_checkpoints": 1})
+    resumed = train(work.brief(), "resumed", exact | {"run.keep_checkpoints": 1})
     same = filecmp.cmp(*(run.model_dir / "model.safetensors" for run in (straight, resumed)), shallow=False)
     return [checked("Weights after 2 steps, and 1 + 1", "identical" if same else "different", "identical", same)]
 
@@ -193,8 +244,8 @@ def check_two_gpus(name: str, overrides: dict[str, Any], work: Workload) -> list
     """A rehearsal takes two CPU processes."""
     if torch.cuda.device_count() == 1:
         return [Row(f"Gap, {name}", "needs two GPUs", verdict="skipped")]
-    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[:2])
-    return [gap_row(f"Gap, {name}", train(work.brief(), name, "exact", 2, **overrides))]
+    config = config_of(work.brief(), name, {"model.kernels": "exact"} | overrides)
+    return [gap_row(name, train_without_saving(work.brief(), config))]
 
 
 def check_kernels(work: Workload) -> list[Row]:
@@ -204,20 +255,27 @@ def check_kernels(work: Workload) -> list[Row]:
 
 
 def machine() -> str:
-    packages = [name for name in ("torch", "triton", "transformers", "trl") if importlib.util.find_spec(name)]
-    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
+    names = ("torch", "triton", "transformers", "trl", "vllm")
+    versions = ", ".join(
+        f"{name} {importlib.metadata.version(name)}" for name in names if importlib.util.find_spec(name)
+    )
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "No GPU, so this is only a rehearsal"
     return f"{device}; Python {platform.python_version()}, {versions}"
 
 
 STAGES = {
     "kernels": check_kernels,
-    "exact": partial(time_tandem, "exact"),
-    "stock": partial(time_tandem, "stock"),
-    "TRL": time_trl,
+    "exact": partial(time_tandem, "exact", {}),
+    "stock": partial(time_tandem, "stock", {"model.kernels": "stock"}),
+    "LoRA": partial(time_shape, "7B", "LoRA", LORA),
+    "NF4": partial(time_shape, "7B", "NF4", LORA | {"model.quantize": "nf4"}),
+    "experts": partial(time_shape, "experts", "experts", {}),
     "resume": check_resume,
     "ranks": partial(check_two_gpus, "sharded", {"trainer.parallel.shard": 2}),
     "server": partial(
         check_two_gpus, "server", {"generator.placement": "separate", "generator.weight_sync": "broadcast"}
     ),
+    "TRL": partial(time_trl, "TRL", {}),
+    "TRL-vLLM": partial(time_trl, "TRL-vLLM", {"use_vllm": True, "vllm_mode": "colocate"}),
 }
+TWO_GPU_STAGES = ("ranks", "server")
