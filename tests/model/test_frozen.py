@@ -8,11 +8,16 @@ import pytest
 import torch
 
 import tandem
+from tandem.config.schema import ModelConfig
 from tandem.kernels.compact import Compact, compact, stored
 from tandem.kernels.nf4 import NF4, encode_blocks
 from tandem.model import loading
-from tandem.model.build import start_policy
+from tandem.model.build import start_policy, whole_model
+from tandem.model.policy import Policy
+from tandem.model.selfcheck import choose_mode
+from tandem.model.sharding.lazy import load_lazily
 from tandem.trainer.learner import Learner
+from tests.model.test_architectures import ALL
 from tests.support import count_of_a, random_groups, steps, tiny_model, tiny_tokenizer, train, weights, write_project
 
 IDS = torch.tensor([[5, 6, 7, 8]])
@@ -70,6 +75,19 @@ def test_a_run_ends_with_the_bytes_that_float32_storage_gives(
     assert stored_types((worker.reference or worker.policy).model) == {torch.float32}
     assert weights(narrow) == weights(wide) and steps(narrow)[-1]["grad_norm"] > 0
     assert [line["logprob_gap/max"] for line in steps(narrow)] == [line["logprob_gap/max"] for line in steps(wide)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ALL)
+def test_every_architecture_keeps_its_bits_and_stays_in_16(tmp_path, name):
+    tiny_model(ALL[name][0], **ALL[name][1]).bfloat16().save_pretrained(tmp_path)
+    config = ModelConfig(name=tmp_path)
+    narrow = whole_model(load_lazily(config).requires_grad_(False))
+    wide = loading.prepare(loading.load_model(config).requires_grad_(False))
+    mode = choose_mode(narrow, config)
+    groups = random_groups(0, [(7, [5, 1])])
+    assert torch.equal(*(Policy(model, mode).logprobs(groups, 1.0) for model in (narrow, wide)))
+    assert {stored(weight).dtype for weight in narrow.parameters() if isinstance(weight, Compact)} == {torch.bfloat16}
 
 
 def test_a_reference_is_not_rounded_and_one_that_moves_is_float32(tmp_path, learners):
