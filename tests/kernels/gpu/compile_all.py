@@ -4,10 +4,14 @@ No GPU is needed: Triton is told of one, and nothing is started.
 """
 
 import json
+import re
+import subprocess
 import sys
+import tempfile
 from types import SimpleNamespace
 
 import torch
+import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
@@ -63,6 +67,15 @@ CASES = {
 }
 
 
+def spilled_bytes(binary):
+    """What each thread keeps in memory because its registers did not suffice."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(binary)
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+
+
 def main(capability, *cases):
     target, run, found = GPUTarget("cuda", int(capability), 32), JITFunction.run, []
     pretence = {"get_current_target": lambda: target, "get_current_device": int, "get_current_stream": int}
@@ -76,6 +89,9 @@ def main(capability, *cases):
                 "kernel": f"{kernel.fn.__module__}.{kernel.fn.__name__}",
                 "binary": len(compiled.asm["cubin"]),
                 "shared": compiled.metadata.shared,
+                "spilled": spilled_bytes(compiled.asm["cubin"]),
+                "hopper_instructions": "wgmma" in ptx,
+                "asynchronous_loads": "cp.async" in ptx,
                 "tensor_cores": "mma" in ptx and ".bf16.bf16" in ptx,
                 "atomics": "atom." in ptx or "\tred." in ptx,
             }
