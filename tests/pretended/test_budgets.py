@@ -38,6 +38,18 @@ def test_a_recipe_fits_its_gpus_and_the_plan_is_near(name, tmp_path):
         assert reports[0].cache_tokens >= 4 * (prompt + 8 * 1024)
 
 
+def test_the_plan_is_near_for_shards_that_also_generate(tmp_path):
+    layout = {"cluster": {"gpus_per_node": 8, "memory_gb": 80}, "trainer.parallel.shard": 8, "algorithm.beta": 0.1}
+    file = run.write_config(tmp_path, "qwen2.5-7b", layout | {"rollout.max_new_tokens": 32}, num_hidden_layers=2)
+    plan, (report,) = run.plan_and_count(file)
+    planned = plan["roles"][0]["memory_gb"]
+    generating = sum(
+        planned[part] for part in ("runtime", "weights", "optimizer", "reference", "generator", "kv_cache")
+    )
+    assert generating == pytest.approx(report.peak("generation") / GIB, rel=0.15)
+    assert planned["peak"] == pytest.approx(report.peak() / GIB, rel=0.15)
+
+
 def test_a_micro_batch_moves_little_that_does_not_depend_on_its_tokens():
     rollout = {"prompts_per_step": 1, "group_size": 3, "max_new_tokens": 619}
     report = run.count("qwen3-1.7b", {"rollout": rollout, "trainer.micro_batch_tokens": 1536, "run.steps": 1})

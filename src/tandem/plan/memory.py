@@ -89,14 +89,14 @@ class Estimate:
             return memory
         copy = self._copy_beside_the_trainer()
         memory = self._generating(memory, copy, self.shared_engines, shared=True)
+        if not self.config.generator.spec.native:
+            return memory
+        if not self._lends_weights:  # the copy is gathered before there is a cache, with both ends whole at once
+            width = self.shape.stored_bytes if self.config.lora else FLOAT
+            gathering = copy + width * max(self.shape.ends, self.shape.layer)
+            return replace(memory, generator=max(memory.generator, gathering - memory.kv_cache))
         spare = min(KEPT_SHARE * self.capacity, KEPT_WITH_PEAK_SHARE * self.capacity - memory.peak)
-        is_whole = self.layout.shard == self.layout.tensor == self.config.generator.parallel.tensor == 1
-        if (
-            self.on_gpu
-            and self.config.generator.spec.native
-            and is_whole
-            and copy + memory.kv_cache <= spare < math.inf
-        ):
+        if self.on_gpu and self.layout.tensor == 1 and copy + memory.kv_cache <= spare < math.inf:
             return replace(memory, buffers=memory.buffers + memory.kv_cache)  # it stays, with the graphs
         return memory
 
@@ -203,9 +203,12 @@ class Estimate:
         tensor = self.config.generator.parallel.tensor
         if not self.config.generator.spec.native:
             return self.server(1).lasting
-        if self.layout.shard == 1 and self.layout.tensor == tensor:
-            return self._rounded_weights(tensor)
-        return self._served_weights(tensor)
+        return self._rounded_weights(tensor) if self._lends_weights else self._served_weights(tensor)
+
+    @property
+    def _lends_weights(self) -> bool:
+        """Whether the built-in engine beside the trainer can read the trainer's own weights."""
+        return self.layout.shard == 1 and self.layout.tensor == self.config.generator.parallel.tensor
 
     @property
     def _row_bytes(self) -> float:
