@@ -42,17 +42,21 @@ class Shards:
         """The same files, for tensors that are computed as they come: no shard of them is ever in memory.
 
         Each file is first saved from memory that was never written, and so takes no room, and is then filled in.
+        It gets its name only when it is whole, because it would load without complaint before that.
         """
+        drafts = {file: folder / f"{file}.partial" for file in self._split.filename_to_tensors}
         places: dict[str, tuple[Path, int]] = {}
         for file, names in self._split.filename_to_tensors.items():
-            save_tensors({name: torch.empty_like(self.like[name], device="cpu") for name in names}, folder / file)
-            places |= {name: (folder / file, offset) for name, offset in _offsets(folder / file).items()}
+            save_tensors({name: torch.empty_like(self.like[name], device="cpu") for name in names}, drafts[file])
+            places |= {name: (drafts[file], offset) for name, offset in _offsets(drafts[file]).items()}
         for name, tensor in tensors:
             path, offset = places.pop(name)
             with path.open("r+b") as opened:
                 opened.seek(offset)
                 opened.write(self._converted(name, tensor, "cpu")[name].flatten().view(torch.uint8).numpy().data)
         assert not places
+        for file, draft in drafts.items():
+            draft.replace(folder / file)
         self._save_index(folder)
 
     def _save_index(self, folder: Path) -> None:
