@@ -12,7 +12,7 @@ train: .venv/.installed  ## run the quickstart, or go on with it
 test: setup
 	$(PYTEST) -m "not slow"
 
-test-slow: setup  ## kills, a long run's memory, the notebook, the wheel, and compiling the GPU kernels
+test-slow: setup  ## ranks, servers, kills and resumes, the browser, the how-tos, and whole models on the GPU kernels
 	$(PYTEST) -m slow
 
 test-engines: setup  ## installs vLLM and SGLang in .engines, and trains with each

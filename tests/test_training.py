@@ -48,6 +48,7 @@ def test_it_learns_and_the_run_folder_holds_everything(project):
         ("gpt2", {"rollout__top_k": 20, "rollout__resample_rounds": 2, "trainer__micro_batch_tokens": 50}),
     ],
 )
+@pytest.mark.slow
 def test_the_weights_depend_on_the_seed_and_not_on_the_threads(tmp_path, model_type, settings):
     # Wide enough for PyTorch to divide its own operations among threads.
     project = write_project(tmp_path, model_type, hidden_size=132, intermediate_size=301, tie_word_embeddings=True)

@@ -11,6 +11,8 @@ from tandem.cli import main
 from tests import support
 from tests.support import count_of_a, rollouts, steps, train, weights
 
+pytestmark = pytest.mark.slow
+
 AGENTS = """
 import asyncio, os, random, signal
 import httpx

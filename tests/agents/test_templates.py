@@ -77,6 +77,7 @@ def check(name):
     return "appends" if dialect.has_own_tool_format else "plain"
 
 
+@pytest.mark.slow
 def test_every_template_appends_what_it_would_render_or_forks():
     outcomes = {}
     for name in NAMES:

@@ -100,6 +100,7 @@ def test_train_prints_a_line_for_each_step_and_answers_before_and_after(project,
     assert "Held-out reward: " in out and "\x1b" not in out
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_live_bar_with_the_time_left(project):
     ours, theirs = pty.openpty()
     command = [sys.executable, "-m", "tandem", "train", str(project)]

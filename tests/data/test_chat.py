@@ -60,6 +60,7 @@ def check_template(tokenizer, template):
     assert chat.markup.search(chat.text(given)) and not chat.markup.search(QUESTION + " Use <think></think>.")
 
 
+@pytest.mark.slow
 def test_trls_templates(tokenizer):
     assert len(TEMPLATES) > 100
     failures = {}

@@ -13,6 +13,8 @@ from tandem.launch.launcher import OWNER, Launcher, claim_rank
 from tandem.launch.ranks import fit_to_launcher, is_follower
 from tests.launch.processes import free_port, run_alone, torchrun
 
+pytestmark = pytest.mark.slow
+
 TWO_MACHINES = {"RANK": "0", "WORLD_SIZE": "8", "LOCAL_WORLD_SIZE": "4", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
 FSDP, DEEPSPEED = {"ACCELERATE_USE_FSDP": "true"}, {"ACCELERATE_USE_DEEPSPEED": "true"}
 DIMENSIONS = {

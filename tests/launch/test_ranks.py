@@ -6,6 +6,8 @@ import pytest
 
 from tests.launch.processes import run_alone, torchrun
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = Path(__file__).with_name("rank_script.py")
 
 
@@ -42,7 +44,6 @@ def test_a_death_ends_the_run_whatever_rank_0_is_doing(scenario, count, message)
     assert done.stderr.splitlines()[-1].startswith(f"error: {message}")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("rank", [0, 2])
 def test_a_rank_that_hangs_is_named_with_its_line_but_slow_work_is_no_hang(rank):
     done = spawned(f"hangs{rank}", 3)
@@ -51,7 +52,6 @@ def test_a_rank_that_hangs_is_named_with_its_line_but_slow_work_is_no_hang(rank)
     assert done.stderr.splitlines()[-1].startswith(f"error: Rank {rank} hangs at {SCRIPT}:{line}, in hang. The others")
 
 
-@pytest.mark.slow
 def test_a_frozen_rank_is_named_even_between_commands():
     done = spawned("frozen", 2)
     assert done.returncode == 1

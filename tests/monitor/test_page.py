@@ -14,6 +14,8 @@ from tandem.monitor import report
 from tests.agents.scripts import Stage, multiply, save_model
 from tests.monitor.folders import episode_lines, read_lines, sample_lines, step_line, write_lines, write_run
 
+pytestmark = pytest.mark.slow
+
 HOSTILE = (
     "</script><script>window.hacked = 1</script><!--<script><img src=x onerror='window.hacked = 1'>"
     '"><b>&amp; ${1} {{ 1 }} é 中 🙂\n  indented'

@@ -18,6 +18,8 @@ from tests.ranks.test_gradients import FIVE_PROMPTS
 from tests.ranks.test_weights import train, trained
 from tests.support import generate, random_groups, save_tiny_model, tiny_model, updates
 
+pytestmark = pytest.mark.slow
+
 
 def spoil_the_last_ranks_gradient(worker):
     def once(module, inputs, output):

@@ -14,6 +14,8 @@ from tests.ranks.test_gradients import layout_name
 from tests.ranks.test_weights import train, trained
 from tests.support import generate, save_tiny_model, tiny_tokenizer, updates
 
+pytestmark = pytest.mark.slow
+
 REQUESTS = [
     Request(list(range(4, 4 + length)), 3, length, Sampling(12, 0.8, stop=("a", "b"))) for length in (1, 7, 13, 2, 5)
 ]

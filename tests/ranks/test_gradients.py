@@ -10,6 +10,8 @@ from tests.model.mixtures import MIXTURES
 from tests.ranks.pool import assembled, flat, learner_of
 from tests.support import gradient_of, random_groups, relative_error, save_tiny_model, updates
 
+pytestmark = pytest.mark.slow
+
 FIVE_PROMPTS = [(13, [7, 1, 19]), (2, [5, 11, 3]), (29, [2, 2, 17]), (1, [31, 13, 2]), (7, [23, 5, 3])]
 STEPS = [
     FIVE_PROMPTS,
@@ -145,7 +147,6 @@ def test_other_architectures(ranks, tmp_path, model_type, layout, options, exact
         compare_with_one_process(tmp_path, layout, STEPS[:2], exact)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("adapters", [{}, {"lora__rank": 2}], ids=["full", "lora"])
 def test_sharded_experts_beside_a_divided_shared_one(ranks, tmp_path, adapters):
     save_tiny_model(tmp_path, "qwen2_moe", **MIXTURES["qwen2_moe"])

@@ -25,6 +25,8 @@ from tests.ranks.pool import flat, learner_of, on_every_rank
 from tests.ranks.test_gradients import FIVE_PROMPTS, layout_name
 from tests.support import padded_logprobs, random_groups, save_tiny_model, tiny_model, tiny_tokenizer, updates
 
+pytestmark = pytest.mark.slow
+
 
 def train(learner, steps):
     for step in steps:

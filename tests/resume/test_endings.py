@@ -22,6 +22,8 @@ from tests.resume.test_resume import At, saved, train_until
 from tests.servers.servers import eventually, is_gone
 from tests.support import train, weights
 
+pytestmark = pytest.mark.slow
+
 ACCEPT = {"accept_changes": True}
 
 

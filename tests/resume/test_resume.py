@@ -20,6 +20,8 @@ from tandem.run import checkpoints
 from tandem.system.digest import digest
 from tests.support import count_of_a, steps, train, weights
 
+pytestmark = pytest.mark.slow
+
 FORMAT_1 = Path(__file__).with_name("format-1")
 LAG = {"generator__placement": "shared", "rollout__max_lag": 1}
 
@@ -261,7 +263,6 @@ def test_out_of_memory_names_the_setting_to_lower(project, monkeypatch, method, 
     assert saved(project) == ["step-000001"]
 
 
-@pytest.mark.slow
 def test_memory_and_file_handles_stay_flat_over_500_steps(project):
     process, seen = psutil.Process(), {}
 

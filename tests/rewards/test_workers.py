@@ -15,6 +15,8 @@ from tandem.rewards.calls import RewardCall
 from tandem.rewards.workers import pool, worker
 from tandem.types import TrainerState
 
+pytestmark = pytest.mark.slow
+
 LENGTHS = "def reward(completions): return [len(text) for text in completions]"
 
 

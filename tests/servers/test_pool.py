@@ -22,6 +22,8 @@ from tandem.types import DeviceAssignment, Group, Placement, Prompt, Request, Sa
 from tests.servers.servers import on_a_thread
 from tests.support import generate, padded_logprobs, steps, tiny_model, tiny_tokenizer, train, weights, write_project
 
+pytestmark = pytest.mark.slow
+
 REQUEST = Request([5, 6, 7], 2, 0, Sampling(6))
 
 

@@ -20,6 +20,8 @@ from tests import preloaded
 from tests.servers.servers import as_processes, eventually, is_gone, listeners, servers_of
 from tests.support import rollouts, steps, train, weights, write_project
 
+pytestmark = pytest.mark.slow
+
 TOKEN = "a-secret-of-these-tests"
 
 

@@ -234,6 +234,7 @@ def test_the_kl_starts_at_0_with_adapters_that_do_not(make_trainer, start):
     assert trainer.state.log_history[0]["kl"] == 0
 
 
+@pytest.mark.slow
 def test_the_script_runs_under_torchrun_with_the_batch_that_trl_would_have(model_dir, tmp_path):
     script = SCRIPT.replace("bf16=True", "learning_rate=0.01, adam_epsilon=1e-3, beta=0.1, max_grad_norm=0.0")
     script = script.replace(

@@ -29,7 +29,7 @@ from tests import support
 from tests.kernels.gpu.simulation import Recording
 from tests.support import engine_of, gradient_of, policy_of, random_groups, relative_error, tiny_model
 
-pytestmark = pytest.mark.usefixtures("simulated_gpu")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("simulated_gpu")]
 
 SMALLEST = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
 SMALLEST |= {"num_key_value_heads": 1, "head_dim": 16}
@@ -115,7 +115,6 @@ def test_a_model_matches_transformers_and_its_own_generator(model_type, options,
     assert gap(policy, generated) <= (0 if kernels.EXACT else 0.05) and Recording.replays > replays
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("quantize", [None, "nf4"])
 def test_a_base_in_fewer_bits_has_no_gap_and_the_gradient_of_transformers(tmp_path, quantize):
     tiny_model("qwen2", **SMALLEST | {"hidden_size": 64, "intermediate_size": 64}).bfloat16().save_pretrained(tmp_path)
