@@ -95,7 +95,9 @@ def whole_model(model: Any, storage: Storage | None = None) -> Any:
     """Make a model ready to run in one process, reading any weights that were not loaded yet."""
     if sharded_weights_of(model):
         raise InputError("trainer.parallel: this model is divided over several ranks. Keep the layout that it has.")
-    with status.doing("loading the weights"):
+    if not any(map(reader_of, model.parameters())):
+        return loading.prepare(model, storage)
+    with status.doing("reading the weights one by one"):
         return loading.prepare(model, storage, value_of)
 
 
