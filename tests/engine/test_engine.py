@@ -17,7 +17,7 @@ from tandem.model.attention import KVCache
 from tandem.model.exact.rotary import RotaryTable
 from tandem.model.packing import PackedBatch
 from tandem.system.threads import threads
-from tandem.types import EngineCounts, Group, Prompt, Request, Sampling, samples_of
+from tandem.types import Group, Prompt, Request, Sampling, samples_of
 from tests.support import engine_of, generate, padded_logprobs, policy_of, random_ids, tiny_model, tiny_tokenizer
 
 ROW_GB = 2 * 2 * 2 * 8 * 4 / 2**30  # layers x (key, value) x heads x size x bytes
@@ -125,13 +125,14 @@ def test_a_preempted_sample_is_computed_again_and_ends_as_transformers_would(ker
     assert (torch.tensor([sample.logprobs for sample in samples_of(groups)]).flatten() - expected).abs().max() < 1e-4
 
 
-def test_a_batch_whose_tokens_fit_takes_the_passes_of_its_longest_sample_whatever_the_limit(policy):
+def test_a_batch_whose_tokens_fit_takes_at_most_the_passes_of_its_longest_sample_whatever_the_limit(policy):
     requests = [Request(random_ids(random.Random(seed), 40), 8, seed, Sampling(980)) for seed in range(4)]
     expected = generate(engine_of(policy), requests)
     lengths = [len(sample.ids) for group in expected for sample in group]
     engine = engine_of(policy, cache_gb=gb(sum(pages_for(39 + length) for length in lengths)))
     assert contents(generate(engine, requests)) == contents(expected)
-    assert engine.take_counts() == EngineCounts(passes=max(lengths), preemptions=0)
+    counts = engine.take_counts()
+    assert counts.passes <= max(lengths) and counts.preemptions == 0
     assert sum(pages_for(39 + length) for length in lengths) < 32 * pages_for(980) / 4
 
 
@@ -208,12 +209,12 @@ def test_a_model_that_looks_at_its_values_is_not_replayed(caplog):
 def test_a_growing_batch_keeps_the_memory_of_its_largest_size_only(policy, monkeypatch):
     replays, cache, tapes = replay.Replays(policy), KVCache(PAGE_SIZE + 1), weakref.WeakSet()
     monkeypatch.setattr(replay, "Tape", lambda *inputs: tapes.add(tape := Tape(*inputs)) or tape)
-    for count in (8, 8, 16, 16, 24, 24, 8, 8):
+    for count in (replay.SLOTS * size for size in (1, 1, 2, 2, 3, 3, 1, 1)):
         packed = PackedBatch(pages=[0])
         for row in range(count):
             packed.extend([5], own_start=row)
         replays.decode(packed, cache, steps_left=50)
-    assert sorted(len(tape.result) for tape in tapes) == [8, 24]
+    assert sorted(len(tape.result) for tape in tapes) == [replay.SLOTS, 3 * replay.SLOTS]
 
 
 def test_randomness_is_keyed_by_seed_and_sample(policy):

@@ -48,6 +48,6 @@ def test_weights_do_not_depend_on_the_cache_and_its_preemptions_are_logged(proje
     roomy, tight = train(project, **settings), train(project, "tight", generator__cache_gb=2**-14 * 1.1, **settings)
     assert weights(tight) == weights(roomy)
     for line, squeezed in zip(steps(roomy), steps(tight), strict=True):
-        assert (line["engine/passes"], line["engine/preemptions"]) == (line["completions/max_length"], 0)
+        assert 0 < line["engine/passes"] <= line["completions/max_length"] and line["engine/preemptions"] == 0
         assert squeezed["engine/passes"] > line["engine/passes"]
     assert sum(line["engine/preemptions"] for line in steps(tight)) > 0

@@ -1,5 +1,6 @@
 """A sample while it grows: its randomness, its tokens and its end."""
 
+import itertools
 import math
 from array import array
 from collections.abc import Sequence
@@ -45,6 +46,7 @@ class Completion:
         self.shared_length = len(self.tokens) - request.offset - 1  # of the start that it has in common with its group
         self.shared_prompt = array("q", self.tokens[: self.shared_length]).tobytes()  # those tokens, quick to compare
         self.ids: list[int] = []
+        self.draft: list[int] = []  # guesses at the tokens that come next, which run in the same pass
         self.logprobs: list[float] = []
         self.entropy = 0.0
         self.finish_reason: Literal["stop", "length"] | None = None
@@ -79,31 +81,38 @@ class Completion:
 
 
 def next_draws(completions: Sequence[Completion]) -> Draws:
-    """The randomness and the sampling settings for the next token of each completion."""
-    settings = [completion.request.sampling for completion in completions]
+    """The randomness and the sampling settings for each completion's next token, and for those after its drafts."""
+    rows = [(completion, ahead) for completion in completions for ahead in range(1 + len(completion.draft))]
+    settings = [completion.request.sampling for completion, _ in rows]
     return Draws(
-        uniform=torch.tensor([completion.uniform() for completion in completions], dtype=torch.float32),
+        uniform=torch.tensor([completion.uniform(ahead) for completion, ahead in rows], dtype=torch.float32),
         temperature=torch.tensor([sampling.temperature for sampling in settings], dtype=torch.float32),
         top_p=torch.tensor([sampling.top_p for sampling in settings], dtype=torch.float32),
         top_k=torch.tensor([sampling.top_k for sampling in settings]),
         min_p=torch.tensor([sampling.min_p for sampling in settings], dtype=torch.float32),
         filtered=any(sampling.top_k > 0 or sampling.top_p < 1 or sampling.min_p > 0 for sampling in settings),
-        penalties=_penalties(completions),
+        penalties=_penalties(rows),
     )
 
 
-def _penalties(completions: Sequence[Completion]) -> Penalties | None:
-    factors = [completion.request.sampling.repetition_penalty for completion in completions]
+def _penalties(rows: Sequence[tuple[Completion, int]]) -> Penalties | None:
+    factors = [completion.request.sampling.repetition_penalty for completion, _ in rows]
     if all(factor == 1 for factor in factors):
         return None
-    rows = [list(set(completion.tokens)) for completion in completions]
-    longest = max(map(len, rows))
-    tokens = torch.tensor([row + row[:1] * (longest - len(row)) for row in rows])
+    seen = [list({*completion.tokens, *completion.draft[:ahead]}) for completion, ahead in rows]
+    longest = max(map(len, seen))
+    tokens = torch.tensor([row + row[:1] * (longest - len(row)) for row in seen])
     return Penalties(torch.tensor(factors, dtype=torch.float32), tokens)
 
 
 def advance(completions: Sequence[Completion], logits: Tensor, mode: Mode, stops: Stops) -> None:
-    """Give each completion one more token, from its row of the logits."""
-    results = (tensor.tolist() for tensor in mode.kernels.sample(logits, mode.transform, next_draws(completions)))
-    for completion, token, logprob, entropy in zip(completions, *results, strict=True):
-        completion.append(token, logprob, entropy, stops)
+    """Give each completion one more token from its rows of the logits, and another for each right guess of its draft."""
+    results = mode.kernels.sample(logits, mode.transform, next_draws(completions))
+    outcomes = zip(*(tensor.tolist() for tensor in results), strict=True)
+    for completion in completions:
+        own = list(itertools.islice(outcomes, 1 + len(completion.draft)))
+        for (token, logprob, entropy), guess in itertools.zip_longest(own, completion.draft):
+            completion.append(token, logprob, entropy, stops)
+            if completion.finish_reason or completion.tokens[-1] != guess:
+                break
+        completion.draft = []

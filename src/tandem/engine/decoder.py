@@ -6,6 +6,7 @@ import logging
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from tandem.config.generator import GeneratorConfig
 from tandem.engine.burst import BURST_STEPS, Slots
@@ -29,10 +30,11 @@ FEWEST_SLOTS = 16
 class Decoder:
     """Runs each pass as it comes. It holds the KV cache, and whatever else is made from the present weights."""
 
-    LOOKAHEAD = 1  # the most tokens that one `run` gives a sample
+    LOOKAHEAD = 1  # the tokens that a sample needs room for in one `run`
 
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
+        self.slots = 1  # a pass that only decodes takes as long as one with the next multiple of so many tokens
         self.cache = KVCache(1)
         self._kept_bytes = 0  # what the last `clear` has left in place, until the next pass
 
@@ -88,22 +90,31 @@ class ReplayDecoder(Decoder):
     """For the exact CPU kernels. A pass that only decodes is replayed from a tape."""
 
     def __init__(self, policy: Policy) -> None:
-        from tandem.engine.replay import Replays  # it loads Numba, which the other kernels do without
+        from tandem.engine.replay import SLOTS, Replays  # it loads Numba, which the other kernels do without
 
         super().__init__(policy)
+        self.slots = SLOTS
         self.replays = Replays(policy)
 
     def run(self, packed: PackedBatch, decoding: Sequence[Completion], stops: Stops) -> int:
-        if not _only_decodes(packed) or self.replays.obstacle:
+        if not _only_decodes(packed):
             return super().run(packed, decoding, stops)
+        tokens_before = sum(len(completion.ids) for completion in decoding)
+        advance(decoding, self._logits(packed, decoding), self.policy.mode, stops)
+        kept = sum(len(completion.ids) for completion in decoding) - tokens_before
+        self.policy.tokens_processed -= len(packed) - kept  # a wrong guess is only an idle slot
+        return 1
+
+    def _logits(self, packed: PackedBatch, decoding: Sequence[Completion]) -> Tensor:
+        if self.replays.obstacle:
+            return self.policy.decode(packed, self.cache)
         steps_left = max(completion.tokens_left for completion in decoding)
         logits = self.replays.decode(packed, self.cache, steps_left)
         if self.replays.obstacle:
             logger.warning(
                 f"Decoding is slower, because the model's steps cannot be replayed: {self.replays.obstacle}."
             )
-        advance(decoding, logits, self.policy.mode, stops)
-        return 1
+        return logits
 
     def _forget_recordings(self) -> None:
         self.replays.clear()

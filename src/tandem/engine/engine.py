@@ -46,7 +46,7 @@ class Engine:
         self.stops = stops
         self.config = config
         self.decoder = decoder or decoder_for(policy)
-        self.scheduler = Scheduler(config.max_batch_size, self.decoder.LOOKAHEAD)
+        self.scheduler = Scheduler(config.max_batch_size, self.decoder.LOOKAHEAD, self.decoder.slots)
         self.budget: int | None = None  # in pages; measured at the first step after a `clear`
         self._requests: dict[Ticket, list[Completion]] = {}
         self._tickets = itertools.count()
@@ -88,7 +88,7 @@ class Engine:
         """
         self._requests.clear()
         self.decoder.clear(spare_bytes)
-        self.scheduler = Scheduler(self.config.max_batch_size, self.decoder.LOOKAHEAD)
+        self.scheduler = Scheduler(self.config.max_batch_size, self.decoder.LOOKAHEAD, self.decoder.slots)
         self.budget = None
         self._most_pages = 0
 

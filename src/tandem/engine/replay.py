@@ -13,6 +13,7 @@ from tandem.model.attention import KVCache
 from tandem.model.packing import PackedBatch
 from tandem.model.policy import Policy
 
+SLOTS = HALF  # the matrix product takes as long for fewer tokens
 WORTH_RECORDING = 10  # steps; a recording costs as much as the Python of several
 CHUNK = 1 << 25  # bytes; a step's activations are small
 
@@ -32,7 +33,7 @@ class Replays:
     @torch.inference_mode()
     def decode(self, packed: PackedBatch, cache: KVCache, steps_left: int) -> Tensor:
         """The logits of a packed batch in which every token has an output. They last until the next call."""
-        slots = math.ceil(len(packed) / HALF) * HALF  # the matrix product takes as long for fewer
+        slots = math.ceil(len(packed) / SLOTS) * SLOTS
         reach = reach_above(max(packed.positions), self.policy.context)
         if max(packed.positions) >= reach:  # for the model to refuse
             return self.policy.decode(packed, cache)

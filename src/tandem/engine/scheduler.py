@@ -1,9 +1,11 @@
 """Decides which tokens run in each forward pass of the engine, and in which pages their keys and values lie."""
 
+import math
 from collections import deque
 from collections.abc import Iterable
 
 from tandem.engine.completion import Completion
+from tandem.engine.drafting import draft
 from tandem.engine.pages import Page, PagePool, PageTable, pages_for
 from tandem.kernels import PAGE_SIZE
 from tandem.model.packing import PackedBatch
@@ -18,10 +20,11 @@ class Scheduler:
     is computed again later. Its tokens stay, and its randomness is keyed, so the result is the same.
     """
 
-    def __init__(self, max_batch_size: int, lookahead: int = 1) -> None:
-        """`lookahead` is the most tokens that the decoder gives a sample before the next `schedule`."""
+    def __init__(self, max_batch_size: int, lookahead: int = 1, slots: int = 1) -> None:
+        """`lookahead` and `slots` are those of the `Decoder`."""
         self.max_batch_size = max_batch_size
         self.lookahead = lookahead
+        self.slots = slots
         self.pool = PagePool()
         self.waiting: deque[Completion] = deque()
         self.running: dict[Completion, PageTable] = {}  # the oldest first
@@ -40,6 +43,7 @@ class Scheduler:
         """
         self._retire_finished()
         self._grow_or_preempt()
+        self._fill_idle_slots()
         batch = _Pass()
         for completion, table in self.running.items():
             batch.add(completion, table)
@@ -78,6 +82,18 @@ class Scheduler:
                 self.waiting.appendleft(youngest)
                 self.preemptions += bool(self.running)  # one that ran alone gets a larger cache instead
                 self._crowded = True
+
+    def _fill_idle_slots(self) -> None:
+        """Share them out as drafts, if the pass only decodes. A draft stays within the pages that its sample has."""
+        if self.waiting or any(table.length < len(each.tokens) - 1 for each, table in self.running.items()):
+            return
+        idle = -len(self.running) % self.slots
+        for index, (completion, table) in enumerate(self.running.items()):
+            share = math.ceil(idle / (len(self.running) - index))
+            room = min(completion.tokens_left - 1, len(table.pages) * PAGE_SIZE - len(completion.tokens))
+            if length := min(share, room):
+                completion.draft = draft(completion.tokens, length)
+                idle -= len(completion.draft)
 
     def _start_next(self, batch: "_Pass") -> bool:
         completion = self.waiting[0]
@@ -124,8 +140,8 @@ class _Pass:
             shared = self._prompt_rows[completion.shared_prompt]
         first_page, skipped = divmod(len(shared), PAGE_SIZE)
         own_start = self.packed.add_pages(numbers[first_page:]) + skipped
-        self.packed.extend(ids, own_start=own_start, done=table.length - len(shared), shared=shared)
+        self.packed.extend(ids + completion.draft, own_start=own_start, done=table.length - len(shared), shared=shared)
         table.extend(ids)
         if decodes:
-            self.packed.outputs.append(len(self.packed) - 1)
+            self.packed.outputs += range(len(self.packed) - 1 - len(completion.draft), len(self.packed))
             self.decoding.append(completion)
