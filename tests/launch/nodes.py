@@ -39,7 +39,9 @@ class Node:
     def ends(self, status, text=""):
         self.process.join(300)
         assert self.process.exitcode == status and text in self.output, self.output
-        assert "Traceback" not in self.output, self.output
+        # After its ranks have ended, torchrun logs a traceback of its own if the head's agent is the first to leave.
+        own_lines = [line for line in self.output.splitlines() if "torch/distributed/elastic/agent" not in line]
+        assert not any("Traceback" in line for line in own_lines), self.output
 
 
 class Nodes(ExitStack):

@@ -5,7 +5,9 @@ import multiprocessing
 import os
 import shutil
 import signal
+import threading
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -18,6 +20,8 @@ from tandem.cli import main
 from tandem.model.policy import Policy
 from tandem.run import checkpoints
 from tandem.system.digest import digest
+from tests import preloaded
+from tests.launch.processes import wait_until
 from tests.support import count_of_a, steps, train, weights
 
 pytestmark = pytest.mark.slow
@@ -263,18 +267,25 @@ def test_out_of_memory_names_the_setting_to_lower(project, monkeypatch, method, 
     assert saved(project) == ["step-000001"]
 
 
-def test_memory_and_file_handles_stay_flat_over_500_steps(project):
+def resources_at_steps_101_and_500(project):
     process, seen = psutil.Process(), {}
 
     class Meter(tandem.Callback):
         def on_step(self, state, metrics, groups):
             if state.step in (101, 500):
+                # On a slow disk, the last checkpoint is still being written.
+                wait_until(lambda: not any("checkpoint" in thread.name for thread in threading.enumerate()))
                 seen[state.step] = (process.memory_info().rss, process.num_fds(), process.num_threads())
 
     settings = {"rollout__max_new_tokens": 4, "rollout__prompts_per_step": 2, "algorithm__beta": 0.01, **LAG}
     held_out = {"data__eval": project.with_name("rows.jsonl"), "run__eval_every": 25, "run__checkpoint_every": 20}
     train(project, python={"callbacks": [Meter()]}, run__steps=500, optimizer__lr=1e-4, **settings, **held_out)
-    (early, *handles_early), (late, *handles_late) = seen.values()
+    return list(seen.values())
+
+
+def test_memory_and_file_handles_stay_flat_over_500_steps(project):
+    with ProcessPoolExecutor(1, preloaded.context()) as pool:  # here, earlier tests' files may be closed meanwhile
+        (early, *handles_early), (late, *handles_late) = pool.submit(resources_at_steps_101_and_500, project).result()
     print(f"resident memory grew by {(late - early) / 1e6:.1f} MB from step 101 to step 500")
     assert late - early < 10e6 and handles_late == handles_early
 
