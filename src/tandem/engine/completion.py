@@ -106,7 +106,7 @@ def _penalties(rows: Sequence[tuple[Completion, int]]) -> Penalties | None:
 
 
 def advance(completions: Sequence[Completion], logits: Tensor, mode: Mode, stops: Stops) -> None:
-    """Give each completion one more token from its rows of the logits, and another for each right guess of its draft."""
+    """Give each completion a token from its rows of the logits, and another for each right guess of its draft."""
     results = mode.kernels.sample(logits, mode.transform, next_draws(completions))
     outcomes = zip(*(tensor.tolist() for tensor in results), strict=True)
     for completion in completions:
