@@ -8,18 +8,27 @@ SHAPES = [(1152, 768, 768), (1152, 576, 1536), (2304, 1536, 1536)]  # rows, dept
 
 
 def operations(model: Any, groups: Sequence[Any]) -> int:
-    """Of generation, the forward pass and the backward pass, which count 1, 1 and 2. Each prompt counts once."""
+    """Of generation, the forward pass and the backward pass, which count 1, 1 and 2. Each prompt counts once.
+
+    The backward pass of a frozen weight counts 1.
+    """
     config, head = model.config, model.get_output_embeddings().weight
     layers = (layer for layer in model.base_model.modules() if type(layer).__name__ in ("Linear", "Conv1D"))
-    matrices = sum(layer.weight.numel() for layer in layers)
+    matrices = sum(_passes(layer.weight) * layer.weight.numel() for layer in layers)
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    for_a_key = 2 * config.num_hidden_layers * config.num_attention_heads * head_size
+    for_a_key = 4 * 2 * config.num_hidden_layers * config.num_attention_heads * head_size
+    for_logits = _passes(head) * head.numel()
     products = 0
     for group in groups:
         prompt, lengths = len(group.prompt.ids), [len(sample.ids) for sample in group.samples]
         keys_seen = [*range(1, prompt + 1), *(prompt + done for length in lengths for done in range(1, length))]
-        products += len(keys_seen) * matrices + sum(keys_seen) * for_a_key + sum(lengths) * head.numel()
-    return 4 * 2 * products
+        sampled = sum(sample.length for sample in group.samples)
+        products += len(keys_seen) * matrices + sum(keys_seen) * for_a_key + sampled * for_logits
+    return 2 * products
+
+
+def _passes(weight: Any) -> int:
+    return 4 if weight.requires_grad else 3
 
 
 def best_rate(repeats: int = 15) -> float:

@@ -1,65 +1,88 @@
-"""Tokens per second of the built-in generator and of `transformers`' `generate`: 4 GSM8K prompts x 8 x 64 tokens."""
+"""Tokens per second of the built-in engine, `transformers` and llama.cpp, for 1, 8 and 32 samples of a GSM8K prompt.
+
+llama.cpp is timed by its own `llama-batched-bench`, on the same numbers of tokens. That feeds random tokens and samples
+none, which is in its favour. Its `convert_hf_to_gguf.py --outtype f32` makes the model's file.
+"""
 
 import argparse
+import json
+import subprocess
 import time
+from collections.abc import Callable
 from pathlib import Path
+from statistics import median
 
-import torch
-from harness import MODEL, generate_all, machine
-from step_time import GROUP_SIZE, PROMPTS, WORKLOADS, prompts
+from harness import MODEL, generate_all, load_engine, machine
+from step_time import WORKLOADS, prompts
 
-from tandem.config.generator import GeneratorConfig
-from tandem.config.schema import ModelConfig
-from tandem.engine.completion import Stops
-from tandem.engine.engine import engine_for
-from tandem.model import loading
-from tandem.model.policy import Policy
-from tandem.model.selfcheck import choose_mode
 from tandem.types import Request, Sampling
+
+BATCH_SIZES = (1, 8, 32)
+NEW_TOKENS = WORKLOADS["short"].new_tokens
+
+Rate = Callable[[list[int], int], float]  # tokens per second, for a prompt and a number of samples
+
+
+def timed(generate: Callable[[list[int], int], int]) -> Rate:
+    def rate(prompt: list[int], samples: int) -> float:
+        started = time.perf_counter()
+        tokens = generate(prompt, samples)
+        return tokens / (time.perf_counter() - started)
+
+    return rate
+
+
+def llama_cpp(model: Path, threads: int) -> Rate:
+    def rate(prompt: list[int], samples: int) -> float:
+        sizes = {"-npp": len(prompt), "-ntg": NEW_TOKENS, "-npl": samples, "-c": len(prompt) + samples * NEW_TOKENS}
+        options = sizes | {"--model": model, "--threads": threads, "--output-format": "jsonl"}
+        flags = ["-pps", "--kv-unified"]  # the samples share their prompt
+        command = ["llama-batched-bench", *flags, *(str(word) for option in options.items() for word in option)]
+        output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+        return samples * NEW_TOKENS / json.loads(output.strip().splitlines()[-1])["t"]
+
+    return rate
 
 
 def main() -> None:
+    import torch
+
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="GSM8K's train.jsonl, or the folder that holds it")
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--repeats", type=int, default=3, help="batches for each, in turn, after one that warms up")
+    parser.add_argument("--gguf", type=Path, help="the same model in float32; needs llama-batched-bench on the PATH")
+    parser.add_argument("--repeats", type=int, default=3, help="prompts, of which the median counts")
     arguments = parser.parse_args()
     print(machine(), end="\n\n")
 
-    config = ModelConfig(name=arguments.model, dtype="float32", kernels="exact")
-    model, tokenizer = loading.prepare(loading.load_model(config)), loading.load_tokenizer(config)
-    stops = Stops(loading.stop_token_ids(model, tokenizer), tokenizer)
-    generator = engine_for(Policy(model, choose_mode(model, config)), stops, GeneratorConfig())
-    chats = [row["prompt"] for row in prompts(arguments.data, 0, PROMPTS)]
-    ids = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=True)["input_ids"]
+    engine = load_engine(arguments.model)
+    chats = [row["prompt"] for row in prompts(arguments.data, 0, arguments.repeats)]
+    ids = engine.stops.tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=True)["input_ids"]
 
-    def builtin(new_tokens: int, seed: int) -> int:
-        requests = [
-            Request(row, GROUP_SIZE, seed * PROMPTS + slot, Sampling(new_tokens)) for slot, row in enumerate(ids)
-        ]
-        return sum(len(sample.ids) for group in generate_all(generator, requests) for sample in group)
+    def builtin(prompt: list[int], samples: int) -> int:
+        (group,) = generate_all(engine, [Request(prompt, samples, len(prompt), Sampling(NEW_TOKENS))])
+        return sum(len(sample.ids) for sample in group)
 
-    def plain(new_tokens: int, seed: int) -> int:
-        torch.manual_seed(seed)
-        batch = tokenizer.pad({"input_ids": ids}, padding_side="left", return_tensors="pt")
-        sampling = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "num_return_sequences": GROUP_SIZE}
-        made = model.generate(**batch, **sampling, max_new_tokens=new_tokens)[:, batch["input_ids"].shape[1] :]
-        ends = torch.isin(made, torch.tensor(sorted(stops.token_ids))).long()
+    def plain(prompt: list[int], samples: int) -> int:
+        torch.manual_seed(len(prompt))
+        sampling = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "num_return_sequences": samples}
+        batch = {"input_ids": torch.tensor([prompt]), "attention_mask": torch.ones(1, len(prompt), dtype=torch.int64)}
+        made = engine.policy.model.generate(**batch, **sampling, max_new_tokens=NEW_TOKENS)[:, len(prompt) :]
+        ends = torch.isin(made, torch.tensor(sorted(engine.stops.token_ids))).long()
         return int((ends.cumsum(1) == ends).sum())  # up to the first end, without the padding after it
 
-    engines = {"Tandem": builtin, "`transformers`": plain}
-    tokens, seconds = dict.fromkeys(engines, 0), dict.fromkeys(engines, 0.0)
-    for engine in engines.values():
-        engine(2, 0)
-    for seed in range(arguments.repeats):
-        for name, engine in engines.items():
-            started = time.perf_counter()
-            tokens[name] += engine(WORKLOADS["short"].new_tokens, seed)
-            seconds[name] += time.perf_counter() - started
-    rates = {name: tokens[name] / seconds[name] for name in engines}
-    print("| Generator | Tokens/s | Speed |\n|---|--:|--:|")
-    for name, rate in rates.items():
-        print(f"| {name} | {rate:.0f} | {rate / rates['`transformers`']:.1f}x |")
+    generators = {"Tandem": timed(builtin), "`transformers`": timed(plain)}
+    for rate in generators.values():
+        rate(ids[0], 1)  # to warm up
+    if arguments.gguf:
+        generators["llama.cpp"] = llama_cpp(arguments.gguf, torch.get_num_threads())
+
+    print(f"| Samples | {' | '.join(generators)} |\n|--:|{'--:|' * len(generators)}")
+    for samples in BATCH_SIZES:
+        in_turn = [[rate(prompt, samples) for rate in generators.values()] for prompt in ids]
+        ours, *others = map(median, zip(*in_turn, strict=True))
+        cells = [f"{ours:.0f}", *(f"{theirs:.0f} ({ours / theirs:.2f}x)" for theirs in others)]
+        print(f"| {samples} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

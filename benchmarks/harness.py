@@ -32,8 +32,8 @@ class Work:
     group_size: int
     new_tokens: int
     lr: float
-    shuffle: bool = False
     seed: int = 0
+    lora_rank: int | None = None  # of adapters on every linear layer
     snapshots: Path | None = None  # the model is saved here every `snapshot_every` steps, off the clock
     snapshot_every: int = 0
 
@@ -76,19 +76,37 @@ class Meter:
                 part.save_pretrained(self.work.snapshots / str(done))
 
 
-def generate_all(engine: Any, requests: list[Any]) -> list[list[Any]]:
-    """The samples of each request, from a built-in engine, which is then cleared as before an update."""
+def generate_all(engine: Any, requests: list[Any], *, clear: bool = True) -> list[list[Any]]:
+    """The samples of each request, from a built-in engine. It is then cleared, as before an update."""
     tickets = [engine.add(request) for request in requests]
     finished = {}
     while engine.busy:
         finished.update(engine.step())
-    engine.clear()
+    if clear:
+        engine.clear()
     return [finished[ticket] for ticket in tickets]
+
+
+def load_engine(name: str) -> Any:
+    """A built-in engine on the exact kernels, in float32."""
+    from tandem.config.generator import GeneratorConfig
+    from tandem.config.schema import ModelConfig
+    from tandem.engine.completion import Stops
+    from tandem.engine.engine import engine_for
+    from tandem.model import loading
+    from tandem.model.policy import Policy
+    from tandem.model.selfcheck import choose_mode
+
+    config = ModelConfig(name=name, dtype="float32", kernels="exact")
+    model, tokenizer = loading.prepare(loading.load_model(config)), loading.load_tokenizer(config)
+    stops = Stops(loading.stop_token_ids(model, tokenizer), tokenizer)
+    return engine_for(Policy(model, choose_mode(model, config)), stops, GeneratorConfig())
 
 
 def run_tandem(work: Work, kernels: str = "exact") -> Measurement:
     import tandem
     from tandem.model import loading
+    from tandem.model.sharding.lazy import load_lazily
     from tandem.run.folder import RunFolder
     from tandem.run.inputs import Supplied, prepare
     from tandem.run.start import start_or_resume
@@ -110,7 +128,8 @@ def run_tandem(work: Work, kernels: str = "exact") -> Measurement:
         config = tandem.load_config(
             {
                 "model": {"name": work.model, "dtype": "float32", "kernels": kernels},
-                "data": {"shuffle": work.shuffle},
+                "lora": {"rank": work.lora_rank} if work.lora_rank else None,
+                "data": {"shuffle": False},
                 "rollout": {
                     "prompts_per_step": work.prompts,
                     "group_size": work.group_size,
@@ -120,7 +139,8 @@ def run_tandem(work: Work, kernels: str = "exact") -> Measurement:
                 "run": {"dir": folder, "steps": work.steps, "seed": work.seed, "keep_checkpoints": 0},
             }
         )
-        model, tokenizer = loading.load_model(config.model), loading.load_tokenizer(config.model)
+        model = load_lazily(config.model) if config.lora else loading.load_model(config.model)  # as a run loads it
+        tokenizer = loading.load_tokenizer(config.model)
         meter = Meter(work, model, tokenizer)
         supplied = Supplied([tandem.Reward(work.reward)], work.rows, model=model, tokenizer=tokenizer)
         with prepare(config, supplied, needs="train") as (inputs, hardware):
@@ -131,6 +151,7 @@ def run_tandem(work: Work, kernels: str = "exact") -> Measurement:
 def run_trl(work: Work, micro_batch: int, **options: Any) -> Measurement:
     """Without activation checkpointing or bfloat16, which are TRL's defaults but not the same work."""
     import datasets
+    import peft
     import torch
     import transformers
     import trl
@@ -160,7 +181,7 @@ def run_trl(work: Work, micro_batch: int, **options: Any) -> Measurement:
             max_completion_length=work.new_tokens,
             learning_rate=work.lr,
             lr_scheduler_type="constant",
-            shuffle_dataset=work.shuffle,
+            shuffle_dataset=False,
             seed=work.seed,
             model_init_kwargs={"dtype": torch.float32},
             use_cpu=not torch.cuda.is_available(),
@@ -172,7 +193,9 @@ def run_trl(work: Work, micro_batch: int, **options: Any) -> Measurement:
             **options,
         )
         dataset = datasets.Dataset.from_list(work.rows)
-        trainer = Trainer(work.model, work.reward, arguments, train_dataset=dataset, callbacks=[Timing()])
+        rank = work.lora_rank
+        lora = rank and peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+        trainer = Trainer(work.model, work.reward, arguments, dataset, callbacks=[Timing()], peft_config=lora)
         meter = Meter(work, trainer.model, trainer.processing_class)
         trainer.model.get_input_embeddings().register_forward_pre_hook(meter.count_tokens)
         trainer.train()

@@ -2,7 +2,7 @@
 
 import argparse
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -19,9 +19,15 @@ class Workload:
     worked_examples: int
     new_tokens: int
     trl_micro_batch: int  # about 1,400 tokens, which was fastest in trials on two cores
+    lora_rank: int | None = None
 
 
-WORKLOADS = {"short": Workload(0, 64, 8), "long": Workload(MOST_EXAMPLES, 64, 2), "uneven": Workload(0, 512, 2)}
+WORKLOADS = {
+    "short": Workload(0, 64, 8),
+    "long": Workload(MOST_EXAMPLES, 64, 2),
+    "uneven": Workload(0, 512, 2),
+    "lora": Workload(0, 64, 8, lora_rank=16),
+}
 
 
 def varied(completion_ids: list[list[int]], **_: Any) -> list[float]:
@@ -41,6 +47,11 @@ def mean(measurement: Measurement, name: str = "seconds") -> float:
     return fmean(getattr(step, name) for step in measurement.steps[1:])
 
 
+def seconds_per_token(measurement: Measurement) -> float:
+    """Each trainer draws its own samples, so speeds are compared for each generated token."""
+    return mean(measurement) / mean(measurement, "tokens_generated")
+
+
 def table_row(workload: str, name: str, measurement: Measurement, fastest_trl: float | None, rate: float) -> str:
     seconds, floor = mean(measurement), mean(measurement, "operations") / rate
     cells = [
@@ -51,7 +62,7 @@ def table_row(workload: str, name: str, measurement: Measurement, fastest_trl: f
         f"{mean(measurement, 'tokens_generated'):,.0f}",
         f"{mean(measurement, 'tokens_processed'):,.0f}",
         f"{measurement.peak_gb:.2f}",
-        f"{fastest_trl / seconds:.1f}x" if fastest_trl else "",
+        f"{fastest_trl / seconds_per_token(measurement):.1f}x" if fastest_trl else "",
         f"{seconds / floor:.2f}x of {floor:.1f} s" if floor else "",
     ]
     return f"| {' | '.join(cells)} |"
@@ -75,12 +86,13 @@ def main() -> None:
         workload, sizes = WORKLOADS[name], arguments.trl_micro_batches
         rows = WARM_UP + prompts(arguments.data, workload.worked_examples, arguments.steps * PROMPTS)
         work = Work(arguments.model, rows, varied, 1 + arguments.steps, PROMPTS, GROUP_SIZE, workload.new_tokens, 1e-6)
+        work = replace(work, lora_rank=workload.lora_rank)
         before = in_fresh_process(best_rate)
         results = {f"Tandem, {kernels}": in_fresh_process(run_tandem, work, kernels) for kernels in arguments.kernels}
         rates.append(max(before, in_fresh_process(best_rate)))
         sizes = [workload.trl_micro_batch] if sizes is None else sizes
         trl = {f"TRL, micro-batch {size}": in_fresh_process(run_trl, work, size) for size in sizes}
-        fastest = min(map(mean, trl.values()), default=None)
+        fastest = min(map(seconds_per_token, trl.values()), default=None)
         for trainer, measurement in (results | trl).items():
             print(table_row(name, trainer, measurement, fastest, rates[-1]), flush=True)
     print(f"\nThe best matrix product, in GFLOP/s: {', '.join(f'{rate / 1e9:.0f}' for rate in rates)}")
