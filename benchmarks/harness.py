@@ -150,6 +150,7 @@ def run_tandem(work: Work, kernels: str = "exact") -> Measurement:
 
 def run_trl(work: Work, micro_batch: int, **options: Any) -> Measurement:
     """Without activation checkpointing or bfloat16, which are TRL's defaults but not the same work."""
+    os.environ.pop("GOMP_SPINCOUNT", None)  # Tandem's setting, if the parent process has imported it
     import datasets
     import peft
     import torch

@@ -1,6 +1,7 @@
 """Tandem trains language models with GRPO. The names here and in `tandem.rewards` are its Python interface."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -24,6 +25,11 @@ __all__ = [
     "load_config",
     "train",
 ]
+
+# OpenMP's threads wait by spinning, 300,000 times by default. On a busy machine, the thread that they wait for may need
+# that very core. OpenMP reads this once, when torch is imported.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 
 # Imported on first use, so that `tandem --help` and reward workers start at once.
 _HOMES = {
