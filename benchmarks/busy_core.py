@@ -30,8 +30,8 @@ def measure(model: str, threads: int) -> float:
     import torch
 
     torch.set_num_threads(threads)
-    run_tandem(Work(model, WARM_UP, reward, 2, 1, GROUP_SIZE, NEW_TOKENS, 1e-6))
-    return started[1] - started[0]
+    run_tandem(Work(model, WARM_UP, reward, 3, 1, GROUP_SIZE, NEW_TOKENS, 1e-6))
+    return started[2] - started[1]  # the first update may have to compile its kernels
 
 
 def main() -> None:
