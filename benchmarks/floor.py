@@ -14,7 +14,8 @@ def operations(model: Any, groups: Sequence[Any]) -> int:
     """
     config, head = model.config, model.get_output_embeddings().weight
     layers = (layer for layer in model.base_model.modules() if type(layer).__name__ in ("Linear", "Conv1D"))
-    matrices = sum(_passes(layer.weight) * layer.weight.numel() for layer in layers)
+    weights = {layer.weight for layer in layers}  # peft's wrapper shows the weight of its base layer again
+    matrices = sum(_passes(weight) * weight.numel() for weight in weights)
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     for_a_key = 4 * 2 * config.num_hidden_layers * config.num_attention_heads * head_size
     for_logits = _passes(head) * head.numel()
