@@ -1,7 +1,6 @@
 """Runs a command, and makes sure that nothing that it started is left."""
 
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -11,6 +10,7 @@ from pathlib import Path
 
 import psutil
 
+from tandem.system.network import free_port
 from tests import preloaded
 
 MARK = "TANDEM_TEST_MARK"
@@ -54,11 +54,6 @@ def run_alone(*command, new_interpreters=False, **variables):
         finally:
             for process in working_in(folder):
                 process.kill()
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def torchrun(count):

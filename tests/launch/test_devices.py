@@ -44,7 +44,6 @@ def servers(**degrees):
         ("01", layout(shard=2) | VLLM, "shared 01 0 1"),
         ("01234567", {}, "separate 0 1"),
         ("01234567", layout(replicas=7), "separate 0123456 7"),
-        ("01234567", layout(replicas=7) | servers(tensor=1), "separate 0123456 7"),
         ("01234567", layout(shard=4) | HALF | servers(tensor=2), "separate 0123 45 67"),
         ("01234567", layout(shard=4) | HALF | servers(replicas=3), "separate 0123 4 5 6"),
         ("01234567", layout(shard=5) | {"cluster.generator_devices": [2, 4, 5]}, "separate 01367 2 4 5"),

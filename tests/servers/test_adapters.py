@@ -1,4 +1,4 @@
-"""The vLLM and SGLang adapters, against replies recorded from real servers, and against changed copies of them."""
+"""The vLLM and SGLang clients, against replies recorded from real servers, and against changed copies of them."""
 
 import asyncio
 import json

@@ -21,7 +21,7 @@ from tandem.errors import InputError, TandemError
 from tandem.launch import preflight
 from tandem.launch.control import ControlSocket, connect
 from tandem.launch.launcher import Launcher, claim_rank
-from tandem.system.child import die_with_parent
+from tandem.system.child import die_with_parent, python_path
 from tandem.system.heavy_imports import heavy_imports
 from tandem.system.interrupts import SIGNALS
 from tandem.system.network import is_loopback_address
@@ -55,7 +55,7 @@ def spawn(connection: socket.socket, rank: int, local_rank: int) -> "subprocess.
     arguments = map(str, (os.getpid(), connection.fileno(), rank, local_rank))
     return subprocess.Popen(
         [sys.executable, "-P", "-m", "tandem.launch.follower", *arguments],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(path or os.curdir for path in sys.path)},
+        env=os.environ | {"PYTHONPATH": python_path()},
         stdin=subprocess.DEVNULL,
         pass_fds=[connection.fileno()],
         start_new_session=True,  # out of reach of the terminal's Ctrl-C

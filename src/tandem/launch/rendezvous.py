@@ -16,7 +16,7 @@ from tandem.system.network import LOOPBACK
 
 
 def meet_ranks(
-    launcher: Launcher, watchdog: Watchdog, timeout: float, *, check: bool, shared_folder: Path | None = None
+    launcher: Launcher, watchdog: Watchdog, timeout: float, *, check: bool, shared_folder: Path | None
 ) -> Any:
     """Give the watchdog a control socket from each of the launcher's ranks. Returns the store that they share.
 

@@ -21,6 +21,7 @@ LAUNCHER_VARIABLES = (
     "MASTER_ADDR",
     "MASTER_PORT",
 )
+PORTS_TO_TRY = 3  # another process may take a free port before the server does
 TAIL_BYTES = 2**16
 TAIL_LINES = 12
 SECONDS_TO_COPY = 2.0

@@ -12,7 +12,7 @@ from tandem.errors import TandemError
 from tandem.servers.clients.base import Description, ServerClient
 from tandem.servers.clients.commands import Command
 from tandem.servers.clients.connection import Refused, ServerFailed
-from tandem.servers.process import ServerProcess
+from tandem.servers.process import PORTS_TO_TRY, ServerProcess
 from tandem.system import network
 from tandem.types import RemoteServer, ServersLost
 
@@ -23,7 +23,6 @@ Work = Callable[[ServerClient], Coroutine[Any, Any, Result]]
 
 PING_EVERY = 2.0
 PING_SECONDS = 60.0
-PORTS_TO_TRY = 3
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,7 @@ class Replica:
                 try:
                     await self._until_healthy(patience)
                     break
-                except ServerFailed as failure:  # another process may take a free port before the server does
+                except ServerFailed as failure:
                     if not ports_left or "address already in use" not in str(failure).lower():
                         raise
             self.description = await self._understood(lambda client: client.describe())

@@ -24,6 +24,11 @@ PR_SET_CHILD_SUBREAPER = 36
 SECONDS_TO_CLEAN_UP = 3.0
 
 
+def python_path() -> str:
+    """The PYTHONPATH with which a child imports what this process does."""
+    return os.pathsep.join(path or os.curdir for path in sys.path)
+
+
 def die_with_parent(number: int) -> None:
     """Have Linux send this process a signal when the thread that started it ends."""
     _prctl(PR_SET_PDEATHSIG, number)

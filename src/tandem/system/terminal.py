@@ -16,9 +16,9 @@ def printable(text: str) -> str:
     return CONTROL_CHARACTERS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
-def console(*, stderr: bool = False) -> Console:
+def console() -> Console:
     """Make a console that interprets no markup."""
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    return Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 def excerpt(text: str, length: int = 160) -> str:

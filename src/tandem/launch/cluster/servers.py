@@ -14,13 +14,11 @@ from tandem.config.schema import Config
 from tandem.launch import preflight
 from tandem.launch.control import ControlSocket
 from tandem.servers.clients.commands import builtin_command
-from tandem.servers.process import ServerProcess
+from tandem.servers.process import PORTS_TO_TRY, ServerProcess
 from tandem.system import network
 from tandem.types import DeviceAssignment
 
 logger = logging.getLogger(__name__)
-
-PORTS_TO_TRY = 3
 
 
 @dataclass

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tandem.config.adapters import base_of, lineage
 from tandem.config.schema import Config, RolloutConfig
+from tandem.system.child import python_path
 from tandem.system.network import LOOPBACK, interface_of, is_loopback
 from tandem.types import DeviceAssignment
 
@@ -50,7 +51,7 @@ def builtin_command(config: Config, file: Path, assignment: DeviceAssignment, po
     """Build the command that starts `tandem serve` on a config file."""
     words = [interpreter(config), "-P", "-m", "tandem", "serve", str(file), f"--port={port}"]
     words += [f"--run.threads={assignment.threads}"] if assignment.threads else []
-    imports = {} if config.generator.python else {"PYTHONPATH": os.pathsep.join(path or os.curdir for path in sys.path)}
+    imports = {} if config.generator.python else {"PYTHONPATH": python_path()}
     return Command(words, _device_variables(assignment) | imports, grace=0.0)
 
 

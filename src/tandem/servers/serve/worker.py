@@ -132,7 +132,7 @@ class ServerWorker:
         except (OSError, RuntimeError, ValueError) as error:
             raise Rejection(424, f"The trainer's group cannot be joined: {error}") from None
 
-    def receive(self, message: messages.FromBroadcast, group: str | None = None) -> None:
+    def receive(self, message: messages.FromBroadcast, group: str | None) -> None:
         """Load weights from a broadcast. `group` is the one that the trainer sends in, if it has said."""
         self._expect(message)
         if self._receiver is None:
