@@ -1,6 +1,7 @@
 """Finds the encoding of a text file that a user brings: a config or data."""
 
 import codecs
+import io
 import logging
 import re
 from typing import IO
@@ -44,6 +45,12 @@ def find_encoding(file: IO[bytes], name: str, override: str | None = None) -> st
     line = sample.splitlines()[0].decode(encoding)
     logger.warning("%s is not UTF-8, so the file is read as Windows-1252: %.120r.", place, line)
     return encoding
+
+
+def decode_text(raw: bytes, name: str) -> str:
+    """The text of a whole file, with Unix line ends and no byte-order mark. Raises as `find_encoding` does."""
+    encoding = find_encoding(io.BytesIO(raw), name)
+    return io.TextIOWrapper(io.BytesIO(raw), encoding).read().removeprefix("\ufeff")
 
 
 def _detect(sample: bytes, candidates: list[str], place: str) -> str:

@@ -1,6 +1,5 @@
 """Parses a TOML or YAML file into plain values, which mean the same in both."""
 
-import io
 import logging
 import re
 import tomllib
@@ -9,7 +8,7 @@ from typing import Any, ClassVar
 
 import yaml
 
-from tandem.config.encoding import find_encoding
+from tandem.config.encoding import decode_text
 from tandem.config.limits import MAX_BYTES, TOO_DEEP
 from tandem.config.schema import Config
 from tandem.errors import InputError
@@ -50,8 +49,7 @@ def _read_text(path: Path) -> str:
             raw = file.read(MAX_BYTES + 1)
         if len(raw) > MAX_BYTES:
             raise InputError(f"{path}: a config has at most {MAX_BYTES:,} bytes. Is this the right file?")
-        encoding = find_encoding(io.BytesIO(raw), str(path))
-        return io.TextIOWrapper(io.BytesIO(raw), encoding).read().removeprefix("\ufeff")
+        return decode_text(raw, str(path))
     except OSError as error:
         raise InputError(f"{path}: cannot read the config: {error.strerror}. Check the path.") from None
     except UnicodeError as error:

@@ -61,9 +61,9 @@ class ChatRenderer:
         """The rendered chat. With `reply` it ends where the model is to start writing."""
         return self._apply(self._adapted(messages, options or {}), options or {}, reply)
 
-    def ids(self, messages: list[Message], options: Mapping[str, Any] | None = None, reply: bool = True) -> list[int]:
-        """The tokens of `text`."""
-        return self._apply(self._adapted(messages, options or {}), options or {}, reply, tokenize=True)
+    def ids(self, messages: list[Message], options: Mapping[str, Any] | None = None) -> list[int]:
+        """The tokens of `text`, up to where the model is to start writing."""
+        return self._apply(self._adapted(messages, options or {}), options or {}, reply=True, tokenize=True)
 
     @cached_property
     def end_of_turn_id(self) -> int | None:

@@ -1,11 +1,10 @@
 """`data.chat_template`: a file whose template takes the place of the tokenizer's own."""
 
-import io
 import json
 from pathlib import Path
 from typing import Any
 
-from tandem.config.encoding import find_encoding
+from tandem.config.encoding import decode_text
 from tandem.config.schema import DataConfig
 from tandem.errors import InputError
 
@@ -16,10 +15,7 @@ def read_chat_template(config: DataConfig) -> str | None:
         return None
     path = Path(config.chat_template)
     try:
-        raw = io.BytesIO(path.read_bytes())
-        encoding = find_encoding(raw, str(path))
-        raw.seek(0)
-        text = io.TextIOWrapper(raw, encoding).read().removeprefix("\ufeff")
+        text = decode_text(path.read_bytes(), str(path))
         template = dict(json.loads(text)).get("chat_template") if path.suffix.lower() == ".json" else text
     except (OSError, ValueError, TypeError) as error:
         cause = getattr(error, "strerror", error)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from tandem.data.columns import Row, cell, cells, plain, spellings
-from tandem.data.content import OPTION_COLUMNS, Content, PromptField, RowPrompt
+from tandem.data.content import OPTION_COLUMNS, PromptField, RowPrompt
 from tandem.data.messages import is_chat
 from tandem.data.table import TOO_DEEP, Table
 from tandem.errors import InputError
@@ -49,10 +49,6 @@ class Rows:
     def prompt(self, row: Row) -> RowPrompt:
         """The prompt of one of these rows, with its arguments for the chat template."""
         return self._field.read(row, self._has_options)
-
-    def content(self, row: Row) -> Content:
-        """The text or messages of one of these rows."""
-        return self.prompt(row).content
 
     def blocks(self) -> Iterator[list[Row]]:
         """Every row as it was read. The size of a block is part of the digest that run folders keep."""

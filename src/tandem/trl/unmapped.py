@@ -101,7 +101,7 @@ DEFAULTS: dict[str, Any] = {
 TYPES: dict[str, Any] = {
     **dict.fromkeys(["tf32", "disable_tqdm", "ddp_find_unused_parameters", "ddp_broadcast_buffers"], bool),
     **dict.fromkeys(["torch_empty_cache_steps", "dataloader_prefetch_factor", "ddp_bucket_cap_mb", "data_seed"], int),
-    **dict.fromkeys(["num_completions_to_print", "eval_accumulation_steps", "vllm_max_model_length"], int),
+    **dict.fromkeys(["num_completions_to_print", "eval_accumulation_steps"], int),
     **dict.fromkeys(["neftune_noise_alpha", "router_aux_loss_coef"], float),
     **dict.fromkeys(["label_names", "include_for_metrics"], list[str]),
     "ddp_static_graph": bool,
