@@ -13,7 +13,7 @@ from tandem.model.loading import context_length
 from tandem.model.reference import reference_for
 from tandem.system.threads import threads
 from tandem.types import Group, Request, Sampling, samples_of
-from tests.model.mixtures import MIXTURES
+from tests.model.mixtures import LATENT, MIXTURES
 from tests.support import (
     engine_of,
     generate,
@@ -221,8 +221,7 @@ def test_positions_that_skip_padding_tokens_are_refused():
 
 def test_sparse_attention_that_chooses_other_keys_when_it_decodes_is_refused():
     """With few index heads many scores are 0, and transformers breaks the ties by the length of the row."""
-    sizes = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
-    options = sizes | {"num_key_value_heads": 6, "index_head_dim": 16, "index_topk": 12}
+    options = LATENT | {"index_head_dim": 16, "index_topk": 12}
     assert not policy_of(tiny_model("deepseek_v32", index_n_heads=32, **options)).mode.packed
     with pytest.raises(InputError, match=r"DeepseekV32ForCausalLM.*decoded logits"):
         policy_of(tiny_model("deepseek_v32", index_n_heads=2, **options))

@@ -123,7 +123,7 @@ def test_a_hook_between_fused_operations_has_its_effect(layer, before, after, ex
     assert expected.items() <= calls_if_it_matches_transformers(model).items()
 
 
-def test_a_layer_that_is_given_another_input_than_its_siblings_is_computed_from_that(monkeypatch):
+def test_a_layer_that_is_given_another_input_than_its_siblings_is_computed_from_that():
     class SeparateInputs(torch.nn.Module):
         def __init__(self, mlp):
             super().__init__()

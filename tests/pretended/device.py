@@ -72,7 +72,6 @@ class Device:
     """One pretended GPU. Making it changes PyTorch for as long as the process lives."""
 
     def __init__(self, gpu):
-        self.gpu = gpu
         self.total = int(gpu.memory_gb * GIB)
         self.backend = ctypes.CDLL(compiled_backend())
         self.backend.pretended_install()

@@ -1,6 +1,5 @@
 """Three follower processes that serve one test after another. The test's own process is rank 0."""
 
-import base64
 import math
 import os
 import pkgutil
@@ -44,7 +43,7 @@ def own_rows(worker, kind):
     optimizer, found = worker.trainer.optimizer, {}
     for name, piece in optimizer.pieces.items():
         tensor = (optimizer.adamw.state.get(piece, {}) | {"weight": piece, "gradient": piece.grad}).get(kind, piece)
-        found[name] = optimizer.sharded.first_row(name), base64.b64encode(tensor.detach().numpy().tobytes()).decode()
+        found[name] = optimizer.sharded.first_row(name), tensor.detach().numpy().tobytes()
     return found
 
 
@@ -53,7 +52,7 @@ def assembled(learner, kind="weight"):
     wholes = {name: torch.full(shape, math.nan) for name, shape in learner.weight_shapes("trained").items()}
     for rank in on_every_rank(learner, own_rows, kind):
         for name, (first, data) in rank.items():
-            values = torch.tensor(np.frombuffer(base64.b64decode(data), np.float32))
+            values = torch.tensor(np.frombuffer(data, np.float32))
             place = wholes[name][first:].view(-1)[: len(values)]
             assert place.isnan().all() or torch.equal(place, values)
             place.copy_(values)

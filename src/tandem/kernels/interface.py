@@ -202,6 +202,11 @@ def runs_on_device(kernels: Kernels) -> bool:
     return getattr(kernels, "ON_DEVICE", False)
 
 
+def differentiable(*tensors: Tensor | None) -> bool:
+    """Whether a gradient is wanted. If not, skipping `autograd.Function` saves much of a decode step's overhead."""
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
 def accumulates_in_place(weight: Tensor) -> bool:
     """Whether a kernel can add to its gradient, which spares a temporary as large as the weight, and a pass over it."""
     return weight.is_leaf and weight.grad is not None and weight.grad.is_contiguous()

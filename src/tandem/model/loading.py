@@ -87,7 +87,8 @@ def load_model(config: ModelConfig, **options: Any) -> Any:
             trust_remote_code=False,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
-            **{"use_kernels": False} | options,  # it would swap in kernels from the hub
+            use_kernels=False,  # it would swap in kernels from the hub
+            **options,
         )
     if mismatched := sorted(report["mismatched_keys"]):
         name, saved, wanted = mismatched[0]

@@ -70,7 +70,7 @@ def check_against_transformers(policy: Policy) -> None:
     _same_bits(policy, "decoding and a whole forward pass", decoded, trained[:SAMPLE_TOKENS])
 
 
-def check_on_device(policy: Policy, watched: Sequence[Tensor] = ()) -> None:
+def check_on_device(policy: Policy, watched: Sequence[Tensor]) -> None:
     """Check GPU kernels in the run's own type: about as close to float32 as PyTorch's, and exact if they say so.
 
     That covers the logits, the gradients of the embeddings and of the `watched` weights, and replayed decode steps.

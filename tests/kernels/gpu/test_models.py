@@ -166,7 +166,6 @@ def test_bursts_cross_pages_and_survive_preemption(kernels, monkeypatch):
     assert tight.take_counts().preemptions and gap(policy, groups) <= (0 if kernels == "exact" else 0.05)
 
 
-@pytest.mark.slow
 @pytest.mark.usefixtures("_each_trial_once")
 def test_graphs_that_are_kept_read_the_new_weights(monkeypatch):
     model = tiny_model("llama", **SMALLEST)

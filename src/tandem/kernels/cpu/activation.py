@@ -5,11 +5,11 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
-from tandem.kernels.cpu.launch import Floats, Kernel, Thread, differentiable, inlined, share
+from tandem.kernels.cpu.launch import Floats, Kernel, Thread, inlined, share
 from tandem.kernels.cpu.memory import empty
 from tandem.kernels.cpu.simd import LANES, Vec, fma, splat
 from tandem.kernels.cpu.vectors import exp, normal_cdf, normal_pdf, read, write
-from tandem.kernels.interface import Activation
+from tandem.kernels.interface import Activation, differentiable
 
 CODES = {kind: code for code, kind in enumerate(get_args(Activation))}
 SILU = CODES["silu"]

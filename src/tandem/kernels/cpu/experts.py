@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from tandem.kernels.compact import raw, stored
-from tandem.kernels.cpu.launch import differentiable
 from tandem.kernels.cpu.matmul import matmul
 from tandem.kernels.cpu.memory import empty
 from tandem.kernels.cpu.tape import run_afresh
-from tandem.kernels.interface import accumulates_in_place
+from tandem.kernels.interface import accumulates_in_place, differentiable
 from tandem.kernels.routes import Routes
 from tandem.kernels.stock import weighted_sum
 

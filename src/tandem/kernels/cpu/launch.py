@@ -135,11 +135,6 @@ def _parallel_for() -> Any:
     return function
 
 
-def differentiable(*tensors: torch.Tensor | None) -> bool:
-    """Whether a gradient is wanted. If not, skipping `autograd.Function` saves much of a decode step's overhead."""
-    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
-
-
 @inlined
 def ceil_div(count: int, size: int) -> int:
     """Divide, and round up."""

@@ -7,11 +7,10 @@ from torch import Tensor
 
 from tandem.kernels.compact import stored
 from tandem.kernels.cpu.activation import activation_backward, activation_forward
-from tandem.kernels.cpu.launch import differentiable
 from tandem.kernels.cpu.matmul import column_sums, matmul
 from tandem.kernels.cpu.memory import empty
 from tandem.kernels.cpu.normalization import smallest_form
-from tandem.kernels.interface import Activation, accumulates_in_place
+from tandem.kernels.interface import Activation, accumulates_in_place, differentiable
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tandem.kernels.cpu.launch import Floats, Kernel, Thread, differentiable, inlined, share
+from tandem.kernels.cpu.launch import Floats, Kernel, Thread, inlined, share
 from tandem.kernels.cpu.matmul import column_sums
 from tandem.kernels.cpu.memory import empty
 from tandem.kernels.cpu.simd import LANES, Pointer, fma, lane_sum, splat
 from tandem.kernels.cpu.vectors import read, write
+from tandem.kernels.interface import differentiable
 
 ROW_BLOCK = 32  # rows whose weight gradients are summed together; fixed, so that threads do not change the sum
 

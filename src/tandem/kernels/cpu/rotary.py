@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tandem.kernels.cpu.launch import Floats, Kernel, Thread, differentiable, share
+from tandem.kernels.cpu.launch import Floats, Kernel, Thread, share
 from tandem.kernels.cpu.memory import empty
 from tandem.kernels.cpu.simd import LANES
 from tandem.kernels.cpu.vectors import read, write
+from tandem.kernels.interface import differentiable
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tandem.kernels.cpu.launch import Floats, Kernel, Thread, differentiable, share
+from tandem.kernels.cpu.launch import Floats, Kernel, Thread, share
 from tandem.kernels.cpu.memory import empty
 from tandem.kernels.cpu.simd import LANES, fma, lane_sum, splat
 from tandem.kernels.cpu.softmax import to_scores, weights_at
 from tandem.kernels.cpu.vectors import read, write
+from tandem.kernels.interface import differentiable
 
 
 def router_softmax(x: Tensor) -> Tensor:

@@ -19,12 +19,12 @@ from tandem.kernels.cpu.attention_block import (
     sum_of_rows,
     to_weights,
 )
-from tandem.kernels.cpu.launch import Floats, Integers, Kernel, Thread, ceil_div, compiled, differentiable, next_task
+from tandem.kernels.cpu.launch import Floats, Integers, Kernel, Thread, ceil_div, compiled, next_task
 from tandem.kernels.cpu.memory import empty, workspace
 from tandem.kernels.cpu.simd import LANES, Pointer, fma, load, splat, store
 from tandem.kernels.cpu.tile import ADD, TILE_ROWS, narrow_tile
 from tandem.kernels.cpu.vectors import clear, copy, transpose
-from tandem.kernels.interface import PAGE_SIZE, KeySpans
+from tandem.kernels.interface import PAGE_SIZE, KeySpans, differentiable
 
 PARTS = 4  # separate sums of a key's gradient; fixed, so that threads do not change the total
 NO_PAGES = torch.zeros(1, dtype=torch.int64, device="cpu")

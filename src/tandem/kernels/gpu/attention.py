@@ -10,8 +10,8 @@ from torch import Tensor
 from tandem.kernels.gpu.attention_forward import attend, merge_segments
 from tandem.kernels.gpu.attention_gradient import key_gradients, query_gradients, readers
 from tandem.kernels.gpu.attention_tiles import FAR
-from tandem.kernels.gpu.common import differentiable, launch
-from tandem.kernels.interface import KEY_SEGMENT, KeySpans, compute_type
+from tandem.kernels.gpu.common import launch
+from tandem.kernels.interface import KEY_SEGMENT, KeySpans, compute_type, differentiable
 
 ENOUGH_PROGRAMS = 256  # with fewer, tiles are left partly empty to make more of them
 SPLIT_PROGRAMS = 2048  # a decode step with fewer splits its keys, up to this many; some find no keys, and end at once

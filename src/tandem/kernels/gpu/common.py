@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -28,11 +27,6 @@ def aligned(x: Tensor) -> Tensor:
     """
     x = x.contiguous()
     return x.clone() if x.data_ptr() % 16 else x
-
-
-def differentiable(*tensors: Tensor | None) -> bool:
-    """Whether a gradient is wanted."""
-    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
 @triton.jit

@@ -12,9 +12,9 @@ import triton.language as tl
 from torch import Tensor
 
 from tandem.kernels.compact import operand, raw
-from tandem.kernels.gpu.common import Scalar, differentiable, dot, launch
+from tandem.kernels.gpu.common import Scalar, dot, launch
 from tandem.kernels.gpu.matmul import BAND, FLOAT32, LARGE, SMALL
-from tandem.kernels.interface import accumulates_in_place, compute_type
+from tandem.kernels.interface import accumulates_in_place, compute_type, differentiable
 from tandem.kernels.routes import Routes
 
 FEW_ROUTES = 128  # for the average expert

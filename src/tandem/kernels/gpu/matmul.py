@@ -13,9 +13,9 @@ import triton.language as tl
 from torch import Tensor
 
 from tandem.kernels.compact import Stored, operand, raw
-from tandem.kernels.gpu.common import Scalar, differentiable, dot, launch
+from tandem.kernels.gpu.common import Scalar, dot, launch
 from tandem.kernels.gpu.dequantize import decode, decoded_tile
-from tandem.kernels.interface import accumulates_in_place, compute_type
+from tandem.kernels.interface import accumulates_in_place, compute_type, differentiable
 from tandem.kernels.nf4 import NF4
 
 # A decode step needs small tiles to occupy the device. Both 16-bit tilings take the same steps along the sum.

@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tandem.kernels.gpu.common import Scalar, aligned, differentiable, launch
-from tandem.kernels.interface import compute_type
+from tandem.kernels.gpu.common import Scalar, aligned, launch
+from tandem.kernels.interface import compute_type, differentiable
 
 TILE_SIZE = 2048
 TILES_PER_SUM = 8  # in the backward pass, where each program adds up its rows' share of the weight's gradient

@@ -8,9 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from tandem.kernels.gpu.attention_tiles import load_rows, store_rows
-from tandem.kernels.gpu.common import Scalar, differentiable, launch
+from tandem.kernels.gpu.common import Scalar, launch
 from tandem.kernels.gpu.normalization import norm_gradients
-from tandem.kernels.interface import CacheWrite, Heads, compute_type
+from tandem.kernels.interface import CacheWrite, Heads, compute_type, differentiable
 
 TILE_SIZE = 1024  # elements in each half of a program's heads
 

@@ -28,7 +28,7 @@ def load_lazily(config: ModelConfig) -> Any:
         return loading.load_model(config)
     from accelerate import init_empty_weights  # slow to import
 
-    model = loading.load_model(config, device_map="meta", use_kernels=False)
+    model = loading.load_model(config, device_map="meta")
     vars(model).pop("hf_device_map", None)
     files = WeightFiles(config, model)
     with init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):
