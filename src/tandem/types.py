@@ -63,7 +63,7 @@ class Sample:
 
     @property
     def branches(self) -> list["Sample"]:
-        """The sequences of tokens that it is trained as: itself, and its forks. None, if nothing was sampled."""
+        """The sequences of tokens that it is trained as: itself, and its forks. Empty if nothing was sampled."""
         return [each for each in (self, *(self.trajectory.forks if self.trajectory else ())) if each.length]
 
     @property

@@ -5,24 +5,15 @@ import threading
 
 import pytest
 
-import tandem
 from tandem.run import saver
 from tandem.system import memory
 from tandem.system.storage import CannotWrite
 from tandem.trainer import state as tensors
+from tests.resume.test_resume import At
 from tests.support import train, weights
 
 SETTINGS = {"run__steps": 5, "run__checkpoint_every": 2, "run__keep_checkpoints": 1}
 MOVING_REFERENCE = {"algorithm__beta": 0.1, "algorithm__sync_ref_model": True, "algorithm__ref_model_sync_steps": 1}
-
-
-class AtStep(tandem.Callback):
-    def __init__(self, step, act):
-        self.step, self.act = step, act
-
-    def on_step(self, state, metrics, groups):
-        if state.step == self.step:
-            self.act()
 
 
 @pytest.fixture
@@ -55,7 +46,7 @@ def kept(project):
 @pytest.mark.parametrize("more", [{}, MOVING_REFERENCE])
 def test_training_goes_on_during_a_write_which_holds_the_state_of_its_own_step(project, disk, usual_weights, more):
     seen = []
-    watch = [AtStep(4, lambda: (seen.append(kept(project)), disk.set()))]
+    watch = [At(lambda: (seen.append(kept(project)), disk.set()), step=4)]
     result = train(project, python={"callbacks": watch}, **SETTINGS | more | {"run__keep_checkpoints": 3})
     assert (seen, kept(project)) == ([[]], ["step-000002", "step-000004", "step-000005"])
     assert weights(result) == usual_weights(run__steps=5, **more)
@@ -70,7 +61,7 @@ def test_a_write_that_fails_stops_the_run_and_leaves_the_one_before(project, dis
     train(project, run__steps=1)
     disk.error = OSError(errno.ENOSPC, "No space left on device")
     with pytest.raises(CannotWrite, match="the disk is full"):
-        train(project, python={"callbacks": [AtStep(3, disk.set)]}, **SETTINGS)
+        train(project, python={"callbacks": [At(disk.set, step=3)]}, **SETTINGS)
     assert [path.name for path in project.parent.glob("run/checkpoints/*")] == ["step-000001"]
 
 
@@ -80,7 +71,7 @@ def test_a_signal_waits_for_the_write_and_then_saves_the_last_step(project, disk
         threading.Timer(0.2, disk.set).start()
 
     with pytest.raises(KeyboardInterrupt):
-        train(project, python={"callbacks": [AtStep(3, interrupt)]}, **SETTINGS | {"run__keep_checkpoints": 3})
+        train(project, python={"callbacks": [At(interrupt, step=3)]}, **SETTINGS | {"run__keep_checkpoints": 3})
     assert kept(project) == ["step-000002", "step-000003"]
 
 
@@ -89,7 +80,7 @@ def test_without_room_for_a_copy_training_waits(project, disk, monkeypatch):
     seen = []
     train(
         project,
-        python={"callbacks": [AtStep(2, lambda: seen.extend(kept(project)))]},
+        python={"callbacks": [At(lambda: seen.extend(kept(project)), step=2)]},
         run__steps=2,
         run__checkpoint_every=1,
     )

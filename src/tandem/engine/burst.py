@@ -19,7 +19,7 @@ from tandem.model.packing import PackedBatch
 from tandem.model.policy import Policy
 
 BURST_STEPS = 16
-OVERRUN = 8  # a burst is at most this many times shorter than the longest sample, whose end it may run past
+OVERRUN = 8  # a burst may run past the longest sample's end, so it takes at most 1 + that length / OVERRUN steps
 
 
 class Slots:

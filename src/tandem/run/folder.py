@@ -29,7 +29,7 @@ from tandem.types import Group, Metrics, Prompt, Sample, Trajectory
 logger = logging.getLogger(__name__)
 
 MODELS = ("model", "adapter", "best")
-# Anything else in the folder is the user's, and is never touched. run.json vouches for these, so it moves last.
+# These are the run's own only beside a run.json, so that moves last. The user's own files are never touched.
 CONTENTS = ("checkpoints", *MODELS, "config.toml", "metrics.jsonl", "rollouts", "report.html")
 RESULTS = ("model", "adapter", "config.toml", "metrics.jsonl", "report.html")  # run.json has their checksums
 MODEL_SETTINGS = "model-settings"  # for `tandem export`, where the model's own files do not describe it

@@ -28,6 +28,7 @@ INCIDENTAL = (
     "run.save_rollouts", "data.eval", "data.eval_split", "eval", "trainer", "generator", "cluster", "slurm",
     "rollout.max_concurrent_episodes", "rollout.tool_timeout",
 )  # fmt: skip
+# These count by their digests and not by their paths, so that a project may move.
 BY_CONTENT = (
     "data.train",
     "data.chat_template",
@@ -35,7 +36,7 @@ BY_CONTENT = (
     "rollout.agent",
     "rollout.tools",
     "rollout.environment",
-)  # so that a project may move
+)
 MIX = "data.train (the mix)"
 WEIGHTS_SAMPLE_BYTES = 2**20
 MODEL_TEXTS = (
@@ -51,8 +52,6 @@ ADAPTER_SETTINGS = ("r", "lora_alpha", "alpha_pattern", "use_rslora", "use_dora"
 @dataclass(frozen=True)
 class Identity:
     """A run's config, with digests of the data, the model and the rewards that it names."""
-
-    """What must stay the same for a run to be resumed: its config, and digests of its data and rewards."""
 
     config: Config
     digests: dict[str, str]  # by the key that names the thing

@@ -105,9 +105,8 @@ class Trainer:
             message = "The loss is not finite, and no update was made. Lower optimizer.lr, or check the rewards."
             raise together(TandemError(message))
         if update.old_logprobs is None:
-            largest = float(
-                torch.tensor([0.0, *tally.gaps], dtype=torch.float64).max()
-            )  # Python's max would lose a NaN
+            # Python's max would lose a NaN.
+            largest = float(torch.tensor([0.0, *tally.gaps], dtype=torch.float64).max())
             metrics |= {"logprob_gap/max": largest, "logprob_gap/tokens": tally.tokens}
         return metrics
 

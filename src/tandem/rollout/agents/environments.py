@@ -81,7 +81,7 @@ class Environment:
                 "It should return (observation, reward, terminated, truncated, info)."
             )
         observation, reward, *endings, _ = outcome
-        self._step_rewards.append(0.0 if reward is None else as_reward(reward, f"{self.name}.step") or 0.0)
+        self._step_rewards.append(as_reward(reward, f"{self.name}.step") or 0.0)
         self._has_ended = any(endings)
         return _text_of("" if observation is None else observation)
 

@@ -209,9 +209,8 @@ async def take_turn(
         key = keyed_seed(repr(turn.prompt_ids), sampling.max_new_tokens, *stop)
         repeat = episode._repeats[key]
         episode._repeats[key] += 1
-        is_plain = (
-            turn.is_first and not repeat and sampling == stage.sampling
-        )  # so it is the sample of a single-turn run
+        # A plain first turn is the sample of a single-turn run.
+        is_plain = turn.is_first and not repeat and sampling == stage.sampling
         turn.number = episode._index if is_plain else keyed_seed(episode._index, key, repeat)
         if asyncio.current_task() is episode._task:
             turn.place = episode._own_calls = episode._own_calls + 1
