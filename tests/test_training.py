@@ -267,12 +267,15 @@ def test_it_learns_even_where_the_caller_has_turned_gradients_off(project, usual
 
 def test_a_logged_metric_cannot_overwrite_tandems_own(project):
     def reward(completions, log_metric, **kwargs):
-        for name in ("reward", "step", "loss", "mine"):
+        for name in [*own, "mine"]:
             log_metric(name, -7.0)
         return count_of_a(completions)
 
-    line = train(project, python={"rewards": reward}, run__steps=1).metrics[0]
-    assert {name for name in line if line[name] == -7} == {"logged/reward", "logged/step", "logged/loss", "mine"}
+    settings = {"run__steps": 1, "algorithm__beta": 0.1, "algorithm__entropy_coef": 0.01}
+    own = train(project, "plain", python={"rewards": count_of_a}, **settings).metrics[0]
+    line = train(project, python={"rewards": reward}, **settings).metrics[0]
+    assert {"reward", "step", "loss"} <= set(own)
+    assert {name for name in line if line[name] == -7} == {"mine", *(f"logged/{name}" for name in own)}
 
 
 def test_a_token_that_the_model_lacks_is_named(tmp_path):

@@ -259,6 +259,7 @@ def test_yaml_means_what_toml_means(tmp_path, in_yaml, in_toml):
         (r'rewards: [{function: regex, args: {pattern: "\bA"}}]', "rewards.0.args.pattern has a control character"),
         ("data:\n  system_prompt: End with #### and a number", "data.system_prompt ends at its `#`"),
         ("rewards: [{function: f, args: {gold: no}}]", "args.gold: no is read as true or false"),
+        ("optimizer: {schedule: cosine, schedule_args: {num_cycles: no}}", "num_cycles: no is read as true or false"),
     ],
 )
 def test_text_that_the_file_format_changes_is_reported(tmp_path, caplog, text, warning):

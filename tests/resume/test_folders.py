@@ -75,6 +75,31 @@ def test_every_other_file_of_a_finished_run_is_repaired_or_named(project, caplog
             file.write_bytes(before)
 
 
+def test_a_run_that_never_had_a_best_model_does_not_miss_one(project, caplog):
+    def never(completions, **kwargs):
+        return [None] * len(completions)
+
+    for _ in range(2):
+        train(
+            project, python={"rewards": [count_of_a, never]}, run__steps=1, eval__reward="never", **evaluated(project)
+        )
+    assert "holds a finished run" in caplog.text and "best/ is missing" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        {"optimizer__schedule": "reduce_lr_on_plateau"},
+        {"algorithm__sync_ref_model": True, "algorithm__beta": 0.1, "lora__rank": 2},
+    ],
+)
+def test_a_restart_that_is_refused_leaves_the_earlier_run_in_place(project, mistake):
+    first = train(project, run__steps=1)
+    with pytest.raises(tandem.InputError, match=r"^(optimizer\.schedule|algorithm\.sync_ref_model): "):
+        train(project, restart=True, **mistake)
+    assert (first.model_dir / "model.safetensors").exists()
+
+
 def test_a_resumed_run_names_what_it_has_lost(project, usual_weights, caplog):
     train_until(2, project, **evaluated(project))
     run = project.with_name("run")

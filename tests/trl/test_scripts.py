@@ -18,7 +18,8 @@ import trl
 from safetensors.torch import load_file
 
 from tandem import GRPOConfig, GRPOTrainer, InputError
-from tandem.errors import OutOfMemory
+from tandem.errors import OutOfMemory, TandemError
+from tandem.launch.watchdog import HANG_ADVICE
 from tandem.trainer.learner import LESS_MEMORY
 from tandem.trl import services
 from tandem.trl.translate import in_trl_terms, native_config
@@ -303,6 +304,8 @@ def test_other_trackers_get_the_log_and_cannot_end_a_run(make_trainer, monkeypat
 def test_errors_and_warnings_give_advice_for_a_script(make_trainer, caplog):
     with pytest.raises(OutOfMemory, match=r"^Lower max_completion_length, .*fsdp=True\.$"), in_trl_terms():
         raise OutOfMemory(LESS_MEMORY)
+    with pytest.raises(TandemError, match=r"^Resume with train\(resume_from_checkpoint=True\)"), in_trl_terms():
+        raise TandemError(HANG_ADVICE)
     with pytest.raises(InputError, match=r"dataset\.map"):
         make_trainer(train_dataset=[{"question": "a"}]).train()
     make_trainer({"max_steps": 12}, reward_funcs=lambda completions: [1] * len(completions)).train()

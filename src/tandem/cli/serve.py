@@ -50,6 +50,8 @@ def run(config: Config, arguments: Namespace) -> None:
     check_settings(config)
     check_model("model.name", config.model.name, config.model.revision)
     layouts.check_generator(config, len(visible_devices()))
+    if not config.generator.spec.native:
+        check_engine_installed(config)
     assignment = DeviceAssignment(visible_devices()[: config.generator.parallel.tensor], config.run.threads)
     try:
         listener = network.listen(host, arguments.port)
@@ -63,7 +65,6 @@ def run(config: Config, arguments: Namespace) -> None:
         _serve_builtin(config, assignment, listener, token)
     else:
         listener.close()
-        check_engine_installed(config)
         if config.lora:
             from tandem.servers.weights.adapters import as_served  # it imports PyTorch
 

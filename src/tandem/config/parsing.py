@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 _TAG = "tag:yaml.org,2002:"
 _PROMPT_KEYS = ("system_prompt", "prompt_template")
-_FREE_SECTIONS = ("args", "chat_template_args")  # no schema says what type their values should have
+_FREE_SECTIONS = ("args", "chat_template_args", "schedule_args")  # no schema says what type their values should have
 
 
 def parse_file(path: Path) -> dict[str, Any]:

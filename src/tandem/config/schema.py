@@ -339,6 +339,11 @@ class EvalConfig(Section):
     keep_best: bool = True
     """Keep the model with the highest mean reward in `best/`."""
 
+    @property
+    def deciding_metric(self) -> str:
+        """The metric that chooses `best/`."""
+        return f"eval/rewards/{self.reward}/mean" if self.reward else "eval/reward"
+
     @field_validator("temperature")
     @classmethod
     def _zero_or_usable(cls, temperature: float) -> float:

@@ -31,6 +31,7 @@ TANDEMS_OWN = re.compile(
     r"|reward(_std|_before_resampling)?|frac_reward_(zero_std|none)|cispo_clip_ratio|rewards/.*/(mean|std|timeouts)"
     r"|(completions|clip_ratio|logprob_gap|time|eval)/.*|engine/(passes|preemptions)|episodes/(turns|fork_rate|failed)"
     r"|tools/(call_frequency|failure_frequency|timeouts)|pass@\d+|vespo/phi_seq_mean|sources/.*/(prompts|reward)"
+    r"|policy_loss|entropy_coef"
 )
 
 

@@ -54,8 +54,8 @@ def lost_records(root: Path, record: Record, steps_done: int) -> Iterator[str]:
             files = (f"{folder}/step-{step:06d}.jsonl" for step in saved)
             if lost := [file for file in files if not _ends_a_line(root / file)]:
                 yield f"{lost[0]} is missing or cut short{_and_others(lost)}"
-    has_had_a_best = config.eval.keep_best and any(line.get("eval/reward") is not None for line in lines)
-    if has_had_a_best and not (root / "best").exists():
+    was_scored = any(line.get(config.eval.deciding_metric) is not None for line in lines)
+    if config.eval.keep_best and was_scored and not (root / "best").exists():
         yield "best/ is missing"
 
 

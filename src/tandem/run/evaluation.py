@@ -40,8 +40,7 @@ class Evaluator:
         self.check = check
         self.scheduled = scheduled
         self.config = sampler.config
-        reward = self.config.eval.reward
-        self._deciding = f"eval/rewards/{reward}/mean" if reward else "eval/reward"  # the metric that chooses best/
+        self._deciding = self.config.eval.deciding_metric
 
     def is_due(self, state: TrainerState) -> bool:
         """Before the first step, after the last, and every `run.eval_every` steps; but once for each."""

@@ -112,6 +112,17 @@ class Session:
         """The training prompts in the run's order, from the first."""
         return stream_of(self.train_prompts, self.config.data.shuffle, self.config.run.seed)
 
+    def check_can_train(self, schedule: EvaluationSchedule | None) -> None:
+        """Refuse the settings that do not suit the loaded model and data. It comes before the run folder changes."""
+        evaluates = self.eval_prompts and (schedule or self.config.run.eval_every)
+        if self.config.optimizer.follows_evaluations and not evaluates:
+            raise InputError("optimizer.schedule: this one follows evaluations. Set data.eval and run.eval_every.")
+        if self.config.algorithm.sync_ref_model and self.learner.has_adapters:
+            raise InputError(
+                "algorithm.sync_ref_model: cannot be used with LoRA, whose reference has no weights of its own. "
+                "Remove it, or train all the weights."
+            )
+
     def train(
         self,
         folder: RunFolder,
@@ -124,9 +135,6 @@ class Session:
         learner = self.learner
         stream = self.train_stream()
         ready: list[Batch] = []
-        evaluates = self.eval_prompts and (schedule or self.config.run.eval_every)
-        if self.config.optimizer.follows_evaluations and not evaluates:
-            raise InputError("optimizer.schedule: this one follows evaluations. Set data.eval and run.eval_every.")
         self._save_settings(folder.path / MODEL_SETTINGS)
         learner.begin_training(state.max_steps)
         check = DivergenceCheck(learner)

@@ -47,6 +47,7 @@ def start_or_resume(
         if earlier is not None and not folder.accept_changes:
             inputs = replace(inputs, config=_as_first_resolved(inputs.config, earlier))
         with open_session(inputs, processes, earlier.started if earlier else None) as session:
+            session.check_can_train(schedule)
             if earlier and checkpoint:
                 checkpoint = checkpoint_for_length(checkpoint, earlier, folder, session.state)
             resolved = replace(identity, config=session.config)

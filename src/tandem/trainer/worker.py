@@ -46,9 +46,6 @@ class Worker:
 
     def begin_training(self, total_updates: int) -> None:
         algorithm = self.config.algorithm
-        if algorithm.sync_ref_model and has_adapters(self.policy.model):
-            message = "algorithm.sync_ref_model: cannot be used with LoRA, whose reference has no weights of its own."
-            raise together(InputError(f"{message} Remove it, or train all the weights."))
         if quantized_by(self.policy.model) and not has_adapters(self.policy.model):
             raise together(InputError(NEEDS_ADAPTERS))
         if algorithm.beta:

@@ -16,6 +16,7 @@ REWRITES = {
     r" --restart gives those": f" {_ANEW} gives those",
     r"The same command continues it": "train(resume_from_checkpoint=True) continues it",
     r"run the same command again": "go on with train(resume_from_checkpoint=True)",
+    r"Run the same command again to resume": "Resume with train(resume_from_checkpoint=True)",
     r"the same command starts again": f"{_ANEW} starts again",
     r"Raise trainer\.parallel\.shard; `tandem plan` shows what fits": f"Pass a peft_config, or {_SHARD}",
     r"Use trainer\.parallel\.replicas, or .*? its weights": "Remove it, and each process has the whole model",
