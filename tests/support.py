@@ -5,6 +5,7 @@ import json
 import random
 import sys
 
+import pytest
 import tokenizers
 import torch
 import transformers
@@ -31,6 +32,11 @@ def load_kernels(start=0.0):
     first = int(start * len(kernels))
     for kernel in kernels[first:] + kernels[:first]:
         assert kernel.entry
+
+
+def slow(*values):
+    """A case of a parametrized test that only `make test-slow` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def relative_error(actual, expected):

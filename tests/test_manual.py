@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 
 from tandem.cli import main
+from tandem.system.network import free_port
 from tests import preloaded
-from tests.launch.processes import free_port
 from tests.rewards.test_judge import Handler
 from tests.support import save_tiny_model
 

@@ -18,13 +18,19 @@ from tandem.model.selfcheck import choose_mode
 from tandem.model.sharding.lazy import load_lazily
 from tandem.trainer.learner import Learner
 from tests.model.test_architectures import ALL
-from tests.support import count_of_a, random_groups, steps, tiny_model, tiny_tokenizer, train, weights, write_project
+from tests.support import (
+    count_of_a,
+    random_groups,
+    slow,
+    steps,
+    tiny_model,
+    tiny_tokenizer,
+    train,
+    weights,
+    write_project,
+)
 
 IDS = torch.tensor([[5, 6, 7, 8]])
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def project_in(folder, dtype, model_type="llama", *, saved_as=None, **options):

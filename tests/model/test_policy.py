@@ -79,7 +79,8 @@ def test_chunks_and_activation_checkpointing_change_memory_alone(monkeypatch, ke
         return logprobs, gradient_of(model), sum(saved)
 
     logprobs, gradient, saved = run(whole)
-    monkeypatch.setattr(policy_module, "LOGITS_AT_ONCE", 7 * model.config.vocab_size)
+    for limit in ("LOGITS_AT_ONCE", "STOCK_LOGITS_AT_ONCE"):
+        monkeypatch.setattr(policy_module, limit, 7 * model.config.vocab_size)
     monkeypatch.setattr(policy_module, "MIN_CHUNK_ROWS", 1)
     lean_logprobs, lean_gradient, lean_saved = run(Policy(model, whole.mode, activation_checkpointing=True))
     assert (lean_logprobs - logprobs).abs().max() <= (0 if kernels == "exact" else 1e-5)

@@ -17,7 +17,7 @@ from tests.kernels.gpu.simulation import Recording
 from tests.kernels.gpu.test_models import SMALLEST, _less_to_interpret, gap, generate  # noqa: F401
 from tests.kernels.routes import by_copying_experts, part_of, random_routes
 from tests.model.mixtures import MIXTURES, with_trained_adapters
-from tests.support import gradient_of, policy_of, random_groups, relative_error, tiny_model
+from tests.support import gradient_of, policy_of, random_groups, relative_error, slow, tiny_model
 
 pytestmark = pytest.mark.usefixtures("simulated_gpu")
 
@@ -74,10 +74,6 @@ def test_weighted_sum(dtype, size):
 @pytest.fixture(autouse=True)
 def _fewer_routes_to_interpret(monkeypatch):
     monkeypatch.setattr(expert_trials, "TOKENS", 9)
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(
