@@ -25,7 +25,8 @@ def write_files(data: Path, count: int, folder: Path) -> dict[str, Path]:
 
 
 def measure(file: Path) -> str:
-    from tandem.config.schema import DataConfig, ModelConfig
+    from tandem.config.data import DataConfig
+    from tandem.config.model import ModelConfig
     from tandem.data import Prompts, open_rows
     from tandem.model.loading import load_tokenizer
     from tandem.system.digest import digest

@@ -20,7 +20,7 @@ QUESTIONS = ("What is 17 times 23?", "Name a river in Africa.", "Why is the sky 
 
 
 def float32_copy(name: str, folder: str) -> None:
-    from tandem.config.schema import ModelConfig
+    from tandem.config.model import ModelConfig
     from tandem.model import loading
     from tandem.trainer.export import save_model
 

@@ -8,7 +8,7 @@ from harness import generate_all
 from torch import Tensor
 
 from tandem.config.generator import GeneratorConfig
-from tandem.config.schema import ModelConfig
+from tandem.config.model import ModelConfig
 from tandem.engine.completion import Stops
 from tandem.engine.engine import engine_for
 from tandem.model import loading

@@ -90,7 +90,7 @@ def generate_all(engine: Any, requests: list[Any], *, clear: bool = True) -> lis
 def load_engine(name: str) -> Any:
     """A built-in engine on the exact kernels, in float32."""
     from tandem.config.generator import GeneratorConfig
-    from tandem.config.schema import ModelConfig
+    from tandem.config.model import ModelConfig
     from tandem.engine.completion import Stops
     from tandem.engine.engine import engine_for
     from tandem.model import loading

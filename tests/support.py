@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 import tandem
 from tandem.config.generator import GeneratorConfig
-from tandem.config.schema import ModelConfig
+from tandem.config.model import ModelConfig
 from tandem.engine.completion import Stops
 from tandem.engine.engine import engine_for
 from tandem.model.loading import prepare

@@ -3,7 +3,7 @@ import string
 import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from tandem.config.schema import DataConfig
+from tandem.config.data import DataConfig
 from tandem.data import open_rows
 
 CHAT_TEMPLATE = (

@@ -5,7 +5,7 @@ from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 from tokenizers import normalizers, pre_tokenizers
 
-from tandem.config.schema import DataConfig
+from tandem.config.data import DataConfig
 from tandem.data.bound import TokenBound
 from tandem.data.content import RowPrompt, texts_in
 from tandem.data.encoder import Encoder

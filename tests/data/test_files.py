@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tandem.config.schema import DataConfig
+from tandem.config.data import DataConfig
 from tandem.data import open_rows
 from tandem.data.formats import json_text
 from tandem.errors import InputError

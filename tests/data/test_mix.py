@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 import tandem
+from tandem.config.data import DataConfig
 from tandem.config.keys import parse_value
-from tandem.config.schema import DataConfig
 from tandem.data import open_mix
 from tandem.data.chat_file import read_chat_template
 from tandem.data.mix import MixedStream

@@ -6,7 +6,7 @@ import pyarrow
 import pydantic
 import pytest
 
-from tandem.config.schema import DataConfig
+from tandem.config.data import DataConfig
 from tandem.data import Prompts, open_rows, render_prompt
 from tandem.data.encoder import Encoder
 from tandem.errors import InputError

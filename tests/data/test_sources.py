@@ -9,7 +9,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from tandem.config.schema import DataConfig
+from tandem.config.data import DataConfig
 from tandem.data import open_rows
 from tandem.data.formats import objects
 from tandem.errors import InputError
@@ -150,7 +150,7 @@ def test_a_missing_file_names_its_neighbour(read, write):
 def test_text_files_and_their_mistakes_load_no_heavy_library(write):
     script = """
 import contextlib, sys
-from tandem.config.schema import DataConfig
+from tandem.config.data import DataConfig
 from tandem.data import open_rows
 for source in sys.argv[1:]:
     with contextlib.suppress(ValueError):

@@ -2,7 +2,7 @@
 
 import torch
 
-from tandem.config.schema import LoraConfig
+from tandem.config.model import LoraConfig
 from tandem.model import lora
 
 CHOICES = {"num_experts_per_tok": 2, "moe_intermediate_size": 24}

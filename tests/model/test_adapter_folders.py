@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 import tandem
 from tandem.config.locations import check_model
-from tandem.config.schema import ModelConfig
+from tandem.config.model import ModelConfig
 from tandem.errors import InputError
 from tandem.launch.layouts import tensor_limits
 from tandem.model import loading

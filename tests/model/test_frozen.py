@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tandem
-from tandem.config.schema import ModelConfig
+from tandem.config.model import ModelConfig
 from tandem.kernels.compact import Compact, compact, stored
 from tandem.kernels.nf4 import NF4, encode_blocks
 from tandem.model import loading

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tandem.config.schema import ModelConfig
+from tandem.config.model import ModelConfig
 from tandem.model import policy as policy_module
 from tandem.model.loading import load_model, prepare
 from tandem.model.packing import deal, micro_batches, pack

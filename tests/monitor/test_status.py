@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tandem
-from tandem.config.schema import ModelConfig
+from tandem.config.model import ModelConfig
 from tandem.kernels.cpu.launch import Integers, Kernel, Thread
 from tandem.model import loading
 from tandem.monitor import status_lines

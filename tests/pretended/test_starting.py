@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import tandem
-from tandem.config.schema import ModelConfig
+from tandem.config.model import ModelConfig
 from tandem.model.loading import prepare
 from tandem.model.selfcheck import choose_mode
 from tandem.rewards.model import RewardModel

@@ -3,7 +3,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tandem.config.schema import RewardConfig
+from tandem.config.rewards import RewardConfig
 from tandem.rewards.scorer import Reward, Scorer
 from tandem.types import Group, Prompt, Sample, TrainerState
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tandem.config.schema import RewardConfig
+from tandem.config.rewards import RewardConfig
 from tandem.rewards import exact_match, length_penalty, math_answer, regex, think_answer_format
 from tandem.rewards.scorer import Reward
 from tandem.run.identity import _reward_parts
@@ -19,7 +19,7 @@ def test_building_a_scorer_loads_no_heavy_library(tmp_path):
     (tmp_path / "config.json").touch()
     script = """
 import sys
-from tandem.config.schema import RewardConfig
+from tandem.config.rewards import RewardConfig
 from tandem.rewards.scorer import Scorer
 Scorer([RewardConfig(function="math_answer"), RewardConfig(model=sys.argv[1])]).close()
 assert not {"torch", "transformers", "sympy"} & set(sys.modules)

@@ -10,7 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tandem.config.schema import DataConfig, RewardConfig
+from tandem.config.data import DataConfig
+from tandem.config.rewards import RewardConfig
 from tandem.data import open_rows
 from tandem.errors import InputError, TandemError
 from tandem.rewards import endpoint, judge

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from tandem.config.schema import RewardConfig
+from tandem.config.rewards import RewardConfig
 from tandem.errors import InputError
 from tandem.rewards import exact_match, math_answer
 from tandem.rewards.scorer import Reward, Scorer

@@ -7,7 +7,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from tandem.config.schema import RewardConfig
+from tandem.config.rewards import RewardConfig
 from tandem.errors import InputError
 from tandem.rewards import exact_match, length_penalty, math_answer, regex, think_answer_format
 from tandem.rewards.model import RewardModel

@@ -9,7 +9,7 @@ from contextlib import nullcontext
 import psutil
 import pytest
 
-from tandem.config.schema import RewardConfig
+from tandem.config.rewards import RewardConfig
 from tandem.errors import InputError
 from tandem.rewards.calls import RewardCall
 from tandem.rewards.workers import pool, worker
@@ -270,7 +270,7 @@ def test_a_stuck_worker_and_its_children_die_with_a_script_that_has_no_main_guar
     """
     (tmp_path / "train.py").write_text(f"""
 import signal
-from tandem.config.schema import RewardConfig
+from tandem.config.rewards import RewardConfig
 from tandem.rewards.scorer import Scorer
 from tandem.types import *
 signal.signal(signal.SIGINT, signal.default_int_handler)

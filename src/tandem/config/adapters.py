@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tandem.config.schema import ModelConfig
+from tandem.config.model import ModelConfig
 from tandem.errors import InputError
 
 ADAPTER_CONFIG = "adapter_config.json"

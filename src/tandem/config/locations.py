@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tandem.config.adapters import ADAPTER_CONFIG, adapter_folder, lineage
-from tandem.config.schema import ModelConfig
+from tandem.config.model import ModelConfig
 from tandem.errors import InputError, did_you_mean
 
 logger = logging.getLogger(__name__)

@@ -1,11 +1,15 @@
-"""Every config key, with its type, default and meaning. docs/config.md is generated from these classes."""
+"""The whole config, and its sections that have no file of their own. docs/config.md is generated from these classes."""
 
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from tandem.config.cluster import ClusterConfig, SlurmConfig
+from tandem.config.data import DataConfig
 from tandem.config.generator import GeneratorConfig
+from tandem.config.model import LoraConfig, ModelConfig
+from tandem.config.rewards import RewardConfig
+from tandem.config.rollout import RolloutConfig
 from tandem.config.section import (
     MIN_TEMPERATURE,
     Count,
@@ -15,16 +19,13 @@ from tandem.config.section import (
     NonNegative,
     Positive,
     Probability,
-    Seconds,
     Section,
     SmallCount,
-    SmallCountOrZero,
     Steps,
     Temperature,
     Threshold,
     ThresholdOrZero,
 )
-from tandem.config.sources import Sources, check_names
 from tandem.config.trainer import TrainerConfig
 from tandem.errors import did_you_mean
 
@@ -36,163 +37,6 @@ ScheduleName = Literal[
     "polynomial", "inverse_sqrt", "warmup_stable_decay", "reduce_lr_on_plateau", "greedy",
 ]  # fmt: skip
 EVALUATED_SCHEDULES = ("reduce_lr_on_plateau", "greedy")
-
-
-class ModelConfig(Section):
-    """The model to train."""
-
-    name: Location
-    """A hub name or a folder, of a model or of a LoRA adapter."""
-    revision: str = "main"
-    """The hub branch, tag or commit."""
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The compute type; `auto` is float32 on a CPU and bfloat16 on a GPU. Trained weights stay float32."""
-    quantize: Literal["nf4"] | None = None
-    """With `[lora]`, hold the frozen linear layers in 4 bits (QLoRA). Unset: in the checkpoint's own type."""
-    kernels: Literal["auto", "exact", "stock"] = "auto"
-    """`auto` takes the exact kernels where they cover the model and pass the start-up check."""
-
-    def dtype_on(self, *, gpu: bool) -> str:
-        """The compute type on this kind of device, with `auto` resolved."""
-        if self.dtype != "auto":
-            return self.dtype
-        return "bfloat16" if gpu else "float32"
-
-
-class LoraConfig(Section):
-    """Trains low-rank adapters instead of the weights."""
-
-    rank: SmallCount = 16
-    """The rank of each adapter."""
-    alpha: Positive | None = None
-    """Adapters are scaled by `alpha / rank`. Unset: twice the rank."""
-    target_modules: list[str] | None = None
-    """Names of the layers to adapt. Unset or `all-linear`: every linear layer but the output head."""
-
-    @field_validator("target_modules", mode="before")
-    @classmethod
-    def _peft_spelling(cls, names: Any) -> Any:
-        return None if names in ("all-linear", ["all-linear"]) else names
-
-
-class DataConfig(Section):
-    """Where the rows come from, and how each becomes a prompt."""
-
-    train: Sources | None = None
-    """A file, a folder or a hub name, or a list of sources to mix. Required, unless Python passes the data."""
-    eval: Sources | None = None
-    """Held-out data, in the same forms. Each source of a list is scored by itself too."""
-    subset: str | None = None
-    """The configuration of a hub data set, such as `main` for `openai/gsm8k`."""
-    train_split: str = "train"
-    """The split to train on, where `train` has several."""
-    eval_split: str = "test"
-    """The split to evaluate on, where `eval` has several."""
-    encoding: str | None = None
-    """The encoding of text files that are not UTF-8. Unset: UTF-16, UTF-32 and Windows-1252 are detected."""
-    prompt_column: str = "prompt"
-    """The column that holds the prompt: text, or a list of chat messages."""
-    prompt_template: str | None = None
-    """Builds the prompt from columns instead, as in `"Solve: {question}"`."""
-    system_prompt: str | None = None
-    """A system message for every prompt that has none."""
-    chat: Literal["auto"] | bool = "auto"
-    """Whether text becomes a user turn; `auto` says yes where the tokenizer has a chat template."""
-    chat_template: Location | None = None
-    """A Jinja file whose template replaces the tokenizer's, also in the saved models."""
-    chat_template_args: dict[str, Any] = {}
-    """Extra variables for the chat template, such as `enable_thinking = false`."""
-    shuffle: bool = True
-    """Visit the rows in a new seeded order each epoch."""
-    max_prompt_tokens: Threshold | None = None
-    """The longest prompt. Unset: the model's context less `rollout.max_new_tokens`."""
-    overlong: Literal["drop", "truncate", "error"] = "drop"
-    """What happens to longer prompts, which are counted before step 1. `truncate` keeps their end."""
-
-    @field_validator("train", "eval")
-    @classmethod
-    def _distinct_names(cls, sources: Any) -> Any:
-        if isinstance(sources, list):
-            check_names([source.name for source in sources])
-        return sources
-
-    @model_validator(mode="after")
-    def _one_chat_template(self) -> Self:
-        if self.chat_template and "chat_template" in self.chat_template_args:
-            raise ValueError("`chat_template` and `chat_template_args.chat_template` both give a template; keep one")
-        return self
-
-
-class RewardConfig(Section):
-    """One reward function or reward model."""
-
-    function: str | None = None
-    """A built-in name, `file.py:name` or `package.module:name`."""
-    model: Location | None = None
-    """In place of a function: a sequence-classification model, by hub name or folder."""
-    weight: Annotated[float, Field(ge=-1e12, le=1e12)] = 1.0
-    """Its factor in the total reward."""
-    name: str | None = None
-    """Its name in metrics. Unset: the function's or the model's."""
-    args: dict[str, Any] = {}
-    """Extra keywords for the function."""
-    sources: Annotated[list[str], Field(min_length=1)] | None = None
-    """The names of the sources, of training and of evaluation, whose rows it scores. Unset: all."""
-    timeout: Seconds = 60.0
-    """Seconds a call may take. A completion that times out scores None and is counted."""
-
-    @model_validator(mode="after")
-    def _one_source(self) -> Self:
-        if (self.function is None) == (self.model is None):
-            raise ValueError("set either `function` or `model`")
-        return self
-
-
-class RolloutConfig(Section):
-    """How a step's samples are drawn."""
-
-    prompts_per_step: Count = 8
-    """Prompts in one step's batch."""
-    group_size: Annotated[int, Field(ge=2, le=2**16)] = 8
-    """Samples for each prompt."""
-    max_new_tokens: Count = 512
-    """The longest completion. In an episode it bounds all the turns together, with the results between them."""
-    temperature: Temperature = 1.0
-    """Divides the logits, in generator and trainer alike. For 0, see `eval.temperature` and `generate --greedy`."""
-    top_p: Probability = 1.0
-    """Sample from the likeliest tokens that together have this probability."""
-    top_k: CountOrZero = 0
-    """Sample from this many of the likeliest tokens; 0 is all of them."""
-    min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
-    """Leave out tokens whose probability is below this share of the likeliest one's. Evaluation does so too."""
-    repetition_penalty: Annotated[float, Field(ge=1e-6, le=1e6)] = 1.0
-    """Above 1, makes the tokens of the prompt and of the completion so far less likely. In evaluation too."""
-    stop: list[Annotated[str, Field(min_length=1)]] = []
-    """Texts that end a completion, besides the model's stop tokens. They stay in the completion."""
-    resample_rounds: CountOrZero = 0
-    """How many times in a step the groups whose rewards are all equal are replaced with new prompts."""
-    max_lag: SmallCountOrZero = 0
-    """Step k trains on samples from the weights of step `k - 1 - max_lag`, so servers generate during the update."""
-    agent: Location | None = None
-    """Your own `async def play(episode)`, as `file.py:name` or `package.module:name`. See [Agents](agents.md)."""
-    tools: list[Location] = []
-    """Functions that the model may call, named in the same way, and MCP servers, as `mcp:COMMAND`."""
-    environment: Location | None = None
-    """A class with `reset` and either tools as methods, as in TRL, or a Gymnasium-style `step` on text."""
-    max_turns: Count = 100
-    """The most replies of the model in one episode."""
-    tool_timeout: Seconds = 60.0
-    """Seconds that one call of a tool or an environment may take."""
-    max_result_chars: Count = 20_000
-    """A longer tool result or observation is cut to this length, with a note."""
-    max_concurrent_episodes: Count = 512
-    """The most episodes that are played at once, and so the most environments that are open. It changes speed only."""
-
-    @model_validator(mode="after")
-    def _one_way_to_play(self) -> Self:
-        if self.agent and (self.tools or self.environment):
-            raise ValueError("an agent calls its own tools; remove rollout.agent, or rollout.tools and environment")
-        return self
 
 
 class AlgorithmConfig(Section):

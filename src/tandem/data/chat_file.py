@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from tandem.config.data import DataConfig
 from tandem.config.encoding import decode_text
-from tandem.config.schema import DataConfig
 from tandem.errors import InputError
 
 

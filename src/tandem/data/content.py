@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tandem.config.schema import DataConfig
+from tandem.config.data import DataConfig
 from tandem.data.columns import cell, plain
 from tandem.data.messages import is_absent, is_chat, is_reply, parse_literal, read_message, texts_of, without_nulls
 from tandem.data.template import Template

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from tandem.config.schema import DataConfig
+from tandem.config.data import DataConfig
 from tandem.data.chat import ChatRenderer
 from tandem.data.content import Content, read_prompt, texts_in
 from tandem.errors import InputError

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any, Literal, overload
 
-from tandem.config.schema import DataConfig
+from tandem.config.data import DataConfig
 from tandem.config.sources import SourceConfig, check_names
 from tandem.data.encoder import Encoder
 from tandem.data.formats.objects import holds_sets

@@ -8,7 +8,8 @@ from typing import Any, Literal, overload
 
 import numpy as np
 
-from tandem.config.schema import Config, DataConfig
+from tandem.config.data import DataConfig
+from tandem.config.schema import Config
 from tandem.data.bound import TokenBound
 from tandem.data.content import RowPrompt
 from tandem.data.encoder import Encoder

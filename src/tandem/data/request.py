@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Literal
 
-from tandem.config.schema import DataConfig
+from tandem.config.data import DataConfig
 from tandem.config.sources import locations
 from tandem.data.content import PromptField
 from tandem.errors import InputError, did_you_mean

@@ -6,8 +6,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
+from tandem.config.data import DataConfig
 from tandem.config.locations import is_hub_name
-from tandem.config.schema import DataConfig
 from tandem.data.formats.files import read_file
 from tandem.data.formats.folders import files_of_split
 from tandem.data.formats.objects import read_object

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tandem.config.schema import ModelConfig
+from tandem.config.model import ModelConfig
 from tandem.engine.completion import Stops
 from tandem.engine.engine import Engine, Finished, Ticket
 from tandem.model import loading

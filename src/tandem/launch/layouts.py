@@ -8,7 +8,8 @@ from pathlib import Path
 
 from tandem.config.adapters import lineage
 from tandem.config.locations import check_model
-from tandem.config.schema import Config, ModelConfig
+from tandem.config.model import ModelConfig
+from tandem.config.schema import Config
 from tandem.config.trainer import TrainerLayout
 from tandem.errors import InputError
 from tandem.model.sharding.limits import TensorLimits, check_offload

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 
 import torch
 
-from tandem.config.schema import Config, ModelConfig
+from tandem.config.model import ModelConfig
+from tandem.config.schema import Config
 from tandem.errors import TandemError
 
 AMPERE = (8, 0)  # the first compute capability with tensor cores for bfloat16

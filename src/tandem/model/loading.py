@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import cached_file
 
 from tandem.config.adapters import base_of
-from tandem.config.schema import ModelConfig
+from tandem.config.model import ModelConfig
 from tandem.errors import InputError
 from tandem.model.merging import merge_adapter, saved_vocabulary
 from tandem.model.storage import Storage, store_weights

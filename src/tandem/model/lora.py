@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from tandem.config.schema import LoraConfig
+from tandem.config.model import LoraConfig
 from tandem.errors import InputError
 
 

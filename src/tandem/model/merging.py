@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tandem.config.schema import ModelConfig
+from tandem.config.model import ModelConfig
 from tandem.errors import InputError
 
 _EMBEDDING = re.compile(r"\b(embed_tokens|embed_in|word_embeddings|wte|lm_head)(\.base_layer)?\.weight$")

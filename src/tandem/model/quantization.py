@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from tandem.config.schema import ModelConfig
+from tandem.config.model import ModelConfig
 from tandem.errors import InputError
 from tandem.kernels.compact import compact, widened
 from tandem.kernels.nf4 import BLOCK, NF4, decode_blocks, encode_blocks

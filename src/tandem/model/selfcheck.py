@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tandem.config.schema import ModelConfig
+from tandem.config.model import ModelConfig
 from tandem.errors import InputError, TandemError, Unsupported
 from tandem.kernels import Kernels, LogitTransform, flash, runs_on_device, stock
 from tandem.model.gpu_support import compute_dtype, is_before_ampere, without_tf32

@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from tandem.config.schema import Config, LoraConfig
+from tandem.config.model import LoraConfig
+from tandem.config.schema import Config
 from tandem.config.trainer import CPU_MICRO_BATCH_TOKENS
 from tandem.launch.hardware import Hardware
 from tandem.model.gpu_support import as_run_here

@@ -12,7 +12,8 @@ from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from tandem.config.locations import check_model
-from tandem.config.schema import Config, LoraConfig
+from tandem.config.model import LoraConfig
+from tandem.config.schema import Config
 from tandem.config.sources import locations
 from tandem.data import Encoder, MixedPrompts, open_mix, prompt_limit
 from tandem.data.chat_file import with_chat_template

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from tandem.config.schema import ModelConfig
+from tandem.config.model import ModelConfig
 from tandem.errors import InputError
 from tandem.rewards.batch import ScoringBatch
 from tandem.rewards.calls import Pending

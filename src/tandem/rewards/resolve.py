@@ -11,7 +11,7 @@ from typing import Any
 import tandem.rewards
 from tandem.config.adapters import adapter_folder
 from tandem.config.locations import check_model
-from tandem.config.schema import RewardConfig
+from tandem.config.rewards import RewardConfig
 from tandem.errors import InputError, did_you_mean
 from tandem.rewards.batch import SUPPLIED
 from tandem.rewards.judge_runner import JudgeRunner

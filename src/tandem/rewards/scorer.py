@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, Self
 
-from tandem.config.schema import ModelConfig, RewardConfig
+from tandem.config.model import ModelConfig
+from tandem.config.rewards import RewardConfig
 from tandem.errors import InputError, did_you_mean
 from tandem.rewards.batch import ENVIRONMENTS, ScoringBatch
 from tandem.rewards.calls import AsyncCalls

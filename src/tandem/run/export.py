@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tandem.config.locations import check_model
-from tandem.config.schema import ModelConfig
+from tandem.config.model import ModelConfig
 from tandem.errors import InputError, TandemError
 from tandem.run.checkpoints import TENSORS, Checkpoints, fault_of
 from tandem.run.folder import CONTENTS, MODEL_SETTINGS

@@ -13,7 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from tandem.config.adapters import adapter_folder, adapter_settings, lineage
-from tandem.config.schema import Config, ModelConfig, RewardConfig
+from tandem.config.model import ModelConfig
+from tandem.config.rewards import RewardConfig
+from tandem.config.schema import Config
 from tandem.data import Mix
 from tandem.data.chat_file import read_chat_template
 from tandem.rewards.llm_judge import CONNECTION_OPTIONS, judge

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import AutoConfig, GenerationConfig
 
 from tandem.config.adapters import ADAPTER_CONFIG
-from tandem.config.schema import LoraConfig, ModelConfig
+from tandem.config.model import LoraConfig, ModelConfig
 from tandem.errors import InputError
 from tandem.model import loading, lora
 from tandem.model.base import with_adapters

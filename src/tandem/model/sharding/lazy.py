@@ -14,7 +14,7 @@ from transformers.modeling_utils import load_state_dict
 from transformers.utils import cached_file
 
 from tandem.config.adapters import base_of
-from tandem.config.schema import ModelConfig
+from tandem.config.model import ModelConfig
 from tandem.errors import InputError
 from tandem.model import loading
 from tandem.model.sharding.placeholders import lazy_parameter

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tandem.config.locations import MCP_PREFIX
-from tandem.config.schema import RolloutConfig
+from tandem.config.rollout import RolloutConfig
 from tandem.errors import InputError
 from tandem.system.user_code import load_object
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tandem.config.locations import MCP_PREFIX
-from tandem.config.schema import RolloutConfig
+from tandem.config.rollout import RolloutConfig
 from tandem.data import Encoder
 from tandem.errors import InputError, TandemError
 from tandem.rollout.agents import mcp_tools

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from tandem.config.schema import RolloutConfig
+from tandem.config.rollout import RolloutConfig
 from tandem.errors import InputError
 from tandem.rollout.agents.calls import Caller, CallTimeout
 from tandem.rollout.agents.environments import Environment

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tandem.config.adapters import base_of, lineage
-from tandem.config.schema import Config, RolloutConfig
+from tandem.config.rollout import RolloutConfig
+from tandem.config.schema import Config
 from tandem.system.child import python_path
 from tandem.system.network import LOOPBACK, interface_of, is_loopback
 from tandem.types import DeviceAssignment
