@@ -9,8 +9,10 @@ from pathlib import Path
 import pytest
 
 from tandem.cli import main
+from tandem.config.keys import all_keys
 from tandem.monitor import report
 from tandem.monitor.report import blocks, write_report
+from tandem.system.redaction import redact
 from tests.monitor.folders import sample_lines, step_line, write_lines, write_run
 
 
@@ -93,26 +95,26 @@ def test_an_overlay_leaves_the_first_runs_own_page(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("section", "key", "value"),
     [
-        ("generator", "urls", ["http://me:hunter2@kept:1"]),
-        ("generator", "urls", ["http://kept:1/v1?api_key=hunter2"]),
-        ("generator", "args", ["--api-key", "hunter2", "--dtype", "kept"]),
-        ("generator", "args", ["--api-key", "-hunter2", "hunter2", "--kept"]),
-        ("generator", "args", ["--hf-token=hunter2", "kept"]),
-        ("generator", "args", ["--admin_api_key hunter2 --kept"]),
-        ("generator", "args", ["--extra", '{"name": "kept", "password": "a hunter2"}']),
-        ("generator", "args", ["--max-num-batched-tokens", "kept", "--tokenizer", "kept"]),
-        ("slurm", "setup", ["export HF_TOKEN='a hunter2' && module load kept"]),
-        ("slurm", "options", ["--export=kept,WANDB_API_KEY=hunter2"]),
-        ("rewards", "args", {"openai_key": "hunter2", "answer_key": "kept"}),
-        ("rewards", "args", {"accessToken": "hunter2", "eos_token": "kept", "secret": {"value": "hunter2"}}),
-        ("rewards", "args", {"headers": {"Authorization": "hunter2"}, "more": ["kept: Bearer hunter2"]}),
-        ("rewards", "args", {"headers": [["X-Api-Key", "hunter2"], ["Accept", "kept"]]}),
+        ("generator", "urls", ["http://me:hunter2@kept:1", "http://me:hun/ter2@hunter2@kept/kept?any=hunter2"]),
+        ("data", "train", [{"path": "https://kept/kept.csv?signature=hunter2", "name": "kept"}]),
+        ("generator", "args", ["--anything", "hunter2"]),
+        ("slurm", "setup", ["login hunter2"]),
+        ("slurm", "options", ["--export=ANY=hunter2"]),
+        ("rollout", "tools", ["kept.py:kept", "mcp:server --header 'X-Any: hunter2'"]),
+        ("rewards", "args", {"kept": "hunter2", "more": [["any", "hunter2"], {"kept": "hunter2"}]}),
+        ("data", "chat_template_args", {"kept": "hunter2"}),
     ],
 )
 def test_credentials_in_the_config_stay_out_of_the_page_and_the_rest_stays_in(tmp_path, section, key, value):
     write_report([write_run(tmp_path, 1, config={section: {key: value}})], tmp_path / "report.html")
     assert "hunter2" not in (tmp_path / "report.html").read_text()
     assert str(index_of(tmp_path / "report.html")[0]["settings"]).count("kept") == str(value).count("kept")
+
+
+def test_every_table_of_the_config_that_takes_any_name_is_hidden():
+    tables = [key for key, field in all_keys() if "dict[" in str(field.annotation)]
+    assert "rewards.args" in tables
+    assert {key: redact(key, {"pin": 1234}) for key in tables} == {key: {"pin": "***"} for key in tables}
 
 
 @pytest.mark.parametrize(

@@ -123,8 +123,8 @@ def test_wandb_is_sent_only_what_its_server_lacks(tmp_path, wandb, monkeypatch):
 
 
 def test_wandb_gets_no_credential_from_the_config_or_the_command_line(tmp_path, wandb, monkeypatch):
-    flags = '["--api-key", "hunter2", "--dtype", "kept"]'
-    (tmp_path / "config.toml").write_text(f"generator.args = {flags}")
+    flags = '["--any", "hunter2"]'
+    (tmp_path / "config.toml").write_text(f'generator.args = {flags}\nmodel.name = "kept"')
     monkeypatch.setattr(sys, "argv", ["tandem", "train", "config.toml", "--generator.args", flags])
     for name in ("x_disable_meta", "x_disable_machine_info"):
         monkeypatch.setattr(wandb.setup().settings, name, False)

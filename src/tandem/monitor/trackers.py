@@ -4,7 +4,6 @@ import importlib.util
 import logging
 import math
 import os
-import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -14,7 +13,7 @@ from tandem.config.schema import Config
 from tandem.errors import InputError
 from tandem.monitor.callback import Callback
 from tandem.monitor.reading import numbers
-from tandem.monitor.settings import has_secret, read_settings
+from tandem.monitor.settings import read_settings
 from tandem.types import Group, Metrics, TrainerState
 
 logger = logging.getLogger(__name__)
@@ -129,8 +128,7 @@ def _wandb(run_dir: Path, run_id: str) -> Iterator[tuple[Send, int]]:
             reinit="create_new",
             dir=run_dir,
             config=read_settings(run_dir),
-            # Its metadata has the command line.
-            settings=wandb.Settings(x_disable_meta=True) if has_secret(sys.argv) else None,
+            settings=wandb.Settings(x_disable_meta=True),  # the metadata has the command line, overrides and all
         )
     except wandb.Error as error:
         raise InputError(
