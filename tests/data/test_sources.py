@@ -10,7 +10,7 @@ import pyarrow.parquet
 import pytest
 
 from tandem.config.data import DataConfig
-from tandem.data import open_rows
+from tandem.data import open_mix, open_rows
 from tandem.data.formats import objects
 from tandem.errors import InputError
 
@@ -108,7 +108,10 @@ def test_a_hub_set(read, write, tmp_path, monkeypatch):
     write("repo/b.jsonl", jsonl(CHATS))
     load = datasets.load_dataset
 
-    def load_locally(name, subset):
+    revisions = []
+
+    def load_locally(name, subset, revision):
+        revisions.append(revision)
         return load(str(tmp_path / "repo") if name == "me/set" else name, subset, cache_dir=str(tmp_path / "cache"))
 
     monkeypatch.setattr(datasets, "load_dataset", load_locally)
@@ -116,6 +119,11 @@ def test_a_hub_set(read, write, tmp_path, monkeypatch):
     assert read("me/set", subset="b") == read(tmp_path / "repo", subset="b") == CHATS
     with pytest.raises(InputError, match=r"(?s)cannot load 'me/set'.*data\.subset"):
         read("me/set")
+    config = DataConfig(
+        subset="a", train_revision="v1", train=["me/set", {"source": "me/set", "name": "b", "revision": "v2"}]
+    )
+    open_mix(config.train, config, "train")
+    assert revisions == [None, None, None, "v1", "v2"]
 
 
 @pytest.mark.parametrize(

@@ -4,11 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import field_validator, model_validator
 
-from tandem.config.section import (
-    Location,
-    Section,
-    Threshold,
-)
+from tandem.config.section import LocalPath, Section, Threshold
 from tandem.config.sources import Sources, check_names
 
 
@@ -25,6 +21,10 @@ class DataConfig(Section):
     """The split to train on, where `train` has several."""
     eval_split: str = "test"
     """The split to evaluate on, where `eval` has several."""
+    train_revision: str | None = None
+    """The branch, tag or commit of `train`, where it is a hub data set. Unset: its main branch."""
+    eval_revision: str | None = None
+    """The same for `eval`."""
     encoding: str | None = None
     """The encoding of text files that are not UTF-8. Unset: UTF-16, UTF-32 and Windows-1252 are detected."""
     prompt_column: str = "prompt"
@@ -35,7 +35,7 @@ class DataConfig(Section):
     """A system message for every prompt that has none."""
     chat: Literal["auto"] | bool = "auto"
     """Whether text becomes a user turn; `auto` says yes where the tokenizer has a chat template."""
-    chat_template: Location | None = None
+    chat_template: LocalPath | None = None
     """A Jinja file whose template replaces the tokenizer's, also in the saved models."""
     chat_template_args: dict[str, Any] = {}
     """Extra variables for the chat template, such as `enable_thinking = false`."""

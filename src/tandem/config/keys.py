@@ -3,7 +3,7 @@
 import json
 import tomllib
 import typing
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -48,6 +48,15 @@ def _sections_in(annotation: Any) -> Iterator[type[Section]]:
         yield annotation
     for inner in typing.get_args(annotation):
         yield from _sections_in(inner)
+
+
+def leaves(values: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value that is no list or section, with its dotted key."""
+    if not isinstance(values, Mapping | list | tuple):
+        yield key, values
+        return
+    for name, value in values.items() if isinstance(values, Mapping) else enumerate(values):
+        yield from leaves(value, f"{key}.{name}" if key else str(name))
 
 
 def set_key(values: Any, key: str, value: Any) -> None:

@@ -25,6 +25,8 @@ class SourceConfig(Section):
     """Its share of the training prompts is in proportion to this, whatever its size. Evaluation ignores it."""
     split: str | None = None
     """Unset: `data.train_split` or `data.eval_split`."""
+    revision: str | None = None
+    """Unset: `data.train_revision` or `data.eval_revision`."""
     subset: str | None = None
     """Unset: `data.subset`."""
     prompt_column: str | None = None

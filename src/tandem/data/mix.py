@@ -64,6 +64,7 @@ def open_mix(given: Any, config: DataConfig, purpose: Literal["train", "eval"], 
 
 def _open_entry(entry: SourceConfig, config: DataConfig, purpose: Literal["train", "eval"], index: int) -> Part:
     own = {purpose: entry.source, f"{purpose}_split": entry.split or getattr(config, f"{purpose}_split")}
+    own[f"{purpose}_revision"] = entry.revision or getattr(config, f"{purpose}_revision")
     own["subset"] = entry.subset or config.subset
     if entry.prompt_column or entry.prompt_template:
         own |= {"prompt_column": entry.prompt_column or config.prompt_column, "prompt_template": entry.prompt_template}

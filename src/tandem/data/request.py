@@ -22,6 +22,7 @@ class DataRequest:
         self.key = key or f"data.{purpose}"
         self._split_key = f"{key}.split" if key and key[-1].isdecimal() else f"data.{purpose}_split"
         self.split = config.train_split if purpose == "train" else config.eval_split
+        self.revision = config.train_revision if purpose == "train" else config.eval_revision
         self.other_sources = locations(config.eval if purpose == "train" else config.train)
         self._serves_both = not set(locations(config.train)).isdisjoint(locations(config.eval))
         self.split_names = list(dict.fromkeys((config.train_split, config.eval_split, *_USUAL_SPLITS)))

@@ -78,7 +78,7 @@ def _read_hub(name: str, request: DataRequest) -> Table:
 
     try:
         with status.doing(f"fetching the data set {name}"):
-            data = datasets.load_dataset(name, request.config.subset)
+            data = datasets.load_dataset(name, request.config.subset, revision=request.revision)
     except Exception as error:
         raise InputError(
             f"{request.key}: cannot load {name!r} as a hub data set: {error}\n"
