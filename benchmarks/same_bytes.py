@@ -1,9 +1,12 @@
 """Checks that the working tree trains the same weights as a commit, byte for byte, and resumes that commit's runs.
 
+Every file of each run folder is compared, as tests/resume/compare.py describes.
+
 Each side trains all its runs in one process of this interpreter. The exit status is 1 if any case differs or fails.
 """
 
 import argparse
+import contextlib
 import json
 import os
 import shutil
@@ -22,6 +25,8 @@ KL = {"algorithm.beta": 0.1}
 LORA = {"lora.rank": 4}
 LAG = {"rollout.max_lag": 1, "generator.placement": "shared"}
 UPDATES = {"algorithm.iterations": 2, "algorithm.updates_per_batch": 2}
+EVALUATED = {"data.eval": "rows.jsonl", "run.eval_every": 2}
+PLATEAU = {"optimizer.schedule": "reduce_lr_on_plateau", "optimizer.schedule_args": {"patience": 0, "factor": 0.5}}
 SETTINGS = {
     "plain": {},
     "lora": LORA,
@@ -32,9 +37,35 @@ SETTINGS = {
     "resampling": {"rollout.resample_rounds": 2, "rollout.max_new_tokens": 4},
     "servers": LAG | {"generator.placement": "separate"},
     "two-shards": KL | {"trainer.parallel.shard": 2},
+    "plateau": EVALUATED | PLATEAU,
+    "agent": LAG | KL | EVALUATED | {"rollout.agent": "episodes.py:play", "rollout.max_new_tokens": 64},
+    "tool": {"rollout.tools": ["episodes.py:double"], "model.name": "caller", "rollout.max_new_tokens": 96},
 }
 # In these, the commit stops midway and the working tree goes on. The result must be that of the commit's whole run.
-RESUMED = {f"{name}-resumed": name for name in ("plain", "lag", "lag-kl", "lag-2-lora-kl-updates", "resampling")}
+RESUMED = {f"{name}-resumed": name for name in SETTINGS if name not in ("lora", "kl", "servers", "two-shards")}
+EPISODES = '''
+async def play(episode):
+    messages = list(episode.messages)
+    first = await episode.chat(messages, max_tokens=8)
+    if len(first["content"]) % 2:  # a rewritten history makes the episode fork
+        first = {"role": "assistant", "content": "something else"}
+    second = await episode.chat([*messages, first, {"role": "user", "content": "sure?"}], max_tokens=8)
+    return float(len(set(second["content"])))
+
+
+def double(a: int) -> int:
+    """Doubles a number.
+
+    Args:
+        a: The number.
+    """
+    return 2 * a
+
+
+def count_of_a(completions, **kwargs):
+    texts = [each if isinstance(each, str) else "".join(part["content"] for part in each) for each in completions]
+    return [float(text.count("a")) for text in texts]
+'''
 
 
 def train_all(source: Path, runs: Path, project: Path, cases: list[str], stop_midway: bool) -> None:
@@ -59,7 +90,10 @@ def train_all(source: Path, runs: Path, project: Path, cases: list[str], stop_mi
             if not project.exists():
                 write_tiny_project(project)
             settings = TINY | SETTINGS[RESUMED.get(case, case)] | {"run.dir": folder}
-            config = tandem.load_config(project / "config.toml", settings)
+            if "rollout.agent" in settings or "rollout.tools" in settings:
+                settings["rewards.0.function"] = "episodes.py:count_of_a"
+            with contextlib.chdir(project):
+                config = tandem.load_config("config.toml", settings)
         steps = Steps(STOP_STEP if stop_midway and case in RESUMED else None)
         try:
             tandem.train(config, callbacks=[steps])
@@ -75,10 +109,15 @@ def train_all(source: Path, runs: Path, project: Path, cases: list[str], stop_mi
 
 
 def write_tiny_project(project: Path) -> None:
-    from tests.support import write_project  # the commit's own, because that side runs first
+    from tests.support import tiny_model, tiny_tokenizer, write_project  # the commit's own: that side runs first
 
     partial = Path(tempfile.mkdtemp(dir=project.parent))
     write_project(partial)
+    (partial / "episodes.py").write_text(EPISODES)
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens([f"\ndouble(a={number})\n" for number in range(3)])  # so that a random model makes calls
+    tokenizer.save_pretrained(partial / "caller")
+    tiny_model(vocab_size=len(tokenizer)).save_pretrained(partial / "caller")
     partial.rename(project)
 
 
@@ -124,12 +163,10 @@ def run_commit(commit: str, folder: Path, cases: list[str]) -> None:
         raise SystemExit(f"{commit[:7]} itself failed in: {', '.join(failed)}.")
 
 
-def weight_files(run: Path) -> dict[Path, bytes]:
-    files = [*run.glob("model/*.safetensors"), *run.glob("adapter/*.safetensors")]
-    return {file.relative_to(run): file.read_bytes() for file in files}
-
-
 def verdict(case: str, old_runs: Path, new_runs: Path) -> str:
+    sys.path.insert(0, str(ROOT))
+    from tests.resume.compare import differences
+
     whole = RESUMED.get(case, case)
     if not (new_runs / f"{case}.json").exists():
         return "failed"
@@ -139,21 +176,30 @@ def verdict(case: str, old_runs: Path, new_runs: Path) -> str:
         return "training did not move the weights"
     if new["steps"] != old["steps"][STOP_STEP if case in RESUMED else 0 :]:
         return f"trained the wrong steps: {new['steps']}"
-    return "identical" if weight_files(old_runs / whole) == weight_files(new_runs / case) else "different"
+    if whole in ("agent", "tool"):
+        shown = "episodes/fork_rate" if whole == "agent" else "tools/call_frequency"
+        if not any(values_of(shown, new_runs / case)):
+            return f"{shown} is 0 throughout"
+    found = differences(old_runs / whole, new_runs / case)
+    if case in RESUMED:  # it keeps the checkpoint of its stop instead of an earlier one
+        found = [each for each in found if not each.startswith("checkpoints/") or f"{STEPS:06d}" in each]
+    weights = [each for each in found if ".safetensors" in each]
+    return f"{len(found)} files: {'; '.join([*dict.fromkeys(weights + found)][:4])}" if found else "identical"
 
 
-def held_out(run: Path) -> float:
+def values_of(metric: str, run: Path) -> list[float]:
     lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-    return [line["eval/reward"] for line in lines if "eval/reward" in line][-1]
+    return [line[metric] for line in lines if metric in line]
 
 
 def main() -> None:
     tiny_cases = [*SETTINGS, *RESUMED]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("commit", nargs="?", default="0a958cc", help="default: %(default)s, the first release")
+    parser.add_argument("commit", nargs="?", default="8a08b22", help="default: %(default)s, the last release")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep the commit's runs here, and use them again")
     parser.add_argument("--cases", nargs="*", choices=tiny_cases, default=tiny_cases, help="default: all of them")
     parser.add_argument("--quickstart", action="store_true", help="also the quickstart, which takes minutes a side")
+    parser.add_argument("--prepare", action="store_true", help="with --keep: train only the commit's side")
     parser.add_argument("--side", type=json.loads, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.side:
@@ -172,16 +218,18 @@ def main() -> None:
         old = (arguments.keep or Path(scratch)).resolve() / commit
         new_runs = Path(scratch) / "runs"
         run_commit(commit, old, cases)
+        if arguments.prepare:
+            return
         for case in RESUMED.keys() & cases:
             shutil.copytree(old / "runs" / case, new_runs / case)
         run_side(ROOT, new_runs, old / "project", cases, stop_midway=False)
 
         verdicts = {case: verdict(case, old / "runs", new_runs) for case in cases}
-        print(f"| Case | Weights, against {commit[:7]} |\n|---|---|")
+        print(f"| Case | The run folder, against {commit[:7]} |\n|---|---|")
         for case, result in verdicts.items():
             print(f"| {case} | {result} |")
-        if verdicts.get("quickstart") in ("identical", "different"):
-            before, now = (held_out(runs / "quickstart") for runs in (old / "runs", new_runs))
+        if verdicts.get("quickstart", "failed") != "failed":
+            before, now = (values_of("eval/reward", runs / "quickstart")[-1] for runs in (old / "runs", new_runs))
             print(f"\nThe quickstart's held-out reward: {before:.3f} at {commit[:7]}, and {now:.3f} here.")
     sys.exit(set(verdicts.values()) != {"identical"})
 
