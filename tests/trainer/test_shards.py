@@ -2,7 +2,6 @@ import json
 import os
 import weakref
 
-import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -42,17 +41,3 @@ def test_files_hold_views_and_shared_memory_and_follow_the_umask(tmp_path):
     assert index["metadata"]["total_size"] == 288
     assert all(torch.equal(load_file(tmp_path / index["weight_map"][name])[name], tensors[name]) for name in tensors)
     assert [file.stat().st_mode & 0o777 for file in tmp_path.iterdir()] == [0o640] * 3
-
-
-def test_a_save_that_is_cut_short_leaves_no_file_that_would_load(tmp_path):
-    tensors = {"a": torch.ones(4), "b": torch.ones(4)}
-
-    def only_the_first():
-        yield "a", tensors["a"]
-        raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        Shards(tensors, 128).save_one_by_one(only_the_first(), tmp_path)
-    assert not list(tmp_path.glob("*.safetensors"))
-    Shards(tensors, 128).save_one_by_one(tensors.items(), tmp_path)
-    assert [file.name for file in tmp_path.iterdir()] == ["model.safetensors"]

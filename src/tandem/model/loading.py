@@ -17,6 +17,7 @@ from transformers.utils import cached_file
 from tandem.config.adapters import base_of
 from tandem.config.model import ModelConfig
 from tandem.errors import InputError
+from tandem.model.loaded import loaded
 from tandem.model.merging import merge_adapter, saved_vocabulary
 from tandem.model.storage import Storage, store_weights
 from tandem.system import status
@@ -76,7 +77,7 @@ def load_model(config: ModelConfig, **options: Any) -> Any:
     if base := base_of(config):
         model = load_model(base, **options)
         with _reading(config, "adapter"):
-            return merge_adapter(model, base, config)
+            return merge_adapter(model, config)
     architecture = load_architecture(config)
     with _reading(config, "weights"), _without_progress_bars():
         model, report = AutoModelForCausalLM.from_pretrained(
@@ -101,6 +102,7 @@ def load_model(config: ModelConfig, **options: Any) -> Any:
             f"model.name: {config.name} lacks {len(missing)} of the weights of a {type(model).__name__}, such as "
             f"{missing[0]}. Choose a complete causal language model."
         )
+    loaded(model).base = config
     return model
 
 

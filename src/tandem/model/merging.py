@@ -2,7 +2,6 @@
 
 import re
 import warnings
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,24 +9,9 @@ from torch import Tensor, nn
 
 from tandem.config.model import ModelConfig
 from tandem.errors import InputError
+from tandem.model.loaded import Adapter, loaded
 
 _EMBEDDING = re.compile(r"\b(embed_tokens|embed_in|word_embeddings|wte|lm_head)(\.base_layer)?\.weight$")
-
-
-@dataclass(frozen=True)
-class Merged:
-    """The adapters that went into a model, as they were read: their folders may change while it is trained."""
-
-    base: ModelConfig
-    adapters: list[tuple[Any, dict[str, Tensor]]]  # peft's config and the tensors of each
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Merged":
-        return self
-
-
-def merged_into(model: Any) -> Merged | None:
-    """What `merge_adapter` has added into this model, if anything."""
-    return getattr(model, "tandem_merged", None)
 
 
 def _weights(adapter: ModelConfig) -> dict[str, Tensor]:
@@ -41,13 +25,12 @@ def saved_vocabulary(adapter: ModelConfig) -> int | None:
     return next((len(weight) for name, weight in _weights(adapter).items() if _EMBEDDING.search(name)), None)
 
 
-def merge_adapter(model: Any, base: ModelConfig, adapter: ModelConfig) -> Any:
-    """Change the model of `base` in place into what the adapter makes of it: a plain, trainable model."""
+def merge_adapter(model: Any, adapter: ModelConfig) -> Any:
+    """Change a model in place into what the adapter makes of it: a plain, trainable model."""
     import peft
 
     settings = peft.LoraConfig.from_pretrained(adapter.name, revision=adapter.revision)
     weights = {name: tensor.clone() for name, tensor in _weights(adapter).items()}
-    earlier = merged_into(model) or Merged(base, [])
     trainable = {name: weight.requires_grad for name, weight in model.named_parameters()}
     with torch.random.fork_rng(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="peft")  # they are about the cases that are handled here
@@ -60,7 +43,7 @@ def merge_adapter(model: Any, base: ModelConfig, adapter: ModelConfig) -> Any:
         model = wrapped.merge_and_unload()
     for name, weight in model.named_parameters():
         weight.requires_grad_(trainable.get(name, True))
-    model.tandem_merged = Merged(earlier.base, [*earlier.adapters, (settings, weights)])
+    loaded(model).merged += (Adapter(settings, weights),)
     model.name_or_path = adapter.name
     model.config.name_or_path = adapter.name
     return model.eval()

@@ -13,7 +13,7 @@ from tandem.errors import InputError
 from tandem.kernels.compact import compact, widened
 from tandem.kernels.nf4 import BLOCK, NF4, decode_blocks, encode_blocks
 from tandem.model import lora
-from tandem.model.merging import merged_into
+from tandem.model.loaded import loaded
 from tandem.model.rounding import LINEAR_LAYERS
 from tandem.model.sharding.placeholders import Read, lazy_parameter, reader_of
 
@@ -25,7 +25,7 @@ LOADER_ATTRIBUTES = ("is_quantized", "is_loaded_in_4bit", "is_4bit_serializable"
 
 def quantized_by(model: Any) -> str | None:
     """Say who chose the 4-bit weights of this model: "tandem" or "bitsandbytes". None if it has none."""
-    return getattr(lora.without_wrapper(model), "tandem_quantized_by", None)
+    return loaded(model).quantized_by
 
 
 def quantize(model: Any, config: ModelConfig, device: torch.device) -> Any:
@@ -45,7 +45,7 @@ def quantize(model: Any, config: ModelConfig, device: torch.device) -> Any:
             read = functools.partial(_quantized, lazy or layer.weight.detach, isinstance(layer, Conv1D), device)
             layer.weight = lazy_parameter(layer.weight, read) if lazy else nn.Parameter(read(), requires_grad=False)
             layer.weight.requires_grad_(False)
-    plain.tandem_quantized_by = "tandem"
+    loaded(plain).quantized_by = "tandem"
     return model
 
 
@@ -64,7 +64,7 @@ def _check_source(plain: Any, config: ModelConfig) -> None:
             f"model.quantize: {config.name} is a 4-bit model with an adapter merged in, and quantizing it again would "
             "round that adapter away. Remove model.quantize."
         )
-    if merged_into(plain):
+    if loaded(plain).merged:
         logger.warning(
             f"{config.name} is merged into its full-precision base, and the result is quantized. If it was trained on "
             "a 4-bit base, that is another model than the one in its run's model/."
@@ -104,7 +104,7 @@ def _take_over(plain: Any) -> None:
     for name in (*LOADER_ATTRIBUTES, "hf_device_map"):
         vars(plain).pop(name, None)
     del plain.config.quantization_config
-    plain.tandem_quantized_by = "bitsandbytes"
+    loaded(plain).quantized_by = "bitsandbytes"
 
 
 def _plain_layer(layer: Any) -> nn.Module:

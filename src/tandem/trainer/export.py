@@ -5,6 +5,7 @@
 
 import copy
 import itertools
+import logging
 import re
 import shutil
 from collections.abc import Iterator
@@ -13,17 +14,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig, GenerationConfig
+from transformers import AutoConfig
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils import cached_file
 
 from tandem.kernels.compact import widened
+from tandem.model.loaded import Adapter, loaded
 from tandem.model.lora import has_adapters, without_wrapper
-from tandem.model.merging import merged_into
 from tandem.model.quantization import MERGED_MARK, quantized_by
 from tandem.model.sharding.placeholders import WeightReader, copy_modules, weights_of
-from tandem.trainer.shards import Shards
-from tandem.trainer.stacking import stack_on
+from tandem.trainer.shards import Shards, save_tensors
+from tandem.trainer.stacking import can_stack, stacked
+
+logger = logging.getLogger(__name__)
 
 FILE_BYTES = 5 * 10**9
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
@@ -54,43 +57,53 @@ def save_model(
     model: Any, tokenizer: Any, folder: Path, weights: WeightReader | None = None, *, dtype: torch.dtype = torch.float32
 ) -> None:
     """Write a folder for `from_pretrained`, with any adapters merged. The model is left as it is."""
-    folder.mkdir(parents=True, exist_ok=True)
-    _save_configs(model, folder, dtype)
-    _copy_companions(without_wrapper(model), tokenizer, folder)
-    tokenizer.save_pretrained(folder)
+    _save_description(model, tokenizer, folder, dtype)
     for earlier in folder.iterdir():
         if re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?", earlier.name):
             earlier.unlink()
     like = {name: one.to(dtype) if one.is_floating_point() else one for name, one in checkpoint_shapes(model).items()}
-    shards = Shards(like, FILE_BYTES)
-    save = shards.save_one_by_one if has_adapters(model) else shards.save  # or a small base would be whole in float32
-    save(checkpoint_tensors(model, weights or weights_of(model)), folder)
+    file_bytes = FILE_BYTES // 8 if has_adapters(model) else FILE_BYTES  # a file of a narrow base is new memory
+    Shards(like, file_bytes).save(checkpoint_tensors(model, weights or weights_of(model)), folder)
 
 
 def save_settings(model: Any, tokenizer: Any, folder: Path) -> None:
     """Write all that describes a model but its weights: its configs, that of its adapters, and the tokenizer."""
-    _save_configs(model, folder, torch.float32)
-    _copy_companions(without_wrapper(model), tokenizer, folder)
-    tokenizer.save_pretrained(folder)
+    _save_description(model, tokenizer, folder, torch.float32)
     if has_adapters(model):
         model.active_peft_config.save_pretrained(str(folder))
 
 
-def save_adapter(model: Any, folder: Path, weights: WeightReader) -> None:
-    """Write just the adapters, as a folder for peft."""
+def save_adapter(model: Any, folder: Path, weights: WeightReader, *, dtype: torch.dtype = torch.float32) -> None:
+    """Write a folder for peft, with the adapter that is being trained and any that the model was started from."""
+    adapter = _trained_adapter(model, weights)
+    record = loaded(model)
+    if record.base and record.merged and all(map(can_stack, [*record.merged, adapter])):
+        adapter = stacked([*record.merged, adapter])
+        adapter.settings.base_model_name_or_path = record.base.name
+        adapter.settings.revision = None if record.base.revision == "main" else record.base.revision
+    elif record.merged:
+        logger.warning(
+            f"The new adapter cannot be joined with {adapter.settings.base_model_name_or_path}, because one of them "
+            "is more than plain LoRA. Outside Tandem, merge that one into its base model before loading the new one."
+        )
+    kind = type(without_wrapper(model))
+    by_class = {"base_model_class": kind.__name__, "parent_library": kind.__module__}  # for peft's AutoPeftModel
+    adapter.settings.inference_mode = True
+    adapter.settings.save_pretrained(str(folder), auto_mapping_dict=None if adapter.settings.task_type else by_class)
+    tensors = {name: tensor.to(dtype).contiguous() for name, tensor in adapter.weights.items()}
+    save_tensors(tensors, folder / "adapter_model.safetensors")
+
+
+def _trained_adapter(model: Any, weights: WeightReader) -> Adapter:
+    """Read the tensors that peft would save, and no others."""
     import peft  # slow to import
 
-    state = {name: tensor.to("meta") for name, tensor in model.state_dict().items()}
-    options = {"save_embedding_layers": _needs_own_embeddings(without_wrapper(model))}
-    parts = [peft.get_peft_model_state_dict(model, dict(state), adapter, **options) for adapter in model.peft_config]
-    wanted = {id(tensor) for part in parts for tensor in part.values()}
     names = {weight: name for name, weight in model.named_parameters()}
-    for key, tensor in model.state_dict(keep_vars=True).items():
-        if id(state[key]) in wanted:
-            state[key] = (widened(weights(names[tensor])) if tensor in names else tensor).cpu()
-    model.save_pretrained(str(folder), state_dict=state, **options)
-    if earlier := merged_into(without_wrapper(model)):
-        stack_on(earlier, folder)
+    state = model.state_dict(keep_vars=True)
+    embeddings = _needs_own_embeddings(without_wrapper(model))
+    wanted = peft.get_peft_model_state_dict(model, state, model.active_adapter, save_embedding_layers=embeddings)
+    values = {key: widened(weights(names[tensor])) if tensor in names else tensor for key, tensor in wanted.items()}
+    return Adapter(copy.deepcopy(model.active_peft_config), {key: value.cpu() for key, value in values.items()})
 
 
 @torch.no_grad()
@@ -163,10 +176,10 @@ def _copy_companions(plain: Any, tokenizer: Any, folder: Path) -> None:
             shutil.copyfile(original / name, folder / name)
 
 
-def _save_configs(model: Any, folder: Path, dtype: torch.dtype) -> None:
+def _save_description(model: Any, tokenizer: Any, folder: Path, dtype: torch.dtype) -> None:
+    """Write all the files of a model but its weights."""
     plain = without_wrapper(model)
     config = copy.deepcopy(plain.config)
-    generation = plain.generation_config
     vars(config).pop(MERGED_MARK, None)
     if quantizer := quantized_by(model):
         setattr(config, MERGED_MARK, quantizer)
@@ -175,10 +188,8 @@ def _save_configs(model: Any, folder: Path, dtype: torch.dtype) -> None:
         settings.dtype = dtype
     if _is_adapted(plain.get_input_embeddings()) or _is_adapted(plain.get_output_embeddings()):
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
-    try:
-        generation.validate(strict=True)
-    except ValueError:  # transformers loads contradictory sampling settings, but refuses to save them
-        names = ("bos_token_id", "eos_token_id", "pad_token_id")
-        generation = GenerationConfig(**{name: getattr(generation, name) for name in names})
     config.save_pretrained(folder)
-    generation.save_pretrained(folder)
+    # `save_pretrained` would refuse the contradictory sampling settings that some checkpoints have.
+    plain.generation_config.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
+    _copy_companions(plain, tokenizer, folder)
+    tokenizer.save_pretrained(folder)

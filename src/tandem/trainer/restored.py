@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 from transformers import AutoConfig, GenerationConfig
 
@@ -18,7 +17,6 @@ from tandem.model.quantization import MERGED_MARK, quantize
 from tandem.model.sharding.lazy import load_lazily
 from tandem.model.sharding.placeholders import weights_of
 from tandem.trainer import export
-from tandem.trainer.shards import save_tensors
 from tandem.trainer.state import SavedWeights
 
 logger = logging.getLogger(__name__)
@@ -61,12 +59,8 @@ class RestoredModel:
 
     def save_adapter(self, folder: Path, dtype: str) -> None:
         """Write a folder for `peft.PeftModel.from_pretrained`."""
-        export.save_adapter(self._model, folder, self._weight)
+        export.save_adapter(self._model, folder, self._weight, dtype=getattr(torch, dtype))
         self._tokenizer.save_pretrained(folder)
-        if dtype != "float32":
-            file = folder / "adapter_model.safetensors"
-            converted = {name: tensor.to(getattr(torch, dtype), copy=True) for name, tensor in load_file(file).items()}
-            save_tensors(converted, file)
 
     def _weight(self, name: str) -> Tensor:
         return self._trained.read(name) if name in self._trained.shapes else self._starting(name)

@@ -26,7 +26,10 @@ class Shards:
         arrived: dict[str, Tensor] = {}
         for names in self.names:
             while names[-1] not in arrived:
-                arrived.update(self._converted(*next(stream), device))
+                name, tensor = next(stream)
+                assert tensor.shape == self.like[name].shape
+                arrived[name] = tensor.detach().to(device, self.like[name].dtype).contiguous()
+                del tensor  # or it would outlive its shard
             shard = {name: arrived.pop(name) for name in names}
             yield shard
             shard.clear()
@@ -36,46 +39,9 @@ class Shards:
         """Write them as the safetensors files of a Hugging Face model folder."""
         for shard, file in zip(self.fill(tensors), self._split.filename_to_tensors, strict=True):
             save_tensors(shard, folder / file)
-        self._save_index(folder)
-
-    def save_one_by_one(self, tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
-        """The same files, for tensors that are computed as they come: no shard of them is ever in memory.
-
-        Each file is first saved from memory that was never written, and so takes no room, and is then filled in.
-        It gets its name only when it is whole, because it would load without complaint before that.
-        """
-        drafts = {file: folder / f"{file}.partial" for file in self._split.filename_to_tensors}
-        places: dict[str, tuple[Path, int]] = {}
-        for file, names in self._split.filename_to_tensors.items():
-            save_tensors({name: torch.empty_like(self.like[name], device="cpu") for name in names}, drafts[file])
-            places |= {name: (drafts[file], offset) for name, offset in _offsets(drafts[file]).items()}
-        for name, tensor in tensors:
-            path, offset = places.pop(name)
-            with path.open("r+b") as opened:
-                opened.seek(offset)
-                opened.write(self._converted(name, tensor, "cpu")[name].flatten().view(torch.uint8).numpy().data)
-        assert not places
-        for file, draft in drafts.items():
-            draft.replace(folder / file)
-        self._save_index(folder)
-
-    def _save_index(self, folder: Path) -> None:
         if self._split.is_sharded:
             index = {"metadata": self._split.metadata, "weight_map": self._split.tensor_to_filename}
             (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-
-    def _converted(self, name: str, tensor: Tensor, device: str) -> dict[str, Tensor]:
-        assert tensor.shape == self.like[name].shape
-        return {name: tensor.detach().to(device, self.like[name].dtype).contiguous()}
-
-
-def _offsets(path: Path) -> dict[str, int]:
-    """Where each tensor of a safetensors file starts."""
-    with path.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        return {
-            name: file.tell() + entry["data_offsets"][0] for name, entry in header.items() if name != "__metadata__"
-        }
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:

@@ -1,68 +1,47 @@
-"""Joins a new adapter with the one that its run started from, so that peft can load the result on the base model."""
+"""Joins LoRA adapters that were trained one after another into one, which peft can load on the first one's base."""
 
-import logging
+import dataclasses
 import math
 import re
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
 
 import torch
-from safetensors.torch import load_file
-from torch import Tensor
 
+from tandem.model.loaded import Adapter
 from tandem.model.lora import changes_base_weights
-from tandem.model.merging import Merged
-from tandem.trainer.shards import save_tensors
 
-logger = logging.getLogger(__name__)
-
-WEIGHTS = "adapter_model.safetensors"
 _FACTOR = re.compile(r".*\.lora_[AB]\.weight")
-_SPECIAL = ("rank_pattern", "alpha_pattern", "target_parameters", "layer_replication", "use_dora")
+_SPECIAL = ("rank_pattern", "alpha_pattern", "target_parameters", "use_dora", "use_bdlora")
 
 
-def stack_on(earlier: Merged, folder: Path) -> None:
-    """Rewrite the adapter in `folder` as one that includes the earlier ones. Its rank is the sum of theirs."""
-    import peft  # slow to import
-
-    settings = peft.LoraConfig.from_pretrained(str(folder))
-    parts = [*earlier.adapters, (settings, load_file(folder / WEIGHTS))]
-    if not all(_is_plain(*part) for part in parts):
-        logger.warning(
-            f"The new adapter cannot be joined with {settings.base_model_name_or_path}, because one of them is more "
-            "than plain LoRA. Outside Tandem, merge that one into its base model before loading the new one."
-        )
-        return
-    tensors = _stacked(parts)
-    settings.r = sum(part.r for part, _ in parts)
-    settings.lora_alpha = settings.r  # the scales are in the weights
-    settings.use_rslora = False
-    settings.target_modules = sorted({name.removeprefix("base_model.model.").rsplit(".", 2)[0] for name in tensors})
-    settings.exclude_modules = None
-    settings.layers_to_transform = None
-    settings.layers_pattern = None
-    settings.base_model_name_or_path = earlier.base.name
-    settings.revision = None if earlier.base.revision == "main" else earlier.base.revision
-    (folder / WEIGHTS).unlink()  # its tensors may be views of the file
-    save_tensors(tensors, folder / WEIGHTS)
-    settings.save_pretrained(str(folder))
+def can_stack(adapter: Adapter) -> bool:
+    """Whether this is plain LoRA: two factors of one rank for each linear layer, and nothing else."""
+    is_special = changes_base_weights(adapter.settings) or any(getattr(adapter.settings, key) for key in _SPECIAL)
+    return not is_special and all(map(_FACTOR.fullmatch, adapter.weights))
 
 
-def _is_plain(settings: Any, weights: dict[str, Tensor]) -> bool:
-    keeps_base = not changes_base_weights(settings)
-    return keeps_base and all(map(_FACTOR.fullmatch, weights)) and not any(getattr(settings, key) for key in _SPECIAL)
-
-
-def _stacked(parts: list[tuple[Any, dict[str, Tensor]]]) -> dict[str, Tensor]:
-    """B1 A1 + B2 A2 is [B1 B2] [A1; A2]. A layer that only some of the adapters have gets zeros for the others."""
-    shapes = {name: tensor.shape for _, weights in parts for name, tensor in weights.items()}
-    stacked = {}
+def stacked(adapters: Sequence[Adapter]) -> Adapter:
+    """Join adapters, as B1 A1 + B2 A2 = [B1 B2] [A1; A2]. One that lacks a layer of the others gets zeros there."""
+    shapes = {name: tensor.shape for adapter in adapters for name, tensor in adapter.weights.items()}
+    weights = {}
     for name, (rows, columns) in sorted(shapes.items()):
         is_down = name.endswith("lora_A.weight")
         pieces = []
-        for settings, weights in parts:
-            zeros = torch.zeros((settings.r, columns) if is_down else (rows, settings.r))
-            scale = settings.lora_alpha / (math.sqrt(settings.r) if settings.use_rslora else settings.r)
-            pieces.append(weights.get(name, zeros).float() * (1.0 if is_down else scale))
-        stacked[name] = torch.cat(pieces, dim=0 if is_down else 1)
-    return stacked
+        for adapter in adapters:
+            rank = adapter.settings.r
+            zeros = torch.zeros((rank, columns) if is_down else (rows, rank))
+            scale = adapter.settings.lora_alpha / (math.sqrt(rank) if adapter.settings.use_rslora else rank)
+            pieces.append(adapter.weights.get(name, zeros).float() * (1.0 if is_down else scale))
+        weights[name] = torch.cat(pieces, dim=0 if is_down else 1)
+    rank = sum(adapter.settings.r for adapter in adapters)
+    settings = dataclasses.replace(
+        adapters[-1].settings,
+        r=rank,
+        lora_alpha=rank,  # the scales are in the weights
+        use_rslora=False,
+        target_modules=[name.removeprefix("base_model.model.").rsplit(".", 2)[0] for name in weights],
+        exclude_modules=None,
+        layers_to_transform=None,
+        layers_pattern=None,
+    )
+    return Adapter(settings, weights)
