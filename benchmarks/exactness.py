@@ -13,11 +13,12 @@ from quickstart import RECIPE
 from step_time import varied
 
 import tandem
+from tandem.algorithm.updates import updates_of
 from tandem.model.selfcheck import transformers_logprobs
 from tandem.run.start import open_sampler
 from tandem.system.threads import threads
 from tandem.trainer.update import Trainer
-from tandem.types import samples_of
+from tandem.types import flatten, trees_of
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.support import gradient_of, padded_logprobs, relative_error
@@ -34,11 +35,10 @@ def compare_log_probabilities(session, sampler) -> None:
         sampling = replace(sampler.sampling, max_new_tokens=8, temperature=temperature)
         with threads(count):
             (group,) = sampler.generate([session.train_prompts[samples]], samples, sampling, ()).groups
-            trainer = session.learner.policy.sample_logprobs([group], temperature, 500)
-        gap = largest_gap({sample: sample.logprobs for sample in group.samples}, trainer)
-        plain = transformers_logprobs(
-            session.learner.policy.model, [replace(group, samples=group.samples[:16])], temperature
-        )
+            (tree,) = trees_of([group])
+            trainer = session.learner.policy.row_logprobs([tree], temperature, 500)
+        gap = largest_gap({row: row.logprobs["sampler"] for row in tree}, trainer)
+        plain = transformers_logprobs(session.learner.policy.model, [tree[:16]], temperature)
         error = largest_gap(trainer, plain)
         print(f"batch {samples}, {count} threads, T {temperature}: gap {gap}; against transformers {error:.1e}")
 
@@ -46,28 +46,26 @@ def compare_log_probabilities(session, sampler) -> None:
 def compare_gradients(session, sampler) -> None:
     model = session.learner.policy.model
     groups = sampler.generate([session.train_prompts[0], session.train_prompts[1]], 4, sampler.sampling, ()).groups
-    samples = samples_of(groups)
+    samples = flatten(trees_of(groups))
     for index, sample in enumerate(samples):
-        sample.advantage = index % 4 - 1.5
+        sample.advantages = [index % 4 - 1.5] * sample.length
 
     def padded_gradient(dtype: torch.dtype) -> torch.Tensor:
         """PyTorch's float32 log-softmax loses the tail of a large vocabulary, so it is run in float64 too."""
         model.zero_grad()
         with model.get_output_embeddings().register_forward_hook(lambda _, __, logits: logits.to(dtype)):
-            terms = zip(samples, padded_logprobs(model, groups, 1.0), strict=True)
-        total = sum(-sample.advantage * values.sum() for sample, values in terms)
+            terms = zip(samples, padded_logprobs(model, trees_of(groups), 1.0), strict=True)
+        total = sum(-sample.advantages[0] * values.sum() for sample, values in terms)
         (total / sum(len(sample.ids) for sample in samples)).backward()
         return gradient_of(model)
 
     single, double = padded_gradient(torch.float32), padded_gradient(torch.float64)
     print(f"padded gradient, float32 log-softmax against float64: {relative_error(single, double):.1e}")
     for budget in (1, 110, 4096):
-        settings = {"trainer.micro_batch_tokens": budget, "optimizer.lr": 0.0, "optimizer.max_grad_norm": 0.0}
-        list(
-            Trainer(session.learner.policy, tandem.load_config(session.config, settings), 1).gradients(
-                groups, version=0
-            )
-        )
+        algorithm = session.config.algorithm
+        (update,) = updates_of(groups, algorithm, session.config.rollout.max_new_tokens, version=0)
+        model.zero_grad(set_to_none=False)
+        Trainer(session.learner.policy, algorithm, 1.0, budget, is_exact=True, is_builtin_engine=True).backward(update)
         errors = [relative_error(gradient_of(model), expected) for expected in (double, single)]
         print(f"micro_batch_tokens {budget}: gradient against float64 {errors[0]:.1e}, float32 {errors[1]:.1e}")
 

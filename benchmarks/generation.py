@@ -15,7 +15,7 @@ from statistics import median
 from harness import MODEL, generate_all, load_engine, machine
 from step_time import WORKLOADS, prompts
 
-from tandem.types import Request, Sampling
+from tandem.types import Request, Sampling, Tokens
 
 BATCH_SIZES = (1, 8, 32)
 NEW_TOKENS = WORKLOADS["short"].new_tokens
@@ -60,7 +60,7 @@ def main() -> None:
     ids = engine.stops.tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=True)["input_ids"]
 
     def builtin(prompt: list[int], samples: int) -> int:
-        (group,) = generate_all(engine, [Request(prompt, samples, len(prompt), Sampling(NEW_TOKENS))])
+        (group,) = generate_all(engine, [Request(Tokens(prompt), samples, len(prompt), Sampling(NEW_TOKENS))])
         return sum(len(sample.ids) for sample in group)
 
     def plain(prompt: list[int], samples: int) -> int:

@@ -14,7 +14,7 @@ from tandem.engine.engine import engine_for
 from tandem.model import loading
 from tandem.model.policy import Policy
 from tandem.model.selfcheck import choose_mode
-from tandem.types import Group, Prompt, Request, Sampling, samples_of
+from tandem.types import Request, Sampling, Tokens, Tree, flatten, tree_of
 
 Finding = tuple[str, object, str, bool]  # the check, its result, the target, whether it passed
 TEMPERATURE = 0.8
@@ -37,11 +37,11 @@ def check(work: Any) -> Iterator[Finding]:
 def _check_policy(policy: Policy, work: Any) -> Iterator[Finding]:
     sampling, prompts = Sampling(work.new_tokens, TEMPERATURE, top_p=0.95), work.prompt_ids(work.lengths)
     prompts[0] = prompts[0][: 1 + len(prompts[0]) // 3]  # it ends inside a block of keys
-    requests = [Request(ids, work.samples, seed, sampling) for seed, ids in enumerate(prompts)]
+    requests = [Request(Tokens(ids), work.samples, seed, sampling) for seed, ids in enumerate(prompts)]
 
-    def generate(requests: list[Request], **settings: Any) -> list[Group]:
+    def generate(requests: list[Request], **settings: Any) -> list[Tree]:
         samples = generate_all(engine_for(policy, Stops(frozenset(), None), GeneratorConfig(**settings)), requests)
-        return [Group(Prompt(request.prompt_ids, ""), group) for request, group in zip(requests, samples, strict=True)]
+        return list(map(tree_of, samples))
 
     groups = generate(requests)
     if policy.device.type == "cuda":
@@ -61,7 +61,7 @@ def _check_policy(policy: Policy, work: Any) -> Iterator[Finding]:
         again = _gradient(policy.model, policy.logprobs(groups, TEMPERATURE))
         yield _identical("The gradient twice", torch.equal(gradient, again))
         alone, together = (
-            [(sample.ids, sample.logprobs) for sample in samples_of(found)]
+            [(sample.ids, sample.logprobs) for sample in flatten(found)]
             for found in (generate(requests[:1], max_batch_size=max(1, work.samples // 2 - 1)), groups[:1])
         )
         yield _identical("Samples in another batch", alone == together)
@@ -71,8 +71,8 @@ def _identical(name: str, same: bool) -> Finding:
     return name, "identical" if same else "different", "identical", same
 
 
-def _plain_logprobs(model: Any, groups: list[Group], dtype: torch.dtype) -> Iterator[Tensor]:
-    for prompt, sample in ((group.prompt.ids, sample.ids) for group in groups for sample in group.samples):
+def _plain_logprobs(model: Any, groups: list[Tree], dtype: torch.dtype) -> Iterator[Tensor]:
+    for prompt, sample in ((row.prompt.ids, row.ids) for row in flatten(groups)):
         ids = torch.tensor([prompt + sample[:-1]], device=model.device)
         with torch.autocast(model.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
             logits = model(input_ids=ids, use_cache=False, logits_to_keep=len(sample)).logits[0]

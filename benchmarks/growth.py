@@ -11,6 +11,8 @@ from pathlib import Path
 from floor import operations
 from harness import MODEL, generate_all, in_fresh_process, machine, resident_bytes
 
+from tandem.types import Episode, Group, Prompt, Request, Sampling, rows_of, samples_of
+
 GROUP_SIZE = 8
 TOOL_TOKENS = 16  # between two turns
 SIZES = {  # prompts, tokens in each, new tokens in each turn, and turns
@@ -25,18 +27,16 @@ SIZES = {  # prompts, tokens in each, new tokens in each turn, and turns
 def measure(model: str, size: tuple[int, int, int, int]) -> tuple[float, float, float, float]:
     """Operations, seconds, peak bytes, and the bytes of those that were not there before the step."""
     import tandem
+    from tandem.algorithm.updates import updates_of
     from tandem.engine.completion import Stops
     from tandem.engine.engine import engine_for
-    from tandem.model.build import start_policy
-    from tandem.trainer.update import Trainer
-    from tandem.types import Group, Prompt, Request, Sampling, samples_of
+    from tandem.trainer.worker import Worker
 
     config = tandem.load_config({"model": {"name": model, "dtype": "float32", "kernels": "exact"}})
-    policy, rng = start_policy(config), random.Random(0)
-    generator, trainer = (
-        engine_for(policy, Stops(frozenset(), None), config.generator),
-        Trainer(policy, config, 2),
-    )
+    worker, rng = Worker(config), random.Random(0)
+    worker.begin_training(2)
+    policy = worker.policy
+    generator = engine_for(policy, Stops(frozenset(), None), config.generator)
 
     def random_ids(count: int) -> list[int]:
         return rng.choices(range(policy.model.config.vocab_size), k=count)
@@ -45,26 +45,26 @@ def measure(model: str, size: tuple[int, int, int, int]) -> tuple[float, float, 
         requests = []
         for seed, group in enumerate(groups):
             for index, sample in enumerate(group.samples):
-                sample.ids += random_ids(TOOL_TOKENS)
-                sample.logprobs += [None] * TOOL_TOKENS
-                context = group.prompt.ids + sample.ids
-                requests.append(Request(context, 1, seed, sampling, first_sample=index, offset=len(sample.ids)))
+                context = sample.turns[-1].whole.followed_by(random_ids(TOOL_TOKENS))
+                requests.append(Request(context, 1, seed, sampling, index, len(context) - len(group.prompt.ids)))
         for sample, (turn,) in zip(samples_of(groups), generate_all(generator, requests, clear=False), strict=True):
-            sample.ids += turn.ids
-            sample.logprobs += turn.logprobs
-            sample.loss_mask += [False] * TOOL_TOKENS + turn.loss_mask
+            turn.parent = sample.turns[-1]
+            sample.turns.append(turn)
 
     def step(count: int, length: int, new_tokens: int, turns: int) -> list[Group]:
         prompts = [Prompt(random_ids(length), "") for _ in range(count)]
-        requests = [Request(prompt.ids, GROUP_SIZE, seed, Sampling(new_tokens)) for seed, prompt in enumerate(prompts)]
-        groups = list(map(Group, prompts, generate_all(generator, requests, clear=False)))
+        requests = [Request(each.tokens, GROUP_SIZE, seed, Sampling(new_tokens)) for seed, each in enumerate(prompts)]
+        replies = zip(prompts, generate_all(generator, requests, clear=False), strict=True)
+        groups = [Group(prompt, [Episode(prompt, [turn]) for turn in firsts]) for prompt, firsts in replies]
         for _ in range(turns - 1):
             add_turn(groups, Sampling(new_tokens))
         generator.clear()
         for sample in samples_of(groups):
-            sample.advantage = rng.gauss(0, 1)
-        (metrics,) = trainer.gradients(groups, version=0)
-        trainer.optimizer.step()
+            (row,) = sample.rows = rows_of(sample.prompt.tokens, sample.turns)
+            row.advantages = [rng.gauss(0, 1)] * row.length
+        (update,) = updates_of(groups, config.algorithm, new_tokens, version=0)
+        metrics = worker.backward(update)
+        worker.optimizer_step()
         assert metrics["logprob_gap/max"] == 0
         return groups
 

@@ -17,6 +17,8 @@ from typing import Any
 
 from harness import MODEL, resident_bytes
 
+from tandem.types import Episode, Group, Prompt, Tokens, TrainRow
+
 MB = 1e6
 
 
@@ -39,15 +41,19 @@ def measure(arguments: argparse.Namespace, axis: str, size: int) -> dict[str, fl
     from tandem.model.loading import load_tokenizer
     from tandem.ranks.commands import Mirrored
     from tandem.trainer.learner import Learner
-    from tandem.types import Group, Prompt, Sample
 
     def update(learner: Any, tokens: int) -> None:
         ids = random.Random(0).choices(range(50), k=tokens + 1)
         prompt, completion = ids[: tokens // 8], ids[tokens // 8 :]
-        sample = Sample(completion, [0.0] * len(completion), "length", advantage=1.0)
-        for _ in learner.gradients([Group(Prompt(prompt, ""), [sample])], version=0):
+        zeros, ones = [0.0] * len(completion), [1.0] * len(completion)
+        row, asked = (
+            TrainRow(Tokens(prompt), completion, logprobs={"sampler": zeros}, advantages=ones),
+            Prompt(prompt, ""),
+        )
+        for update in learner.updates([Group(asked, [Episode(asked, [], rows=[row])])], version=0):
+            learner.backward(update)
             if axis != "sequence":  # spares every rank AdamW's state, which is no activation
-                learner.apply_gradient()
+                learner.optimizer_step()
         learner.release_memory()
 
     def build(name: str) -> Any:

@@ -20,7 +20,7 @@ from tandem.model.loading import prepare
 from tandem.model.policy import Policy
 from tandem.model.selfcheck import choose_mode
 from tandem.system.event_loop import gather
-from tandem.types import Group, Prompt, Sample
+from tandem.types import Episode, Group, Prompt, Tokens, TrainRow, Turn, flatten, tree_of
 
 
 def load_kernels(start=0.0):
@@ -111,34 +111,58 @@ def generate(source, requests):
     return [finished[ticket] for ticket in tickets]
 
 
-def updates(learner, groups, before_change=lambda: None, version=0):
-    """Train on one batch as the loop does. Returns the metrics of each update."""
-    lines = []
-    for metrics in learner.gradients(groups, version):
+def answers(prompt, texts, **fields):
+    """A group of single answers, with a token for each byte."""
+    turns = [Turn(prompt.tokens, list(text.encode()), [0.0] * len(text.encode()), "stop") for text in texts]
+    return Group(
+        prompt, [Episode(prompt, [turn], text=text, **fields) for turn, text in zip(turns, texts, strict=True)]
+    )
+
+
+def updates(learner, trees, before_change=lambda: None, version=0):
+    """Train on one batch as the loop does, with each row as an episode. Returns the metrics of each update."""
+    prompt, lines = Prompt([], ""), []
+    groups = [Group(prompt, [Episode(prompt, [], rows=[row]) for row in tree]) for tree in trees]
+    for update in learner.updates(groups, version):
+        metrics = learner.backward(update)
         before_change()
-        lines.append(metrics | learner.apply_gradient())
+        lines.append(metrics | learner.optimizer_step())
     return lines
+
+
+def set_advantage(row, advantage):
+    row.advantages = [advantage] * row.length
 
 
 def random_ids(rng, count):
     return [rng.randrange(4 + len(CHARACTERS)) for _ in range(count)]  # pad and end tokens too
 
 
-def random_groups(seed, shapes):
-    """`shapes` has (prompt length, completion lengths) for each group."""
+def random_trees(seed, shapes):
+    """`shapes` has (prompt length, completion lengths) for each tree."""
     rng = random.Random(seed)
-    return [
-        Group(
-            Prompt(random_ids(rng, prompt), ""),
-            [Sample(random_ids(rng, size), [0.0] * size, "stop", advantage=rng.gauss(0, 1)) for size in sizes],
-        )
-        for prompt, sizes in shapes
-    ]
+
+    def row(prompt, size):
+        ids = random_ids(rng, size)
+        return TrainRow(prompt, ids, logprobs={"sampler": [0.0] * size}, advantages=[rng.gauss(0, 1)] * size)
+
+    def tree(prompt, sizes):
+        return [row(prompt, size) for size in sizes]
+
+    return [tree(Tokens(random_ids(rng, length)), sizes) for length, sizes in shapes]
 
 
-def padded_logprobs(model, groups, temperature):
+def largest_gap(scorer, requests_turns, temperature, *budget):
+    """Between the log-probabilities that came with the turns of some requests, and a policy's or a learner's."""
+    score = getattr(scorer, "row_logprobs", scorer.logprobs)
+    found = score(list(map(tree_of, requests_turns)), temperature, *budget)
+    assert len(found) == sum(map(len, requests_turns))
+    return max(abs(a - b) for row in found for a, b in zip(row.logprobs["sampler"], found[row], strict=True))
+
+
+def padded_logprobs(model, trees, temperature):
     """The plain way, on unmodified transformers: one right-padded batch with all its logits. A tensor per sample."""
-    pairs = [(group.prompt.ids, sample.ids) for group in groups for sample in group.samples]
+    pairs = [(row.prompt.ids, row.ids) for row in flatten(trees)]
     rows = [torch.tensor(prompt + ids) for prompt, ids in pairs]
     batch, mask = (pad_sequence(values, batch_first=True) for values in (rows, [torch.ones_like(row) for row in rows]))
     logits = model(input_ids=batch, attention_mask=mask, use_cache=False).logits
@@ -191,5 +215,5 @@ def weights(result):
     return (result.model_dir / "model.safetensors").read_bytes()
 
 
-def as_groups(lines):
-    return [Group(Prompt(line["prompt_ids"], ""), [Sample(line["completion_ids"], [], "stop")]) for line in lines]
+def as_trees(lines):
+    return [[TrainRow(Tokens(line["prompt_ids"]), line["completion_ids"])] for line in lines]

@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 
 import tandem
 from tandem.rollout.metrics import pass_at_k
-from tandem.types import Group, Prompt, Sample
+from tandem.types import Episode, Group, Prompt
 from tests.support import count_of_a, train
 
 
 @given(st.lists(st.sampled_from([None, 0.0, 0.5, 1.0, 2.0]), min_size=1, max_size=9))
 def test_pass_at_k_is_the_share_of_all_choices_of_k_samples_that_hold_a_pass(rewards):
-    group = Group(Prompt([0], ""), [Sample([0], [0.0], "stop", reward=reward) for reward in rewards])
+    group = Group(Prompt([0], ""), [Episode(Prompt([0], ""), [], reward=reward) for reward in rewards])
     metrics = pass_at_k([group], pass_reward=1.0)
     assert {"pass@1", f"pass@{len(rewards)}"} <= set(metrics)
     for name, value in metrics.items():

@@ -7,7 +7,7 @@ import pytest
 import tandem
 from tandem.data import Prompts, open_rows
 from tandem.rewards.scorer import Scorer
-from tandem.types import Group, Sample, TrainerState
+from tandem.types import Episode, Group, TrainerState
 from tests.launch.shapes import PARAMETERS, plan_of, save_shape, shape_of_recipe
 from tests.support import save_tiny_model, tiny_tokenizer
 
@@ -70,7 +70,7 @@ def test_the_reward_reads_the_answer_that_the_prompt_asks_for():
     prompt = Prompts(open_rows(ROWS, config.data, "train"), tiny_tokenizer(), config.data, None)[0]
     assert prompt.content.startswith(ROWS[0]["question"])
     assert r"\boxed{}" in prompt.content
-    samples = [Sample([5], [0.0], "stop", text=rf"240 times 5 is \boxed{{{result}}}.") for result in (1200, 240)]
+    samples = [Episode(prompt, [], text=rf"240 times 5 is \boxed{{{result}}}.") for result in (1200, 240)]
     with Scorer(config.rewards) as scorer:
         scorer.score([Group(prompt, samples)], TrainerState())
     assert [sample.reward for sample in samples] == [1, 0]

@@ -12,7 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, ByT5Tokenizer
 
 import tandem
-from tests.support import as_groups, count_of_a, padded_logprobs, rollouts, steps, train, weights, write_project
+from tests.support import as_trees, count_of_a, padded_logprobs, rollouts, steps, train, weights, write_project
 
 
 def test_it_learns_and_the_run_folder_holds_everything(project):
@@ -29,7 +29,7 @@ def test_it_learns_and_the_run_folder_holds_everything(project):
     assert [line["group"] for line in first] == [0] * 4 + [1] * 4 + [2] * 4
     assert [rollouts(result, step)[0]["weight_version"] for step in (1, 20)] == [0, 19]
     start = AutoModelForCausalLM.from_pretrained(project.parent / "tiny")
-    for line, expected in zip(first, padded_logprobs(start, as_groups(first), 0.9), strict=True):
+    for line, expected in zip(first, padded_logprobs(start, as_trees(first), 0.9), strict=True):
         assert (torch.tensor(line["logprobs"]) - expected).abs().max() < 1e-4
         assert line["completion"] == tokenizer.decode(line["completion_ids"], skip_special_tokens=True)
         assert line["reward"] == line["completion"].count("a")
@@ -129,7 +129,7 @@ def test_lora_is_saved_as_an_adapter_and_merged(tmp_path, targets):
     base = AutoModelForCausalLM.from_pretrained(tmp_path / "tiny")
 
     def gap(model):
-        pairs = zip(expected, padded_logprobs(model, as_groups(expected), 1.0), strict=True)
+        pairs = zip(expected, padded_logprobs(model, as_trees(expected), 1.0), strict=True)
         return max((torch.tensor(line["logprobs"]) - logprobs).abs().max() for line, logprobs in pairs)
 
     assert gap(base) > 0.01

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from tandem.api import Result, train
     from tandem.config.files import load_config
     from tandem.config.schema import Config
-    from tandem.errors import InputError, TandemError
+    from tandem.errors import InputError, Skip, TandemError
     from tandem.monitor.callback import Callback
     from tandem.rewards.scorer import Reward
     from tandem.trl import GRPOConfig, GRPOTrainer
@@ -21,6 +21,7 @@ __all__ = [
     "InputError",
     "Result",
     "Reward",
+    "Skip",
     "TandemError",
     "load_config",
     "train",
@@ -40,6 +41,7 @@ _HOMES = {
     "InputError": "errors",
     "Result": "api",
     "Reward": "rewards.scorer",
+    "Skip": "errors",
     "TandemError": "errors",
     "load_config": "config.files",
     "train": "api",

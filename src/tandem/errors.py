@@ -1,12 +1,29 @@
 """The errors Tandem raises on purpose. The command line prints them without a traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+
+# Also the marks that break a line or reverse the rest of it.
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Write out control characters as escapes, so that a terminal does not act on them."""
+    return CONTROL_CHARACTERS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 class TandemError(Exception):
     """The run cannot go on. Exit status 1."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())  # it may quote a model or a tool
+
+    @property
+    def config_keys(self) -> list[str]:
+        """The config keys that it is about. By convention its message has a line "section.key: ..." for each."""
+        return re.findall(r"^ *(\w+(?:\.\w+)+): ", str(self), re.MULTILINE)
 
 
 class InputError(TandemError, ValueError):
@@ -14,7 +31,22 @@ class InputError(TandemError, ValueError):
 
 
 class OutOfMemory(TandemError):
-    """It may strike one rank alone, so the ranks cannot be asked to save afterwards."""
+    """An allocation failed. With several ranks no checkpoint follows, because they may be out of sync."""
+
+
+class Diverged(TandemError):
+    """The weights are of no use any more, and must not be saved."""
+
+
+class NotFinite(TandemError):
+    """A loss or a gradient is not finite. The weights are saved, but earlier checkpoints are kept too."""
+
+
+class Skip(Exception):
+    """Raise this in a reward, a tool, an agent or an environment to leave a sample out of the baseline and the loss.
+
+    It is for faults that are not the model's, such as a service that is down.
+    """
 
 
 class Unsupported(Exception):

@@ -1,6 +1,8 @@
 """The plain data that flows between the parts, and the one interface that every generator has."""
 
 import hashlib
+import itertools
+from array import array
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypeVar
@@ -10,6 +12,42 @@ from tandem.errors import TandemError
 T = TypeVar("T")
 Message = dict[str, Any]
 Metrics = dict[str, Any]  # numbers, or None where there was nothing to measure
+FinishReason = Literal["stop", "length"]
+Spans = list[tuple[str, bool]]  # text in stretches, each with whether the model sampled it
+
+
+@dataclass(frozen=True)
+class Image:
+    """An image, which a run of placeholder tokens stands for."""
+
+    start: int
+    length: int
+    digest: str
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """What the model reads. Equal ids may stand for different images, so compare `key`s and never bare ids."""
+
+    ids: list[int]
+    images: tuple[Image, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def followed_by(self, ids: Sequence[int]) -> "Tokens":
+        """Return these tokens and then those."""
+        return Tokens([*self.ids, *ids], self.images)
+
+    def key(self, start: int = 0, stop: int | None = None) -> bytes:
+        """Identify the tokens from `start` to `stop`, and the images that begin among them."""
+        stop = len(self) if stop is None else stop
+        images = [(image.start, image.digest) for image in self.images if start <= image.start < stop]
+        return repr(images).encode() + array("q", self.ids[start:stop]).tobytes()
+
+    def starts_with(self, prefix: "Tokens") -> bool:
+        """Whether these tokens begin with those."""
+        return self.key(stop=len(prefix)) == prefix.key()
 
 
 @dataclass(frozen=True)
@@ -19,85 +57,104 @@ class Prompt:
     ids: list[int]
     content: str | list[Message]  # what rewards receive as `prompts`
     columns: dict[str, Any] = field(default_factory=dict)  # the row, for rewards
-    source: str = ""  # where the row is, for messages: "train.jsonl, line 12"
-    source_name: str = ""  # which of several sources it is from
+    where: str = ""  # the row's place, for messages: "train.jsonl, line 12"
+    source_name: str = ""  # which entry of `data.train` or `data.eval` it is from
+
+    @property
+    def tokens(self) -> Tokens:
+        """What the model reads."""
+        return Tokens(self.ids)
 
 
 @dataclass(eq=False)
-class Sample:
-    """All that follows a prompt: the model's tokens and, between its turns, tokens that it did not sample.
+class Turn:
+    """One reply of the model, as a generator returns it."""
 
-    The generator fills in the first block of fields, and scoring the second.
-    """
-
+    context: Tokens
     ids: list[int]
-    # Over the full vocabulary, after temperature, without filters or penalty. None for a token that was not sampled.
-    logprobs: list[float | None]
-    finish_reason: Literal["stop", "length"]
+    logprobs: list[float]  # over the full vocabulary, after the temperature, without filters or penalty
+    finish_reason: FinishReason
     weight_version: int = 0
     entropy: float = 0.0  # summed over the tokens
+    parent: "Turn | None" = field(default=None, repr=False)  # the turn whose very tokens `context` continues
+    reward: float | None = None  # what an environment or an agent gave for this turn
 
-    text: str = ""
-    messages: list[Message] | None = None  # the completion of a chat prompt, as rewards get it
-    starts_in_thinking: bool = False  # the prompt ends in <think>, which the text therefore lacks
-    rewards: dict[str, float | None] = field(default_factory=dict)  # by function, unweighted
-    reward: float | None = None  # the weighted sum; None where no function applies
-    extras: dict[str, Any] = field(default_factory=dict)  # what rewards passed to `log_extra`
-    advantage: float = 0.0
-    loss_mask: list[bool] = field(default_factory=list)  # the tokens that count; by default, the sampled ones
-    reference_logprobs: list[float] | None = None  # of the sampled tokens
-    trajectory: "Trajectory | None" = None  # only a multi-turn episode has one
+    @property
+    def whole(self) -> Tokens:
+        """The context and the reply."""
+        return self.context.followed_by(self.ids)
+
+
+@dataclass(eq=False)
+class TrainRow:
+    """One sequence of tokens to score or to train on. It is all that the trainer's ranks get to see of an episode."""
+
+    prompt: Tokens
+    ids: list[int]  # all that follows the prompt: sampled tokens, and between them the results of tools
+    sampled: list[bool] = field(default_factory=list)  # for each of `ids`; by default all are
+    weight_version: int = 0
+
+    # These have an entry for each sampled token.
+    logprobs: dict[str, list[float]] = field(default_factory=dict)  # by model: "sampler", "reference", ...
+    advantages: list[float] = field(default_factory=list)
+    loss_mask: list[bool] = field(default_factory=list)  # by default all count
 
     def __post_init__(self) -> None:
-        self.loss_mask = self.loss_mask or [logprob is not None for logprob in self.logprobs] or [True] * len(self.ids)
+        self.sampled = self.sampled or [True] * len(self.ids)
+        self.loss_mask = self.loss_mask or [True] * self.length
 
     @property
     def length(self) -> int:
         """The number of sampled tokens."""
-        return len(self.ids) - self.logprobs.count(None)
+        return self.sampled.count(True)
+
+    def where_sampled(self, values: Iterable[T]) -> list[T]:
+        """Given a value for each of `ids`, keep those of the sampled tokens."""
+        return list(itertools.compress(values, self.sampled))
+
+    def spread(self, values: Iterable[T]) -> list[T | None]:
+        """Given a value for each sampled token, put None in the places of the other tokens."""
+        remaining = iter(values)
+        return [next(remaining) if is_sampled else None for is_sampled in self.sampled]
+
+
+Tree = list[TrainRow]  # rows with the same prompt, which is computed once for all of them
+
+
+@dataclass(eq=False)
+class Episode:
+    """One sample of a group, as rewards, records and callbacks see it. A single answer is an episode of one turn."""
+
+    prompt: Prompt  # of its first turn; tools, an environment or an agent may have changed the group's
+    turns: list[Turn]  # the first turn, and then the others in an order that does not depend on timing
+    finish_reason: FinishReason = "stop"
+    text: str = ""  # of the final reply
+    messages: list[Message] | None = None  # the completion of a chat prompt, as rewards get it
+    starts_in_thinking: bool = False  # the prompt ends in <think>, which the text therefore lacks
+    spans: list[Spans] | None = None  # for each of `rows`; None for a single answer, whose `text` says it all
+    environment: Any = None  # for the rewards to look at; it is not stored
+
+    rewards: dict[str, float | None] = field(default_factory=dict)  # by name, unweighted
+    reward: float | None = None  # the weighted sum; None where no reward applies
+    extras: dict[str, Any] = field(default_factory=dict)  # what rewards passed to `log_extra`
+    failure: str | None = None  # the error that its agent or its environment raised
+    skipped: str | None = None  # why it has no reward, and no part in the baseline or the loss
+    advantage: float = 0.0
+
+    rows: list[TrainRow] = field(default_factory=list)  # its turns as they are trained; made from them by default
+
+    def __post_init__(self) -> None:
+        self.rows = self.rows or rows_of(self.prompt.tokens, self.turns)
 
     @property
-    def sampled_logprobs(self) -> list[float]:
-        """The generator's log-probabilities, without the gaps of the other tokens."""
-        return [logprob for logprob in self.logprobs if logprob is not None]
+    def ids(self) -> list[int]:
+        """The tokens that follow the prompt. If the history was rewritten, `rows` has further sequences."""
+        return self.rows[0].ids if self.rows else []
 
     @property
-    def branches(self) -> list["Sample"]:
-        """The sequences of tokens that it is trained as: itself, and its forks. Empty if nothing was sampled."""
-        return [each for each in (self, *(self.trajectory.forks if self.trajectory else ())) if each.length]
-
-    @property
-    def has_failed(self) -> bool:
-        """Whether its agent or its environment broke down. Then it has no reward, and no part in the loss."""
-        return self.trajectory is not None and self.trajectory.failure is not None
-
-    def fail(self, reason: str) -> None:
-        """Mark an episode as failed."""
-        assert self.trajectory is not None
-        self.trajectory.failure = reason
-        self.leave_out_of_loss()
-
-    def leave_out_of_loss(self) -> None:
-        """Mask all its tokens."""
-        for branch in self.branches:
-            branch.loss_mask = [False] * len(branch.ids)
-
-    def where_sampled(self, values: Sequence[T]) -> list[T]:
-        """Given a value for each token, those of the sampled tokens."""
-        if None not in self.logprobs:
-            return list(values)
-        return [value for value, logprob in zip(values, self.logprobs, strict=True) if logprob is not None]
-
-
-@dataclass
-class Trajectory:
-    """What a multi-turn episode has besides its tokens."""
-
-    prompt: Prompt | None = None  # of its first turn; tools, an environment or an agent may have changed the row's
-    spans: list[tuple[str, bool]] = field(default_factory=list)  # its text in stretches, each sampled or not
-    forks: list[Sample] = field(default_factory=list)  # the turns after a rewritten history, in their own context
-    turns: int = 0
-    failure: str | None = None
+    def length(self) -> int:
+        """The number of sampled tokens."""
+        return sum(row.length for row in self.rows)
 
 
 @dataclass
@@ -105,15 +162,11 @@ class Group:
     """The samples of one prompt, which are compared with each other."""
 
     prompt: Prompt
-    samples: list[Sample]
-
-    def prompt_of(self, sample: Sample) -> Prompt:
-        """The prompt that a sample's tokens follow."""
-        return (sample.trajectory and sample.trajectory.prompt) or self.prompt
+    samples: list[Episode]
 
     @property
     def has_signal(self) -> bool:
-        """Whether the rewards differ. A group whose rewards are all equal teaches nothing."""
+        """Whether the rewards differ. A group whose rewards are all equal learns nothing from them."""
         return len({sample.reward for sample in self.samples} - {None}) > 1
 
 
@@ -128,58 +181,84 @@ class Batch:
 
     @property
     def tokens(self) -> int:
-        """The tokens of all its samples, each counted with its prompt."""
-        return sum(
-            len(group.prompt.ids) + len(sample.ids) for group in branches_of(self.groups) for sample in group.samples
-        )
+        """The tokens of all its rows, each counted with its prompt."""
+        return sum(len(row.prompt) + len(row.ids) for tree in trees_of(self.groups) for row in tree)
 
 
-def samples_of(groups: Iterable[Group]) -> list[Sample]:
-    """The samples of all the groups, in order."""
+def samples_of(groups: Iterable[Group]) -> list[Episode]:
+    """List the samples of all the groups, in order."""
     return [sample for group in groups for sample in group.samples]
 
 
-def select(groups: Iterable[Group], keep: Callable[[Sample], bool]) -> list[Group]:
-    """The groups with only the samples to keep, less any group that is left empty."""
-    thinned = (Group(group.prompt, list(filter(keep, group.samples))) for group in groups)
-    return [group for group in thinned if group.samples]
+def rows_of(prompt: Tokens, turns: Sequence[Turn]) -> list[TrainRow]:
+    """Join turns that continue each other's tokens into rows. Each sampled token is trained in exactly one of them."""
+    parents = {turn.parent for turn in turns}
+    paths = [_path_to(turn) for turn in reversed(turns) if turn not in parents]
+    paths.sort(key=lambda path: path[0] is not turns[0])
+    rows = []
+    untrained = set(turns)
+    for path in paths:
+        start = prompt if path[0].context.starts_with(prompt) else path[0].context
+        ids = path[-1].whole.ids[len(start) :]
+        sampled = [False] * len(ids)
+        logprobs = []
+        for turn in filter(untrained.__contains__, path):
+            offset = len(turn.context) - len(start)
+            sampled[offset : offset + len(turn.ids)] = [True] * len(turn.ids)
+            logprobs += turn.logprobs
+        untrained.difference_update(path)
+        rows.append(TrainRow(start, ids, sampled, path[-1].weight_version, {"sampler": logprobs}))
+    return rows
 
 
-def branches_of(groups: Iterable[Group]) -> list[Group]:
-    """The groups as the model runs them: every branch of every sample, with those of one prompt together."""
-    found: list[Group] = []
+def _path_to(turn: Turn) -> list[Turn]:
+    path = [turn]
+    while path[-1].parent:
+        path.append(path[-1].parent)
+    return path[::-1]
+
+
+def turns_of(
+    prompt: Tokens, ids: list[int], logprobs: Sequence[float | None], finish_reason: FinishReason, weight_version: int
+) -> list[Turn]:
+    """Cut one sequence into turns. A log-probability of None marks a token that the model did not sample."""
+    turns = [Turn(prompt, [], [], finish_reason, weight_version)]
+    for token, logprob in zip(ids, logprobs, strict=True):
+        last = turns[-1]
+        if logprob is not None:
+            last.ids.append(token)
+            last.logprobs.append(logprob)
+        elif last.ids or last.parent is None:
+            turns.append(Turn(last.whole.followed_by([token]), [], [], finish_reason, weight_version, parent=last))
+        else:
+            last.context.ids.append(token)
+    return turns
+
+
+def tree_of(turns: Iterable[Turn]) -> Tree:
+    """Make a row of each of a request's turns."""
+    return [row for turn in turns for row in rows_of(turn.context, [turn])]
+
+
+def trees_of(groups: Iterable[Group]) -> list[Tree]:
+    """Collect the rows that have sampled tokens, with those of one group and one prompt together."""
+    trees: list[Tree] = []
     for group in groups:
-        by_prompt: dict[tuple[int, ...], Group] = {}
-        for branch in (branch for sample in group.samples for branch in sample.branches):
-            prompt = group.prompt_of(branch)
-            by_prompt.setdefault(tuple(prompt.ids), Group(prompt, [])).samples.append(branch)
-        found += by_prompt.values()
-    return found
+        by_prompt: dict[bytes, Tree] = {}
+        for row in (row for sample in group.samples for row in sample.rows if row.length):
+            by_prompt.setdefault(row.prompt.key(), []).append(row)
+        trees += by_prompt.values()
+    return trees
 
 
-def to_plain(groups: Iterable[Group]) -> list[dict[str, Any]]:
-    """The groups as a checkpoint holds them. Only `columns` and `extras` may have values that JSON has not."""
-
-    def plain(sample: Sample) -> dict[str, Any]:
-        fields = {name: value for name, value in vars(sample).items() if value is not None}
-        if trajectory := sample.trajectory:
-            nested = {"prompt": trajectory.prompt and vars(trajectory.prompt), "forks": [*map(plain, trajectory.forks)]}
-            fields["trajectory"] = vars(trajectory) | nested
-        return fields
-
-    return [{"prompt": vars(group.prompt), "samples": list(map(plain, group.samples))} for group in groups]
+def flatten(trees: Iterable[Tree]) -> list[TrainRow]:
+    """List the rows of all the trees, in order."""
+    return [row for tree in trees for row in tree]
 
 
-def from_plain(groups: Iterable[dict[str, Any]]) -> list[Group]:
-    """The reverse of `to_plain`."""
-
-    def sample(fields: dict[str, Any]) -> Sample:
-        if plain := fields.get("trajectory"):
-            nested = {"prompt": plain["prompt"] and Prompt(**plain["prompt"]), "forks": [*map(sample, plain["forks"])]}
-            fields = fields | {"trajectory": Trajectory(**plain | nested)}
-        return Sample(**fields)
-
-    return [Group(Prompt(**group["prompt"]), list(map(sample, group["samples"]))) for group in groups]
+def select(trees: Iterable[Tree], keep: Callable[[TrainRow], bool]) -> list[Tree]:
+    """Keep some of the rows, and the trees that still have any."""
+    return [kept for tree in trees if (kept := list(filter(keep, tree)))]
 
 
 @dataclass
@@ -217,13 +296,13 @@ class Sampling:
 class Request:
     """Asks for samples of one prompt. They depend on these fields and the weights, and on nothing else in the batch."""
 
-    prompt_ids: list[int]
+    context: Tokens
     samples: int
     seed: int
     sampling: Sampling
     # A token's randomness is keyed by the seed, its sample's number in the group, and its position after the prompt.
     first_sample: int = 0  # the number of the first of these samples
-    offset: int = 0  # in a later turn, how many of `prompt_ids` come after the group's own prompt
+    offset: int = 0  # in a later turn, how many tokens of `context` come after the group's own prompt
 
     @property
     def own_seed(self) -> int:
@@ -274,8 +353,8 @@ class Generator(Protocol):
     def publish(self, version: int) -> Metrics:
         """From now on, sample from the trainer's present weights. It comes before the first `run`."""
 
-    async def generate(self, request: Request) -> list[Sample]:
-        """The samples of a request, each with its stop token or stop text. Await it on any event loop, during `run`."""
+    async def generate(self, request: Request) -> list[Turn]:
+        """Sample a request's replies, each with its stop token or text. Await it on any event loop, during `run`."""
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         """Run a coroutine on the generator's event loop, and serve its requests until it returns."""

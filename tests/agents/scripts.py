@@ -10,7 +10,7 @@ import transformers
 
 import tandem
 from tandem.engine.driver import LocalGenerator
-from tandem.types import Sample
+from tandem.types import Turn
 from tests.support import tiny_model
 
 TEMPLATES = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
@@ -73,12 +73,14 @@ class Stage:
     def say(self, script):
         async def generate(generator, request):
             self.requests.append(request)
-            context = self.tokenizer.decode(request.prompt_ids)
+            context = self.tokenizer.decode(request.context.ids)
             turn = context.count("<|im_start|>assistant")
             reply = script(context, turn) if callable(script) else script[turn - 1]
             ids = [*(self.encode(reply) if isinstance(reply, str) else reply), self.tokenizer.eos_token_id]
             kept = ids[: request.sampling.max_new_tokens]
-            return [Sample(kept, [-1.0] * len(kept), "stop" if kept == ids else "length", generator.version)]
+            return [
+                Turn(request.context, kept, [-1.0] * len(kept), "stop" if kept == ids else "length", generator.version)
+            ]
 
         self.monkeypatch.setattr(LocalGenerator, "generate", generate)
 
@@ -119,8 +121,8 @@ class Stage:
 
     def text(self, sample, sampled):
         """Of the tokens that were sampled, or of those that were not."""
-        pairs = zip(sample.ids, sample.logprobs, strict=True)
-        return self.tokenizer.decode([token for token, logprob in pairs if (logprob is not None) == sampled])
+        pairs = zip(sample.ids, sample.rows[0].sampled, strict=True)
+        return self.tokenizer.decode([token for token, is_sampled in pairs if is_sampled == sampled])
 
 
 def by_place(completions, **_):

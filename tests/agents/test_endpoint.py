@@ -56,8 +56,8 @@ async def blocks(episode):
 def test_a_client_gets_the_tokens_of_a_direct_chat(stage_for, agent):
     stage = stage_for("qwen3")
     expected, found = (stage.run(SCRIPT, each)[0] for each in (direct, agent))
-    assert (found.ids, found.loss_mask, found.messages) == (expected.ids, expected.loss_mask, expected.messages)
-    assert not found.trajectory.forks and '{"a":3,"b":4}' in stage.text(found, True)
+    assert (found.ids, found.spans, found.messages) == (expected.ids, expected.spans, expected.messages)
+    assert len(found.rows) == 1 and '{"a":3,"b":4}' in stage.text(found, True)
 
 
 def test_a_retry_gets_the_same_answer_and_a_repeat_a_new_one(stage):
@@ -77,5 +77,5 @@ def test_a_retry_gets_the_same_answer_and_a_repeat_a_new_one(stage):
             assert [reply.status_code for reply in await asyncio.gather(*bad)] == [401, 400, 400, 400, 413, 400]
 
     samples = stage.run(None, agent, rollout__max_new_tokens=6)
-    assert [(sample.trajectory.turns, sample.has_failed) for sample in samples] == [(2, False)] * 2
+    assert [(len(sample.turns), bool(sample.failure)) for sample in samples] == [(2, False)] * 2
     assert stage.metrics["logprob_gap/max"] == 0.0

@@ -109,7 +109,7 @@ def test_a_run_that_is_killed_in_mid_episode_resumes_to_the_same_weights(agents)
             os._exit(1)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
     (batch,) = json.loads((checkpoint / "state.json").read_text())["batches"]
-    assert batch["groups"][0]["samples"][0]["trajectory"]["forks"]
+    assert len(batch["groups"][0]["samples"][0]["spans"]) > 1
     with pytest.raises(InputError, match=r"rollout\.agent"):
         agents("killed", agent="linear")
     assert weights(agents("killed")) == weights(agents.baseline)

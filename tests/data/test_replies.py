@@ -4,8 +4,8 @@ import pytest
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from tandem.data.replies import assistant_message, read_reply
-from tandem.types import Prompt, Sample
+from tandem.data.replies import assistant_message, single_answer
+from tandem.types import Prompt, Turn
 
 CHAT = [{"role": "user", "content": "Well?"}]
 START = "<|im_start|>user\nWell?<|im_end|>\n<|im_start|>assistant\n"
@@ -21,9 +21,8 @@ def make_tokenizer(*special):
 
 def read(tokenizer, prompt, reply, content=CHAT):
     ids = [*tokenizer.encode(reply), len(tokenizer) + 5]  # a model's vocabulary may be padded
-    sample = Sample(ids, [0.0] * len(ids), "stop")
-    read_reply(tokenizer, Prompt(tokenizer.encode(prompt), content), sample)
-    return sample
+    asked = Prompt(tokenizer.encode(prompt), content)
+    return single_answer(tokenizer, asked, Turn(asked.tokens, ids, [0.0] * len(ids), "stop"))
 
 
 def test_think_and_answer_tags_are_the_only_special_tokens_in_the_text():

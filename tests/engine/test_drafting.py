@@ -8,7 +8,7 @@ from tandem.engine import scheduler
 from tandem.engine.decoder import Decoder
 from tandem.engine.drafting import LONGEST_DRAFT, draft
 from tandem.engine.engine import Engine
-from tandem.types import EngineCounts, Request, Sampling
+from tandem.types import EngineCounts, Request, Sampling, Tokens
 from tests.support import engine_of, generate, policy_of, random_ids, tiny_model
 
 
@@ -47,16 +47,21 @@ def test_a_draft_goes_on_as_the_text_did_before(tokens, expected):
 )
 def test_drafts_change_no_bit(policy, shapes, temperature, options):
     text = random_ids(random.Random(0), 130)
-    requests = [Request(text[:size], count, size, Sampling(new, temperature, **options)) for size, count, new in shapes]
+    requests = [
+        Request(Tokens(text[:size]), count, size, Sampling(new, temperature, **options)) for size, count, new in shapes
+    ]
     engine = engine_of(policy, stop_ids=(7,))
     assert contents(generate(engine, requests)) == contents(generate(without_drafts(engine), requests))
 
 
 @pytest.mark.parametrize("right", [0, 1, 3, LONGEST_DRAFT])
 def test_each_right_guess_saves_a_pass(policy, right, monkeypatch):
-    engine, request = engine_of(policy, stop_ids=()), Request([5, 6], 1, 0, Sampling(57, repetition_penalty=1.5))
+    engine, request = (
+        engine_of(policy, stop_ids=()),
+        Request(Tokens([5, 6]), 1, 0, Sampling(57, repetition_penalty=1.5)),
+    )
     expected = generate(without_drafts(engine), [request])
-    text = request.prompt_ids + expected[0][0].ids
+    text = request.context.ids + expected[0][0].ids
 
     def oracle(tokens, length):
         truth = text[len(tokens) :][: min(length, LONGEST_DRAFT)]
@@ -69,5 +74,5 @@ def test_each_right_guess_saves_a_pass(policy, right, monkeypatch):
 
 def test_a_sample_that_repeats_itself_takes_few_passes(policy):
     engine = engine_of(policy, stop_ids=())
-    generate(engine, [Request([5, 6], 1, 0, Sampling(200, temperature=0.0, repetition_penalty=0.1))])
+    generate(engine, [Request(Tokens([5, 6]), 1, 0, Sampling(200, temperature=0.0, repetition_penalty=0.1))])
     assert engine.take_counts().passes < 100

@@ -17,8 +17,17 @@ from tandem.model.attention import KVCache
 from tandem.model.exact.rotary import RotaryTable
 from tandem.model.packing import PackedBatch
 from tandem.system.threads import threads
-from tandem.types import Group, Prompt, Request, Sampling, samples_of
-from tests.support import engine_of, generate, padded_logprobs, policy_of, random_ids, tiny_model, tiny_tokenizer
+from tandem.types import Request, Sampling, Tokens, tree_of
+from tests.support import (
+    engine_of,
+    generate,
+    largest_gap,
+    padded_logprobs,
+    policy_of,
+    random_ids,
+    tiny_model,
+    tiny_tokenizer,
+)
 
 ROW_GB = 2 * 2 * 2 * 8 * 4 / 2**30  # layers x (key, value) x heads x size x bytes
 
@@ -38,16 +47,15 @@ def test_the_same_bits_at_every_batch_size_and_thread_count(model_type, temperat
     monkeypatch.setattr(replay, "WORTH_RECORDING", 0)
     policy, rng = policy_of(tiny_model(model_type, head_dim=16)), random.Random(0)
     sampling = Sampling(6, temperature, top_p=0.9)
-    requests = [Request(random_ids(rng, rng.randint(1, 12)), 1, seed, sampling) for seed in range(257)]
+    requests = [Request(Tokens(random_ids(rng, rng.randint(1, 12))), 1, seed, sampling) for seed in range(257)]
     engine = engine_of(policy, max_batch_size=257)
     expected = generate(engine, requests)
-    groups = [Group(Prompt(request.prompt_ids, ""), group) for request, group in zip(requests, expected, strict=True)]
     for count in (1, 2, 3, 5):
         with threads(count):
             for size in (1, 2, 7, 17, 64, 257):
                 assert contents(generate(engine, requests[-size:])) == contents(expected[-size:])
-            trainer = policy.sample_logprobs(groups, temperature, budget=300 * count)
-        assert all(logprobs == sample.logprobs for sample, logprobs in trainer.items()) and len(trainer) == 257
+            assert largest_gap(policy, expected, temperature, 300 * count) == 0.0
+    assert sum(map(len, expected)) == 257
 
 
 @pytest.mark.parametrize("model_type", ["llama", "bloom"], ids=["packed", "unpacked"])
@@ -55,16 +63,17 @@ def test_a_repetition_penalty_chooses_the_tokens_of_transformers(model_type):
     model, prompts = tiny_model(model_type), [[5, 6, 7], [9], [8, 8, 30, 31, 4]]
     policy = policy_of(model)
     sampling = Sampling(20, temperature=0.0, repetition_penalty=9.0)
-    requests = [Request(prompt, 2, 0, sampling) for prompt in prompts] + [Request([9], 1, 0, Sampling(20, 0.0))]
+    requests = [Request(Tokens(prompt), 2, 0, sampling) for prompt in prompts] + [
+        Request(Tokens([9]), 1, 0, Sampling(20, 0.0))
+    ]
     found = generate(engine_of(policy, stop_ids=()), requests)
     assert found[1][0].ids != found[3][0].ids
     for request, samples in zip(requests, found, strict=True):
-        prompt, penalty = torch.tensor([request.prompt_ids]), request.sampling.repetition_penalty
+        prompt, penalty = torch.tensor([request.context.ids]), request.sampling.repetition_penalty
         options = {"max_new_tokens": 20, "repetition_penalty": penalty, "eos_token_id": 99}
         expected = model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)[0, -20:].tolist()
-        trainer = policy.sample_logprobs([Group(Prompt(request.prompt_ids, ""), samples)], 1.0, 100)
         assert samples[-1].ids == expected
-        assert samples[-1].logprobs == pytest.approx(trainer[samples[-1]], abs=0 if policy.mode.packed else 1e-4, rel=0)
+        assert largest_gap(policy, [samples], 1.0, 100) <= (0 if policy.mode.packed else 1e-4)
 
 
 def watch_passes(engine):
@@ -95,7 +104,7 @@ def test_budgets_and_arrivals_change_the_schedule_but_not_the_samples(
     policy, shapes, pages, batch_size, prefill, delay
 ):
     text = random_ids(random.Random(0), 140)  # the prompts begin alike, so they share pages and parts of pages
-    requests = [Request([*text[: size - 1], 9], count, size, Sampling(new)) for size, count, new in shapes]
+    requests = [Request(Tokens([*text[: size - 1], 9]), count, size, Sampling(new)) for size, count, new in shapes]
     engine = engine_of(policy, stop_ids=(7,), cache_gb=gb(pages), max_batch_size=batch_size)
     seen, tickets, finished = watch_passes(engine), [], {}
     with pytest.MonkeyPatch.context() as patch:
@@ -108,25 +117,23 @@ def test_budgets_and_arrivals_change_the_schedule_but_not_the_samples(
             finished.update(engine.step())
     found = [finished[ticket] for ticket in tickets]
     assert contents(found) == contents(generate(engine_of(policy, stop_ids=(7,)), requests))
-    groups = [Group(Prompt(request.prompt_ids, ""), group) for request, group in zip(requests, found, strict=True)]
-    assert all(logprobs == sample.logprobs for sample, logprobs in policy.sample_logprobs(groups, 1.0, 999).items())
+    assert largest_gap(policy, found, 1.0, 999) == 0.0
     assert seen and all(nbytes <= gb(pages) * 2**30 and decoding <= batch_size for nbytes, decoding in seen)
 
 
 @pytest.mark.parametrize("kernels", ["exact", "stock"])
 def test_a_preempted_sample_is_computed_again_and_ends_as_transformers_would(kernels):
     policy = policy_of(tiny_model("mistral", sliding_window=70), kernels=kernels)
-    requests = [Request(random_ids(random.Random(seed), 50 + seed), 2, seed, Sampling(90)) for seed in range(2)]
+    requests = [Request(Tokens(random_ids(random.Random(seed), 50 + seed)), 2, seed, Sampling(90)) for seed in range(2)]
     engine = engine_of(policy, stop_ids=(), cache_gb=gb(5))
     found = generate(engine, requests)
     assert engine.take_counts().preemptions >= 2
-    groups = [Group(Prompt(request.prompt_ids, ""), group) for request, group in zip(requests, found, strict=True)]
-    expected = torch.cat(padded_logprobs(policy.model, groups, 1.0))
-    assert (torch.tensor([sample.logprobs for sample in samples_of(groups)]).flatten() - expected).abs().max() < 1e-4
+    expected = torch.cat(padded_logprobs(policy.model, map(tree_of, found), 1.0))
+    assert (torch.tensor([turn.logprobs for turns in found for turn in turns]).flatten() - expected).abs().max() < 1e-4
 
 
 def test_a_batch_whose_tokens_fit_takes_at_most_the_passes_of_its_longest_sample_whatever_the_limit(policy):
-    requests = [Request(random_ids(random.Random(seed), 40), 8, seed, Sampling(980)) for seed in range(4)]
+    requests = [Request(Tokens(random_ids(random.Random(seed), 40)), 8, seed, Sampling(980)) for seed in range(4)]
     expected = generate(engine_of(policy), requests)
     lengths = [len(sample.ids) for group in expected for sample in group]
     engine = engine_of(policy, cache_gb=gb(sum(pages_for(39 + length) for length in lengths)))
@@ -139,7 +146,7 @@ def test_a_batch_whose_tokens_fit_takes_at_most_the_passes_of_its_longest_sample
 def test_a_prompt_runs_once_and_a_finished_sample_gives_up_its_place_at_once(policy):
     engine = engine_of(policy, stop_ids=range(2, 9), max_batch_size=4)
     seen, before = watch_passes(engine), policy.tokens_processed
-    (group,) = generate(engine, [Request(list(range(10, 50)) * 2, 16, 0, Sampling(30))])
+    (group,) = generate(engine, [Request(Tokens(list(range(10, 50)) * 2), 16, 0, Sampling(30))])
     assert len({len(sample.ids) for sample in group}) > 4
     assert policy.tokens_processed - before == 79 + sum(len(sample.ids) for sample in group)
     batch_sizes = [decoding for _, decoding in seen]
@@ -151,7 +158,7 @@ def test_a_later_turn_runs_only_its_new_tokens_until_the_engine_is_cleared(polic
 
     def turn(ids):
         before, finished = policy.tokens_processed, []
-        engine.add(Request(ids, 1, 0, Sampling(30), offset=len(ids) - len(prompt)))
+        engine.add(Request(Tokens(ids), 1, 0, Sampling(30), offset=len(ids) - len(prompt)))
         while not finished:
             finished = engine.step()
         return finished[0][1][0], policy.tokens_processed - before
@@ -165,15 +172,18 @@ def test_a_later_turn_runs_only_its_new_tokens_until_the_engine_is_cleared(polic
 
 
 def test_a_sample_can_be_asked_for_alone_and_in_parts(policy):
-    (whole,) = generate(engine_of(policy, stop_ids=()), [Request([5, 6], 3, 7, Sampling(12))])
-    rest = Request([5, 6, *whole[2].ids[:5]], 1, 7, Sampling(7), first_sample=2, offset=5)
+    (whole,) = generate(engine_of(policy, stop_ids=()), [Request(Tokens([5, 6]), 3, 7, Sampling(12))])
+    rest = Request(Tokens([5, 6, *whole[2].ids[:5]]), 1, 7, Sampling(7), first_sample=2, offset=5)
     ((part,),) = generate(engine_of(policy, stop_ids=()), [rest])
     assert (part.ids, part.logprobs) == (whole[2].ids[5:], whole[2].logprobs[5:])
 
 
 def test_a_cancelled_request_frees_its_pages_and_its_place(policy):
     engine = engine_of(policy, stop_ids=(), max_batch_size=2)
-    endless, kept = engine.add(Request([5], 4, 0, Sampling(900))), engine.add(Request([6], 2, 0, Sampling(3)))
+    endless, kept = (
+        engine.add(Request(Tokens([5]), 4, 0, Sampling(900))),
+        engine.add(Request(Tokens([6]), 2, 0, Sampling(3))),
+    )
     engine.step()
     engine.cancel(endless)
     assert [ticket for _ in range(3) for ticket, _ in engine.step()] == [kept] and not engine.busy
@@ -182,9 +192,7 @@ def test_a_cancelled_request_frees_its_pages_and_its_place(policy):
 
 
 def gap_is_zero(engine, requests):
-    policy, generated = engine.policy, generate(engine, requests)
-    groups = [Group(Prompt(request.prompt_ids, ""), group) for request, group in zip(requests, generated, strict=True)]
-    return all(logprobs == sample.logprobs for sample, logprobs in policy.sample_logprobs(groups, 1.0, 500).items())
+    return largest_gap(engine.policy, generate(engine, requests), 1.0, 500) == 0.0
 
 
 def test_replayed_steps_go_on_past_the_lengths_at_which_they_were_recorded(monkeypatch):
@@ -192,7 +200,8 @@ def test_replayed_steps_go_on_past_the_lengths_at_which_they_were_recorded(monke
     monkeypatch.setattr(RotaryTable, "BLOCK", 4)
     policy = policy_of(tiny_model(max_position_embeddings=100))
     assert gap_is_zero(
-        engine_of(policy, stop_ids=()), [Request([5, 6], 9, 0, Sampling(20)), Request([7], 2, 1, Sampling(100))]
+        engine_of(policy, stop_ids=()),
+        [Request(Tokens([5, 6]), 9, 0, Sampling(20)), Request(Tokens([7]), 2, 1, Sampling(100))],
     )
 
 
@@ -201,8 +210,8 @@ def test_a_model_that_looks_at_its_values_is_not_replayed(caplog):
     policy = policy_of(model)
     model.model.norm.register_forward_hook(lambda _, __, y: y * torch.tensor(y.tolist()).sign())
     engine = engine_of(policy, stop_ids=())
-    assert gap_is_zero(engine, [Request([5, 6], 3, 0, Sampling(20))])
-    assert gap_is_zero(engine, [Request([7], 3, 1, Sampling(20))])
+    assert gap_is_zero(engine, [Request(Tokens([5, 6]), 3, 0, Sampling(20))])
+    assert gap_is_zero(engine, [Request(Tokens([7]), 3, 1, Sampling(20))])
     assert caplog.text.count("cannot be replayed") == 1
 
 
@@ -219,7 +228,7 @@ def test_a_growing_batch_keeps_the_memory_of_its_largest_size_only(policy, monke
 
 def test_randomness_is_keyed_by_seed_and_sample(policy):
     def draw(seed, count):
-        (group,) = generate(engine_of(policy, stop_ids=()), [Request([5, 6], count, seed, Sampling(12))])
+        (group,) = generate(engine_of(policy, stop_ids=()), [Request(Tokens([5, 6]), count, seed, Sampling(12))])
         return [tuple(sample.ids) for sample in group]
 
     assert draw(1, 8)[:3] == draw(1, 3)
@@ -227,14 +236,14 @@ def test_randomness_is_keyed_by_seed_and_sample(policy):
 
 
 def test_tokens_are_drawn_with_the_models_probabilities(policy):
-    (group,) = generate(engine_of(policy), [Request([5, 6], 5000, 0, Sampling(1, temperature=0.5))])
+    (group,) = generate(engine_of(policy), [Request(Tokens([5, 6]), 5000, 0, Sampling(1, temperature=0.5))])
     expected = (policy.model(torch.tensor([[5, 6]])).logits[0, -1] / 0.5).softmax(-1)
     shares = torch.tensor([sample.ids[0] for sample in group]).bincount(minlength=len(expected)) / 5000
     assert ((shares - expected).abs() < 4 * (expected / 5000).sqrt() + 1e-3).all()
 
 
 def test_greedy_decoding_matches_transformers(policy):
-    ((sample,),) = generate(engine_of(policy), [Request([5, 6, 7], 1, 0, Sampling(20, temperature=0.0))])
+    ((sample,),) = generate(engine_of(policy), [Request(Tokens([5, 6, 7]), 1, 0, Sampling(20, temperature=0.0))])
     assert (
         sample.ids
         == policy.model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=20, do_sample=False)[0, 3:].tolist()
@@ -243,7 +252,7 @@ def test_greedy_decoding_matches_transformers(policy):
 
 def test_stop_tokens_and_stop_texts_end_a_sample_and_stay_in_it(policy):
     def one(stop_ids=(), stop=()):
-        return generate(engine_of(policy, stop_ids), [Request([5, 6], 1, 3, Sampling(30, stop=stop))])[0][0]
+        return generate(engine_of(policy, stop_ids), [Request(Tokens([5, 6]), 1, 3, Sampling(30, stop=stop))])[0][0]
 
     free = one()
     assert (len(free.ids), free.finish_reason) == (30, "length")
@@ -255,7 +264,7 @@ def test_stop_tokens_and_stop_texts_end_a_sample_and_stay_in_it(policy):
 
 
 def test_a_sample_larger_than_the_budget_runs_alone_with_one_warning(policy, caplog):
-    request, engine = Request([5] * 20, 3, 0, Sampling(150)), engine_of(policy, cache_gb=5 * ROW_GB)
+    request, engine = Request(Tokens([5] * 20), 3, 0, Sampling(150)), engine_of(policy, cache_gb=5 * ROW_GB)
     with caplog.at_level(logging.WARNING):
         results = [contents(generate(engine, [request])) for _ in range(2)]
     assert results == [contents(generate(engine_of(policy), [request]))] * 2
@@ -266,11 +275,11 @@ def test_broken_weights_stop_the_run():
     policy = policy_of(tiny_model())
     policy.model.model.norm.weight.data[0] = torch.nan
     with pytest.raises(TandemError, match="not finite"):
-        generate(engine_of(policy), [Request([5], 1, 0, Sampling(2))])
+        generate(engine_of(policy), [Request(Tokens([5]), 1, 0, Sampling(2))])
 
 
 def test_bfloat16_rounds_each_matrix_once_and_follows_the_float32_weights():
-    policy, request, seen = policy_of(tiny_model(), dtype="bfloat16"), Request([5, 6], 2, 0, Sampling(6)), []
+    policy, request, seen = policy_of(tiny_model(), dtype="bfloat16"), Request(Tokens([5, 6]), 2, 0, Sampling(6)), []
     engine, layer = engine_of(policy, stop_ids=()), policy.model.model.layers[0].mlp.down_proj
     master, before = layer.weight, contents(generate(engine, [request]))
     with layer.register_forward_hook(lambda *_: seen.append(layer.weight)):
@@ -280,9 +289,8 @@ def test_bfloat16_rounds_each_matrix_once_and_follows_the_float32_weights():
 
     master.data.neg_()
     (group,) = generate(engine, [request])
-    trainer = policy.sample_logprobs([Group(Prompt([5, 6], ""), group)], 1.0, 100)
     assert contents([group]) != before
-    assert all(sample.logprobs == pytest.approx(trainer[sample], abs=0.05) for sample in group)
+    assert largest_gap(policy, [group], 1.0, 100) <= 0.05
 
 
 def test_on_a_gpu_the_cache_takes_most_of_what_is_free_beside_the_rounded_weights(monkeypatch):

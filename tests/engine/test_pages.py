@@ -8,7 +8,7 @@ from tandem.engine import scheduler as scheduling
 from tandem.engine.completion import Completion, Stops
 from tandem.engine.pages import PagePool, PageTable, pages_for
 from tandem.kernels import PAGE_SIZE
-from tandem.types import Request, Sampling
+from tandem.types import Request, Sampling, Tokens
 
 # A few long runs of equal tokens, so that sequences often agree for whole pages and for parts of them.
 SEQUENCES = st.lists(st.tuples(st.integers(0, 1), st.integers(1, 70)), min_size=1, max_size=3).map(
@@ -98,7 +98,9 @@ def test_every_token_attends_to_exactly_its_own_history(requests, size, prefill)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(scheduling, "PREFILL_TOKENS", prefill)
         for prompt, samples, new_tokens, delay in requests:
-            completions += [Completion(Request(prompt, samples, 0, Sampling(new_tokens)), n) for n in range(samples)]
+            completions += [
+                Completion(Request(Tokens(prompt), samples, 0, Sampling(new_tokens)), n) for n in range(samples)
+            ]
             scheduler.add(completions[-samples:])
             for _ in range(delay):
                 run_pass()

@@ -20,7 +20,7 @@ import tandem
 from tandem.servers.weights.broadcast import Link
 from tests.servers import conversation
 from tests.servers.servers import as_processes, eventually, is_gone, servers_of
-from tests.support import as_groups, padded_logprobs, rollouts, steps, train
+from tests.support import as_trees, padded_logprobs, rollouts, steps, train
 
 pytestmark = pytest.mark.skipif("TANDEM_ENGINES" not in os.environ, reason="needs `make test-engines`")
 
@@ -73,7 +73,7 @@ def three_steps(project, model, callbacks=(), **overrides):
 
     @torch.no_grad()
     def distance_from_start(lines):
-        pairs = zip(lines, padded_logprobs(start, as_groups(lines), temperature), strict=True)
+        pairs = zip(lines, padded_logprobs(start, as_trees(lines), temperature), strict=True)
         return max(float((torch.tensor(line["logprobs"]) - expected).abs().max()) for line, expected in pairs)
 
     gaps = [line["logprob_gap/max"] for line in steps(result)]

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,15 +13,16 @@ from tandem.kernels import cpu
 from tandem.model.loading import context_length
 from tandem.model.reference import reference_for
 from tandem.system.threads import threads
-from tandem.types import Group, Request, Sampling, samples_of
+from tandem.types import Request, Sampling, Tokens
 from tests.model.mixtures import LATENT, MIXTURES
 from tests.support import (
     engine_of,
     generate,
     gradient_of,
+    largest_gap,
     padded_logprobs,
     policy_of,
-    random_groups,
+    random_trees,
     relative_error,
     tiny_model,
 )
@@ -119,7 +121,7 @@ def test_it_runs_in_the_best_way_that_is_right(case):
 
 def test_log_probabilities_and_gradient_match_transformers(case):
     _, plain, policy = case
-    groups = random_groups(0, SHAPES)
+    groups = random_trees(0, SHAPES)
     expected = torch.cat(padded_logprobs(plain, groups, 0.7))
     weights = torch.randn(len(expected), generator=torch.Generator().manual_seed(0))
     expected.backward(weights)
@@ -138,16 +140,12 @@ def test_log_probabilities_and_gradient_match_transformers(case):
 
 def test_the_generator_agrees_with_the_trainer(case):
     name, _, policy = case
-    prompts = [group.prompt for group in random_groups(1, SHAPES)]
-    requests = [Request(prompt.ids, 3, seed, Sampling(24, 1.3, top_k=20)) for seed, prompt in enumerate(prompts)]
+    prompts = [tree[0].prompt for tree in random_trees(1, SHAPES)]
+    requests = [Request(prompt, 3, seed, Sampling(24, 1.3, top_k=20)) for seed, prompt in enumerate(prompts)]
     generated = generate(engine_of(policy, stop_ids=(2, 9, 30), max_batch_size=4), requests)
-    groups = [Group(*pair) for pair in zip(prompts, generated, strict=True)]
-    trainer = policy.sample_logprobs(groups, 1.3, budget=40)
-    gap = max(
-        abs(a - b) for sample in samples_of(groups) for a, b in zip(sample.logprobs, trainer[sample], strict=True)
-    )
+    gap = largest_gap(policy, generated, 1.3, 40)
     assert gap == 0.0 if name in EXACT else gap < 1e-4
-    assert len({len(sample.ids) for sample in trainer}) > 1
+    assert len({len(turn.ids) for turns in generated for turn in turns}) > 1
 
 
 @pytest.mark.parametrize("name", EXACT)
@@ -155,7 +153,7 @@ def test_decode_steps_are_replayed_and_rotations_fused(name, monkeypatch):
     policy, passes, rotations, rotate = policy_of(tiny_model(EXACT[name][0], **EXACT[name][1])), [], [], cpu.rotate
     monkeypatch.setattr(cpu, "rotate", lambda *inputs: rotations.append(1) or rotate(*inputs))
     with policy.model.register_forward_pre_hook(lambda *_: passes.append(1)):
-        generate(engine_of(policy, stop_ids=()), [Request([5, 6], 2, 0, Sampling(20))])
+        generate(engine_of(policy, stop_ids=()), [Request(Tokens([5, 6]), 2, 0, Sampling(20))])
     assert len(passes) == 4  # to size the cache, for the prompt, as usual, and to record
     assert bool(rotations) == (name not in ("gpt2", "gpt_neox", "cohere", "norms last"))
 
@@ -163,15 +161,15 @@ def test_decode_steps_are_replayed_and_rotations_fused(name, monkeypatch):
 @torch.no_grad()
 def test_siblings_cannot_see_each_other(case):
     name, _, policy = case
-    (group,), (other,) = random_groups(2, [(5, [12, 12])]), random_groups(3, [(5, [12])])
+    (group,), (other,) = random_trees(2, [(5, [12, 12])]), random_trees(3, [(5, [12])])
     beside_one = policy.logprobs([group], 1.0)[12:]
-    beside_another = policy.logprobs([Group(group.prompt, [other.samples[0], group.samples[1]])], 1.0)[12:]
+    beside_another = policy.logprobs([[replace(other[0], prompt=group[0].prompt), group[1]]], 1.0)[12:]
     assert (beside_one - beside_another).abs().max() <= (0 if name in EXACT else 1e-5)
 
 
 @pytest.mark.parametrize("name", ["gemma2", "qwen2", "gpt2"])
 def test_stock_kernels_on_request(name):
-    model, groups = tiny_model(EXACT[name][0], **EXACT[name][1]), random_groups(0, [*SHAPES, (300, [5, 7])])
+    model, groups = tiny_model(EXACT[name][0], **EXACT[name][1]), random_trees(0, [*SHAPES, (300, [5, 7])])
     policy = policy_of(model, kernels="stock")
     assert policy.mode.packed and not policy.mode.kernels.EXACT
     assert (policy.logprobs(groups, 0.7) - torch.cat(padded_logprobs(model, groups, 0.7))).abs().max() < 1e-4
@@ -257,7 +255,7 @@ def test_a_vision_tower_that_text_never_reaches_does_not_count():
         vision_config=vision | {"image_size": 8, "patch_size": 4},
         mm_tokens_per_image=4,
     )
-    model, groups = transformers.Gemma3ForConditionalGeneration(config), random_groups(0, SHAPES)
+    model, groups = transformers.Gemma3ForConditionalGeneration(config), random_trees(0, SHAPES)
     policy = policy_of(model, kernels="exact")
     assert (policy.logprobs(groups, 0.7) - torch.cat(padded_logprobs(model, groups, 0.7))).abs().max() < 1e-4
 

@@ -20,7 +20,7 @@ from tandem.trainer.learner import Learner
 from tests.model.test_architectures import ALL
 from tests.support import (
     count_of_a,
-    random_groups,
+    random_trees,
     slow,
     steps,
     tiny_model,
@@ -71,14 +71,14 @@ def test_a_run_ends_with_the_bytes_that_float32_storage_gives(
 ):
     narrow = train(project_in(tmp_path / "a", dtype, model_type, **options), run__steps=2, **settings)
     worker = learners[0].ranks.local
-    assert stored_types((worker.reference or worker.policy).model) == {dtype}
+    assert stored_types(worker.models.get("reference", worker.policy).model) == {dtype}
 
     monkeypatch.setattr("tandem.model.reference.in_fewest_bits", lambda weight: weight)
     wide = train(
         project_in(tmp_path / "b", dtype, model_type, saved_as=torch.float32, **options), run__steps=2, **settings
     )
     worker = learners[1].ranks.local
-    assert stored_types((worker.reference or worker.policy).model) == {torch.float32}
+    assert stored_types(worker.models.get("reference", worker.policy).model) == {torch.float32}
     assert weights(narrow) == weights(wide) and steps(narrow)[-1]["grad_norm"] > 0
     assert [line["logprob_gap/max"] for line in steps(narrow)] == [line["logprob_gap/max"] for line in steps(wide)]
 
@@ -91,7 +91,7 @@ def test_every_architecture_keeps_its_bits_and_stays_in_16(tmp_path, name):
     narrow = whole_model(load_lazily(config).requires_grad_(False))
     wide = loading.prepare(loading.load_model(config).requires_grad_(False))
     mode = choose_mode(narrow, config)
-    groups = random_groups(0, [(7, [5, 1])])
+    groups = random_trees(0, [(7, [5, 1])])
     assert torch.equal(*(Policy(model, mode).logprobs(groups, 1.0) for model in (narrow, wide)))
     assert {stored(weight).dtype for weight in narrow.parameters() if isinstance(weight, Compact)} == {torch.bfloat16}
 
@@ -101,7 +101,9 @@ def test_a_reference_is_not_rounded_and_one_that_moves_is_float32(tmp_path, lear
     moving = {"algorithm__sync_ref_model": True, "algorithm__ref_model_sync_steps": 1}
     train(project_in(tmp_path / "b", torch.bfloat16), run__steps=1, algorithm__beta=0.1, **moving)
     for learner in learners:
-        assert not any(isinstance(weight, Compact) for weight in learner.ranks.local.reference.model.parameters())
+        assert not any(
+            isinstance(weight, Compact) for weight in learner.ranks.local.models["reference"].model.parameters()
+        )
 
 
 def test_gradients_are_gone_while_a_step_samples(project, learners):
@@ -123,8 +125,8 @@ def test_a_server_holds_its_matrices_in_the_compute_type(tmp_path):
         served.sharded.assign(name, weight.detach().mul_(1.01))
         expected = torch.bfloat16 if weight.ndim > 1 and "embed" not in name else torch.float32
         assert stored(served.model.get_parameter(name)).dtype == expected
-    groups = random_groups(0, [(7, [5, 3])])
-    assert served.sample_logprobs(groups, 1.0, 99) == trained.sample_logprobs(groups, 1.0, 99)
+    groups = random_trees(0, [(7, [5, 3])])
+    assert served.row_logprobs(groups, 1.0, 99) == trained.row_logprobs(groups, 1.0, 99)
     assert served.rounded.nbytes == 0 < trained.rounded.nbytes
 
 

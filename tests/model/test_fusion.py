@@ -18,9 +18,9 @@ from tandem.kernels import LogitTransform, stock
 from tandem.model import lora
 from tandem.model.loading import prepare
 from tandem.model.policy import Mode, Policy
-from tandem.types import Group, Prompt, Request, Sampling
+from tandem.types import Request, Sampling, Tokens, tree_of
 from tests.model.test_architectures import EXACT
-from tests.support import generate, gradient_of, padded_logprobs, random_groups, relative_error, tiny_model
+from tests.support import generate, gradient_of, padded_logprobs, random_trees, relative_error, tiny_model
 
 SHAPES = [(13, [4, 1, 6]), (1, [3])]
 OTHERS = {
@@ -71,7 +71,7 @@ def calls_if_it_matches_transformers(model):
     transform = LogitTransform(scale, getattr(config, "final_logit_softcapping", None) or 0.0)
     policy = Policy(prepare(model), Mode(kernels, True, transform))
 
-    groups = random_groups(0, SHAPES)
+    groups = random_trees(0, SHAPES)
     found = policy.logprobs(groups, 1.0)
     calls = +kernels.calls
     expected = torch.cat(padded_logprobs(plain, groups, 1.0))
@@ -80,8 +80,8 @@ def calls_if_it_matches_transformers(model):
     assert relative_error(gradient_of(model), gradient_of(plain)) < 1e-5
 
     engine = Engine(policy, Stops(frozenset(), None), GeneratorConfig(), Decoder(policy))
-    (samples,) = generate(engine, [Request([5, 6, 7], 2, 0, Sampling(3))])
-    expected = torch.cat(padded_logprobs(plain, [Group(Prompt([5, 6, 7], ""), samples)], 1.0))
+    (samples,) = generate(engine, [Request(Tokens([5, 6, 7]), 2, 0, Sampling(3))])
+    expected = torch.cat(padded_logprobs(plain, [tree_of(samples)], 1.0))
     assert (torch.tensor([sample.logprobs for sample in samples]).flatten() - expected).abs().max() < 1e-4
     return calls
 
@@ -146,7 +146,7 @@ def test_adapters_join_the_layers_that_they_adapt(alpha):
     calls = calls_if_it_matches_transformers(model)
     assert calls == {"6 layers": 1, "4 layers": 1, "2 layers": 2, "1 layer": 7 + 1, "rotations": 1}
 
-    groups = random_groups(0, SHAPES)
+    groups = random_trees(0, SHAPES)
     mode = Mode(Fusing(), True, LogitTransform())
     with torch.no_grad():
         found = [Policy(model, mode, adapters=False).logprobs(groups, 1.0)]

@@ -15,15 +15,16 @@ from tandem.model.exact.experts import expert_forwards
 from tandem.model.policy import Policy
 from tandem.model.reference import reference_for
 from tandem.system.threads import threads
-from tandem.types import Group, Prompt, Request, Sampling
+from tandem.types import Request, Sampling, Tokens
 from tests.model.mixtures import MIXTURES, with_trained_adapters
 from tests.support import (
     engine_of,
     generate,
     gradient_of,
+    largest_gap,
     padded_logprobs,
     policy_of,
-    random_groups,
+    random_trees,
     relative_error,
     tiny_model,
 )
@@ -38,7 +39,7 @@ def mixture(name, **options):
 
 def assert_exact_and_right(model, caplog):
     """Against unmodified transformers and peft, at two thread counts, with checkpointing, and in replayed steps."""
-    plain, policy, groups = copy.deepcopy(model), policy_of(model, kernels="exact"), random_groups(0, SHAPES)
+    plain, policy, groups = copy.deepcopy(model), policy_of(model, kernels="exact"), random_trees(0, SHAPES)
     expected = torch.cat(padded_logprobs(plain, groups, 0.7))
     expected.sum().backward()
     gradients = []
@@ -55,9 +56,8 @@ def assert_exact_and_right(model, caplog):
             assert (ours.grad - theirs.grad).norm() < 1e-4 * theirs.grad.norm() + 1e-5, name
 
     with caplog.at_level(logging.WARNING, "tandem"):
-        (samples,) = generate(engine_of(policy, stop_ids=()), [Request([5, 6, 7], 3, 0, Sampling(16))])
-    trainer = policy.sample_logprobs([Group(Prompt([5, 6, 7], ""), samples)], 1.0, budget=40)
-    assert [trainer[sample] for sample in samples] == [sample.logprobs for sample in samples]
+        (samples,) = generate(engine_of(policy, stop_ids=()), [Request(Tokens([5, 6, 7]), 3, 0, Sampling(16))])
+    assert largest_gap(policy, [samples], 1.0, 40) == 0.0
     assert "cannot be replayed" not in caplog.text
     return policy
 
@@ -80,7 +80,7 @@ def test_other_families(name, caplog):
 
 @pytest.mark.parametrize("name", ["qwen3_moe", pytest.param("glm4_moe", marks=pytest.mark.slow)])
 def test_adapters_on_the_router_and_the_experts(name, caplog, monkeypatch):
-    model, groups = with_trained_adapters(mixture(name)), random_groups(0, SHAPES)
+    model, groups = with_trained_adapters(mixture(name)), random_trees(0, SHAPES)
     assert {"gate.weight", "gate_up_proj", "down_proj"} <= set(model.active_peft_config.target_parameters)
     policy = assert_exact_and_right(model, caplog)
     monkeypatch.delattr(torch.nn.utils.parametrize, "register_parametrization")  # how peft copies the experts
@@ -117,10 +117,10 @@ def tied_router():
 @settings(max_examples=10)
 @given(st.integers(0, 99), st.integers(1, 90), st.integers(1, 4))
 def test_a_sample_has_the_same_bits_in_any_batch(tied_router, seed, budget, count):
-    groups = random_groups(seed, SHAPES)
+    groups = random_trees(seed, SHAPES)
     with threads(count):
-        in_parts = tied_router.sample_logprobs(groups[::-1], 1.0, budget)
-    assert in_parts == tied_router.sample_logprobs(groups, 1.0, 1000)
+        in_parts = tied_router.row_logprobs(groups[::-1], 1.0, budget)
+    assert in_parts == tied_router.row_logprobs(groups, 1.0, 1000)
 
 
 @torch.no_grad()

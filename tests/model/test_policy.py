@@ -11,13 +11,13 @@ from tandem.model import policy as policy_module
 from tandem.model.loading import load_model, prepare
 from tandem.model.packing import deal, micro_batches, pack
 from tandem.model.policy import Policy
-from tandem.types import samples_of
+from tandem.types import flatten
 from tests import preloaded
 from tests.support import (
     gradient_of,
     padded_logprobs,
     policy_of,
-    random_groups,
+    random_trees,
     relative_error,
     save_tiny_model,
     tiny_model,
@@ -30,18 +30,18 @@ shapes = st.lists(
 
 @given(shapes, st.integers(1, 150))
 def test_micro_batches_hold_each_sample_once_within_the_budget(shapes, budget):
-    groups = random_groups(0, shapes)
+    groups = random_trees(0, shapes)
     batches = micro_batches(groups, budget)
-    placed = [(id(group.prompt), id(sample)) for batch in batches for group in batch for sample in group.samples]
-    assert sorted(placed) == sorted((id(group.prompt), id(sample)) for group in groups for sample in group.samples)
-    assert all(len(pack(batch)) <= budget or len(samples_of(batch)) == 1 for batch in batches)
+    assert sorted(id(row) for batch in batches for row in flatten(batch)) == sorted(map(id, flatten(groups)))
+    assert all(row.prompt is tree[0].prompt for batch in batches for tree in batch for row in tree)
+    assert all(len(pack(batch)) <= budget or len(flatten(batch)) == 1 for batch in batches)
 
 
 @given(shapes, st.integers(1, 7))
 def test_ranks_are_dealt_equally_many_tokens_to_within_a_sample(shapes, count):
-    groups = random_groups(0, shapes)
+    groups = random_trees(0, shapes)
     shares = deal(groups, count)
-    assert len(shares) == count and [sample for share in shares for sample in samples_of(share)] == samples_of(groups)
+    assert len(shares) == count and [sample for share in shares for sample in flatten(share)] == flatten(groups)
     longest_prompt, longest_sample = max(prompt for prompt, _ in shapes), max(max(sizes) for _, sizes in shapes)
     slack = 3 * longest_prompt + longest_sample  # a sample's cost, and a prompt repeated at each end
     assert max(len(pack(share)) for share in shares) <= len(pack(groups)) / count + slack
@@ -49,25 +49,25 @@ def test_ranks_are_dealt_equally_many_tokens_to_within_a_sample(shapes, count):
 
 @given(shapes)
 def test_a_tree_has_its_prompt_once_and_no_padding(shapes):
-    layout = pack(random_groups(0, shapes))
+    layout = pack(random_trees(0, shapes))
     assert len(layout) == sum(prompt + sum(size - 1 for size in sizes) for prompt, sizes in shapes)
     assert len(layout.outputs) == sum(sum(sizes) for _, sizes in shapes)
 
 
 def test_the_model_is_unmodified_between_calls():
-    model, groups = tiny_model("gpt2"), random_groups(0, [(5, [3])])
+    model, groups = tiny_model("gpt2"), random_trees(0, [(5, [3])])
     before = padded_logprobs(model, groups, 1.0)[0]
     policy = policy_of(model)
     policy.logprobs(groups, 1.0).sum().backward()
     with pytest.raises(IndexError):
-        policy.logprobs(random_groups(0, [(2000, [3])]), 1.0)
+        policy.logprobs(random_trees(0, [(2000, [3])]), 1.0)
     assert not any("forward" in vars(module) or module._forward_pre_hooks for module in model.modules())
     assert torch.equal(padded_logprobs(copy.deepcopy(model), groups, 1.0)[0], before)
 
 
 @pytest.mark.parametrize("kernels", ["exact", "stock"])
 def test_chunks_and_activation_checkpointing_change_memory_alone(monkeypatch, kernels):
-    model, groups = tiny_model(tie_word_embeddings=True), random_groups(0, [(30, [9, 20]), (4, [11])])
+    model, groups = tiny_model(tie_word_embeddings=True), random_trees(0, [(30, [9, 20]), (4, [11])])
     whole = policy_of(model, kernels=kernels)
 
     def run(policy):
@@ -89,12 +89,12 @@ def test_chunks_and_activation_checkpointing_change_memory_alone(monkeypatch, ke
 
 
 def test_positions_beyond_the_first_rotary_block():
-    model, groups = tiny_model(), random_groups(0, [(600, [30, 4])])
+    model, groups = tiny_model(), random_trees(0, [(600, [30, 4])])
     assert (policy_of(model).logprobs(groups, 1.0) - torch.cat(padded_logprobs(model, groups, 1.0))).abs().max() < 1e-4
 
 
 def test_bfloat16_computes_over_float32_weights():
-    model, groups = tiny_model(), random_groups(0, [(10, [8, 4])])
+    model, groups = tiny_model(), random_trees(0, [(10, [8, 4])])
     logprobs = policy_of(model, dtype="bfloat16").logprobs(groups, 1.0)
     logprobs.sum().backward()
     assert 1e-4 < (logprobs - torch.cat(padded_logprobs(model, groups, 1.0))).abs().max() < 0.1
@@ -103,11 +103,11 @@ def test_bfloat16_computes_over_float32_weights():
 
 PEAK_MEMORY = """
 import psutil
-from tests.support import policy_of, random_groups, tiny_model
+from tests.support import policy_of, random_trees, tiny_model
 policy = policy_of(tiny_model(vocab_size=150_000, hidden_size=32, num_attention_heads=4))
-policy.logprobs(random_groups(0, [(4, [4])]), 1.0).sum().backward()
+policy.logprobs(random_trees(0, [(4, [4])]), 1.0).sum().backward()
 before = psutil.Process().memory_info().rss
-policy.logprobs(random_groups(0, [(8, [512] * 8)]), 1.0).sum().backward()
+policy.logprobs(random_trees(0, [(8, [512] * 8)]), 1.0).sum().backward()
 print(int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024 - before)
 """
 

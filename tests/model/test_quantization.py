@@ -90,7 +90,7 @@ def test_the_gradient_is_that_of_transformers_on_the_decoded_model(tmp_path, mod
     for name, weight in plain.named_parameters():
         if weight.requires_grad:
             policy.model.get_parameter(name).data.copy_(weight.data.normal_(std=0.1))
-    groups = support.random_groups(0, [(7, [5, 1, 3]), (1, [4])])
+    groups = support.random_trees(0, [(7, [5, 1, 3]), (1, [4])])
     expected = torch.cat(support.padded_logprobs(plain, groups, 0.7))
     logprobs = policy.logprobs(groups, 0.7)
     torch.autograd.backward([expected.sum(), logprobs.sum()])

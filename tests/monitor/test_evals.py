@@ -10,8 +10,9 @@ import pytest
 import tandem
 from tandem.cli import main
 from tandem.run.folder import write_samples
-from tandem.types import Group, Prompt, Sample
+from tandem.types import Prompt
 from tests.monitor.folders import read_lines
+from tests.support import answers
 
 
 def names(folder):
@@ -58,7 +59,7 @@ def test_eval_does_not_write_over_other_things(real, capsys, name, message):
 
 def test_any_row_is_saved_as_strict_json_of_a_bounded_size(tmp_path):
     row = {"prompt": "q", "answer": "q", "day": datetime.date(2020, 1, 2), "gaps": [float("nan")], "big": [1] * 10**5}
-    write_samples(tmp_path / "samples.jsonl", [Group(Prompt([1], "q", row), [Sample([1], [0.0], "stop")])])
+    write_samples(tmp_path / "samples.jsonl", [answers(Prompt([1], "q", row), ["a"])])
     columns = json.loads((tmp_path / "samples.jsonl").read_text(), parse_constant=pytest.fail)["columns"]
     assert list(columns) == ["answer", "day", "gaps", "big"]
     assert columns["gaps"] == [None] and "2020" in columns["day"] and len(columns["big"]) < 2010

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 import tandem
 from tandem.monitor import progress
 from tandem.system.terminal import excerpt, printable
-from tandem.types import Group, Prompt, Sample, TrainerState
+from tandem.types import Prompt, TrainerState
 from tests.monitor.folders import eval_line, read_lines, step_line, write_lines
+from tests.support import answers
 
 
 @pytest.fixture
@@ -22,7 +23,7 @@ def display(monkeypatch, capsys):
 
 
 def answer(text):
-    return [Group(Prompt([1], text), [Sample([1], [0.0], "stop", text=text, reward=1.0)])]
+    return [answers(Prompt([1], text), [text], reward=1.0)]
 
 
 def test_after_a_resume_the_time_left_comes_from_the_new_steps_alone(display, monkeypatch, capsys):
@@ -49,8 +50,7 @@ def outcome(display, folder, capsys, evaluations, first_step=0):
         for step, rewards in evaluations.items():
             text = f"[red]{step}[/] :smile:\x1b[2J\u202e"
             groups = [
-                Group(Prompt([1], f"question {index}"), [Sample([1], [0.0], "stop", text=text, reward=each)])
-                for index, each in enumerate(rewards)
+                answers(Prompt([1], f"question {index}"), [text], reward=each) for index, each in enumerate(rewards)
             ]
             line = eval_line(step) | {"eval/reward": fmean(each for each in rewards if each is not None)}
             write_lines(folder / "metrics.jsonl", [line], mode="a")

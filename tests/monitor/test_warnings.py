@@ -6,10 +6,11 @@ from hypothesis import strategies as st
 
 from tandem.config.schema import Config
 from tandem.monitor.warnings import Warnings
-from tandem.types import Group, Prompt, Sample, TrainerState
+from tandem.types import Prompt, TrainerState
 from tests.monitor.folders import step_line
+from tests.support import answers
 
-GROUPS = [Group(Prompt([1], ""), [Sample([1], [0.0], "stop", rewards={"correct": 1.0, "brief": 0.0})])]
+GROUPS = [answers(Prompt([1], ""), ["a"], rewards={"correct": 1.0, "brief": 0.0})]
 GAP = "logprob_gap/max"
 
 

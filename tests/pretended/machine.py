@@ -15,7 +15,7 @@ from tandem.launch.ranks import Ranks
 from tandem.model.parallel_policy import ParallelPolicy
 from tandem.run import inputs
 from tandem.run.session import Session
-from tandem.types import EngineCounts, Sample, samples_of
+from tandem.types import EngineCounts, Turn, flatten
 
 
 def pretend_machine(device, gpus):
@@ -39,7 +39,7 @@ def join_absent_ranks(device, count):
         device.exchange(max(each.nbytes for each in (*tensors, *options.values()) if isinstance(each, torch.Tensor)))
         return collective(*tensors, **options)
 
-    wrap(ParallelPolicy, "_by_sample", _with_absent_ranks_samples)
+    wrap(ParallelPolicy, "_by_row", _with_absent_ranks_samples)
     wrap(dist, "all_gather_single", exchange)
     wrap(dist, "reduce_scatter_single", exchange)
 
@@ -63,7 +63,7 @@ def _start_alone(device, start, ranks):
 
 
 def _with_absent_ranks_samples(by_sample, policy, groups, *arguments):
-    return {sample: [0.0] * sample.length for sample in samples_of(groups)} | by_sample(policy, groups, *arguments)
+    return {sample: [0.0] * sample.length for sample in flatten(groups)} | by_sample(policy, groups, *arguments)
 
 
 def _step_with_absent_engines(step, engine, changes):
@@ -80,7 +80,7 @@ def _open_absent_servers(open_generator, session, folder):
 
 def _longest_samples(request):
     length = request.sampling.max_new_tokens
-    return [Sample([0] * length, [0.0] * length, "length") for _ in range(request.samples)]
+    return [Turn(request.context, [0] * length, [0.0] * length, "length") for _ in range(request.samples)]
 
 
 class _AbsentServers(LocalGenerator):

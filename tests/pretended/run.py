@@ -22,7 +22,7 @@ from tandem.run.session import Session
 from tandem.servers.serve.model import ServedModel
 from tandem.trainer.update import Trainer
 from tandem.trainer.worker import Worker
-from tandem.types import Request, Sampling
+from tandem.types import Request, Sampling, Tokens
 from tests import preloaded
 from tests.pretended.cuda import pretend
 from tests.pretended.device import Counts, Gpu, compiled_backend
@@ -93,7 +93,8 @@ def serve(file, gpu, servers=1):
         model = ServedModel(config, tokenizer)
         with device.counting("generation"):
             generate(
-                model.engine, [Request(ids, rollout.group_size, 0, Sampling(rollout.max_new_tokens)) for ids in prompts]
+                model.engine,
+                [Request(Tokens(ids), rollout.group_size, 0, Sampling(rollout.max_new_tokens)) for ids in prompts],
             )
     return Report(dict(device.sections), max(caches), [], config)
 
@@ -169,7 +170,7 @@ def _watched_device(gpu):
 
     def micro_batch(method, trainer, groups, update):
         """One like an earlier one, with the same memory in use, would count the same. So it is not run again."""
-        key = device.allocated, *((len(group.prompt.ids), *(each.length for each in group.samples)) for group in groups)
+        key = device.allocated, *((len(group[0].prompt), *(each.length for each in group)) for group in groups)
         with device.counting("micro-batch") as counts:
             if key in micro_batches:
                 device.replay(micro_batches[key][0])
@@ -189,8 +190,8 @@ def _watched_device(gpu):
     wrap(Session, "__init__", start_up)
     wrap(ServedModel, "__init__", start_up)
     wrap(Sampler, "batch", functools.partial(counted, "generation"))
-    wrap(Worker, "next_gradient", functools.partial(counted, "gradient"))
+    wrap(Worker, "backward", functools.partial(counted, "gradient"))
     wrap(Trainer, "_micro_batch", micro_batch)
-    wrap(Worker, "apply_gradient", functools.partial(counted, "optimizer"))
+    wrap(Worker, "optimizer_step", functools.partial(counted, "optimizer"))
     exact.new_cache = flash.new_cache = stock.new_cache = new_cache
     return device, caches

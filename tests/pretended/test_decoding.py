@@ -2,6 +2,7 @@
 
 import pytest
 
+from tandem.types import Tokens
 from tests.pretended import run
 
 BRIEF = {"rollout.prompts_per_step": 2, "rollout.max_new_tokens": 3}
@@ -41,7 +42,7 @@ def captures_around_an_update(file, gpu):
     device.sections.pop("graph", None)  # those of the start-up check
     captures = []
     for version in "12":
-        engine.add(Request([5, 6], 2, 0, Sampling(3)))
+        engine.add(Request(Tokens([5, 6]), 2, 0, Sampling(3)))
         while engine.busy:
             engine.step()
         captures.append(len(device.sections["graph"]))

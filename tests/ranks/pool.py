@@ -40,7 +40,7 @@ def on_every_rank(learner, function, *arguments):
 
 def own_rows(worker, kind):
     """Of each trained weight: where this rank's rows start, and their weights, gradients or moments."""
-    optimizer, found = worker.trainer.optimizer, {}
+    optimizer, found = worker.optimizer, {}
     for name, piece in optimizer.pieces.items():
         tensor = (optimizer.adamw.state.get(piece, {}) | {"weight": piece, "gradient": piece.grad}).get(kind, piece)
         found[name] = optimizer.sharded.first_row(name), tensor.detach().numpy().tobytes()

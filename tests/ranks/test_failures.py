@@ -16,7 +16,7 @@ from tests.ranks.pool import flat, learner_of, on_every_rank
 from tests.ranks.test_generation import REQUESTS
 from tests.ranks.test_gradients import FIVE_PROMPTS
 from tests.ranks.test_weights import train, trained
-from tests.support import generate, random_groups, save_tiny_model, tiny_model, updates
+from tests.support import generate, random_trees, save_tiny_model, set_advantage, tiny_model, updates
 
 pytestmark = pytest.mark.slow
 
@@ -57,11 +57,11 @@ def signal_rank_zero(worker):
 def test_a_gradient_or_loss_that_is_not_finite_on_one_rank_changes_nothing_on_any(ranks, tied, tmp_path):
     layout = {"replicas": 2, "shard": 2}
     with ranks(4):
-        learner, groups = trained(tied, layout), random_groups(0, FIVE_PROMPTS)
+        learner, groups = trained(tied, layout), random_trees(0, FIVE_PROMPTS)
         on_every_rank(learner, spoil_the_last_ranks_gradient)
         with pytest.raises(TandemError, match="gradient of update 2 is not finite"):
             updates(learner, groups, pytest.fail)
-        groups[-1].samples[-1].advantage = math.inf
+        set_advantage(groups[-1][-1], math.inf)
         with pytest.raises(TandemError, match="loss is not finite"):
             updates(learner, groups, pytest.fail)
         learner.save_state(tmp_path)
@@ -70,14 +70,14 @@ def test_a_gradient_or_loss_that_is_not_finite_on_one_rank_changes_nothing_on_an
 
 
 def test_before_change_may_use_the_learner_or_call_the_update_off(ranks, tied):
-    groups = random_groups(0, FIVE_PROMPTS)
+    groups = random_trees(0, FIVE_PROMPTS)
     with ranks(4):
         learner, expected = (trained(tied, {"shard": 2, "sequence": 2}, steps) for steps in ((), (0,)))
-        start, logprobs = flat(learner), learner.sample_logprobs(groups, 1.0)
+        start, logprobs = flat(learner), learner.logprobs(groups, 1.0)
 
         def look():
             next(learner.weights("merged"))
-            assert torch.equal(flat(learner), start) and learner.sample_logprobs(groups, 1.0) == logprobs
+            assert torch.equal(flat(learner), start) and learner.logprobs(groups, 1.0) == logprobs
 
         with pytest.raises(ZeroDivisionError):
             updates(learner, groups, lambda: 1 / 0)

@@ -12,7 +12,7 @@ from tests.ranks.conftest import UNEVEN
 from tests.ranks.pool import config_of, learner_of, on_every_rank
 from tests.ranks.test_generation import REQUESTS, plain
 from tests.ranks.test_gradients import EVERYTHING, STEPS, compare_with_one_process
-from tests.support import generate, random_groups, tiny_model, tiny_tokenizer
+from tests.support import generate, random_trees, tiny_model, tiny_tokenizer
 
 QLORA = {"lora__rank": 3, "model__quantize": "nf4"}
 
@@ -26,7 +26,7 @@ def narrow(tmp_path_factory):
 
 
 def frozen_bytes(worker):
-    weights = (worker.reference or worker.policy).sharded.parameters.values()
+    weights = worker.models.get("reference", worker.policy).sharded.parameters.values()
     return sum(raw(stored(local(weight))).nbytes for weight in weights if not weight.requires_grad)
 
 
@@ -66,7 +66,7 @@ def test_a_server_quantizes_to_the_bits_of_the_trainer(ranks, narrow, degree):
 
 
 def test_gathering_in_bfloat16_moves_half_and_changes_no_bit(ranks, tied):
-    groups = random_groups(0, [(13, [7])])
+    groups = random_trees(0, [(13, [7])])
     settings = {"model__dtype": "bfloat16", "trainer__cpu_offload": True}
     with ranks(3):
         learner = learner_of(tied, {"shard": 3}, **settings)
@@ -74,6 +74,6 @@ def test_gathering_in_bfloat16_moves_half_and_changes_no_bit(ranks, tied):
         for name in ("mlp.up_proj", "input_layernorm"):
             layer = learner.policy.model.model.layers[0].get_submodule(name)
             layer.register_forward_pre_hook(lambda layer, _, name=name: seen.update({name: stored(layer.weight).dtype}))
-        found = learner.sample_logprobs(groups, 0.8)
+        found = learner.logprobs(groups, 0.8)
     assert seen == {"mlp.up_proj": torch.bfloat16, "input_layernorm": torch.float32}
-    assert found == learner_of(tied, model__dtype="bfloat16").sample_logprobs(groups, 0.8)
+    assert found == learner_of(tied, model__dtype="bfloat16").logprobs(groups, 0.8)

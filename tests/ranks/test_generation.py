@@ -8,16 +8,17 @@ import torch
 from tandem.errors import TandemError
 from tandem.kernels.compact import stored
 from tandem.servers.serve.model import ServedModel
-from tandem.types import Group, Prompt, Request, Sampling
+from tandem.types import Request, Sampling, Tokens, tree_of
 from tests.ranks.pool import assembled, config_of, learner_of, on_every_rank
 from tests.ranks.test_gradients import layout_name
 from tests.ranks.test_weights import train, trained
-from tests.support import generate, save_tiny_model, tiny_tokenizer, updates
+from tests.support import generate, largest_gap, save_tiny_model, set_advantage, tiny_tokenizer, updates
 
 pytestmark = pytest.mark.slow
 
 REQUESTS = [
-    Request(list(range(4, 4 + length)), 3, length, Sampling(12, 0.8, stop=("a", "b"))) for length in (1, 7, 13, 2, 5)
+    Request(Tokens(list(range(4, 4 + length))), 3, length, Sampling(12, 0.8, stop=("a", "b")))
+    for length in (1, 7, 13, 2, 5)
 ]
 
 
@@ -65,11 +66,10 @@ def test_a_shared_generator_samples_what_one_process_does(ranks, tied, layout, d
             assert plain(samples) == plain(expected) and learner.count_tokens_processed() > before
             assert max(on_every_rank(learner, generator_bytes)) == pytest.approx(share * whole, rel=0.15)
 
-            groups = [
-                Group(Prompt(request.prompt_ids, ""), own) for request, own in zip(REQUESTS, samples, strict=True)
-            ]
+            groups = list(map(tree_of, samples))
             for index, group in enumerate(groups):
-                group.samples[0].advantage = index - 1.5
+                for row in group:
+                    set_advantage(row, index - 1.5 if row is group[0] else 0.0)
             freed = []
             for generator in generators:
                 generator.sleep()
@@ -85,9 +85,7 @@ def test_in_bfloat16_the_copy_takes_half(ranks, tied):
         whole = 4 * sum(map(math.prod, learner.weight_shapes("trained").values()))
         samples = generate(learner.shared_generator(), REQUESTS)
         assert whole / 2 < max(on_every_rank(learner, generator_bytes)) < whole * 0.55
-        groups = [Group(Prompt(request.prompt_ids, ""), own) for request, own in zip(REQUESTS, samples, strict=True)]
-        for sample, logprobs in learner.sample_logprobs(groups, 0.8).items():
-            assert sample.logprobs == pytest.approx(logprobs, abs=0.1)
+        assert largest_gap(learner, samples, 0.8) <= 0.1
 
 
 @pytest.mark.parametrize("adapters", [{}, {"lora__rank": 2}], ids=["full", "lora"])

@@ -7,9 +7,9 @@ import pytest
 
 from tandem.model import trials
 from tandem.servers.serve.model import ServedModel
-from tandem.types import Group, Prompt, Request, Sampling
+from tandem.types import Request, Sampling, Tokens
 from tests.ranks.pool import LOOPBACK_INTERFACE, Pool, config_of, learner_of
-from tests.support import save_tiny_model, tiny_tokenizer
+from tests.support import largest_gap, save_tiny_model, tiny_tokenizer
 
 SHAPE = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 16}
 PROMPT = [5, 6, 7]
@@ -57,11 +57,10 @@ def test_its_graphs_have_the_bits_of_one_process_in_bfloat16_and_outlast_an_upda
     replays = []
     for _ in range(2):
         before = Recording.replays
-        served.engine.add(Request(PROMPT, 2, 0, Sampling(5)))
+        served.engine.add(Request(Tokens(PROMPT), 2, 0, Sampling(5)))
         ((_, samples),) = served.engine.step()
         replays.append(Recording.replays - before)
-        trained = learner.sample_logprobs([Group(Prompt(PROMPT, ""), samples)], 1.0)
-        assert [sample.logprobs for sample in samples] == [trained[sample] for sample in samples]
+        assert largest_gap(learner, [samples], 1.0) == 0.0
 
         served.engine.clear(math.inf)
         for weight in learner.policy.model.parameters():

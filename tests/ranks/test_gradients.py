@@ -5,10 +5,10 @@ import math
 import pytest
 import torch
 
-from tandem.types import samples_of
+from tandem.types import flatten
 from tests.model.mixtures import MIXTURES
 from tests.ranks.pool import assembled, flat, learner_of
-from tests.support import gradient_of, random_groups, relative_error, save_tiny_model, updates
+from tests.support import gradient_of, random_trees, relative_error, save_tiny_model, set_advantage, updates
 
 pytestmark = pytest.mark.slow
 
@@ -37,14 +37,15 @@ def compare_with_one_process(folder, layout, steps=STEPS, exact=True, **settings
         learner.begin_training(10)
     assert torch.equal(flat(many), flat(one)) and many.mode == one.mode and exact == one.mode.kernels.EXACT
     for step, shapes in enumerate(steps):
-        groups, seen = random_groups(step, shapes), []
-        for sample, logprobs in one.sample_logprobs(groups, 0.8).items():
-            sample.logprobs, sample.advantage = logprobs, sample.advantage * (step != 2)
+        groups, seen = random_trees(step, shapes), []
+        for sample, logprobs in one.logprobs(groups, 0.8).items():
+            sample.logprobs["sampler"] = logprobs
+            set_advantage(sample, sample.advantages[0] * (step != 2))
         if one.config.algorithm.beta:
-            one.add_reference_logprobs(groups)
-            expected = [sample.reference_logprobs for sample in samples_of(groups)]
-            many.add_reference_logprobs(groups)
-            assert not exact or [sample.reference_logprobs for sample in samples_of(groups)] == expected
+            one.add_logprobs("reference", groups)
+            expected = [sample.logprobs["reference"] for sample in flatten(groups)]
+            many.add_logprobs("reference", groups)
+            assert not exact or [sample.logprobs["reference"] for sample in flatten(groups)] == expected
 
         (wanted,) = updates(one, groups, lambda seen=seen: seen.append(gradient_of(one.policy.model)))
         (got,) = updates(many, groups, lambda seen=seen: seen.append(flat(many, "gradient")))
@@ -86,11 +87,11 @@ def test_means_and_quantiles_are_over_the_whole_update(ranks, tied, layout):
 
 def test_a_moving_reference_is_mixed_and_saved_in_shards(ranks, tied, tmp_path):
     settings = {"algorithm__beta": 0.3, "algorithm__sync_ref_model": True, "algorithm__ref_model_sync_steps": 1}
-    groups = random_groups(0, FIVE_PROMPTS)
+    groups = random_trees(0, FIVE_PROMPTS)
 
     def reference(learner):
-        learner.add_reference_logprobs(groups)
-        return torch.tensor([value for sample in samples_of(groups) for value in sample.reference_logprobs])
+        learner.add_logprobs("reference", groups)
+        return torch.tensor([value for sample in flatten(groups) for value in sample.logprobs["reference"]])
 
     with ranks(4):
         many, one, resumed = (
@@ -156,7 +157,7 @@ def test_sharded_experts_beside_a_divided_shared_one(ranks, tmp_path, adapters):
 
 def test_several_updates_on_stock_kernels_take_their_ratio_from_all_ranks(ranks, tied):
     settings = {"model__kernels": "stock", "algorithm__iterations": 2, "algorithm__updates_per_batch": 2}
-    groups, results = random_groups(0, FIVE_PROMPTS), []
+    groups, results = random_trees(0, FIVE_PROMPTS), []
     with ranks(4):
         for layout in ({"shard": 2, "sequence": 2}, None):
             learner = learner_of(tied, layout, **settings)
@@ -166,7 +167,7 @@ def test_several_updates_on_stock_kernels_take_their_ratio_from_all_ranks(ranks,
 
 
 def test_bfloat16_stays_close(ranks, tied):
-    groups, norms = random_groups(0, FIVE_PROMPTS), []
+    groups, norms = random_trees(0, FIVE_PROMPTS), []
     with ranks(4):
         for layout in ({"sequence": 2, "tensor": 2}, {"shard": 4}, None):
             learner = learner_of(tied, layout, model__dtype="bfloat16")

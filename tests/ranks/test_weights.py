@@ -20,17 +20,17 @@ from tandem.model.sharding.placeholders import weights_of
 from tandem.model.sharding.weights import local
 from tandem.ranks import commands
 from tandem.trainer import export
-from tandem.types import samples_of
+from tandem.types import flatten
 from tests.ranks.pool import flat, learner_of, on_every_rank
 from tests.ranks.test_gradients import FIVE_PROMPTS, layout_name
-from tests.support import padded_logprobs, random_groups, save_tiny_model, tiny_model, tiny_tokenizer, updates
+from tests.support import padded_logprobs, random_trees, save_tiny_model, tiny_model, tiny_tokenizer, updates
 
 pytestmark = pytest.mark.slow
 
 
 def train(learner, steps):
     for step in steps:
-        updates(learner, random_groups(step, FIVE_PROMPTS))
+        updates(learner, random_trees(step, FIVE_PROMPTS))
 
 
 def trained(folder, layout=None, steps=(0,), **settings):
@@ -41,15 +41,15 @@ def trained(folder, layout=None, steps=(0,), **settings):
 
 
 def assert_computes_the_same(model, learner):
-    groups = random_groups(9, [(5, [9, 4])])
-    own = torch.tensor([value for row in learner.sample_logprobs(groups, 1.0).values() for value in row])
+    groups = random_trees(9, [(5, [9, 4])])
+    own = torch.tensor([value for row in learner.logprobs(groups, 1.0).values() for value in row])
     assert (torch.cat(padded_logprobs(model, groups, 1.0)) - own).abs().max() < 1e-4
 
 
 def bytes_held(worker):
-    optimizer = worker.trainer.optimizer
+    optimizer = worker.optimizer
     moments = [value for state in optimizer.adamw.state.values() for value in state.values() if value.ndim]
-    weights = [local(weight) for policy in (worker.policy, worker.reference) for weight in policy.model.parameters()]
+    weights = [local(weight) for policy in worker.models.values() for weight in policy.model.parameters()]
     return sum(tensor.untyped_storage().nbytes() for tensor in (*weights, *optimizer.gradients.values(), *moments))
 
 
@@ -59,8 +59,8 @@ def test_each_of_four_ranks_holds_a_quarter(ranks, tied, layout):
     with ranks(4):
         learner = learner_of(tied, layout, algorithm__beta=0.1)
         learner.begin_training(1)
-        groups = random_groups(0, FIVE_PROMPTS)
-        learner.add_reference_logprobs(groups)
+        groups = random_trees(0, FIVE_PROMPTS)
+        learner.add_logprobs("reference", groups)
         updates(learner, groups)
         assert max(on_every_rank(learner, bytes_held)) < 5 * whole * 0.27
 
@@ -146,7 +146,7 @@ def test_merging_leaves_the_model_alone_and_unties_what_differs(tmp_path, option
     with torch.no_grad():
         for weight in (weight for weight in model.parameters() if weight.requires_grad):
             weight.add_(torch.randn_like(weight) * 0.1)
-    groups = random_groups(0, [(5, [9])])
+    groups = random_trees(0, [(5, [9])])
     (before,) = padded_logprobs(model, groups, 1.0)
     export.save_model(model, tiny_tokenizer(), tmp_path)
     export.save_adapter(model, tmp_path / "adapter", weights_of(model))
@@ -222,23 +222,23 @@ def ready_models(folder, kind):
 
 @pytest.mark.parametrize("kind", ["plain", "peft", "lazy"])
 def test_a_scripts_own_model_is_trained_in_place_and_serves_a_second_learner(ranks, tied, tmp_path, kind):
-    layout, groups = {"shard": 2, "tensor": 2}, random_groups(0, FIVE_PROMPTS)
+    layout, groups = {"shard": 2, "tensor": 2}, random_trees(0, FIVE_PROMPTS)
     with ranks(4, ready_models, str(tied), kind, sessions=2) as models:
-        start = learner_of(tied, None, ready_models(tied, kind)[0]).sample_logprobs(groups, 0.8)
+        start = learner_of(tied, None, ready_models(tied, kind)[0]).logprobs(groups, 0.8)
         first = learner_of(tied, layout, *models, algorithm__beta=0.1)
         first.begin_training(1)
         for _ in range(2):
-            first.add_reference_logprobs(groups)
+            first.add_logprobs("reference", groups)
             updates(first, groups)
-        assert {sample: sample.reference_logprobs for sample in samples_of(groups)} == start
-        after = first.sample_logprobs(groups, 0.8)
+        assert {sample: sample.logprobs["reference"] for sample in flatten(groups)} == start
+        after = first.logprobs(groups, 0.8)
         commands.dismiss()
         with pytest.raises(TandemError, match="dismissed"):
-            first.sample_logprobs(groups, 0.8)
+            first.logprobs(groups, 0.8)
 
         with pytest.raises(InputError, match="already divided in another layout"):
             learner_of(tied, {"shard": 4}, *models)
         second = learner_of(tied, layout, *models)
-        assert second.sample_logprobs(groups, 0.8) == after != start
+        assert second.logprobs(groups, 0.8) == after != start
         second.save_model(tmp_path)
         assert_computes_the_same(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), second)

@@ -5,7 +5,8 @@ import pytest
 
 from tandem.config.rewards import RewardConfig
 from tandem.rewards.scorer import Reward, Scorer
-from tandem.types import Group, Prompt, Sample, TrainerState
+from tandem.types import Prompt, TrainerState
+from tests.support import answers
 
 
 @pytest.fixture(scope="session")
@@ -17,8 +18,7 @@ def make_groups():
         for row, completions in enumerate(texts):
             content = [{"role": "user", "content": f"q{row}"}] if chat else f"q{row}"
             cells = {name: values[row] for name, values in columns.items()}
-            samples = [Sample(list(text.encode()), [0.0] * len(text), "stop", text=text) for text in completions]
-            groups.append(Group(Prompt([1], content, cells, f"data.jsonl, line {row + 1}"), samples))
+            groups.append(answers(Prompt([1], content, cells, f"data.jsonl, line {row + 1}"), completions))
         return groups
 
     return make

@@ -274,7 +274,7 @@ from tandem.config.rewards import RewardConfig
 from tandem.rewards.scorer import Scorer
 from tandem.types import *
 signal.signal(signal.SIGINT, signal.default_int_handler)
-groups = [Group(Prompt([1], "q"), [Sample([1], [0.0], "stop")])]
+groups = [Group(Prompt([1], "q"), [Episode(Prompt([1], "q"), [])])]
 Scorer([RewardConfig(function={in_file(source).function!r})]).score(groups, TrainerState())
 """)
     with subprocess.Popen([sys.executable, tmp_path / "train.py"], stderr=subprocess.PIPE) as trainer:

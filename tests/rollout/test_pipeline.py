@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import tandem
-from tests.support import as_groups, padded_logprobs, rollouts, steps, train, weights
+from tests.support import as_trees, padded_logprobs, rollouts, steps, train, weights
 
 
 @pytest.mark.parametrize("lag", [1, 2])
@@ -24,12 +24,12 @@ def test_step_k_trains_on_samples_of_version_k_minus_1_minus_lag(project, lag):
         assert {line["weight_version"] for line in lines} == {version}
         assert [line["source"] for line in lines] == [line["source"] for line in rollouts(on_policy, step)]
         sampled = torch.tensor([value for line in lines for value in line["logprobs"]])
-        assert (torch.cat(padded_logprobs(models[version], as_groups(lines), 1.0)) - sampled).abs().max() < 1e-4
+        assert (torch.cat(padded_logprobs(models[version], as_trees(lines), 1.0)) - sampled).abs().max() < 1e-4
         assert (metrics["logprob_gap/max"], bool(metrics["logprob_gap/tokens"])) == (
             (0, True) if step == 1 else (None, False)
         )
 
-        ratio = (torch.cat(padded_logprobs(models[step - 1], as_groups(lines), 1.0)).detach() - sampled).exp()
+        ratio = (torch.cat(padded_logprobs(models[step - 1], as_trees(lines), 1.0)).detach() - sampled).exp()
         advantage = torch.tensor([line["advantage"] for line in lines for _ in line["logprobs"]])
         loss = -torch.minimum(ratio * advantage, ratio.clamp(0.95, 1.05) * advantage).mean()
         assert metrics["loss"] == pytest.approx(float(loss), abs=1e-4)

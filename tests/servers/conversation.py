@@ -9,14 +9,14 @@ from tandem.engine.completion import Stops
 from tandem.servers.clients.base import Version
 from tandem.servers.clients.connection import Connection
 from tandem.servers.pool import CLIENTS
-from tandem.types import Request, Sampling
+from tandem.types import Request, Sampling, Tokens
 
 RECORDINGS = Path(__file__).with_name("recorded")
 PROMPT, WORDS = [504, 3575, 282, 4649, 314], {7042: " Paris", 30: "."}  # SmolLM2's "The capital of France is"
 REQUESTS = {
-    "sampled": Request(PROMPT, 2, 2**62, Sampling(3, temperature=0.7)),
-    "greedy": Request(PROMPT, 2, 0, Sampling(3, temperature=0.0)),
-    "stopped by a text": Request(PROMPT, 1, 0, Sampling(3, temperature=0.0, stop=("ari",))),
+    "sampled": Request(Tokens(PROMPT), 2, 2**62, Sampling(3, temperature=0.7)),
+    "greedy": Request(Tokens(PROMPT), 2, 0, Sampling(3, temperature=0.0)),
+    "stopped by a text": Request(Tokens(PROMPT), 1, 0, Sampling(3, temperature=0.0, stop=("ari",))),
 }
 NORM = {"model.norm.weight": (576,)}
 UNCHECKED = {"master_port", "group_name", "invitation", "model_path", "weights_path", "lora_path"}  # differ each time

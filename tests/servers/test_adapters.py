@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tandem.engine.completion import Stops
 from tandem.errors import TandemError
 from tandem.servers.clients.connection import ServerFailed
-from tandem.types import Sampling
+from tandem.types import Request, Sampling, Tokens
 from tests.servers import conversation
 from tests.servers.conversation import converse, engine_of, playback, recorded
 from tests.support import tiny_tokenizer
@@ -96,9 +96,9 @@ def test_replicas_behind_one_url_are_counted_and_get_no_broadcast():
 def test_a_completion_cut_short_or_not_finite_is_an_error():
     engine = engine_of("vllm", "http://127.0.0.1:1", None, playback([]))
     with pytest.raises(TandemError, match="cut a completion to 2 of 3"):
-        engine.to_sample([5, 6], [-1.0, -1.0], "length", Sampling(3))
+        engine.to_turn(Request(Tokens([1]), 1, 0, Sampling(3)), [5, 6], [-1.0, -1.0], "length")
     with pytest.raises(TandemError, match="not finite"):
-        engine.to_sample([5, 6], [-1.0, None], "length", Sampling(2))
+        engine.to_turn(Request(Tokens([1]), 1, 0, Sampling(2)), [5, 6], [-1.0, None], "length")
 
 
 STOPS = Stops(frozenset([2]), tiny_tokenizer())
@@ -115,6 +115,6 @@ def test_a_completion_ends_where_the_builtin_engine_would_end_it(ids, texts):
     )
     engine.stops = STOPS
     end = next((length for length in range(1, len(ids) + 1) if STOPS.ends(ids[:length], sampling)), None)
-    sample = engine.to_sample(ids, [-1.0] * len(ids), "length", sampling)
+    sample = engine.to_turn(Request(Tokens([1]), 1, 0, sampling), ids, [-1.0] * len(ids), "length")
     assert (sample.ids, sample.finish_reason) == (ids[:end], "stop" if end else "length")
-    assert len(sample.logprobs) == len(sample.loss_mask) == len(sample.ids)
+    assert len(sample.logprobs) == len(sample.ids)

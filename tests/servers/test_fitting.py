@@ -20,7 +20,7 @@ from tandem.servers.context import needed_context
 from tandem.servers.standalone.tandem_transfer import describe_nccl
 from tandem.servers.weights import choice
 from tandem.servers.weights.adapters import as_served
-from tandem.types import DeviceAssignment, Placement, Request, Sampling
+from tandem.types import DeviceAssignment, Placement, Request, Sampling, Tokens
 from tests.servers.conversation import engine_of, playback, recorded
 from tests.servers.servers import on_a_thread
 from tests.servers.test_pool import pool_of
@@ -178,7 +178,7 @@ def test_stop_texts_beyond_an_engines_limit_are_applied_here(name, most):
     async def ask(client):
         client._model, client._settings = "policy", {}
         stop = (*(f"never {number}" for number in range(most)), "ari")
-        return await client.generate(Request([504], 2, 0, Sampling(3, temperature=0.0, stop=stop)))
+        return await client.generate(Request(Tokens([504]), 2, 0, Sampling(3, temperature=0.0, stop=stop)))
 
     samples = asyncio.run(ask(engine_of(name, "http://127.0.0.1:1", None, httpx.MockTransport(answer))))
     assert [(sample.ids, sample.finish_reason) for sample in samples] == [([7042], "stop")] * 2

@@ -18,13 +18,13 @@ from tandem.servers.clients.builtin import BuiltinClient
 from tandem.servers.weights import weights as buckets
 from tandem.system import network
 from tandem.trainer.learner import Learner
-from tandem.types import DeviceAssignment, Group, Placement, Prompt, Request, Sampling, ServersLost
+from tandem.types import DeviceAssignment, Placement, Request, Sampling, ServersLost, Tokens, tree_of
 from tests.servers.servers import on_a_thread
 from tests.support import generate, padded_logprobs, steps, tiny_model, tiny_tokenizer, train, weights, write_project
 
 pytestmark = pytest.mark.slow
 
-REQUEST = Request([5, 6, 7], 2, 0, Sampling(6))
+REQUEST = Request(Tokens([5, 6, 7]), 2, 0, Sampling(6))
 
 
 def pool_of(project, url, model=None, placement=None, **overrides):
@@ -138,9 +138,9 @@ def test_a_model_with_adapters_of_its_own_is_sent_merged_and_left_as_it_is(proje
     before = {name: weight.clone() for name, weight in model.named_parameters()}
     with on_a_thread(project) as (url, _), pool_of(project, url, model) as generator:
         generator.publish(0)
-        group = Group(Prompt(REQUEST.prompt_ids, ""), generate(generator, [REQUEST])[0])
-    for sample, expected in zip(group.samples, padded_logprobs(model, [group], 1.0), strict=True):
-        assert (torch.tensor(sample.logprobs) - expected).abs().max() < 1e-4
+        group = tree_of(generate(generator, [REQUEST])[0])
+    for sample, expected in zip(group, padded_logprobs(model, [group], 1.0), strict=True):
+        assert (torch.tensor(sample.logprobs["sampler"]) - expected).abs().max() < 1e-4
     assert all(torch.equal(weight, before[name]) for name, weight in model.named_parameters())
 
 
@@ -229,7 +229,7 @@ def test_an_adapter_is_not_put_on_weights_that_an_earlier_run_replaced(project, 
 def test_log_probabilities_with_another_meaning_are_refused(project, monkeypatch, setting):
     class Untempered(BuiltinClient):
         async def generate(self, request):
-            samples = await super().generate(Request(request.prompt_ids, 1, 0, Sampling(8)))
+            samples = await super().generate(Request(request.context, 1, 0, Sampling(8)))
             if request.sampling.top_k:
                 samples[0].logprobs = [-0.69] * len(samples[0].ids)  # as if renormalised
             return samples

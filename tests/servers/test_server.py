@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tandem.servers.serve import messages
-from tandem.types import Request, Sampling
+from tandem.types import Request, Sampling, Tokens
 from tests.servers.servers import eventually, on_a_thread
 from tests.support import engine_of, generate, policy_of, random_ids, tiny_model, write_project
 
@@ -42,7 +42,7 @@ def served(project):
 
 
 def over_http(client, request):
-    body = {"prompt_ids": request.prompt_ids, "samples": request.samples, "seed": request.seed}
+    body = {"prompt_ids": request.context.ids, "samples": request.samples, "seed": request.seed}
     return client.post("/generate", json=body | asdict(request.sampling)).raise_for_status().json()["samples"]
 
 
@@ -60,7 +60,7 @@ def test_requests_share_steps_and_get_the_bits_of_the_trainers_own_engine(served
     (client, worker), rng, together = served, random.Random(0), []
     requests = [
         Request(
-            random_ids(rng, rng.choice([1, 3, 9, 70])),
+            Tokens(random_ids(rng, rng.choice([1, 3, 9, 70]))),
             rng.randint(1, 4),
             seed,
             Sampling(8, 0.8, 0.9, 30, ("a",), 0.2, 1.5),
@@ -85,7 +85,7 @@ def test_requests_share_steps_and_get_the_bits_of_the_trainers_own_engine(served
 
 
 def test_nothing_is_served_between_two_versions(served):
-    (client, _), request = served, Request([5, 6, 7] * 20, 2, 0, Sampling(5))
+    (client, _), request = served, Request(Tokens([5, 6, 7] * 20), 2, 0, Sampling(5))
     before, new = over_http(client, request), tiny_model(seed=1)
     weights, end = dict(new.state_dict()), {"version": "b", "stop_token_ids": [2]}
     norm = weights.pop("model.norm.weight")
@@ -113,7 +113,7 @@ def test_an_update_or_a_hang_up_ends_a_request_in_flight(served):
         head = f"POST /generate HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer secret\r\nContent-Length: {len(body)}"
         connection.sendall(f"{head}\r\n\r\n{body}".encode())
         eventually(lambda: worker._model.engine.busy)
-    request = Request([5, 6], 3, 0, Sampling(20))
+    request = Request(Tokens([5, 6]), 3, 0, Sampling(20))
     assert over_http(client, request) == in_process(tiny_model(), [request])[0]
 
     with ThreadPoolExecutor(1) as pool:

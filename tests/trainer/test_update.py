@@ -16,13 +16,14 @@ from tandem.model.reference import reference_for
 from tandem.trainer.learner import Learner
 from tandem.trainer.schedule import Schedule
 from tandem.trl.models import reference as own_reference
-from tandem.types import Sample, samples_of, select
+from tandem.types import TrainRow, flatten, select
 from tests.support import (
     gradient_of,
     padded_logprobs,
     policy_of,
-    random_groups,
+    random_trees,
     relative_error,
+    set_advantage,
     tiny_model,
     tiny_tokenizer,
     updates,
@@ -47,19 +48,22 @@ def learner_of(model, kernels="auto", **overrides):
 
 
 def plain_dapo_backward(model, groups):
-    samples = samples_of(groups)
+    samples = flatten(groups)
     terms = zip(samples, padded_logprobs(model, groups, 0.8), strict=True)
-    total = sum(-sample.advantage * logprobs[sample.loss_mask].sum() for sample, logprobs in terms)
+    total = sum(
+        -(torch.tensor(sample.advantages, dtype=torch.float64) * logprobs[sample.sampled])[sample.loss_mask].sum()
+        for sample, logprobs in terms
+    )
     (total / sum(sum(sample.loss_mask) for sample in samples)).backward()
 
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3"])
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_the_gradient_is_the_plain_one_whatever_the_micro_batch(model_type, checkpointing):
-    model, groups = tiny_model(model_type, head_dim=16, tie_word_embeddings=True), random_groups(0, SHAPES)
-    groups[0].samples[0].advantage = 0.0
-    groups[1].samples[1].loss_mask = [False] * 11
-    groups[2].samples[2].loss_mask[3:9] = [False] * 6
+    model, groups = tiny_model(model_type, head_dim=16, tie_word_embeddings=True), random_trees(0, SHAPES)
+    set_advantage(groups[0][0], 0.0)
+    groups[1][1].loss_mask = [False] * 11
+    groups[2][2].loss_mask[3:9] = [False] * 6
     plain = copy.deepcopy(model).double()
     plain_dapo_backward(plain, groups)
     for budget in (1, 25, 47, 100, 10_000):
@@ -72,16 +76,16 @@ def test_the_gradient_is_the_plain_one_whatever_the_micro_batch(model_type, chec
 @pytest.mark.parametrize("model_type", ["llama", "lfm2"], ids=["packed", "unpacked"])
 def test_tokens_that_were_not_sampled_get_no_logits_no_loss_and_no_part_in_the_gap(model_type):
     options = {"layer_types": ["conv", "full_attention"]} if model_type == "lfm2" else {}
-    model, groups = tiny_model(model_type, **options), random_groups(0, SHAPES)
+    model, groups = tiny_model(model_type, **options), random_trees(0, SHAPES)
     plain, learner = copy.deepcopy(model).double(), learner_of(model, algorithm__mismatch_correction="none")
     assert learner.mode.packed == (model_type == "llama")
-    for sample, logprobs in learner.sample_logprobs(groups, 0.8).items():
-        sample.logprobs = logprobs
+    for sample, logprobs in learner.logprobs(groups, 0.8).items():
+        sample.logprobs["sampler"] = logprobs
     for group, index, unsampled in ((0, 2, range(5, 12)), (1, 1, range(3)), (2, 2, [1, 14, 15])):
-        sample = groups[group].samples[index]
-        logprobs = [None if at in unsampled else value for at, value in enumerate(sample.logprobs)]
-        groups[group].samples[index] = Sample(sample.ids, logprobs, "stop", advantage=sample.advantage)
-    sampled = sum(len(sample.ids) for sample in samples_of(groups)) - 13
+        old = groups[group][index]
+        row = groups[group][index] = TrainRow(old.prompt, old.ids, [at not in unsampled for at in range(len(old.ids))])
+        row.logprobs["sampler"], row.advantages = map(row.where_sampled, (old.logprobs["sampler"], old.advantages))
+    sampled = sum(len(sample.ids) for sample in flatten(groups)) - 13
 
     rows = []
     with model.lm_head.register_forward_hook(lambda _, __, logits: rows.append(logits[..., 0].numel())):
@@ -94,19 +98,17 @@ def test_tokens_that_were_not_sampled_get_no_logits_no_loss_and_no_part_in_the_g
 
 @pytest.mark.parametrize("beta", [0.0, 0.1])
 def test_samples_without_advantage_are_skipped_only_without_kl(beta):
-    learner, groups = learner_of(tiny_model(), algorithm__beta=beta), random_groups(0, SHAPES)
-    for sample in samples_of(groups):
-        sample.reference_logprobs = sample.logprobs
-    for sample in [*groups[0].samples, groups[1].samples[2]]:
-        sample.advantage = 0.0
+    learner, groups = learner_of(tiny_model(), algorithm__beta=beta), random_trees(0, SHAPES)
+    for sample in [*groups[0], groups[1][2]]:
+        set_advantage(sample, 0.0)
     updates(learner, groups)
-    assert learner.policy.tokens_processed == len(pack(select(groups, lambda sample: sample.advantage or beta)))
+    assert learner.policy.tokens_processed == len(pack(select(groups, lambda sample: sample.advantages[0] or beta)))
 
 
 @pytest.mark.parametrize("loss", ["bnpo", "luspo", "vespo"])
 def test_entropy_options_do_not_depend_on_the_micro_batch(loss):
-    model, groups, found = tiny_model(), random_groups(0, SHAPES), []
-    groups[1].samples[1].loss_mask = [False] * 11
+    model, groups, found = tiny_model(), random_trees(0, SHAPES), []
+    groups[1][1].loss_mask = [False] * 11
     settings = {"algorithm__loss": loss, "algorithm__entropy_coef": 0.3, "algorithm__top_entropy_quantile": 0.4}
     for budget in (1, 10_000):
         (metrics,) = updates(learner_of(model, trainer__micro_batch_tokens=budget, **settings), groups)
@@ -115,11 +117,11 @@ def test_entropy_options_do_not_depend_on_the_micro_batch(loss):
 
 
 def test_the_gap_is_measured_and_not_copied():
-    learner, groups = learner_of(tiny_model()), random_groups(0, SHAPES)
-    for sample, logprobs in learner.policy.sample_logprobs(groups, 0.8, 50).items():
-        sample.logprobs = logprobs
+    learner, groups = learner_of(tiny_model()), random_trees(0, SHAPES)
+    for sample, logprobs in learner.policy.row_logprobs(groups, 0.8, 50).items():
+        sample.logprobs["sampler"] = logprobs
     assert updates(learner, groups)[0]["logprob_gap/max"] == 0.0
-    groups[2].samples[3].logprobs[4] += 0.25
+    groups[2][3].logprobs["sampler"][4] += 0.25
     assert updates(learner, groups)[0]["logprob_gap/max"] == 0.25
 
 
@@ -141,9 +143,9 @@ def test_steps_match_pytorchs_adamw_with_clipping_even_when_one_has_nothing_to_l
     )
     schedule = transformers.get_cosine_schedule_with_warmup(adamw, 2, 10)
     for step in range(5):
-        groups = random_groups(step, SHAPES)
-        for sample in samples_of(groups) if step == 3 else ():
-            sample.advantage = 0.0
+        groups = random_trees(step, SHAPES)
+        for sample in flatten(groups) if step == 3 else ():
+            set_advantage(sample, 0.0)
         (metrics,) = updates(learner, groups)
         assert metrics["logprob_gap/tokens"] > 0 and (metrics["grad_norm"] > 0.1) == (step != 3)
         adamw.zero_grad()
@@ -164,40 +166,40 @@ def test_schedules_match_transformers(schedule, warmup, total):
 
 
 def test_a_gradient_that_is_not_finite_never_reaches_the_weights():
-    model, groups = tiny_model(), random_groups(0, SHAPES)
+    model, groups = tiny_model(), random_trees(0, SHAPES)
     learner, before = learner_of(model, optimizer__lr=0.1), copy.deepcopy(model.state_dict())
-    groups[0].samples[0].advantage = 1e300
+    set_advantage(groups[0][0], 1e300)
     with pytest.raises(TandemError, match="not finite"):
         updates(learner, groups)
     assert all(torch.equal(value, before[name]) for name, value in model.state_dict().items())
-    assert not learner.ranks.local.trainer.optimizer.adamw.state
+    assert not learner.ranks.local.optimizer.adamw.state
 
 
 def test_on_stock_kernels_the_ratio_is_against_the_trainers_own_log_probabilities():
     learner = learner_of(tiny_model(), "stock", algorithm__iterations=2, algorithm__epsilon=1e-4)
-    first, second = updates(learner, random_groups(0, SHAPES))  # the generator's are far off, and the weights stay
+    first, second = updates(learner, random_trees(0, SHAPES))  # the generator's are far off, and the weights stay
     assert first["logprob_gap/max"] > 1 and "logprob_gap/max" not in second
     assert first["clip_ratio/region_mean"] == second["clip_ratio/region_mean"] == 0
 
 
 @pytest.mark.parametrize("adapters", [None, "new", "trained"])
 def test_the_reference_stays_the_starting_model(adapters):
-    model, groups = tiny_model(), random_groups(0, SHAPES)
+    model, groups = tiny_model(), random_trees(0, SHAPES)
     if adapters:
         model = add_adapters(
             model, peft.LoraConfig(target_modules="all-linear", init_lora_weights=adapters == "new"), 0
         )
     learner = learner_of(model, optimizer__lr=0.01)
     own_model = own_reference(model, new_adapters=False) if adapters else None
-    reference, start = reference_for(learner.policy, own_model), learner.policy.sample_logprobs(groups, 0.8, 50)
+    reference, start = reference_for(learner.policy, own_model), learner.policy.row_logprobs(groups, 0.8, 50)
     updates(learner, groups)
-    assert reference.sample_logprobs(groups, 0.8, 30) == start != learner.policy.sample_logprobs(groups, 0.8, 50)
+    assert reference.row_logprobs(groups, 0.8, 30) == start != learner.policy.row_logprobs(groups, 0.8, 50)
     assert (next(reference.model.parameters()) is next(model.parameters())) == (adapters == "new")
 
 
 def test_the_reference_of_adapters_runs_on_another_thread_in_the_middle_of_a_pass():
     adapters = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
-    policy, groups = policy_of(add_adapters(tiny_model(), adapters, 0)), random_groups(0, SHAPES)
+    policy, groups = policy_of(add_adapters(tiny_model(), adapters, 0)), random_trees(0, SHAPES)
     reference, undisturbed = reference_for(policy), policy.logprobs(groups, 0.8)
 
     found = {}
@@ -205,9 +207,9 @@ def test_the_reference_of_adapters_runs_on_another_thread_in_the_middle_of_a_pas
     def run_it_meanwhile(*_):
         hook.remove()
         with ThreadPoolExecutor() as pool:
-            found.update(pool.submit(reference.sample_logprobs, groups, 0.8, 30).result())
+            found.update(pool.submit(reference.row_logprobs, groups, 0.8, 30).result())
 
     hook = policy.model.get_base_model().model.layers[1].register_forward_pre_hook(run_it_meanwhile)
     assert torch.equal(policy.logprobs(groups, 0.8), undisturbed)
-    base = policy_of(tiny_model()).sample_logprobs(groups, 0.8, 30)
+    base = policy_of(tiny_model()).row_logprobs(groups, 0.8, 30)
     assert found == base

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tandem.algorithm.losses import LOSSES, Loss, LossInputs, Statistics, UpdateSize, per_token, policy_loss
+from tandem.algorithm.losses import LOSSES, Loss, LossInputs, Statistics, per_token, policy_loss
+from tandem.algorithm.updates import UpdateSize
 from tandem.config.schema import AlgorithmConfig
 from tandem.errors import InputError
 from tandem.system.user_code import load_object

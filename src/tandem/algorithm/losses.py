@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tandem.algorithm.updates import UpdateSize
 from tandem.config.schema import AlgorithmConfig
 
 LOG_RATIO_LIMIT = 20.0  # clamped before the exponential; after it, the gradient would already be NaN
@@ -21,20 +22,8 @@ Statistics = dict[str, Tensor]  # [samples, tokens] values, which the metrics av
 
 
 @dataclass(frozen=True)
-class UpdateSize:
-    """What the sums of an update are divided by."""
-
-    samples: float  # the batch's total, divided by its number of updates
-    tokens: float  # likewise, of the tokens in the loss
-    max_new_tokens: int
-    own_tokens: int  # in the loss of this update
-    advantaged_samples: int  # of this update's samples in the loss, those whose advantage is not 0
-    entropy_tokens: int  # of `own_tokens`, those that the entropy mask keeps
-
-
-@dataclass(frozen=True)
 class LossInputs:
-    """One micro-batch. Tensors are [samples, tokens], and `advantages` is [samples, 1]."""
+    """One micro-batch. Tensors are [samples, tokens]; `advantages` is [samples, 1] if all of a sample's are equal."""
 
     logprobs: Tensor
     old_logprobs: Tensor  # under the weights that sampled

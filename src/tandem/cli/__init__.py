@@ -4,16 +4,16 @@ import argparse
 import io
 import logging
 import sys
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
 from tandem.cli import check, evaluate, export, generate, init, plan, report, serve, train
 from tandem.config.files import load_config
 from tandem.config.keys import parse_value
-from tandem.errors import InputError, TandemError
+from tandem.errors import InputError, TandemError, printable
 from tandem.launch import ranks
 from tandem.system.storage import naming_a_full_disk
-from tandem.system.terminal import printable
 
 ON_RANKS = {"check": check, "generate": generate, "eval": evaluate}  # `train` finds its place by itself
 WITH_CONFIG = {"train": train, **ON_RANKS, "plan": plan, "serve": serve}
@@ -31,10 +31,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         with naming_a_full_disk(Path()):
             _run(list(sys.argv[1:] if argv is None else argv))
     except TandemError as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt as signal:
         print(f"interrupted by {str(signal) or 'SIGINT'}", file=sys.stderr)
+        return 1
+    except Exception:
+        print(printable(traceback.format_exc()), end="", file=sys.stderr)  # it may quote a model or a tool
         return 1
     finally:
         logging.getLogger("tandem").removeHandler(handler)

@@ -8,7 +8,7 @@ from tandem.errors import TandemError
 from tandem.model.gap import GAP_LIMITS
 from tandem.run.start import open_sampler
 from tandem.system.terminal import console, excerpt, labelled, number, printable, question, transcript
-from tandem.types import Group, Metrics, branches_of, samples_of
+from tandem.types import Group, Metrics, Tree, flatten, trees_of
 
 if TYPE_CHECKING:
     from tandem.run.session import Session
@@ -25,38 +25,34 @@ def run(config: Config, arguments: Namespace) -> None:
     with open_sampler(config, needs="train") as (session, sampler):
         scored = sampler.scored(session.train_stream().take(GROUPS), session.state, key=(1, 0))
         sampler.generator.sleep()
-        agree = _show_agreement(session, branches_of(scored.groups))
+        agree = _show_agreement(session, trees_of(scored.groups))
         _show_groups(session, scored.groups)
         _show_summary(scored.groups, scored.metrics)
     if not agree:
         raise TandemError('The log-probabilities disagree, so do not train this way. Try model.kernels = "stock".')
 
 
-def _show_agreement(session: "Session", groups: list[Group]) -> bool:
+def _show_agreement(session: "Session", trees: list[Tree]) -> bool:
     resolved = session.config.model
     temperature = session.config.rollout.temperature
-    samples = samples_of(groups)
-    trainer = session.learner.sample_logprobs(groups, temperature)
+    rows = flatten(trees)
+    trainer = session.learner.logprobs(trees, temperature)
     limit = GAP_LIMITS[resolved.dtype]
     others = [
         (
             "generator against trainer",
-            {sample: sample.sampled_logprobs for sample in samples},
+            {row: row.logprobs["sampler"] for row in rows},
             0.0 if session.is_exact else limit,
         ),
-        ("trainer against transformers", session.learner.transformers_logprobs(groups, temperature), limit),
+        ("trainer against transformers", session.learner.transformers_logprobs(trees, temperature), limit),
     ]
-    tokens = sum(sample.length for sample in samples)
+    tokens = sum(row.length for row in rows)
     console().print(
         labelled("Log-probabilities", f" of {tokens} tokens ({resolved.kernels} kernels, {resolved.dtype})")
     )
     verdicts = []
     for name, other, allowed in others:
-        gaps = [
-            abs(ours - theirs)
-            for sample in samples
-            for ours, theirs in zip(trainer[sample], other[sample], strict=True)
-        ]
+        gaps = [abs(ours - theirs) for row in rows for ours, theirs in zip(trainer[row], other[row], strict=True)]
         verdicts.append(all(gap <= allowed for gap in gaps))
         console().print(
             f"  {name:<30}largest gap {max(gaps):<9.2g}{'ok' if verdicts[-1] else f'FAILED: above {allowed}'}"
@@ -65,17 +61,17 @@ def _show_agreement(session: "Session", groups: list[Group]) -> bool:
 
 
 def _show_groups(session: "Session", groups: list[Group]) -> None:
-    out, first = console(), groups[0].prompt_of(groups[0].samples[0])
+    out, first = console(), groups[0].samples[0].prompt
     out.print(labelled("\nRendered prompt", f" ({printable(first.source)}; {len(first.ids)} tokens)"))
     out.print(printable(session.tokenizer.decode(first.ids)))
     for group in groups:
-        out.print(labelled("\nPrompt ", excerpt(question(group.prompt_of(group.samples[0])))))
+        out.print(labelled("\nPrompt ", excerpt(question(group.samples[0].prompt))))
         for sample in group.samples:
             parts = ", ".join(f"{name} {number(value, '.2f')}" for name, value in sample.rewards.items())
             detail = f" ({printable(parts)})" if len(sample.rewards) > 1 else ""
             score = f"reward {number(sample.reward, '5.2f')}{detail}"
             out.print(f"  {score}  {sample.finish_reason:<6}  {excerpt(sample.text, 100)}")
-        if group.samples[0].trajectory:
+        if group.samples[0].spans is not None:
             out.print(labelled("Its first episode", " (trained tokens are between ⟦ and ⟧)"))
             out.print(transcript(group.samples[0]))
 

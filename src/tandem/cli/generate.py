@@ -31,4 +31,4 @@ def run(config: Config, arguments: Namespace) -> None:
             )
         sampling = replace(sampler.sampling, temperature=0.0) if arguments.greedy else sampler.sampling
         (sample,) = sampler.generate([prompt], 1, sampling, ("generate",)).groups[0].samples
-    print(transcript(sample).plain if sample.trajectory else printable(sample.text))
+    print(transcript(sample).plain if sample.spans is not None else printable(sample.text))

@@ -6,7 +6,7 @@ from typing import Any
 
 from tandem.data.content import template_options
 from tandem.model.loading import decode
-from tandem.types import Message, Prompt, Sample
+from tandem.types import Episode, Message, Prompt, Turn
 
 # Part of what the model says, although some tokenizers make special tokens of them.
 TAG = re.compile(r"</?(?:think|thinking|answer)>|\[/?THINK\]|<\|(?:begin|end)_of_box\|>")
@@ -14,13 +14,14 @@ OPENS_THINKING = re.compile(r"(?:<think>|<thinking>|\[THINK\])\s*\Z")
 TAIL_TOKENS = 16  # of a prompt; enough for a tag that is spelled in bytes
 
 
-def read_reply(tokenizer: Any, prompt: Prompt, sample: Sample) -> None:
-    """Fill in the `text` and `starts_in_thinking` of a sample of one turn and, for a chat prompt, its `messages`."""
-    sample.text = reply_text(tokenizer, sample.ids)
-    sample.starts_in_thinking = opens_thinking(tokenizer, prompt.ids)
+def single_answer(tokenizer: Any, prompt: Prompt, turn: Turn) -> Episode:
+    """Make the episode whose only turn is this reply to the prompt."""
+    episode = Episode(prompt, [turn], turn.finish_reason, reply_text(tokenizer, turn.ids))
+    episode.starts_in_thinking = opens_thinking(tokenizer, prompt.ids)
     if not isinstance(prompt.content, str):
         tools = template_options(prompt.columns).get("tools")
-        sample.messages = [assistant_message(tokenizer, prompt.ids, sample.ids, tools)]
+        episode.messages = [assistant_message(tokenizer, prompt.ids, turn.ids, tools)]
+    return episode
 
 
 def opens_thinking(tokenizer: Any, prompt_ids: list[int]) -> bool:

@@ -2,19 +2,18 @@
 
 import itertools
 import math
-from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tandem.errors import TandemError
+from tandem.errors import Diverged
 from tandem.kernels import Draws, Penalties
 from tandem.model.loading import decode
 from tandem.model.policy import Mode
-from tandem.types import Request, Sample, Sampling, keyed_seed
+from tandem.types import FinishReason, Request, Sampling, Turn, keyed_seed
 
 
 @dataclass(frozen=True)
@@ -42,14 +41,14 @@ class Completion:
     def __init__(self, request: Request, index: int) -> None:
         self.request = request
         self.index = request.first_sample + index
-        self.tokens = list(request.prompt_ids)  # the prompt, and then `ids`
+        self.tokens = list(request.context.ids)  # the prompt, and then `ids`
         self.shared_length = len(self.tokens) - request.offset - 1  # of the start that it has in common with its group
-        self.shared_prompt = array("q", self.tokens[: self.shared_length]).tobytes()  # those tokens, quick to compare
+        self.shared_prompt = request.context.key(stop=self.shared_length)
         self.ids: list[int] = []
         self.draft: list[int] = []  # guesses at the tokens that come next, which run in the same pass
         self.logprobs: list[float] = []
         self.entropy = 0.0
-        self.finish_reason: Literal["stop", "length"] | None = None
+        self.finish_reason: FinishReason | None = None
 
     @property
     def tokens_left(self) -> int:
@@ -64,7 +63,7 @@ class Completion:
     def append(self, token: int, logprob: float, entropy: float, stops: Stops) -> None:
         """Add a sampled token, which may end it."""
         if not math.isfinite(logprob):
-            raise TandemError("The model's logits are not finite: training has diverged. Lower optimizer.lr.")
+            raise Diverged("The model's logits are not finite: training has diverged. Lower optimizer.lr.")
         self.ids.append(token)
         self.tokens.append(token)
         self.logprobs.append(logprob)
@@ -74,10 +73,10 @@ class Completion:
         elif not self.tokens_left:
             self.finish_reason = "length"
 
-    def to_sample(self) -> Sample:
-        """The result, once it has finished."""
+    def to_turn(self) -> Turn:
+        """Return the result, once it has finished."""
         assert self.finish_reason is not None
-        return Sample(self.ids, [*self.logprobs], self.finish_reason, entropy=self.entropy)
+        return Turn(self.request.context, self.ids, self.logprobs, self.finish_reason, entropy=self.entropy)
 
 
 def next_draws(completions: Sequence[Completion]) -> Draws:

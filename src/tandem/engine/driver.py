@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from tandem.engine.engine import Steppable, Ticket
 from tandem.kernels import graphs
 from tandem.system.event_loop import EventLoopThread
-from tandem.types import EngineCounts, Metrics, Request, Sample
+from tandem.types import EngineCounts, Metrics, Request, Turn
 
 Result = TypeVar("Result")
 Task = Callable[[], None]
@@ -21,15 +21,15 @@ class Driver:
 
     def __init__(self, engine: Steppable) -> None:
         self.engine = engine
-        self._pending: dict[Ticket, Future[list[Sample]]] = {}
+        self._pending: dict[Ticket, Future[list[Turn]]] = {}
         self._inbox: queue.SimpleQueue[list[Task]] = queue.SimpleQueue()
         self._outboxes: dict[asyncio.AbstractEventLoop, list[Task]] = {}
         self._counts = EngineCounts()
         self._counts_lock = threading.Lock()
 
-    async def generate(self, request: Request, admit: Callable[[], None] = lambda: None) -> list[Sample]:
+    async def generate(self, request: Request, admit: Callable[[], None] = lambda: None) -> list[Turn]:
         """The samples of a request. `admit` runs on the engine's thread just before it is added, and may refuse it."""
-        result: Future[list[Sample]] = Future()
+        result: Future[list[Turn]] = Future()
 
         def add() -> None:
             try:
@@ -116,7 +116,7 @@ class LocalGenerator:
         self.sleep()
         return {}
 
-    async def generate(self, request: Request) -> list[Sample]:
+    async def generate(self, request: Request) -> list[Turn]:
         samples = await self.driver.generate(request)
         for sample in samples:
             sample.weight_version = self.version

@@ -14,12 +14,12 @@ from tandem.engine.pages import pages_for
 from tandem.engine.scheduler import Scheduler
 from tandem.model.policy import Policy
 from tandem.system import status
-from tandem.types import EngineCounts, Request, Sample
+from tandem.types import EngineCounts, Request, Turn
 
 logger = logging.getLogger(__name__)
 
 Ticket = int  # names a request from `add` until `step` returns its samples
-Finished = list[tuple[Ticket, list[Sample]]]
+Finished = list[tuple[Ticket, list[Turn]]]
 
 
 class Steppable(Protocol):
@@ -79,7 +79,7 @@ class Engine:
             self.clear()  # the pages are on record as holding tokens that were never computed
             raise
         done = [ticket for ticket, group in self._requests.items() if all(each.finish_reason for each in group)]
-        return [(ticket, [each.to_sample() for each in self._requests.pop(ticket)]) for ticket in done]
+        return [(ticket, [each.to_turn() for each in self._requests.pop(ticket)]) for ticket in done]
 
     def clear(self, spare_bytes: float = 0) -> None:
         """Drop every request, and all that was made from the present weights. Call it before they change.

@@ -28,7 +28,7 @@ from tandem.model.storage import Storage
 from tandem.ranks import channel
 from tandem.ranks.mesh import Mesh, mesh_of
 from tandem.system import status
-from tandem.types import Group, Prompt, Sample
+from tandem.types import Tokens, TrainRow, Tree
 
 SECTIONS = {"model", "lora", "rollout", "algorithm", "optimizer", "trainer", "generator", "run"}
 TOLERANCE = 1e-3  # on a log-probability; a plan that does not fit the model is off by far more
@@ -199,5 +199,5 @@ def _take_rank_zeros_weights(model: Any) -> None:
         channel.announce_tensor(weight.detach())
 
 
-def _probe() -> Group:
-    return Group(Prompt([3, 1, 4, 1, 5], ""), [Sample([9, 2, 6], [], "length")])
+def _probe() -> Tree:
+    return [TrainRow(Tokens([3, 1, 4, 1, 5]), [9, 2, 6])]

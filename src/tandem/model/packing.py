@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tandem.kernels import PAGE_SIZE, KeySpans
-from tandem.types import Group, Sample, samples_of, select
+from tandem.types import TrainRow, Tree, flatten, select
 
 
 @dataclass
@@ -49,43 +49,39 @@ class PackedBatch:
         return KeySpans(torch.tensor(self.bounds), pages=torch.tensor(self.pages) if self.pages else None)
 
 
-def pack(groups: Iterable[Group]) -> PackedBatch:
-    """Lay the groups out as trees, with an output for each sampled token, in order."""
+def pack(trees: Iterable[Tree]) -> PackedBatch:
+    """Lay the trees out, with an output for each sampled token, in order."""
     packed = PackedBatch()
-    for group in groups:
-        trunk = range(len(packed), len(packed) + len(group.prompt.ids))
-        packed.extend(group.prompt.ids, own_start=trunk.start)
-        for sample in group.samples:
+    for tree in trees:
+        trunk = range(len(packed), len(packed) + len(tree[0].prompt))
+        packed.extend(tree[0].prompt.ids, own_start=trunk.start)
+        for row in tree:
             start = len(packed)
-            packed.extend(sample.ids[:-1], own_start=start, shared=trunk)  # the last token predicts nothing
-            packed.outputs += sample.where_sampled([trunk[-1], *range(start, len(packed))])
+            packed.extend(row.ids[:-1], own_start=start, shared=trunk)  # the last token predicts nothing
+            packed.outputs += row.where_sampled([trunk[-1], *range(start, len(packed))])
     return packed
 
 
-def sampled_ids(groups: Iterable[Group]) -> Tensor:
-    """The tokens that the outputs of `pack` predict."""
-    return torch.tensor([token for sample in samples_of(groups) for token in sample.where_sampled(sample.ids)])
+def sampled_ids(trees: Iterable[Tree]) -> Tensor:
+    """List the tokens that the outputs of `pack` predict."""
+    return torch.tensor([token for row in flatten(trees) for token in row.where_sampled(row.ids)])
 
 
-def deal(groups: Sequence[Group], count: int) -> list[list[Group]]:
-    """Cut the samples, in order, into `count` shares of about equally many tokens. Each cut repeats one prompt."""
-    costs = {
-        sample: len(sample.ids) - 1 + len(group.prompt.ids) / len(group.samples)
-        for group in groups
-        for sample in group.samples
-    }
-    shares, done, total = [set[Sample]() for _ in range(count)], 0.0, sum(costs.values())
-    for sample, cost in costs.items():
-        shares[int((done + cost / 2) / total * count)].add(sample)
+def deal(trees: Sequence[Tree], count: int) -> list[list[Tree]]:
+    """Cut the rows, in order, into `count` shares of about equally many tokens. Each cut repeats one prompt."""
+    costs = {row: len(row.ids) - 1 + len(row.prompt) / len(tree) for tree in trees for row in tree}
+    shares, done, total = [set[TrainRow]() for _ in range(count)], 0.0, sum(costs.values())
+    for row, cost in costs.items():
+        shares[int((done + cost / 2) / total * count)].add(row)
         done += cost
-    return [select(groups, share.__contains__) for share in shares]
+    return [select(trees, share.__contains__) for share in shares]
 
 
-def micro_batches(groups: Iterable[Group], budget: int, *, share_prompts: bool = True) -> list[list[Group]]:
-    """Deal groups into batches of at most `budget` tokens; only a single longer sample exceeds it."""
-    batches: list[list[Group]] = []
+def micro_batches(trees: Iterable[Tree], budget: int, *, share_prompts: bool = True) -> list[list[Tree]]:
+    """Deal trees into batches of at most `budget` tokens; only a single longer row exceeds it."""
+    batches: list[list[Tree]] = []
     room: list[int] = []
-    for piece, size in (piece for group in groups for piece in _split(group, budget, share_prompts)):
+    for piece, size in (piece for tree in trees for piece in _split(tree, budget, share_prompts)):
         index = next((index for index, free in enumerate(room) if size <= free), len(room))
         if index == len(room):
             batches.append([])
@@ -95,14 +91,14 @@ def micro_batches(groups: Iterable[Group], budget: int, *, share_prompts: bool =
     return batches
 
 
-def _split(group: Group, budget: int, share_prompts: bool) -> Iterator[tuple[Group, int]]:
-    """The group in pieces that fit the budget, with their sizes. Each piece repeats the prompt."""
-    piece, size = Group(group.prompt, []), len(group.prompt.ids)
-    for sample in group.samples:
-        if piece.samples and (size + len(sample.ids) - 1 > budget or not share_prompts):
+def _split(tree: Tree, budget: int, share_prompts: bool) -> Iterator[tuple[Tree, int]]:
+    """Cut a tree into pieces that fit the budget, and yield each with its size. Each piece repeats the prompt."""
+    piece: Tree = []
+    size = len(tree[0].prompt)
+    for row in tree:
+        if piece and (size + len(row.ids) - 1 > budget or not share_prompts):
             yield piece, size
-            piece, size = Group(group.prompt, []), len(group.prompt.ids)
-        piece.samples.append(sample)
-        size += len(sample.ids) - 1
-    if piece.samples:
-        yield piece, size
+            piece, size = [], len(row.prompt)
+        piece.append(row)
+        size += len(row.ids) - 1
+    yield piece, size

@@ -22,7 +22,7 @@ from tandem.model.packing import PackedBatch, micro_batches, pack, sampled_ids
 from tandem.model.rounding import RoundedWeights
 from tandem.model.sharding.weights import ShardedWeights
 from tandem.ranks.mesh import Mesh
-from tandem.types import Group, Prompt, Sample, samples_of
+from tandem.types import Tokens, TrainRow, Tree, flatten
 
 # All the logits of a batch never exist together. Every chunk but the last is computed twice.
 LOGITS_AT_ONCE, MIN_CHUNK_ROWS = 2**25, 128
@@ -79,41 +79,40 @@ class Policy:
     def sharded(self) -> ShardedWeights:
         return ShardedWeights(self.model, self.mesh)
 
-    def own_batches(self, groups: Sequence[Group], budget: int) -> list[list[Group]]:
-        """The micro-batches that this rank runs. For an empty one, it calls `keep_in_step`."""
-        return micro_batches(groups, budget, share_prompts=self.mode.packed)
+    def own_batches(self, trees: Sequence[Tree], budget: int) -> list[list[Tree]]:
+        """The micro-batches that this rank runs. For an empty one, it calls `run_dummy_batch`."""
+        return micro_batches(trees, budget, share_prompts=self.mode.packed)
 
-    def keep_in_step(self) -> None:
-        """A pass that adds nothing, for the other ranks need this one's shards."""
-        logprobs = self.logprobs([Group(Prompt([0], ""), [Sample([0], [], "length")])], 1.0)
+    def run_dummy_batch(self) -> None:
+        """Run an empty pass, so that this rank joins FSDP's collectives."""
+        logprobs = self.logprobs([[TrainRow(Tokens([0]), [0])]], 1.0)
         if logprobs.requires_grad:
             logprobs.backward(torch.zeros_like(logprobs))
 
-    def logprobs(self, groups: Sequence[Group], temperature: float) -> Tensor:
+    def logprobs(self, trees: Sequence[Tree], temperature: float) -> Tensor:
         """The log-probability of every sampled token, in order, from one forward pass."""
-        return self._scored(groups, temperature, self.mode.kernels.token_logprobs)
+        return self._scored(trees, temperature, self.mode.kernels.token_logprobs)
 
-    def scores(self, groups: Sequence[Group], temperature: float) -> Tensor:
+    def scores(self, trees: Sequence[Tree], temperature: float) -> Tensor:
         """[tokens, 2]: the same, and beside each the entropy of the distribution that it was drawn from."""
-        return self._scored(groups, temperature, self.mode.kernels.token_scores)
+        return self._scored(trees, temperature, self.mode.kernels.token_scores)
 
-    def sample_logprobs(self, groups: Sequence[Group], temperature: float, budget: int) -> dict[Sample, list[float]]:
-        """The log-probabilities of each sample's sampled tokens, from forward passes of at most `budget` tokens."""
-        return self._by_sample(groups, budget, lambda batch: self.logprobs(batch, temperature))
+    def row_logprobs(self, trees: Sequence[Tree], temperature: float, budget: int) -> dict[TrainRow, list[float]]:
+        """The log-probabilities of each row's sampled tokens, from forward passes of at most `budget` tokens."""
+        return self._by_row(trees, budget, lambda batch: self.logprobs(batch, temperature))
 
-    def sample_entropies(self, groups: Sequence[Group], temperature: float, budget: int) -> dict[Sample, list[float]]:
+    def row_entropies(self, trees: Sequence[Tree], temperature: float, budget: int) -> dict[TrainRow, list[float]]:
         """The same for the entropies at those tokens."""
-        return self._by_sample(groups, budget, lambda batch: self.scores(batch, temperature)[:, 1])
+        return self._by_row(trees, budget, lambda batch: self.scores(batch, temperature)[:, 1])
 
-    def hidden_states(self, groups: Sequence[Group]) -> Tensor:
+    def hidden_states(self, trees: Sequence[Tree]) -> Tensor:
         """What the head receives for each sampled token."""
         if self.mode.packed:
-            return self._forward_packed(pack(groups), None)
+            return self._forward_packed(pack(trees), None)
         states = []
-        for group in groups:
-            for sample in group.samples:
-                hidden = self._forward(group.prompt.ids + sample.ids[:-1])[len(group.prompt.ids) - 1 :]
-                states.append(hidden[sample.where_sampled(range(len(hidden)))])
+        for row in flatten(trees):
+            hidden = self._forward(row.prompt.ids + row.ids[:-1])[len(row.prompt) - 1 :]
+            states.append(hidden[row.where_sampled(range(len(hidden)))])
         return torch.cat(states)
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -146,21 +145,21 @@ class Policy:
         return self.logits(hidden[0][:, -1])
 
     @torch.no_grad()
-    def _by_sample(
-        self, groups: Sequence[Group], budget: int, compute: Callable[[list[Group]], Tensor]
-    ) -> dict[Sample, list[float]]:
-        found: dict[Sample, list[float]] = {}
-        for batch in self.own_batches(groups, budget):
+    def _by_row(
+        self, trees: Sequence[Tree], budget: int, compute: Callable[[list[Tree]], Tensor]
+    ) -> dict[TrainRow, list[float]]:
+        found: dict[TrainRow, list[float]] = {}
+        for batch in self.own_batches(trees, budget):
             if not batch:
-                self.keep_in_step()
+                self.run_dummy_batch()
                 continue
-            samples = samples_of(batch)
-            parts = compute(batch).split([sample.length for sample in samples])
-            found |= {sample: part.tolist() for sample, part in zip(samples, parts, strict=True)}
+            rows = flatten(batch)
+            parts = compute(batch).split([row.length for row in rows])
+            found |= {row: part.tolist() for row, part in zip(rows, parts, strict=True)}
         return found
 
-    def _scored(self, groups: Sequence[Group], temperature: float, kernel: ScoreKernel) -> Tensor:
-        return self._score_tokens(self.hidden_states(groups), sampled_ids(groups), temperature, kernel)
+    def _scored(self, trees: Sequence[Tree], temperature: float, kernel: ScoreKernel) -> Tensor:
+        return self._score_tokens(self.hidden_states(trees), sampled_ids(trees), temperature, kernel)
 
     def _score_tokens(self, hidden: Tensor, tokens: Tensor, temperature: float, kernel: ScoreKernel) -> Tensor:
         def score_chunk(hidden: Tensor, tokens: Tensor) -> Tensor:

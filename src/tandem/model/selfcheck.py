@@ -25,7 +25,7 @@ from tandem.model.trials import (
 )
 from tandem.system import status
 from tandem.system.heavy_imports import heavy_imports
-from tandem.types import Group, Sample
+from tandem.types import TrainRow, Tree, flatten
 
 logger = logging.getLogger(__name__)
 
@@ -67,13 +67,12 @@ def choose_mode(model: Any, config: ModelConfig) -> Mode:
     return mode
 
 
-def transformers_logprobs(model: Any, groups: Sequence[Group], temperature: float) -> dict[Sample, list[float]]:
-    """Compute each sample's log-probabilities with the unmodified model, run on that sample alone."""
+def transformers_logprobs(model: Any, trees: Sequence[Tree], temperature: float) -> dict[TrainRow, list[float]]:
+    """Compute each row's log-probabilities with the unmodified model, run on that row alone."""
     found = {}
-    for group in groups:
-        for sample in group.samples:
-            logprobs = (transformers_logits(model, group.prompt, sample) / temperature).log_softmax(-1)
-            found[sample] = sample.where_sampled(logprobs[range(len(sample.ids)), sample.ids].tolist())
+    for row in flatten(trees):
+        logprobs = (transformers_logits(model, row) / temperature).log_softmax(-1)
+        found[row] = row.where_sampled(logprobs[range(len(row.ids)), row.ids].tolist())
     return found
 
 

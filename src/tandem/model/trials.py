@@ -17,7 +17,7 @@ from tandem.model.exact.experts import experts_of
 from tandem.model.expert_trials import fixed_routing, small_mixture
 from tandem.model.packing import PackedBatch, sampled_ids
 from tandem.model.policy import Mode, Policy
-from tandem.types import Group, Prompt, Sample
+from tandem.types import Tokens, TrainRow, Tree
 
 TOLERANCE = 1e-4  # on the relative error of the logits; float32 rounding is about 1e-6
 SAMPLE_TOKENS = 4
@@ -47,10 +47,10 @@ def weights_to_watch(model: Any) -> list[Tensor]:
 
 
 @torch.no_grad()
-def transformers_logits(model: Any, prompt: Prompt, sample: Sample) -> Tensor:
-    """Compute the logits for a sample's tokens with the unmodified model."""
-    ids = torch.tensor([prompt.ids + sample.ids[:-1]], device=model.device)
-    return model(input_ids=ids, use_cache=False).logits[0, len(prompt.ids) - 1 :].float()
+def transformers_logits(model: Any, row: TrainRow) -> Tensor:
+    """Compute the logits for a row's tokens with the unmodified model."""
+    ids = torch.tensor([row.prompt.ids + row.ids[:-1]], device=model.device)
+    return model(input_ids=ids, use_cache=False).logits[0, len(row.prompt) - 1 :].float()
 
 
 def check_against_transformers(policy: Policy) -> None:
@@ -59,13 +59,13 @@ def check_against_transformers(policy: Policy) -> None:
     mode = policy.mode
     if mode.packed and getattr(model, "_is_stateful", False):
         raise Unsupported("it has recurrent layers, which would leak between packed samples")
-    group = _random_group(policy, SHORT_PROMPT if mode.packed else LONG_PROMPT)
-    expected = torch.cat([transformers_logits(model, group.prompt, sample) for sample in group.samples])
+    tree = _random_tree(policy, SHORT_PROMPT if mode.packed else LONG_PROMPT)
+    expected = torch.cat([transformers_logits(model, row) for row in tree])
     if not expected.isfinite().all():
         raise Unsupported("its logits are not finite, so its weights may be damaged")
-    trained = policy.logits(_isolated_hidden_states(policy, group))
+    trained = policy.logits(_isolated_hidden_states(policy, tree))
     _compare("logits", mode.transform(trained), expected, "transformers", TOLERANCE)
-    decoded = _decode(policy, group)
+    decoded = _decode(policy, tree)
     _compare("decoded logits", mode.transform(decoded), expected[:SAMPLE_TOKENS], "transformers", TOLERANCE)
     _same_bits(policy, "decoding and a whole forward pass", decoded, trained[:SAMPLE_TOKENS])
 
@@ -75,14 +75,14 @@ def check_on_device(policy: Policy, watched: Sequence[Tensor]) -> None:
 
     That covers the logits, the gradients of the embeddings and of the `watched` weights, and replayed decode steps.
     """
-    group = _random_group(policy, DEVICE_PROMPT)
+    tree = _random_tree(policy, DEVICE_PROMPT)
     with fixed_routing(policy.model):
-        _check_against_float32(policy, group, watched)
+        _check_against_float32(policy, tree, watched)
     if experts_of(policy.model):
-        _check_experts(policy, group)
+        _check_experts(policy, tree)
 
 
-def _check_experts(policy: Policy, group: Group) -> None:
+def _check_experts(policy: Policy, tree: Tree) -> None:
     """What a fixed routing leaves out."""
     mode = policy.mode
     found = small_mixture(mode.kernels, mode.dtype, policy.device)
@@ -90,28 +90,28 @@ def _check_experts(policy: Policy, group: Group) -> None:
         _compare(name, found[name], expected, "float32", _slack(mode))
     if mode.kernels.EXACT:
         with torch.no_grad():
-            logits = policy.logits(policy.hidden_states([group]))[:SAMPLE_TOKENS]
-        _same_bits(policy, "routing in decoding and in a whole pass", _decode(policy, group, replayed=True), logits)
+            logits = policy.logits(policy.hidden_states([tree]))[:SAMPLE_TOKENS]
+        _same_bits(policy, "routing in decoding and in a whole pass", _decode(policy, tree, replayed=True), logits)
 
 
 def _slack(mode: Mode) -> float:
     return 10 * TOLERANCE if mode.dtype == torch.float32 else 0.02
 
 
-def _check_against_float32(policy: Policy, group: Group, watched: Sequence[Tensor]) -> None:
+def _check_against_float32(policy: Policy, tree: Tree, watched: Sequence[Tensor]) -> None:
     plain = Mode(stock, True, policy.mode.transform)
-    expected = _logits_and_gradients(trial_policy(policy.model, plain), group, watched)
-    rounded = _logits_and_gradients(trial_policy(policy.model, replace(plain, dtype=policy.mode.dtype)), group, watched)
+    expected = _logits_and_gradients(trial_policy(policy.model, plain), tree, watched)
+    rounded = _logits_and_gradients(trial_policy(policy.model, replace(plain, dtype=policy.mode.dtype)), tree, watched)
     limits = {name: 4 * _error(rounded[name], expected[name]) + _slack(policy.mode) for name in expected}
 
-    found = _logits_and_gradients(policy, group, watched)
+    found = _logits_and_gradients(policy, tree, watched)
     for name in expected:
         _compare(name, found[name], expected[name], "float32", limits[name])
-    decoded = _decode(policy, group, replayed=True)
+    decoded = _decode(policy, tree, replayed=True)
     _compare("decoded logits", decoded, expected["logits"][:SAMPLE_TOKENS], "float32", limits["logits"])
     _same_bits(policy, "decoding and a whole forward pass", decoded, found["logits"][:SAMPLE_TOKENS])
     if policy.mode.kernels.EXACT:
-        for name, again in _logits_and_gradients(policy, group, watched).items():
+        for name, again in _logits_and_gradients(policy, tree, watched).items():
             _same_bits(policy, f"the {name} of two passes", found[name], again)
         _check_sampler(policy, decoded)
 
@@ -127,7 +127,7 @@ def _check_sampler(policy: Policy, logits: Tensor) -> None:
     _same_bits(policy, "sampling and scoring", logprobs, kernels.token_logprobs(logits.clone(), tokens, transform, 0.7))
 
 
-def _random_group(policy: Policy, prompt_tokens: int) -> Group:
+def _random_tree(policy: Policy, prompt_tokens: int) -> Tree:
     """Its prompt has a padding token, as a sample may: some models leave those out when they count positions."""
     config = policy.model.config.get_text_config()
     length = max(2, min(prompt_tokens, (policy.context or 2**20) - 2 * SAMPLE_TOKENS))
@@ -135,7 +135,7 @@ def _random_group(policy: Policy, prompt_tokens: int) -> Group:
     prompt, *samples = torch.randint(config.vocab_size, (3, length + SAMPLE_TOKENS), generator=generator).tolist()
     if isinstance(padding := getattr(config, "pad_token_id", None), int) and 0 <= padding < config.vocab_size:
         prompt[1] = padding
-    return Group(Prompt(prompt[:length], ""), [Sample(ids[:SAMPLE_TOKENS], [], "length") for ids in samples])
+    return [TrainRow(Tokens(prompt[:length]), ids[:SAMPLE_TOKENS]) for ids in samples]
 
 
 def _error(actual: Tensor, expected: Tensor) -> float:
@@ -164,23 +164,23 @@ def _tracked_embeddings(policy: Policy) -> Iterator[list[Tensor]]:
         yield embeddings
 
 
-def _isolated_hidden_states(policy: Policy, group: Group) -> Tensor:
+def _isolated_hidden_states(policy: Policy, tree: Tree) -> Tensor:
     """The hidden states, once a gradient has shown that a token depends on no sibling and on no later token."""
     with _tracked_embeddings(policy) as embeddings:
-        hidden = policy.hidden_states([group])
+        hidden = policy.hidden_states([tree])
         (influence,) = torch.autograd.grad(hidden[SAMPLE_TOKENS + 1].sin().sum(), embeddings[-1])
     influential = influence[0].abs().amax(-1).nonzero()[:, 0].tolist()
     own_token = len(influence[0]) - (SAMPLE_TOKENS - 1)
-    if not set(influential) <= {*range(len(group.prompt.ids)), own_token}:
+    if not set(influential) <= {*range(len(tree[0].prompt.ids)), own_token}:
         raise Unsupported("a token is influenced by tokens that it must not see")
     return hidden.detach()
 
 
-def _logits_and_gradients(policy: Policy, group: Group, watched: Sequence[Tensor]) -> dict[str, Tensor]:
+def _logits_and_gradients(policy: Policy, tree: Tree, watched: Sequence[Tensor]) -> dict[str, Tensor]:
     """The results of a forward and a backward pass, by what a message calls them."""
     with _tracked_embeddings(policy) as embeddings, _training(watched) as gradients:
-        logits = policy.logits(policy.hidden_states([group]))
-        tokens = sampled_ids([group]).to(policy.device)
+        logits = policy.logits(policy.hidden_states([tree]))
+        tokens = sampled_ids([tree]).to(policy.device)
         policy.mode.kernels.token_logprobs(logits.clone(), tokens, policy.mode.transform, 1.0).sum().backward()
     assert embeddings[-1].grad is not None
     results = {"logits": logits.detach(), "gradients": embeddings[-1].grad}
@@ -205,10 +205,10 @@ def _training(weights: Sequence[Tensor]) -> Iterator[list[Tensor]]:
             weight.requires_grad_(False).grad = before
 
 
-def _decode(policy: Policy, group: Group, *, replayed: bool = False) -> Tensor:
+def _decode(policy: Policy, tree: Tree, *, replayed: bool = False) -> Tensor:
     """The logits of the first sample, as the generator would come to them. `replayed`: from a CUDA graph."""
-    prompt = group.prompt.ids
-    completion = group.samples[0].ids
+    prompt = tree[0].prompt.ids
+    completion = tree[0].ids
     if not policy.mode.packed:
         own_cache: dict[str, Any] = {}
         steps = [prompt, *([token] for token in completion[:-1])]

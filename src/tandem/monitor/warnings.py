@@ -8,7 +8,7 @@ from statistics import fmean, median
 from tandem.model.gap import GAP_LIMITS
 from tandem.monitor.callback import Callback
 from tandem.monitor.reading import gap_of
-from tandem.types import Group, Metrics, Sample, TrainerState, samples_of
+from tandem.types import Episode, Group, Metrics, TrainerState, samples_of
 
 logger = logging.getLogger(__name__)
 
@@ -77,7 +77,7 @@ class Warnings(Callback):
         steps = min(steps, state.total_steps or steps)
         return list(self.lines)[-steps:] if len(self.lines) >= steps else []
 
-    def _about_batches(self, lines: list[Metrics], samples: list[Sample]) -> Findings:
+    def _about_batches(self, lines: list[Metrics], samples: list[Episode]) -> Findings:
         if not lines:
             return
         if all(line["frac_reward_zero_std"] == 1 for line in lines):
@@ -88,14 +88,18 @@ class Warnings(Callback):
                 "rollout.group_size or rollout.resample_rounds. `tandem check` shows scored samples.",
             )
         if (share := fmean(line["completions/clipped_ratio"] for line in lines)) > 0.5:
-            masked = " and masked out of the loss" if not all(any(sample.loss_mask) for sample in samples) else ""
+            masked = (
+                " and masked out of the loss"
+                if not all(any(row.loss_mask) for sample in samples for row in sample.rows)
+                else ""
+            )
             yield (
                 "truncated",
                 f"most samples are truncated{masked} ({share:.0%} in {_last(lines)}), so their answers are cut off. "
                 "Raise rollout.max_new_tokens, unless brevity is the aim.",
             )
 
-    def _about_rewards(self, lines: list[Metrics], samples: list[Sample]) -> Findings:
+    def _about_rewards(self, lines: list[Metrics], samples: list[Episode]) -> Findings:
         for name in samples[0].rewards:
             if self.lines[-1].get(f"rewards/{name}/timeouts"):
                 yield (

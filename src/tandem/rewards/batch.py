@@ -1,13 +1,13 @@
 """The completions of one step, as the keywords of TRL's convention."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from tandem.rewards.calls import LOGGERS, RewardCall
 from tandem.rewards.signature import Signature
-from tandem.types import Prompt, Sample, TrainerState
+from tandem.types import Episode, TrainerState
 
 SUPPLIED = ("prompts", "completions", "completion_ids", "trainer_state", *LOGGERS)
 ENVIRONMENTS = "environments"  # supplied too, in a run that has them, to the rewards in its own process
@@ -15,13 +15,12 @@ ENVIRONMENTS = "environments"  # supplied too, in a run that has them, to the re
 
 @dataclass(frozen=True)
 class ScoringBatch:
-    """The samples that a reward is to score, each with its prompt."""
+    """The samples that a reward is to score."""
 
-    items: list[tuple[Prompt, Sample]]
+    items: list[Episode]
     columns: list[str]
     state: TrainerState
     seed: int
-    environments: Mapping[Sample, Any] | None = None
 
     def __len__(self) -> int:
         return len(self.items)
@@ -33,30 +32,30 @@ class ScoringBatch:
     def as_call(self, signature: Signature, extra: dict[str, Any]) -> RewardCall:
         """The call of a function on this batch: what it takes, copied so that it may change it, and `extra`."""
         lists: dict[str, list[Any]] = {
-            "prompts": [prompt.content for prompt, _ in self.items],
-            "completions": [_completion(prompt, sample) for prompt, sample in self.items],
-            "completion_ids": [sample.ids for _, sample in self.items],
+            "prompts": [sample.prompt.content for sample in self.items],
+            "completions": [_completion(sample) for sample in self.items],
+            "completion_ids": [sample.ids for sample in self.items],
         }
         for name in self.columns:
             if name not in SUPPLIED:
-                lists[name] = [prompt.columns.get(name) for prompt, _ in self.items]
+                lists[name] = [sample.prompt.columns.get(name) for sample in self.items]
         everything = {**lists, "trainer_state": copy.copy(self.state)}
         keywords = {name: copy_data(value) for name, value in everything.items() if signature.takes(name)}
         return RewardCall(keywords | extra, len(self), self.seed, tuple(filter(signature.takes, LOGGERS)))
 
     def live_objects(self, signature: Signature) -> dict[str, Any]:
         """The further keywords for a function in this process."""
-        if self.environments is None or not signature.takes(ENVIRONMENTS):
+        if all(sample.environment is None for sample in self.items) or not signature.takes(ENVIRONMENTS):
             return {}
-        return {ENVIRONMENTS: [self.environments[sample] for _, sample in self.items]}
+        return {ENVIRONMENTS: [sample.environment for sample in self.items]}
 
     def where(self, index: int) -> str:
         """Where a sample's row is, for messages."""
-        return self.items[index][0].source or f"completion {index + 1} of the batch"
+        return self.items[index].prompt.source or f"completion {index + 1} of the batch"
 
 
-def _completion(prompt: Prompt, sample: Sample) -> Any:
-    if isinstance(prompt.content, str):
+def _completion(sample: Episode) -> Any:
+    if isinstance(sample.prompt.content, str):
         return sample.text
     return sample.messages or [{"role": "assistant", "content": sample.text}]
 

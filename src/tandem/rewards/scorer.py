@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -22,7 +22,7 @@ from tandem.rewards.runners import Runner
 from tandem.rewards.seeding import seeded
 from tandem.system import status
 from tandem.system.event_loop import EventLoopThread
-from tandem.types import Group, Sample, TrainerState, keyed_seed
+from tandem.types import Group, TrainerState, keyed_seed, samples_of
 
 __all__ = ["Reward", "Scorer", "Scores"]
 
@@ -130,18 +130,19 @@ class Scorer:
                 fix = "If the reward is not meant for it, name the others in the reward's `sources`."
                 raise InputError(f"{error}\nThat is in the source {source!r}. {fix}") from None
 
-    def score(
-        self, groups: list[Group], state: TrainerState, seed: int = 0, environments: Mapping[Sample, Any] | None = None
-    ) -> Scores:
-        """Fill in each sample's `rewards`, `reward` and `extras`. `seed` decides what rewards draw at random."""
-        items = [(group.prompt_of(each), each) for group in groups for each in group.samples if not each.has_failed]
+    def score(self, groups: list[Group], state: TrainerState, seed: int = 0) -> Scores:
+        """Fill in each sample's `rewards`, `reward` and `extras`. `seed` decides what rewards draw at random.
+
+        The rewards that an agent or an environment has given already are added with the weight 1.
+        """
+        items = [sample for sample in samples_of(groups) if not sample.skipped]
         if not items:
             return Scores()
-        columns = list({name: None for prompt, _ in items for name in prompt.columns})
-        sources = [group.prompt.source_name for group in groups for each in group.samples if not each.has_failed]
+        columns = list({name: None for sample in items for name in sample.prompt.columns})
+        sources = [sample.prompt.source_name for sample in items]
         chosen = [[index for index, name in enumerate(sources) if entry.scores(name)] for entry in self._entries]
         batches = [
-            ScoringBatch(items, columns, state, keyed_seed(seed, position), environments).select(indices)
+            ScoringBatch(items, columns, state, keyed_seed(seed, position)).select(indices)
             for position, indices in enumerate(chosen)
         ]
         pending = [
@@ -157,10 +158,14 @@ class Scorer:
             (entry, outcome.spread(indices, len(items)))
             for (entry, outcome), indices in zip(results, chosen, strict=True)
         ]
-        for index, (_, sample) in enumerate(items):
+        for index, sample in enumerate(items):
+            given = sample.rewards
             sample.rewards = {entry.name: outcome.scores[index] for entry, outcome in results}
             terms = [entry.weight * score for entry, outcome in results if (score := outcome.scores[index]) is not None]
             sample.reward = math.fsum(terms) if terms else None
+            for name, value in given.items():
+                sample.rewards[f"{name}_episode" if name in sample.rewards else name] = value
+                sample.reward = (sample.reward or 0.0) + (value or 0.0)
             own = [outcome for entry, outcome in results if entry.scores(sources[index])]
             sample.extras = {name: values[index] for outcome in own for name, values in outcome.extras.items()}
         return _metrics(results)
@@ -184,7 +189,7 @@ class Scorer:
         if index is None:
             place = f"on the batch that starts with {batch.where(0)}"
         else:
-            place = f"on {batch.where(index)}, for the completion {batch.items[index][1].text!r:.100}"
+            place = f"on {batch.where(index)}, for the completion {batch.items[index].text!r:.100}"
         return f"The reward {entry.name!r} {failure.what} {place}.\n{failure.detail}"
 
     def _find_culprit(

@@ -18,19 +18,19 @@ def describe(groups: Sequence[Group]) -> Metrics:
     metrics["frac_reward_zero_std"] = fmean(not group.has_signal for group in groups)
     metrics["frac_reward_none"] = fmean(sample.reward is None for sample in samples)
 
-    if trajectories := [sample.trajectory for sample in samples if sample.trajectory]:
-        metrics["episodes/turns"] = fmean(trajectory.turns for trajectory in trajectories)
-        metrics["episodes/fork_rate"] = fmean(bool(trajectory.forks) for trajectory in trajectories)
-        metrics["episodes/failed"] = sum(sample.has_failed for sample in samples)
+    if any(sample.spans is not None for sample in samples):
+        metrics["episodes/turns"] = fmean(sum(bool(turn.ids) for turn in sample.turns) for sample in samples)
+        metrics["episodes/fork_rate"] = fmean(len(sample.rows) > 1 for sample in samples)
+        metrics["episodes/failed"] = sum(sample.failure is not None for sample in samples)
 
-    samples = [sample for sample in samples if not sample.has_failed]
-    lengths = [sum(branch.length for branch in sample.branches) for sample in samples]
+    samples = [sample for sample in samples if not sample.skipped] or samples
+    lengths = [sample.length for sample in samples]
     terminated = [length for sample, length in zip(samples, lengths, strict=True) if sample.finish_reason == "stop"]
     for name, summary in (("mean", fmean), ("min", min), ("max", max)):
         metrics[f"completions/{name}_length"] = summary(lengths)
         metrics[f"completions/{name}_terminated_length"] = summary(terminated or [0])
     metrics["completions/clipped_ratio"] = 1 - len(terminated) / len(samples)
-    metrics["entropy"] = sum(sample.entropy for sample in samples) / max(1, sum(lengths))
+    metrics["entropy"] = sum(turn.entropy for sample in samples for turn in sample.turns) / max(1, sum(lengths))
     return metrics
 
 

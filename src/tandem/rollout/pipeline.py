@@ -12,11 +12,12 @@ from dataclasses import replace
 
 import torch
 
+from tandem.algorithm.advantages import assign_advantages, assign_loss_masks
 from tandem.data import PromptStream
 from tandem.rollout.sampler import Sampler
 from tandem.system.interrupts import deferred
 from tandem.trainer.learner import Learner
-from tandem.types import Batch, Metrics, ServersLost, TrainerState, branches_of, select
+from tandem.types import Batch, Metrics, ServersLost, TrainerState, select, trees_of
 
 PARTING_SECONDS = 10
 
@@ -37,6 +38,9 @@ class Pipeline:
         self.ready = deque(ready)  # from the present step's on
         self.position = stream.position  # prompts that finished steps have taken
         self._stream = stream
+        algorithm = self.config.algorithm
+        self._scoring_models = ["reference"] if algorithm.beta else []
+        self._frozen_models = [] if algorithm.sync_ref_model else self._scoring_models  # these can score ahead
         self._published_state = replace(state)  # what rewards see, however far the updates are by then
         self._published_metrics: Metrics = {}
         self._thread: threading.Thread | None = None
@@ -57,7 +61,8 @@ class Pipeline:
         overlaps = self.generator.overlaps and self.depth > 1
         with self._timed("trainer_idle"):
             self._fill(1 if overlaps else self.depth)
-        self._add_reference(self.ready[0])
+        self._add_logprobs(self.ready[0], self._scoring_models)
+        assign_advantages(self.ready[0].groups, self.config.algorithm, self.sampler.scorer.weights)
         if overlaps:
             self._thread = threading.Thread(target=self._fill_ahead, name="sampling", daemon=True)
             self._thread.start()
@@ -69,7 +74,7 @@ class Pipeline:
     def before_update(self) -> None:
         """Wait for the sampling that runs ahead, because a lost server can be restarted only with these weights.
 
-        That would cost a step of several updates most of its overlap, so there it relies on other servers, if any.
+        The wait is skipped if the step has several updates and a second server is up.
         """
         if self.config.algorithm.updates_per_step == 1 or not self.generator.has_spare_server:
             self._wait()
@@ -110,7 +115,7 @@ class Pipeline:
         try:
             if (device := self.learner.policy.device).type == "cuda":
                 torch.cuda.set_device(device)  # each thread has its own, and Triton launches on that one
-            self._sample_until(self.depth, with_reference=self.learner.reference_runs_during_updates)
+            self._sample_until(self.depth, score=self.learner.scores_during_updates)
         except BaseException as failure:
             self._failure = failure
 
@@ -128,25 +133,27 @@ class Pipeline:
             elif failure is not None:
                 raise failure
 
-    def _sample_until(self, count: int, with_reference: bool = True) -> None:
+    def _sample_until(self, count: int, score: bool = True) -> None:
         state = self._published_state
         while len(self.ready) < count and not self._closed:
             self._stream.position = self.ready[-1].position if self.ready else self.position
             before = self.sampler.generating_seconds
             batch = self.sampler.batch(self._stream, state, step=state.step + 1 + len(self.ready))
             self._seconds["generate"] += self.sampler.generating_seconds - before
-            if with_reference and not self.config.algorithm.sync_ref_model:  # one that moves waits for its step
-                self._add_reference(batch)
+            if score:
+                self._add_logprobs(batch, self._frozen_models)
             self.ready.append(batch)
 
-    def _add_reference(self, batch: Batch) -> None:
-        if not self.config.algorithm.beta:
-            return
-        started = time.perf_counter()
-        branches = branches_of(batch.groups)
-        if lacking := select(branches, lambda sample: any(sample.loss_mask) and sample.reference_logprobs is None):
-            self.learner.add_reference_logprobs(lacking)
-        batch.metrics["time/reference"] = batch.metrics.get("time/reference", 0.0) + time.perf_counter() - started
+    def _add_logprobs(self, batch: Batch, models: list[str]) -> None:
+        """Have each model score the tokens that are in the loss, unless it has done so already."""
+        assign_loss_masks(batch.groups, self.config.algorithm)
+        trees = select(trees_of(batch.groups), lambda row: any(row.loss_mask))
+        for model in models:
+            started = time.perf_counter()
+            if trees and model not in trees[0][0].logprobs:
+                self.learner.add_logprobs(model, trees)
+            key = f"time/{model}"
+            batch.metrics[key] = batch.metrics.get(key, 0.0) + time.perf_counter() - started
 
     @contextmanager
     def _timed(self, name: str) -> Iterator[None]:

@@ -1,15 +1,11 @@
-"""From prompts to scored groups that are ready to train on: sample, score, and work out the advantages."""
+"""From prompts to scored groups: samples episodes, and has the rewards score them."""
 
-import math
 import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
-
-from tandem.algorithm.advantages import advantages, advantages_by_reward
 from tandem.config.schema import Config
 from tandem.data import MixedPrompts, PromptStream
 from tandem.errors import InputError, if_out_of_memory
@@ -17,18 +13,7 @@ from tandem.rewards.scorer import Scorer
 from tandem.rollout.metrics import average, describe, describe_sources, pass_at_k
 from tandem.rollout.source import Sampled, Source
 from tandem.system import status
-from tandem.system.threads import one_thread
-from tandem.types import (
-    Batch,
-    Generator,
-    Group,
-    Metrics,
-    Prompt,
-    Sampling,
-    TrainerState,
-    keyed_seed,
-    samples_of,
-)
+from tandem.types import Batch, Generator, Group, Metrics, Prompt, Sampling, TrainerState, keyed_seed, samples_of
 
 Key = tuple[int | str, ...]  # with the run's seed and a prompt's slot, it decides the prompt's samples
 
@@ -72,12 +57,11 @@ class Sampler:
         )
 
     def batch(self, stream: PromptStream, state: TrainerState, step: int) -> Batch:
-        """The groups of one step, with their advantages and loss masks."""
+        """Sample and score the groups of one step."""
         rollout = self.config.rollout
         scored = self.scored(stream.take(rollout.prompts_per_step), state, (step, 0))
         if rollout.resample_rounds:
             self._resample(scored, stream, state, step)
-        self._add_advantages(scored.groups)
         return Batch(scored.groups, scored.metrics | describe_sources(scored.groups), stream.position, stream.epoch)
 
     @status.doing("evaluating")
@@ -125,12 +109,11 @@ class Sampler:
             generated = time.perf_counter()
             seed = keyed_seed(self.config.run.seed, "rewards", *key)
             with status.doing("scoring"):
-                scores = self.scorer.score(sampled.groups, state, seed, sampled.environments)
+                scores = self.scorer.score(sampled.groups, state, seed)
         except Exception:  # after a signal there is no time to wait; closing the source does it then
             self.source.after_scoring()
             raise
         self.source.after_scoring()
-        _add_own_rewards(sampled)
         self.generating_seconds += generated - started
 
         totals: Metrics = {"time/generate": generated - started, "time/reward": time.perf_counter() - generated}
@@ -166,31 +149,10 @@ class Sampler:
                 return
             more = self.scored(stream.take(len(slots)), state, (step, attempt), may_all_fail=True)
             for slot, group in zip(slots, more.groups, strict=True):
-                if not all(sample.has_failed for sample in group.samples):
+                if not all(sample.skipped for sample in group.samples):
                     scored.groups[slot] = group
             scored.means = more.means | scored.means  # a reward may log something only now
             scored.totals.update(more.totals, resampled_groups=len(slots))
-
-    def _add_advantages(self, groups: list[Group]) -> None:
-        algorithm = self.config.algorithm
-        with one_thread():
-            values = self._advantages(groups)
-        for sample, advantage in zip(samples_of(groups), values.flatten().tolist(), strict=True):
-            for branch in (sample, *sample.branches):  # one advantage for an episode, however it has forked
-                branch.advantage = advantage
-            if algorithm.mask_truncated_completions and sample.finish_reason == "length":
-                sample.leave_out_of_loss()
-
-    def _advantages(self, groups: list[Group]) -> torch.Tensor:
-        algorithm = self.config.algorithm
-        shape = (len(groups), len(groups[0].samples))
-        samples = samples_of(groups)
-        if algorithm.multi_objective_aggregation == "sum_then_normalize":
-            return advantages(_tensor(sample.reward for sample in samples).view(shape), algorithm.scale_rewards)
-        names = sorted({name for sample in samples for name in sample.rewards})
-        rewards = _tensor(sample.rewards.get(name) for name in names for sample in samples).view(len(names), *shape)
-        weights = [self.scorer.weights.get(name, 1.0) for name in names]  # an episode's own rewards have weight 1
-        return advantages_by_reward(rewards, weights)
 
     def _check_tokens(self, prompt: Prompt) -> None:
         if (token := max(prompt.ids, default=0)) >= self.vocabulary:
@@ -199,16 +161,3 @@ class Sampler:
                 f"{prompt.source or 'The prompt'}: the token {text!r} has the id {token}, but the model has "
                 f"{self.vocabulary} embeddings. Remove it, or use the model's own tokenizer."
             )
-
-
-def _tensor(rewards: Iterable[float | None]) -> torch.Tensor:
-    return torch.tensor([math.nan if reward is None else reward for reward in rewards], dtype=torch.float64)
-
-
-def _add_own_rewards(sampled: Sampled) -> None:
-    """Add what agents and environments have given their episodes, with the weight 1."""
-    for sample, rewards in sampled.rewards.items():
-        for name, value in rewards.items():
-            if value is not None and not sample.has_failed:
-                sample.rewards[f"{name}_episode" if name in sample.rewards else name] = value
-                sample.reward = math.fsum([sample.reward or 0.0, value])

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from tandem.data.replies import read_reply
+from tandem.data.replies import single_answer
 from tandem.errors import TandemError
 from tandem.system.event_loop import gather
-from tandem.types import Generator, Group, Metrics, Prompt, Request, Sample, Sampling
+from tandem.types import Generator, Group, Metrics, Prompt, Request, Sampling
 
 
 @dataclass
@@ -16,8 +16,6 @@ class Sampled:
 
     groups: list[Group]
     metrics: Metrics = field(default_factory=dict)
-    rewards: dict[Sample, dict[str, float | None]] = field(default_factory=dict)  # of weight 1, by their names
-    environments: dict[Sample, Any] | None = None
     breakdown: TandemError | None = None  # if most of them have failed
 
 
@@ -43,13 +41,10 @@ class SingleTurns:
         self, generator: Generator, seeded_prompts: Sequence[tuple[int, Prompt]], samples: int, sampling: Sampling
     ) -> Sampled:
         async def group(seed: int, prompt: Prompt) -> Group:
-            return Group(prompt, await generator.generate(Request(prompt.ids, samples, seed, sampling)))
+            turns = await generator.generate(Request(prompt.tokens, samples, seed, sampling))
+            return Group(prompt, [single_answer(self.tokenizer, prompt, turn) for turn in turns])
 
-        groups = generator.run(gather(group(seed, prompt) for seed, prompt in seeded_prompts))
-        for each in groups:
-            for sample in each.samples:
-                read_reply(self.tokenizer, each.prompt, sample)
-        return Sampled(groups)
+        return Sampled(generator.run(gather(group(seed, prompt) for seed, prompt in seeded_prompts)))
 
     def after_scoring(self) -> None:
         pass

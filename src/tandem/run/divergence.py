@@ -2,15 +2,11 @@
 
 import math
 
-from tandem.errors import TandemError
+from tandem.errors import Diverged
 from tandem.trainer.learner import Learner
-from tandem.types import Group, Prompt, Sample
+from tandem.types import Tokens, TrainRow
 
 LARGEST_SOUND_WEIGHT = 65504.0  # the largest number in float16
-
-
-class Diverged(TandemError):
-    """The weights are of no use any more, and must not be saved."""
 
 
 class DivergenceCheck:
@@ -35,6 +31,6 @@ class DivergenceCheck:
         )
 
     def _has_finite_logits(self) -> bool:
-        probe = Group(Prompt([1, 2], ""), [Sample([3, 0], [], "length")])
-        (logprobs,) = self.learner.sample_logprobs([probe], temperature=1.0).values()
+        probe = [TrainRow(Tokens([1, 2]), [3, 0])]
+        (logprobs,) = self.learner.logprobs([probe], temperature=1.0).values()
         return all(map(math.isfinite, logprobs))

@@ -24,7 +24,7 @@ from tandem.run.record import Record
 from tandem.system import storage
 from tandem.system.digest import to_json
 from tandem.system.terminal import question
-from tandem.types import Group, Metrics, Prompt, Sample, Trajectory
+from tandem.types import Episode, Group, Metrics, Prompt, Spans, TrainRow
 
 logger = logging.getLogger(__name__)
 
@@ -268,45 +268,37 @@ def _columns(prompt: Prompt) -> dict[str, Any]:
     return columns
 
 
-def _rollout(index: int, group: Group, sample: Sample) -> dict[str, Any]:
-    prompt = group.prompt_of(sample)
+def _rollout(index: int, group: Group, sample: Episode) -> dict[str, Any]:
     first = group.samples[0]
-    is_new_prompt = sample is first or prompt.ids != group.prompt_of(first).ids
-    return {
+    is_new_prompt = sample is first or sample.prompt.ids != first.prompt.ids
+    main, *forks = sample.rows or [TrainRow(sample.prompt.tokens, [], logprobs={"sampler": []})]
+    line = {
         "group": index,
         "source": group.prompt.source,
         **({"source_name": group.prompt.source_name} if group.prompt.source_name else {}),
-        **({"prompt": question(prompt)} if is_new_prompt else {}),
-        **({"columns": _columns(group.prompt)} if sample is group.samples[0] else {}),
-        "prompt_ids": prompt.ids,
-        "completion_ids": sample.ids,
-        "logprobs": sample.logprobs,
+        **({"prompt": question(sample.prompt)} if is_new_prompt else {}),
+        **({"columns": _columns(group.prompt)} if sample is first else {}),
+        **_tokens(main),
         "completion": sample.text,
         "finish_reason": sample.finish_reason,
         "reward": sample.reward,
         "rewards": sample.rewards,
         "advantage": sample.advantage,
-        "weight_version": sample.weight_version,
+        "weight_version": main.weight_version,
         **({"extras": sample.extras} if sample.extras else {}),
-        **(_episode(group, sample, sample.trajectory) if sample.trajectory else {}),
     }
+    if sample.spans is not None:
+        line |= {"messages": sample.messages, **_marked(main, sample.spans[0] if sample.spans else [])}
+        if forks:
+            line["forks"] = [
+                _tokens(row) | _marked(row, spans) for row, spans in zip(forks, sample.spans[1:], strict=True)
+            ]
+    return line | {name: reason for name in ("failure", "skipped") if (reason := getattr(sample, name))}
 
 
-def _episode(group: Group, sample: Sample, trajectory: Trajectory) -> dict[str, Any]:
-    forks = [
-        {
-            "prompt_ids": group.prompt_of(fork).ids,
-            "completion_ids": fork.ids,
-            "logprobs": fork.logprobs,
-            "loss_mask": fork.loss_mask,
-            "spans": fork.trajectory and fork.trajectory.spans,
-        }
-        for fork in trajectory.forks
-    ]
-    return {
-        "messages": sample.messages,
-        "loss_mask": sample.loss_mask,
-        "spans": trajectory.spans,
-        **({"forks": forks} if forks else {}),
-        **({"failure": trajectory.failure} if trajectory.failure else {}),
-    }
+def _tokens(row: TrainRow) -> dict[str, Any]:
+    return {"prompt_ids": row.prompt.ids, "completion_ids": row.ids, "logprobs": row.spread(row.logprobs["sampler"])}
+
+
+def _marked(row: TrainRow, spans: Spans) -> dict[str, Any]:
+    return {"loss_mask": list(map(bool, row.spread(row.loss_mask))), "spans": spans}

@@ -17,10 +17,11 @@ def train(state: TrainerState, rollouts: Pipeline, learner: Learner, run: Record
             break
         with run.step() as step:
             batch = rollouts.next()  # a group of samples for each prompt, with their rewards and advantages
-            for gradient_metrics in learner.gradients(batch.groups, version=state.step):
+            for update in learner.updates(batch.groups, version=state.step):
+                gradient_metrics = learner.backward(update)
                 rollouts.before_update()
                 step.begin_changing_weights()  # no signal and no checkpoint until the step is recorded
-                step.record_update(batch, gradient_metrics | learner.apply_gradient())
+                step.record_update(batch, gradient_metrics | learner.optimizer_step())
                 if state.finished:
                     break
             step.record(batch, rollouts.finish_step())

@@ -10,19 +10,20 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from tandem.errors import OutOfMemory, TandemError
+from tandem.errors import Diverged, NotFinite, OutOfMemory, TandemError
 from tandem.rollout.pipeline import Pipeline
 from tandem.run.background import BackgroundWrite
 from tandem.run.checkpoints import Checkpoint
-from tandem.run.divergence import Diverged, DivergenceCheck
+from tandem.run.divergence import DivergenceCheck
 from tandem.run.folder import RunFolder
+from tandem.run.stored_batches import batch_from_format_1, load_batch, store_batch
 from tandem.system import status
 from tandem.system.digest import to_json
 from tandem.system.interrupts import Interrupted, deferred
 from tandem.system.memory import spare_bytes
 from tandem.system.storage import CannotWrite
 from tandem.trainer.learner import Learner
-from tandem.types import Batch, TrainerState, from_plain, to_plain
+from tandem.types import Batch, TrainerState
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +53,10 @@ def restore(
     state.should_stop = values["should_stop"] and not record.extended
     if values["sampled_under"] != record.revision:  # other settings sampled and scored them
         return values["position"], []
-    return values["position"], [Batch(**batch | {"groups": from_plain(batch["groups"])}) for batch in values["batches"]]
+    return values["position"], [
+        load_batch(batch if "turns" in batch["groups"][0]["samples"][0] else batch_from_format_1(batch))
+        for batch in values["batches"]
+    ]
 
 
 class Saver:
@@ -97,7 +101,7 @@ class Saver:
                 "should_stop": state.should_stop,
                 "cut_short": self._cut_short,
                 "position": self.pipeline.position,
-                "batches": [vars(batch) | {"groups": to_plain(batch.groups)} for batch in list(self.pipeline.ready)],
+                "batches": list(map(store_batch, list(self.pipeline.ready))),
                 "sampled_under": self.folder.record.revision,
             }
             self.folder.flush()
@@ -126,7 +130,7 @@ class Saver:
                 raise TandemError("The run has ended, and another may own its folder.")
 
         self.folder.checkpoints.save(state.step, values, write_unless_abandoned)
-        if "not finite" not in str(failure):  # otherwise the earlier weights may be the last sound ones
+        if not isinstance(failure, NotFinite):  # otherwise the earlier weights may be the last sound ones
             self.folder.checkpoints.remove_old()
         self.saved_step = state.step
         self._saved_stop = state.should_stop
@@ -139,11 +143,9 @@ class Saver:
         except (Exception, Interrupted, SystemExit) as error:
             ranks_in_step = isinstance(error, TandemError | Interrupted) and not isinstance(error, OutOfMemory)
             can_save = ranks_in_step or self.learner.config.trainer.parallel.processes == 1
-            # By its words, because an error loses its type on the way from a server or another rank.
-            has_diverged = "has diverged" in str(error)
             try:
                 self.collect(within=None)
-                if can_save and not (self.weights_are_ahead or has_diverged or isinstance(error, CannotWrite)):
+                if can_save and not (self.weights_are_ahead or isinstance(error, Diverged | CannotWrite)):
                     self.save(error if isinstance(error, Exception) else None)
             except Exception as second:
                 logger.warning(f"The run could not be saved: {second}")

@@ -17,7 +17,7 @@ from tandem.servers.clients.base import ServerClient
 from tandem.servers.clients.connection import Refused, ServerFailed
 from tandem.servers.replica import Replica, Work
 from tandem.system.event_loop import EventLoopThread
-from tandem.types import Request, Sample, ServersLost
+from tandem.types import Request, ServersLost, Turn
 
 Result = TypeVar("Result")
 
@@ -80,7 +80,7 @@ class Fleet:
         """The error for when no server is up."""
         return ServersLost("\n".join(["No server is left.", *(replica.report() for replica in self.replicas)]))
 
-    async def generate(self, request: Request) -> list[Sample]:
+    async def generate(self, request: Request) -> list[Turn]:
         """Give the request to its group's server or else the least busy one, and to another if that one fails."""
         async with self._sockets:
             while True:
@@ -126,7 +126,7 @@ class Fleet:
             await asyncio.wait_for(asyncio.gather(*detachments, return_exceptions=True), 5)
 
 
-async def generate(client: ServerClient, request: Request) -> list[Sample]:
+async def generate(client: ServerClient, request: Request) -> list[Turn]:
     """Ask one server. A refusal that any other would repeat ends the run."""
     try:
         samples = await client.generate(request)

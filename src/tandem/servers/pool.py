@@ -27,7 +27,7 @@ from tandem.servers.weights.weights import Disk
 from tandem.system import status
 from tandem.system.network import LOOPBACK, given_token
 from tandem.trainer.learner import Learner
-from tandem.types import DeviceAssignment, EngineCounts, Metrics, Placement, Request, Sample
+from tandem.types import DeviceAssignment, EngineCounts, Metrics, Placement, Request, Turn
 
 Result = TypeVar("Result")
 
@@ -87,7 +87,7 @@ class ServerPool:
                 return {"logprob_gap/probe": gap, "servers": len(self.fleet.up)}
         raise self.fleet.lost()
 
-    async def generate(self, request: Request) -> list[Sample]:
+    async def generate(self, request: Request) -> list[Turn]:
         samples = await asyncio.wrap_future(self.fleet.submit(self.fleet.generate(request)))
         status.count_tokens("generating", sum(len(sample.ids) for sample in samples))
         return samples

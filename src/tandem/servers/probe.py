@@ -11,7 +11,7 @@ from tandem.model.gap import GAP_LIMITS, is_exact
 from tandem.servers.clients.base import ServerClient
 from tandem.servers.clients.commands import filters_in_use
 from tandem.servers.fleet import Fleet, generate
-from tandem.types import Group, Prompt, Request, Sample, Sampling
+from tandem.types import Request, Sampling, Tokens, Turn, tree_of
 
 if TYPE_CHECKING:
     from tandem.trainer.learner import Learner
@@ -94,22 +94,21 @@ class Probe:
                 )
 
     def _ask(self, fleet: Fleet, sampling: Sampling) -> dict[ServerClient, list[Answer]]:
-        request = Request(self.prompt, 1, 0, sampling)
+        request = Request(Tokens(self.prompt), 1, 0, sampling)
         counts = {replica.client: replica.description.replicas for replica in fleet.up}
 
-        async def ask(client: ServerClient) -> list[Sample]:
+        async def ask(client: ServerClient) -> list[Turn]:
             # One at a time, so that nothing changes the rounding, and so that the models behind a URL take turns.
             return [(await generate(client, request))[0] for _ in range(counts[client])]
 
         replies = {replica.client: samples or [] for replica, samples in fleet.on_all(ask).items()}
-        distinct = {tuple(sample.ids): sample for samples in replies.values() for sample in samples}
+        distinct = {tuple(row.ids): row for turns in replies.values() for row in tree_of(turns)}
         if not distinct:
             return {}
-        group = Group(Prompt(self.prompt, ""), list(distinct.values()))
-        expected = self.learner.sample_logprobs([group], sampling.temperature or 1.0)
+        expected = self.learner.logprobs([list(distinct.values())], sampling.temperature or 1.0)
 
-        def answer(sample: Sample) -> Answer:
-            pairs = zip(sample.sampled_logprobs, expected[distinct[tuple(sample.ids)]], strict=True)
-            return Answer(sample.sampled_logprobs, [abs(theirs - ours) for theirs, ours in pairs])
+        def answer(turn: Turn) -> Answer:
+            pairs = zip(turn.logprobs, expected[distinct[tuple(turn.ids)]], strict=True)
+            return Answer(turn.logprobs, [abs(theirs - ours) for theirs, ours in pairs])
 
         return {client: list(map(answer, samples)) for client, samples in replies.items()}

@@ -5,7 +5,7 @@ import re
 from rich.console import Console
 from rich.text import Text
 
-from tandem.types import Prompt, Sample
+from tandem.types import Episode, Prompt
 
 # Also the marks that break a line or reverse the rest of it.
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -27,15 +27,15 @@ def excerpt(text: str, length: int = 160) -> str:
     return line if len(line) <= length else f"{line[: length - 3]}..."
 
 
-def transcript(sample: Sample) -> Text:
+def transcript(sample: Episode) -> Text:
     """An episode's tokens as text, with those that are trained between marks, and in bold where that shows."""
     text = Text()
-    for number, branch in enumerate(sample.branches):
+    for number, spans in enumerate(sample.spans or []):
         text.append("\n[fork: the history was rewritten]\n" if number else "", "dim")
-        for span, is_sampled in branch.trajectory.spans if branch.trajectory else ():
+        for span, is_sampled in spans:
             text.append(*((f"⟦{printable(span)}⟧", "bold") if is_sampled else (printable(span), "dim")))
-    if sample.trajectory and sample.trajectory.failure:
-        text.append(f"\n[failed: {printable(sample.trajectory.failure)}]")
+    if sample.failure:
+        text.append(f"\n[failed: {printable(sample.failure)}]")
     return text
 
 

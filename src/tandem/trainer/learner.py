@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from tandem.algorithm.updates import Update, affects_gradient, updates_of
 from tandem.config.schema import Config
 from tandem.engine.completion import Stops
 from tandem.engine.driver import LocalGenerator
@@ -17,12 +17,13 @@ from tandem.engine.parallel import ParallelEngine
 from tandem.errors import if_out_of_memory
 from tandem.model import loading, lora
 from tandem.model.build import portable
+from tandem.model.gap import is_exact
 from tandem.ranks.commands import Mirrored
 from tandem.system import status
 from tandem.trainer import export
 from tandem.trainer.generation import SharedEngine
 from tandem.trainer.worker import Worker
-from tandem.types import Group, Metrics, Prompt, Sample, samples_of
+from tandem.types import Group, Metrics, TrainRow, Tree, flatten, select, trees_of
 
 # "trained": what the optimizer changes, by parameter name; with LoRA, the adapters.
 # "merged": a plain model's weights, by the names in its saved checkpoint, with any adapters added in.
@@ -60,20 +61,26 @@ class Learner:
         """Make the optimizer, and fix the KL reference at the present weights."""
         self.ranks.call(Worker.begin_training, total_updates)
 
-    def gradients(self, groups: Sequence[Group], version: int) -> Iterator[Metrics]:
-        """Compute the gradient of each of a step's updates in turn. Yields its metrics, if it is finite.
+    def updates(self, groups: Sequence[Group], version: int) -> list[Update]:
+        """Divide a batch into its optimizer updates. `version` is that of the present weights."""
+        algorithm = self.config.algorithm
+        updates = updates_of(groups, algorithm, self.config.rollout.max_new_tokens, version)
+        if len(updates) > 1 and not updates[0].lags and not is_exact(self.config, self.mode):
+            # The later updates compare with these weights, whose log-probabilities the generator only approximated.
+            self.add_logprobs("policy", select(trees_of(groups), lambda row: affects_gradient(row, algorithm)))
+        return updates
 
-        Call `apply_gradient` before asking for the next, or stop. `version` is that of the present weights.
-        """
-        with if_out_of_memory("training", LESS_MEMORY), status.doing("updating"):
-            self.ranks.call(Worker.begin_step, _for_ranks(groups), version)
-            while (metrics := self.ranks.call(Worker.next_gradient)) is not None:
-                yield metrics
-
-    def apply_gradient(self) -> Metrics:
-        """Take one optimizer step. Nothing else in training changes the weights."""
+    @status.doing("updating")
+    def backward(self, update: Update) -> Metrics:
+        """Compute an update's gradient. Raises NotFinite if it cannot be used."""
         with if_out_of_memory("training", LESS_MEMORY):
-            return self.ranks.call(Worker.apply_gradient)
+            return self.ranks.call(Worker.backward, update)
+
+    @status.doing("updating")
+    def optimizer_step(self) -> Metrics:
+        """Apply the gradient. Nothing else in training changes the weights."""
+        with if_out_of_memory("training", LESS_MEMORY):
+            return self.ranks.call(Worker.optimizer_step)
 
     def free_gradients(self) -> None:
         """Give up the gradients' memory after a step's updates, so that generation can have it."""
@@ -90,26 +97,25 @@ class Learner:
             return LocalGenerator(engine_for(self.policy, self.stops, self.config.generator))
         return LocalGenerator(ParallelEngine(Mirrored(count, SharedEngine, self.ranks), self.stops))
 
-    def sample_logprobs(self, groups: Sequence[Group], temperature: float) -> dict[Sample, list[float]]:
-        """The log-probabilities of each sample's sampled tokens, under the present weights."""
-        found = self.ranks.call(Worker.logprobs, _for_ranks(groups), temperature)
-        return dict(zip(samples_of(groups), found, strict=True))
+    def logprobs(self, trees: Sequence[Tree], temperature: float, model: str = "policy") -> dict[TrainRow, list[float]]:
+        """Compute the log-probabilities of each row's sampled tokens, under the policy or the KL "reference"."""
+        found = self.ranks.call(Worker.logprobs, trees, temperature, model)
+        return dict(zip(flatten(trees), found, strict=True))
 
-    def transformers_logprobs(self, groups: Sequence[Group], temperature: float) -> dict[Sample, list[float]]:
-        """The same from the model's own attention and operations, on each sample alone."""
-        found = self.ranks.call(Worker.transformers_logprobs, _for_ranks(groups), temperature)
-        return dict(zip(samples_of(groups), found, strict=True))
+    def transformers_logprobs(self, trees: Sequence[Tree], temperature: float) -> dict[TrainRow, list[float]]:
+        """Compute the policy's with the model's own attention and operations, on each row alone."""
+        found = self.ranks.call(Worker.transformers_logprobs, trees, temperature)
+        return dict(zip(flatten(trees), found, strict=True))
 
-    @status.doing("running the reference model")
-    def add_reference_logprobs(self, groups: Sequence[Group]) -> None:
-        """Give each sample its log-probabilities under the KL reference."""
-        found = self.ranks.call(Worker.reference_logprobs, _for_ranks(groups))
-        for sample, logprobs in zip(samples_of(groups), found, strict=True):
-            sample.reference_logprobs = logprobs
+    def add_logprobs(self, model: str, trees: Sequence[Tree]) -> None:
+        """Store a model's log-probabilities, at the sampling temperature, in the rows."""
+        with status.doing(f"running the {model} model"), if_out_of_memory("training", LESS_MEMORY):
+            for row, logprobs in self.logprobs(trees, self.config.rollout.temperature, model).items():
+                row.logprobs[model] = logprobs
 
     @property
-    def reference_runs_during_updates(self) -> bool:
-        """Whether another thread may call `add_reference_logprobs` while this one is in `gradients`."""
+    def scores_during_updates(self) -> bool:
+        """Whether another thread may call `add_logprobs` for a frozen model while this one is in `backward`."""
         return self.policy.mesh.ranks == 1
 
     def count_tokens_processed(self) -> int:
@@ -177,16 +183,3 @@ class Learner:
     @functools.cached_property
     def _saved_shapes(self) -> dict[str, Tensor]:
         return export.checkpoint_shapes(self._skeleton)
-
-
-def _for_ranks(groups: Sequence[Group]) -> list[Group]:
-    """Copies without the texts and the user's objects, which the ranks do not need and may not be able to receive."""
-
-    def bare(sample: Sample) -> Sample:
-        trajectory = sample.trajectory
-        if trajectory:
-            prompt = trajectory.prompt and Prompt(trajectory.prompt.ids, "")
-            trajectory = replace(trajectory, prompt=prompt, spans=[], forks=list(map(bare, trajectory.forks)))
-        return replace(sample, text="", messages=None, rewards={}, extras={}, trajectory=trajectory)
-
-    return [Group(Prompt(group.prompt.ids, ""), list(map(bare, group.samples))) for group in groups]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tandem.config.schema import OptimizerConfig
-from tandem.errors import InputError, TandemError
+from tandem.errors import InputError, NotFinite
 from tandem.kernels import Kernels, stock
 from tandem.model.loading import check_trainable
 from tandem.model.sharding.weights import ShardedWeights, local
@@ -67,7 +67,7 @@ class Optimizer:
     def finish_gradients(self) -> float:
         """Sum the gradients over the ranks, which FSDP has done only along `shard`, and return their norm.
 
-        Raises TandemError if it is not finite.
+        Raises NotFinite if it is not finite.
         """
         mesh = self.sharded.mesh
         gradients = self.gradients
@@ -81,7 +81,7 @@ class Optimizer:
         self._norm = math.hypot(*mesh.from_ranks(self.kernels.gradient_norm(counted) if counted else 0.0))
         if not math.isfinite(self._norm):
             raise together(
-                TandemError(
+                NotFinite(
                     f"The gradient of update {self.updates_done + 1} is not finite, and was not applied. "
                     "Lower optimizer.lr, or look for very large rewards."
                 )

@@ -22,10 +22,7 @@ class Schedule:
             try:
                 self._try_out()
             except (ArithmeticError, TypeError, ValueError) as error:
-                reason = str(error).rpartition("() ")[2].replace(" through the `lr_scheduler_kwargs`", "").rstrip(".")
-                raise InputError(
-                    f"optimizer.schedule_args: {config.schedule} cannot run with {config.schedule_args}: {reason}."
-                ) from None
+                raise InputError(f"optimizer.schedule_args: {config.schedule} cannot run with these: {error}") from None
             self._scheduler = self._new_scheduler()
 
     def rate(self, done: int) -> float:

@@ -1,8 +1,8 @@
-"""The optimizer updates of one step."""
+"""Computes the gradient of one optimizer update, a micro-batch at a time."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from itertools import compress
 
 import torch
@@ -10,16 +10,17 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from tandem.algorithm.custom_loss import loss_for
-from tandem.algorithm.losses import LossInputs, UpdateSize, entropy_threshold, mismatch_weights, policy_loss
-from tandem.config.schema import Config
-from tandem.errors import TandemError
-from tandem.model.gap import is_exact
+from tandem.algorithm.losses import LossInputs, entropy_threshold, mismatch_weights, policy_loss
+from tandem.algorithm.updates import Update, affects_gradient
+from tandem.config.schema import AlgorithmConfig
+from tandem.errors import NotFinite
 from tandem.model.policy import Policy
 from tandem.ranks.channel import together
 from tandem.system import status
 from tandem.system.threads import one_thread
-from tandem.trainer.optimizer import Optimizer
-from tandem.types import Group, Metrics, Sample, branches_of, samples_of, select
+from tandem.types import Metrics, TrainRow, Tree, flatten, select
+
+Masks = dict[TrainRow, list[bool]]
 
 
 @dataclass
@@ -39,178 +40,116 @@ class Tally:
         self.tokens += other.tokens
 
 
-@dataclass(frozen=True)
-class Update:
-    """What the micro-batches of one update share. The dicts have an entry for each branch of a sample."""
-
-    size: UpdateSize
-    episode_lengths: dict[Sample, int]
-    old_logprobs: dict[Sample, list[float]] | None  # None: the weights are the ones that sampled
-    high_entropy: dict[Sample, list[bool]] | None  # None: every token counts
-
-
+@dataclass
 class Trainer:
-    """Computes the gradients of the GRPO loss. Each rank has one, and gets the same calls with the whole batch."""
+    """Computes the gradients of the GRPO loss. Each rank has one, and is given the whole of each update."""
 
-    def __init__(self, policy: Policy, config: Config, total_updates: int) -> None:
-        self.policy = policy
-        self.config = config
-        self.optimizer = Optimizer(policy.sharded, policy.mode.kernels, config.optimizer, total_updates)
-        self.exact = is_exact(config, policy.mode)
-        self.loss = loss_for(config.algorithm)
+    policy: Policy
+    config: AlgorithmConfig
+    temperature: float
+    token_budget: int  # of a micro-batch
+    is_exact: bool  # the generator's log-probabilities are the trainer's, bit for bit
+    is_builtin_engine: bool
 
-    def gradients(self, groups: Sequence[Group], version: int) -> Iterator[Metrics]:
-        """Yields whenever an update's gradient is ready for `optimizer.step`. `version` is that of the weights."""
-        algorithm = self.config.algorithm
-        samples = samples_of(groups)
-        count = algorithm.updates_per_batch
-        parts = [samples[len(samples) * index // count : len(samples) * (index + 1) // count] for index in range(count)]
-        parts *= algorithm.iterations
-        lagging = any(branch.weight_version != version for sample in samples for branch in sample.branches)
-        old_logprobs = self._old_logprobs(branches_of(groups), lagging) if lagging or len(parts) > 1 else None
-        for index, part in enumerate(parts):
-            self.optimizer.zero_gradients()
-            chosen = select(groups, set(part).__contains__)
-            update = self._plan(chosen, samples, old_logprobs if lagging or index else None)
-            metrics = self.backward(chosen, update)
-            if lagging and not index:
-                metrics |= {"logprob_gap/max": None, "logprob_gap/tokens": 0}
-            yield metrics | {"grad_norm": self.optimizer.finish_gradients()}
+    def __post_init__(self) -> None:
+        self.loss = loss_for(self.config)
 
     @torch.inference_mode(False)
     @torch.enable_grad()
-    def backward(self, groups: Sequence[Group], update: Update) -> Metrics:
-        """Add the gradient of an update's samples."""
+    def backward(self, update: Update) -> Metrics:
+        """Add an update's gradient to that of the weights, and return its metrics."""
+        high_entropy = None
+        if self.config.top_entropy_quantile < 1:
+            high_entropy = self._high_entropy(update.trees)
+            kept = max(1, sum(map(sum, high_entropy.values())))
+            update = replace(update, size=replace(update.size, entropy_tokens=kept))
+
         own = Tally()
-        budget = self.config.trainer.token_budget
-        branches = branches_of(groups)
-        useful = select(branches, self._affects_gradient)
-        # With nothing to learn from, one sample still runs, so that every step measures the gap.
-        running = useful or [Group(group.prompt, group.samples[:1]) for group in branches[:1]]
+        useful = select(update.trees, lambda row: affects_gradient(row, self.config))
+        # With nothing to learn from, one row still runs, so that every step measures the gap.
+        running = useful or [tree[:1] for tree in update.trees[:1]]
         with torch.set_grad_enabled(bool(useful)), self.policy.rounded.training():
-            for batch in self.policy.own_batches(running, budget):
+            for batch in self.policy.own_batches(running, self.token_budget):
                 if batch:
-                    own.add(self._micro_batch(batch, update))
+                    own.add(self._micro_batch(batch, update, high_entropy))
                 else:
-                    self.policy.keep_in_step()
+                    self.policy.run_dummy_batch()
         tally = Tally()
         for theirs in self.policy.mesh.from_dp_ranks(own):
             tally.add(theirs)
-
-        tokens = update.size.own_tokens
-        metrics: Metrics = {"loss": tally.loss, **{name: total / tokens for name, total in tally.sums.items()}}
-        if self.config.algorithm.entropy_coef:
-            metrics["entropy_coef"] = self.config.algorithm.entropy_coef
         if not math.isfinite(tally.loss):
             message = "The loss is not finite, and no update was made. Lower optimizer.lr, or check the rewards."
-            raise together(TandemError(message))
-        if update.old_logprobs is None:
-            # Python's max would lose a NaN.
-            largest = float(torch.tensor([0.0, *tally.gaps], dtype=torch.float64).max())
+            raise together(NotFinite(message))
+        return self._metrics(tally, update)
+
+    def _metrics(self, tally: Tally, update: Update) -> Metrics:
+        tokens = update.size.own_tokens
+        metrics: Metrics = {"loss": tally.loss, **{name: total / tokens for name, total in tally.sums.items()}}
+        if self.config.entropy_coef:
+            metrics["entropy_coef"] = self.config.entropy_coef
+        if update.is_on_policy:
+            largest = float(torch.tensor([0.0, *tally.gaps], dtype=torch.float64).max())  # Python's would lose a NaN
             metrics |= {"logprob_gap/max": largest, "logprob_gap/tokens": tally.tokens}
+        elif not update.index:
+            metrics |= {"logprob_gap/max": None, "logprob_gap/tokens": 0}
         return metrics
 
-    def _plan(
-        self, groups: Sequence[Group], batch: list[Sample], old_logprobs: dict[Sample, list[float]] | None
-    ) -> Update:
-        """Work out what must be known of a whole update, which takes these groups of the batch."""
-        count = self.config.algorithm.updates_per_batch
-        lengths = {sample: _loss_tokens(sample) for sample in samples_of(groups)}
-        high_entropy = self._high_entropy(groups) if self.config.algorithm.top_entropy_quantile < 1 else None
-        size = UpdateSize(
-            samples=sum(not sample.has_failed for sample in batch) / count,
-            tokens=max(1, sum(map(_loss_tokens, batch))) / count,
-            max_new_tokens=self.config.rollout.max_new_tokens,
-            own_tokens=max(1, sum(lengths.values())),
-            advantaged_samples=max(1, sum(bool(length and sample.advantage) for sample, length in lengths.items())),
-            entropy_tokens=max(1, sum(map(sum, high_entropy.values()) if high_entropy else lengths.values())),
-        )
-        by_branch = {branch: length for sample, length in lengths.items() for branch in sample.branches}
-        return Update(size, by_branch, old_logprobs, high_entropy)
-
-    def _high_entropy(self, groups: Sequence[Group]) -> dict[Sample, list[bool]]:
-        """The quantile is over all the update's tokens, so it takes a forward pass of its own."""
-        config = self.config
-        branches = branches_of(groups)
-        masks = {sample: sample.where_sampled(sample.loss_mask) for sample in samples_of(branches)}
-        counted = select(branches, lambda sample: any(masks[sample]))
-        found = self.policy.sample_entropies(counted, config.rollout.temperature, config.trainer.token_budget)
-        entropies = [value for sample, values in found.items() for value in compress(values, masks[sample])]
-        lowest = entropy_threshold(entropies, config.algorithm.top_entropy_quantile)
-        for sample, values in found.items():
-            masks[sample] = [counts and value >= lowest for counts, value in zip(masks[sample], values, strict=True)]
+    @torch.no_grad()
+    def _high_entropy(self, trees: Sequence[Tree]) -> Masks:
+        """Mark the tokens of highest entropy. The quantile is over the whole update, so it takes a pass of its own."""
+        masks = {row: row.loss_mask for row in flatten(trees)}
+        counted = select(trees, lambda row: any(row.loss_mask))
+        found = self.policy.row_entropies(counted, self.temperature, self.token_budget)
+        entropies = [value for row, values in found.items() for value in compress(values, row.loss_mask)]
+        lowest = entropy_threshold(entropies, self.config.top_entropy_quantile)
+        for row, values in found.items():
+            masks[row] = [counts and value >= lowest for counts, value in zip(row.loss_mask, values, strict=True)]
         return masks
 
-    def _micro_batch(self, groups: list[Group], update: Update) -> Tally:
-        samples = samples_of(groups)
-        temperature = self.config.rollout.temperature
-        if self._needs_entropy:
-            scores = self.policy.scores(groups, temperature)
+    def _micro_batch(self, trees: list[Tree], update: Update, high_entropy: Masks | None) -> Tally:
+        rows = flatten(trees)
+        if self.config.entropy_coef or self.config.has_custom_loss:
+            scores = self.policy.scores(trees, self.temperature)
         else:
-            scores = self.policy.logprobs(groups, temperature)[:, None]
+            scores = self.policy.logprobs(trees, self.temperature)[:, None]
         with one_thread():
             flat = scores.detach().to("cpu", torch.float64).requires_grad_()
-            loss, statistics = policy_loss(self.loss, self._inputs(samples, flat, update), self.config.algorithm)
+            loss, statistics = policy_loss(self.loss, self._inputs(rows, flat, update, high_entropy), self.config)
             gradient = torch.autograd.grad(loss, flat)[0] if torch.is_grad_enabled() else None
             sums = {name: float(values.sum()) for name, values in statistics.items()}
-        generated = [logprob for sample in samples for logprob in sample.sampled_logprobs]
+        generated = [logprob for row in rows for logprob in row.logprobs["sampler"]]
         gap = (flat.detach()[:, 0] - torch.tensor(generated, dtype=torch.float64)).abs().max()
         if gradient is not None:
             scores.backward(gradient.to(scores))
         status.count_tokens("updating", len(flat) * self.policy.mesh.dp_size)  # other ranks do about as much
         return Tally(float(loss.detach()), sums, [float(gap)], len(flat))
 
-    def _inputs(self, samples: list[Sample], scores: Tensor, update: Update) -> LossInputs:
-        """`scores` has a row for each token: its log-probability, and its entropy where that is needed."""
-        lengths = [sample.length for sample in samples]
+    def _inputs(self, rows: list[TrainRow], scores: Tensor, update: Update, high_entropy: Masks | None) -> LossInputs:
+        """Pad what the loss needs. `scores` has each token's log-probability, and its entropy where that is needed."""
+
+        def logprobs_of(model: str) -> Tensor:
+            """A row that adds nothing to the gradient has not been scored."""
+            return _padded([row.logprobs.get(model, row.logprobs["sampler"]) for row in rows])
+
+        lengths = [row.length for row in rows]
         current, *entropy = (pad_sequence(list(column.split(lengths)), batch_first=True) for column in scores.T)
-        old = _padded([update.old_logprobs[sample] for sample in samples]) if update.old_logprobs else current.detach()
-        sampled = _padded([sample.sampled_logprobs for sample in samples])
-        mask = _padded([sample.where_sampled(sample.loss_mask) for sample in samples]).bool()
-        high_entropy = update.high_entropy
+        old = current.detach() if update.is_on_policy else logprobs_of("policy")
+        sampled = logprobs_of("sampler")
+        mask = _padded([row.loss_mask for row in rows]).bool()
         return LossInputs(
             logprobs=current,
             old_logprobs=old,
-            reference_logprobs=self._reference_logprobs(samples),
-            advantages=_padded([[sample.advantage] for sample in samples]),
+            reference_logprobs=logprobs_of("reference") if self.config.beta else None,
+            advantages=_padded([row.advantages[:1] for row in rows]),
             mask=mask,
             size=update.size,
-            mismatch_weights=None if self.exact else mismatch_weights(old, sampled, mask, self.config.algorithm),
-            episode_lengths=torch.tensor([[update.episode_lengths[sample]] for sample in samples]),
-            generator_logprobs=None if self.config.generator.spec.native else sampled,
+            mismatch_weights=None if self.is_exact else mismatch_weights(old, sampled, mask, self.config),
+            episode_lengths=torch.tensor([[update.episode_lengths[row]] for row in rows]),
+            generator_logprobs=None if self.is_builtin_engine else sampled,
             entropy=entropy[0] if entropy else None,
-            high_entropy=_padded([high_entropy[sample] for sample in samples]).bool() if high_entropy else None,
+            high_entropy=_padded([high_entropy[row] for row in rows]).bool() if high_entropy else None,
         )
 
-    @property
-    def _needs_entropy(self) -> bool:
-        return self.config.algorithm.entropy_coef != 0 or self.config.algorithm.has_custom_loss
 
-    def _affects_gradient(self, sample: Sample) -> bool:
-        algorithm = self.config.algorithm
-        needs_no_advantage = algorithm.beta > 0 or algorithm.entropy_coef != 0 or algorithm.has_custom_loss
-        return any(sample.loss_mask) and (sample.advantage != 0 or needs_no_advantage)
-
-    def _old_logprobs(self, groups: Sequence[Group], lagging: bool) -> dict[Sample, list[float]]:
-        """The trainer's own, before the first update; but the generator's where they are equal, or under lag."""
-        found = {sample: sample.sampled_logprobs for sample in samples_of(groups)}
-        if not self.exact and not lagging:
-            useful = select(groups, self._affects_gradient)
-            found |= self.policy.sample_logprobs(
-                useful, self.config.rollout.temperature, self.config.trainer.token_budget
-            )
-        return found
-
-    def _reference_logprobs(self, samples: list[Sample]) -> Tensor | None:
-        if not self.config.algorithm.beta:
-            return None
-        # Only a sample that is masked out entirely has none.
-        return _padded([each.reference_logprobs if any(each.loss_mask) else each.sampled_logprobs for each in samples])
-
-
-def _loss_tokens(sample: Sample) -> int:
-    return sum(sum(branch.loss_mask) for branch in sample.branches)
-
-
-def _padded(rows: Sequence[Sequence[float] | None]) -> Tensor:
+def _padded(rows: Sequence[Sequence[float]]) -> Tensor:
     return pad_sequence([torch.tensor(row, dtype=torch.float64) for row in rows], batch_first=True)

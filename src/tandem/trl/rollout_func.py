@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tandem.data.replies import read_reply
+from tandem.data.replies import single_answer
 from tandem.errors import InputError
 from tandem.rewards.seeding import seeded
 from tandem.rollout.agents.branches import spans_of
 from tandem.rollout.source import Sampled
 from tandem.trainer.learner import Learner
-from tandem.types import Generator, Group, Prompt, Sample, Sampling, Trajectory, branches_of
+from tandem.types import Episode, FinishReason, Generator, Group, Prompt, Sampling, Turn, trees_of, turns_of
 
 REQUIRED = ("prompt_ids", "completion_ids", "logprobs")
 
@@ -32,19 +32,22 @@ class RolloutFunction:
         with seeded(seeded_prompts[0][0]):
             output = self.function([copy.deepcopy(prompt.content) for prompt in prompts], self.trainer)
         _check(output, len(prompts))
-        found = [self._sample(output, index, prompt, generator.stop_ids) for index, prompt in enumerate(prompts)]
+        found = [self._sample(output, index, prompt, generator) for index, prompt in enumerate(prompts)]
         groups = [Group(prompts[start], found[start : start + samples]) for start in range(0, len(prompts), samples)]
-        for sample, values in self.learner.sample_logprobs(branches_of(groups), sampling.temperature or 1.0).items():
-            ours = iter(values)
-            sample.logprobs = [None if logprob is None else next(ours) for logprob in sample.logprobs]
-            sample.entropy = -sum(values)  # an estimate, as for vLLM and SGLang
-            sample.weight_version = generator.version
+        scored = self.learner.logprobs(trees_of(groups), sampling.temperature or 1.0)
+        for sample in found:
+            (row,) = sample.rows
+            row.logprobs["sampler"] = scored.get(row, [])
+            values = iter(row.logprobs["sampler"])
+            for turn in sample.turns:
+                turn.logprobs = [next(values) for _ in turn.ids]
+                turn.entropy = -sum(turn.logprobs)  # an estimate, as for vLLM and SGLang
         return Sampled(groups)
 
     def after_scoring(self) -> None:
         """Nothing is kept."""
 
-    def _sample(self, output: Mapping[str, Any], index: int, prompt: Prompt, stop_ids: frozenset[int]) -> Sample:
+    def _sample(self, output: Mapping[str, Any], index: int, prompt: Prompt, generator: Generator) -> Episode:
         prompt_ids, ids = (list(map(int, output[key][index])) for key in REQUIRED[:2])
         mask = output["env_mask"][index] if "env_mask" in output else [1] * len(ids)
         if not prompt_ids or len(mask) != len(ids):
@@ -52,10 +55,11 @@ class RolloutFunction:
         extras = {key: values for key, values in output.items() if key not in (*REQUIRED, "env_mask")}
         columns = {key: values[index] if isinstance(values, list) else values for key, values in extras.items()}
         prompt = replace(prompt, ids=prompt_ids, columns=prompt.columns | columns)
-        has_stopped = bool(ids) and ids[-1] in stop_ids
-        sample = Sample(ids, [0.0 if counts else None for counts in mask], "stop" if has_stopped else "length")
-        read_reply(self.learner.tokenizer, prompt, sample)
-        sample.trajectory = Trajectory(prompt, spans_of(sample, self.learner.tokenizer), turns=1)
+        reason: FinishReason = "stop" if ids and ids[-1] in generator.stop_ids else "length"
+        turns = turns_of(prompt.tokens, ids, [0.0 if counts else None for counts in mask], reason, generator.version)
+        whole = single_answer(self.learner.tokenizer, prompt, Turn(prompt.tokens, ids, [], reason))
+        sample = replace(whole, turns=turns, rows=[])
+        sample.spans = [spans_of(row, self.learner.tokenizer) for row in sample.rows]
         return sample
 
 

@@ -12,7 +12,7 @@ from tandem.kernels import PAGE_SIZE, KeySpans, flash, gpu
 from tandem.kernels.gpu.attention_gradient import readers
 from tandem.model.packing import PackedBatch, pack
 from tests.kernels.gpu.comparing import TOLERANCE, both_types, compare
-from tests.support import random_groups, relative_error
+from tests.support import random_trees, relative_error
 
 pytestmark = pytest.mark.usefixtures("simulated_gpu")
 module = importlib.import_module("tandem.kernels.gpu.attention")
@@ -59,7 +59,7 @@ def operands(tokens, heads, key_heads, size, value_size):
 @example([(2, [2])], 0, 0.0, (18, 1))  # more heads to a key head than a tile has lanes
 @example([(37, [19, 5]), (16, [3, 18])], 21, 1.5, (2, 1))
 def test_a_tree_and_its_gradient(small_tiles, shapes, window, softcap, heads):
-    packed = pack(random_groups(0, shapes))
+    packed = pack(random_trees(0, shapes))
     arguments = [*operands(len(packed), *heads, 20, 8), spans_of(packed, window), 0.3, softcap]
     compare("attention", arguments, torch.float32, reference=one_by_one(packed, window))
 
@@ -68,7 +68,7 @@ def test_a_tree_and_its_gradient(small_tiles, shapes, window, softcap, heads):
 @pytest.mark.parametrize("window", [0, 30])
 def test_bfloat16_in_the_tiles_of_a_gpu(kernels, size, window, monkeypatch):
     monkeypatch.setattr(module, "ENOUGH_PROGRAMS", 1)
-    packed = pack(random_groups(0, [(70, [9, 1, 30]), (1, [4, 2])]))
+    packed = pack(random_trees(0, [(70, [9, 1, 30]), (1, [4, 2])]))
     arguments = [*operands(len(packed), 4, 2, size, size), spans_of(packed, window), size**-0.5, 0.0]
     compare("attention", arguments, torch.bfloat16, kernels, one_by_one(packed, window))
 
@@ -76,7 +76,7 @@ def test_bfloat16_in_the_tiles_of_a_gpu(kernels, size, window, monkeypatch):
 @pytest.mark.parametrize("kernels", [gpu, flash], ids=["exact", "flash"])
 def test_some_of_the_queries_with_all_the_keys(small_tiles, kernels):
     """As one rank has them in sequence parallelism."""
-    whole = pack(random_groups(0, [(20, [9, 12]), (5, [8])]))
+    whole = pack(random_trees(0, [(20, [9, 12]), (5, [8])]))
     own = [token for token in range(len(whole)) if token // 7 % 2]
     packed, (query, *rest) = (
         PackedBatch(bounds=[whole.bounds[token] for token in own]),
@@ -110,7 +110,7 @@ def from_cache(kernels, tensors, packed, tokens, split, window):
 @settings(max_examples=6)
 @given(TREES, WINDOWS, st.sampled_from([0, 1, 17]), st.data())
 def test_the_cache_gives_the_bits_of_the_tree(small_tiles, dtype, shapes, window, split, data):
-    packed = pack(random_groups(0, [(35, [6, 17]), *shapes]))
+    packed = pack(random_trees(0, [(35, [6, 17]), *shapes]))
     tensors = [tensor.to(dtype) for tensor in operands(len(packed), 2, 1, 16, 16)]
     tree = gpu.attention(*tensors, spans_of(packed, window), 0.3, 0.0)
     tokens = [39, 55, *data.draw(st.lists(st.integers(0, len(packed) - 1), max_size=9))]
@@ -138,7 +138,7 @@ def grids(monkeypatch):
 @both_types
 @pytest.mark.parametrize(("window", "resident"), [(0, True), (40, True), (0, False)])
 def test_keys_split_over_programs_give_the_bits_of_the_tree(small_tiles, grids, monkeypatch, dtype, window, resident):
-    packed = pack(random_groups(0, [(60, [40, 6]), (2, [2])]))
+    packed = pack(random_trees(0, [(60, [40, 6]), (2, [2])]))
     tokens = [31, 32, 95, 98, 103, 105]  # on both sides of a segment's end, in the prompt and after it
     tensors = [tensor.to(dtype) for tensor in operands(len(packed), 2, 1, 16, 8)]
     tree = gpu.attention(*tensors, spans_of(packed, window), 0.3, 0.0)
@@ -152,7 +152,7 @@ def test_keys_split_over_programs_give_the_bits_of_the_tree(small_tiles, grids, 
 
 @pytest.mark.parametrize("window", [0, 3, 21])
 def test_flash_attention_from_the_cache(window):
-    packed, tokens = pack(random_groups(0, [(35, [6, 17]), (1, [3])])), [39, 55, 0, 20, 57]
+    packed, tokens = pack(random_trees(0, [(35, [6, 17]), (1, [3])])), [39, 55, 0, 20, 57]
     tensors = [tensor.bfloat16() for tensor in operands(len(packed), 6, 2, 16, 16)]
     expected = one_by_one(packed, window)(*(tensor.double() for tensor in tensors), None, 0.3, 0.0)[tokens]
     assert relative_error(from_cache(flash, tensors, packed, tokens, 1, window), expected) < TOLERANCE[torch.bfloat16]
@@ -162,7 +162,7 @@ def test_masked_blocks_are_skipped(small_tiles, monkeypatch):
     from triton.runtime.interpreter import InterpreterBuilder
 
     def products(groups):
-        packed, dot, count = pack(random_groups(0, [(16, [17, 17])] * groups)), InterpreterBuilder.create_dot, []
+        packed, dot, count = pack(random_trees(0, [(16, [17, 17])] * groups)), InterpreterBuilder.create_dot, []
         tensors = [tensor.requires_grad_() for tensor in operands(len(packed), 1, 1, 16, 16)]
         with monkeypatch.context() as patch:
             patch.setattr(InterpreterBuilder, "create_dot", lambda *a: count.append(1) or dot(*a))
@@ -174,7 +174,7 @@ def test_masked_blocks_are_skipped(small_tiles, monkeypatch):
 
 @given(TREES, WINDOWS)
 def test_every_reader_of_a_block_of_keys_is_in_its_range(shapes, window):
-    spans = spans_of(pack(random_groups(0, shapes)), window)
+    spans = spans_of(pack(random_trees(0, shapes)), window)
     ranges = readers(spans, len(spans.bounds), 8, torch.device("cpu")).view(-1, 2, 2)
     for query, both in enumerate(spans.bounds.view(-1, 2, 2).tolist()):
         for span, (start, stop) in enumerate(both):

@@ -10,14 +10,14 @@ from tandem.kernels import flash, gpu
 from tandem.kernels.compact import compact
 from tandem.kernels.gpu import expert_matmul
 from tandem.model import expert_trials, selfcheck, trials
-from tandem.types import Request, Sampling
+from tandem.types import Request, Sampling, Tokens
 from tests import support
 from tests.kernels.gpu.comparing import both_types, compare
 from tests.kernels.gpu.simulation import Recording
 from tests.kernels.gpu.test_models import SMALLEST, _less_to_interpret, gap, generate  # noqa: F401
 from tests.kernels.routes import by_copying_experts, part_of, random_routes
 from tests.model.mixtures import MIXTURES, with_trained_adapters
-from tests.support import gradient_of, policy_of, random_groups, relative_error, slow, tiny_model
+from tests.support import gradient_of, policy_of, random_trees, relative_error, slow, tiny_model
 
 pytestmark = pytest.mark.usefixtures("simulated_gpu")
 
@@ -91,14 +91,16 @@ def test_a_mixture_matches_transformers_and_decodes_in_graphs(name, dtype, kerne
     model = with_trained_adapters(model) if adapters else model
     plain, policy = copy.deepcopy(model), policy_of(model, dtype=dtype, kernels="exact" if kernels.EXACT else "stock")
     assert policy.mode.kernels is kernels
-    groups, tolerance = random_groups(0, [(7, [5, 1, 3]), (1, [4])]), 1e-5 if dtype == "float32" else 0.03
+    groups, tolerance = random_trees(0, [(7, [5, 1, 3]), (1, [4])]), 1e-5 if dtype == "float32" else 0.03
     expected, logprobs = torch.cat(support.padded_logprobs(plain, groups, 0.7)), policy.logprobs(groups, 0.7)
     torch.autograd.backward([expected.sum(), logprobs.sum()])
     assert relative_error(logprobs.detach(), expected.detach()) < tolerance
     assert relative_error(gradient_of(model), gradient_of(plain)) < tolerance
 
     replays = Recording.replays
-    generated = generate(policy, [Request([5, 6, 7], 2, 0, Sampling(5)), Request([8], 1, 1, Sampling(3))])
+    generated = generate(
+        policy, [Request(Tokens([5, 6, 7]), 2, 0, Sampling(5)), Request(Tokens([8]), 1, 1, Sampling(3))]
+    )
     assert gap(policy, generated) <= (0 if kernels.EXACT else 0.05) and Recording.replays > replays
 
 

@@ -24,10 +24,10 @@ from tandem.kernels.nf4 import NF4
 from tandem.model import selfcheck, trials
 from tandem.model.build import start_policy
 from tandem.model.sharding.placeholders import copy_modules
-from tandem.types import Group, Prompt, Request, Sampling, samples_of
+from tandem.types import Request, Sampling, Tokens, flatten
 from tests import support
 from tests.kernels.gpu.simulation import Recording
-from tests.support import engine_of, gradient_of, policy_of, random_groups, relative_error, tiny_model
+from tests.support import engine_of, gradient_of, largest_gap, policy_of, random_trees, relative_error, tiny_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("simulated_gpu")]
 
@@ -68,13 +68,11 @@ def _each_trial_once(monkeypatch):
 
 
 def generate(policy, requests, engine=None):
-    found = support.generate(engine or engine_of(policy), requests)
-    return [Group(Prompt(request.prompt_ids, ""), group) for request, group in zip(requests, found, strict=True)]
+    return support.generate(engine or engine_of(policy), requests)
 
 
 def gap(policy, groups):
-    trainer = policy.sample_logprobs(groups, 1.0, 1000)
-    return max(abs(a - b) for sample in trainer for a, b in zip(sample.logprobs, trainer[sample], strict=True))
+    return largest_gap(policy, groups, 1.0, 1000)
 
 
 @pytest.mark.parametrize(
@@ -103,7 +101,7 @@ def test_a_model_matches_transformers_and_its_own_generator(model_type, options,
     model = tiny_model(model_type, **{key: value for key, value in (SMALLEST | options).items() if value})
     plain, policy = copy.deepcopy(model), policy_of(model, dtype=dtype, kernels="auto" if kernels.EXACT else "stock")
     assert policy.mode.kernels is kernels
-    groups = random_groups(0, [(7, [5, 1, 3]), (1, [4])])
+    groups = random_trees(0, [(7, [5, 1, 3]), (1, [4])])
     groups[0].prompt.ids[4:] = [9, 0, 9]  # the padding token's embedding gets no gradient, and a repeated one two
     expected, logprobs = torch.cat(support.padded_logprobs(plain, groups, 0.7)), policy.logprobs(groups, 0.7)
     torch.autograd.backward([expected.sum(), logprobs.sum()])
@@ -111,7 +109,9 @@ def test_a_model_matches_transformers_and_its_own_generator(model_type, options,
     assert relative_error(gradient_of(model), gradient_of(plain)) < tolerance
 
     replays = Recording.replays
-    generated = generate(policy, [Request([5, 6, 7], 2, 0, Sampling(7)), Request([8], 1, 1, Sampling(3))])
+    generated = generate(
+        policy, [Request(Tokens([5, 6, 7]), 2, 0, Sampling(7)), Request(Tokens([8]), 1, 1, Sampling(3))]
+    )
     assert gap(policy, generated) <= (0 if kernels.EXACT else 0.05) and Recording.replays > replays
 
 
@@ -124,9 +124,9 @@ def test_a_base_in_fewer_bits_has_no_gap_and_the_gradient_of_transformers(tmp_pa
         if weight.requires_grad:
             weight.data.normal_(std=0.1)
     plain = copy_modules(policy.model, lambda _, weight: torch.nn.Parameter(weight.clone(), weight.requires_grad))
-    assert gap(policy, generate(policy, [Request([5, 6, 7], 2, 0, Sampling(5))])) == 0
+    assert gap(policy, generate(policy, [Request(Tokens([5, 6, 7]), 2, 0, Sampling(5))])) == 0
 
-    groups = random_groups(0, [(7, [5, 1, 3])])
+    groups = random_trees(0, [(7, [5, 1, 3])])
     with policy.rounded.training():
         policy.logprobs(groups, 0.7).sum().backward()
     torch.cat(support.padded_logprobs(plain, groups, 0.7)).sum().backward()
@@ -139,15 +139,15 @@ def test_a_base_in_fewer_bits_has_no_gap_and_the_gradient_of_transformers(tmp_pa
 def test_bursts_give_the_samples_of_single_steps():
     policy = policy_of(tiny_model("llama", **SMALLEST), kernels="exact")
     requests = [
-        Request([5, 6, 7], 3, 0, Sampling(8)),
-        Request([8], 1, 1, Sampling(2, temperature=0.0)),
-        Request([9, 9], 2, 2, Sampling(5, 1.3, top_k=9)),
-        Request([7, 8], 1, 3, Sampling(9, 0.3, min_p=0.3, repetition_penalty=0.2)),
-        Request([9], 1, 4, Sampling(9, 0.0, repetition_penalty=50.0)),
+        Request(Tokens([5, 6, 7]), 3, 0, Sampling(8)),
+        Request(Tokens([8]), 1, 1, Sampling(2, temperature=0.0)),
+        Request(Tokens([9, 9]), 2, 2, Sampling(5, 1.3, top_k=9)),
+        Request(Tokens([7, 8]), 1, 3, Sampling(9, 0.3, min_p=0.3, repetition_penalty=0.2)),
+        Request(Tokens([9]), 1, 4, Sampling(9, 0.0, repetition_penalty=50.0)),
     ]
     bursts = engine_of(policy, stop_ids=range(2, 9), max_batch_size=3)
-    expected = samples_of(generate(policy, requests, Engine(policy, bursts.stops, bursts.config, Decoder(policy))))
-    found = samples_of(generate(policy, requests, bursts))
+    expected = flatten(generate(policy, requests, Engine(policy, bursts.stops, bursts.config, Decoder(policy))))
+    found = flatten(generate(policy, requests, bursts))
     assert [vars(sample) for sample in found] == [vars(sample) for sample in expected]
     assert {sample.finish_reason for sample in found} == {"stop", "length"}
 
@@ -159,7 +159,7 @@ def test_bursts_cross_pages_and_survive_preemption(kernels, monkeypatch):
         monkeypatch.setattr(sys.modules["tandem.kernels.gpu.attention"], name, value)
     policy = policy_of(tiny_model("llama", **SMALLEST), dtype="bfloat16", kernels=kernels)
     prompt = [4 + index % 40 for index in range(61)]
-    requests = [Request(prompt, 2, 0, Sampling(7)), Request([*prompt, 9, 9, 9, 9], 1, 1, Sampling(2))]
+    requests = [Request(Tokens(prompt), 2, 0, Sampling(7)), Request(Tokens([*prompt, 9, 9, 9, 9]), 1, 1, Sampling(2))]
     roomy = engine_of(policy, stop_ids=())
     tight = engine_of(policy, stop_ids=(), cache_gb=(3 * 64 + 1) * roomy.decoder.row_bytes / 2**30)
     groups = generate(policy, requests, tight)
@@ -183,7 +183,7 @@ def test_graphs_that_are_kept_read_the_new_weights(monkeypatch):
             for weight in model.parameters():
                 weight.add_(0.1 * torch.randn_like(weight))
         generator.publish(version)
-        assert gap(policy, generate(policy, [Request([5, 6], 1, 0, Sampling(3))], generator)) == 0
+        assert gap(policy, generate(policy, [Request(Tokens([5, 6]), 1, 0, Sampling(3))], generator)) == 0
         return len(captures)
 
     with closing(generator):
@@ -201,7 +201,7 @@ def test_a_model_that_waits_for_the_device_decodes_without_graphs(caplog):
     with caplog.at_level(logging.WARNING, "tandem"):
         engine = engine_of(policy)
         for _ in range(2):
-            assert gap(policy, generate(policy, [Request([5, 6], 2, 0, Sampling(5))], engine)) < 0.05
+            assert gap(policy, generate(policy, [Request(Tokens([5, 6]), 2, 0, Sampling(5))], engine)) < 0.05
     assert caplog.text.count("without CUDA graphs") == 1 and Recording.replays == replays
 
 

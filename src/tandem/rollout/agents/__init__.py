@@ -1,1 +1,1 @@
-"""Multi-turn episodes. An agent plays one `Episode`; tools and environments are agents that Tandem provides."""
+"""Multi-turn episodes. An agent plays one `LiveEpisode`; tools and environments are agents that Tandem provides."""

@@ -19,7 +19,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from tandem.errors import InputError
-from tandem.rollout.agents.episode import Episode, EpisodeOver, Turn, reply_of, take_turn
+from tandem.rollout.agents.episode import EpisodeOver, Exchange, LiveEpisode, reply_of, take_turn
 from tandem.rollout.agents.messages import with_json_arguments
 from tandem.system import network
 from tandem.system.event_loop import gather
@@ -53,9 +53,9 @@ class _ChatRequest(BaseModel):
 
 @dataclass
 class _Registration:
-    episode: Episode
+    episode: LiveEpisode
     key: str
-    answers: dict[bytes, "asyncio.Future[list[Turn | None]]"] = field(default_factory=dict)  # the last, by request
+    answers: dict[bytes, "asyncio.Future[list[Exchange | None]]"] = field(default_factory=dict)  # the last, by request
 
 
 class Endpoint:
@@ -80,13 +80,13 @@ class Endpoint:
         self._thread = threading.Thread(target=self._server.run, args=([listener],), name="endpoint", daemon=True)
         self._thread.start()
 
-    def register(self, episode: Episode) -> tuple[str, str]:
+    def register(self, episode: LiveEpisode) -> tuple[str, str]:
         """Serve an episode. Returns its base URL and its key."""
         name = str(next(self._numbers))
         self._episodes[name] = _Registration(episode, secrets.token_hex(16))
         return f"{self._url}/{name}/v1", self._episodes[name].key
 
-    def unregister(self, episode: Episode) -> None:
+    def unregister(self, episode: LiveEpisode) -> None:
         """Stop serving an episode."""
         for name in [name for name, each in list(self._episodes.items()) if each.episode is episode]:
             del self._episodes[name]
@@ -122,7 +122,7 @@ class Endpoint:
 
 def _answer(
     registration: _Registration, chat: _ChatRequest, body: bytes, request: Request
-) -> "asyncio.Future[list[Turn | None]]":
+) -> "asyncio.Future[list[Exchange | None]]":
     """A request that is marked as a retry gets the first answer again. An equal body alone may ask for a new sample."""
     idempotency_key = request.headers.get("idempotency-key", "")
     key = hashlib.sha256(idempotency_key.encode() + b"\n" + body).digest()
@@ -136,7 +136,7 @@ def _answer(
     return registration.answers[key]
 
 
-def _completion(chat: _ChatRequest, turns: list[Turn | None]) -> Response:
+def _completion(chat: _ChatRequest, turns: list[Exchange | None]) -> Response:
     """Nothing in it comes from a clock or from chance, because an agent might put it into a prompt."""
     sampled = [turn for turn in turns if turn]
     usage = {

@@ -8,7 +8,7 @@ from typing import Any, get_origin
 from tandem.data.messages import texts_of
 from tandem.errors import InputError
 from tandem.rollout.agents.calls import Caller
-from tandem.rollout.agents.episode import Episode
+from tandem.rollout.agents.episode import LiveEpisode
 from tandem.rollout.agents.messages import is_text_parts
 from tandem.rollout.agents.tools import Tool
 from tandem.types import Message
@@ -53,7 +53,7 @@ class Environment:
             raise InputError(f"rollout.environment: {self.name} has no `reset` method. Add one.")
         _ = self.tools
 
-    async def reset(self, episode: Episode) -> list[Message]:
+    async def reset(self, episode: LiveEpisode) -> list[Message]:
         """Start it with the row and the group's seed. Returns the prompt, with the first observation joined to it."""
         parameters = inspect.signature(self.instance.reset).parameters
         offered = {"seed": episode.seed, **episode.row, "prompt": episode.messages}

@@ -16,7 +16,7 @@ from tandem.rewards.batch import copy_data
 from tandem.rollout.agents.dialect import Dialect, Options
 from tandem.rollout.agents.messages import call_ids_in, is_same, normalized
 from tandem.rollout.agents.tools import schema_of
-from tandem.types import Generator, Message, Prompt, Request, Sample, Sampling, keyed_seed
+from tandem.types import Generator, Message, Prompt, Request, Sampling, Tokens, Turn, keyed_seed
 
 EMPTY_REPLIES = 64  # that an agent gets once its episode has no tokens or turns left, before it is stopped
 
@@ -35,11 +35,11 @@ class Stage:
     max_turns: int
     context: float  # the model's, in tokens
     vocabulary: float
-    register: Callable[["Episode"], tuple[str, str]]  # gives an episode a URL and a key at the chat endpoint
+    register: Callable[["LiveEpisode"], tuple[str, str]]  # gives an episode a URL and a key at the chat endpoint
 
 
 @dataclass(eq=False)
-class Turn:
+class Exchange:
     """One reply of the model, with what it replied to."""
 
     history: list[Message]  # the chat, which ends with the reply
@@ -47,13 +47,13 @@ class Turn:
     options: Options
     prompt_text: str
     prompt_ids: list[int]
-    follows: "Turn | None"  # the turn whose chat this one continues
-    parent: "Turn | None"  # the same, if its tokens are continued too, because nothing was rewritten
+    follows: "Exchange | None"  # the turn whose chat this one continues
+    parent: "Exchange | None"  # the same, if its tokens are continued too, because nothing was rewritten
     used: int  # tokens of the episode's budget, up to the end of the reply
     is_first: bool  # its chat is the row's own prompt
     number: int = 0  # decides its randomness, and its place among turns that are otherwise alike
     place: int = 0  # among the calls that the agent's own task has made, which cannot overlap; 0 for any other
-    sample: Sample = field(default_factory=lambda: Sample([], [], "length"))
+    sample: Turn = field(default_factory=lambda: Turn(Tokens([]), [], [], "length"))
     is_malformed: bool = False  # the reply has a tool call that cannot be read
 
     def call_id(self, index: int) -> str:
@@ -66,7 +66,7 @@ class Turn:
         return len(self.history), self.prompt_ids, self.number
 
 
-class Episode:
+class LiveEpisode:
     """What an agent gets: the row's prompt, and the model to chat with.
 
     `messages` is the prompt as a chat, `row` has the columns of the data, and `seed` is the same for a whole group.
@@ -82,7 +82,7 @@ class Episode:
         self._group_seed = group_seed
         self._index = index
         self._lock = threading.Lock()  # the chat endpoint calls from a thread of its own
-        self._turns: list[Turn] = []
+        self._turns: list[Exchange] = []
         self._started: list[Future[None]] = []
         self._repeats = Counter[int]()
         self._task = asyncio.current_task()
@@ -114,12 +114,12 @@ class Episode:
         self._address = self._address or self._stage.register(self)
         return self._address
 
-    def _plan(self, history: list[Message], options: Options, call_ids: set[Any]) -> Turn:
+    def _plan(self, history: list[Message], options: Options, call_ids: set[Any]) -> Exchange:
         """The coming turn, without its sample."""
         dialect = self._stage.dialect
         turns = sorted(self._turns, key=lambda turn: turn.order, reverse=True)
 
-        def closeness(turn: Turn) -> tuple[int, bool, bool]:
+        def closeness(turn: Exchange) -> tuple[int, bool, bool]:
             """Replies that were sampled side by side may differ only in their reasoning."""
             return len(turn.history), turn.call_id(0) in call_ids, turn.history == history[: len(turn.history)]
 
@@ -148,18 +148,19 @@ class Episode:
             last = earlier or next(iter(quoted), None)
             used = last.used + max(0, len(ids) - len(last.prompt_ids) - len(last.sample.ids)) if last else 0
         parent = earlier if added is not None else None
-        return Turn(history, protected, options, text, ids, earlier, parent, used, is_first)
+        return Exchange(history, protected, options, text, ids, earlier, parent, used, is_first)
 
-    async def _sample(self, turn: Turn, sampling: Sampling, own_stops: tuple[str, ...]) -> Turn:
+    async def _sample(self, turn: Exchange, sampling: Sampling, own_stops: tuple[str, ...]) -> Exchange:
         stage = self._stage
         shares_prompt = turn.prompt_ids[: len(self._prompt.ids)] == self._prompt.ids and bool(self._prompt.ids)
         offset = len(turn.prompt_ids) - len(self._prompt.ids if shares_prompt else _root(turn).prompt_ids)
-        request = Request(turn.prompt_ids, 1, self._group_seed, sampling, turn.number, offset)
+        request = Request(Tokens(turn.prompt_ids), 1, self._group_seed, sampling, turn.number, offset)
         try:
             (sample,) = await stage.generator.generate(request)
         except Exception as fault:
             self._fault = fault
             raise
+        sample.parent = turn.parent and turn.parent.sample
         reply, is_malformed = stage.dialect.parse(turn.prompt_ids, sample.ids, turn.options.get("tools"))
         for stop in own_stops:  # as in OpenAI's API, a client does not see its stop text
             reply["content"] = reply["content"].partition(stop)[0]
@@ -177,12 +178,12 @@ class Episode:
 
 
 async def take_turn(
-    episode: Episode,
+    episode: LiveEpisode,
     messages: Sequence[Any],
     tools: Sequence[Any] | None = None,
     max_tokens: int | None = None,
     stop: tuple[str, ...] = (),
-) -> Turn | None:
+) -> Exchange | None:
     """Sample one reply in an episode. None if it has no tokens or turns left."""
     if max_tokens is not None and (type(max_tokens) is not int or max_tokens < 1):
         raise InputError(f"max_tokens: should be a whole number above 0, not {max_tokens!r}.")
@@ -223,7 +224,7 @@ async def take_turn(
     return await asyncio.shield(task)
 
 
-async def finished_turns(episode: Episode) -> list[Turn]:
+async def finished_turns(episode: LiveEpisode) -> list[Exchange]:
     """All the turns of an episode whose agent has returned, in an order that does not depend on timing."""
     for number in itertools.count():
         if number == len(episode._started):
@@ -234,12 +235,12 @@ async def finished_turns(episode: Episode) -> list[Turn]:
     return sorted(episode._turns, key=lambda turn: turn.order)
 
 
-def was_stopped(episode: Episode) -> bool:
+def was_stopped(episode: LiveEpisode) -> bool:
     """Whether the agent got `EpisodeOver`, or its HTTP form. Whatever it raises after that is no failure."""
     return episode._empty_replies > EMPTY_REPLIES
 
 
-def reply_of(turn: Turn | None) -> Message:
+def reply_of(turn: Exchange | None) -> Message:
     """The message that an agent gets: a copy, with ids on its tool calls."""
     if turn is None:
         return {"role": "assistant", "content": ""}
@@ -249,17 +250,17 @@ def reply_of(turn: Turn | None) -> Message:
     return reply
 
 
-def _mark_done(task: "asyncio.Future[Turn]", done: Future[None]) -> None:
+def _mark_done(task: "asyncio.Future[Exchange]", done: Future[None]) -> None:
     if not task.cancelled():
         task.exception()  # it has reached the caller, or is the episode's fault
     done.set_result(None)
 
 
-def _continues(history: list[Message], turn: Turn) -> bool:
+def _continues(history: list[Message], turn: Exchange) -> bool:
     return len(history) > len(turn.history) and all(map(is_same, turn.history, history))
 
 
-def _root(turn: Turn) -> Turn:
+def _root(turn: Exchange) -> Exchange:
     while turn.parent:
         turn = turn.parent
     return turn

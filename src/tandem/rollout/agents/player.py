@@ -17,18 +17,18 @@ from tandem.config.rollout import RolloutConfig
 from tandem.data import Encoder
 from tandem.errors import InputError, TandemError
 from tandem.rollout.agents import mcp_tools
-from tandem.rollout.agents.branches import sample_of
+from tandem.rollout.agents.branches import episode_of
 from tandem.rollout.agents.calls import Caller
 from tandem.rollout.agents.dialect import Dialect
 from tandem.rollout.agents.environments import Environment, as_reward
-from tandem.rollout.agents.episode import Episode, Stage, finished_turns, was_stopped
+from tandem.rollout.agents.episode import LiveEpisode, Stage, finished_turns, was_stopped
 from tandem.rollout.agents.loading import AgentCode
 from tandem.rollout.agents.main_thread import LIBRARY_PATHS, MainThread
 from tandem.rollout.agents.tool_loop import ToolLoop
 from tandem.rollout.agents.tools import Tool, by_name
 from tandem.rollout.source import Sampled
 from tandem.system.event_loop import EventLoopThread, gather
-from tandem.types import Generator, Group, Prompt, Sample, Sampling
+from tandem.types import Episode, Generator, Group, Prompt, Sampling
 
 if TYPE_CHECKING:
     from tandem.rollout.agents.endpoint import Endpoint
@@ -87,7 +87,7 @@ class Player:
         self._dialect = self._dialect or Dialect(self.encoder.chat, generator.stop_ids)
         stage = Stage(generator, self._dialect, sampling, self.config.max_turns, *self.limits, self._register)
 
-        async def play_all() -> list[tuple[Sample, _Outcome]]:
+        async def play_all() -> list[tuple[Episode, _Outcome]]:
             slots = asyncio.Semaphore(self.config.max_concurrent_episodes)
             episodes = ((prompt, seed, index) for seed, prompt in seeded_prompts for index in range(samples))
             return await gather(self._play(stage, slots, *episode) for episode in episodes)
@@ -105,10 +105,7 @@ class Player:
             metrics["tools/call_frequency"] = counts["calls"] / len(played)
             metrics["tools/failure_frequency"] = counts["failures"] / max(1, counts["calls"])
             metrics["tools/timeouts"] = counts["timeouts"]
-        environments = {sample: outcome.environment for sample, outcome in played} if self.code.environment else None
-        return Sampled(
-            groups, metrics, {sample: outcome.rewards for sample, outcome in played}, environments, breakdown
-        )
+        return Sampled(groups, metrics, breakdown)
 
     def after_scoring(self) -> None:
         """Close the environments that were kept for the rewards."""
@@ -146,9 +143,9 @@ class Player:
 
     async def _play(
         self, stage: Stage, slots: asyncio.Semaphore, prompt: Prompt, seed: int, index: int
-    ) -> tuple[Sample, _Outcome]:
+    ) -> tuple[Episode, _Outcome]:
         as_chat = prompt if self.encoder.is_chat(prompt.content) else replace(prompt, ids=[])
-        episode = Episode(stage, as_chat, self.encoder.messages(prompt.content), seed, index)
+        episode = LiveEpisode(stage, as_chat, self.encoder.messages(prompt.content), seed, index)
         outcome = _Outcome()
         factory = self._factory_for(episode, prompt)
         async with slots:
@@ -169,17 +166,20 @@ class Player:
             outcome.failure = InputError(
                 "The agent never asked the model, or its chat did not fit the model's context."
             )
-        sample = sample_of(turns, prompt, stage.dialect.tokenizer)
+        sample = episode_of(turns, prompt, stage.dialect.tokenizer)
         if outcome.failure is not None:
-            sample.fail(f"{type(outcome.failure).__name__}: {outcome.failure}")
+            sample.failure = sample.skipped = f"{type(outcome.failure).__name__}: {outcome.failure}"
+        else:
+            sample.rewards = {name: value for name, value in outcome.rewards.items() if value is not None}
+        sample.environment = outcome.environment
         return sample, outcome
 
-    async def _run_agent(self, agent: Any, episode: Episode, outcome: _Outcome) -> None:
+    async def _run_agent(self, agent: Any, episode: LiveEpisode, outcome: _Outcome) -> None:
         name = getattr(getattr(agent, "func", agent), "__name__", type(agent).__name__)
         async with self._caller(timed=False) as call:
             outcome.rewards[name] = as_reward(await call(agent, episode), f"The agent {name}")
 
-    async def _run_tools(self, episode: Episode, factory: Any, notice_role: str, outcome: _Outcome) -> None:
+    async def _run_tools(self, episode: LiveEpisode, factory: Any, notice_role: str, outcome: _Outcome) -> None:
         async with AsyncExitStack() as stack:
             call = await stack.enter_async_context(self._caller())
             environment = await stack.enter_async_context(self._opened(factory, call)) if factory else None
@@ -196,7 +196,7 @@ class Player:
                 if self.keep_environments:
                     self._kept.push_async_exit(stack.pop_all())
 
-    def _factory_for(self, episode: Episode, prompt: Prompt) -> Any:
+    def _factory_for(self, episode: LiveEpisode, prompt: Prompt) -> Any:
         factories = self.code.environment
         if not isinstance(factories, Mapping):
             return factories
@@ -238,7 +238,7 @@ class Player:
             except Exception as error:
                 self._report(error, "An environment could not be closed")
 
-    def _register(self, episode: Episode) -> tuple[str, str]:
+    def _register(self, episode: LiveEpisode) -> tuple[str, str]:
         from tandem.rollout.agents.endpoint import Endpoint  # only an agent that uses it loads a web server
 
         with self._endpoint_lock:

@@ -11,7 +11,7 @@ from tandem.config.rollout import RolloutConfig
 from tandem.errors import InputError
 from tandem.rollout.agents.calls import Caller, CallTimeout
 from tandem.rollout.agents.environments import Environment
-from tandem.rollout.agents.episode import Episode, Turn, take_turn
+from tandem.rollout.agents.episode import Exchange, LiveEpisode, take_turn
 from tandem.rollout.agents.messages import is_text_parts
 from tandem.rollout.agents.tools import Tool, by_name
 from tandem.system.event_loop import gather
@@ -24,7 +24,7 @@ class ToolLoop:
     """Plays one episode with tools, an environment, or both. `counts` has its calls, failures and time-outs."""
 
     def __init__(
-        self, episode: Episode, tools: Sequence[Tool], config: RolloutConfig, call: Caller, notice_role: str
+        self, episode: LiveEpisode, tools: Sequence[Tool], config: RolloutConfig, call: Caller, notice_role: str
     ) -> None:
         self.episode = episode
         self.tools = tools
@@ -58,7 +58,7 @@ class ToolLoop:
                 return
             messages = [*turn.history, *answers]
 
-    async def _results(self, turn: Turn, tools: dict[str, Tool], environment: Environment | None) -> list[Message]:
+    async def _results(self, turn: Exchange, tools: dict[str, Tool], environment: Environment | None) -> list[Message]:
         """A message for each call, in their order. Async functions run side by side, and all else in sequence."""
         if turn.is_malformed:
             self.counts.update(calls=1, failures=1)

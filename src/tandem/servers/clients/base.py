@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from tandem.engine.completion import Stops
-from tandem.errors import TandemError
+from tandem.errors import Diverged, TandemError
 from tandem.model.loading import decode
 from tandem.servers.clients.connection import Connection, ServerFailed
-from tandem.types import EngineCounts, Request, Sample, Sampling
+from tandem.types import EngineCounts, FinishReason, Request, Sampling, Turn
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -72,7 +72,7 @@ class ServerClient(ABC):
         """Ask which version of the weights the server holds."""
 
     @abstractmethod
-    async def generate(self, request: Request) -> list[Sample]:
+    async def generate(self, request: Request) -> list[Turn]:
         """Sample a request's completions from the weights of `version`."""
 
     @abstractmethod
@@ -134,12 +134,13 @@ class ServerClient(ABC):
             "cannot be used. Is another trainer attached to it?"
         )
 
-    def to_sample(self, ids: list[int], logprobs: list[float], reason: str, sampling: Sampling) -> Sample:
-        """Make a sample of another engine's completion, ended where the built-in one would have ended it."""
+    def to_turn(self, request: Request, ids: list[int], logprobs: list[float], reason: str) -> Turn:
+        """Make a turn of another engine's completion, ended where the built-in one would have ended it."""
+        sampling = request.sampling
         if reason not in ("stop", "length") or not ids or len(ids) != len(logprobs):
             raise ServerFailed(f"gave {len(ids)} tokens and {len(logprobs)} log-probabilities, ending with {reason!r}")
         if not all(isinstance(value, float | int) and math.isfinite(value) for value in logprobs):
-            raise TandemError("The model's logits are not finite: training has diverged. Lower optimizer.lr.")
+            raise Diverged("The model's logits are not finite: training has diverged. Lower optimizer.lr.")
         stop = self._first_stop(ids[: sampling.max_new_tokens], sampling)
         if not stop and reason == "length" and len(ids) < sampling.max_new_tokens:
             raise TandemError(
@@ -147,11 +148,9 @@ class ServerClient(ABC):
                 "tokens. Give it a longer context, or lower data.max_prompt_tokens or rollout.max_new_tokens."
             )
         end = stop or sampling.max_new_tokens
-        stopped = stop or reason == "stop"
+        ending: FinishReason = "stop" if stop or reason == "stop" else "length"
         # They report no entropy. Surprise at the sampled tokens is an estimate of it.
-        return Sample(
-            ids[:end], [*logprobs[:end]], "stop" if stopped else "length", self.version.number, -sum(logprobs[:end])
-        )
+        return Turn(request.context, ids[:end], logprobs[:end], ending, self.version.number, -sum(logprobs[:end]))
 
     def _first_stop(self, ids: list[int], sampling: Sampling) -> int | None:
         """The length of the shortest beginning that holds a stop token or a stop text."""

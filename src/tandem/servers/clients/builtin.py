@@ -7,7 +7,7 @@ from typing import Any
 from tandem.errors import TandemError
 from tandem.servers.clients.base import Description, ServerClient, Shapes
 from tandem.servers.clients.connection import Refused
-from tandem.types import EngineCounts, Request, Sample
+from tandem.types import EngineCounts, Request, Turn
 
 # Left out of a request, because a server of the first release does not know these fields.
 LATER_DEFAULTS = (("first_sample", 0), ("offset", 0), ("min_p", 0.0), ("repetition_penalty", 1.0))
@@ -29,16 +29,14 @@ class BuiltinClient(ServerClient):
     async def held_version(self) -> str | None:
         return (await self.connection.get("/info"))["version"]
 
-    async def generate(self, request: Request) -> list[Sample]:
+    async def generate(self, request: Request) -> list[Turn]:
         fields = vars(request.sampling) | {name: value for name, value in vars(request).items() if name != "sampling"}
+        fields["prompt_ids"] = fields.pop("context").ids
         body = {name: value for name, value in fields.items() if (name, value) not in LATER_DEFAULTS}
         reply = await self._post("/generate?counts", **body)
         self.check_version(reply["version"])
         self._counts += EngineCounts(**reply.get("counts", {}))
-        return [
-            Sample(found["ids"], found["logprobs"], found["finish_reason"], self.version.number, found["entropy"])
-            for found in reply["samples"]
-        ]
+        return [Turn(request.context, weight_version=self.version.number, **found) for found in reply["samples"]]
 
     def take_counts(self) -> EngineCounts:
         counts = self._counts

@@ -7,7 +7,7 @@ from typing import Any
 from tandem.errors import InputError
 from tandem.servers.clients.base import Description, ServerClient, Shapes
 from tandem.servers.clients.connection import Refused, ServerFailed
-from tandem.types import Request, Sample, keyed_seed
+from tandem.types import Request, Turn, keyed_seed
 
 MAX_STOP_TEXTS = 32
 
@@ -48,7 +48,7 @@ class SglangClient(ServerClient):
     async def held_version(self) -> str | None:
         return (await self.connection.get("/model_info"))["weight_version"]
 
-    async def generate(self, request: Request) -> list[Sample]:
+    async def generate(self, request: Request) -> list[Turn]:
         sampling = request.sampling
         parameters = {
             "max_new_tokens": sampling.max_new_tokens,
@@ -62,18 +62,21 @@ class SglangClient(ServerClient):
             "frequency_penalty": 0.0,
             "ignore_eos": False,
             "stop_token_ids": sorted(self.stops.token_ids),
-            # It runs past the stop texts that it is not given, and `to_sample` cuts there.
+            # It runs past the stop texts that it is not given, and `to_turn` cuts there.
             "stop": None if self._settings.get("skip_tokenizer_init") else list(sampling.stop[:MAX_STOP_TEXTS]) or None,
             "skip_special_tokens": False,
         }
-        body: dict[str, Any] = {"input_ids": request.prompt_ids, "sampling_params": parameters | {"n": request.samples}}
+        body: dict[str, Any] = {
+            "input_ids": request.context.ids,
+            "sampling_params": parameters | {"n": request.samples},
+        }
         if self._settings.get("enable_deterministic_inference"):  # only then are seeds used, and one would make clones
             if sampling.min_p:  # its sampler would fail an assertion, which ends the server
                 raise InputError(
                     "rollout.min_p: SGLang cannot apply it with --enable-deterministic-inference. Remove either."
                 )
             seeds = (keyed_seed(request.own_seed, index) >> 32 for index in range(request.samples))
-            body["input_ids"] = [request.prompt_ids] * request.samples
+            body["input_ids"] = [request.context.ids] * request.samples
             body["sampling_params"] = [parameters | {"sampling_seed": seed} for seed in seeds]
         reply = await self.connection.post("/generate", body | {"return_logprob": True, "lora_path": self._adapter})
         samples = []
@@ -81,7 +84,7 @@ class SglangClient(ServerClient):
             facts = found["meta_info"]
             self.check_version(facts["weight_version"])
             logprobs, ids = ([entry[column] for entry in facts["output_token_logprobs"]] for column in (0, 1))
-            samples.append(self.to_sample(ids, logprobs, facts["finish_reason"]["type"], sampling))
+            samples.append(self.to_turn(request, ids, logprobs, facts["finish_reason"]["type"]))
         return samples
 
     async def begin_update(self) -> None:

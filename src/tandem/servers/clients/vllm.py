@@ -9,9 +9,9 @@ from typing import Any
 from tandem.errors import InputError
 from tandem.servers.clients.base import Description, ServerClient, Shapes
 from tandem.servers.clients.connection import Refused, ServerFailed
-from tandem.types import Request, Sample
+from tandem.types import Request, Turn
 
-MAX_STOP_TEXTS = 4  # it runs past any others, and `to_sample` cuts there
+MAX_STOP_TEXTS = 4  # it runs past any others, and `to_turn` cuts there
 
 
 class VllmClient(ServerClient):
@@ -43,12 +43,12 @@ class VllmClient(ServerClient):
     async def held_version(self) -> str | None:
         return (await self.connection.get("/weight_info"))["weight_version"]
 
-    async def generate(self, request: Request) -> list[Sample]:
+    async def generate(self, request: Request) -> list[Turn]:
         sampling = request.sampling
         count = request.samples if sampling.temperature else 1  # it refuses to repeat a greedy sample
         body = {
             "model": self._model,
-            "prompt": request.prompt_ids,
+            "prompt": request.context.ids,
             "n": count,
             "seed": request.own_seed >> 1,  # it adds each sample's index, which must not overflow
             "max_tokens": sampling.max_new_tokens,
@@ -72,7 +72,7 @@ class VllmClient(ServerClient):
         choices = (await self.connection.post("/v1/completions", body))["choices"]
         self.check_version(await self.held_version())
         samples = [
-            self.to_sample(found["token_ids"], found["logprobs"]["token_logprobs"], found["finish_reason"], sampling)
+            self.to_turn(request, found["token_ids"], found["logprobs"]["token_logprobs"], found["finish_reason"])
             for found in sorted(choices, key=lambda found: found["index"])
         ]
         return samples + [copy.deepcopy(samples[0]) for _ in range(request.samples - count)]

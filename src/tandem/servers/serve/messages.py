@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from tandem.types import Request, Sampling
+from tandem.types import Request, Sampling, Tokens
 
 MAX_SAMPLES = 2**14
 MAX_JSON_BYTES = 2**24
@@ -69,7 +69,7 @@ class Generate(Message):
     def to_request(self) -> Request:
         """The same request, as the engine takes it."""
         sampling = Sampling(**{field.name: getattr(self, field.name) for field in fields(Sampling)})
-        return Request(self.prompt_ids, self.samples, self.seed, sampling, self.first_sample, self.offset)
+        return Request(Tokens(self.prompt_ids), self.samples, self.seed, sampling, self.first_sample, self.offset)
 
 
 class Update(Message):
