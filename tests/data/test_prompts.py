@@ -80,7 +80,7 @@ def lengths(tokenizer):
 
 def test_overlong_prompts_are_dropped_and_counted(tokenizer, lengths, caplog):
     prompts = build(lengths[0], tokenizer, lengths[1])
-    assert [prompt.source for prompt in prompts] == ["data.train, row 1", "data.train, row 3"]
+    assert [prompt.where for prompt in prompts] == ["data.train, row 1", "data.train, row 3"]
     assert prompts.overlong == 2
     [line] = caplog.messages
     assert "2 of 4 prompts" in line and "row 2" in line and "dropped" in line

@@ -62,7 +62,7 @@ def _show_agreement(session: "Session", trees: list[Tree]) -> bool:
 
 def _show_groups(session: "Session", groups: list[Group]) -> None:
     out, first = console(), groups[0].samples[0].prompt
-    out.print(labelled("\nRendered prompt", f" ({printable(first.source)}; {len(first.ids)} tokens)"))
+    out.print(labelled("\nRendered prompt", f" ({printable(first.where)}; {len(first.ids)} tokens)"))
     out.print(printable(session.tokenizer.decode(first.ids)))
     for group in groups:
         out.print(labelled("\nPrompt ", excerpt(question(group.samples[0].prompt))))

@@ -27,7 +27,7 @@ Answers = dict[tuple[str, str], Answer]  # by the prompt's source and text
 def answers_of_groups(groups: Iterable[Group]) -> Answers:
     """Summarize an evaluation that has just run."""
     return _answers(
-        ((group.prompt.source, question(group.prompt)), [(sample.reward, sample.text) for sample in group.samples])
+        ((group.prompt.where, question(group.prompt)), [(sample.reward, sample.text) for sample in group.samples])
         for group in groups
     )
 

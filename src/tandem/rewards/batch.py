@@ -51,7 +51,7 @@ class ScoringBatch:
 
     def where(self, index: int) -> str:
         """Where a sample's row is, for messages."""
-        return self.items[index].prompt.source or f"completion {index + 1} of the batch"
+        return self.items[index].prompt.where or f"completion {index + 1} of the batch"
 
 
 def _completion(sample: Episode) -> Any:

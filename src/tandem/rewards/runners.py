@@ -56,7 +56,7 @@ class BuiltinRunner:
     def score(self, batch: ScoringBatch) -> Pending:
         call = batch.as_call(self.signature, {POOL_KEYWORD: self.pool})
         if self.function.func in READ_CONCLUSIONS:
-            for index, (_, sample) in enumerate(batch.items):
+            for index, sample in enumerate(batch.items):
                 if sample.starts_in_thinking and not THINKING_CLOSES.search(sample.text):
                     call.keywords["completions"][index] = f"<think>{sample.text}"
         return call_function(self.function, call)

@@ -158,6 +158,6 @@ class Sampler:
         if (token := max(prompt.ids, default=0)) >= self.vocabulary:
             text = self.tokenizer.convert_ids_to_tokens(token)
             raise InputError(
-                f"{prompt.source or 'The prompt'}: the token {text!r} has the id {token}, but the model has "
+                f"{prompt.where or 'The prompt'}: the token {text!r} has the id {token}, but the model has "
                 f"{self.vocabulary} embeddings. Remove it, or use the model's own tokenizer."
             )

@@ -274,7 +274,7 @@ def _rollout(index: int, group: Group, sample: Episode) -> dict[str, Any]:
     main, *forks = sample.rows or [TrainRow(sample.prompt.tokens, [], logprobs={"sampler": []})]
     line = {
         "group": index,
-        "source": group.prompt.source,
+        "source": group.prompt.where,
         **({"source_name": group.prompt.source_name} if group.prompt.source_name else {}),
         **({"prompt": question(sample.prompt)} if is_new_prompt else {}),
         **({"columns": _columns(group.prompt)} if sample is first else {}),

@@ -45,9 +45,12 @@ def _load(stored: Stored) -> Episode:
 def batch_from_format_1(stored: Stored) -> Stored:
     """Convert a batch of format 1, which held an episode as one sequence of tokens and the forks from it."""
 
+    def prompt_of(fields: Stored) -> Prompt:
+        return Prompt(**{"where" if name == "source" else name: value for name, value in fields.items()})
+
     def episode(sample: Stored, group_prompt: Stored) -> Episode:
         trajectory = sample.get("trajectory") or {}
-        prompt = Prompt(**trajectory.get("prompt") or group_prompt)
+        prompt = prompt_of(trajectory.get("prompt") or group_prompt)
         forks = trajectory.get("forks", [])
         turns: list[Turn] = []
         for each in [sample, *reversed(forks)] if sample["ids"] else []:
@@ -66,7 +69,10 @@ def batch_from_format_1(stored: Stored) -> Stored:
         )
 
     groups = [
-        group | {"samples": [_store(episode(sample, group["prompt"])) for sample in group["samples"]]}
+        {
+            "prompt": vars(prompt_of(group["prompt"])),
+            "samples": [_store(episode(sample, group["prompt"])) for sample in group["samples"]],
+        }
         for group in stored["groups"]
     ]
     return stored | {"groups": groups}

@@ -202,7 +202,7 @@ class Player:
             return factories
         name = episode.row.pop("environment", None)
         if name not in factories:
-            raise InputError(f"{prompt.source}: its `environment` is {name!r}. Choose one of {', '.join(factories)}.")
+            raise InputError(f"{prompt.where}: its `environment` is {name!r}. Choose one of {', '.join(factories)}.")
         return factories[name]
 
     @asynccontextmanager
