@@ -62,14 +62,14 @@ def trainer_of(module, stage, seen, **arguments):
 
 
 def gradients(stage, ours, theirs):
-    found, apply = [], Learner.apply_gradient
+    found, apply = [], Learner.optimizer_step
 
     class Watch(transformers.TrainerCallback):
         def on_pre_optimizer_step(self, *_, model, **__):
             found.append(gradient_of(model))
 
     stage.monkeypatch.setattr(
-        Learner, "apply_gradient", lambda self: found.append(gradient_of(ours.model)) or apply(self)
+        Learner, "optimizer_step", lambda self: found.append(gradient_of(ours.model)) or apply(self)
     )
     theirs.add_callback(Watch())
     ours.train()

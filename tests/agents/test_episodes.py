@@ -68,9 +68,9 @@ def test_sampled_ids_are_never_encoded_again(stage):
 @pytest.mark.parametrize("loss", ["dapo", "grpo"])
 def test_where_reasoning_is_stripped_each_token_trains_once_in_the_context_that_sampled_it(stage_for, loss):
     stage, gradients, lengths = stage_for("qwen3"), [], itertools.count(1)
-    apply = Learner.apply_gradient
+    apply = Learner.optimizer_step
     stage.monkeypatch.setattr(
-        Learner, "apply_gradient", lambda self: gradients.append(gradient_of(self.policy.model)) or apply(self)
+        Learner, "optimizer_step", lambda self: gradients.append(gradient_of(self.policy.model)) or apply(self)
     )
 
     async def agent(episode):

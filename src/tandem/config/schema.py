@@ -12,10 +12,11 @@ from tandem.config.rewards import RewardConfig
 from tandem.config.rollout import RolloutConfig
 from tandem.config.section import (
     MIN_TEMPERATURE,
+    Code,
     Count,
     CountOrZero,
     Decay,
-    Location,
+    LocalPath,
     NonNegative,
     Positive,
     Probability,
@@ -42,7 +43,7 @@ EVALUATED_SCHEDULES = ("reduce_lr_on_plateau", "greedy")
 class AlgorithmConfig(Section):
     """The loss and the advantages."""
 
-    loss: str = "dapo"
+    loss: Code = "dapo"
     """A [loss](algorithm.md#losses) by its name in TRL, or your own as `file.py:name` or `package.module:name`."""
     beta: NonNegative = 0.0
     """The weight of the KL penalty. At 0 no reference model is loaded."""
@@ -199,7 +200,7 @@ class EvalConfig(Section):
 class RunConfig(Section):
     """The run's folder, length, seed and records."""
 
-    dir: Location | None = None
+    dir: LocalPath | None = None
     """The run folder. Unset: `runs/` and the config file's name."""
     steps: Steps | None = None
     """The length of the run in steps. Set at most one of `steps`, `epochs` and `updates`; none means one epoch."""

@@ -83,7 +83,7 @@ def start_policy(config: Config, model: Any = None, *, serving: bool = False) ->
     gc.collect()  # its modules hold cycles
 
     policy = ParallelPolicy(_divided(model, mesh, mode, storage, offload), mode, **options)
-    (logprobs,) = policy.sample_logprobs([_probe()], 1.0, 1).values()
+    (logprobs,) = policy.row_logprobs([_probe()], 1.0, 1).values()
     if not all(map(math.isfinite, logprobs)):
         message = f"model.name: the logits of {config.model.name} are not finite, so its weights may be damaged."
         raise channel.together(InputError(message))

@@ -20,7 +20,7 @@ def store_batch(batch: Batch) -> Stored:
 def load_batch(stored: Stored) -> Batch:
     """Rebuild what `store_batch` was given."""
     groups = [Group(Prompt(**group["prompt"]), list(map(_load, group["samples"]))) for group in stored["groups"]]
-    return Batch(**stored | {"groups": groups})
+    return Batch(groups, stored["metrics"], stored["position"], stored["epoch"])
 
 
 def _store(episode: Episode) -> Stored:
@@ -39,7 +39,8 @@ def _load(stored: Stored) -> Episode:
         parent = None if fields["parent"] is None else turns[fields["parent"]]
         known = parent.whole if parent else Tokens([])
         turns.append(Turn(**fields | {"context": known.followed_by(fields["context"]), "parent": parent}))
-    return Episode(**stored | {"prompt": Prompt(**stored["prompt"]), "turns": turns})
+    rebuilt: Stored = {"prompt": Prompt(**stored["prompt"]), "turns": turns}
+    return Episode(**stored | rebuilt)
 
 
 def batch_from_format_1(stored: Stored) -> Stored:

@@ -160,7 +160,7 @@ class LiveEpisode:
         except Exception as fault:
             self._fault = fault
             raise
-        sample.parent = turn.parent and turn.parent.sample
+        sample.parent = turn.parent.sample if turn.parent else None
         reply, is_malformed = stage.dialect.parse(turn.prompt_ids, sample.ids, turn.options.get("tools"))
         for stop in own_stops:  # as in OpenAI's API, a client does not see its stop text
             reply["content"] = reply["content"].partition(stop)[0]
