@@ -460,7 +460,7 @@ def test_runs_differ_in_data_and_in_args_even_where_those_are_hidden(real, tmp_p
         write_lines(tmp_path / name / "evals/step-000000.jsonl", sample_lines(name == "c"))
     page = show(*(tmp_path / name for name in "abc"))
     assert rows(page.locator("#differences")) == [
-        ["rewards.0.args.answer_key", "a", "b", "c"],
+        ["rewards.0.args.answer_key", "*** (version 1)", "*** (version 2)", "*** (version 3)"],
         ["rewards.0.args.api_key", "*** (version 1)", "*** (version 2)", "*** (version 1)"],
         ["data.train (contents)", "version 1", "version 2", "version 1"],
         ["data.eval (contents)", "version 1", "version 1", "version 2"],

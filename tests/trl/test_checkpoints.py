@@ -92,7 +92,7 @@ def test_a_rewards_counters_are_no_change_and_an_option_may_change(make_trainer,
     make_trainer(FOUR | {"learning_rate": 0.5}, **lora).train(True)
     assert calls == 4
     assert [message for message in caplog.messages if "change" in message] == [
-        "Going on with a change to learning_rate: 0.01 is now 0.5."
+        "Going on with a change to optimizer.lr: 0.01 is now 0.5."
     ]
 
 

@@ -2,7 +2,6 @@ import ast
 import dataclasses
 import pickle
 import re
-import sys
 from pathlib import Path
 
 import pytest
@@ -10,9 +9,9 @@ import transformers
 import trl
 
 from tandem import GRPOConfig, InputError
-from tandem.trl import services, unmapped
-from tandem.trl.options import Options
-from tandem.trl.translate import KEYS, native_config
+from tandem.trl import unmapped
+from tandem.trl.names import KEYS
+from tandem.trl.translate import native_config
 
 DOCS = Path(__file__).parents[2] / "docs" / "trl.md"
 OURS = {option.name: option.default for option in dataclasses.fields(GRPOConfig)}
@@ -20,12 +19,7 @@ OURS = {option.name: option.default for option in dataclasses.fields(GRPOConfig)
 
 def test_every_option_of_trl_is_known_and_has_its_default():
     for option in dataclasses.fields(trl.GRPOConfig):
-        assert OURS[option.name] == (None if option.default is dataclasses.MISSING else option.default), option.name
-
-
-def test_no_option_has_two_fates():
-    names = [*Options.__annotations__, *unmapped.HARMLESS, *unmapped.NOTICED, *unmapped.REFUSED]
-    assert sorted(names) == sorted([*OURS, "_"])
+        assert OURS[option.name] == option.default, option.name
 
 
 @pytest.mark.parametrize(
@@ -47,7 +41,7 @@ def test_no_option_has_two_fates():
         ({"num_generations_eval": 1}, "eval.samples", 1),
         ({"save_steps": 5, "num_iterations": 2}, "run.checkpoint_every", 3),
         ({"save_strategy": "no"}, "run.keep_checkpoints", 0),
-        ({"report_to": ["tensorboard", "mlflow"]}, "run.report_to", ["tensorboard"]),
+        ({"model_init_kwargs": {"use_kernels": True}}, "model.revision", "main"),
         ({"use_vllm": True}, "generator.engine", "builtin"),
         ({"use_vllm": True, "vllm_mode": "server"}, "generator.urls", ["http://127.0.0.1:8000"]),
         ({"use_vllm": True, "vllm_mode": "server"}, "algorithm.mismatch_correction", "sequence_mask"),
@@ -70,7 +64,7 @@ def test_translation(options, key, value):
 
 
 def test_vllms_context_is_that_of_the_run(monkeypatch):
-    monkeypatch.setattr("tandem.trl.services.is_installed", lambda name: True)
+    monkeypatch.setattr("tandem.trl.vllm.is_installed", lambda name: True)
     config = native_config(GRPOConfig(use_vllm=True, vllm_max_model_length=700), "any")
     assert config.generator.usable_context(4096) == 700
 
@@ -79,38 +73,29 @@ def test_vllms_context_is_that_of_the_run(monkeypatch):
     ("options", "message"),
     [
         ({"learning_rat": 1e-5}, "learning_rat: .* Did you mean 'learning_rate'"),
-        ({"learning_rate": -1.0}, "learning_rate: should be greater"),
-        ({"loss_type": "ppo"}, "loss_type: .*'ppo'"),
+        ({"learning_rate": -1.0}, "optimizer.lr: should be greater.*\n.* optimizer.lr is set by learning_rate.$"),
+        ({"loss_type": "ppo"}, "algorithm.loss: .*'ppo'.*\n.* loss_type"),
         ({"lr_scheduler_type": "cubic"}, "lr_scheduler_type: 'cubic'"),
         ({"lr_scheduler_type": "greedy", "eval_strategy": "steps"}, "lr_scheduler_type: .*metric_for_best_model"),
         ({"generation_kwargs": {"num_beams": 4}}, "generation_kwargs: num_beams=4 is not supported"),
-        ({"generation_kwargs": {"min_p": 3}}, "min_p: should be less"),
+        ({"generation_kwargs": {"min_p": 3}}, "rollout.min_p: should be less.*\n.* by min_p"),
         ({"generation_kwargs": "top_k=3"}, "generation_kwargs: should be a dict"),
-        ({"max_completion_length": None}, "max_completion_length: "),
+        ({"max_completion_length": None}, "max_completion_length: needs a number, such as 2048"),
         ({"num_generations": 3}, "num_generations: 3 does not divide the batch of 8"),
-        ({"num_generations": 1}, "num_generations: "),
+        ({"num_generations": 1}, "(?s:.*)num_generations"),
         ({"per_device_train_batch_size": 0}, "per_device_train_batch_size: "),
         ({"gradient_accumulation_steps": 4, "steps_per_generation": 2}, "steps_per_generation.* not a whole number"),
         ({"generation_batch_size": 16, "steps_per_generation": 4}, "generation_batch_size and .* disagree"),
-        ({"max_steps": 0}, "max_steps: "),
+        ({"max_steps": 0}, "(?s:.*)max_steps"),
         ({"num_train_epochs": 0}, "num_train_epochs: "),
         ({"logging_steps": 0}, "logging_steps: "),
         ({"model_init_kwargs": {"load_in_4bit": True}}, "model_init_kwargs: 'load_in_4bit'"),
-        *(({name: 0.5}, f"{name}: 0.5 is not supported") for name in unmapped.REFUSED),
+        ({"optim": "sgd", "neftune_noise_alpha": 5}, "optim: 'sgd' is not supported.*\nneftune_noise_alpha: 5 is not"),
     ],
 )
 def test_mistakes_are_refused_by_name(options, message):
     with pytest.raises(InputError, match=f"^{message}"):
         GRPOConfig(**options)
-
-
-def test_a_folder_of_logs_is_not_taken_for_its_tracker(tmp_path, monkeypatch):
-    args = GRPOConfig(report_to="wandb")
-    monkeypatch.delitem(sys.modules, "wandb", raising=False)
-    monkeypatch.setattr(sys, "path", [str(tmp_path)])
-    (tmp_path / "wandb").mkdir()
-    assert native_config(args, "tiny").run.report_to == []
-    assert "nothing goes to wandb" in next(services.notices(args))
 
 
 def test_it_is_an_ordinary_dataclass():
@@ -122,10 +107,11 @@ def test_it_is_an_ordinary_dataclass():
     assert (args.generation_batch_size, args.steps_per_generation) == (16, 2)
     assert dataclasses.replace(args, beta=0.1).beta == 0.1
     assert pickle.loads(pickle.dumps(args)) == args
-    assert "secret" not in args.to_dict().values()
+    assert isinstance(args, transformers.TrainingArguments)
+    assert "secret" not in f"{args} {args.to_dict()} {Extended(hub_token='secret')!r}"
     assert Extended(task="products").task == "products"
     (parsed,) = transformers.HfArgumentParser(GRPOConfig).parse_args_into_dataclasses(["--beta", "0.5"])
-    assert parsed == GRPOConfig(beta=0.5)
+    assert native_config(parsed, "any") == native_config(GRPOConfig(beta=0.5), "any")
 
 
 def test_the_docs_list_every_option_under_its_fate():
@@ -133,9 +119,11 @@ def test_the_docs_list_every_option_under_its_fate():
     named = {title: set(re.findall(r"`(\w+)`", text)) for title, text in sections.items()}
     assert named["Accepted with a notice"] == set(unmapped.NOTICED)
     assert named["Refused"] == set(unmapped.REFUSED)
-    assert named["Without effect"] == set(unmapped.HARMLESS)
     first_cells = " ".join(re.findall(r"^\| (`.*?) \|", sections["Mapped"], re.MULTILINE))
-    assert set(re.findall(r"`(\w+)`", first_cells)) == set(OURS) - set(unmapped.DEFAULTS)
+    mapped = set(re.findall(r"`(\w+)`", first_cells))
+    assert sorted([*mapped, *unmapped.NOTICED, *unmapped.REFUSED, *named["Without effect"]]) == sorted(OURS)
+    source = "".join(file.read_text() for file in Path(unmapped.__file__).parent.glob("*.py"))
+    assert not [name for name in named["Without effect"] if f"args.{name} " in source or name in KEYS]
     rows = re.findall(r"^\| `(\w+)` \| `([^`]+)` \| `([\w.]+)` \|", sections["Mapped"], re.MULTILINE)
     assert {name: (ast.literal_eval(default), key) for name, default, key in rows} == {
         name: (OURS[name], key) for name, key in KEYS.items()

@@ -3,9 +3,6 @@
 import functools
 import json
 import logging
-import sys
-import types
-from unittest import mock
 
 import accelerate
 import datasets
@@ -18,11 +15,9 @@ import trl
 from safetensors.torch import load_file
 
 from tandem import GRPOConfig, GRPOTrainer, InputError
-from tandem.errors import OutOfMemory, TandemError
-from tandem.launch.watchdog import HANG_ADVICE
-from tandem.trainer.learner import LESS_MEMORY
-from tandem.trl import services
-from tandem.trl.translate import in_trl_terms, native_config
+from tandem.errors import OutOfMemory
+from tandem.trl.names import naming_options
+from tandem.trl.translate import native_config
 from tests.support import tiny_model, tiny_tokenizer
 from tests.trl.cases import ROWS, SMALL_RUN, spread
 
@@ -174,37 +169,6 @@ def test_a_processor_gives_its_template_and_is_saved_with_the_model(make_trainer
         assert isinstance(transformers.AutoProcessor.from_pretrained(tmp_path / "out" / folder), type(processor))
 
 
-@pytest.mark.parametrize("own_run", [True, False])
-def test_wandb_gets_the_logs_and_completions_in_one_run(make_trainer, monkeypatch, own_run):
-    import wandb
-
-    rows = []
-    runs = []
-
-    def init(**settings):
-        config = types.SimpleNamespace(update=lambda *args, **kwargs: setattr(runs[-1], "configured", True))
-        members = {"log": rows.append, "define_metric": config.update, "config": config}
-        runs.append(types.SimpleNamespace(name=settings.get("name", "lucky-river-7"), id=settings.get("id"), **members))
-        monkeypatch.setattr(wandb, "run", runs[-1])
-        return runs[-1]
-
-    monkeypatch.setattr(sys.modules["wandb"], "init", init)
-    trainer = make_trainer({"report_to": "wandb", "run_name": "sums", "log_completions": True})
-    if own_run:
-        wandb.init()
-    trainer.train()
-    assert [run.name for run in runs] == ["sums"]
-    logged = [row for row in rows if "train/reward" in row]
-    assert [row["train/reward"] for row in logged] == [line["reward"] for line in trainer.state.log_history[:2]]
-    table = logged[-1]["completions"]
-    assert table.columns == ["step", "prompt", "completion", "spread", "advantage"]
-    assert np.mean(table.get_column("spread")) == pytest.approx(logged[-1]["train/reward"])
-    assert any("reward" in row for row in rows) != own_run
-    wandb.init(name="mine")
-    trainer.evaluate(ROWS[:1])
-    assert (runs[-1].name, runs[-1].configured) == ("mine", True)
-
-
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
@@ -248,10 +212,11 @@ def test_the_command_line_takes_each_option_in_the_form_that_trl_does():
     ours = forms(GRPOConfig)
     theirs = {name: form for name, form in forms(trl.GRPOConfig).items() if any(form)}
     differing = {name for name, form in theirs.items() if ours[name] != form}
-    assert differing == {"debug", "fsdp", "include_num_input_tokens_seen"}  # here each takes exactly one value
+    assert not differing
     parser = transformers.HfArgumentParser(GRPOConfig)
     assert parser.parse_args_into_dataclasses(["--report_to", "a", "b"])[0].report_to == ["a", "b"]
-    assert parser.parse_args_into_dataclasses(["--bf16", "--tf32"])[0] == GRPOConfig(bf16=True, tf32=True)
+    (flagged,) = parser.parse_args_into_dataclasses(["--bf16", "--tf32"])
+    assert flagged.bf16 is flagged.tf32 is True
     assert GRPOConfig(report_to="none").report_to == GRPOConfig(report_to=None).report_to == []
 
 
@@ -284,30 +249,24 @@ def test_trls_callback_that_generates_from_padded_prompts(make_trainer):
     assert [row[:2] for row in callback.table] == [("1", prompt) for prompt in prompts["prompt"]]
 
 
-def test_other_trackers_get_the_log_and_cannot_end_a_run(make_trainer, monkeypatch, caplog):
-    class Broken(transformers.TrainerCallback):
-        def on_log(self, *args, **kwargs):
-            raise OSError("no network")
+def test_errors_gain_trls_names_and_keep_their_own_words(make_trainer, caplog):
+    def broken(completions):
+        model = None
+        return completions.to(model.dtype)
 
-    trackio = mock.Mock()  # it has a run already, as if the script had started one
-    monkeypatch.setitem(sys.modules, "trackio", trackio)
-    monkeypatch.setattr(transformers.integrations.integration_utils, "is_trackio_available", lambda: True)
-    monkeypatch.setitem(transformers.integrations.INTEGRATION_TO_CALLBACK, "mlflow", Broken)
-    monkeypatch.setattr(services, "get_available_reporting_integrations", lambda: ["trackio", "mlflow"])
-    trainer = make_trainer({"report_to": ["mlflow", "trackio", "swanlab"], "max_steps": 1})
-    trainer.train()
-    assert trackio.log.call_args_list[0].args[0]["train/reward"] == trainer.state.log_history[0]["reward"]
-    assert not trackio.init.called and not trackio.finish.called
-    assert caplog.text.count("mlflow failed") == caplog.text.count("nothing goes to swanlab.") == 1
+    with pytest.raises(InputError, match=r"completions\.to\(model\.dtype\)") as caught:
+        make_trainer(reward_funcs=broken).train()
+    assert "bf16" not in str(caught.value)
+    with pytest.raises(OutOfMemory, match=r"^No room\.\n[^\n]*fsdp=True\.$"), naming_options(), naming_options():
+        raise OutOfMemory("No room.")
 
 
-def test_errors_and_warnings_give_advice_for_a_script(make_trainer, caplog):
-    with pytest.raises(OutOfMemory, match=r"^Lower max_completion_length, .*fsdp=True\.$"), in_trl_terms():
-        raise OutOfMemory(LESS_MEMORY)
-    with pytest.raises(TandemError, match=r"^Resume with train\(resume_from_checkpoint=True\)"), in_trl_terms():
-        raise TandemError(HANG_ADVICE)
-    with pytest.raises(InputError, match=r"dataset\.map"):
-        make_trainer(train_dataset=[{"question": "a"}]).train()
-    make_trainer({"max_steps": 12}, reward_funcs=lambda completions: [1] * len(completions)).train()
-    assert "raise num_generations. The files in rollouts/" in caplog.text
-    assert not [message for message in caplog.messages if "rollout." in message or "`tandem" in message]
+def test_rewards_and_callbacks_have_the_whole_batch_under_a_launcher(monkeypatch):
+    for name, value in {"RANK": 0, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 1}.items():
+        monkeypatch.setenv(name, str(value))
+    args = GRPOConfig()
+    with args.distributed_state.leading(), args.main_process_first():
+        assert args.distributed_state.gather([1]) == [1]
+    with pytest.raises(InputError, match="only rank 0"):
+        args.distributed_state.gather([1])
+    assert (args.world_size, args.parallel_mode.value) == (2, "distributed")

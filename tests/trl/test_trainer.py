@@ -176,9 +176,9 @@ class Clipper(transformers.TrainerCallback):
         ({}, {"callbacks": [print]}, "callbacks: "),
         ({}, {"callbacks": [Clipper]}, "callbacks: Clipper.on_pre_optimizer_step"),
         ({}, {"train_dataset": None}, "train_dataset: is required"),
-        ({}, {"train_dataset": [{"question": "a"}]}, "train_dataset"),
+        ({}, {"train_dataset": [{"question": "a"}]}, "(?s:.*)train_dataset"),
         ({"eval_strategy": "epoch"}, {}, "eval_dataset: is required"),
-        ({"max_completion_length": 1024}, {}, "max_completion_length: 1024 leaves no room"),
+        ({"max_completion_length": 1024}, {}, "rollout.max_new_tokens: 1024 leaves no room.*\n.*max_completion_length"),
     ],
 )
 def test_mistakes_are_refused_before_the_run_folder_is_made(make_trainer, tmp_path, options, arguments, message):
@@ -188,11 +188,9 @@ def test_mistakes_are_refused_before_the_run_folder_is_made(make_trainer, tmp_pa
 
 
 def test_what_would_silently_train_otherwise_is_refused(make_trainer, model_dir):
-    class Custom(GRPOTrainer):
-        def compute_loss(self, *args): ...
-
-    with pytest.raises(InputError, match=r"Custom\.compute_loss"):
-        Custom(model_dir, spread)
+    for step in ("compute_loss", "_maybe_log_save_evaluate", "_generate_and_score_completions"):
+        with pytest.raises(InputError, match=rf"Custom\.{step}: it would never be called"):
+            type("Custom", (GRPOTrainer,), {step: print, "_own_helper": print})(model_dir, spread)
     trainer = make_trainer()
     with pytest.raises(InputError, match="resume_from_checkpoint"):
         trainer.train(resume_from_checkpoint=True)
@@ -222,7 +220,7 @@ def test_it_resumes_only_when_asked(make_trainer, tmp_path):
 
 def test_it_does_not_resume_with_other_adapters(make_trainer):
     make_trainer(peft_config=peft.LoraConfig(lora_alpha=2)).train()
-    with pytest.raises(InputError, match=r"(?s)peft_config.*Remove resume_from_checkpoint"):
+    with pytest.raises(InputError, match=r"(?s)peft_config.*remove resume_from_checkpoint"):
         make_trainer(peft_config=peft.LoraConfig(lora_alpha=64)).train(resume_from_checkpoint=True)
 
 

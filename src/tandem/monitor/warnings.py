@@ -85,7 +85,7 @@ class Warnings(Callback):
                 "signal",
                 f"no group has differing rewards in {_last(lines)}, so the model learns nothing. If it always fails, "
                 "give partial credit or easier prompts; if it always succeeds, harder ones. Or raise "
-                "rollout.group_size or rollout.resample_rounds. `tandem check` shows scored samples.",
+                "rollout.group_size or rollout.resample_rounds. The files in rollouts/ have the scored samples.",
             )
         if (share := fmean(line["completions/clipped_ratio"] for line in lines)) > 0.5:
             masked = (
@@ -111,8 +111,8 @@ class Warnings(Callback):
                 yield (
                     f"constant {name}",
                     f"the reward {name!r} has been {means.pop()} for every sample of {_last(lines)}. A constant "
-                    "teaches nothing. Unless the model has mastered it, see what it is given with `tandem check`, and "
-                    "mend its `function` or `args` under [[rewards]].",
+                    "teaches nothing. Unless the model has mastered it, look at its samples in rollouts/, and "
+                    "mend it.",
                 )
 
     def _about_entropy(self) -> Findings:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import torch
 
@@ -18,7 +18,6 @@ class NoSuchMember(InputError, AttributeError):
 class Accelerator:
     """Stands in for accelerate's `Accelerator` and its state. Tandem places and synchronizes the model itself."""
 
-    in_run: ClassVar[bool] = False  # rewards and callbacks run on rank 0 alone, and have the whole batch
     deepspeed_plugin = None
     fsdp_plugin = None
 
@@ -29,6 +28,17 @@ class Accelerator:
         self.local_process_index = launcher.local_rank if launcher else 0
         self.is_main_process = self.process_index == 0
         self.is_local_main_process = self.local_process_index == 0
+        self._is_alone = launcher is None
+
+    @contextmanager
+    def leading(self) -> Iterator[None]:
+        """For a call of the trainer: the other ranks follow this one, which alone runs rewards and callbacks."""
+        before = self._is_alone
+        self._is_alone = True
+        try:
+            yield
+        finally:
+            self._is_alone = before
 
     @property
     def device(self) -> torch.device:
@@ -56,7 +66,7 @@ class Accelerator:
 
     def wait_for_everyone(self) -> None:
         """Return once every process has called this."""
-        if self._launcher is None or self.in_run:
+        if self._launcher is None or self._is_alone:
             return
         from tandem.launch import group
 
@@ -82,13 +92,13 @@ class Accelerator:
     @contextmanager
     def split_between_processes(self, inputs: Any, **_: Any) -> Iterator[Any]:
         """Yield all the inputs, where this process is the only one that runs the block."""
-        if self._launcher is not None and not self.in_run:
+        if not self._is_alone:
             raise InputError("accelerator.split_between_processes: do the work under accelerator.is_main_process.")
         yield inputs
 
     def gather(self, values: Any, **_: Any) -> Any:
         """Return the values, where this process has them all."""
-        if self._launcher is not None and not self.in_run:
+        if not self._is_alone:
             raise InputError("accelerator.gather: only rank 0 has results. Use them under accelerator.is_main_process.")
         return values
 

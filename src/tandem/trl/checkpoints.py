@@ -53,7 +53,10 @@ class OutputDir(RunFolder):
         for file in filter(Path.exists, (folder / TRAINER_STATE for folder in beside)):
             self.saved_state = json.loads(file.read_text(encoding="utf-8"))
         record.identity = _with_permitted_changes(record.identity, identity)
-        record.alterations(identity, accepted=True)
+        try:
+            record.alterations(identity, accepted=True)
+        except InputError as error:
+            raise InputError(f"{error}\nIn a script, remove resume_from_checkpoint to begin anew.") from None
         return record
 
     def checkpoint_of(self, earlier: Record | None) -> Checkpoint | None:

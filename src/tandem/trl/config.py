@@ -5,39 +5,30 @@ import json
 import logging
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 import torch
-from transformers import TrainingArguments
-from transformers.training_args import ParallelMode
 
 from tandem.errors import InputError, did_you_mean
 from tandem.launch.launcher import world_size
 from tandem.trl.accelerator import Accelerator, NoSuchMember
 from tandem.trl.batches import batching
 from tandem.trl.options import Options
-from tandem.trl.services import asked_trackers
 from tandem.trl.translate import native_config
 
 logger = logging.getLogger(__name__)
 
-# These only read or set options, so they work on this class as they are.
-BORROWED = (
-    *("ddp_timeout_delta", "get_process_log_level", "get_warmup_steps", "should_log", "should_save"),
-    *("to_json_string", "to_sanitized_dict", "set_training", "set_evaluate", "set_testing", "set_save"),
-    *("set_logging", "set_push_to_hub", "set_optimizer", "set_lr_scheduler", "set_dataloader"),
-)
 BATCH = ("generation_batch_size", "steps_per_generation")
 UPDATE = ("per_device_train_batch_size", "gradient_accumulation_steps")
 OF_ACCELERATE = ("deepspeed_plugin", "fsdp_plugin_args", "hf_deepspeed_config", "mixed_precision")
 
 
-@dataclass
+@dataclass(repr=False)
 class GRPOConfig(Options):
     """Configures a `GRPOTrainer`, as TRL's class of the same name does. docs/trl.md says what each option becomes."""
 
-    default_optim = "adamw_torch_fused"
     _batch_is_one_update = False
 
     def __new__(cls, *_: Any, **options: Any) -> Self:
@@ -49,6 +40,7 @@ class GRPOConfig(Options):
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
+        """Check the options. The inherited method is not called, because it would start accelerate."""
         self.output_dir = self.output_dir or "trainer_output"
         if self.eval_strategy == "steps":
             self.eval_steps = self.eval_steps or self.logging_steps
@@ -57,7 +49,8 @@ class GRPOConfig(Options):
                 setattr(self, name, _from_json(name, value))  # as a command line gives it
             elif isinstance(value, np.number):
                 setattr(self, name, value.item())
-        self.report_to = [name for name in asked_trackers(self) if name != "none"]
+        asked = [self.report_to] if isinstance(self.report_to, str) else self.report_to or ()
+        self.report_to = [name for name in asked if name != "none"]
         if self.load_best_model_at_end and not self.metric_for_best_model:
             logger.warning("load_best_model_at_end: the best model is the one with the highest eval_reward.")
             self.metric_for_best_model = "reward"
@@ -73,57 +66,27 @@ class GRPOConfig(Options):
         values = {option.name: getattr(self, option.name) for option in fields(self)} | {"hub_token": None}
         return dict(json.loads(json.dumps(values, default=str)))
 
+    @cached_property
+    def distributed_state(self) -> Accelerator:
+        """The process's place. `world_size`, `process_index` and the like are read from it."""
+        return Accelerator()
+
     @property
     def device(self) -> torch.device:
         """This process's device."""
-        return Accelerator().device
-
-    @property
-    def distributed_state(self) -> Accelerator:
-        """Has the process's place, and `wait_for_everyone`."""
-        return Accelerator()
+        return self.distributed_state.device
 
     @property
     def n_gpu(self) -> int:
         """The GPUs that this process trains on."""
         return int(torch.cuda.is_available())
 
-    @property
-    def world_size(self) -> int:
-        """The number of processes that the launcher started."""
-        return world_size()
-
-    @property
-    def process_index(self) -> int:
-        """This process's rank."""
-        return Accelerator().process_index
-
-    @property
-    def local_process_index(self) -> int:
-        """Its rank on this machine."""
-        return Accelerator().local_process_index
-
-    @property
-    def parallel_mode(self) -> ParallelMode:
-        """Whether there are several processes."""
-        return ParallelMode.DISTRIBUTED if world_size() > 1 else ParallelMode.NOT_PARALLEL
-
-    @property
-    def train_batch_size(self) -> int:
-        """The same as `per_device_train_batch_size`."""
-        return self.per_device_train_batch_size
-
-    @property
-    def eval_batch_size(self) -> int:
-        """The same as `per_device_eval_batch_size`."""
-        return int(self.per_device_eval_batch_size)
-
     def main_process_first(self, local: bool = True, desc: str = "") -> AbstractContextManager[None]:
         """Run a block on the main process, and then on the others."""
-        return Accelerator().main_process_first()
+        return self.distributed_state.main_process_first()
 
     def __getattr__(self, name: str) -> Any:
-        if name in (*OF_ACCELERATE, "place_model_on_device"):
+        if name in OF_ACCELERATE:
             raise NoSuchMember(f"args.{name}: is not supported, because Tandem does not train through accelerate.")
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
@@ -141,7 +104,7 @@ class GRPOConfig(Options):
         self.__dict__.update(generation_batch_size=completions, steps_per_generation=steps)
 
     def _fit_one_group(self) -> None:
-        """In Unsloth and in TRL's first release, a batch of one means one prompt with all its completions."""
+        """In Unsloth's notebooks, a batch of one means one prompt with all its completions."""
         steps = self.gradient_accumulation_steps
         group = self.num_generations
         if self.per_device_train_batch_size != 1 or self.generation_batch_size or self.steps_per_generation:
@@ -151,12 +114,8 @@ class GRPOConfig(Options):
             self.per_device_train_batch_size = group
 
 
-for _name in BORROWED:
-    setattr(GRPOConfig, _name, vars(TrainingArguments)[_name])
-
-
 def _from_json(name: str, text: str) -> Any:
     try:
         return json.loads(text)
     except ValueError as error:
-        raise InputError(f"{name}: should be a dict or JSON, and {text!r:.60} is not: {error}.") from None
+        raise InputError(f"{name}: should be a dict or JSON: {error}.") from None

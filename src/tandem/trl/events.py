@@ -10,7 +10,6 @@ from transformers.trainer_callback import CallbackHandler, ExportableState
 
 from tandem.errors import InputError
 from tandem.monitor.callback import Callback
-from tandem.trl.accelerator import Accelerator
 from tandem.trl.config import GRPOConfig
 from tandem.types import Metrics
 
@@ -19,49 +18,52 @@ MISSING_EVENTS = ("on_pre_optimizer_step", "on_substep_end")
 HISTORY = ("log_history", "best_metric", "best_global_step", "best_model_checkpoint")
 
 
-class Events:
+class Events(CallbackHandler):
     """Calls `transformers` callbacks, and keeps the state and the control that they see."""
 
     def __init__(self, args: GRPOConfig, model: Any, tokenizer: Any) -> None:
         self.args = args
         self.native_callbacks: list[Callback] = []
         # The flow callback is what gives logging_steps, eval_steps and the like their meaning in TRL.
-        self.handler = CallbackHandler([transformers.DefaultFlowCallback], model, tokenizer, None, None)
+        super().__init__([transformers.DefaultFlowCallback], model, tokenizer, None, None)
         self.reset()
 
     def reset(self) -> None:
         """Begin with a new state and control, as each `train()` does."""
-        process = Accelerator()
+        process = self.args.distributed_state
         self.state = transformers.TrainerState(
             is_world_process_zero=process.is_main_process, is_local_process_zero=process.is_local_main_process
         )
         self.control = transformers.TrainerControl()
 
-    def add(self, callback: Any) -> None:
+    def add_callback(self, callback: Any) -> None:
         """Add a callback of `transformers` or of Tandem, as an instance or a class."""
         instance = callback() if isinstance(callback, type) else callback
+        if not isinstance(instance, Callback | transformers.TrainerCallback):
+            raise InputError(f"callbacks: {callback!r} is not a transformers.TrainerCallback or a tandem.Callback.")
         if isinstance(instance, Callback):
             self.native_callbacks.append(instance)
-            return
         if not isinstance(instance, transformers.TrainerCallback):
-            raise InputError(f"callbacks: {callback!r} is not a transformers.TrainerCallback or a tandem.Callback.")
+            return
         for event in MISSING_EVENTS:
             if getattr(type(instance), event) is not getattr(transformers.TrainerCallback, event):
                 raise InputError(f"callbacks: {type(instance).__name__}.{event} is not supported. Use on_step_end.")
-        self.handler.add_callback(instance)
+        super().add_callback(instance)
 
-    def pop(self, callback: Any) -> Any:
+    def pop_callback(self, callback: Any) -> Any:
         """Remove a callback, or the first of a class, and return it. None if there is none."""
-        for members in (self.handler.callbacks, self.native_callbacks):
+        found = None
+        for members in (self.callbacks, self.native_callbacks):  # one of both kinds is in both
             for member in members:
                 if isinstance(member, callback) if isinstance(callback, type) else member is callback:
                     members.remove(member)
-                    return member
-        return None
+                    found = callback = member
+                    break
+        return found
 
     def save_state(self, file: Path) -> None:
         """Write trainer_state.json, with the state of the callbacks that export theirs."""
-        exporting = [member for member in self.handler.callbacks if isinstance(member, ExportableState)]
+        exporting = [member for member in self.callbacks if isinstance(member, ExportableState)]
         self.state.stateful_callbacks = transformers.TrainerState(stateful_callbacks=exporting).stateful_callbacks
         file.write_text(json.dumps(asdict(self.state), indent=2, default=_plain), encoding="utf-8")
 
@@ -71,21 +73,15 @@ class Events:
         if not self.args.restore_callback_states_from_checkpoint:
             return
         for name, states in saved.get("stateful_callbacks", {}).items():
-            members = [member for member in self.handler.callbacks if type(member).__name__ == name]
+            members = [member for member in self.callbacks if type(member).__name__ == name]
             for member, state in zip(members, states if isinstance(states, list) else [states], strict=False):
                 vars(member).update(state["attributes"])
 
     def fire(self, event: str, *details: Any) -> None:
         """Call this method of each `transformers` callback."""
-        self.control = getattr(self.handler, event)(self.args, self.state, self.control, *details)
+        self.control = getattr(self, event)(self.args, self.state, self.control, *details)
         if self.control.should_epoch_stop:
             raise InputError("callbacks: control.should_epoch_stop is not supported. Use should_training_stop.")
-
-    def log(self, logs: Metrics) -> None:
-        """Add the epoch to an entry, add it to the log's history, and tell the callbacks."""
-        logs["epoch"] = self.state.epoch
-        self.state.log_history.append(logs | {"step": self.state.global_step})
-        self.fire("on_log", logs)
 
     def track_best(self, logs: Metrics) -> bool:
         """Keep `state.best_metric` up to date, and return whether this evaluation is the best so far."""

@@ -1,7 +1,6 @@
 """TRL's `generation_kwargs`, which go to `transformers` or vLLM there, and take the place of its own options."""
 
-import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tandem.errors import InputError, did_you_mean
@@ -54,12 +53,11 @@ def notices(args: Options) -> Iterator[str]:
 
 
 def as_dict(args: Options, option: str) -> dict[str, Any]:
-    """Read an option that holds keywords. From a command line they come as JSON."""
+    """Read an option that holds keywords."""
     given = getattr(args, option) or {}
-    try:
-        return dict(json.loads(given) if isinstance(given, str) else given)
-    except (TypeError, ValueError):
-        raise InputError(f"{option}: should be a dict, not {given!r:.200}.") from None
+    if not isinstance(given, Mapping):
+        raise InputError(f"{option}: should be a dict, not a {type(given).__name__}.")
+    return dict(given)
 
 
 def _overrides(args: Options) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from tandem.model.reference import frozen_copy
 from tandem.model.sharding.lazy import load_lazily
 from tandem.rewards.scorer import Reward
 from tandem.trl.config import GRPOConfig
+from tandem.trl.generation import as_dict
 from tandem.trl.translate import asks_for_bfloat16
 
 CONVERTED = "_tandem_converted"  # marks a model whose float32 weights stand for those of its config's type
@@ -64,7 +65,7 @@ def load_policy(model: Any, tokenizer: Any, peft_config: Any, config: Config) ->
 
 def quantization(model: Any, args: GRPOConfig, given: Any) -> Any:
     """Find the `BitsAndBytesConfig` that a script gives, or that its model was loaded with. None if there is none."""
-    in_options = (args.model_init_kwargs or {}).get("quantization_config")
+    in_options = as_dict(args, "model_init_kwargs").get("quantization_config")
     if isinstance(model, torch.nn.Module):
         if given or in_options:
             raise InputError("quantization_config: applies only to a model's name. Pass it to from_pretrained instead.")
@@ -100,7 +101,7 @@ def saved_dtype(model: Any, args: GRPOConfig, config: Config) -> torch.dtype:
     if isinstance(model, torch.nn.Module):
         asked: Any = model.config.dtype if vars(model).get(CONVERTED) else model.dtype
     else:
-        given = args.model_init_kwargs or {}
+        given = as_dict(args, "model_init_kwargs")
         asked = given.get("dtype", given.get("torch_dtype", "float32"))
         if asked in ("auto", None):
             check_model("model", config.model.name, config.model.revision)

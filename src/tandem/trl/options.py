@@ -1,60 +1,54 @@
 """The options of `GRPOConfig`, with TRL's names, units and defaults."""
 
-from dataclasses import KW_ONLY, dataclass, field, make_dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
+from typing import Any
 
-from tandem.trl.unmapped import DEFAULTS, TYPES
+from transformers import TrainingArguments
 
-if TYPE_CHECKING:
-    Keywords = dict[str, Any] | None
-    Names = str | list[str] | None
-    Flag = bool | None
-else:  # a command line gives JSON, which `GRPOConfig` parses
-    Keywords = dict[str, Any] | str | None
-    Names = list[str] | None  # or one name; a command line gives several
-    Flag = bool  # or None; a command line may leave out its value
-
-_Unmapped: Any = make_dataclass(
-    "_Unmapped",
-    [
-        (name, TYPES.get(name, str | None) if value is None else type(value), field(default=value))
-        for name, value in DEFAULTS.items()
-    ],
-    kw_only=True,
-)
+FLAG = {"nargs": "?", "const": True}  # on a command line, it needs no value
+# The options that TRL's trainer has as attributes too.
+MIRRORED = {"epsilon_low": "epsilon"} | {
+    name: name
+    for name in """
+        beta chat_template_kwargs entropy_coef epsilon_high generation_kwargs importance_sampling_level log_completions
+        log_multimodal log_unique_prompts loss_type mask_truncated_completions max_completion_length
+        max_tool_calling_iterations min_p multi_objective_aggregation neftune_noise_alpha num_completions_to_print
+        num_generations num_generations_eval num_iterations off_policy_mask_threshold pad_to_multiple_of
+        repetition_penalty router_aux_loss_coef scale_rewards shuffle_dataset temperature top_entropy_quantile top_k
+        top_p use_adaptive_entropy use_transformers_continuous_batching use_vllm vllm_gpu_memory_utilization
+        vllm_importance_sampling_clip_max vllm_importance_sampling_clip_min vllm_importance_sampling_correction
+        vllm_importance_sampling_mode vllm_mode vllm_tensor_parallel_size""".split()  # noqa: SIM905
+}
 
 
-@dataclass
-class Options(_Unmapped):
-    """TRL's options. The fields below take effect. Its others are accepted where they cannot change the result."""
+@dataclass(kw_only=True, repr=False)
+class Options(TrainingArguments):
+    """What TRL adds to `TrainingArguments`, and the defaults that it changes there."""
 
-    output_dir: str | None = None
-    _: KW_ONLY
-    seed: int = 42
+    learning_rate: float = 1e-6
+    logging_steps: float = 10
+    warmup_ratio: float | None = None
+    bf16: bool | None = field(default=None, metadata=FLAG)
+    activation_checkpointing: bool | None = field(default=None, metadata=FLAG)
+    gradient_checkpointing: bool | None = field(default=None, metadata=FLAG)
+    tf32: bool | None = field(default=None, metadata=FLAG)
+    hub_token: str | None = field(default=None, repr=False)
 
-    model_init_kwargs: Keywords = None
-    bf16: Flag = None
-    use_cpu: bool = False
+    model_init_kwargs: dict[str, Any] | str | None = None
     disable_dropout: bool = False
-    activation_checkpointing: Flag = None
-    gradient_checkpointing: Flag = None
-
     shuffle_dataset: bool = True
     max_prompt_length: int | None = None
-    chat_template_kwargs: Keywords = None
+    chat_template_kwargs: dict[str, Any] | str | None = None
     reward_weights: list[float] | None = None
+    log_unique_prompts: bool = False
 
-    per_device_train_batch_size: int = 8
-    gradient_accumulation_steps: int = 1
     steps_per_generation: int | None = None
     generation_batch_size: int | None = None
     num_iterations: int = 1
-    max_tool_calling_iterations: int | None = None
-    num_train_epochs: float = 3.0
-    max_steps: int = -1
-
     num_generations: int = 8
+    num_generations_eval: int | None = None
     max_completion_length: int = 512
+    max_tool_calling_iterations: int | None = None
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int | None = 0
@@ -85,55 +79,6 @@ class Options(_Unmapped):
     top_entropy_quantile: float = 1.0
     off_policy_mask_threshold: float | None = None
 
-    learning_rate: float = 1e-6
-    lr_scheduler_type: str = "linear"
-    lr_scheduler_kwargs: dict[str, Any] | str | None = None
-    warmup_steps: float = 0
-    warmup_ratio: float | None = None
-    adam_beta1: float = 0.9
-    adam_beta2: float = 0.999
-    adam_epsilon: float = 1e-8
-    weight_decay: float = 0.0
-    max_grad_norm: float | None = 1.0
-
-    logging_strategy: str = "steps"
-    logging_steps: float = 10
-    logging_first_step: bool = False
-    eval_strategy: str = "no"
-    eval_steps: float | None = None
-    eval_delay: float = 0
-    eval_on_start: bool = False
-    num_generations_eval: int | None = None
-    metric_for_best_model: str | None = None
-    greater_is_better: Flag = None
-    report_to: Names = "none"
-    run_name: str | None = None
-    project: str = "huggingface"
-    trackio_space_id: str | None = None
-    trackio_bucket_id: str | None = None
-    trackio_static_space_id: str | None = None
-    log_unique_prompts: bool = False
-    log_level: str = "passive"
-    log_level_replica: str = "warning"
-
-    save_strategy: str = "steps"
-    save_steps: float = 500
-    save_total_limit: int | None = None
-    save_only_model: bool = False
-    load_best_model_at_end: bool = False
-    restore_callback_states_from_checkpoint: bool = False
-
-    push_to_hub: bool = False
-    hub_model_id: str | None = None
-    hub_strategy: str = "every_save"
-    hub_token: str | None = field(default=None, repr=False)
-    hub_private_repo: Flag = None
-    hub_revision: str | None = None
-
-    fsdp: str | None = None  # or a bool, or a list
-    fsdp_config: dict[str, Any] | str | None = None
-    deepspeed: dict[str, Any] | str | None = None
-
     use_vllm: bool = False
     vllm_mode: str = "colocate"
     vllm_server_base_url: str | None = None
@@ -147,3 +92,40 @@ class Options(_Unmapped):
     vllm_importance_sampling_clip_max: float | None = 3.0
     vllm_importance_sampling_clip_min: float | None = None
     vllm_importance_sampling_cap: float | None = None
+
+    # Any other value of these gets a notice or is refused; see unmapped.py.
+    log_completions: bool = False
+    log_completions_hub_repo: str | None = None
+    trust_remote_code: bool = False
+    vllm_sampling_params: str | None = None
+    vllm_structured_outputs_regex: str | None = None
+    cast_lm_head_to_fp32: bool = False
+    router_aux_loss_coef: float | None = None
+    use_adaptive_entropy: bool = False
+
+    # These cannot change what is learnt, and are not read.
+    cache_implementation: str | None = None
+    ds3_gather_for_generation: bool = True
+    entropy_coef_delta: float = 0.005
+    entropy_coef_max: float = 1.0
+    entropy_coef_min: float = 0.0
+    entropy_target: float = 0.2
+    log_multimodal: bool = True
+    logging_dir: str | None = None
+    num_completions_to_print: int | None = None
+    overwrite_output_dir: bool = False
+    pad_to_multiple_of: str = "auto"
+    remove_unused_columns: bool = False
+    save_safetensors: bool = True
+    transformers_continuous_batching_config: str | None = None
+    unsloth_grpo_mini_batch: int | None = None
+    unsloth_logit_chunk_multiplier: int | None = None
+    unsloth_num_chunks: int | None = None
+    use_liger_loss: bool = False
+    use_transformers_continuous_batching: bool = False
+    use_transformers_paged: bool = False
+    vllm_device: str | None = None
+    vllm_enable_sleep_mode: bool = False
+    vllm_group_port: int = 51216
+    vllm_model_impl: str = "vllm"
+    vllm_server_timeout: float = 240.0

@@ -7,10 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
+from transformers import trainer_pt_utils
 from transformers.trainer_utils import TrainOutput
 
 from tandem.config.files import load_config
@@ -23,21 +25,20 @@ from tandem.model.sharding.placeholders import weights_of
 from tandem.run.inputs import Supplied, prepare
 from tandem.run.start import open_sampler, open_session, start_or_resume
 from tandem.trainer import export
-from tandem.trl import hub, models, services, sharding, unmapped
-from tandem.trl.accelerator import Accelerator
+from tandem.trl import generation, hub, models, sharding, unmapped, vllm
+from tandem.trl.accelerator import NoSuchMember
 from tandem.trl.arguments import agent_code, allow_padding, without_earlier_trainer
 from tandem.trl.batches import batching
 from tandem.trl.checkpoints import OutputDir
 from tandem.trl.config import GRPOConfig
 from tandem.trl.events import Events
-from tandem.trl.flow import Flow
-from tandem.trl.members import MIRRORED, Members, refuse_overrides
-from tandem.trl.other_trackers import callback_for
+from tandem.trl.names import naming_options
+from tandem.trl.options import MIRRORED
 from tandem.trl.rewards import in_trl_convention, reward_name
 from tandem.trl.rollout_func import RolloutFunction
-from tandem.trl.tracking import Wandb
+from tandem.trl.trackers import tracker_callbacks
 from tandem.trl.training import Training
-from tandem.trl.translate import in_trl_terms, native_config
+from tandem.trl.translate import native_config
 from tandem.types import Metrics
 
 if TYPE_CHECKING:
@@ -45,11 +46,31 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-UNSUPPORTED_ARGUMENTS = ("optimizers",)
+OWN_LOOP = "Tandem has its own loop, loss, sampling and optimizer, which the options of GRPOConfig set"
+# The main steps that TRL's trainer adds to those of `transformers.Trainer`.
+TRL_STEPS = (
+    *("_calculate_rewards", "_compute_loss", "_generate", "_generate_and_score_completions", "_generate_single_turn"),
+    *("_get_per_token_logps_and_entropies", "get_gamma_weights", "get_high_entropy_mask", "get_off_policy_mask"),
+)
+CALLED_BY_SCRIPTS = (
+    "predict",
+    "hyperparameter_search",
+    "get_learning_rates",
+    "num_examples",
+)  # a subclass may add them
 
 
-class GRPOTrainer(Members):
+class GRPOTrainer:
     """Trains `model` in place, as TRL's trainer of the same name does. docs/trl.md says what differs."""
+
+    is_deepspeed_enabled = False  # whatever the options say, neither library runs
+    is_fsdp_enabled = False
+    # These need nothing but `args`, `model`, `state` and `is_world_process_zero`.
+    log_metrics = trainer_pt_utils.log_metrics
+    save_metrics = trainer_pt_utils.save_metrics
+    save_state = trainer_pt_utils.save_state
+    get_num_trainable_parameters = trainer_pt_utils.get_num_trainable_parameters
+    metrics_format = staticmethod(trainer_pt_utils.metrics_format)
 
     def __init__(
         self,
@@ -70,13 +91,14 @@ class GRPOTrainer(Members):
         **unsupported: Any,
     ) -> None:
         ranks.claim_rank()
-        self.accelerator = Accelerator()
-        self._training: Training | None = None
-        self._metrics = {"train": defaultdict(list), "eval": defaultdict(list)}
+        self._training: Any = None  # the `Training`, while `train` runs
+        # Private in TRL, but it is how scripts add their own numbers to the log.
+        self._metrics: dict[str, dict[str, list[float]]] = {"train": defaultdict(list), "eval": defaultdict(list)}
         model = without_earlier_trainer(model)
         self._name = models.name_of(model)
         self.args = GRPOConfig(f"{Path(self._name).name}-GRPO") if args is None else args
         _refuse_unsupported(type(self), self.args, unsupported)
+        self.accelerator = self.args.distributed_state
         # A built-in server can run the trainer's model only if the config describes the whole model.
         self._servable = peft_config is None and not isinstance(model, torch.nn.Module)
         self._four_bits = models.quantization(model, self.args, quantization_config)
@@ -97,20 +119,20 @@ class GRPOTrainer(Members):
         self.reward_func_names = [reward_name(reward.function) for reward in rewards]
         self.reward_processing_classes = [reward.tokenizer for reward in rewards]
         self.reward_weights = torch.tensor([reward.weight for reward in rewards], dtype=torch.float64)
-        with in_trl_terms():
+        with naming_options():
             self._dtype = models.saved_dtype(model, self.args, config)
             self.model, self.processing_class = models.load_policy(model, processing_class, peft_config, config)
         models.remember_dtype(self.model, self._dtype)
         allow_padding(self.processing_class, loaded_here=processing_class is None)
         self.ref_model = models.reference(self.model, peft_config is not None) if self.args.beta else None
-        self._events = Events(self.args, self.model, self.processing_class)
+        self.model_wrapped = self.model
+        self.callback_handler = Events(self.args, self.model, self.processing_class)
         self._hub = hub.Hub(self.args)
-        self._wandb = Wandb() if "wandb" in services.trackers(self.args) else None
-        other_trackers = map(callback_for, services.other_trackers(self.args))
-        for callback in filter(None, [self._wandb, *other_trackers, *(callbacks or ())]):
+        trackers = tracker_callbacks(self.args, self._write_model) if self.is_world_process_zero() else ()
+        for callback in (*trackers, *(callbacks or ())):
             self.add_callback(callback)
         if self.is_world_process_zero():
-            for source in (unmapped, services, sharding):
+            for source in (unmapped, generation, vllm, sharding):
                 for notice in source.notices(self.args):
                     logger.warning(notice)
             for notice in models.notices(self.model, self.args, peft_config, self._four_bits):
@@ -118,7 +140,17 @@ class GRPOTrainer(Members):
             if self.args.push_to_hub:
                 with hub.only_warning():  # now, so that it is not first heard of after the run
                     self.init_hf_repo()
-        self._events.fire("on_init_end")
+        self.callback_handler.fire("on_init_end")
+
+    @property
+    def state(self) -> Any:
+        """A `transformers.TrainerState`, with `global_step` and `log_history`."""
+        return self.callback_handler.state
+
+    @property
+    def control(self) -> Any:
+        """The `transformers.TrainerControl` that the callbacks share."""
+        return self.callback_handler.control
 
     @property
     def is_in_train(self) -> bool:
@@ -138,26 +170,31 @@ class GRPOTrainer(Members):
         if self._followed():
             return TrainOutput(0, 0.0, {})
         supplied = self._supplied(self.train_dataset, self.eval_dataset)
-        flows: list[Flow] = []
-        with in_trl_terms(), prepare(self._config(), supplied, needs="train") as (inputs, processes):
+        with (
+            naming_options(),
+            self.accelerator.leading(),
+            prepare(self._config(), supplied, needs="train") as (inputs, processes),
+        ):
             rows = len(inputs.train_rows or ()) or batching(self.args).prompts * self.args.max_steps
             if rows < (prompts := batching(self.args).prompts):
                 logger.warning(f"train_dataset has {rows} rows and a batch takes {prompts}, so prompts repeat in it.")
             sized = replace(inputs, config=self._config(rows))  # the run's length depends on the rows
             folder = OutputDir(sized.config, resume_from_checkpoint)
 
-            def schedule(run: "RunControls") -> Flow:
-                self._training = Training(self, folder, run)
-                flows.append(Flow(self._events, rows, self._training))
-                return flows[0]
+            def schedule(run: "RunControls") -> Training:
+                self._training = Training(self, folder, rows, run)
+                return self._training
 
             try:
-                Accelerator.in_run = True
-                start_or_resume(sized, processes, folder, self._events.native_callbacks, schedule)
+                start_or_resume(sized, processes, folder, self.callback_handler.native_callbacks, schedule)
+                summary = self._training.summary
+            except BaseException:
+                if self._training and any(folder.checkpoints.path.glob("step-*")):
+                    logger.warning("A script goes on from the last checkpoint with train(resume_from_checkpoint=True).")
+                raise
             finally:
-                Accelerator.in_run = False
                 self._training = None
-        return TrainOutput(self.state.global_step, flows[0].summary["train_loss"], flows[0].summary)
+        return TrainOutput(self.state.global_step, summary["train_loss"], summary)
 
     def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Metrics:
         """Sample from the model as it is now, and return `eval_reward` and the other metrics of the samples."""
@@ -172,7 +209,11 @@ class GRPOTrainer(Members):
             raise InputError("evaluate: with several processes, a callback can evaluate only on eval_dataset.")
         if self._followed():
             return {}
-        with in_trl_terms(), open_sampler(self._config(), "eval", self._supplied(None, dataset)) as (session, sampler):
+        with (
+            naming_options(),
+            self.accelerator.leading(),
+            open_sampler(self._config(), "eval", self._supplied(None, dataset)) as (session, sampler),
+        ):
             state = replace(session.state, global_step=self.state.global_step, epoch=self.state.epoch or 0.0)
             _, metrics = sampler.evaluate(session.eval_prompts, state)
         return self._log_evaluation(metrics, dataset, metric_key_prefix)
@@ -220,12 +261,52 @@ class GRPOTrainer(Members):
             self.init_hf_repo(token, private)
         return self._upload(commit_message, card, token=token, revision=revision, run_as_future=not blocking)
 
+    def log(self, logs: Metrics, start_time: float | None = None) -> None:
+        """Add an entry to `state.log_history`, and give it to the callbacks."""
+        logs["epoch"] = self.state.epoch
+        self.state.log_history.append(logs | {"step": self.state.global_step})
+        self.callback_handler.fire("on_log", logs)
+
+    def add_callback(self, callback: Any) -> None:
+        """Add a `transformers.TrainerCallback` or a `tandem.Callback`, as an instance or a class."""
+        self.callback_handler.add_callback(callback)
+
+    def pop_callback(self, callback: Any) -> Any:
+        """Remove a callback, or the first of a class, and return it. None if there is none."""
+        return self.callback_handler.pop_callback(callback)
+
+    remove_callback = pop_callback
+
+    def is_world_process_zero(self) -> bool:
+        """Whether this is rank 0."""
+        return self.accelerator.is_main_process
+
+    def is_local_process_zero(self) -> bool:
+        """Whether this is the first rank of its machine."""
+        return self.accelerator.is_local_main_process
+
+    def end(self) -> None:
+        """Do nothing: each call of the trainer cleans up after itself."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name in MIRRORED:
+            return getattr(self.args, MIRRORED[name])
+        raise NoSuchMember(f"trainer.{name}: there is no such member. If TRL has it, that is because {OWN_LOOP}.")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("optimizer", "lr_scheduler", "generation_config") and value is not None:
+            raise InputError(f"trainer.{name}: setting it would have no effect, because {OWN_LOOP}.")
+        if name in MIRRORED and "args" in vars(self):
+            setattr(self.args, MIRRORED[name], value)
+        else:
+            super().__setattr__(name, value)
+
     @property
     def _output_dir(self) -> Path:
         return Path(str(self.args.output_dir)).expanduser()
 
     def _upload(self, message: str | None, card: dict[str, Any], **options: Any) -> Any:
-        self._events.fire("on_push_begin")
+        self.callback_handler.fire("on_push_begin")
         if card or not (self._output_dir / "README.md").exists():
             self.create_model_card(**card)
         self._hub.wait()
@@ -262,16 +343,15 @@ class GRPOTrainer(Members):
             logs[f"{prefix}_{first}{separator}{rest}" if rest else f"{prefix}_{first}"] = value
         logs |= {f"{prefix}_{name}": value for name, value in self._take_metrics("eval").items()}
         self.log(logs)
-        self._events.fire("on_evaluate", logs)
+        self.callback_handler.fire("on_evaluate", logs)
         return logs
 
-    def _settings(self) -> dict[str, Any]:
-        """What a callback might change on the trainer, expecting the run to follow."""
-        options = {name: getattr(self, name) for name in MIRRORED if not name.startswith("log_")}
-        return options | {
-            "reward_funcs": list(self.reward_funcs),
-            "reward_weights": list(map(float, self.reward_weights)),
-        }
+    def _take_metrics(self, mode: str) -> Metrics:
+        """The means of what the script has added to `_metrics` since the last log."""
+        added = self._metrics.get(mode, {}) if isinstance(self._metrics, dict) else {}  # a subclass may have its own
+        means = {name: fmean(map(float, values)) for name, values in added.items() if values}
+        added.clear()
+        return means
 
     def _config(self, rows: int = 0) -> Config:
         config = ranks.fit_to_launcher(native_config(self.args, self._name, rows))
@@ -322,12 +402,14 @@ def _refuse_unsupported(trainer: type, args: Any, arguments: dict[str, Any]) -> 
     if not isinstance(args, GRPOConfig):
         raise InputError(f"args: should be a tandem.GRPOConfig, not a {type(args).__module__}.{type(args).__name__}.")
     for name, value in arguments.items():
-        if name not in UNSUPPORTED_ARGUMENTS:
+        if name != "optimizers":
             known = ("reward_funcs", "train_dataset", "eval_dataset", "processing_class", "peft_config", "callbacks")
             hint = " Use processing_class." if name == "tokenizer" else did_you_mean(name, known)
             raise InputError(f"{name}: GRPOTrainer has no such argument.{hint}")
         if value not in (None, (None, None), []):
             raise InputError(f"{name}: is not supported. Remove it.")
-    refuse_overrides(trainer)
+    for name in sorted({*dir(trainer)} - {*dir(GRPOTrainer), *CALLED_BY_SCRIPTS}):
+        if callable(getattr(trainer, name)) and (name in TRL_STEPS or hasattr(transformers.Trainer, name)):
+            raise InputError(f"{trainer.__name__}.{name}: it would never be called, because {OWN_LOOP}.")
     if args.use_cpu and torch.cuda.is_available():
         raise InputError('use_cpu: Tandem uses the GPU that it sees. Hide it with CUDA_VISIBLE_DEVICES="".')

@@ -44,18 +44,14 @@ def compared_settings(run_dirs: Sequence[Path]) -> list[dict[str, Any]]:
 def accepted_changes(run_dir: Path) -> list[str]:
     """A sentence for each time that the run went on with --accept-changes."""
     record = read_record(run_dir)
-    revisions = range(1, record.get("revision", 0) + 1)
-    configs = [read_config(run_dir / name) for name in (*(f"config-{n}.toml" for n in revisions), "config.toml")]
+    latest = record.get("revision", 0)
     sentences = []
-    for revision, old, new in zip(revisions, configs, configs[1:], strict=False):
-        noted = record.get("accepted", {}).get(str(revision), {})  # the first release did not note it
+    for revision, noted in record.get("accepted", {}).items():
+        old = read_config(run_dir / f"config-{revision}.toml")
+        new = read_config(run_dir / ("config.toml" if int(revision) == latest else f"config-{int(revision) + 1}.toml"))
         keys = [key for key in {**old, **new} if old and new and old.get(key) != new.get(key)]
-        changes = [
-            f"{key}: {shown(key, old.get(key, 'unset'))} → {shown(key, new.get(key, 'unset'))}" for key in keys
-        ] + list(map(_title, noted.get("digests", ())))
-        when = f"After step {noted['step']}" if noted else "At a resume"
-        unknown = [] if noted else ["perhaps the data or the reward code"]
-        sentences.append(f"{when}: {'; '.join(changes + unknown)}")
+        changes = [f"{key}: {shown(key, old.get(key, 'unset'))} → {shown(key, new.get(key, 'unset'))}" for key in keys]
+        sentences.append(f"After step {noted['step']}: {'; '.join([*changes, *map(_title, noted['digests'])])}")
     return sentences
 
 
