@@ -112,7 +112,7 @@ class Warnings(Callback):
                     f"constant {name}",
                     f"the reward {name!r} has been {means.pop()} for every sample of {_last(lines)}. A constant "
                     "teaches nothing. Unless the model has mastered it, look at its samples in rollouts/, and "
-                    "mend it.",
+                    "mend its `function` or `args`.",
                 )
 
     def _about_entropy(self) -> Findings:

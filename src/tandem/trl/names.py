@@ -1,6 +1,5 @@
 """Which of Tandem's config keys each of TRL's options sets."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields
@@ -74,8 +73,7 @@ def naming_options() -> Iterator[None]:
     try:
         yield
     except TandemError as error:
-        keys = re.findall(r"^ *(\w+(?:\.\w+)+): ", str(error), re.MULTILINE)
-        options = {key: SET_BY.get(key) or SET_BY.get(key.partition(".")[0]) for key in keys}
+        options = {key: SET_BY.get(key) or SET_BY.get(key.partition(".")[0]) for key in error.config_keys}
         names = ", and ".join(f"{key} is set by {option}" for key, option in options.items() if option)
         line = LESS_MEMORY if isinstance(error, OutOfMemory) else names and f"With GRPOTrainer, {names}."
         if not str(error).endswith(line):  # an inner block may have added it

@@ -32,6 +32,7 @@ class Options(TrainingArguments):
     activation_checkpointing: bool | None = field(default=None, metadata=FLAG)
     gradient_checkpointing: bool | None = field(default=None, metadata=FLAG)
     tf32: bool | None = field(default=None, metadata=FLAG)
+    report_to: list[str] | None = "none"  # type: ignore[assignment]  # or one name; a command line gives several
     hub_token: str | None = field(default=None, repr=False)
 
     model_init_kwargs: dict[str, Any] | str | None = None
