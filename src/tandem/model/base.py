@@ -4,11 +4,20 @@ from typing import Any
 
 import torch
 
+from tandem.config.model import LoraConfig
 from tandem.errors import InputError
 from tandem.model import lora
 from tandem.model.quantization import quantized_by
 from tandem.model.sharding.placeholders import reader_of, value_of
 from tandem.model.storage import Storage, store_weights
+
+
+def with_lora(model: Any, config: LoraConfig, seed: int, device: torch.device | None = None) -> Any:
+    """Add the adapters that `[lora]` describes."""
+    lora.check_targets(model, config.target_modules)
+    settings = lora.peft_config(config)
+    lora.aim_at_text_model(settings, model)
+    return with_adapters(model, settings, seed, device)
 
 
 def with_adapters(model: Any, peft_config: Any, seed: int, device: torch.device | None = None) -> Any:

@@ -1,5 +1,6 @@
 """Reads Hugging Face model folders."""
 
+import copy
 import math
 import re
 from collections.abc import Callable, Iterator
@@ -11,15 +12,16 @@ import torch
 import transformers
 from huggingface_hub import try_to_load_from_cache
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from transformers.utils import cached_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
 
-from tandem.config.adapters import base_of
+from tandem.config.adapters import base_of, lineage
 from tandem.config.model import ModelConfig
 from tandem.errors import InputError
 from tandem.model.loaded import loaded
 from tandem.model.merging import merge_adapter, saved_vocabulary
 from tandem.model.storage import Storage, store_weights
+from tandem.model.towers import towers_of
+from tandem.model.weight_files import QUANTIZATIONS, WeightFiles, file_of
 from tandem.system import status
 
 
@@ -31,16 +33,40 @@ def load_architecture(config: ModelConfig) -> Any:
             if vocabulary := saved_vocabulary(config):
                 architecture.get_text_config().vocab_size = vocabulary
         return architecture
-    with _reading(config, "config"):
-        architecture = AutoConfig.from_pretrained(config.name, revision=config.revision, trust_remote_code=False)
-    if getattr(architecture, "quantization_config", None):
+    architecture = _stored_architecture(config)
+    quantization = vars(architecture).pop("quantization_config", None)
+    if quantization and quantization.get("quant_method") not in QUANTIZATIONS:
         raise InputError(
-            f"model.name: {config.name} is a quantized model. Choose its full-precision original; "
-            'model.quantize = "nf4" loads that in 4 bits.'
+            f"model.name: {config.name} is a quantized model, and not in FP8 or MXFP4. Choose its full-precision "
+            'original; model.quantize = "nf4" loads that in 4 bits.'
         )
     architecture._attn_implementation = None
     _ask_for_logits_only(architecture)
     return architecture
+
+
+def is_quantized_checkpoint(config: ModelConfig) -> bool:
+    """Whether the model's files, or those of an adapter's base, are in FP8 or MXFP4."""
+    return bool(getattr(_stored_architecture(lineage(config)[-1]), "quantization_config", None))
+
+
+def _stored_architecture(config: ModelConfig) -> Any:
+    with _reading(config, "config"):
+        return AutoConfig.from_pretrained(config.name, revision=config.revision, trust_remote_code=False)
+
+
+def auto_class(architecture: Any) -> Any:
+    """Choose the auto class that gives the class which the checkpoint names, and so keeps a vision tower."""
+    text_only = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(architecture), None)
+    is_named = text_only is not None and text_only.__name__ in (architecture.architectures or ())
+    has_tower = type(architecture) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return AutoModelForImageTextToText if has_tower and not is_named else AutoModelForCausalLM
+
+
+def empty_model(architecture: Any) -> Any:
+    """Build a model on the meta device, where it has no weights."""
+    with torch.device("meta"):
+        return auto_class(architecture).from_config(copy.deepcopy(architecture), trust_remote_code=False)
 
 
 def _ask_for_logits_only(architecture: Any) -> None:
@@ -54,7 +80,7 @@ def load_tokenizer(config: ModelConfig) -> Any:
     """Load the model's tokenizer. An adapter without one has that of its base model."""
     with _reading(config, "tokenizer"):
         base = base_of(config)
-        if base and not _has_file(config, "tokenizer_config.json"):
+        if base and not file_of(config, "tokenizer_config.json"):
             return load_tokenizer(base)
         # The architecture has a say in which class reads the files, and an adapter's folder does not name it.
         options = {"config": load_architecture(base)} if base else {}
@@ -73,17 +99,17 @@ def decode(tokenizer: Any, ids: list[int], **options: bool) -> str:
 
 
 def load_model(config: ModelConfig, **options: Any) -> Any:
-    """Load the model in float32; an adapter is merged into its base. Raises InputError for missing or wrong weights."""
+    """Load the model in float32, with any towers frozen. An adapter is merged into its base."""
     if base := base_of(config):
         model = load_model(base, **options)
         with _reading(config, "adapter"):
             return merge_adapter(model, config)
     architecture = load_architecture(config)
     with _reading(config, "weights"), _without_progress_bars():
-        model, report = AutoModelForCausalLM.from_pretrained(
-            config.name,
-            config=architecture,
-            revision=config.revision,
+        load = _load_decoded if is_quantized_checkpoint(config) else _load_as_stored
+        model, report = load(
+            config,
+            architecture,
             dtype=torch.float32,
             trust_remote_code=False,
             output_loading_info=True,
@@ -102,8 +128,28 @@ def load_model(config: ModelConfig, **options: Any) -> Any:
             f"model.name: {config.name} lacks {len(missing)} of the weights of a {type(model).__name__}, such as "
             f"{missing[0]}. Choose a complete causal language model."
         )
+    for tower in towers_of(model).values():
+        tower.requires_grad_(False)
     loaded(model).base = config
     return model
+
+
+def _load_as_stored(config: ModelConfig, architecture: Any, **options: Any) -> tuple[Any, dict[str, Any]]:
+    load = auto_class(architecture).from_pretrained
+    return load(config.name, config=architecture, revision=config.revision, **options)
+
+
+def _load_decoded(config: ModelConfig, architecture: Any, **options: Any) -> tuple[Any, dict[str, Any]]:
+    """Load an FP8 or MXFP4 checkpoint as a plain model."""
+    files = WeightFiles(config)
+    tensors = {name: files.read(name, options.get("device_map", "cpu")) for name in files.names}
+    has_own = file_of(config, "generation_config.json")
+    generation = GenerationConfig.from_pretrained(has_own.parent) if has_own else None
+    model, report = type(empty_model(architecture)).from_pretrained(
+        None, config=architecture, state_dict=tensors, generation_config=generation, **options
+    )
+    model.name_or_path = model.config.name_or_path = config.name
+    return model, report
 
 
 def training_device() -> torch.device:
@@ -148,11 +194,6 @@ def stop_token_ids(model: Any, tokenizer: Any) -> frozenset[int]:
     return frozenset(
         token for ids in declared for token in (ids if isinstance(ids, list | tuple) else [ids]) if token is not None
     )
-
-
-def _has_file(config: ModelConfig, name: str) -> bool:
-    found = cached_file(config.name, name, revision=config.revision, _raise_exceptions_for_missing_entries=False)
-    return found is not None
 
 
 @contextmanager

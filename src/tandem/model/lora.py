@@ -6,6 +6,12 @@ import torch
 
 from tandem.config.model import LoraConfig
 from tandem.errors import InputError
+from tandem.model.towers import tower_pattern
+
+# The names of a mixture's stacks of experts, and those that their parts have as layers in checkpoints.
+EXPERT_STACKS = {"gate_up_proj": ("gate_proj", "up_proj", "w1", "w3"), "up_proj": (), "down_proj": ("w2",)}
+# peft refuses an adapter on the output layer of their mixers, because their fused kernels would skip it.
+FUSED_MIXERS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
 
 
 def peft_config(config: LoraConfig, revision: str = "main") -> Any:
@@ -21,6 +27,31 @@ def peft_config(config: LoraConfig, revision: str = "main") -> Any:
     )
 
 
+def aim_at_text_model(settings: Any, model: Any) -> None:
+    """Change peft's config so that its targets reach a mixture's experts, which peft may miss, and no tower."""
+    excluded = [tower_pattern(model)]
+    if settings.target_modules == "all-linear" and model.config.model_type in FUSED_MIXERS:
+        excluded.append(r".*\.out_proj")
+    settings.exclude_modules = "|".join(filter(None, excluded)) or None
+    endings = None if isinstance(settings.target_modules, str) else tuple(f".{one}" for one in settings.target_modules)
+    reached = {stack for path, stack in _expert_paths(model).items() if not endings or f".{path}".endswith(endings)}
+    settings.target_parameters = sorted(reached) or None
+    if any(stack.endswith("gate_up_proj") for stack in reached):  # it is two layers, as peft counts it too
+        settings.rank_pattern[r".*\.experts\.gate_up_proj"] = 2 * settings.r
+        settings.alpha_pattern[r".*\.experts\.gate_up_proj"] = 2 * settings.lora_alpha
+
+
+def _expert_paths(model: Any) -> dict[str, str]:
+    """Map each path by which a stack of experts can be named to the stack's name within the text model."""
+    within = {weight: name for name, weight in model.get_decoder().named_parameters()}
+    paths = {}
+    for name, weight in model.named_parameters():
+        owner, _, stack = name.rpartition(".")
+        if weight in within and weight.ndim == 3 and owner.endswith(".experts") and stack in EXPERT_STACKS:
+            paths |= {f"{owner}.{part}": within[weight] for part in (stack, *EXPERT_STACKS[stack])}
+    return paths
+
+
 def absent_targets(model: Any, targets: Any) -> list[str]:
     """List the targets that name no layer. peft passes over them if another one matches."""
     paths = [f".{name}" for name, _ in [*model.named_modules(), *model.named_parameters()]]
@@ -31,7 +62,8 @@ def absent_targets(model: Any, targets: Any) -> list[str]:
 def check_targets(model: Any, targets: Any) -> None:
     """Raise InputError for a target that names no layer."""
     names = {name.rpartition(".")[2] for name, module in model.named_modules() if hasattr(module, "weight")}
-    if absent := absent_targets(model, targets):
+    experts = [f".{path}" for path in _expert_paths(model)]
+    if absent := [one for one in absent_targets(model, targets) if not any(p.endswith(f".{one}") for p in experts)]:
         raise InputError(f"lora.target_modules: no layer is named {absent[0]!r}. Use {', '.join(sorted(names))}.")
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from tandem.config.model import ModelConfig
 from tandem.errors import InputError
 from tandem.model.loaded import Adapter, loaded
+from tandem.model.towers import from_text_only, tower_pattern, towers_of
 
 _EMBEDDING = re.compile(r"\b(embed_tokens|embed_in|word_embeddings|wte|lm_head)(\.base_layer)?\.weight$")
 
@@ -30,7 +31,12 @@ def merge_adapter(model: Any, adapter: ModelConfig) -> Any:
     import peft
 
     settings = peft.LoraConfig.from_pretrained(adapter.name, revision=adapter.revision)
-    weights = {name: tensor.clone() for name, tensor in _weights(adapter).items()}
+    weights = {from_text_only(model, name): tensor.clone() for name, tensor in _weights(adapter).items()}
+    if isinstance(settings.target_modules, set):
+        settings.target_modules = {from_text_only(model, target) for target in settings.target_modules}
+    towers = {path.rpartition(".")[2] for path in towers_of(model)}
+    if not settings.exclude_modules and all(towers.isdisjoint(name.split(".")) for name in weights):
+        settings.exclude_modules = tower_pattern(model)  # it was made without them
     trainable = {name: weight.requires_grad for name, weight in model.named_parameters()}
     with torch.random.fork_rng(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="peft")  # they are about the cases that are handled here

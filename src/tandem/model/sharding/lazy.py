@@ -2,24 +2,18 @@
 
 import copy
 import functools
-import json
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
-from transformers.modeling_utils import load_state_dict
-from transformers.utils import cached_file
 
 from tandem.config.adapters import base_of
 from tandem.config.model import ModelConfig
 from tandem.errors import InputError
 from tandem.model import loading
 from tandem.model.sharding.placeholders import lazy_parameter
-
-WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+from tandem.model.weight_files import WeightFiles
 
 
 def load_lazily(config: ModelConfig) -> Any:
@@ -30,7 +24,7 @@ def load_lazily(config: ModelConfig) -> Any:
 
     model = loading.load_model(config, device_map="meta")
     vars(model).pop("hf_device_map", None)
-    files = WeightFiles(config, model)
+    files = Parameters(WeightFiles(config), model)
     with init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):
         computed = dict(type(model)(copy.deepcopy(model.config)).named_buffers(remove_duplicate=False))
     for name, buffer in list(model.named_buffers(remove_duplicate=False)):
@@ -53,27 +47,30 @@ def load_lazily(config: ModelConfig) -> Any:
     return model
 
 
-class WeightFiles:
+class Parameters:
     """Reads a model's files by the names of its parameters.
 
     Those may be renamed, or put together from several tensors.
     """
 
-    def __init__(self, config: ModelConfig, model: Any) -> None:
+    def __init__(self, files: WeightFiles, model: Any) -> None:
         self._model = model
         self._shapes = model.state_dict()
-        self._files = {key: path for path in _weight_files(config) for key in _keys(path)}
+        self._files = files
+        self.unused: list[str] = []  # the files' tensors that the model has no place for
         renamings = [step for step in model._weight_conversions if isinstance(step, WeightRenaming)]
         converters = [step for step in model._weight_conversions if isinstance(step, WeightConverter)]
         self._converters = {pattern: converter for converter in converters for pattern in converter.source_patterns}
         self._sources: dict[str, list[tuple[str, str | None]]] = {}
-        for key in sorted(self._files, key=dot_natural_key):
+        for key in sorted(files.names, key=dot_natural_key):
             name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, self._shapes)
             if name not in self._shapes and key in self._shapes:
                 name = key
                 pattern = None
             if name in self._shapes:
                 self._sources.setdefault(name, []).append((key, pattern))
+            else:
+                self.unused.append(key)
         # One conversion may make several parameters, and is filed under the first.
         self._filed_under = {name: first for first in self._sources for name in self._convert(first, "meta")}
 
@@ -90,10 +87,10 @@ class WeightFiles:
     def _convert(self, first: str, device: str) -> dict[str, Tensor]:
         key, pattern = self._sources[first][0]
         if pattern is None:
-            return {first: self._shapes[first] if device == "meta" else _tensor(self._files[key], key)}
+            return {first: self._shapes[first] if device == "meta" else self._files.read(key)}
         converter = copy.deepcopy(self._converters[pattern])
         for key, pattern in self._sources[first]:
-            converter.add_tensor(first, key, pattern, _tensor(self._files[key], key).to(device))
+            converter.add_tensor(first, key, pattern, self._files.read(key, device))
         made = converter.convert(first, model=self._model, config=self._model.config)
         return {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in made.items()}
 
@@ -101,27 +98,3 @@ class WeightFiles:
 def _assign(model: Any, name: str, tensor: Tensor) -> None:
     owner, _, attribute = name.rpartition(".")
     setattr(model.get_submodule(owner), attribute, tensor)
-
-
-def _weight_files(config: ModelConfig) -> list[Path]:
-    folder = Path(cached_file(config.name, "config.json", revision=config.revision, local_files_only=True)).parent
-    for name in WEIGHT_FILES:
-        if (folder / name).exists():
-            return [folder / name]
-        if (index := folder / f"{name}.index.json").exists():
-            return [folder / part for part in sorted(set(json.loads(index.read_text())["weight_map"].values()))]
-    raise InputError(f"model.name: {config.name} has no {WEIGHT_FILES[0]}. Save it again with save_pretrained.")
-
-
-def _keys(path: Path) -> list[str]:
-    if path.suffix != ".safetensors":
-        return list(load_state_dict(str(path), map_location="meta"))
-    with safe_open(path, "pt") as file:
-        return file.keys()
-
-
-def _tensor(path: Path, key: str) -> Tensor:
-    if path.suffix != ".safetensors":
-        return load_state_dict(str(path))[key]
-    with safe_open(path, "pt") as file:
-        return file.get_tensor(key)

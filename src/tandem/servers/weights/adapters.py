@@ -9,11 +9,11 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
 
 from tandem.config.schema import Config
 from tandem.errors import InputError
 from tandem.model import loading, lora
+from tandem.model.base import with_lora
 from tandem.servers.clients.commands import sends_adapter
 
 logger = logging.getLogger(__name__)
@@ -38,8 +38,10 @@ def _obstacle(config: Config, model: Any) -> str | None:
     stored = plain.config
     with suppress(InputError):  # a model from Python may have no files
         stored = loading.load_architecture(config.model)
+        if loading.is_quantized_checkpoint(config.model):
+            return "it would round its activations for the quantized base"
     if stored.get_text_config() is not stored:
-        return "its names for the layers of a multimodal model are not the trainer's"
+        return "it may have other names for the layers of a multimodal model"
     if stored.architectures and type(plain).__name__ not in stored.architectures:
         return f"it loads a {stored.architectures[0]}, and the trainer a {type(plain).__name__}"
     if spec.max_adapter_rank and model.active_peft_config.r > spec.max_adapter_rank:
@@ -57,10 +59,6 @@ def _obstacle(config: Config, model: Any) -> str | None:
 
 def _meta_model(config: Config) -> Any:
     """The model with its adapters, and without any weights."""
-    import peft  # slow to import
-
     assert config.lora is not None
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(loading.load_architecture(config.model), trust_remote_code=False)
-        lora.check_targets(model, config.lora.target_modules)
-        return peft.get_peft_model(model, lora.peft_config(config.lora))
+        return with_lora(loading.empty_model(loading.load_architecture(config.model)), config.lora, seed=0)

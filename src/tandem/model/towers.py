@@ -1,0 +1,45 @@
+"""Tells the text model inside a multimodal one from its towers: the encoders and projectors of images and sound."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+PEFT_PREFIX = "base_model.model."
+
+
+def towers_of(model: Any) -> dict[str, nn.Module]:
+    """Find the modules that text never passes through, by their paths. A text-only model has none."""
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    text = {model.get_decoder(), model.get_output_embeddings()}
+
+    def outside(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+        for name, child in () if module in text else module.named_children():
+            if text.isdisjoint(child.modules()):
+                yield prefix + name, child
+            else:
+                yield from outside(child, f"{prefix}{name}.")
+
+    return {} if model.config.get_text_config() is model.config else dict(outside(model, ""))
+
+
+def tower_pattern(model: Any) -> str | None:
+    """Return a regular expression for the paths in the towers, as peft's `exclude_modules` takes it."""
+    paths = "|".join(map(re.escape, towers_of(model)))
+    return rf"({paths})(\..*)?" if paths else None
+
+
+def from_text_only(model: Any, name: str) -> str:
+    """Translate a weight's name in the text-only class of a multimodal model into its name in this model.
+
+    Any other name comes back as it is.
+    """
+    prefix = PEFT_PREFIX if name.startswith(PEFT_PREFIX) else ""
+    first, _, rest = name.removeprefix(prefix).partition(".")
+    plain = model.get_base_model() if hasattr(model, "get_base_model") else model
+    part = {"model": plain.get_decoder(), "lm_head": plain.get_output_embeddings()}.get(first)
+    if plain.config.get_text_config() is plain.config or not part or not hasattr(part, rest.partition(".")[0]):
+        return name
+    path = next(path for path, module in plain.named_modules() if module is part)
+    return f"{prefix}{path}.{rest}"
