@@ -1,24 +1,25 @@
 """The `[[rewards]]` sections of the config."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from tandem.config.section import (
-    Location,
-    Seconds,
-    Section,
-)
+from tandem.config.section import Code, Location, Seconds, Section
+
+Bounded = Annotated[float, Field(ge=-1e12, le=1e12)]
+Fallback = Literal["worst", "skip"] | Bounded  # what a sample gets in place of a score that it has broken
 
 
 class RewardConfig(Section):
     """One reward function or reward model."""
 
-    function: str | None = None
+    function: Code | None = None
     """A built-in name, `file.py:name` or `package.module:name`."""
     model: Location | None = None
     """In place of a function: a sequence-classification model, by hub name or folder."""
-    weight: Annotated[float, Field(ge=-1e12, le=1e12)] = 1.0
+    revision: str = "main"
+    """For `model`: the hub branch, tag or commit."""
+    weight: Bounded = 1.0
     """Its factor in the total reward."""
     name: str | None = None
     """Its name in metrics. Unset: the function's or the model's."""

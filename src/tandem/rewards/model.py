@@ -17,10 +17,13 @@ SHORTEST_ROW = 128
 class RewardModel(InProcess):
     """Scores each prompt and completion with the first logit of a model."""
 
-    def __init__(self, key: str, model: Any, tokenizer: Any, template_args: dict[str, Any]) -> None:
+    def __init__(
+        self, key: str, model: Any, tokenizer: Any, template_args: dict[str, Any], revision: str = "main"
+    ) -> None:
         """`model` is a module, or a name to load at the first batch."""
         super().__init__(self._score)
         self._key = key
+        self._revision = revision
         self._model = model
         self._tokenizer = tokenizer
         self._template_args = template_args
@@ -49,7 +52,7 @@ class RewardModel(InProcess):
 
         if isinstance(self._model, str):
             model, report = AutoModelForSequenceClassification.from_pretrained(
-                self._model, dtype=self._compute_dtype(), output_loading_info=True
+                self._model, revision=self._revision, dtype=self._compute_dtype(), output_loading_info=True
             )
             if missing := report["missing_keys"]:
                 raise ValueError(
@@ -61,7 +64,7 @@ class RewardModel(InProcess):
         if self._tokenizer is None:
             if not (source := getattr(config, "name_or_path", "")):
                 raise ValueError("it was not loaded from a folder or the hub, so pass its tokenizer with it.")
-            self._tokenizer = AutoTokenizer.from_pretrained(source)
+            self._tokenizer = AutoTokenizer.from_pretrained(source, revision=self._revision)
         if config is not None and hasattr(config, "get_text_config"):
             # The score is read at the last token that is not padding, and TRL pads with EOS for want of a pad token.
             pad = self._tokenizer.pad_token_id

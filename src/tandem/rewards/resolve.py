@@ -39,8 +39,8 @@ def resolve(reward: RewardConfig | Reward, key: str, template_args: dict[str, An
     if reward.model is not None:
         if reward.args:
             raise InputError(f"{key}.args: a reward model takes no arguments. Remove them.")
-        _check_reward_model(f"{key}.model", reward.model)
-        return Path(reward.model).name, RewardModel(f"{key}.model", reward.model, None, template_args)
+        _check_reward_model(f"{key}.model", reward.model, reward.revision)
+        return Path(reward.model).name, RewardModel(f"{key}.model", reward.model, None, template_args, reward.revision)
     target = reward.function or ""
     if target in BUILTINS:
         function = BUILTINS[target]
@@ -74,9 +74,9 @@ def _from_python(reward: Reward, key: str, template_args: dict[str, Any]) -> tup
     return name, _builtin(inner, args, key) if inner in BUILTINS.values() else InProcess(function)
 
 
-def _check_reward_model(key: str, name: str) -> None:
-    check_model(key, name, "main")
-    if adapter_folder(name):
+def _check_reward_model(key: str, name: str, revision: str = "main") -> None:
+    check_model(key, name, revision)
+    if adapter_folder(name, revision):
         raise InputError(f"{key}: {name} is an adapter. Merge it into its base model, and name the result.")
 
 

@@ -1,6 +1,7 @@
 """Runs coroutines for ordinary code, also in a notebook, whose own event loop is already running."""
 
 import asyncio
+import os
 import threading
 from collections.abc import Coroutine, Iterable
 from concurrent.futures import Future
@@ -54,6 +55,19 @@ class EventLoopThread:
                 self._loop.run_forever()
                 break
         self._loop.close()
+
+
+_shared: dict[int, EventLoopThread] = {}  # by process, because a fork has none of its parent's threads
+
+
+def shared_loop() -> EventLoopThread:
+    """Return the event loop on which all the user's async code runs: rewards, tools, agents and environments.
+
+    It lasts as long as the process, because a client binds to the first loop that it is used on.
+    """
+    if os.getpid() not in _shared:
+        _shared.setdefault(os.getpid(), EventLoopThread("tandem-user-code"))
+    return _shared[os.getpid()]
 
 
 async def gather(works: Iterable[Coroutine[Any, Any, Result]]) -> list[Result]:
