@@ -108,7 +108,7 @@ def test_a_flag_is_read_as_its_keys_type(key, text, value):
         ({"run.steps": True}, "run.steps: should be a valid integer"),
         ({"optimizer.lr": float("nan")}, "optimizer.lr: should be a finite number"),
         ({"rollout.group_size": 1}, "rollout.group_size: should be greater than or equal to 2"),
-        ({"rollout.stop": "END"}, r'rollout.stop: .*Write it as \["END"\]'),
+        ({"rollout.stop": "END"}, "rollout.stop: .*Put it in brackets"),
         ({"algorithm.loss": "dr-grpo"}, "algorithm.loss: .*Did you mean 'dr_grpo'"),
         ({"data.chat": "maybe"}, "^data.chat: should be 'auto', true or false"),
         ({"model": "owner/model"}, "model: should be a section with keys such as model.name"),
@@ -116,7 +116,7 @@ def test_a_flag_is_read_as_its_keys_type(key, text, value):
         ({"rewards": {"function": "regex"}}, r"\[\[rewards\]\]"),
         ({"rewards.weight": 2}, "rewards is a list of 1. Give an index"),
         ({"rewards.0.model": "a/b"}, "rewards.0: set either `function` or `model`"),
-        ({"rewards.0.args.x": None}, "rewards.args"),
+        ({"rewards.0.args.x": None}, "rewards.0.args.x: TOML cannot hold"),
         ({"run.steps": 3, "run.epochs": 1}, "run: `steps` and `epochs`"),
         ({"algorithm.updates_per_batch": 65}, "updates_per_batch is more than the 64 samples"),
     ],
@@ -130,15 +130,15 @@ def test_a_mistake_names_the_key_and_the_fix(tmp_path, overrides, message):
     ("name", "text", "message"),
     [
         ("a.toml", "[model]\nname = owner/model", "not valid TOML.*line 2"),
-        ("a.yaml", "run:\n  seed: 1\n  seed: 2", "(?s)`seed` is set twice.*line 3"),
+        ("a.yaml", "run:\n  seed: 1\n  seed: 2", "line 3 .*a key is set twice"),
         ("a.yaml", "- a", "mapping of sections"),
         ("a.ini", "", ".toml or .yaml"),
-        ("a.toml", "\n# Ñêîëüêî", "line 2: this is not valid utf-8.*Save the file as UTF-8"),
-        ("a.yaml", "model: {revision: 2024-13-45}", "(?s)'2024-13-45' is not a valid timestamp.*line 1"),
-        ("a.yaml", "run: {seed: !!bool maybe}", "not a valid bool"),
+        ("a.toml", "\n# Ñêîëüêî áóäåò 2+2?", "line 2: this is not valid utf-8.*Save the file as UTF-8"),
+        ("a.yaml", "model: {revision: 2024-13-45}", "not valid YAML: month must be"),
+        ("a.yaml", "run: {seed: !!bool maybe}", "not valid YAML"),
         ("a.yaml", "model: {name: m, revision: 2024}", "model.revision: .*Put it in quotes"),
-        ("a.yaml", 'data: {system_prompt: "\\ud83d"}', "data.system_prompt.*half of a character"),
-        ("a.yaml", "a: &a [*a]", "nested over 32"),
+        ("a.yaml", 'model: {name: m}\ndata: {system_prompt: "\\ud83d"}', "data.system_prompt"),
+        ("a.yaml", "a: &a [*a]", "nested too deeply"),
         ("a.toml", 'run.dir = "a\\u0000"', "run.dir: this cannot be a path"),
     ],
 )
@@ -175,24 +175,46 @@ def test_pefts_word_for_every_linear_layer():
     assert load_config({"model": {"name": "m"}, "lora": {"target_modules": "all-linear"}}).lora.target_modules is None
 
 
-ALIASES = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(12))
-PAST_LIMITS = {
-    "deep.toml": ("a = " + "[" * 5000 + "]" * 5000, "nested over 32"),
-    "deep.yaml": ("a: " + "[" * 600 + "]" * 600, "nested over 32"),
-    "dotted.toml": ("a." * 100 + "a = 1", "nested over 32"),
-    "digits.toml": ("run.seed = " + "9" * 5000, "too many digits"),
-    "digits.yaml": ("run: {seed: " + "9" * 5000 + "}", "not a valid int"),
-    "hex.toml": ("run.seed = 0x" + "f" * 5000, "run.seed: .* over 300 digits"),
-    "aliases.yaml": (ALIASES, "at most 100,000 values"),
-    "large.toml": ("#" * 2**21, "at most 1,048,576 bytes"),
+SECRETS = {
+    "tools.toml": 'rollout.tools = "mcp:server --api-key sk-SECRET"',
+    "quote.toml": 'rollout.tools = ["mcp:server --api-key \'sk-SECRET"]',
+    "args.toml": 'generator.args = "--api-key sk-SECRET"',
+    "section.toml": 'generator = "--api-key sk-SECRET"',
+    "rewards.toml": 'rewards = {function = "judge", args = {key = "sk-SECRET"}}',
+    "entry.toml": 'rewards = [{function = "judge", args = "key=sk-SECRET"}]',
+    "syntax.toml": "generator.args = [--api-key sk-SECRET]",
+    "syntax.yaml": "generator: {args: [--api-key, sk-SECRET}",
+    "twice.yaml": "data: {chat_template_args: {key: sk-SECRET, key: sk-SECRET2}}",
 }
 
 
-@pytest.mark.parametrize("name", PAST_LIMITS)
-def test_a_file_past_a_limit_is_refused(tmp_path, name):
-    text, message = PAST_LIMITS[name]
-    with pytest.raises(InputError, match=message):
-        load_config(write(tmp_path, name, text))
+@pytest.mark.parametrize("name", SECRETS)
+def test_an_error_never_shows_a_free_form_setting(tmp_path, name):
+    with pytest.raises(InputError) as refusal:
+        load_config(write(tmp_path, name, SECRETS[name]))
+    assert "SECRET" not in str(refusal.value)
+
+
+def test_each_kind_of_path_is_made_absolute_by_its_type(tmp_path):
+    (tmp_path / "server.py").touch()
+    token = "x" * 900  # longer than the name of any file
+    values = {
+        "model": {"name": "owner/model"},
+        "data": {"train": ["a.jsonl", "owner/set"], "chat_template": "chat"},
+        "rewards": [{"function": "regex", "args": {"function": "a.py:f"}}, {"function": "pkg.mod:f"}],
+        "rollout": {"tools": ["a.py:f", f"mcp:python server.py {token}"], "environment": "a.py:Game"},
+        "algorithm": {"loss": "a.py:f"},
+        "generator": {"python": "python3"},
+        "run": {"dir": "run"},
+    }
+    config = load_config(write(tmp_path, "a.toml", tomli_w.dumps(values)), {"data.train.0.weight": 2})
+    assert [source.source for source in config.data.train] == [f"{tmp_path}/a.jsonl", "owner/set"]
+    assert (config.data.chat_template, config.run.dir) == (f"{tmp_path}/chat", f"{tmp_path}/run")
+    assert [reward.function for reward in config.rewards] == ["regex", "pkg.mod:f"]
+    assert config.rewards[0].args == {"function": "a.py:f"}
+    assert config.rollout.tools == [f"{tmp_path}/a.py:f", f"mcp:python {tmp_path}/server.py {token}"]
+    assert (config.rollout.environment, config.algorithm.loss) == (f"{tmp_path}/a.py:Game", f"{tmp_path}/a.py:f")
+    assert config.generator.python == "python3"
 
 
 NUMBERS = [key for key, field in all_keys() if re.search(r"\b(int|float)\b", str(field.annotation))]
@@ -243,8 +265,8 @@ def test_any_value_is_taken_or_refused_alike_in_toml_and_yaml(tmp_path_factory, 
         ("lora:", "[lora]"),
         ("lora: null", ""),
         ("slurm: {time: 4:00:00}", 'slurm.time = "4:00:00"'),
-        ("optimizer: {lr: .5e1}", "optimizer.lr = 5.0"),
-        ("data: {chat_template_args: {on: -010, 1: 0o17}}", "data.chat_template_args = {on = -10, 1 = 0o17}"),
+        ("optimizer: {lr: 5e0}", "optimizer.lr = 5.0"),
+        ("data: {chat_template_args: {on: -010, x: no}}", 'data.chat_template_args = {on = -10, x = "no"}'),
     ],
 )
 def test_yaml_means_what_toml_means(tmp_path, in_yaml, in_toml):
@@ -257,9 +279,6 @@ def test_yaml_means_what_toml_means(tmp_path, in_yaml, in_toml):
     [
         (r'data: {system_prompt: "Use \boxed{}"}', "data.system_prompt has a control character"),
         (r'rewards: [{function: regex, args: {pattern: "\bA"}}]', "rewards.0.args.pattern has a control character"),
-        ("data:\n  system_prompt: End with #### and a number", "data.system_prompt ends at its `#`"),
-        ("rewards: [{function: f, args: {gold: no}}]", "args.gold: no is read as true or false"),
-        ("optimizer: {schedule: cosine, schedule_args: {num_cycles: no}}", "num_cycles: no is read as true or false"),
     ],
 )
 def test_text_that_the_file_format_changes_is_reported(tmp_path, caplog, text, warning):

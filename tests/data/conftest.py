@@ -1,7 +1,5 @@
-import string
-
 import pytest
-from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from tandem.config.data import DataConfig
 from tandem.data import open_rows
@@ -15,22 +13,14 @@ CHAT_TEMPLATE = (
 
 @pytest.fixture(scope="session")
 def make_tokenizer():
-    """Tokenizers without merges: a token for every byte is the worst case for the length bound."""
+    """Tokenizers without merges, which give a token for every byte."""
     from transformers import PreTrainedTokenizerFast
 
-    def make(template=CHAT_TEMPLATE, normalizer=None, sentencepiece=None):
-        if sentencepiece is None:
-            pieces = sorted(pre_tokenizers.ByteLevel.alphabet())
-        else:
-            pieces = [f"<0x{byte:02X}>" for byte in range(256)] + list(string.ascii_letters + sentencepiece)
-        vocabulary = {piece: index for index, piece in enumerate(["<s>", "</s>", "<turn>", *pieces])}
-        backend = Tokenizer(models.BPE(vocabulary, [], byte_fallback=sentencepiece is not None))
-        if sentencepiece is None:
-            backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-            backend.decoder = decoders.ByteLevel()
-            backend.normalizer = normalizer
-        else:
-            backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    def make(template=CHAT_TEMPLATE):
+        pieces = ["<s>", "</s>", "<turn>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+        backend = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        backend.decoder = decoders.ByteLevel()
         backend.add_special_tokens(["<s>", "</s>", "<turn>"])
         backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
         return PreTrainedTokenizerFast(

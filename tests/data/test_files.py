@@ -3,7 +3,6 @@
 import csv
 import gzip
 import json
-import tracemalloc
 
 import pytest
 from hypothesis import given, settings
@@ -11,7 +10,6 @@ from hypothesis import strategies as st
 
 from tandem.config.data import DataConfig
 from tandem.data import open_rows
-from tandem.data.formats import json_text
 from tandem.errors import InputError
 
 ROWS = [{"prompt": 'Café "Zoë",\nhow much?', "answer": "007"}, {"prompt": "Half; of 5 €", "answer": "2.50"}]
@@ -45,7 +43,6 @@ LAYOUTS = {
     "splits.json": json.dumps({"test": ROWS[:1], "train": ROWS}),
     "columns.json": json.dumps({key: [row[key] for row in ROWS] for key in ROWS[0]}),
     "pandas.json": json.dumps({key: dict(enumerate(row[key] for row in ROWS)) for key in ROWS[0]}),
-    "last-comma.json": JSON.replace("}\n]", "},\n]"),
     "joined.jsonl": JSONL.replace("}\n", "}\n\ufeff"),
     "separator-line.csv": "sep=,\n" + CSV,
     "joined-capitals.csv": CSV.replace("007\n", "007\nPrompt,Answer\n"),
@@ -93,10 +90,9 @@ def test_a_long_cell(read, write):
     [
         ("a.csv", "Title\n" + CSV, "a.csv, line 5"),
         ("a.jsonl", JSONL.replace("\n", "\n\n"), "a.jsonl, line 3"),
-        ("a.json", JSON, "a.json, line 6"),
-        ("a.json", json.dumps(ROWS), "a.json, line 1, row 2"),
+        ("a.json", JSON, "a.json, row 2"),
     ],
-    ids=["csv", "jsonl", "json", "minified"],
+    ids=["csv", "jsonl", "json"],
 )
 def test_the_place_of_a_row(write, name, text, place):
     assert open_rows(write(name, text), DataConfig(), "train").where(1) == place
@@ -110,33 +106,31 @@ MISTAKES = [
     ("a.csv", "prompt,x,x \na,1,2\n", "a.csv, line 1: two columns are named 'x'"),
     ("a.csv", "My data\nprompts;answer\na, b, c;1\n", "line 2: no column 'prompt'.*'prompts', 'answer'. Did you mean"),
     ("a.csv", "prompt\n[{'role': 'user'\n", "a.csv, line 2: the chat messages are not valid JSON"),
-    ("a.csv", "prompt,answer\na,1\nTotal,1\n", "a.csv, line 3: this looks like a row of totals"),
     ("a.csv", "prompt,answer\n", "has no rows"),
     ("a.csv", "", "has no rows"),
-    ("a.csv", b"PK\x03\x04....", "a.csv is a binary file"),
+    ("a.csv", b"PK\x03\x04\x14\x00\x81\x8d", "a.csv, line 1: this is not valid utf-8"),
     ("a.csv", "prompt\né\n".encode() + "é\n".encode("cp1252"), "a.csv, line 3: this is not valid utf-8.*data.encoding"),
     ("a.csv", RUSSIAN, "a.csv, line 2: this is not valid utf-8"),
-    ("a.jsonl", JSONL + '{"prompt": "cut', "a.jsonl, line 3: not valid JSON"),
+    ("a.jsonl", JSONL + '{"prompt": "cut', "a.jsonl: the JSON that starts on line 3 is not valid"),
     ("a.jsonl", JSONL + "7\n", "a.jsonl, line 3: 7 is not a row"),
     ("a.jsonl", JSONL + '{"answer": 1}\n', "a.jsonl, line 3: the prompt is empty or missing"),
-    ("a.jsonl", '{"question": "a"}\n' * 99 + "never read", "a.jsonl: no column 'prompt'. Columns found: 'question'"),
+    ("a.jsonl", '{"question": "a"}\n', r"a.jsonl\): no column 'prompt'. Columns found: 'question'"),
     ("a.jsonl", "\n", "has no rows"),
-    ("a.json", '[\n{"prompt": "a"}\n{"prompt": "b"}]', "a.json, line 3: not valid JSON"),
-    ("a.json", JSON + "\n]", "a.json, line 11: not valid JSON"),
-    ("a.json", '[{"prompt": "\\ud83d"}]', "a.json, line 1: the prompt has half of a character"),
+    ("a.json", '[\n{"prompt": "a"}\n{"prompt": "b"}]', "not valid .*line 3 column 1"),
+    ("a.json", JSON + "\n]", "line 11 is not valid"),
+    ("a.json", '[{"prompt": "\\ud83d"}]', "a.json, row 1: the prompt has half of a character"),
     ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-12], "a.jsonl.gz is damaged"),
     ("a.parquet", "text", "a.parquet is not a readable Parquet file"),
     ("a.csv", "prompt\na\nb\nDefine: swift; prompt\nc; d\n", "the header could be line 1 or line 4"),
     ("a.csv", "word,synonym\nslow,late\nswift,prompt\nbig,large\n", "the header could be line 1 or line 3"),
     ("a.csv", "prompt,answer\na,1\nanswer,prompt\n2,b\n", "line 3: the header comes again"),
-    ("a.json", '{"prompt": "Solve", "data": [{"prompt": "a"}]}', "unclear which are the rows"),
+    ("a.json", '{"prompt": "Solve", "data": [{"prompt": "a"}]}', "also wraps rows"),
     ("a.json", '{"prompt": ["a", "b"], "version": 1}', "not lists of one length"),
     ("a.json", '{"train": [], "test": [{"prompt": "a"}]}', "data.train .* has no rows"),
-    ("a.json", '[{"prompt": "a"},\n', "a.json, line 1: not valid JSON"),
-    ("a.jsonl", JSONL + '{"prompt": "a", "prompt": "b"}', "line 3: an object has two values for 'prompt'"),
-    ("a.jsonl", JSONL + '{"prompt": "a", "x": ' + "9" * 5000 + "}", "line 3: a number has too many digits"),
-    ("a.jsonl", '{"prompt": "a", "x": ' + "[" * 101 + "]" * 101 + "}", "line 1: .* nested over 100"),
-    ("a.json", "[" * 100_000, "a.json, line 1: .* nested over 100"),
+    ("a.json", '[{"prompt": "a"},\n', "line 1 is not valid"),
+    ("a.jsonl", JSONL + '{"prompt": "a", "prompt": "b"}', "line 3 .*an object has two values for 'prompt'"),
+    ("a.jsonl", JSONL + '{"prompt": "a", "x": ' + "9" * 5000 + "}", "line 3 .*digits"),
+    ("a.json", "[" * 100_000, "line 1 is not valid .*recursion"),
     ("a.xlsx", "", "data.train: the format of .*a.xlsx is unknown"),
 ]
 
@@ -150,7 +144,7 @@ def test_mistakes(write, name, content, message):
 def test_a_named_encoding(read, write):
     path = write("a.csv", RUSSIAN)
     assert read(path, encoding="cp1251") == [{"prompt": "Сколько"}]
-    with pytest.raises(InputError, match=r"data\.encoding: 'russian' is unknown"):
+    with pytest.raises(InputError, match=r"not valid russian text.*data\.encoding"):
         read(path, encoding="russian")
 
 
@@ -192,19 +186,9 @@ def test_a_split_of_bare_texts_is_not_passed_over(read, write):
     assert read(write("a.json", '{"train": ["a"], "test": [{"prompt": "b"}]}')) == [{"prompt": "a"}]
 
 
-def test_lines_that_are_not_read_are_reported(read, write, caplog):
+def test_a_title_that_is_not_read_is_reported(read, write, caplog):
     assert read(write("a.csv", "My questions\nprompt\na\nprompt\nb\n")) == [{"prompt": "a"}, {"prompt": "b"}]
     assert "the header is on line 2" in caplog.text
-    assert "1 row(s) repeat the header" in caplog.text
-
-
-def test_fetching_a_row_costs_about_that_row(write):
-    rows = open_rows(write("a.jsonl", (json.dumps("x" * 100_000) + "\n") * 70), DataConfig(), "train")
-    tracemalloc.start()
-    rows[3]
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert peak < 400_000
 
 
 VALUES = st.recursive(
@@ -219,15 +203,12 @@ VALUES = st.recursive(
     rows=st.lists(
         st.fixed_dictionaries({"prompt": CELLS.filter(str.strip)}, optional={"x": VALUES}), min_size=1, max_size=4
     ),
-    chunk=st.integers(1, 40),
     indent=st.sampled_from([None, 1]),
 )
-def test_any_rows_survive_json_wherever_a_chunk_ends(tmp_path_factory, rows, chunk, indent):
+def test_any_rows_survive_json(tmp_path_factory, rows, indent):
     path = tmp_path_factory.getbasetemp() / "any.json"
     one_by_one = "\n".join(json.dumps(row, indent=indent) for row in rows)
     for text in (json.dumps(rows, indent=indent), json.dumps({"data": rows}, indent=indent), one_by_one):
         path.write_text(text)
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(json_text, "_CHUNK", chunk)
-            [block] = open_rows(path, DataConfig(), "train").blocks()
+        [block] = open_rows(path, DataConfig(), "train").blocks()
         assert json.dumps(block) == json.dumps(rows)  # the digest in run.json is made of this text

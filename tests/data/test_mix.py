@@ -11,7 +11,7 @@ from tandem.config.data import DataConfig
 from tandem.config.keys import parse_value
 from tandem.data import open_mix
 from tandem.data.chat_file import read_chat_template
-from tandem.data.mix import MixedStream
+from tandem.data.stream import MixedStream
 from tandem.errors import InputError
 from tandem.run.inputs import Supplied, open_inputs
 from tests.support import count_of_a, rollouts, steps, train, weights

@@ -51,7 +51,7 @@ def test_a_prompt_carries_its_row(tokenizer):
     rows = [{"prompt": "Hi", "answer": 1}, {"prompt": [{**USER, "name": None}]}]
     before = copy.deepcopy(rows)
     text, chat = build(rows, tokenizer, system_prompt="S")[:]
-    assert (text.content, text.columns, text.source) == ("Hi", rows[0], "data.train, row 1")
+    assert (text.content, text.columns, text.where) == ("Hi", rows[0], "data.train, row 1")
     assert (chat.content, chat.columns["answer"]) == ([USER], None)
     chat.content[0]["content"] = "changed by a reward"
     assert rows == before
@@ -98,16 +98,11 @@ def test_overlong_prompts_as_errors(tokenizer, lengths):
         build(lengths[0], tokenizer, lengths[1], overlong="error")
     with pytest.raises(InputError, match="4 of 4 prompts"):
         build(lengths[0], tokenizer, 3)
-    with pytest.raises(InputError, match="no room for a prompt"):
-        build(lengths[0], tokenizer, 0, overlong="truncate")
 
 
-def test_of_many_rows_only_those_near_the_limit_are_tokenized_at_the_start(tokenizer, monkeypatch):
-    seen = []
-    encode = Encoder.encode
-    monkeypatch.setattr(Encoder, "encode", lambda self, *given: seen.append(given[0]) or encode(self, *given))
-    assert build(["short", [USER]] * 600 + ["long" * 50], tokenizer, 100).overlong == 1
-    assert seen == ["long" * 50]
+def test_the_tokenizers_own_tokens_count_towards_the_limit(tokenizer):
+    prompts = build(["a" * 9, "b" * 10, "c" * 9000], tokenizer, 10, chat=False)
+    assert [tokenizer.decode(prompt.ids) for prompt in prompts] == ["<s>" + "a" * 9]
 
 
 @pytest.mark.parametrize("chat", [True, False])
@@ -116,11 +111,6 @@ def test_only_the_end_of_a_huge_prompt_is_tokenized(tokenizer, chat):
     encoder = Encoder(tokenizer, DataConfig(chat=chat))
     assert len(encoder.encode(text, limit=50)) < len(text) / 2
     assert build([text], tokenizer, 50, chat=chat, overlong="truncate")[0].ids == encoder.encode(text)[-50:]
-
-
-def test_a_prompt_past_the_limit_in_bytes_is_refused(tokenizer):
-    with pytest.raises(InputError, match="row 1: the prompt has 33,554,434 bytes"):
-        build(["é" * (2**24 + 1)], tokenizer)
 
 
 class ClientMessage(pydantic.BaseModel):

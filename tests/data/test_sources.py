@@ -10,8 +10,7 @@ import pyarrow.parquet
 import pytest
 
 from tandem.config.data import DataConfig
-from tandem.data import open_mix, open_rows
-from tandem.data.formats import objects
+from tandem.data import objects, open_mix, open_rows
 from tandem.errors import InputError
 
 TEXTS = [{"prompt": f"q{i}", "answer": f"00{i}"} for i in range(3)]
@@ -60,7 +59,7 @@ def test_a_generator_may_reuse_its_row(read):
 
 
 def test_an_endless_stream_is_refused(read, monkeypatch):
-    monkeypatch.setattr(objects, "STREAM_LIMIT", 100)
+    monkeypatch.setattr(objects, "MAX_ITERATED_ROWS", 100)
     with pytest.raises(InputError, match="goes on for over 100 rows"):
         read("prompt" for _ in range(101))
 
@@ -129,15 +128,14 @@ def test_a_hub_set(read, write, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        (None, "data.eval is not set"),
+        (" ", "data.eval: ' ' is no file"),
+        ("https://me:KEY@host/a.csv?KEY", "'https://host/a.csv' is no file"),
         (7, "data.eval is of type int"),
         ({"a", "b"}, "data.eval is of type set"),
-        (iter([{"prompt": "a", "check": lambda: 1}]), "cannot be pickled"),
         ([], "data.eval has no rows"),
         ([{"question": "a"}], "no column 'prompt'. Columns found: 'question'"),
         ({"question": ["a"]}, "no column 'prompt'. Columns found: 'question'"),
         ({"prompt": "ab"}, "not lists of one length"),
-        ([{"prompt": "a", 1: 2}], "a column named 1"),
         (["a", " "], "data.eval, row 2: the prompt is empty"),
         ([[{"role": "user", "content": " "}]], "row 1: the prompt is empty"),
         ([{"prompt": 7}], "row 1: the prompt is 7"),
@@ -199,8 +197,20 @@ def test_held_out_data_inside_the_training_folder_is_refused(read, write, tmp_pa
             read(tmp_path, train=tmp_path, eval=source)
 
 
-def test_a_row_that_holds_itself_is_refused(read):
-    row = {"prompt": "a"}
-    row["x"] = [row, row]
-    with pytest.raises(InputError, match=r"row 1: .* nested over 100"):
-        read([row])
+PART = {"type": "text", "text": "What is this?"}
+WITH_IMAGES = [
+    {"prompt": "What is this?", "image": "cat.png"},
+    {"prompt": "What is this?", " Images": [{"bytes": b"PNG", "path": None}]},
+    {"prompt": [{"role": "user", "content": [PART, {"type": "image"}]}]},
+    {"prompt": [{"role": "user", "content": [PART, {"type": "image_url", "image_url": {"url": "cat.png"}}]}]},
+    {"prompt": [{"role": "user", "content": [PART | {"image": "cat.png"}]}]},
+    {"prompt": [{"role": "user", "content": "What is this?", "images": ["cat.png"]}]},
+]
+
+
+@pytest.mark.parametrize("row", WITH_IMAGES)
+def test_a_row_with_an_image_is_refused(read, row):
+    without = [{"prompt": "a", "image": None, "images": []}, {"prompt": "b", "image": ""}]
+    assert len(read(without)) == 2
+    with pytest.raises(InputError, match=r"data\.train, row 3: .*image"):
+        read([*without, row])

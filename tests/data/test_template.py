@@ -11,7 +11,7 @@ ROW = {" Q ": "2+{answer}", "answer": 4, "options": ["é"], "note": "", "hint": 
 
 def fill(template):
     rows = open_rows([ROW], DataConfig(prompt_template=template), "train")
-    return rows.prompt(rows[0]).content
+    return next(rows.prompts()).content
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_the_gold_answer_in_the_prompt_is_reported(caplog):
 
 def test_a_dotted_name_reaches_into_a_column():
     rows = open_rows([{"info": {"question": "Why?"}}], DataConfig(prompt_template="Q: {info.question}"), "train")
-    assert rows.prompt(rows[0]).content == "Q: Why?"
+    assert next(rows.prompts()).content == "Q: Why?"
 
 
 def test_a_chat_that_becomes_json_is_reported(caplog):

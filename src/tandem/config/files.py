@@ -1,8 +1,8 @@
 """Reads a config from a file or from Python, applies overrides, and writes it back."""
 
-import copy
 import logging
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,10 +10,8 @@ from typing import Any
 import tomli_w
 from pydantic import ValidationError
 
-from tandem.config.escapes import LOST_BACKSLASH, QUOTING
-from tandem.config.keys import explain, set_key
-from tandem.config.limits import leaves
-from tandem.config.locations import anchor_paths, follow_run_folder
+from tandem.config.keys import explain, leaves, set_key
+from tandem.config.locations import follow_run_folder, with_absolute_paths
 from tandem.config.parsing import parse_file
 from tandem.config.schema import LENGTHS, Config
 from tandem.errors import InputError
@@ -28,35 +26,25 @@ def load_config(
 
     Paths in a file are relative to that file, and all others to the working directory.
     """
-    if isinstance(source, str | os.PathLike):
-        path = Path(source).expanduser()
-        given = parse_file(path)
-        name = path.stem
-        folder = path.absolute().parent
-    else:
-        given = source.model_dump() if isinstance(source, Config) else dict(source)
-        name = "run"
-        folder = Path.cwd()
-    for part in (given, overrides or {}):
-        _check_values(part, warn=not isinstance(source, Config) or part is not given)
-    values = _copy(given)
-    if isinstance(source, str | os.PathLike) and "run.dir" not in (overrides or {}):
-        follow_run_folder(values, path)
-    anchor_paths(values, folder)
-    _override(values, overrides or {})
-    _check_values(values, warn=False)  # a dotted key adds levels of its own
+    overrides = overrides or {}
+    file = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
     try:
+        if file:
+            given = parse_file(file)
+            if "run.dir" not in overrides:
+                follow_run_folder(given, file)
+        else:
+            given = source.model_dump() if isinstance(source, Config) else dict(source)  # type: ignore[arg-type]
+        values = with_absolute_paths(given, file.absolute().parent if file else Path.cwd())
+        _override(values, overrides)
         config = Config.model_validate(values)
+        config.run.dir = config.run.dir or str(Path.cwd() / "runs" / (file.stem if file else "run"))
+        _check_can_be_saved(config)
     except ValidationError as error:
         raise InputError(explain(error)) from None
-    config.run.dir = config.run.dir or str(Path.cwd() / "runs" / name)
-    try:
-        dump_config(config)
-    except (TypeError, ValueError) as error:
-        raise InputError(
-            "rewards.args, data.chat_template_args and optimizer.schedule_args must hold what TOML can, "
-            f"and no null: {error}"
-        ) from None
+    except RecursionError:
+        raise InputError(f"{file or 'config'}: lists or sections are nested too deeply. Flatten them.") from None
+    _warn_of_lost_backslashes(overrides if isinstance(source, Config) else values)
     return config
 
 
@@ -65,24 +53,23 @@ def dump_config(config: Config) -> str:
     return tomli_w.dumps(config.model_dump(exclude_none=True))
 
 
-def _check_values(values: Mapping[str, Any], warn: bool) -> None:
-    """Refuses values past the limits, and warns of text that double quotes have damaged."""
-    for key, value in leaves(values):
-        if warn and isinstance(value, str) and (lost := LOST_BACKSLASH.search(value)):
-            word = value[lost.start() :][:12]
-            logger.warning("%s has a control character, in %r, where a backslash may be meant. %s", key, word, QUOTING)
-
-
-def _copy(value: Any) -> Any:
-    """A copy in which no two keys share a section, as they do through a YAML alias: an override changes just one."""
-    if isinstance(value, Mapping):
-        return {key: _copy(item) for key, item in value.items()}
-    return [_copy(item) for item in value] if isinstance(value, list) else copy.deepcopy(value)
-
-
 def _override(values: dict[str, Any], overrides: Mapping[str, Any]) -> None:
     if isinstance(values.get("run"), dict) and any(overrides.get(f"run.{key}") for key in LENGTHS):
         values["run"] = {key: value for key, value in values["run"].items() if key not in LENGTHS}
     for key, value in overrides.items():
-        set_key(values, key, copy.deepcopy(value))
-    anchor_paths(values, Path.cwd(), only=tuple(overrides))
+        set_key(values, key, with_absolute_paths(value, Path.cwd(), key))
+
+
+def _check_can_be_saved(config: Config) -> None:
+    for key, value in leaves(config.model_dump(exclude_none=True)):
+        try:
+            tomli_w.dumps({key: value}).encode()
+        except (TypeError, ValueError):
+            raise InputError(f"{key}: TOML cannot hold this {type(value).__name__}. Change or remove it.") from None
+
+
+def _warn_of_lost_backslashes(values: Mapping[str, Any]) -> None:
+    """In the double quotes of TOML, YAML and Python alike, "\\boxed" starts with a backspace."""
+    for key, value in leaves(values):
+        if isinstance(value, str) and re.search(r"[\a\b\f\v]", value):
+            logger.warning(f"{key} has a control character where a backslash may be meant. Use 'single quotes'.")

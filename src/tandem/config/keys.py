@@ -43,11 +43,13 @@ def all_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[tupl
             yield from all_keys(kind, f"{prefix}{name}.")
 
 
-def _sections_in(annotation: Any) -> Iterator[type[Section]]:
-    if isinstance(annotation, type) and issubclass(annotation, Section):
-        yield annotation
-    for inner in typing.get_args(annotation):
-        yield from _sections_in(inner)
+def parts_of(annotation: Any) -> list[Any]:
+    """A type, and all the types, choices and marks inside it."""
+    return [annotation, *(part for inner in typing.get_args(annotation) for part in parts_of(inner))]
+
+
+def _sections_in(annotation: Any) -> list[type[Section]]:
+    return [part for part in parts_of(annotation) if isinstance(part, type) and issubclass(part, Section)]
 
 
 def leaves(values: Any, key: str = "") -> Iterator[tuple[str, Any]]:
@@ -89,10 +91,10 @@ def parse_value(key: str, text: str) -> Any:
     ):
         with suppress(ValueError, RecursionError):
             literals.append(read())
-    field = dict(all_keys()).get(_without_indices(key.split(".")))
+    field = dict(all_keys()).get(without_indices(key.split(".")))
     if field is not None and not key.rpartition(".")[2].isdecimal():
         unset = [None] if text.lower() in ("none", "null") else []
-        if literals and isinstance(literals[0], list) and any(_sections_in(field.annotation)):
+        if literals and isinstance(literals[0], list) and _sections_in(field.annotation):
             return literals[0]  # a list of sources with a mistake in it is still no file's name
         for reading in (*unset, text, *literals, [text]):
             with suppress(ValidationError):
@@ -102,7 +104,7 @@ def parse_value(key: str, text: str) -> Any:
 
 
 def explain(error: ValidationError) -> str:
-    """A line for each key that is wrong, with the fix."""
+    """A line for each key that is wrong, with the fix. It quotes no free-form value, which may hold a credential."""
     lines: dict[str, str] = {}
     keys = dict(all_keys())
     for problem in error.errors():
@@ -111,7 +113,7 @@ def explain(error: ValidationError) -> str:
         if problem["type"] == "extra_forbidden":
             lines[".".join(path)] = f"unknown key.{_suggest_key(path, keys)}"
             continue
-        while path and _without_indices(path) not in keys:  # pydantic appends the member of a union
+        while path and without_indices(path) not in keys:  # pydantic appends the member of a union
             path.pop()
         key = ".".join(path)
         if problem["type"] == "missing":
@@ -119,12 +121,15 @@ def explain(error: ValidationError) -> str:
         elif problem["type"] == "value_error":
             lines[key or "config"] = f"{problem['ctx']['error']}.".replace("?.", "?")
         elif problem["type"] == "model_type":
-            example = next(name for name in keys if name.startswith(f"{_without_indices(path)}."))
-            lines[key] = f"should be a section with keys such as {example}, not {given!r:.200}."
+            example = next(name for name in keys if name.startswith(f"{without_indices(path)}."))
+            lines[key] = f"should be a section with keys such as {example}, not {_kind_of(given)}."
         else:
-            field = keys[_without_indices(path)]
+            field = keys[without_indices(path)]
             wanted = EITHER_KIND.get(key) or _wanted(problem)
-            lines[key] = f"{wanted}, not {given!r:.200}.{_suggest_value(key, given, field)}"
+            takes_text = any(part in (str, Any) for part in parts_of(field.annotation))
+            is_safe = not (takes_text or _sections_in(field.annotation) or isinstance(given, list | dict))
+            shown = f"{given!r:.200}" if is_safe else _kind_of(given)
+            lines[key] = f"{wanted}, not {shown}.{_suggest_value(key, given, field, is_safe)}"
     return "\n".join(f"{key}: {line}" for key, line in lines.items())
 
 
@@ -137,13 +142,19 @@ def _wanted(problem: Any) -> str:
     return f"{message.rpartition(' ')[0]} {bound:g}" if isinstance(bound, float) else message
 
 
-def _without_indices(path: Sequence[str]) -> str:
+def _kind_of(value: Any) -> str:
+    kinds = {str: "text", list: "a list", dict: "a section", int: "a number", float: "a number", type(None): "null"}
+    return kinds.get(type(value), f"a {type(value).__name__}")
+
+
+def without_indices(path: Sequence[str]) -> str:
+    """The key as `all_keys` has it: `rewards.weight` for the parts of `rewards.0.weight`."""
     return ".".join(part for part in path if not part.isdecimal())
 
 
 def _suggest_key(path: list[str], keys: dict[str, Any]) -> str:
     name = path[-1].lower()
-    section = _without_indices(path[:-1])
+    section = without_indices(path[:-1])
     siblings = [key.rpartition(".")[2] for key in keys if key.rpartition(".")[0] == section]
     elsewhere = [key for key in keys if key.rpartition(".")[2] == name and key.rpartition(".")[0] != section]
     if known := OTHER_NAMES.get(name) or min(elsewhere, key=lambda key: key.count("."), default=None):
@@ -151,17 +162,17 @@ def _suggest_key(path: list[str], keys: dict[str, Any]) -> str:
     return did_you_mean(name, siblings) or f" The keys here are {', '.join(siblings)}."
 
 
-def _suggest_value(key: str, given: Any, field: Any) -> str:
+def _suggest_value(key: str, given: Any, field: Any, may_quote: bool) -> str:
     if key == "rewards":
         return " In TOML, write [[rewards]] with two pairs of brackets."
     if field.annotation in (str, str | None):
         return " Put it in quotes."
     if isinstance(given, str):
         parsed = parse_value(key, given[:200])
-        if parsed is not None and not isinstance(parsed, str):
-            return f" Write it as {json.dumps(parsed, default=str):.200}."
-        if hint := did_you_mean(
-            given, [option for option in typing.get_args(field.annotation) if isinstance(option, str)]
-        ):
+        if isinstance(parsed, list):
+            return " Put it in brackets."
+        if may_quote and isinstance(parsed, int | float):
+            return f" Write it as {json.dumps(parsed)}."
+        if hint := did_you_mean(given, [part for part in parts_of(field.annotation) if isinstance(part, str)]):
             return hint
     return f" {field.description}" if field.description else ""

@@ -1,15 +1,19 @@
 """The keys that name a file, a folder or something on the hub."""
 
+import copy
 import json
 import logging
 import os
 import re
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from tandem.config.adapters import ADAPTER_CONFIG, adapter_folder, lineage
+from tandem.config.keys import all_keys, parts_of, without_indices
 from tandem.config.model import ModelConfig
+from tandem.config.section import PathKind
 from tandem.errors import InputError, did_you_mean
 
 logger = logging.getLogger(__name__)
@@ -18,6 +22,15 @@ MCP_PREFIX = "mcp:"  # in `rollout.tools`, before the command that starts a serv
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _DATA_FILE = re.compile(r".*\.(jsonl?|ndjson|[ct]sv|parquet|txt|gz|xlsx?)", re.IGNORECASE)
+_PATH_KEYS = {
+    key: part
+    for key, field in all_keys()
+    for part in parts_of(field.rebuild_annotation())
+    if isinstance(part, PathKind)
+}
+_PATH_KEYS |= dict.fromkeys(["rewards.function", "algorithm.loss", "rollout.agent"], PathKind.CODE)
+_PATH_KEYS |= dict.fromkeys(["rollout.tools", "rollout.environment"], PathKind.CODE)
+_PATH_KEYS |= {"run.dir": PathKind.LOCAL, "generator.python": PathKind.PROGRAM}
 
 
 def is_hub_name(name: str) -> bool:
@@ -25,45 +38,42 @@ def is_hub_name(name: str) -> bool:
     return _HUB_NAME.fullmatch(name) is not None and not _DATA_FILE.fullmatch(name)
 
 
-def anchor_paths(values: dict[str, Any], base: Path, only: tuple[str, ...] | None = None) -> None:
-    """Make the paths of a config that is not checked yet absolute. A hub name stays, unless a folder has that name.
+def with_absolute_paths(value: Any, base: Path, key: str = "") -> Any:
+    """A copy of a config that is not checked yet, or of one dotted key's value, with paths that start at `base`."""
+    if isinstance(value, Mapping):
+        return {name: with_absolute_paths(item, base, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
+    kind = _PATH_KEYS.get(without_indices(key.split(".")))
+    if isinstance(value, list):
+        if key in ("data.train", "data.eval"):  # as sections, so that an override can give one of them a weight
+            value = [{"source": item} if isinstance(item, str | os.PathLike) else item for item in value]
+        return [with_absolute_paths(item, base, f"{key}.{index}") for index, item in enumerate(value)]
+    if kind is None or not isinstance(value, str | os.PathLike) or not value:
+        return copy.deepcopy(value)
+    try:
+        return _with_absolute_path(os.fspath(value), kind, base)
+    except (OSError, ValueError, RuntimeError) as error:  # too long, a null character, a loop of links
+        raise InputError(f"{key}: this cannot be a path ({getattr(error, 'strerror', error)}). Correct it.") from None
 
-    `only` limits it to some dotted keys or sections.
-    """
-    rewards = values["rewards"] if isinstance(values.get("rewards"), list) else []
-    places = [
-        (name, values.get(name), key)
-        for name, key in (
-            ("model", "name"),
-            ("data", "train"),
-            ("data", "eval"),
-            ("data", "chat_template"),
-            ("rollout", "agent"),
-            ("rollout", "environment"),
-            ("rollout", "tools"),
-            ("algorithm", "loss"),
-            ("run", "dir"),
-            ("generator", "python"),
-        )
-    ]
-    places += [
-        (f"rewards.{index}", reward, key) for index, reward in enumerate(rewards) for key in ("function", "model")
-    ]
-    for key in ("train", "eval"):
-        sources = values["data"].get(key) if isinstance(values.get("data"), dict) else None
-        if isinstance(sources, list):
-            sources[:] = [{"source": one} if isinstance(one, str | os.PathLike) else one for one in sources]
-            places += [(f"data.{key}.{index}", source, "source") for index, source in enumerate(sources)]
-    for name, section, key in places:
-        chosen = only is None or any(f"{name}.{key}.".startswith(f"{prefix}.") for prefix in only)
-        if chosen and isinstance(section, dict) and key in section:
-            try:
-                if key == "tools" and isinstance(section[key], list):
-                    section[key] = [_anchor(key, value, base) for value in section[key]]
-                else:
-                    section[key] = _anchor(key, section[key], base)
-            except (OSError, ValueError, RuntimeError) as error:  # too long, a null character, a loop of links
-                raise InputError(f"{name}.{key}: this cannot be a path ({error!s:.200}). Correct it.") from None
+
+def _with_absolute_path(value: str, kind: PathKind, base: Path) -> str:
+    if kind is PathKind.CODE and value.startswith(MCP_PREFIX):
+        words = shlex.split(value.removeprefix(MCP_PREFIX))
+        words = [_absolute(word, base) if os.path.isfile(base / word) else word for word in words]  # noqa: PTH113
+        return MCP_PREFIX + shlex.join(words)
+    if kind is PathKind.CODE:
+        file, colon, name = value.rpartition(":")
+        return f"{_absolute(file, base)}{colon}{name}" if file.endswith(".py") else value
+    if kind is PathKind.PROGRAM and "/" not in value:
+        return value
+    if kind is PathKind.OR_NAME and is_hub_name(value) and not (base / value).exists():
+        return value
+    return _absolute(value, base)
+
+
+def _absolute(path: str, base: Path) -> str:
+    whole = base / Path(path).expanduser()
+    # A link to a file stays one: its name tells a data file's format, and its place an interpreter's environment.
+    return str(whole.parent.resolve() / whole.name if whole.is_file() else whole.resolve())
 
 
 def follow_run_folder(values: dict[str, Any], file: Path) -> None:
@@ -82,29 +92,6 @@ def follow_run_folder(values: dict[str, Any], file: Path) -> None:
     if not is_edited and run.get("dir") != str(folder):
         logger.warning(f"run.dir: this config is that of the run in {folder}, which was in {run.get('dir')} before.")
         run["dir"] = str(folder)
-
-
-def _anchor(key: str, value: Any, base: Path) -> Any:
-    if not isinstance(value, str | os.PathLike) or not (value := os.fspath(value)):
-        return value  # for the schema to judge
-    if len(value) > 4096 or "\0" in value:
-        raise ValueError("it is too long or has a null character")
-    if key == "tools" and value.startswith(MCP_PREFIX):
-        words = shlex.split(value.removeprefix(MCP_PREFIX))
-        return MCP_PREFIX + shlex.join(_absolute(word, base) if (base / word).is_file() else word for word in words)
-    if key in ("function", "agent", "tools", "environment", "loss"):
-        file, colon, name = value.rpartition(":")
-        return f"{_absolute(file, base)}{colon}{name}" if file.endswith(".py") else value
-    if key == "python":  # a bare name is found on PATH
-        return _absolute(value, base) if "/" in value else value
-    on_hub = key not in ("dir", "chat_template") and is_hub_name(value)
-    return value if on_hub and not os.path.exists(base / value) else _absolute(value, base)  # noqa: PTH110
-
-
-def _absolute(path: str, base: Path) -> str:
-    whole = base / os.path.expanduser(path)  # noqa: PTH111
-    # A link to a file stays one: its name tells a data file's format, and its place an interpreter's environment.
-    return str(whole.parent.resolve() / whole.name if whole.is_file() else whole.resolve())
 
 
 def check_model(key: str, name: str, revision: str) -> None:

@@ -1,22 +1,21 @@
 """Renders chats with the model's chat template."""
 
 import datetime
-import json
 import re
 import string
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from itertools import count, product
-from typing import Any, Literal, NamedTuple
+from itertools import count
+from typing import Any
 
-from tandem.data.messages import is_reply, parse_literal, texts_of, with_texts
+from tandem.data.messages import parse_literal, texts_of
 from tandem.errors import InputError
 from tandem.types import Message
 
 # `apply_chat_template` takes these as its own options, so they would never reach the template.
 _RESERVED = ("add_generation_prompt", "tokenize", "padding", "truncation", "max_length", "tokenizer_kwargs")
-_MARK = "Qx{}xQ"  # stands in for a text; no template escapes it or reacts to it
-_ARGUMENT = "QxargumentxQ"
+_MARK = "QxmarkxQ"  # stands in for a text; no template escapes it or reacts to it
+_QUESTION = {"role": "user", "content": "Hello"}
 # The markup of common model families, to notice text that was rendered for another model.
 _KNOWN_MARKUP = ("<|im_start|>", "<|start_header_id|>", "<start_of_turn>", "[INST]", "<|user|>", "<\uff5cUser\uff5c>")
 # Takes the place of the function that reads the clock. Templates can be passed only plain data, not a function.
@@ -25,20 +24,6 @@ _FIXED_CLOCK = (
     "{% for code, value in start_time_fields %}{% set date.text = date.text.replace(code, value) %}{% endfor %}"
     "{{ date.text }}{% endmacro %}\n"
 )
-
-
-class _Form(NamedTuple):
-    """One way to write a chat for a template. Templates differ in what they accept, and few say so."""
-
-    system: Literal["given", "renamed", "merged"]  # `developer` as `system`, or both within the user's turn
-    content: Literal["given", "text", "parts"]
-    arguments: Literal["given", "objects"]  # of tool calls, which OpenAI clients write as JSON text
-
-
-_FORMS = [
-    _Form(*choice)  # type: ignore[arg-type]
-    for choice in product(("given", "renamed", "merged"), ("given", "text", "parts"), ("given", "objects"))
-]
 
 
 class ChatRenderer:
@@ -54,23 +39,31 @@ class ChatRenderer:
         self.has_template = bool(self.template_source)
         self._args = dict(args)
         self._time_fields = _time_fields(started or datetime.datetime.now().astimezone())
-        self._forms: dict[Any, _Form] = {}
+        self._faults: dict[Any, str | None] = {}
+        self._content_types: dict[str, list[type]] = {}
         _check_names(args, "data.chat_template_args")
 
     def text(self, messages: list[Message], options: Mapping[str, Any] | None = None, reply: bool = True) -> str:
         """The rendered chat. With `reply` it ends where the model is to start writing."""
-        return self._apply(self._adapted(messages, options or {}), options or {}, reply)
+        options = options or {}
+        messages = list(map(self._fitted, messages))
+        for repair in (_with_content, _without_system):
+            if self._fault(messages, options):
+                messages = list(map(self._fitted, repair(messages)))
+        if fault := self._fault(messages, options):
+            raise InputError(fault)
+        return self._apply(messages, options, reply)
 
     def ids(self, messages: list[Message], options: Mapping[str, Any] | None = None) -> list[int]:
         """The tokens of `text`, up to where the model is to start writing."""
-        return self._apply(self._adapted(messages, options or {}), options or {}, reply=True, tokenize=True)
+        return self.tokenizer.encode(self.text(messages, options), add_special_tokens=False, verbose=False)
 
     @cached_property
     def end_of_turn_id(self) -> int | None:
         """The added token that the template ends the assistant's last turn with, as TRL finds it."""
-        chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _ARGUMENT}]
+        chat = [_QUESTION, {"role": "assistant", "content": _MARK}]
         try:
-            _, found, ending = self.text(chat, {"continue_final_message": False}, reply=False).rpartition(_ARGUMENT)
+            _, found, ending = self.text(chat, {"continue_final_message": False}, reply=False).rpartition(_MARK)
         except InputError:
             return None
         ids = self.tokenizer.encode(ending if found else "", add_special_tokens=False)
@@ -81,13 +74,13 @@ class ChatRenderer:
     def markup(self) -> re.Pattern[str]:
         """Finds the marks of a turn, which show that a text has been through a chat template already."""
         try:
-            frame = self.text([{"role": "user", "content": _ARGUMENT}], {"continue_final_message": False})
+            frame = self.text([{"role": "user", "content": _MARK}], {"continue_final_message": False})
         except InputError:
             frame = ""
         added = self.tokenizer.added_tokens_decoder.values()
         marks = {token.content for token in added if token.special and token.content in frame}
         marks = {mark for mark in marks if len(mark) > 2 and "think" not in mark}  # prompts ask for those by name
-        before, _, after = frame.partition(_ARGUMENT)
+        before, _, after = frame.partition(_MARK)
         for edge in (before.strip().rpartition("\n")[2], after.strip()):  # such as "### User:"
             if len(edge) > 5 and not edge.isalpha():
                 marks.add(edge)
@@ -97,43 +90,64 @@ class ChatRenderer:
     def shows_tools(self) -> bool:
         """Whether the template tells the model about the `tools` that it is given."""
         parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
-        tool = {"type": "function", "function": {"name": _ARGUMENT, "description": "x", "parameters": parameters}}
+        tool = {"type": "function", "function": {"name": _MARK, "description": "x", "parameters": parameters}}
         try:
-            return _ARGUMENT in self.text([{"role": "user", "content": "Hello"}], {"tools": [tool]})
+            return _MARK in self.text([_QUESTION], {"tools": [tool]})
         except InputError:
             return True  # it looks at them, and the real ones will show whether it accepts them
 
-    def _adapted(self, messages: list[Message], options: Mapping[str, Any]) -> list[Message]:
-        key = (shape_of(messages), "tools" in options)
-        if key not in self._forms:
-            self._forms[key] = self._find_form(messages, options)
-        return _in_form(messages, self._forms[key])
+    @cached_property
+    def _needs_parsed_arguments(self) -> bool:
+        """Whether a call's arguments come out right as an object, but not as the JSON text of OpenAI's clients."""
 
-    def _find_form(self, messages: list[Message], options: Mapping[str, Any]) -> _Form:
-        """Renders a chat of the same shape in each form, until all of its texts come out as they went in."""
-        numbers = count()
-        probe = [
-            _with_arguments(with_texts(message, [_MARK.format(next(numbers)) for _ in texts_of(message)]), _marked)
-            for message in messages
-        ]
-        wants_arguments = any(isinstance(f.get("arguments"), str) for m in probe for f in _functions(m))
-        usable: list[_Form] = []
-        problems: list[InputError] = []
-        for form in _FORMS:
+        def shows(arguments: Any) -> bool:
+            call = {"id": "c00000000", "type": "function", "function": {"name": "f", "arguments": arguments}}
+            result = {"role": "tool", "name": "f", "tool_call_id": call["id"], "content": "1"}
             try:
-                text = self._apply(_in_form(probe, form), options, reply=True)
-                _check_texts(probe, text)
-            except InputError as error:
-                problems.append(error)
-                continue
-            if not wants_arguments or (_ARGUMENT in text and f'\\"{_ARGUMENT}' not in text):
-                return form
-            usable.append(form)
-        if not usable:
-            raise problems[2]  # of the plainest form: every content as text
-        return usable[0]
+                text = self._apply([_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}, result], {})
+            except InputError:
+                return False
+            return _MARK in text and f'\\"{_MARK}' not in text
 
-    def _apply(self, messages: list[Message], options: Mapping[str, Any], reply: bool, tokenize: bool = False) -> Any:
+        return shows({"x": _MARK}) and not shows(f'{{"x": "{_MARK}"}}')
+
+    def _fitted(self, message: Message) -> Message:
+        """The message with a role, a type of content and arguments that the template can show."""
+        if message["role"] == "developer" and not self._types_shown("developer"):
+            message = message | {"role": "system"}
+        types = self._types_shown(message["role"]) or self._types_shown("user")[:1] or [str]
+        if "content" in message and type(message["content"]) not in types:
+            message = _with_texts(message, texts_of(message), types[0])
+        if "tool_calls" in message and self._needs_parsed_arguments:
+            message = message | {"tool_calls": list(map(_with_parsed_arguments, message["tool_calls"]))}
+        return message
+
+    def _types_shown(self, role: str) -> list[type]:
+        """The types of content that the template shows for a role: text, a list of parts, both or neither."""
+        if role not in self._content_types:
+            self._content_types[role] = []
+            for kind in (str, list):
+                message = _with_texts({"role": role}, ["Hello", "there"], kind)
+                question = _with_texts(_QUESTION, ["Hello"], (self._types_shown("user") or [kind])[0])
+                chat = {"user": [message], "assistant": [question, message, question]}.get(role, [message, question])
+                if not self._fault(chat, {}):
+                    self._content_types[role].append(kind)
+        return self._content_types[role]
+
+    def _fault(self, messages: list[Message], options: Mapping[str, Any]) -> str | None:
+        """Why the template cannot show a chat of this shape, if it cannot. Many skip a message and say nothing."""
+        shape = ("tools" in options, *map(_shape_of, messages))
+        if shape not in self._faults:
+            numbers = count()
+            marked = [_marked(message, numbers) for message in messages]
+            try:
+                _require_texts(marked, self._apply(marked, options))
+                self._faults[shape] = None
+            except InputError as error:
+                self._faults[shape] = str(error)
+        return self._faults[shape]
+
+    def _apply(self, messages: list[Message], options: Mapping[str, Any], reply: bool = True) -> str:
         if not self.has_template:
             raise InputError("the prompt is a chat, but the tokenizer has no chat template. Use text or a chat model.")
         _check_names(options, "chat_template_kwargs")
@@ -142,34 +156,13 @@ class ChatRenderer:
             template = self.tokenizer.get_chat_template(args.get("chat_template"), args.get("tools"))
             if "strftime_now" in template:
                 args |= {"chat_template": _FIXED_CLOCK + template, "start_time_fields": self._time_fields}
-            return self.tokenizer.apply_chat_template(
-                messages,
-                add_generation_prompt=reply and not args.get("continue_final_message"),
-                tokenize=tokenize,
-                return_dict=False,
-                tokenizer_kwargs={"verbose": False},
-                **args,
-            )
+            reply = reply and not args.get("continue_final_message")
+            return self.tokenizer.apply_chat_template(messages, add_generation_prompt=reply, tokenize=False, **args)
         except Exception as error:  # a template is a program, and may raise anything
             raise InputError(
                 f"the model's chat template refuses the prompt: {error}. "
                 "Check the messages, data.system_prompt and data.chat_template_args."
             ) from error
-
-
-def shape_of(messages: list[Message]) -> tuple[Any, ...]:
-    """A key that is equal for chats with the same roles, kinds of content and kinds of tool calls."""
-    return tuple([
-        message["role"]
-        if len(message) == 2 and type(message.get("content")) is str
-        else (
-            message["role"],
-            type(message.get("content")),
-            len(texts_of(message)),
-            *(type(function.get("arguments")) for function in _functions(message)),
-        )
-        for message in messages
-    ])  # fmt: skip
 
 
 def _check_names(args: Mapping[str, Any], key: str) -> None:
@@ -178,41 +171,42 @@ def _check_names(args: Mapping[str, Any], key: str) -> None:
             raise InputError(f"{key}.{name} is set by Tandem. Remove it.")
 
 
-def _check_texts(probe: list[Message], rendered: str) -> None:
-    """Many templates skip a role or a kind of content that they do not know, or print a list as Python does."""
-    for message in probe:
-        if is_reply(message) and "tool_calls" in message:
-            continue  # some templates show only the calls
-        for mark in texts_of(message):
-            printed_list = not isinstance(message["content"], str) and re.search(
-                rf"""text["']: ?["']{mark}""", rendered
-            )
-            if mark not in rendered or printed_list:
+def _shape_of(message: Message) -> tuple[Any, ...]:
+    arguments = (type(call.get("function", call).get("arguments")) for call in message.get("tool_calls", ()))
+    return message["role"], type(message.get("content")), len(texts_of(message)), *arguments
+
+
+def _marked(message: Message, numbers: Iterator[int]) -> Message:
+    marks = [f"{_MARK}{next(numbers)}x" for _ in texts_of(message)]
+    return _with_texts(message, marks, type(message["content"])) if marks else message
+
+
+def _require_texts(messages: list[Message], rendered: str) -> None:
+    for message in messages:
+        for text in texts_of(message) if "tool_calls" not in message else ():  # some templates show only the calls
+            is_printed_list = type(message["content"]) is list and re.search(rf"""text["']: ?["']{text}""", rendered)
+            if text not in rendered or is_printed_list:
                 raise InputError(
                     f"the chat template ignores a message with the role {message['role']!r}. "
                     "Use 'system' for the first message only, and then 'user' and 'assistant'."
                 )
 
 
-def _in_form(messages: list[Message], form: _Form) -> list[Message]:
-    if form.system != "given":
-        messages = [{**m, "role": "system"} if m["role"] == "developer" else m for m in messages]
-    if form.system == "merged":
-        messages = list(_without_system(messages))
-    if form.content == "text":
-        messages = [{**m, "content": "".join(texts_of(m))} for m in messages]
-    elif form.content == "parts":
-        messages = [{**m, "content": [{"type": "text", "text": text} for text in texts_of(m)]} for m in messages]
-    if form.arguments == "objects":
-        messages = [_with_arguments(message, _parsed) for message in messages]
-    return messages
+def _with_texts(message: Message, texts: list[str], kind: type) -> Message:
+    """A copy of the message whose content is these texts, joined or as a list of parts."""
+    return message | {"content": "".join(texts) if kind is str else [{"type": "text", "text": text} for text in texts]}
+
+
+def _with_content(messages: list[Message]) -> Iterator[Message]:
+    """Some templates fail on a turn that has only tool calls."""
+    return ({"content": ""} | message for message in messages)
 
 
 def _without_system(messages: list[Message]) -> Iterator[Message]:
     """Each system message goes before the text of the next user's turn, or else becomes one."""
     waiting: list[str] = []
     for message in messages:
-        if message["role"] == "system":
+        if message["role"] in ("system", "developer"):
             waiting.append("".join(texts_of(message)))
         elif waiting and message["role"] == "user":
             yield {**message, "content": "\n\n".join([*filter(None, waiting), "".join(texts_of(message))])}
@@ -223,31 +217,12 @@ def _without_system(messages: list[Message]) -> Iterator[Message]:
         yield {"role": "user", "content": "\n\n".join(waiting)}
 
 
-def _functions(message: Message) -> list[dict[str, Any]]:
-    """The name and arguments of each of a message's tool calls."""
-    calls = message.get("tool_calls")
-    functions = [call.get("function", call) for call in calls if isinstance(call, dict)] if type(calls) is list else []
-    return [function for function in functions if isinstance(function, dict)]
-
-
-def _with_arguments(message: Message, convert: Any) -> Message:
-    """A copy in which `convert` has been applied to the arguments that are text."""
-    if "tool_calls" not in message:
-        return message
-    message = {**message, "tool_calls": json.loads(json.dumps(message["tool_calls"], default=str))}
-    for function in _functions(message):
-        if isinstance(function.get("arguments"), str):
-            function["arguments"] = convert(function["arguments"])
-    return message
-
-
-def _marked(arguments: str) -> str:
-    return json.dumps({"x": _ARGUMENT})
-
-
-def _parsed(arguments: str) -> Any:
-    value = parse_literal(arguments.strip() or "{}")
-    return value if isinstance(value, dict) else arguments
+def _with_parsed_arguments(call: Message) -> Message:
+    if "function" in call:
+        return call | {"function": _with_parsed_arguments(call["function"])}
+    text = call.get("arguments")
+    parsed = parse_literal(text.strip() or "{}") if isinstance(text, str) else None
+    return call | {"arguments": parsed} if isinstance(parsed, dict) else call
 
 
 def _time_fields(time: datetime.datetime) -> list[tuple[str, str]]:

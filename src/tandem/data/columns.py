@@ -29,12 +29,8 @@ def cells(row: Mapping[str, Any], names: Iterable[str]) -> Row:
 
 def cell(row: Mapping[str, Any], name: str) -> Any:
     """One value, found as by `cells`. A dotted name such as `extra_info.question` reaches into a column of objects."""
-    if name in row:
-        return row[name]
-    value = cells(row, [name])[name]
-    if value is None and "." in name:
-        column, _, key = name.partition(".")
-        inner = cell(row, column)
-        if isinstance(inner, Mapping):
-            return cell({str(label): item for label, item in inner.items()}, key)
+    value = row[name] if name in row else cells(row, [name])[name]
+    column, dot, key = name.partition(".")
+    if value is None and dot and isinstance(inner := cell(row, column), Mapping):
+        return cell({str(label): item for label, item in inner.items()}, key)
     return value

@@ -1,23 +1,30 @@
 """Finds the prompt in a row and checks it."""
 
 import reprlib
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from tandem.config.data import DataConfig
-from tandem.data.columns import cell, plain
-from tandem.data.messages import is_absent, is_chat, is_reply, parse_literal, read_message, texts_of, without_nulls
+from tandem.data.columns import cell, cells, plain
+from tandem.data.messages import (
+    is_absent,
+    is_chat,
+    is_empty,
+    is_reply,
+    parse_literal,
+    read_message,
+    texts_of,
+    without_nulls,
+)
 from tandem.data.template import Template
 from tandem.errors import InputError, did_you_mean
 from tandem.types import Message
 
 Content = str | list[Message]
-MAX_PROMPT_BYTES = 32 * 2**20
-OPTION_COLUMNS = ("tools", "chat_template_kwargs")
-_EMPTY = "the prompt is empty or missing. Fill it in or drop the row."
 
 
 @dataclass(slots=True)
@@ -25,9 +32,9 @@ class RowPrompt:
     """What a row asks of the model."""
 
     content: Content
-    texts: list[str]  # `texts_in(content)`
     options: dict[str, Any]  # the row's own arguments for the chat template, `tools` among them
-    had_reply: bool = False  # the chat ended with a reference reply, which `content` lacks
+    where: str  # the row's place, for messages
+    had_reply: bool  # the chat ended with a reference reply, which `content` lacks
 
 
 class PromptField:
@@ -54,25 +61,26 @@ class PromptField:
             listed = ", ".join(map(repr, list(found)[:50])) or "none"
             raise InputError(f"{where}: no column {name!r}. Columns found: {listed}.{did_you_mean(name, found)} {fix}")
 
-    def read(self, row: Mapping[str, Any], has_options: bool = True) -> RowPrompt:
-        """The row's prompt. The caller adds the row's place to an error."""
-        options = template_options(row) if has_options else {}
+    def read(self, row: Mapping[str, Any], where: str) -> RowPrompt:
+        """The prompt of the row that is at `where`."""
+        with located(where):
+            _refuse_images(row)
+            options = template_options(row)
+            content = self._content(row)
+            had_reply = not isinstance(content, str) and is_reply(content[-1])
+            if not had_reply or options.get("continue_final_message", self._continues):
+                return RowPrompt(content, options, where, had_reply=False)
+            return RowPrompt(_without_reply(content), options, where, had_reply=True)  # type: ignore[arg-type]
+
+    def _content(self, row: Mapping[str, Any]) -> Content:
         if self.template:
-            return read_prompt(self._fill(self.template, row), options)
+            return read_content(self._fill(self.template, row))
         value = cell(row, self.columns[0])
         if self.is_optional and is_absent(value):
             value = [{"role": "user", "content": ""}]
-        elif isinstance(value, str) and value[:1] == "[":
-            value = _parse_if_chat(value)
-        prompt = read_prompt(value, options, may_be_empty=self.is_optional and not isinstance(value, str))
-        chat = prompt.content
-        if isinstance(chat, str) or not is_reply(chat[-1]) or options.get("continue_final_message", self._continues):
-            return prompt
-        while chat and is_reply(chat[-1]):
-            chat.pop()
-        if all(message["role"] == "system" for message in chat):
-            raise InputError("the chat has no question before the assistant's reply. Add one or drop the row.")
-        return replace(read_prompt(chat, options), had_reply=True)
+        elif isinstance(value, str) and value.startswith("[") and value[1:32].lstrip().startswith("{"):
+            value = chat if is_chat(chat := parse_literal(value)) and {"content", "value"} & set(chat[0]) else value
+        return read_content(value, may_be_empty=self.is_optional and not isinstance(value, str))
 
     def _fill(self, template: Template, row: Mapping[str, Any]) -> str:
         values = [cell(row, name) for name in self.columns]
@@ -86,44 +94,60 @@ class PromptField:
         return template.fill(values)
 
 
-def read_prompt(value: Any, options: dict[str, Any], may_be_empty: bool = False) -> RowPrompt:
+@contextmanager
+def located(where: str) -> Iterator[None]:
+    """Puts a row's place before the message of an `InputError` in the block."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None
+
+
+def read_content(value: Any, may_be_empty: bool = False) -> Content:
     """The value as a prompt. Messages are copied, so that nothing downstream can change the data."""
     content: Content
-    if isinstance(value, str):
-        content = value
-        texts = [value]
-    elif isinstance(value, (list, tuple, np.ndarray)):
-        content = []
-        texts = []
-        for given in value:
-            message = read_message(given, len(content) + 1)
-            content.append(message)
-            texts += texts_of(message)
-    elif is_absent(value):
-        raise InputError(_EMPTY)
+    if isinstance(value, list | tuple | np.ndarray):
+        content = [read_message(message, number) for number, message in enumerate(value, 1)]
+    elif isinstance(value, str) or is_absent(value):
+        content = "" if is_absent(value) else value
     else:
         raise InputError(f"the prompt is {reprlib.repr(value)}. It must be text or a list of chat messages.")
-    text = "".join(texts)
-    if (not text or text.isspace()) and not (may_be_empty and content):
-        raise InputError(_EMPTY)
+    text = text_of(content)
+    if not text.strip() and not (may_be_empty and content):
+        raise InputError("the prompt is empty or missing. Fill it in or drop the row.")
     try:
-        size = len(text) if text.isascii() else len(text.encode())
+        text.encode()
     except UnicodeEncodeError as error:
         raise InputError(f"the prompt has half of a character, {text[error.start]!r}. Remove it.") from None
-    if size > MAX_PROMPT_BYTES:
-        raise InputError(f"the prompt has {size:,} bytes, and the limit is {MAX_PROMPT_BYTES:,}. Drop the row.")
-    return RowPrompt(content, texts, options)
+    return content
 
 
-def texts_in(content: Content) -> list[str]:
-    """The text of a prompt, or of each of its messages and their parts."""
-    return [content] if isinstance(content, str) else [text for message in content for text in texts_of(message)]
+def text_of(content: Content) -> str:
+    """The text of a prompt, or that of all its messages."""
+    return content if isinstance(content, str) else "".join(text for message in content for text in texts_of(message))
+
+
+def _without_reply(chat: list[Message]) -> Content:
+    while chat and is_reply(chat[-1]):
+        chat.pop()
+    if all(message["role"] == "system" for message in chat):
+        raise InputError("the chat has no question before the assistant's reply. Add one or drop the row.")
+    return read_content(chat)
+
+
+def _refuse_images(row: Mapping[str, Any]) -> None:
+    for name, value in row.items():
+        if plain(name) in ("image", "images") and not is_empty(value):
+            raise InputError(
+                f"the column {name!r} holds an image, and Tandem cannot show images to the model. Drop such rows, or "
+                "rename the column if the model is not meant to see it."
+            )
 
 
 def template_options(row: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments for the chat template in a row's `chat_template_kwargs` and `tools`."""
-    given, tools = (cell(row, name) for name in ("chat_template_kwargs", "tools"))
-    options = {} if is_absent(given) or (isinstance(given, str) and not given.strip()) else _structured(given)
+    given, tools = cells(row, ("chat_template_kwargs", "tools")).values()
+    options = {} if is_empty(given) else _structured(given)
     if not isinstance(options, dict):
         raise InputError(f"chat_template_kwargs is {reprlib.repr(given)}. Make it an object, or rename the column.")
     if "chat_template" in options:
@@ -148,11 +172,3 @@ def _is_tool(value: Any) -> bool:
     if not isinstance(value, dict):
         return callable(value)
     return "function" in value or ("name" in value and not value.keys().isdisjoint(("parameters", "description")))
-
-
-def _parse_if_chat(value: str) -> Any:
-    if value[1:32].lstrip().startswith("{") and len(value) <= MAX_PROMPT_BYTES:
-        messages = parse_literal(value)
-        if is_chat(messages) and not messages[0].keys().isdisjoint(("content", "value")):
-            return messages
-    return value

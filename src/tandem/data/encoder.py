@@ -7,7 +7,7 @@ from typing import Any
 
 from tandem.config.data import DataConfig
 from tandem.data.chat import ChatRenderer
-from tandem.data.content import Content, read_prompt, texts_in
+from tandem.data.content import Content, read_content
 from tandem.errors import InputError
 from tandem.types import Message
 
@@ -45,27 +45,24 @@ class Encoder:
 
     def encode(self, content: Content, options: Mapping[str, Any] | None = None, limit: float = math.inf) -> list[int]:
         """The prompt's ids. Of one far longer than `limit` it gives only the end, which is still longer."""
-        if limit < math.inf and sum(map(len, texts_in(content))) > _WINDOW:
-            text = self.render(content, options)
-            window = _WINDOW
-            while window < len(text):
-                ids = self.tokenizer.encode(text[-window:], add_special_tokens=not self.is_chat(content), verbose=False)
-                if len(ids) > limit + _MARGIN:
-                    return ids
-                window *= 2
-        ids = self.chat.ids(self.messages(content), options) if self.is_chat(content) else self._encode_text(content)
+        text = self.render(content, options)
+        window = _WINDOW
+        ids = self._tokenize(text[-window:], self.is_chat(content))
+        while window < len(text) and len(ids) <= limit + _MARGIN:
+            window *= 2
+            ids = self._tokenize(text[-window:], self.is_chat(content))
         if not ids:
             raise InputError("the tokenizer makes no tokens of this prompt. Correct it or drop the row.")
         return ids
 
-    def _encode_text(self, content: Content) -> list[int]:
-        text = self.render(content)
-        ids = self.tokenizer(text, verbose=False, return_attention_mask=False)["input_ids"]
+    def _tokenize(self, text: str, is_chat: bool) -> list[int]:
+        ids = self.tokenizer.encode(text, add_special_tokens=not is_chat, verbose=False)
         # Text that was rendered beforehand has its own BOS, and the tokenizer may have added another.
         bos = self.tokenizer.bos_token
-        return ids[1:] if bos and text.startswith(bos) and ids[:2] == [self.tokenizer.bos_token_id] * 2 else ids
+        has_two = not is_chat and bos and text.startswith(bos) and ids[:2] == [self.tokenizer.bos_token_id] * 2
+        return ids[1:] if has_two else ids
 
 
 def render_prompt(content: str | list[Message], tokenizer: Any, config: DataConfig) -> list[int]:
     """The ids that training would use for a finished prompt; `data.prompt_template` is not applied."""
-    return Encoder(tokenizer, config).encode(read_prompt(content, {}).content)
+    return Encoder(tokenizer, config).encode(read_content(content))

@@ -19,7 +19,6 @@ _SHAREGPT_ROLES = {
 }
 # NumPy prints no comma between the items of an array. Strings are matched only to step over them.
 _NUMPY_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|\}(?=\s+\{)""")
-_ROLES = ("user", "system", "assistant")
 _TEXT_TYPES = ("text", "input_text", "output_text")
 _CHAT_START = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from["']\s*:\s*["']\w+["']\s*,\s*["']value)["']\s*:""")
 
@@ -70,18 +69,24 @@ def is_absent(value: Any) -> bool:
     return value is None or (isinstance(value, float) and value != value)  # pandas writes NaN
 
 
+def is_empty(value: Any) -> bool:
+    """Whether the value is absent, blank text or an empty list."""
+    if isinstance(value, str):
+        return not value.strip()
+    return is_absent(value) or (isinstance(value, list | tuple) and not value)
+
+
 def read_message(given: Any, number: int) -> Message:
     """A checked copy of a message. Its content is text, a list of text parts, or absent beside tool calls."""
-    if type(given) is dict and len(given) == 2 and type(given.get("content")) is str and given.get("role") in _ROLES:
-        return given.copy()  # nearly every message, and a million rows must be quick
     message = without_nulls(given)
     if isinstance(message, dict):
         _tidy(message)
-    if isinstance(message, dict) and isinstance(message.get("role"), str) and message["role"].strip():
-        message["role"] = message["role"].strip().lower()  # templates know no "User"
         content = message.get("content")
-        if isinstance(content, str) or _is_text_parts(content) or (content is None and "tool_calls" in message):
-            return message
+        calls = message.get("tool_calls", [])
+        has_text = isinstance(content, str) or _is_text_parts(content) or (content is None and calls)
+        has_role = isinstance(message.get("role"), str) and message["role"].strip()
+        if has_role and has_text and _are_calls(calls) and not _has_image(message):
+            return message | {"role": message["role"].strip().lower()}  # templates know no "User"
     raise InputError(
         f"message {number} of the prompt is {reprlib.repr(given)}. "
         'Each needs a role and text, as in {"role": "user", "content": "Hello"}; images and audio are not supported.'
@@ -94,13 +99,16 @@ def texts_of(message: Message) -> list[str]:
     return [content] if isinstance(content, str) else [part["text"] for part in content]
 
 
-def with_texts(message: Message, texts: list[str]) -> Message:
-    """A copy of the message with other texts in the place of `texts_of(message)`."""
-    if not texts:
-        return message
-    if isinstance(message["content"], str):
-        return {**message, "content": texts[0]}
-    return {**message, "content": [{"type": "text", "text": text} for text in texts]}
+def _are_calls(calls: Any) -> bool:
+    return isinstance(calls, list) and all(
+        isinstance(call, dict) and isinstance(call.get("function", call), dict) for call in calls
+    )
+
+
+def _has_image(message: Message) -> bool:
+    """Whether an image is beside the text of the message, or of one of its parts."""
+    holders = [message, *message["content"]] if isinstance(message.get("content"), list) else [message]
+    return any(not is_empty(holder.get(key)) for holder in holders for key in ("image", "images", "image_url"))
 
 
 def _tidy(message: Message) -> None:

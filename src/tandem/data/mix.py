@@ -1,22 +1,22 @@
-"""Data from several named sources: their rows, their prompts, and the order in which a run takes them."""
+"""Data from several named sources: their rows and their prompts."""
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from fractions import Fraction
-from typing import Any, Literal, overload
+from itertools import accumulate
+from typing import Any
 
 from tandem.config.data import DataConfig
 from tandem.config.sources import SourceConfig, check_names
 from tandem.data.encoder import Encoder
-from tandem.data.formats.objects import holds_sets
-from tandem.data.prompts import Prompts
-from tandem.data.request import DataRequest
+from tandem.data.objects import holds_sets
+from tandem.data.prompts import Prompts, PromptSequence
+from tandem.data.request import DataRequest, Purpose
 from tandem.data.rows import Rows
 from tandem.data.sources import open_rows
-from tandem.data.stream import PromptStream
+from tandem.data.stream import MixedStream, PromptStream
 from tandem.errors import InputError
-from tandem.types import Prompt, keyed_seed
+from tandem.types import Prompt
 
 
 class NamedSets(dict[str, Any]):
@@ -43,7 +43,7 @@ class Mix:
         return sum(len(part.rows) for part in self.parts)
 
 
-def open_mix(given: Any, config: DataConfig, purpose: Literal["train", "eval"], needs_prompts: bool = True) -> Mix:
+def open_mix(given: Any, config: DataConfig, purpose: Purpose, needs_prompts: bool = True) -> Mix:
     """Read and check one source, the config's list of them, or a dict of evaluation sets."""
     if given is getattr(config, purpose) and isinstance(given, list):
         return Mix([_open_entry(entry, config, purpose, index) for index, entry in enumerate(given)])
@@ -62,7 +62,7 @@ def open_mix(given: Any, config: DataConfig, purpose: Literal["train", "eval"], 
     return Mix([Part("", open_rows(given, config, purpose, None, needs_prompts), config)])
 
 
-def _open_entry(entry: SourceConfig, config: DataConfig, purpose: Literal["train", "eval"], index: int) -> Part:
+def _open_entry(entry: SourceConfig, config: DataConfig, purpose: Purpose, index: int) -> Part:
     own = {purpose: entry.source, f"{purpose}_split": entry.split or getattr(config, f"{purpose}_split")}
     own[f"{purpose}_revision"] = entry.revision or getattr(config, f"{purpose}_revision")
     own["subset"] = entry.subset or config.subset
@@ -73,31 +73,23 @@ def _open_entry(entry: SourceConfig, config: DataConfig, purpose: Literal["train
     return Part(entry.name, rows, settings, entry.weight)
 
 
-class MixedPrompts(Sequence[Prompt]):
-    """The prompts of all sources, one source after another. Each has its source's name, and the columns of all."""
+class MixedPrompts(PromptSequence):
+    """The prompts of all sources, one source after another."""
 
     def __init__(self, mix: Mix, encoder: Encoder, max_tokens: int | None) -> None:
-        columns = [column for part in mix.parts for column in part.rows.columns]
+        columns = list(dict.fromkeys(column for part in mix.parts for column in part.rows.columns))
         self.by_source = {part.name: _NamedPrompts(part, columns, encoder, max_tokens) for part in mix.parts}
         self.weights = {part.name: part.weight for part in mix.parts}
-        self.has_chats = any(prompts.has_chats for prompts in self.by_source.values())
+        self._sources = list(self.by_source.values())
+        self._starts = [0, *accumulate(map(len, self._sources))]
+        self.has_chats = any(prompts.has_chats for prompts in self._sources)
 
     def __len__(self) -> int:
-        return sum(map(len, self.by_source.values()))
+        return self._starts[-1]
 
-    @overload
-    def __getitem__(self, index: int) -> Prompt: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[Prompt]: ...
-    def __getitem__(self, index: int | slice) -> Prompt | list[Prompt]:
-        if isinstance(index, slice):
-            return [self[i] for i in range(len(self))[index]]
-        index = range(len(self))[index]
-        for prompts in self.by_source.values():
-            if index < len(prompts):
-                break
-            index -= len(prompts)
-        return prompts[index]
+    def prompt(self, index: int) -> Prompt:
+        source = bisect_right(self._starts, index) - 1
+        return self._sources[source][index - self._starts[source]]
 
 
 class _NamedPrompts(Prompts):
@@ -106,49 +98,12 @@ class _NamedPrompts(Prompts):
     def __init__(self, part: Part, columns: list[str], encoder: Encoder, max_tokens: int | None) -> None:
         super().__init__(part.rows, encoder.tokenizer, part.settings, max_tokens, encoder)
         self._name = part.name
-        self._absent = dict.fromkeys(column for column in columns if column not in part.rows.columns)
+        self._columns = columns
 
     def prompt(self, index: int) -> Prompt:
         prompt = super().prompt(index)
-        return replace(prompt, columns=prompt.columns | self._absent, source_name=self._name)
-
-
-class MixedStream(PromptStream):
-    """Takes from the sources in turn, in the proportion of their weights. Each goes through epochs of its own."""
-
-    def __init__(
-        self, by_source: Mapping[str, Sequence[Prompt]], weights: Mapping[str, float], shuffle: bool, seed: int
-    ) -> None:
-        super().__init__((), shuffle, seed)
-        self._streams = [PromptStream(prompts, shuffle, keyed_seed(seed, name)) for name, prompts in by_source.items()]
-        self._weights = [Fraction(weights[name]) for name in by_source]
-
-    @property
-    def epoch(self) -> float:
-        """The prompts taken so far, over those of all sources together."""
-        return self.position / sum(len(stream.prompts) for stream in self._streams)
-
-    def take(self, n: int) -> list[Prompt]:
-        taken = []
-        for _, (source, count) in zip(range(n), turns(self._weights, self.position), strict=False):
-            self._streams[source].position = count
-            taken += self._streams[source].take(1)
-        self.position += n
-        return taken
-
-
-def turns(weights: Sequence[Fraction], start: int) -> Iterator[tuple[int, int]]:
-    """From a position on, yield whose turn it is, and how many turns that source has had before.
-
-    Turn k of a source falls at the time (k + 1/2) / weight, so each source's turns are evenly spaced.
-    """
-    time = max(0, start - len(weights)) / sum(weights)  # no more than `start` turns have fallen by then
-    counts = [math.floor(time * weight + Fraction(1, 2)) for weight in weights]
-    while True:
-        source = min(range(len(weights)), key=lambda index: (2 * counts[index] + 1) / weights[index])
-        if sum(counts) >= start:
-            yield source, counts[source]
-        counts[source] += 1
+        absent = {column: None for column in self._columns if column not in prompt.columns}
+        return replace(prompt, columns=prompt.columns | absent, source_name=self._name)
 
 
 def stream_of(prompts: Sequence[Prompt], shuffle: bool, seed: int) -> PromptStream:

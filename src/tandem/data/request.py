@@ -8,6 +8,7 @@ from tandem.config.sources import locations
 from tandem.data.content import PromptField
 from tandem.errors import InputError, did_you_mean
 
+Purpose = Literal["train", "eval"]
 _USUAL_SPLITS = ("train", "test", "validation", "valid", "val", "dev", "eval")
 
 
@@ -15,25 +16,30 @@ class DataRequest:
     """The split and the prompt's columns that `data.train` or `data.eval` asks for."""
 
     def __init__(
-        self, config: DataConfig, purpose: Literal["train", "eval"], key: str | None = None, needs_prompts: bool = True
+        self, config: DataConfig, purpose: Purpose, key: str | None = None, needs_prompts: bool = True
     ) -> None:
         """`key` is the source's place in the config, if it is one of several."""
         self.config = config
         self.key = key or f"data.{purpose}"
+        self.name = self.key  # for messages; the path is added where there is one
         self._split_key = f"{key}.split" if key and key[-1].isdecimal() else f"data.{purpose}_split"
-        self.split = config.train_split if purpose == "train" else config.eval_split
-        self.revision = config.train_revision if purpose == "train" else config.eval_revision
-        self.other_sources = locations(config.eval if purpose == "train" else config.train)
-        self._serves_both = not set(locations(config.train)).isdisjoint(locations(config.eval))
+        self.split = getattr(config, f"{purpose}_split")
+        self.revision = getattr(config, f"{purpose}_revision")
         self.split_names = list(dict.fromkeys((config.train_split, config.eval_split, *_USUAL_SPLITS)))
         self.field = PromptField(config, is_optional=not needs_prompts)
+        self._other_sources = config.eval if purpose == "train" else config.train
+
+    @property
+    def other_locations(self) -> set[str]:
+        """Where the evaluation data is if this is training data, and the other way round."""
+        return set(locations(self._other_sources))
 
     def choose_split(self, found: Collection[str]) -> str:
         """The one of `found` to read."""
         if self.split in found:
             return self.split
         # A lone split needs no name, unless the run would then be evaluated on what it trains on.
-        if len(found) == 1 and not self._serves_both:
+        if len(found) == 1 and set(locations(self.config.train)).isdisjoint(locations(self.config.eval)):
             return next(iter(found))
         raise InputError(
             f"{self.key} has no split {self.split!r}. Splits found: {', '.join(map(repr, found)) or 'none'}."

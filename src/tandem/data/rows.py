@@ -1,89 +1,74 @@
-"""A table whose every row is known to hold a prompt."""
+"""The rows of one source, each of which is known to hold a prompt."""
 
 import logging
-from collections.abc import Iterator
+import reprlib
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import islice
+from typing import Any
 
 from tandem.data.columns import Row, cell, cells, plain, spellings
-from tandem.data.content import OPTION_COLUMNS, PromptField, RowPrompt
+from tandem.data.content import RowPrompt
 from tandem.data.messages import is_chat
-from tandem.data.table import TOO_DEEP, Table
+from tandem.data.request import DataRequest
 from tandem.errors import InputError
 
 logger = logging.getLogger(__name__)
 
+Record = tuple[str, Any]  # a row's place, such as "train.jsonl, line 12", and its value
 _GOLD_NAMES = ("answer", "solution", "ground_truth", "gold", "gold_answer", "final_answer", "label", "target")
 
 
 class Rows:
-    """The rows of one split, all with the same columns. Made by `open_rows`."""
+    """The rows of one split, all with the same columns. Every row is checked now, so that none fails at step 500."""
 
-    def __init__(self, table: Table, field: PromptField, name: str) -> None:
-        self._table = table
-        self._field = field
-        self.name = name  # for messages: "data.train (train.jsonl)"
-        if not table.length:
+    def __init__(
+        self, rows: Sequence[Row], names: Collection[str], where: Callable[[int], str], request: DataRequest
+    ) -> None:
+        """`names` are the columns that any row has, and `where` gives the place of a row for messages."""
+        self._rows = rows
+        self.where = where
+        self.field = request.field
+        self.name = name = request.name
+        if not len(rows):
             raise InputError(f"{name} has no rows. Give it at least one prompt.")
-        for column in table.names:
-            if not isinstance(column, str):
-                raise InputError(f"{name} has a column named {column!r}. Column names must be text.")
-        field.require(table.names, name)
-        if missing := field.missing(table.names):
-            logger.warning(
-                f"{name} has no column {missing[0]!r}, so the prompt is what the environment's reset returns."
-            )
-        self.columns = spellings(table.names)
-        self._has_options = any(column in self.columns for column in OPTION_COLUMNS)
-        self._check()
+        self.field.require(names, name)
+        if missing := self.field.missing(names):
+            logger.warning(f"{name} has no column {missing[0]!r}, so the environment's reset gives the prompt.")
+        self.columns = spellings(names)
+        self._warn_of_answers_in_prompts()
+
+    @classmethod
+    def of(cls, records: Sequence[Record], request: DataRequest) -> "Rows":
+        """Rows that are held in memory."""
+        places = [where for where, _ in records]
+        rows = [as_row(value, request.field.columns[0], where) for where, value in records]
+        return cls(rows, dict.fromkeys(name for row in rows for name in row), places.__getitem__, request)
 
     def __len__(self) -> int:
-        return self._table.length
+        return len(self._rows)
 
     def __getitem__(self, index: int) -> Row:
-        return cells(self._table.row(range(len(self))[index]), self.columns)
-
-    def where(self, index: int) -> str:
-        """The row's place, for messages: "train.jsonl, line 12"."""
-        return self._table.where(range(len(self))[index])
-
-    def prompt(self, row: Row) -> RowPrompt:
-        """The prompt of one of these rows, with its arguments for the chat template."""
-        return self._field.read(row, self._has_options)
+        return cells(self._rows[index], self.columns)
 
     def blocks(self) -> Iterator[list[Row]]:
         """Every row as it was read. The size of a block is part of the digest that run folders keep."""
-        rows = self._table.scan(self._table.names)
+        rows = iter(self._rows)
         while block := list(islice(rows, 1024)):
             yield block
 
     def prompts(self) -> Iterator[RowPrompt]:
         """The prompt of every row, in order."""
-        wanted = {plain(part) for name in self._field.columns for part in (name, name.partition(".")[0])}
-        wanted.update(OPTION_COLUMNS)
-        for index, row in enumerate(self._table.scan([name for name in self._table.names if plain(name) in wanted])):
-            try:
-                yield self._field.read(row, self._has_options)
-            except InputError as error:
-                raise InputError(f"{self.where(index)}: {error}") from None
-            except RecursionError:  # JSON inside a text
-                raise InputError(f"{self.where(index)}: {TOO_DEEP}") from None
+        return (self.field.read(row, self.where(index)) for index, row in enumerate(self._rows))
 
-    def _check(self) -> None:
-        """A bad row must stop the run now, not at step 500."""
-        replies = 0
-        first = 0
-        for index, prompt in enumerate(self.prompts()):
-            if prompt.had_reply:
-                first = first if replies else index
-                replies += 1
-        if replies:
+    def _warn_of_answers_in_prompts(self) -> None:
+        if replies := [prompt.where for prompt in self.prompts() if prompt.had_reply]:
             logger.warning(
-                f"{self.name}: {replies:,} of {len(self):,} chats end with the assistant's reply (the first: "
-                f"{self.where(first)}). It is left out of the prompt, since it would give the answer away. For the "
-                "model to continue that message, set data.chat_template_args = { continue_final_message = true }."
+                f"{self.name}: {len(replies):,} of {len(self):,} chats end with the assistant's reply (the first: "
+                f"{replies[0]}). It is left out of the prompt, since it would give the answer away. For the model "
+                "to continue that message, set data.chat_template_args = { continue_final_message = true }."
             )
-        for column in self._field.columns if self._field.template else ():
-            if is_chat(cell(self._table.row(0), column)):
+        for column in self.field.columns if self.field.template else ():
+            if is_chat(cell(self[0], column)):
                 logger.warning(
                     f"data.prompt_template writes the chat in the column {column!r} into the prompt as JSON, with any "
                     "assistant's reply in it. To use it as a chat, set data.prompt_column and unset the template."
@@ -93,3 +78,12 @@ class Rows:
                     f"data.prompt_template puts the column {column!r} into the prompt, so the model may see the gold "
                     f"answer. If you mean the braces literally, write {{{{{column}}}}}."
                 )
+
+
+def as_row(value: Any, prompt_column: str, where: str) -> Row:
+    """The value as a row. Bare text or a bare message list is a row with one column."""
+    if isinstance(value, Mapping):
+        return {str(key): item for key, item in value.items()}
+    if isinstance(value, str | list | tuple):
+        return {prompt_column: value}
+    raise InputError(f"{where}: {reprlib.repr(value)} is not a row. Use an object with columns, text or chat messages.")

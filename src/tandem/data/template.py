@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from tandem.config.escapes import LOST_BACKSLASH, QUOTING
 from tandem.errors import InputError
 
 _TOKEN = re.compile(
@@ -18,6 +17,7 @@ _TOKEN = re.compile(
     """,
     re.VERBOSE | re.DOTALL,
 )
+_LOST_BACKSLASH = re.compile(r"[\a\b\f\v\t\r\x1b][a-z]+\Z")  # in double quotes, "\boxed" is a backspace and "oxed"
 
 
 class Template:
@@ -32,10 +32,11 @@ class Template:
             token = match[0]
             position = match.end()
             if match["column"]:
-                if lost := re.search(rf"(?:{LOST_BACKSLASH.pattern})[A-Za-z]*$", self._literals[-1]):
+                if lost := _LOST_BACKSLASH.search(self._literals[-1]):
                     raise InputError(
                         f"data.prompt_template: {lost[0] + token!r} is a LaTeX command that has lost its backslash, "
-                        f"so the column {match['column']!r} would be put into the prompt. {QUOTING}"
+                        f"so the column {match['column']!r} would be put into the prompt. Put the text in single "
+                        "quotes (in Python, a raw string), or double each backslash."
                     )
                 self.columns.append(match["column"])
                 self._literals.append("")

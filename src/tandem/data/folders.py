@@ -4,7 +4,7 @@ import logging
 import re
 from pathlib import Path
 
-from tandem.data.formats.files import FORMATS, file_format
+from tandem.data.files import FORMATS, file_format
 from tandem.data.request import DataRequest
 from tandem.errors import InputError
 
@@ -29,15 +29,14 @@ def files_of_split(folder: Path, request: DataRequest) -> list[Path]:
     chosen = splits[request.choose_split(splits)]
 
     training = {request.config.train_split, "train"}
-    others = [Path(source).expanduser().resolve() for source in request.other_sources]
+    others = request.other_locations
     for file in chosen:
         if request.config.train_split in named[file] and named[file] - training:
             raise InputError(
                 f"{request.key}: {file} names the splits {' and '.join(map(repr, sorted(named[file])))}, "
                 "so it could be trained on and evaluated on. Rename it, or name the files in data.train and data.eval."
             )
-        path = (folder / file).resolve()
-        inside_other = any(path.is_relative_to(one) and not folder.resolve().is_relative_to(one) for one in others)
+        inside_other = any(str(folder / part) in others for part in (file, *file.parents[:-1]))
         if inside_other and request.split not in named[file]:
             raise InputError(
                 f"{request.key}: {file} would be in both data.train and data.eval. Move it out of {folder}, "
