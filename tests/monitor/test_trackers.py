@@ -70,6 +70,24 @@ def test_wandb_is_sent_only_what_its_server_lacks(tmp_path, wandb, monkeypatch):
     assert [step for step, _ in curve("reward") + curve("eval/reward")] == [2, 3, 2]
 
 
+def test_a_run_that_was_deleted_on_wandb_is_followed_by_one_with_the_whole_history(tmp_path, wandb, monkeypatch):
+    lines = list(map(step_line, (1, 2, 3)))
+    attempt(tmp_path, ["wandb"], [], lines[:1])
+    ids = []
+
+    def init(id, real=wandb.init, **settings):
+        ids.append(id)
+        if id == "c0ffee":
+            raise wandb.errors.CommError("It was deleted.")
+        return real(id=id, **settings)
+
+    monkeypatch.setattr(wandb, "init", init)
+    attempt(tmp_path, ["wandb"], lines[:1], lines[1:2])
+    assert [step for step, _ in read_wandb(tmp_path)("reward")] == [1, 2]
+    attempt(tmp_path, ["wandb"], lines[:2], lines[2:])
+    assert ids == ["c0ffee", ids[1], ids[1]]
+
+
 def test_wandb_gets_no_credential_from_the_config_or_the_command_line(tmp_path, wandb, monkeypatch):
     flags = '["--any", "hunter2"]'
     (tmp_path / "config.toml").write_text(f'generator.args = {flags}\nmodel.name = "kept"')

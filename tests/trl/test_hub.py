@@ -6,6 +6,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import huggingface_hub
+import peft
 import pytest
 
 from tandem import TandemError
@@ -65,6 +66,16 @@ def test_checkpoints_and_the_model_are_uploaded_without_the_runs_records(make_tr
     assert not [name for name, content in last.items() if b"let-me-in" in content]
     card = huggingface_hub.ModelCard(last["README.md"].decode())
     assert (card.data.datasets, card.data.tags[-1], card.data.base_model) == ("me/sums", "maths", None)
+
+
+@pytest.mark.parametrize("by_peft", [False, True])
+def test_the_card_of_an_adapter_on_a_local_model_has_no_path_in_its_metadata(make_trainer, hub, model_dir, by_peft):
+    trainer = make_trainer({"hub_token": "let-me-in"}, peft_config=peft.LoraConfig(task_type="CAUSAL_LM"))
+    if by_peft:
+        trainer.model.save_pretrained(trainer.args.output_dir)
+    trainer.push_to_hub()
+    card = huggingface_hub.ModelCard(hub.commits[-1]["README.md"].decode())
+    assert model_dir not in card.data.to_yaml() and ("lora" if by_peft else "grpo") in card.data.tags
 
 
 def test_a_refused_upload_is_heard_of_before_training_and_costs_no_run(make_trainer, hub, caplog):

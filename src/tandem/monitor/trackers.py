@@ -5,9 +5,12 @@ import logging
 import math
 import os
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from tandem.config.schema import Config
 from tandem.errors import InputError
@@ -120,16 +123,7 @@ def _wandb(run_dir: Path, run_id: str) -> Iterator[tuple[Send, int]]:
 
     earlier = list((run_dir / "wandb").glob(f"offline-run-*-{run_id}*"))
     try:
-        run = wandb.init(
-            project=os.environ.get("WANDB_PROJECT", "tandem"),
-            name=os.environ.get("WANDB_NAME", run_dir.name),
-            id=run_id,
-            resume="allow",
-            reinit="create_new",
-            dir=run_dir,
-            config=read_settings(run_dir),
-            settings=wandb.Settings(x_disable_meta=True),  # the metadata has the command line, overrides and all
-        )
+        run = _start_wandb(run_dir, run_id)
     except wandb.Error as error:
         raise InputError(
             f"run.report_to: wandb did not start: {error} Run `wandb login`, or set WANDB_MODE=offline."
@@ -146,3 +140,30 @@ def _wandb(run_dir: Path, run_id: str) -> Iterator[tuple[Send, int]]:
         exit_code = 0
     finally:
         run.finish(exit_code)
+
+
+def _start_wandb(run_dir: Path, run_id: str) -> Any:
+    """Start or continue the run on the service. If it was deleted there, its id is lost, and a new run follows."""
+    import wandb
+
+    start = partial(
+        wandb.init,
+        project=os.environ.get("WANDB_PROJECT", "tandem"),
+        name=os.environ.get("WANDB_NAME", run_dir.name),
+        resume="allow",
+        reinit="create_new",
+        dir=run_dir,
+        config=read_settings(run_dir),
+        settings=wandb.Settings(x_disable_meta=True),  # the metadata has the command line, overrides and all
+    )
+    later_id = run_dir / "wandb" / "run-id"
+    has_started_before = later_id.parent.exists()
+    try:
+        return start(id=later_id.read_text() if later_id.exists() else run_id)
+    except wandb.errors.CommError as error:
+        if not has_started_before:
+            raise
+        run = start(id=uuid.uuid4().hex)
+        later_id.write_text(run.id)
+        logger.warning(f"run.report_to: wandb did not continue its run, so a new one gets the whole history: {error}")
+        return run

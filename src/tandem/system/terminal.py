@@ -1,19 +1,36 @@
 """Prints text as text. Prompts and completions may hold markup or escape codes, and neither may take effect."""
 
-import re
+import logging
 
 from rich.console import Console
 from rich.text import Text
 
+from tandem.errors import printable
 from tandem.types import Episode, Prompt
 
-# Also the marks that break a line or reverse the rest of it.
-CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+def _escape(record: logging.LogRecord) -> bool:
+    record.msg = printable(record.getMessage())
+    record.args = None
+    if record.exc_info:
+        record.exc_text = printable(logging.Formatter().formatException(record.exc_info))
+    return True
 
 
-def printable(text: str) -> str:
-    """Write out control characters as escapes, so that the terminal does not act on them."""
-    return CONTROL_CHARACTERS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+class _Escaping(logging.Handler):
+    """Escapes each of Tandem's log records, before the handlers of the user's program get it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        _escape(record)
+        # Python prints a warning by itself only if it finds no handler, and now it finds this one.
+        is_only_handler = logging.getLogger("tandem").handlers == [self] and not logging.root.handlers
+        if is_only_handler and logging.lastResort and record.levelno >= logging.lastResort.level:
+            logging.lastResort.handle(record)
+
+
+logging.getLogger("tandem").handlers.insert(0, _Escaping())
+if logging.lastResort:  # where other libraries' warnings go, such as those of asyncio and of the MCP client
+    logging.lastResort.addFilter(_escape)
 
 
 def console() -> Console:
@@ -34,8 +51,8 @@ def transcript(sample: Episode) -> Text:
         text.append("\n[fork: the history was rewritten]\n" if number else "", "dim")
         for span, is_sampled in spans:
             text.append(*((f"⟦{printable(span)}⟧", "bold") if is_sampled else (printable(span), "dim")))
-    if sample.failure:
-        text.append(f"\n[failed: {printable(sample.failure)}]")
+    for outcome, reason in {"failed": sample.failure, "skipped": sample.skipped}.items():
+        text.append(f"\n[{outcome}: {printable(reason)}]" if reason else "")
     return text
 
 

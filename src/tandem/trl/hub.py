@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, ModelCardData
+from huggingface_hub import HfApi, ModelCard, ModelCardData
 
 from tandem.errors import TandemError
 from tandem.run.folder import MODEL_SETTINGS
@@ -38,6 +38,15 @@ def write_model_card(folder: Path, name: str, base: str, dataset: str | None, ta
     text = f"This is `{base if on_hub else Path(base).name}`, trained{data} with GRPO by Tandem."
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "README.md").write_text(f"---\n{metadata.to_yaml()}\n---\n\n# {name}\n\n{text}\n", encoding="utf-8")
+
+
+def drop_local_base(file: Path) -> None:
+    """Take a folder out of a card's metadata, where peft names it as the base model. The Hub would refuse the card."""
+    card = ModelCard.load(file, ignore_metadata_errors=True)
+    if isinstance(base := card.data.base_model, str) and Path(base).exists():
+        card.data.base_model = None
+        card.data.tags = [tag for tag in card.data.tags or () if not tag.endswith(base)]
+        card.save(file)
 
 
 class Hub:

@@ -7,9 +7,9 @@ from typing import Any
 
 from tandem.data.replies import single_answer
 from tandem.errors import InputError
-from tandem.rewards.seeding import seeded
 from tandem.rollout.agents.branches import spans_of
 from tandem.rollout.source import Sampled
+from tandem.system.seeding import seeded
 from tandem.trainer.learner import Learner
 from tandem.types import Episode, FinishReason, Generator, Group, Prompt, Sampling, Turn, trees_of, turns_of
 

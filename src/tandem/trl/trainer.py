@@ -309,6 +309,7 @@ class GRPOTrainer:
         self.callback_handler.fire("on_push_begin")
         if card or not (self._output_dir / "README.md").exists():
             self.create_model_card(**card)
+        hub.drop_local_base(self._output_dir / "README.md")
         self._hub.wait()
         return self._hub.upload(self._output_dir, message, **options)
 
