@@ -77,6 +77,8 @@ def _is_worth_a_fork(command):
     """Tandem's own scripts, which supervise rewards and servers, are meant to run without PyTorch."""
     if not isinstance(command, list | tuple) or command[0] != sys.executable:
         return False
+    if "tandem.launch.follower" in command:  # a rank's supervisor, so that the rank is a fork too
+        return True
     first = next(str(word) for word in command[1:] if word not in FLAGS)
     return first == "-m" or not (first.startswith("-") or Path(first).is_relative_to(Path(tandem.__file__).parent))
 

@@ -42,7 +42,7 @@ def _show_agreement(session: "Session", trees: list[Tree]) -> bool:
         (
             "generator against trainer",
             {row: row.logprobs["sampler"] for row in rows},
-            0.0 if session.is_exact else limit,
+            0.0 if session.learner.is_exact else limit,
         ),
         ("trainer against transformers", session.learner.transformers_logprobs(trees, temperature), limit),
     ]

@@ -20,7 +20,7 @@ def run(config: Config, arguments: Namespace) -> None:
     """Evaluate, print the metrics, and save the samples if asked to."""
     target = None if arguments.output is None else _samples_file(arguments.output)
     with open_sampler(config, needs="eval") as (session, sampler):
-        groups, metrics = sampler.evaluate(session.eval_prompts, session.state)
+        groups, metrics = session.evaluate(sampler, session.state)
     print(json_line(metrics), end="")
     if target:
         write_samples(target, groups)

@@ -13,6 +13,7 @@ from dataclasses import replace
 import torch
 
 from tandem.algorithm.advantages import assign_advantages, assign_loss_masks
+from tandem.config.schema import AlgorithmConfig
 from tandem.data import PromptStream
 from tandem.rollout.sampler import Sampler
 from tandem.system.interrupts import deferred
@@ -26,23 +27,29 @@ class Pipeline:
     """Gives the loop each step's batch. With a lag and servers, later batches are sampled during the update."""
 
     def __init__(
-        self, sampler: Sampler, learner: Learner, stream: PromptStream, state: TrainerState, ready: Iterable[Batch] = ()
+        self,
+        sampler: Sampler,
+        learner: Learner,
+        algorithm: AlgorithmConfig,
+        stream: PromptStream,
+        state: TrainerState,
+        ready: Iterable[Batch] = (),
     ) -> None:
         """A resumed run passes its stream at the saved position, and the batches that it had sampled ahead."""
         self.sampler = sampler
         self.generator = sampler.generator
         self.learner = learner
-        self.config = sampler.config
+        self.algorithm = algorithm
         self.state = state
-        self.depth = self.config.rollout.max_lag + 1
+        self.depth = sampler.config.max_lag + 1
         self.ready = deque(ready)  # from the present step's on
         self.position = stream.position  # prompts that finished steps have taken
         self._stream = stream
-        algorithm = self.config.algorithm
         self._scoring_models = ["reference"] if algorithm.beta else []
         self._frozen_models = [] if algorithm.sync_ref_model else self._scoring_models  # these can score ahead
         self._published_state = replace(state)  # what rewards see, however far the updates are by then
         self._published_metrics: Metrics = {}
+        self._is_published = False
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None
         self._closed = False
@@ -50,10 +57,14 @@ class Pipeline:
         self._step_started = self._update_started = 0.0
 
     def publish(self) -> None:
-        """Give the generator the present weights. The time counts towards the step that follows."""
-        with deferred(), self._timed("publish"):
-            self._published_metrics = self.generator.publish(self.state.step)
-        self._published_state = replace(self.state)
+        """Give the generator the present weights, unless it has them. The time counts towards the step that follows."""
+        if not self._is_published:
+            self._publish()
+
+    def sleep(self) -> None:
+        """Have the generator give up the memory that the trainer needs, until the next `publish`."""
+        self.generator.sleep()
+        self._is_published = False
 
     def next(self) -> Batch:
         """The present step's batch: sampled, scored, and with its advantages."""
@@ -62,12 +73,12 @@ class Pipeline:
         with self._timed("trainer_idle"):
             self._fill(1 if overlaps else self.depth)
         self._add_logprobs(self.ready[0], self._scoring_models)
-        assign_advantages(self.ready[0].groups, self.config.algorithm, self.sampler.scorer.weights)
+        assign_advantages(self.ready[0].groups, self.algorithm, self.sampler.scorer.weights)
         if overlaps:
             self._thread = threading.Thread(target=self._fill_ahead, name="sampling", daemon=True)
             self._thread.start()
         else:
-            self.generator.sleep()
+            self.sleep()
         self._update_started = time.perf_counter()
         return self.ready[0]
 
@@ -76,18 +87,21 @@ class Pipeline:
 
         The wait is skipped if the step has several updates and a second server is up.
         """
-        if self.config.algorithm.updates_per_step == 1 or not self.generator.has_spare_server:
+        if self.algorithm.updates_per_step == 1 or not self.generator.has_spare_server:
             self._wait()
+        self._is_published = False
 
-    def finish_step(self) -> Metrics:
-        """Drop the batch that was trained on, and say where the step's time went."""
+    def finish_step(self) -> tuple[Batch, Metrics]:
+        """Hand over the batch that was trained on, and say where the step's time went."""
         self._wait()
-        self.position = self.ready.popleft().position
+        self._is_published = False
+        batch = self.ready.popleft()
+        self.position = batch.position
         seconds = self._seconds
         self._seconds = defaultdict(float)
         now = time.perf_counter()
         whole = now - self._step_started
-        return self._published_metrics | {
+        return batch, self._published_metrics | {
             "time/update": now - self._update_started - seconds["waiting"],
             "time/publish": seconds["publish"],
             "time/trainer_idle": seconds["trainer_idle"],
@@ -104,11 +118,17 @@ class Pipeline:
             if self._thread is not None:
                 self._thread.join(PARTING_SECONDS)
 
+    def _publish(self) -> None:
+        with deferred(), self._timed("publish"):
+            self._published_metrics = self.generator.publish(self.state.step)
+        self._published_state = replace(self.state)
+        self._is_published = True
+
     def _fill(self, count: int) -> None:
         try:
             self._sample_until(count)
         except ServersLost:
-            self.publish()  # which restarts those that Tandem started
+            self._publish()  # which restarts those that Tandem started
             self._sample_until(count)
 
     def _fill_ahead(self) -> None:
@@ -128,7 +148,7 @@ class Pipeline:
             self._thread = self._failure = None
             weights_are_unchanged = self.state.global_step == self._published_state.global_step
             if isinstance(failure, ServersLost) and weights_are_unchanged:
-                self.publish()
+                self._publish()
                 self._fill(self.depth)
             elif failure is not None:
                 raise failure
@@ -146,7 +166,7 @@ class Pipeline:
 
     def _add_logprobs(self, batch: Batch, models: list[str]) -> None:
         """Have each model score the tokens that are in the loss, unless it has done so already."""
-        assign_loss_masks(batch.groups, self.config.algorithm)
+        assign_loss_masks(batch.groups, self.algorithm)
         trees = select(trees_of(batch.groups), lambda row: any(row.loss_mask))
         for model in models:
             started = time.perf_counter()

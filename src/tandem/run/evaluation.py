@@ -2,68 +2,60 @@
 
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
-from tandem.rollout.sampler import Sampler
+from tandem.config.schema import EvalConfig
 from tandem.run.checksums import checksums
 from tandem.run.divergence import DivergenceCheck
 from tandem.run.folder import RunFolder
 from tandem.system.digest import digest
 from tandem.system.storage import write_folder
 from tandem.trainer.learner import Learner
-from tandem.types import Group, Metrics, Prompt, ServersLost, TrainerState
+from tandem.types import Generator, Group, Metrics, ServersLost, TrainerState
 
 logger = logging.getLogger(__name__)
 
 SCORING = {"samples", "temperature", "top_p", "top_k", "max_new_tokens", "reward"}
 
 
+@dataclass
 class Evaluator:
-    """Knows when an evaluation is due, and carries it out."""
+    """Knows when an evaluation is due, carries it out, and keeps `best/`."""
 
-    def __init__(
-        self,
-        prompts: Sequence[Prompt],
-        sampler: Sampler,
-        learner: Learner,
-        folder: RunFolder,
-        check: DivergenceCheck,
-        *,
-        scheduled: bool,
-    ) -> None:
-        """If it is not `scheduled`, no evaluation is ever due, and a callback asks for them."""
-        self.prompts = prompts
-        self.sampler = sampler
-        self.learner = learner
-        self.folder = folder
-        self.check = check
-        self.scheduled = scheduled
-        self.config = sampler.config
-        self._deciding = self.config.eval.deciding_metric
+    config: EvalConfig
+    score: Callable[[TrainerState], tuple[list[Group], Metrics]]  # samples and scores the held-out prompts
+    generator: Generator
+    learner: Learner
+    folder: RunFolder
+    check: DivergenceCheck
+    every: int | None  # steps between evaluations
+    is_scheduled: bool  # otherwise none is ever due, though a callback may ask for one
+    sets_learning_rate: bool
 
     def is_due(self, state: TrainerState) -> bool:
-        """Before the first step, after the last, and every `run.eval_every` steps; but once for each."""
-        every = self.config.run.eval_every
-        due = state.step == 0 or state.finished or (every and state.step % every == 0)
-        return bool(due and self.scheduled and self.prompts and self.folder.evaluated_step != state.step)
+        """Evaluate before the first step, after the last, and every so many steps; but once for each."""
+        due = state.step == 0 or state.finished or (self.every and state.step % self.every == 0)
+        return bool(due and self.is_scheduled and self.folder.evaluated_step != state.step)
 
     def evaluate(self, state: TrainerState) -> tuple[list[Group], Metrics]:
         """Sample from the published weights, and save them as `best/` if they have the best reward so far."""
         try:
-            groups, metrics = self.sampler.evaluate(self.prompts, state)
+            groups, metrics = self.score(state)
         except ServersLost:
-            self.sampler.generator.publish(state.step)  # which brings servers back
-            groups, metrics = self.sampler.evaluate(self.prompts, state)
-        if self._deciding not in metrics:  # the names of episodes' own rewards are not known beforehand
-            logger.warning(f"eval.reward: no sample has a reward named {self.config.eval.reward!r}. Check the name.")
-        if self.config.eval.keep_best and metrics.get(self._deciding) is not None:
+            self.generator.publish(state.step)  # which brings servers back
+            groups, metrics = self.score(state)
+        deciding = self.config.deciding_metric
+        if deciding not in metrics:  # the names of episodes' own rewards are not known beforehand
+            logger.warning(f"eval.reward: no sample has a reward named {self.config.reward!r}. Check the name.")
+        if self.config.keep_best and metrics.get(deciding) is not None:
             self._keep_if_best({"step": state.step, **metrics, "conditions": self._conditions(groups)})
         return groups, metrics
 
     def _conditions(self, groups: list[Group]) -> str:
-        """Scores can be compared only where this is the same."""
-        settings = self.config.eval.model_dump(include=SCORING, exclude_none=True)
+        """Hash the evaluation's prompts and settings. Scores can be compared only where this is the same."""
+        settings = self.config.model_dump(include=SCORING, exclude_none=True)
         prompts = ((group.prompt.ids, group.prompt.columns) for group in groups)
         return digest([self.folder.record.revision, sorted(settings.items()), *prompts])
 
@@ -80,6 +72,6 @@ class Evaluator:
             aside = folder.rename(self.folder.next_aside() / "best")
             logger.warning(f"The evaluation has changed, so the best model so far is now {aside}.")
             best = None
-        if best is None or line[self._deciding] > best[self._deciding]:
+        if best is None or line[self.config.deciding_metric] > best[self.config.deciding_metric]:
             self.check.require_sound(line["step"])
             write_folder(folder, write)

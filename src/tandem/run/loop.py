@@ -1,29 +1,20 @@
-"""The training loop: sample, score, update, record."""
+"""The training loop: sample, score, update."""
 
 from tandem.rollout.pipeline import Pipeline
-from tandem.run.recorder import Recorder
+from tandem.run.steps import Run
 from tandem.trainer.learner import Learner
 from tandem.types import TrainerState
 
 
-def train(state: TrainerState, rollouts: Pipeline, learner: Learner, run: Recorder) -> None:
+def train(state: TrainerState, run: Run, rollouts: Pipeline, learner: Learner) -> None:
     """Train until the run is finished."""
-    run.start()
-    while True:
-        run.checkpoint_if_due()
-        rollouts.publish()  # from here on, the generator samples from the present weights
-        run.evaluate_if_due()
-        if state.finished:
-            break
-        with run.step() as step:
-            batch = rollouts.next()  # a group of samples for each prompt, with their rewards and advantages
+    while not state.finished:
+        with run.step() as step:  # signals, records, checkpoints and evaluation
+            rollouts.publish()  # from here on, the generator samples from the present weights
+            batch = rollouts.next()  # a group of episodes for each prompt, with rewards and advantages
             for update in learner.updates(batch.groups, version=state.step):
-                gradient_metrics = learner.backward(update)
-                rollouts.before_update()
-                step.begin_changing_weights()  # no signal and no checkpoint until the step is recorded
-                step.record_update(batch, gradient_metrics | learner.optimizer_step())
+                metrics = learner.backward(update)
+                step.before_weights_change()
+                step.record_update(batch, metrics | learner.optimizer_step())
                 if state.finished:
                     break
-            step.record(batch, rollouts.finish_step())
-        learner.free_gradients()
-    run.end()

@@ -14,8 +14,9 @@ class ScheduleFeed(Callback):
     An evaluation may come after its step's checkpoint. So a resumed run takes the earlier ones from its metrics.
     """
 
-    def __init__(self, learner: Learner, state: TrainerState, history: Sequence[Metrics]) -> None:
+    def __init__(self, learner: Learner, metric: str, state: TrainerState, history: Sequence[Metrics]) -> None:
         self.learner = learner
+        self.metric = metric
         self._observed_at = 0
         for line in history:
             if 0 < line.get("global_step", 0) <= state.global_step:
@@ -25,7 +26,7 @@ class ScheduleFeed(Callback):
         self._observe(metrics)
 
     def _observe(self, line: Metrics) -> None:
-        wanted = self.learner.config.optimizer.schedule_metric
+        wanted = self.metric
         scores = {name.replace("/", "_"): value for name, value in line.items()}  # so that TRL's names match too
         if wanted.replace("/", "_") not in scores:
             hint = did_you_mean(wanted, line) or f" Choose one of {', '.join(line)}."

@@ -63,8 +63,18 @@ class Saver:
     """Writes the checkpoints of a run. The state that it starts from counts as saved."""
 
     def __init__(
-        self, state: TrainerState, learner: Learner, pipeline: Pipeline, folder: RunFolder, check: DivergenceCheck
+        self,
+        state: TrainerState,
+        learner: Learner,
+        pipeline: Pipeline,
+        folder: RunFolder,
+        check: DivergenceCheck,
+        *,
+        every: int,
+        updates_per_step: int,
     ) -> None:
+        self.every = every
+        self.updates_per_step = updates_per_step
         self.state = state
         self.learner = learner
         self.pipeline = pipeline
@@ -80,7 +90,16 @@ class Saver:
     def finish_step(self, updates: int) -> None:
         """Allow checkpoints again, once a step of so many updates is on record."""
         self.weights_are_ahead = False
-        self._cut_short = updates < self.folder.config.algorithm.updates_per_step and not self.state.should_stop
+        self._cut_short = updates < self.updates_per_step and not self.state.should_stop
+
+    def save_if_due(self) -> None:
+        """Between two steps: save on schedule, and at the end."""
+        state = self.state
+        # If the length cuts the next step short, a run that is made longer must take that step again.
+        no_whole_step_is_left = state.max_steps - state.global_step < self.updates_per_step
+        self.collect(within=0)
+        if state.finished or no_whole_step_is_left or state.step % self.every == 0:
+            self.save(in_background=not state.finished)
 
     def save(self, failure: Exception | None = None, *, in_background: bool = False, asked: bool = False) -> None:
         """Write a checkpoint, unless this state has one or the weights have diverged. `failure` is ending the run.
@@ -142,7 +161,7 @@ class Saver:
             yield
         except (Exception, Interrupted, SystemExit) as error:
             ranks_in_step = isinstance(error, TandemError | Interrupted) and not isinstance(error, OutOfMemory)
-            can_save = ranks_in_step or self.learner.config.trainer.parallel.processes == 1
+            can_save = ranks_in_step or self.learner.processes == 1
             try:
                 self.collect(within=None)
                 if can_save and not (self.weights_are_ahead or isinstance(error, Diverged | CannotWrite)):

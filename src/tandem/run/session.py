@@ -10,21 +10,19 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
-import torch
-
 from tandem.algorithm.custom_loss import loss_for
 from tandem.config.schema import Config
 from tandem.data import Encoder, Mix, MixedPrompts, PromptStream, prompt_limit, stream_of
 from tandem.data.chat_file import with_chat_template
 from tandem.errors import InputError, if_out_of_memory
 from tandem.model import loading
-from tandem.model.gap import is_exact
 from tandem.monitor.callback import Callback, Callbacks
 from tandem.monitor.progress import Progress
 from tandem.monitor.trackers import trackers
 from tandem.monitor.warnings import Warnings
 from tandem.plan.micro_batch import micro_batch_tokens
 from tandem.rollout.agents.player import Player
+from tandem.rollout.evaluation import evaluate
 from tandem.rollout.pipeline import Pipeline
 from tandem.rollout.sampler import Sampler
 from tandem.rollout.source import SingleTurns
@@ -35,13 +33,13 @@ from tandem.run.evaluation import Evaluator
 from tandem.run.folder import MODEL_SETTINGS, RunFolder
 from tandem.run.inputs import NO_REWARD, Inputs
 from tandem.run.plateau import ScheduleFeed
-from tandem.run.recorder import Recorder
 from tandem.run.saver import Saver, restore
+from tandem.run.steps import Run
 from tandem.system import interrupts, status
 from tandem.system.storage import write_folder
 from tandem.trainer.learner import Learner
 from tandem.trainer.schedule import Schedule
-from tandem.types import Batch, Generator, Metrics, Placement, Prompt, TrainerState
+from tandem.types import Batch, Generator, Group, Metrics, Placement, Prompt, TrainerState
 
 logger = logging.getLogger(__name__)
 
@@ -92,13 +90,7 @@ class Session:
             self.learner = Learner(
                 config, self.tokenizer, supplied.model, supplied.reference_model, self._end_of_turn()
             )
-
-        mode = self.learner.mode
-        self.is_exact = is_exact(config, mode)
-        self.config = config.with_model(  # with what `auto` came to on this machine
-            kernels="exact" if mode.kernels.EXACT else "stock",
-            dtype="bfloat16" if mode.dtype == torch.bfloat16 else "float32",
-        )
+        self.config = self.learner.config
 
     @contextmanager
     def sampling(self, folder: Path) -> Iterator[Sampler]:
@@ -106,7 +98,19 @@ class Session:
         with closing(self._open_generator(folder)) as generator:
             own = self.inputs.supplied.source
             source = own(self.learner) if own else self.player or SingleTurns(self.tokenizer)
-            yield Sampler(self.config, generator, source, self.tokenizer, self.inputs.scorer, self.vocabulary)
+            yield Sampler(
+                self.config.rollout,
+                self.config.run.seed,
+                generator,
+                source,
+                self.tokenizer,
+                self.inputs.scorer,
+                self.vocabulary,
+            )
+
+    def evaluate(self, sampler: Sampler, state: TrainerState) -> tuple[list[Group], Metrics]:
+        """Sample and score the held-out prompts with the published weights."""
+        return evaluate(sampler, self.eval_prompts, self.config.eval, state)
 
     def train_stream(self) -> PromptStream:
         """The training prompts in the run's order, from the first."""
@@ -131,6 +135,7 @@ class Session:
         schedule: EvaluationSchedule | None = None,
     ) -> None:
         """Run the loop, from the checkpoint if there is one, and save the model in the run folder."""
+        config = self.config
         state = self.state
         learner = self.learner
         stream = self.train_stream()
@@ -145,18 +150,36 @@ class Session:
         with ExitStack() as stack:
             stack.enter_context(interrupts.caught())
             sampler = stack.enter_context(self.sampling(folder.path))
-            pipeline = stack.enter_context(closing(Pipeline(sampler, learner, stream, state, ready)))
+            pipeline = stack.enter_context(closing(Pipeline(sampler, learner, config.algorithm, stream, state, ready)))
             progress = stack.enter_context(Progress(self.config))
             listeners = [progress, *stack.enter_context(self._monitoring(folder)), *callbacks]
-            saver = Saver(state, learner, pipeline, folder, check)
+            saver = Saver(
+                state,
+                learner,
+                pipeline,
+                folder,
+                check,
+                every=config.run.checkpoint_every,
+                updates_per_step=config.algorithm.updates_per_step,
+            )
+            evaluator = Evaluator(
+                config.eval,
+                partial(self.evaluate, sampler),
+                sampler.generator,
+                learner,
+                folder,
+                check,
+                every=config.run.eval_every,
+                is_scheduled=bool(self.eval_prompts) and schedule is None,
+                sets_learning_rate=config.optimizer.follows_evaluations,
+            )
+            run = Run(state, learner, pipeline, folder, saver, evaluator, Callbacks(listeners))
             if schedule:
-                save = partial(saver.save, asked=True)
-                controls = RunControls(lambda: _evaluate_now(pipeline, recorder), save, learner)
+                controls = RunControls(partial(_evaluate_now, run), partial(saver.save, asked=True), learner)
                 listeners.append(schedule(controls))
-            evaluator = Evaluator(self.eval_prompts, sampler, learner, folder, check, scheduled=schedule is None)
-            recorder = Recorder(state, learner, folder, saver, evaluator, Callbacks(listeners))
             with saver.saving_on_failure():
-                loop.train(state, pipeline, learner, recorder)
+                with run.running():
+                    loop.train(state, run, pipeline, learner)
                 check.require_sound(state.step)
                 self._save_model(folder, sampler.generator)
         progress.show_outcome(folder.model_dir)
@@ -201,9 +224,10 @@ class Session:
         """The warnings and the trackers, which go on from the records of the steps that are done."""
         history = folder.rewind(self.state.step)
         with trackers(self.inputs.config, folder.path, folder.record.id, self.state.step, history) as tracking:
-            warnings = Warnings(self.is_exact, self.config.model.dtype, history)
-            follows = self.config.optimizer.follows_evaluations
-            feeds = [ScheduleFeed(self.learner, self.state, history)] if follows else []
+            warnings = Warnings(self.learner.is_exact, self.config.model.dtype, history)
+            optimizer = self.config.optimizer
+            follows = optimizer.follows_evaluations
+            feeds = [ScheduleFeed(self.learner, optimizer.schedule_metric, self.state, history)] if follows else []
             history.clear()  # that of a long run is large
             yield [warnings, *feeds, *tracking]
 
@@ -230,9 +254,8 @@ def _initial_state(config: Config, prompts: int) -> TrainerState:
     return TrainerState(total_steps=math.ceil(updates / updates_per_step), max_steps=updates)
 
 
-def _evaluate_now(pipeline: Pipeline, recorder: Recorder) -> Metrics:
-    """A callback may ask between two updates of a step, when the generator is asleep or has older weights."""
-    pipeline.publish()
-    metrics = recorder.evaluate()
-    pipeline.generator.sleep()
+def _evaluate_now(run: Run) -> Metrics:
+    """Evaluate for a callback, which may ask between two updates of a step, when the trainer needs its memory back."""
+    metrics = run.evaluate()
+    run.rollouts.sleep()
     return metrics

@@ -47,12 +47,16 @@ class Learner:
 
         `stop_ids` end a sample besides the model's own stop tokens.
         """
-        self.config = config
         self.tokenizer = tokenizer
-        count = config.trainer.parallel.processes
-        self.ranks = Mirrored(count, Worker, portable(config), model=model, reference_model=reference_model)
+        self.processes = config.trainer.parallel.processes
+        self.ranks = Mirrored(self.processes, Worker, portable(config), model=model, reference_model=reference_model)
         self.policy = self.ranks.local.policy  # this rank's part
         self.mode = self.policy.mode
+        self.config = config.with_model(  # with what `auto` came to on this machine
+            kernels="exact" if self.mode.kernels.EXACT else "stock",
+            dtype="bfloat16" if self.mode.dtype == torch.bfloat16 else "float32",
+        )
+        self.is_exact = is_exact(config, self.mode)  # the generator's log-probabilities are the trainer's, bit for bit
         self._skeleton = self.policy.sharded.skeleton
         self.stops = Stops(loading.stop_token_ids(self._skeleton, tokenizer) | stop_ids, tokenizer)
         self.has_adapters = lora.has_adapters(self._skeleton)
@@ -65,7 +69,7 @@ class Learner:
         """Divide a batch into its optimizer updates. `version` is that of the present weights."""
         algorithm = self.config.algorithm
         updates = updates_of(groups, algorithm, self.config.rollout.max_new_tokens, version)
-        if len(updates) > 1 and not updates[0].lags and not is_exact(self.config, self.mode):
+        if len(updates) > 1 and not updates[0].lags and not self.is_exact:
             # The later updates compare with these weights, whose log-probabilities the generator only approximated.
             self.add_logprobs("policy", select(trees_of(groups), lambda row: affects_gradient(row, algorithm)))
         return updates

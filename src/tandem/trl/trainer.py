@@ -215,7 +215,7 @@ class GRPOTrainer:
             open_sampler(self._config(), "eval", self._supplied(None, dataset)) as (session, sampler),
         ):
             state = replace(session.state, global_step=self.state.global_step, epoch=self.state.epoch or 0.0)
-            _, metrics = sampler.evaluate(session.eval_prompts, state)
+            _, metrics = session.evaluate(sampler, state)
         return self._log_evaluation(metrics, dataset, metric_key_prefix)
 
     def save_model(self, output_dir: str | os.PathLike[str] | None = None, _internal_call: bool = False) -> None:

@@ -1,10 +1,12 @@
-"""What surrounds the algorithm in the loop: the counters, the records, evaluation, checkpoints and callbacks."""
+"""All that surrounds the algorithm in the loop: signals, counters, records, checkpoints, evaluation and callbacks."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 
 from tandem.monitor.callback import Callback
 from tandem.rollout.metrics import average
+from tandem.rollout.pipeline import Pipeline
 from tandem.run.evaluation import Evaluator
 from tandem.run.folder import RunFolder
 from tandem.run.saver import Saver
@@ -13,79 +15,69 @@ from tandem.trainer.learner import Learner
 from tandem.types import Batch, Metrics, TrainerState
 
 
-class Recorder:
+@dataclass
+class Run:
     """Keeps the run folder and the callbacks up to date with the loop."""
 
-    def __init__(
-        self,
-        state: TrainerState,
-        learner: Learner,
-        folder: RunFolder,
-        saver: Saver,
-        evaluator: Evaluator,
-        callback: Callback,
-    ) -> None:
-        self.state = state
-        self.learner = learner
-        self.folder = folder
-        self.saver = saver
-        self.evaluator = evaluator
-        self.callback = callback
+    state: TrainerState
+    learner: Learner
+    rollouts: Pipeline
+    folder: RunFolder
+    saver: Saver
+    evaluator: Evaluator
+    callback: Callback
 
-    def start(self) -> None:
-        """Tell the callbacks that the loop begins."""
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Surround the whole loop, with the evaluation before the first step and the checkpoint after the last."""
         self.callback.on_start(self.state)
+        self._between_steps()
+        yield
+        self.rollouts.publish()  # a server that outlives the run keeps the final weights
+        self.saver.save()  # an evaluation may have asked to stop
+        self.callback.on_end(self.state)
 
-    def checkpoint_if_due(self) -> None:
-        """Between two steps: act on a signal that has come, and save on schedule."""
-        raise_if_received()
-        state = self.state
-        config = self.folder.config
-        # If the length cuts the next step short, a run that is made longer must take that step again.
-        no_whole_step_is_left = state.max_steps - state.global_step < config.algorithm.updates_per_step
-        self.saver.collect(within=0)
-        if state.finished or no_whole_step_is_left or state.step % config.run.checkpoint_every == 0:
-            self.saver.save(in_background=not state.finished)
-
-    def evaluate_if_due(self) -> None:
-        """Evaluate before the first step, after the last, and on schedule."""
-        if self.evaluator.is_due(self.state):
-            self.evaluate()
+    @contextmanager
+    def step(self) -> Iterator["Step"]:
+        """Surround one step. A signal that comes while its weights are changing waits until the step is recorded."""
+        with ExitStack() as deferrals:
+            step = Step(self, deferrals)
+            yield step
+            step.record()
+        self.learner.free_gradients()
+        self._between_steps()
 
     def evaluate(self) -> Metrics:
-        """Evaluate the published weights now, and record the result."""
+        """Evaluate the present weights now, and record the result."""
+        self.rollouts.publish()
         groups, metrics = self.evaluator.evaluate(self.state)
         line = {"step": self.state.step, **metrics}
-        if self.learner.config.optimizer.follows_evaluations:
+        if self.evaluator.sets_learning_rate:
             line["global_step"] = self.state.global_step
         with deferred():
             self.folder.record_evaluation(line, groups)
             self.callback.on_eval(self.state, line, groups)
         return metrics
 
-    @contextmanager
-    def step(self) -> Iterator["Step"]:
-        """One step. A signal that comes while its weights are changing takes effect at the end of the block."""
-        with ExitStack() as deferrals:
-            yield Step(self, deferrals)
-
-    def end(self) -> None:
-        """Save the last state, which an evaluation may have changed, and tell the callbacks."""
-        self.saver.save()
-        self.callback.on_end(self.state)
+    def _between_steps(self) -> None:
+        raise_if_received()
+        self.saver.save_if_due()
+        if self.evaluator.is_due(self.state):
+            self.evaluate()
 
 
 class Step:
     """Records one step: each of its updates, and then the whole."""
 
-    def __init__(self, run: Recorder, deferrals: ExitStack) -> None:
+    def __init__(self, run: Run, deferrals: ExitStack) -> None:
         self._run = run
         self._deferrals = deferrals
         self._updates: list[Metrics] = []
         self._tokens_before = run.learner.count_tokens_processed()
 
-    def begin_changing_weights(self) -> None:
+    def before_weights_change(self) -> None:
         """Hold back signals and forbid checkpoints, because the weights will be ahead of the records."""
+        self._run.rollouts.before_update()
         self._deferrals.enter_context(deferred())
         self._run.saver.weights_are_ahead = True
 
@@ -99,10 +91,11 @@ class Step:
         self._updates.append(metrics)
         self._run.callback.on_update(state, batch.metrics | metrics)
 
-    def record(self, batch: Batch, timings: Metrics) -> None:
+    def record(self) -> None:
         """Write the step's metrics and samples. From then on a checkpoint is safe again."""
         run = self._run
         state = run.state
+        batch, timings = run.rollouts.finish_step()
         state.step += 1
         progress = {
             "epoch": state.epoch,
