@@ -95,7 +95,7 @@ class TrainRow:
     weight_version: int = 0
 
     # These have an entry for each sampled token.
-    logprobs: dict[str, list[float]] = field(default_factory=dict)  # by model: "sampler", "reference", ...
+    logprobs: dict[str, list[float]] = field(default_factory=dict)  # by model: "sampler", "reference", "teacher"
     advantages: list[float] = field(default_factory=list)
     loss_mask: list[bool] = field(default_factory=list)  # by default all count
 
@@ -164,10 +164,9 @@ class Group:
     prompt: Prompt
     samples: list[Episode]
 
-    @property
-    def has_signal(self) -> bool:
-        """Whether the rewards differ. A group whose rewards are all equal learns nothing from them."""
-        return len({sample.reward for sample in self.samples} - {None}) > 1
+    def rewards_differ(self, name: str | None = None) -> bool:
+        """Whether the samples differ in the reward of this name, or in their total. Equal rewards teach nothing."""
+        return len({sample.rewards.get(name) if name else sample.reward for sample in self.samples} - {None}) > 1
 
 
 @dataclass
@@ -192,23 +191,31 @@ def samples_of(groups: Iterable[Group]) -> list[Episode]:
 
 def rows_of(prompt: Tokens, turns: Sequence[Turn]) -> list[TrainRow]:
     """Join turns that continue each other's tokens into rows. Each sampled token is trained in exactly one of them."""
+    rows = []
+    for trained in trained_turns(turns):
+        root = _path_to(trained[0])[0]
+        start = prompt if root.context.starts_with(prompt) else root.context
+        ids = trained[-1].whole.ids[len(start) :]
+        sampled = [False] * len(ids)
+        for turn in trained:
+            offset = len(turn.context) - len(start)
+            sampled[offset : offset + len(turn.ids)] = [True] * len(turn.ids)
+        logprobs = [logprob for turn in trained for logprob in turn.logprobs]
+        rows.append(TrainRow(start, ids, sampled, trained[-1].weight_version, {"sampler": logprobs}))
+    return rows
+
+
+def trained_turns(turns: Sequence[Turn]) -> list[list[Turn]]:
+    """List the turns that each row trains. A turn that an earlier row trains is only context in the later ones."""
     parents = {turn.parent for turn in turns}
     paths = [_path_to(turn) for turn in reversed(turns) if turn not in parents]
     paths.sort(key=lambda path: path[0] is not turns[0])
-    rows = []
-    untrained = set(turns)
+    seen: set[Turn] = set()
+    trained = []
     for path in paths:
-        start = prompt if path[0].context.starts_with(prompt) else path[0].context
-        ids = path[-1].whole.ids[len(start) :]
-        sampled = [False] * len(ids)
-        logprobs = []
-        for turn in filter(untrained.__contains__, path):
-            offset = len(turn.context) - len(start)
-            sampled[offset : offset + len(turn.ids)] = [True] * len(turn.ids)
-            logprobs += turn.logprobs
-        untrained.difference_update(path)
-        rows.append(TrainRow(start, ids, sampled, path[-1].weight_version, {"sampler": logprobs}))
-    return rows
+        trained.append([turn for turn in path if turn not in seen])
+        seen.update(path)
+    return trained
 
 
 def _path_to(turn: Turn) -> list[Turn]:

@@ -17,7 +17,7 @@ TRIAL_LENGTHS = (5, 2, 3)
 TRIAL_ADVANTAGES = (1.2, -0.8, 0.3)
 
 
-def loss_for(config: AlgorithmConfig) -> Loss:
+def loss_for(config: AlgorithmConfig, has_token_advantages: bool = False) -> Loss:
     """Return the loss that `algorithm.loss` names. Raises InputError if a user's own cannot be used."""
     if not config.has_custom_loss:
         return LOSSES[config.loss]
@@ -28,7 +28,7 @@ def loss_for(config: AlgorithmConfig) -> Loss:
     except (Exception, SystemExit) as error:
         raise InputError(f"algorithm.loss: importing {config.loss} raised {error!r}. Correct that file.") from error
     loss = Loss(lambda ratio, inputs, config: _terms(function, ratio, inputs, config), per_token)
-    _try_out(loss, config)
+    _try_out(loss, config, has_token_advantages)
     return loss
 
 
@@ -45,7 +45,7 @@ def _terms(
     has_metrics = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
     losses, metrics = result if has_metrics else (result, {})
     for values in (losses, *metrics.values()):
-        if not isinstance(values, Tensor) or values.shape not in (ratio.shape, inputs.advantages.shape):
+        if not isinstance(values, Tensor) or values.shape not in (ratio.shape, inputs.lengths.shape):
             found = f"a tensor of shape {list(values.shape)}" if isinstance(values, Tensor) else type(values).__name__
             raise InputError(
                 f"algorithm.loss: {config.loss} returned {found}. Return a loss for each token, as [samples, tokens], "
@@ -56,7 +56,7 @@ def _terms(
 
 @torch.inference_mode(False)
 @torch.enable_grad()
-def _try_out(loss: Loss, config: AlgorithmConfig) -> None:
+def _try_out(loss: Loss, config: AlgorithmConfig, has_token_advantages: bool) -> None:
     """A loss that looks across samples would silently change with the micro-batches and the devices."""
     config = config.model_copy(update={"entropy_coef": 0.0, "off_policy_mask_threshold": None})
     lengths = torch.tensor(TRIAL_LENGTHS)[:, None]
@@ -70,8 +70,9 @@ def _try_out(loss: Loss, config: AlgorithmConfig) -> None:
         scores = values[:2].clone().requires_grad_()
         surprise, entropy, old, reference = torch.cat([scores, values[2:]])[:, rows, : int(lengths[rows].max())]
         own_mask = mask[rows, : surprise.shape[1]]
+        credit = advantages[rows] * old if has_token_advantages else advantages[rows]
         inputs = LossInputs(
-            -surprise, -old, -reference if config.beta else None, advantages[rows], own_mask, size, entropy=entropy
+            -surprise, -old, -reference if config.beta else None, credit, own_mask, size, entropy=entropy
         )
         total, _ = policy_loss(loss, inputs, config)
         if not total.requires_grad:

@@ -23,7 +23,7 @@ Statistics = dict[str, Tensor]  # [samples, tokens] values, which the metrics av
 
 @dataclass(frozen=True)
 class LossInputs:
-    """One micro-batch. Tensors are [samples, tokens]; `advantages` is [samples, 1] if all of a sample's are equal."""
+    """One micro-batch. Tensors are [samples, tokens]; `advantages` is [samples, 1], unless tokens have their own."""
 
     logprobs: Tensor
     old_logprobs: Tensor  # under the weights that sampled

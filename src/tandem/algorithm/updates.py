@@ -28,6 +28,7 @@ class Update:
     episode_lengths: dict[TrainRow, int]  # the loss tokens of the whole episode that a row is from
     index: int  # among the updates of its step
     lags: bool  # the batch was sampled by the weights of an earlier step
+    is_skipped: bool  # so are all its samples, as in an outage, and it must move no weight
 
     @property
     def is_on_policy(self) -> bool:
@@ -53,8 +54,9 @@ def updates_of(groups: Sequence[Group], config: AlgorithmConfig, max_new_tokens:
             advantaged_samples=max(1, advantaged),
             entropy_tokens=own_tokens,
         )
+        is_skipped = all(sample.skipped for sample in part)
         trees = trees_of(Group(group.prompt, [each for each in group.samples if each in part]) for group in groups)
-        return Update(trees, size, {row: lengths[each] for each in part for row in each.rows}, index, lags)
+        return Update(trees, size, {row: lengths[each] for each in part for row in each.rows}, index, lags, is_skipped)
 
     parts = [samples[len(samples) * index // count : len(samples) * (index + 1) // count] for index in range(count)]
     return [update(index, set(part)) for index, part in enumerate(parts * config.iterations)]

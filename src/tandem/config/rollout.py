@@ -21,8 +21,8 @@ class RolloutConfig(Section):
 
     prompts_per_step: Count = 8
     """Prompts in one step's batch."""
-    group_size: Annotated[int, Field(ge=2, le=2**16)] = 8
-    """Samples for each prompt."""
+    group_size: Annotated[int, Field(ge=1, le=2**16)] = 8
+    """Samples for each prompt: at least 2, unless there is a `[teacher]`."""
     max_new_tokens: Count = 512
     """The longest completion. In an episode it bounds all the turns together, with the results between them."""
     temperature: Temperature = 1.0
@@ -39,6 +39,8 @@ class RolloutConfig(Section):
     """Texts that end a completion, besides the model's stop tokens. They stay in the completion."""
     resample_rounds: CountOrZero = 0
     """How many times in a step the groups whose rewards are all equal are replaced with new prompts."""
+    resample_by: str | None = None
+    """The name of the one reward that decides whether a group's rewards are all equal. Unset: the total."""
     max_lag: SmallCountOrZero = 0
     """Step k trains on samples from the weights of step `k - 1 - max_lag`, so servers generate during the update."""
     agent: Location | None = None

@@ -17,6 +17,7 @@ from tandem.config.section import (
     CountOrZero,
     Decay,
     LocalPath,
+    Location,
     NonNegative,
     Positive,
     Probability,
@@ -45,6 +46,8 @@ class AlgorithmConfig(Section):
 
     loss: Code = "dapo"
     """A [loss](algorithm.md#losses) by its name in TRL, or your own as `file.py:name` or `package.module:name`."""
+    advantage: Code = "episode"
+    """One [advantage](algorithm.md#advantages) for each `episode` or each `turn`, or your own as `file.py:name`."""
     beta: NonNegative = 0.0
     """The weight of the KL penalty. At 0 no reference model is loaded."""
     sync_ref_model: bool = False
@@ -113,6 +116,19 @@ class AlgorithmConfig(Section):
             raise ValueError(f"there is no loss {name!r:.200}.{hint}")
         return name
 
+    @field_validator("advantage")
+    @classmethod
+    def _known_or_own_advantage(cls, name: str) -> str:
+        if name not in ("episode", "turn") and ":" not in name:
+            raise ValueError(f"there is no advantage {name!r:.200}. Choose 'episode', 'turn' or 'file.py:name'")
+        return name
+
+    @model_validator(mode="after")
+    def _turns_need_one_total(self) -> Self:
+        if self.advantage != "episode" and self.multi_objective_aggregation != "sum_then_normalize":
+            raise ValueError("`normalize_then_sum` works only with advantage = 'episode'; remove one of the two")
+        return self
+
     @property
     def has_custom_loss(self) -> bool:
         """Whether the loss is the user's own."""
@@ -122,6 +138,19 @@ class AlgorithmConfig(Section):
     def updates_per_step(self) -> int:
         """The optimizer updates that one batch of samples gives."""
         return self.iterations * self.updates_per_batch
+
+
+class TeacherConfig(Section):
+    """A frozen model to [distil](algorithm.md#a-teacher) from, on the policy's own samples."""
+
+    name: Location | None = None
+    """A hub name or a folder, of a model with the same tokens. Unset: the model as it was before training."""
+    revision: str = "main"
+    """The hub branch, tag or commit."""
+    weight: Annotated[float, Field(ge=-1e12, le=1e12)] = 1.0
+    """Each token's advantage gains this times the teacher's log-probability minus the sampler's."""
+    hint_column: str | None = None
+    """A column of text that only the teacher reads, after the prompt."""
 
 
 class OptimizerConfig(Section):
@@ -238,6 +267,7 @@ class Config(Section):
     lora: LoraConfig | None = None
     data: DataConfig = DataConfig()
     rewards: list[RewardConfig] = []
+    teacher: TeacherConfig | None = None
     rollout: RolloutConfig = RolloutConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
@@ -248,6 +278,21 @@ class Config(Section):
     eval: EvalConfig = EvalConfig()
     run: RunConfig = RunConfig()
 
+    @property
+    def has_token_advantages(self) -> bool:
+        """Whether the tokens of one sample may differ in their advantage."""
+        return self.teacher is not None or self.algorithm.advantage != "episode"
+
+    @property
+    def teacher_model(self) -> ModelConfig | None:
+        """The settings with which to load a teacher that is another model."""
+        if not (self.teacher and self.teacher.name):
+            return None
+        kernels = "stock" if self.model.kernels == "stock" else "auto"
+        return ModelConfig(
+            name=self.teacher.name, revision=self.teacher.revision, dtype=self.model.dtype, kernels=kernels
+        )
+
     def with_model(self, **settings: str) -> Self:
         """A copy with other values in `[model]`. A config is never changed once it has been checked."""
         return self.model_copy(update={"model": self.model.model_copy(update=settings)})
@@ -257,6 +302,18 @@ class Config(Section):
         if self.trainer.micro_batch_tokens != "auto":
             return self
         return self.model_copy(update={"trainer": self.trainer.model_copy(update={"micro_batch_tokens": tokens})})
+
+    @model_validator(mode="after")
+    def _check_advantages(self) -> Self:
+        if self.rollout.group_size == 1 and (self.teacher is None or self.rollout.resample_rounds):
+            raise ValueError("rollout.group_size: rewards are compared within a group, so it must be at least 2")
+        if self.has_token_advantages:
+            needs = "needs one advantage for each sample, which [teacher] and algorithm.advantage do not give"
+            if self.algorithm.loss == "vespo":
+                raise ValueError(f"algorithm.loss: vespo {needs}. Choose another loss")
+            if self.algorithm.importance_sampling_level == "sequence":
+                raise ValueError(f"algorithm.importance_sampling_level: 'sequence' {needs}. Set it to 'token'")
+        return self
 
     @model_validator(mode="after")
     def _check_samples_per_step(self) -> Self:

@@ -30,7 +30,7 @@ from tandem.ranks.mesh import Mesh, mesh_of
 from tandem.system import status
 from tandem.types import Tokens, TrainRow, Tree
 
-SECTIONS = {"model", "lora", "rollout", "algorithm", "optimizer", "trainer", "generator", "run"}
+SECTIONS = {"model", "lora", "teacher", "rollout", "algorithm", "optimizer", "trainer", "generator", "run"}
 TOLERANCE = 1e-3  # on a log-probability; a plan that does not fit the model is off by far more
 
 
@@ -39,17 +39,18 @@ def portable(config: Config) -> Config:
     return Config.model_validate(config.model_dump(mode="json", include=SECTIONS, exclude_defaults=True))
 
 
-def start_policy(config: Config, model: Any = None, *, serving: bool = False) -> Policy:
+def start_policy(config: Config, model: Any = None, *, serving: bool = False, frozen: bool = False) -> Policy:
     """Build this rank's policy, in the trainer's layout or in a server's. Every rank must call it.
 
-    A given `model` is changed in place.
+    A given `model` is changed in place. A `frozen` one only ever scores tokens, so it is stored compactly.
     """
     section = "trainer"
     layout = config.trainer.parallel
     offload = config.trainer.cpu_offload
     storage = Storage()
+    if serving or frozen:
+        storage = Storage("all" if frozen else "frozen", compute_dtype(config.model, on_gpu=torch.cuda.is_available()))
     if serving:
-        storage = Storage(rounded_to=compute_dtype(config.model, on_gpu=torch.cuda.is_available()))
         section = "generator"
         layout = TrainerLayout(tensor=config.generator.parallel.tensor)
         offload = False
@@ -57,7 +58,7 @@ def start_policy(config: Config, model: Any = None, *, serving: bool = False) ->
     if layout.processes == 1:
         _check_given(config, model, offload)
         if model is None:
-            stays_narrow = config.lora or config.model.quantize or serving
+            stays_narrow = config.lora or config.model.quantize or serving or frozen
             model = load_lazily(config.model) if stays_narrow else loading.load_model(config.model)
         model = whole_model(_adapted(config, model, loading.training_device()), storage)
         return Policy(model, choose_mode(model, config.model), **options)

@@ -8,13 +8,14 @@ from tandem.data import MixedPrompts
 from tandem.rewards.scorer import Scorer
 from tandem.rollout.metrics import average, pass_at_k
 from tandem.rollout.sampler import Sampler, Scored
+from tandem.rollout.token_scorers import TokenScorer
 from tandem.system import status
 from tandem.types import Group, Metrics, Prompt, TrainerState, samples_of
 
 
 @status.doing("evaluating")
 def evaluate(
-    sampler: Sampler, prompts: Sequence[Prompt], config: EvalConfig, state: TrainerState
+    sampler: Sampler, prompts: Sequence[Prompt], config: EvalConfig, state: TrainerState, teacher: TokenScorer | None
 ) -> tuple[list[Group], Metrics]:
     """Evaluate the published weights. The randomness is always the same, so that only the weights differ.
 
@@ -31,6 +32,8 @@ def evaluate(
     for scored in sets.values():
         whole.groups += scored.groups
         whole.totals.update(scored.totals)
+    if teacher:
+        teacher.score(whole.groups, sampling.temperature or 1.0)  # greedy samples have the log-probabilities of 1
     prefixed = {"eval": whole} | {f"eval/{source}": scored for source, scored in sets.items() if source}
     return whole.groups, {
         f"{prefix}/{name}": value
@@ -41,6 +44,8 @@ def evaluate(
 
 def _pass_rates(groups: list[Group], config: EvalConfig, scorer: Scorer) -> Metrics:
     """Compute pass@k over the prompts that the deciding reward is for."""
+    if not any(sample.rewards or sample.failure for sample in samples_of(groups)):
+        return {}  # there is only a teacher
     if config.reward in scorer.names:
         groups = [group for group in groups if config.reward in scorer.names_for(group.prompt.source_name)]
     elif config.reward and not any(config.reward in sample.rewards for sample in samples_of(groups)):

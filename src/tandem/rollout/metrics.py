@@ -15,7 +15,7 @@ def describe(groups: Sequence[Group]) -> Metrics:
     for name in {name: None for sample in samples for name in sample.rewards}:
         values = (sample.rewards.get(name) for sample in samples)
         metrics[f"rewards/{name}/mean"], metrics[f"rewards/{name}/std"] = _mean_and_std(values)
-    metrics["frac_reward_zero_std"] = fmean(not group.has_signal for group in groups)
+    metrics["frac_reward_zero_std"] = fmean(not group.rewards_differ() for group in groups)
     metrics["frac_reward_none"] = fmean(sample.reward is None for sample in samples)
 
     if any(sample.spans is not None for sample in samples):
@@ -34,6 +34,17 @@ def describe(groups: Sequence[Group]) -> Metrics:
     return metrics
 
 
+def describe_teacher(groups: Sequence[Group]) -> Metrics:
+    """Estimate the KL divergence from the sampler to the teacher, from the tokens that the teacher has scored."""
+    rows = [row for sample in samples_of(groups) for row in sample.rows if "teacher" in row.logprobs]
+    gaps = [
+        ours - theirs
+        for row in rows
+        for ours, theirs in zip(row.logprobs["sampler"], row.logprobs["teacher"], strict=True)
+    ]
+    return {"teacher/kl": fmean(gaps)} if gaps else {}
+
+
 def describe_sources(groups: Sequence[Group]) -> Metrics:
     """How many prompts each named source gave, and their mean reward."""
     metrics: Metrics = {}
@@ -47,14 +58,17 @@ def describe_sources(groups: Sequence[Group]) -> Metrics:
 def pass_at_k(groups: Sequence[Group], pass_reward: float, reward: str | None = None) -> Metrics:
     """The chance that one of k samples passes, estimated without bias, for powers of 2 and for the group's size.
 
-    It goes by the score of the reward with this name, or else by the total.
+    It goes by the score of the reward with this name, or else by the total. Skipped samples do not count.
     """
     size = len(groups[0].samples)
-    scores = [[each.rewards.get(reward) if reward else each.reward for each in group.samples] for group in groups]
-    failures = [sum(score is None or score < pass_reward for score in group) for group in scores]
+    counts = []  # of each group's samples, and of those that failed
+    for group in groups:
+        scores = [each.rewards.get(reward) if reward else each.reward for each in group.samples if not each.skipped]
+        counts.append((len(scores), sum(score is None or score < pass_reward for score in scores)))
     return {
-        f"pass@{k}": fmean(1 - comb(failed, k) / comb(size, k) for failed in failures)
+        f"pass@{k}": fmean(chances)
         for k in sorted({size, *(2**power for power in range(size.bit_length()))})
+        if (chances := [1 - comb(failed, k) / comb(count, k) for count, failed in counts if count >= k])
     }
 
 

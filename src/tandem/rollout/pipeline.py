@@ -6,19 +6,20 @@ Once the weights of step k are published, they sample every batch up to step k +
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
 
-from tandem.algorithm.advantages import assign_advantages, assign_loss_masks
-from tandem.config.schema import AlgorithmConfig
+from tandem.algorithm.advantages import Advantages, assign_loss_masks
 from tandem.data import PromptStream
+from tandem.rollout.metrics import describe_teacher
 from tandem.rollout.sampler import Sampler
+from tandem.rollout.token_scorers import TokenScorer
 from tandem.system.interrupts import deferred
 from tandem.trainer.learner import Learner
-from tandem.types import Batch, Metrics, ServersLost, TrainerState, select, trees_of
+from tandem.types import Batch, Metrics, ServersLost, TrainerState
 
 PARTING_SECONDS = 10
 
@@ -30,7 +31,8 @@ class Pipeline:
         self,
         sampler: Sampler,
         learner: Learner,
-        algorithm: AlgorithmConfig,
+        scorers: Sequence[TokenScorer],
+        advantages: Advantages,
         stream: PromptStream,
         state: TrainerState,
         ready: Iterable[Batch] = (),
@@ -39,14 +41,14 @@ class Pipeline:
         self.sampler = sampler
         self.generator = sampler.generator
         self.learner = learner
-        self.algorithm = algorithm
+        self.algorithm = advantages.config
+        self.scorers = scorers
+        self.advantages = advantages
         self.state = state
         self.depth = sampler.config.max_lag + 1
         self.ready = deque(ready)  # from the present step's on
         self.position = stream.position  # prompts that finished steps have taken
         self._stream = stream
-        self._scoring_models = ["reference"] if algorithm.beta else []
-        self._frozen_models = [] if algorithm.sync_ref_model else self._scoring_models  # these can score ahead
         self._published_state = replace(state)  # what rewards see, however far the updates are by then
         self._published_metrics: Metrics = {}
         self._is_published = False
@@ -72,15 +74,17 @@ class Pipeline:
         overlaps = self.generator.overlaps and self.depth > 1
         with self._timed("trainer_idle"):
             self._fill(1 if overlaps else self.depth)
-        self._add_logprobs(self.ready[0], self._scoring_models)
-        assign_advantages(self.ready[0].groups, self.algorithm, self.sampler.scorer.weights)
+        batch = self.ready[0]
+        self._score_tokens(batch, self.scorers)
+        self.advantages.assign(batch.groups)
+        batch.metrics |= describe_teacher(batch.groups)
         if overlaps:
             self._thread = threading.Thread(target=self._fill_ahead, name="sampling", daemon=True)
             self._thread.start()
         else:
             self.sleep()
         self._update_started = time.perf_counter()
-        return self.ready[0]
+        return batch
 
     def before_update(self) -> None:
         """Wait for the sampling that runs ahead, because a lost server can be restarted only with these weights.
@@ -161,18 +165,15 @@ class Pipeline:
             batch = self.sampler.batch(self._stream, state, step=state.step + 1 + len(self.ready))
             self._seconds["generate"] += self.sampler.generating_seconds - before
             if score:
-                self._add_logprobs(batch, self._frozen_models)
+                self._score_tokens(batch, [scorer for scorer in self.scorers if scorer.is_frozen])
             self.ready.append(batch)
 
-    def _add_logprobs(self, batch: Batch, models: list[str]) -> None:
-        """Have each model score the tokens that are in the loss, unless it has done so already."""
+    def _score_tokens(self, batch: Batch, scorers: Sequence[TokenScorer]) -> None:
         assign_loss_masks(batch.groups, self.algorithm)
-        trees = select(trees_of(batch.groups), lambda row: any(row.loss_mask))
-        for model in models:
+        for scorer in scorers:
             started = time.perf_counter()
-            if trees and model not in trees[0][0].logprobs:
-                self.learner.add_logprobs(model, trees)
-            key = f"time/{model}"
+            scorer.score(batch.groups, self.sampler.sampling.temperature)
+            key = f"time/{scorer.name}"
             batch.metrics[key] = batch.metrics.get(key, 0.0) + time.perf_counter() - started
 
     @contextmanager

@@ -10,10 +10,10 @@ from tandem.config.rollout import RolloutConfig
 from tandem.data import PromptStream
 from tandem.errors import InputError, if_out_of_memory
 from tandem.rewards.scorer import Scorer
-from tandem.rollout.metrics import describe, describe_sources
+from tandem.rollout.metrics import describe, describe_sources, describe_teacher
 from tandem.rollout.source import Sampled, Source
 from tandem.system import status
-from tandem.types import Batch, Generator, Group, Metrics, Prompt, Sampling, TrainerState, keyed_seed
+from tandem.types import Batch, Generator, Group, Metrics, Prompt, Sampling, TrainerState, keyed_seed, samples_of
 
 Key = tuple[int | str, ...]  # with the run's seed and a prompt's slot, it decides the prompt's samples
 
@@ -29,7 +29,7 @@ class Scored:
     @property
     def metrics(self) -> Metrics:
         """All that describes them."""
-        return describe(self.groups) | self.means | dict(self.totals)
+        return describe(self.groups) | describe_teacher(self.groups) | self.means | dict(self.totals)
 
 
 class Sampler:
@@ -115,8 +115,14 @@ class Sampler:
         """Replace the groups whose rewards are all equal by groups of new prompts."""
         scored.means["reward_before_resampling"] = describe(scored.groups)["reward"]
         scored.totals["resampled_groups"] = 0
+        deciding = self.config.resample_by
+        names = dict.fromkeys(
+            [*self.scorer.names, *(name for each in samples_of(scored.groups) for name in each.rewards)]
+        )
+        if deciding and deciding not in names:
+            raise InputError(f"rollout.resample_by: no reward is named {deciding!r}. Choose one of {', '.join(names)}.")
         for attempt in range(1, self.config.resample_rounds + 1):
-            slots = [slot for slot, group in enumerate(scored.groups) if not group.has_signal]
+            slots = [slot for slot, group in enumerate(scored.groups) if not group.rewards_differ(deciding)]
             if not slots:
                 return
             more = self.scored(stream.take(len(slots)), state, (step, attempt), may_all_fail=True)

@@ -96,7 +96,7 @@ def open_inputs(config: Config, supplied: Supplied, needs: Needs) -> Iterator[In
     train_rows = _open_rows(config, "train", supplied, needs) if needs == "train" and needs_data else None
     eval_rows = _open_rows(config, "eval", supplied, needs) if needs else None
     rewards = [] if needs is None else config.rewards if supplied.rewards is None else supplied.rewards
-    if needs and not rewards and not (code.agent or code.environment):
+    if needs and not rewards and not (code.agent or code.environment or config.teacher):
         raise InputError(NO_REWARD)
     if config.model.quantize and needs == "train":
         if not config.lora and supplied.model is None:
@@ -122,7 +122,7 @@ def _check_rewards(inputs: Inputs) -> None:
     unopened = config.data.train if inputs.needs != "train" and isinstance(config.data.train, list) else []
     scorer.check_sources(sorted({part.name for part in parts if part.name} | {source.name for source in unopened}))
     for part in parts:
-        if not scorer.names_for(part.name) and not episodes_score:
+        if not scorer.names_for(part.name) and not episodes_score and not config.teacher:
             fix = f"Add {part.name!r} to" if part.name else "Give it a `name`, in a list of sources, and add that to"
             raise InputError(f"{part.rows.name}: no reward scores its rows. {fix} the `sources` of a reward.")
         also_supplied = None if inputs.supplied.source else [ENVIRONMENTS] * bool(code.environment)

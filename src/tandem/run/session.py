@@ -10,12 +10,14 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
+from tandem.algorithm.advantages import Advantages
 from tandem.algorithm.custom_loss import loss_for
 from tandem.config.schema import Config
 from tandem.data import Encoder, Mix, MixedPrompts, PromptStream, prompt_limit, stream_of
 from tandem.data.chat_file import with_chat_template
 from tandem.errors import InputError, if_out_of_memory
 from tandem.model import loading
+from tandem.model.teacher import check_teacher
 from tandem.monitor.callback import Callback, Callbacks
 from tandem.monitor.progress import Progress
 from tandem.monitor.trackers import trackers
@@ -26,6 +28,7 @@ from tandem.rollout.evaluation import evaluate
 from tandem.rollout.pipeline import Pipeline
 from tandem.rollout.sampler import Sampler
 from tandem.rollout.source import SingleTurns
+from tandem.rollout.token_scorers import Hints, TokenScorer
 from tandem.run import loop
 from tandem.run.checkpoints import Checkpoint
 from tandem.run.divergence import DivergenceCheck
@@ -82,8 +85,11 @@ class Session:
         self.state = _initial_state(config, len(self.train_prompts))
         self.player = self._open_player(cleanup) if inputs.agent_code else None
         if inputs.needs == "train":
-            Schedule(config.optimizer, self.state.max_steps)  # these two check what the user gave them
-            loss_for(config.algorithm)
+            Schedule(config.optimizer, self.state.max_steps)  # these check what the user gave them
+            loss_for(config.algorithm, config.has_token_advantages)
+        teacher_weight = config.teacher.weight if config.teacher else 0.0
+        self.advantages = Advantages(config.algorithm, inputs.scorer.weights, teacher_weight)
+        hints = self._checked_teacher()
         config = config.with_micro_batch_tokens(micro_batch_tokens(config, architecture, supplied.model))
         inputs.scorer.compute_like(config.model)
         with if_out_of_memory("loading the model", "Raise trainer.parallel.shard; `tandem plan` shows what fits."):
@@ -91,6 +97,7 @@ class Session:
                 config, self.tokenizer, supplied.model, supplied.reference_model, self._end_of_turn()
             )
         self.config = self.learner.config
+        self.teacher = TokenScorer(self.learner, "teacher", prompt_for=hints) if config.teacher else None
 
     @contextmanager
     def sampling(self, folder: Path) -> Iterator[Sampler]:
@@ -110,7 +117,7 @@ class Session:
 
     def evaluate(self, sampler: Sampler, state: TrainerState) -> tuple[list[Group], Metrics]:
         """Sample and score the held-out prompts with the published weights."""
-        return evaluate(sampler, self.eval_prompts, self.config.eval, state)
+        return evaluate(sampler, self.eval_prompts, self.config.eval, state, self.teacher)
 
     def train_stream(self) -> PromptStream:
         """The training prompts in the run's order, from the first."""
@@ -150,7 +157,9 @@ class Session:
         with ExitStack() as stack:
             stack.enter_context(interrupts.caught())
             sampler = stack.enter_context(self.sampling(folder.path))
-            pipeline = stack.enter_context(closing(Pipeline(sampler, learner, config.algorithm, stream, state, ready)))
+            pipeline = stack.enter_context(
+                closing(Pipeline(sampler, learner, self._token_scorers(), self.advantages, stream, state, ready))
+            )
             progress = stack.enter_context(Progress(self.config))
             listeners = [progress, *stack.enter_context(self._monitoring(folder)), *callbacks]
             saver = Saver(
@@ -200,9 +209,23 @@ class Session:
         player = Player(inputs.agent_code, inputs.config.rollout, self.encoder, limits, keep_environments)
         cleanup.callback(player.close)
         inputs.scorer.share_loop(player.loop)
-        if not player.check() and inputs.needs and not inputs.scorer.names:
+        if not player.check() and inputs.needs and not inputs.scorer.names and not inputs.config.teacher:
             raise InputError(f"{NO_REWARD} Or give the environment a method `get_reward`.")
         return player
+
+    def _checked_teacher(self) -> Hints | None:
+        """Check the teacher's tokens before any weights load, and return what adds its hints."""
+        config = self.inputs.config
+        if config.teacher_model:
+            check_teacher(config.teacher_model, self.tokenizer, self.vocabulary)
+        if not (config.teacher and config.teacher.hint_column):
+            return None
+        return Hints(config.teacher.hint_column, self.encoder)
+
+    def _token_scorers(self) -> list[TokenScorer]:
+        algorithm = self.config.algorithm
+        reference = TokenScorer(self.learner, "reference", is_frozen=not algorithm.sync_ref_model)
+        return [*([reference] if algorithm.beta else []), *([self.teacher] if self.teacher else [])]
 
     def _end_of_turn(self) -> frozenset[int]:
         """The token that ends a reply to a chat. A base model's own stop tokens often lack it."""

@@ -23,7 +23,7 @@ from tandem.system import status
 from tandem.trainer import export
 from tandem.trainer.generation import SharedEngine
 from tandem.trainer.worker import Worker
-from tandem.types import Group, Metrics, TrainRow, Tree, flatten, select, trees_of
+from tandem.types import Group, Metrics, Tokens, TrainRow, Tree, flatten, select, trees_of
 
 # "trained": what the optimizer changes, by parameter name; with LoRA, the adapters.
 # "merged": a plain model's weights, by the names in its saved checkpoint, with any adapters added in.
@@ -102,7 +102,7 @@ class Learner:
         return LocalGenerator(ParallelEngine(Mirrored(count, SharedEngine, self.ranks), self.stops))
 
     def logprobs(self, trees: Sequence[Tree], temperature: float, model: str = "policy") -> dict[TrainRow, list[float]]:
-        """Compute the log-probabilities of each row's sampled tokens, under the policy or the KL "reference"."""
+        """Compute the log-probabilities of each row's sampled tokens, under the "policy", "reference" or "teacher"."""
         found = self.ranks.call(Worker.logprobs, trees, temperature, model)
         return dict(zip(flatten(trees), found, strict=True))
 
@@ -111,11 +111,21 @@ class Learner:
         found = self.ranks.call(Worker.transformers_logprobs, trees, temperature)
         return dict(zip(flatten(trees), found, strict=True))
 
-    def add_logprobs(self, model: str, trees: Sequence[Tree]) -> None:
-        """Store a model's log-probabilities, at the sampling temperature, in the rows."""
+    def add_logprobs(
+        self, model: str, trees: Sequence[Tree], temperature: float | None = None, prompts: Sequence[Tokens] = ()
+    ) -> None:
+        """Store a model's log-probabilities in the rows. It reads `prompts`, if given, in place of the trees' own."""
+        prompts = prompts or [tree[0].prompt for tree in trees]
+        read = [
+            [TrainRow(prompt, row.ids, row.sampled) for row in tree]
+            for prompt, tree in zip(prompts, trees, strict=True)
+        ]
+        if not read:
+            return
         with status.doing(f"running the {model} model"), if_out_of_memory("training", LESS_MEMORY):
-            for row, logprobs in self.logprobs(trees, self.config.rollout.temperature, model).items():
-                row.logprobs[model] = logprobs
+            found = self.logprobs(read, temperature or self.config.rollout.temperature, model)
+        for row, logprobs in zip(flatten(trees), found.values(), strict=True):
+            row.logprobs[model] = logprobs
 
     @property
     def scores_during_updates(self) -> bool:

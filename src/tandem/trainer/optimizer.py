@@ -89,12 +89,12 @@ class Optimizer:
         return self._norm
 
     @torch.inference_mode(False)
-    def step(self) -> dict[str, float]:
+    def step(self, *, moves_weights: bool = True) -> dict[str, float]:
         """Clip the gradients and update the weights, after `finish_gradients`. Returns the metrics of the step."""
         if 0 < self.config.max_grad_norm < self._norm + 1e-6:
             for gradient in self.gradients.values():
                 gradient.mul_(self.config.max_grad_norm / (self._norm + 1e-6))
-        rate = self.schedule.rate(self.updates_done)
+        rate = self.schedule.rate(self.updates_done) if moves_weights else 0.0  # or momentum and decay would
         for group in self.adamw.param_groups:
             group["lr"] = rate
         self.adamw.step()

@@ -50,9 +50,10 @@ class Trainer:
     token_budget: int  # of a micro-batch
     is_exact: bool  # the generator's log-probabilities are the trainer's, bit for bit
     is_builtin_engine: bool
+    has_token_advantages: bool = False
 
     def __post_init__(self) -> None:
-        self.loss = loss_for(self.config)
+        self.loss = loss_for(self.config, self.has_token_advantages)
 
     @torch.inference_mode(False)
     @torch.enable_grad()
@@ -140,7 +141,7 @@ class Trainer:
             logprobs=current,
             old_logprobs=old,
             reference_logprobs=logprobs_of("reference") if self.config.beta else None,
-            advantages=_padded([row.advantages[:1] for row in rows]),
+            advantages=_padded([row.advantages if self.has_token_advantages else row.advantages[:1] for row in rows]),
             mask=mask,
             size=update.size,
             mismatch_weights=None if self.is_exact else mismatch_weights(old, sampled, mask, self.config),

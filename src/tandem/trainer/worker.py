@@ -37,6 +37,12 @@ class Worker:
         self.counted_policies = [self.policy]  # whose tokens count as processed
         self.models = {"policy": self.policy}  # those that can score tokens, by name
         self._reference_model = reference_model
+        self._is_skipped = False
+        if teacher := config.teacher_model:
+            frozen = config.model_copy(update={"model": teacher, "lora": None})
+            self.models["teacher"] = start_policy(frozen, frozen=True)
+        elif config.teacher:
+            self.models["teacher"] = reference_for(self.policy, reference_model, offload=config.trainer.cpu_offload)
 
     def begin_training(self, total_updates: int) -> None:
         config = self.config
@@ -44,7 +50,9 @@ class Worker:
         policy = self.policy
         if quantized_by(policy.model) and not has_adapters(policy.model):
             raise together(InputError(NEEDS_ADAPTERS))
-        if algorithm.beta:
+        if algorithm.beta and config.teacher and not config.teacher.name and not algorithm.sync_ref_model:
+            self.models["reference"] = self.models["teacher"]  # both are the starting model
+        elif algorithm.beta:
             self.models["reference"] = reference_for(
                 policy, self._reference_model, offload=config.trainer.cpu_offload, moves=algorithm.sync_ref_model
             )
@@ -57,15 +65,17 @@ class Worker:
             config.rollout.temperature,
             config.trainer.token_budget,
             is_exact=is_exact(config, policy.mode),
+            has_token_advantages=config.has_token_advantages,
             is_builtin_engine=config.generator.spec.native,
         )
 
     def backward(self, update: Update) -> Metrics:
+        self._is_skipped = update.is_skipped
         self.optimizer.zero_gradients()
         return self.trainer.backward(update) | {"grad_norm": self.optimizer.finish_gradients()}
 
     def optimizer_step(self) -> Metrics:
-        return self.optimizer.step()
+        return self.optimizer.step(moves_weights=not self._is_skipped)
 
     def free_gradients(self) -> None:
         self.optimizer.free_gradients()
@@ -76,6 +86,10 @@ class Worker:
         self.optimizer.schedule.observe(score)
 
     def logprobs(self, trees: Sequence[Tree], temperature: float, model: str) -> Logprobs:
+        longest = max((len(row.prompt) + len(row.ids) for row in flatten(trees)), default=0)
+        if model == "teacher" and longest > (context := self.models[model].context or math.inf):
+            fix = "Lower data.max_prompt_tokens or rollout.max_new_tokens, or shorten the hints."
+            raise together(InputError(f"teacher: a sample has {longest} tokens, but its context is {context}. {fix}"))
         found = self.models[model].row_logprobs(trees, temperature, self.config.trainer.token_budget)
         return [found[row] for row in flatten(trees)]
 
