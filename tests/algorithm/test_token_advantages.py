@@ -185,7 +185,7 @@ def test_a_failed_episode_has_no_turn_that_ranks_above_another_episodes(rewards)
 def test_a_researchers_function_gives_the_advantages(tmp_path):
     file = tmp_path / "credit.py"
     file.write_text(
-        "def own(samples):\n    return [[turn.reward for turn in samples[0].turns], *(each.reward for each in samples[1:])]\n"
+        "def own(samples):\n    return [[turn.reward for turn in samples[0].turns], samples[1].reward]\n"
         "def short(samples):\n    return [[1.0]] * len(samples)\n"
     )
     samples = [episode([1.0, 2.0]), episode([5.0], skipped="down"), episode([3.0, 4.0])]

@@ -28,8 +28,8 @@ class CustomAdvantage:
                 found[sample] = _checked(given, len(sample.turns))
         except Exception as error:
             raise InputError(
-                f"algorithm.advantage: {self.name} failed on {group.prompt.where}: {error!r}. For each sample it should "
-                "return a finite number, or a list with one for each turn."
+                f"algorithm.advantage: {self.name} failed on {group.prompt.where}: {error!r}. For each sample "
+                "it should return a finite number, or a list with one for each turn."
             ) from error
         return list(found.values())
 

@@ -278,7 +278,7 @@ def _rollout(index: int, group: Group, sample: Episode) -> dict[str, Any]:
         **({"source_name": group.prompt.source_name} if group.prompt.source_name else {}),
         **({"prompt": question(sample.prompt)} if is_new_prompt else {}),
         **({"columns": _columns(group.prompt)} if sample is first else {}),
-        **_tokens(main),
+        **_tokens(main, sample.advantage),
         "completion": sample.text,
         "finish_reason": sample.finish_reason,
         "reward": sample.reward,
@@ -291,13 +291,19 @@ def _rollout(index: int, group: Group, sample: Episode) -> dict[str, Any]:
         line |= {"messages": sample.messages, **_marked(main, sample.spans[0] if sample.spans else [])}
         if forks:
             line["forks"] = [
-                _tokens(row) | _marked(row, spans) for row, spans in zip(forks, sample.spans[1:], strict=True)
+                _tokens(row, sample.advantage) | _marked(row, spans)
+                for row, spans in zip(forks, sample.spans[1:], strict=True)
             ]
     return line | {name: reason for name in ("failure", "skipped") if (reason := getattr(sample, name))}
 
 
-def _tokens(row: TrainRow) -> dict[str, Any]:
-    return {"prompt_ids": row.prompt.ids, "completion_ids": row.ids, "logprobs": row.spread(row.logprobs["sampler"])}
+def _tokens(row: TrainRow, advantage: float) -> dict[str, Any]:
+    line = {"prompt_ids": row.prompt.ids, "completion_ids": row.ids, "logprobs": row.spread(row.logprobs["sampler"])}
+    if "teacher" in row.logprobs:
+        line["teacher_logprobs"] = row.spread(row.logprobs["teacher"])
+    if any(value != advantage for value in row.advantages):
+        line["advantages"] = row.spread(row.advantages)
+    return line
 
 
 def _marked(row: TrainRow, spans: Spans) -> dict[str, Any]:
