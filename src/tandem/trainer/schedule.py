@@ -22,7 +22,10 @@ class Schedule:
             try:
                 self._try_out()
             except (ArithmeticError, TypeError, ValueError) as error:
-                raise InputError(f"optimizer.schedule_args: {config.schedule} cannot run with these: {error}") from None
+                given = ", ".join(config.schedule_args) or "no keywords"
+                raise InputError(
+                    f"optimizer.schedule_args: {config.schedule} cannot run with {given}: {error}"
+                ) from None
             self._scheduler = self._new_scheduler()
 
     def rate(self, done: int) -> float:
