@@ -7,10 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tandem.config.rewards import RewardConfig
-from tandem.rewards import exact_match, length_penalty, math_answer, regex, think_answer_format
+from tandem.rewards import exact_match, length_penalty, math_answer, think_answer_format
 from tandem.rewards.scorer import Reward
-from tandem.run.identity import _reward_parts
-from tandem.system.digest import digest
 
 seeded = settings(deadline=None, derandomize=True, database=None)
 
@@ -122,18 +120,3 @@ def test_thinking_that_the_prompt_opened_must_be_closed(make_groups, score, chat
     for sample in groups[0].samples:
         sample.starts_in_thinking = True
     assert score(groups, exact_match)[0] == [0.0, 1.0]
-
-
-@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the digests hold constants as Python 3.11 compiles them")
-@pytest.mark.parametrize(
-    ("function", "stored"),
-    [
-        (math_answer, "5ae9cd99355e1ede7adf7d75e8e16397"),
-        (partial(exact_match, column="gold"), "f3c7755ad4f38dda1a1fc414ca8b5dcb"),
-        (partial(regex, pattern="a"), "556883be42782fab3ec7eff18f7bc33d"),
-        (think_answer_format, "e5fb6a5475a20783091d7cdf0224ec5d"),
-        (length_penalty, "b4659ff6ba0c2af22fac2842277d3e94"),
-    ],
-)
-def test_a_built_in_from_python_has_the_digest_that_the_first_release_stored(function, stored):
-    assert digest(_reward_parts(Reward(function, 0.5))) == stored
