@@ -13,7 +13,7 @@ from tandem.engine.completion import Stops
 from tandem.engine.engine import engine_for
 from tandem.model import loading
 from tandem.model.policy import Policy
-from tandem.model.selfcheck import choose_mode
+from tandem.model.selfcheck import choose_backend
 from tandem.types import Request, Sampling, Tokens, Tree, flatten, tree_of
 
 Finding = tuple[str, object, str, bool]  # the check, its result, the target, whether it passed
@@ -25,8 +25,8 @@ def check(work: Any) -> Iterator[Finding]:
     for kernels in ("exact", "stock"):
         # Not "exact", which would refuse to go on: the findings are wanted most when something is wrong.
         config = ModelConfig(name=work.model, dtype=work.dtype, kernels="auto" if kernels == "exact" else kernels)
-        policy = Policy(model, choose_mode(model, config))
-        taken = policy.mode.kernels.__name__.rpartition(".")[2]
+        policy = Policy(model, choose_backend(model, config))
+        taken = policy.backend.kernels.__name__.rpartition(".")[2]
         wanted = {"exact": ("gpu", "cpu"), "stock": ("flash", "stock")}[kernels][
             : 1 if torch.cuda.is_available() else 2
         ]
@@ -53,11 +53,11 @@ def _check_policy(policy: Policy, work: Any) -> Iterator[Finding]:
         yield "Memory that generation keeps", f"{kept / 1e6:.0f} MB", "under 1 MB", kept < 1e6
 
     expected = _gradient(policy.model, _plain_logprobs(policy.model, groups, torch.float32))
-    rounding = _error(_gradient(policy.model, _plain_logprobs(policy.model, groups, policy.mode.dtype)), expected)
+    rounding = _error(_gradient(policy.model, _plain_logprobs(policy.model, groups, policy.backend.dtype)), expected)
     gradient = _gradient(policy.model, policy.logprobs(groups, TEMPERATURE))
     error, limit = _error(gradient, expected), max(2 * rounding, 1e-5)
     yield "Gradient against transformers in float32", f"{error:.1e}", f"under {limit:.1e}", error < limit
-    if policy.mode.kernels.EXACT:
+    if policy.backend.kernels.EXACT:
         again = _gradient(policy.model, policy.logprobs(groups, TEMPERATURE))
         yield _identical("The gradient twice", torch.equal(gradient, again))
         alone, together = (

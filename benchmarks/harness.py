@@ -95,12 +95,12 @@ def load_engine(name: str) -> Any:
     from tandem.engine.engine import engine_for
     from tandem.model import loading
     from tandem.model.policy import Policy
-    from tandem.model.selfcheck import choose_mode
+    from tandem.model.selfcheck import choose_backend
 
     config = ModelConfig(name=name, dtype="float32", kernels="exact")
     model, tokenizer = loading.prepare(loading.load_model(config)), loading.load_tokenizer(config)
     stops = Stops(loading.stop_token_ids(model, tokenizer), tokenizer)
-    return engine_for(Policy(model, choose_mode(model, config)), stops, GeneratorConfig())
+    return engine_for(Policy(model, choose_backend(model, config)), stops, GeneratorConfig())
 
 
 def run_tandem(work: Work, kernels: str = "exact") -> Measurement:

@@ -8,14 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tandem.config.generator import GeneratorConfig
-from tandem.engine import fixed_inputs, replay, scheduler
-from tandem.engine.pages import pages_for
+from tandem.engine import replay, scheduler
 from tandem.errors import TandemError
 from tandem.kernels import PAGE_SIZE
 from tandem.kernels.cpu.tape import Tape
-from tandem.model.attention import KVCache
+from tandem.model import fixed_inputs
+from tandem.model.cache import Cache
 from tandem.model.exact.rotary import RotaryTable
-from tandem.model.packing import PackedBatch
+from tandem.model.packing import PackedBatch, pages_for
 from tandem.system.threads import threads
 from tandem.types import Request, Sampling, Tokens, tree_of
 from tests.support import (
@@ -73,7 +73,7 @@ def test_a_repetition_penalty_chooses_the_tokens_of_transformers(model_type):
         options = {"max_new_tokens": 20, "repetition_penalty": penalty, "eos_token_id": 99}
         expected = model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)[0, -20:].tolist()
         assert samples[-1].ids == expected
-        assert largest_gap(policy, [samples], 1.0, 100) <= (0 if policy.mode.packed else 1e-4)
+        assert largest_gap(policy, [samples], 1.0, 100) <= (0 if policy.backend.packed else 1e-4)
 
 
 def watch_passes(engine):
@@ -196,7 +196,7 @@ def gap_is_zero(engine, requests):
 
 
 def test_replayed_steps_go_on_past_the_lengths_at_which_they_were_recorded(monkeypatch):
-    monkeypatch.setattr(fixed_inputs, "SHORTEST_REACH", 4)
+    monkeypatch.setattr(fixed_inputs, "SHORTEST_BUCKET", 4)
     monkeypatch.setattr(RotaryTable, "BLOCK", 4)
     policy = policy_of(tiny_model(max_position_embeddings=100))
     assert gap_is_zero(
@@ -216,7 +216,7 @@ def test_a_model_that_looks_at_its_values_is_not_replayed(caplog):
 
 
 def test_a_growing_batch_keeps_the_memory_of_its_largest_size_only(policy, monkeypatch):
-    replays, cache, tapes = replay.Replays(policy), KVCache(PAGE_SIZE + 1), weakref.WeakSet()
+    replays, cache, tapes = replay.Replays(policy), Cache(policy.backend.kernels, PAGE_SIZE + 1), weakref.WeakSet()
     monkeypatch.setattr(replay, "Tape", lambda *inputs: tapes.add(tape := Tape(*inputs)) or tape)
     for count in (replay.SLOTS * size for size in (1, 1, 2, 2, 3, 3, 1, 1)):
         packed = PackedBatch(pages=[0])
@@ -248,6 +248,13 @@ def test_greedy_decoding_matches_transformers(policy):
         sample.ids
         == policy.model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=20, do_sample=False)[0, 3:].tolist()
     )
+
+
+@pytest.mark.parametrize("kernels", ["exact", "stock"])
+def test_a_top_p_that_float32_cannot_hold_keeps_the_likeliest_token(kernels):
+    requests = [Request(Tokens([5, 6, 7]), 1, 0, each) for each in (Sampling(9, top_p=1e-50), Sampling(9, 0.0))]
+    (tiny,), (greedy,) = generate(engine_of(policy_of(tiny_model(), kernels=kernels)), requests)
+    assert tiny.ids == greedy.ids
 
 
 def test_stop_tokens_and_stop_texts_end_a_sample_and_stay_in_it(policy):

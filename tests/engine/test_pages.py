@@ -8,7 +8,7 @@ from tandem.engine import scheduler as scheduling
 from tandem.engine.completion import Completion, Stops
 from tandem.engine.pages import PagePool, PageTable, pages_for
 from tandem.kernels import PAGE_SIZE
-from tandem.types import Request, Sampling, Tokens
+from tandem.types import Image, Request, Sampling, Tokens
 
 # A few long runs of equal tokens, so that sequences often agree for whole pages and for parts of them.
 SEQUENCES = st.lists(st.tuples(st.integers(0, 1), st.integers(1, 70)), min_size=1, max_size=3).map(
@@ -25,8 +25,8 @@ def test_a_page_is_never_lost_and_a_found_page_holds_the_right_tokens(size, acti
             if tables:
                 tables.pop(action % len(tables)).release()
         else:
-            table, available = PageTable(pool), pool.available
-            table.share_full_pages(action)
+            table, available = PageTable(pool, Tokens(action)), pool.available
+            table.share_full_pages(len(action))
             shared = table.length // PAGE_SIZE
             assert [holds[page.number] for page in table.pages] == [
                 action[: (n + 1) * PAGE_SIZE] for n in range(shared)
@@ -35,10 +35,10 @@ def test_a_page_is_never_lost_and_a_found_page_holds_the_right_tokens(size, acti
                 table.release()
                 assert pool.available == available < pages_for(len(action))
                 continue
-            if partial := table.find_partial_page(action):
+            if partial := table.find_partial_page(len(action)):
                 assert holds[partial[0].number][: table.length] == action[: table.length]
                 pool.release(partial[0])
-            table.extend(action[table.length :])
+            table.extend_to(len(action))
             for index, page in list(enumerate(table.pages))[shared:]:
                 assert page.users == 1
                 holds[page.number] = action[: (index + 1) * PAGE_SIZE]
@@ -52,17 +52,27 @@ def test_cached_pages_are_overwritten_last_and_the_oldest_first():
     pool, texts = PagePool(3), [[token] * PAGE_SIZE for token in range(4)]
 
     def is_cached(text):
-        table = PageTable(pool)
-        table.share_full_pages(text)
+        table = PageTable(pool, Tokens(text))
+        table.share_full_pages(len(text))
         table.release()
         return bool(table.length)
 
     for text in texts:
-        table = PageTable(pool)
+        table = PageTable(pool, Tokens(text))
         table.reserve(PAGE_SIZE)
-        table.extend(text)
+        table.extend_to(PAGE_SIZE)
         table.release()
     assert list(map(is_cached, texts)) == [False, True, True, True]
+
+
+@pytest.mark.parametrize("start", [0, 5, PAGE_SIZE, PAGE_SIZE + 5, 2 * PAGE_SIZE + 5])
+def test_equal_ids_that_stand_for_different_images_share_only_what_comes_before_the_image(start):
+    scheduler, length = scheduling.Scheduler(max_batch_size=6), 2 * PAGE_SIZE + 20
+    scheduler.pool.size = 20
+    for digest in ("cat", "dog", "cat"):
+        scheduler.add([Completion(Request(Tokens([7] * length, (Image(start, 9, digest),)), 1, 0, Sampling(1)), 0)])
+    packed, _ = scheduler.schedule()
+    assert packed.positions == [*range(length), *range(start, length), length - 1]
 
 
 @settings(max_examples=60)

@@ -116,7 +116,7 @@ def case(request):
 
 def test_it_runs_in_the_best_way_that_is_right(case):
     name, _, policy = case
-    assert (policy.mode.kernels.EXACT, policy.mode.packed) == (name in EXACT, name not in UNPACKED)
+    assert (policy.backend.kernels.EXACT, policy.backend.packed) == (name in EXACT, name not in UNPACKED)
 
 
 def test_log_probabilities_and_gradient_match_transformers(case):
@@ -135,7 +135,7 @@ def test_log_probabilities_and_gradient_match_transformers(case):
         gradients.append(gradient_of(policy.model))
         assert (logprobs - expected).abs().max() < 1e-4
         assert relative_error(gradients[-1], gradient_of(plain)) < 1e-5
-    assert torch.equal(*gradients) or not policy.mode.kernels.EXACT
+    assert torch.equal(*gradients) or not policy.backend.kernels.EXACT
 
 
 def test_the_generator_agrees_with_the_trainer(case):
@@ -171,7 +171,7 @@ def test_siblings_cannot_see_each_other(case):
 def test_stock_kernels_on_request(name):
     model, groups = tiny_model(EXACT[name][0], **EXACT[name][1]), random_trees(0, [*SHAPES, (300, [5, 7])])
     policy = policy_of(model, kernels="stock")
-    assert policy.mode.packed and not policy.mode.kernels.EXACT
+    assert policy.backend.packed and not policy.backend.kernels.EXACT
     assert (policy.logprobs(groups, 0.7) - torch.cat(padded_logprobs(model, groups, 0.7))).abs().max() < 1e-4
 
 
@@ -203,7 +203,7 @@ def test_a_leak_that_no_flag_announces_is_found():
 
     model = tiny_model()
     model.model.layers[0].mlp.register_forward_hook(mix_in_the_previous_token)
-    assert not policy_of(model).mode.packed
+    assert not policy_of(model).backend.packed
 
 
 def test_the_context_ends_where_rotations_would_depend_on_the_batch():
@@ -220,7 +220,7 @@ def test_positions_that_skip_padding_tokens_are_refused():
 def test_sparse_attention_that_chooses_other_keys_when_it_decodes_is_refused():
     """With few index heads many scores are 0, and transformers breaks the ties by the length of the row."""
     options = LATENT | {"index_head_dim": 16, "index_topk": 12}
-    assert not policy_of(tiny_model("deepseek_v32", index_n_heads=32, **options)).mode.packed
+    assert not policy_of(tiny_model("deepseek_v32", index_n_heads=32, **options)).backend.packed
     with pytest.raises(InputError, match=r"DeepseekV32ForCausalLM.*decoded logits"):
         policy_of(tiny_model("deepseek_v32", index_n_heads=2, **options))
 
@@ -232,7 +232,7 @@ def test_any_error_in_a_trial_pass_is_an_answer(error):
 
     model = tiny_model()
     model.model.norm.register_forward_hook(lambda *_: fail() if model.config._attn_implementation == "tandem" else None)
-    assert not policy_of(model).mode.packed
+    assert not policy_of(model).backend.packed
     model.model.norm.register_forward_hook(fail)
     with pytest.raises(InputError, match=rf"LlamaForCausalLM.*{error.__name__}.*surprise"):
         policy_of(model)

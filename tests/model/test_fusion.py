@@ -17,7 +17,7 @@ from tandem.engine.engine import Engine
 from tandem.kernels import LogitTransform, stock
 from tandem.model import lora
 from tandem.model.loading import prepare
-from tandem.model.policy import Mode, Policy
+from tandem.model.policy import Backend, Policy
 from tandem.types import Request, Sampling, Tokens, tree_of
 from tests.model.test_architectures import EXACT
 from tests.support import generate, gradient_of, padded_logprobs, random_trees, relative_error, tiny_model
@@ -69,7 +69,7 @@ def calls_if_it_matches_transformers(model):
     config = model.config
     scale = getattr(config, "logit_scale", None) or 1 / getattr(config, "logits_scaling", 1)
     transform = LogitTransform(scale, getattr(config, "final_logit_softcapping", None) or 0.0)
-    policy = Policy(prepare(model), Mode(kernels, True, transform))
+    policy = Policy(prepare(model), Backend(kernels, True, transform))
 
     groups = random_trees(0, SHAPES)
     found = policy.logprobs(groups, 1.0)
@@ -147,10 +147,10 @@ def test_adapters_join_the_layers_that_they_adapt(alpha):
     assert calls == {"6 layers": 1, "4 layers": 1, "2 layers": 2, "1 layer": 7 + 1, "rotations": 1}
 
     groups = random_trees(0, SHAPES)
-    mode = Mode(Fusing(), True, LogitTransform())
+    backend = Backend(Fusing(), True, LogitTransform())
     with torch.no_grad():
-        found = [Policy(model, mode, adapters=False).logprobs(groups, 1.0)]
+        found = [Policy(model, backend, adapters=False).logprobs(groups, 1.0)]
         with model.disable_adapter():
-            found.append(Policy(model, mode).logprobs(groups, 1.0))
+            found.append(Policy(model, backend).logprobs(groups, 1.0))
             expected = torch.cat(padded_logprobs(model, groups, 1.0))
     assert all((each - expected).abs().max() < 1e-4 for each in found)

@@ -43,7 +43,7 @@ def assert_exact_and_right(model, caplog):
     expected = torch.cat(padded_logprobs(plain, groups, 0.7))
     expected.sum().backward()
     gradients = []
-    for count, each in ((1, policy), (3, Policy(model, policy.mode, activation_checkpointing=True))):
+    for count, each in ((1, policy), (3, Policy(model, policy.backend, activation_checkpointing=True))):
         model.zero_grad()
         with threads(count):
             logprobs = each.logprobs(groups, 0.7)
@@ -149,5 +149,5 @@ def test_a_router_with_other_arithmetic_runs_on_stock_operations(change, reason,
     monkeypatch.setattr(kind, "forward", forward)
     with pytest.raises(InputError, match=rf"model\.kernels.*{reason}"):
         policy_of(model, kernels="exact")
-    mode = policy_of(model).mode
-    assert mode.packed and not mode.kernels.EXACT
+    backend = policy_of(model).backend
+    assert backend.packed and not backend.kernels.EXACT

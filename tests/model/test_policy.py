@@ -82,7 +82,7 @@ def test_chunks_and_activation_checkpointing_change_memory_alone(monkeypatch, ke
     for limit in ("LOGITS_AT_ONCE", "STOCK_LOGITS_AT_ONCE"):
         monkeypatch.setattr(policy_module, limit, 7 * model.config.vocab_size)
     monkeypatch.setattr(policy_module, "MIN_CHUNK_ROWS", 1)
-    lean_logprobs, lean_gradient, lean_saved = run(Policy(model, whole.mode, activation_checkpointing=True))
+    lean_logprobs, lean_gradient, lean_saved = run(Policy(model, whole.backend, activation_checkpointing=True))
     assert (lean_logprobs - logprobs).abs().max() <= (0 if kernels == "exact" else 1e-5)
     assert relative_error(lean_gradient, gradient) < 1e-6
     assert lean_saved < saved / 3

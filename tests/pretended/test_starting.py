@@ -10,7 +10,7 @@ import transformers
 import tandem
 from tandem.config.model import ModelConfig
 from tandem.model.loading import prepare
-from tandem.model.selfcheck import choose_mode
+from tandem.model.selfcheck import choose_backend
 from tandem.rewards.model import RewardModel
 from tests.pretended import run
 from tests.pretended.cuda import pretend
@@ -22,23 +22,23 @@ pytestmark = pytest.mark.slow
 BRIEF = {"rollout": {"prompts_per_step": 1, "group_size": 2, "max_new_tokens": 2}, "run.steps": 1}
 
 
-def modes_and_notices(capability, choices):
+def backends_and_notices(capability, choices):
     pretend(Gpu(16, capability))
     notices = []
     handler = logging.Handler()
     handler.emit = lambda record: notices.append(record.getMessage())
     logging.getLogger("tandem").addHandler(handler)
     model = prepare(tiny_model(num_hidden_layers=1))
-    modes = [choose_mode(model, ModelConfig(name="tiny", **choice)) for choice in choices]
-    return [(mode.kernels.__name__.rpartition(".")[2], mode.dtype) for mode in modes], notices
+    backends = [choose_backend(model, ModelConfig(name="tiny", **choice)) for choice in choices]
+    return [(backend.kernels.__name__.rpartition(".")[2], backend.dtype) for backend in backends], notices
 
 
 def test_a_gpu_from_before_ampere_gets_what_is_fast_on_it_and_is_told():
-    modes, notices = run.in_a_fork(modes_and_notices, (7, 5), [{}, {"dtype": "bfloat16"}, {"kernels": "exact"}])
-    assert modes == [("stock", torch.float32), ("stock", torch.bfloat16), ("gpu", torch.float32)]
+    backends, notices = run.in_a_fork(backends_and_notices, (7, 5), [{}, {"dtype": "bfloat16"}, {"kernels": "exact"}])
+    assert backends == [("stock", torch.float32), ("stock", torch.bfloat16), ("gpu", torch.float32)]
     assert "compute capability 7.5" in notices[0] and "runs in float32 on stock operations" in notices[0]
     assert ["will be slow" in notice for notice in notices] == [False, True, True]
-    assert run.in_a_fork(modes_and_notices, (8, 0), [{}]) == ([("gpu", torch.bfloat16)], [])
+    assert run.in_a_fork(backends_and_notices, (8, 0), [{}]) == ([("gpu", torch.bfloat16)], [])
 
 
 def test_the_micro_batch_follows_the_gpus_memory_and_a_resumed_run_keeps_it(tmp_path):

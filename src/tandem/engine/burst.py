@@ -11,10 +11,10 @@ from dataclasses import replace
 import torch
 
 from tandem.engine.completion import Completion, next_draws
-from tandem.engine.fixed_inputs import FixedInputs
 from tandem.kernels import Draws, Penalties
 from tandem.kernels.graphs import Graphs
-from tandem.model.attention import KVCache
+from tandem.model.cache import Cache
+from tandem.model.fixed_inputs import FixedInputs
 from tandem.model.packing import PackedBatch
 from tandem.model.policy import Policy
 
@@ -25,10 +25,10 @@ OVERRUN = 8  # a burst may run past the longest sample's end, so it takes at mos
 class Slots:
     """A decode step and its sampling, for a fixed number of samples, on tensors that stay where they are."""
 
-    def __init__(self, policy: Policy, cache: KVCache, size: int, reach: int, graphs: Graphs | None) -> None:
+    def __init__(self, policy: Policy, cache: Cache, size: int, max_length: int, graphs: Graphs | None) -> None:
         self.policy = policy
         self.graphs = graphs
-        self.inputs = FixedInputs(policy, cache, size, reach)
+        self.inputs = FixedInputs(policy, cache, size, max_length)
         device = policy.device
         uniform, temperature, top_p = (torch.ones(size, dtype=torch.float32, device=device) for _ in range(3))
         top_k = torch.zeros(size, dtype=torch.int64, device=device)
@@ -38,8 +38,8 @@ class Slots:
 
     def step(self) -> None:
         """Sample a token for each slot, which is also that slot's next input."""
-        mode = self.policy.mode
-        results = mode.kernels.sample(self.inputs.logits(), mode.transform, self.draws)
+        backend = self.policy.backend
+        results = backend.kernels.sample(self.inputs.logits(), backend.transform, self.draws)
         self.inputs.ids.copy_(results[0])
         for column, values in zip(self.outcome.unbind(1), results, strict=True):
             column.copy_(values)
@@ -49,8 +49,7 @@ class Slots:
         count = len(decoding)
         device = self.policy.device
         most = min(BURST_STEPS, 1 + max(len(completion.ids) for completion in decoding) // OVERRUN)
-        places = self.inputs.plan(packed, [min(most, completion.tokens_left) for completion in decoding]).to(device)
-        self.inputs.load(packed)
+        places = self.inputs.load(packed, [min(most, completion.tokens_left) for completion in decoding])
 
         draws = next_draws(decoding)
         penalties = self._load_penalties(draws.penalties) if draws.penalties else None
@@ -62,7 +61,8 @@ class Slots:
 
         outcomes = []
         for step in range(len(places)):
-            self.inputs.places.copy_(places[step])
+            if step:
+                self.inputs.places.copy_(places[step])
             self.draws.uniform[:count].copy_(uniform[step])
             self._replay()
             if penalties:
@@ -73,7 +73,7 @@ class Slots:
     @functools.cached_property
     def _penalties(self) -> Penalties:
         """Its tokens have a column for each step of a burst, and then room for those that came before."""
-        tokens = self.inputs.ids.new_zeros(len(self.inputs.ids), BURST_STEPS + self.inputs.reach)
+        tokens = self.inputs.ids.new_zeros(len(self.inputs.ids), BURST_STEPS + self.inputs.max_length)
         return Penalties(torch.ones_like(self.draws.top_p), tokens)
 
     def _load_penalties(self, penalties: Penalties) -> Penalties:

@@ -12,8 +12,10 @@ from torch import Tensor
 from tandem.errors import Diverged
 from tandem.kernels import Draws, Penalties
 from tandem.model.loading import decode
-from tandem.model.policy import Mode
+from tandem.model.policy import Backend
 from tandem.types import FinishReason, Request, Sampling, Turn, keyed_seed
+
+SMALLEST_TOP_P = 1e-30  # it keeps the likeliest token, while a smaller one could round to 0 and keep none
 
 
 @dataclass(frozen=True)
@@ -30,8 +32,8 @@ class Stops:
         if not sampling.stop:
             return False
         # A token is at least a byte. One more, because some tokenizers drop the space that starts a text.
-        reach = max(len(text.encode()) for text in sampling.stop) + 1
-        tail = decode(self.tokenizer, ids[-reach:], clean_up_tokenization_spaces=False)
+        last = max(len(text.encode()) for text in sampling.stop) + 1
+        tail = decode(self.tokenizer, ids[-last:], clean_up_tokenization_spaces=False)
         return any(text in tail for text in sampling.stop)
 
 
@@ -86,7 +88,7 @@ def next_draws(completions: Sequence[Completion]) -> Draws:
     return Draws(
         uniform=torch.tensor([completion.uniform(ahead) for completion, ahead in rows], dtype=torch.float32),
         temperature=torch.tensor([sampling.temperature for sampling in settings], dtype=torch.float32),
-        top_p=torch.tensor([sampling.top_p for sampling in settings], dtype=torch.float32),
+        top_p=torch.tensor([max(sampling.top_p, SMALLEST_TOP_P) for sampling in settings], dtype=torch.float32),
         top_k=torch.tensor([sampling.top_k for sampling in settings]),
         min_p=torch.tensor([sampling.min_p for sampling in settings], dtype=torch.float32),
         filtered=any(sampling.top_k > 0 or sampling.top_p < 1 or sampling.min_p > 0 for sampling in settings),
@@ -104,9 +106,9 @@ def _penalties(rows: Sequence[tuple[Completion, int]]) -> Penalties | None:
     return Penalties(torch.tensor(factors, dtype=torch.float32), tokens)
 
 
-def advance(completions: Sequence[Completion], logits: Tensor, mode: Mode, stops: Stops) -> None:
+def advance(completions: Sequence[Completion], logits: Tensor, backend: Backend, stops: Stops) -> None:
     """Give each completion a token from its rows of the logits, and another for each right guess of its draft."""
-    results = mode.kernels.sample(logits, mode.transform, next_draws(completions))
+    results = backend.kernels.sample(logits, backend.transform, next_draws(completions))
     outcomes = zip(*(tensor.tolist() for tensor in results), strict=True)
     for completion in completions:
         own = list(itertools.islice(outcomes, 1 + len(completion.draft)))

@@ -11,11 +11,11 @@ from torch import Tensor
 from tandem.config.generator import GeneratorConfig
 from tandem.engine.burst import BURST_STEPS, Slots
 from tandem.engine.completion import Completion, Stops, advance
-from tandem.engine.fixed_inputs import reach_above
 from tandem.kernels import PAGE_SIZE, runs_on_device
 from tandem.kernels.compact import ROUNDED, raw, stored
 from tandem.kernels.graphs import Graphs, first_wait, free_bytes
-from tandem.model.attention import KVCache
+from tandem.model.cache import Cache
+from tandem.model.fixed_inputs import length_bucket
 from tandem.model.packing import PackedBatch
 from tandem.model.policy import Policy
 
@@ -35,7 +35,7 @@ class Decoder:
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
         self.slots = 1  # a pass that only decodes takes as long as one with the next multiple of so many tokens
-        self.cache = KVCache(1)
+        self.cache = Cache(policy.backend.kernels)
         self._kept_bytes = 0  # what the last `clear` has left in place, until the next pass
 
     def run(self, packed: PackedBatch, decoding: Sequence[Completion], stops: Stops) -> int:
@@ -43,7 +43,7 @@ class Decoder:
         with self.policy.rounded.decoding():
             logits = self.policy.decode(packed, self.cache)
         if decoding:  # not while a long prompt is still being cached
-            advance(decoding, logits, self.policy.mode, stops)
+            advance(decoding, logits, self.policy.backend, stops)
         return 1
 
     def grow(self, pages: int, keep: int) -> None:
@@ -52,12 +52,12 @@ class Decoder:
             return
         self._forget_recordings()
         # One row more, which is the start of a page that the idle slots of a recorded step write to.
-        self.cache.grow(pages * PAGE_SIZE + 1, keep * PAGE_SIZE, self.policy.mode.kernels)
+        self.cache.grow_rows(pages * PAGE_SIZE + 1, keep * PAGE_SIZE)
 
     def clear(self, spare_bytes: float = 0) -> None:
         """Free the cache, and all that was made from the weights. A subclass may keep up to `spare_bytes` of it."""
         self._forget_recordings()
-        self.cache = KVCache(1)
+        self.cache = Cache(self.cache.kernels)
         self.policy.rounded.clear()
         self._kept_bytes = 0
         if self.policy.device.type == "cuda":
@@ -77,13 +77,13 @@ class Decoder:
         """What one token takes in the cache, measured on a trial pass."""
         packed = PackedBatch()
         packed.extend([0], own_start=0)
-        cache = KVCache(1)
+        cache = Cache(self.cache.kernels)
         self.policy.decode(packed, cache)
         self.policy.tokens_processed -= 1
-        return cache.nbytes
+        return cache.bytes_per_token
 
     def _forget_recordings(self) -> None:
-        """Recorded steps hold the addresses of the cache and of the rounded weights."""
+        """Drop the recorded steps, which hold the addresses of the cache and of the rounded weights."""
 
 
 class ReplayDecoder(Decoder):
@@ -100,7 +100,7 @@ class ReplayDecoder(Decoder):
         if not _only_decodes(packed):
             return super().run(packed, decoding, stops)
         tokens_before = sum(len(completion.ids) for completion in decoding)
-        advance(decoding, self._logits(packed, decoding), self.policy.mode, stops)
+        advance(decoding, self._logits(packed, decoding), self.policy.backend, stops)
         kept = sum(len(completion.ids) for completion in decoding) - tokens_before
         self.policy.tokens_processed -= len(packed) - kept  # a wrong guess is only an idle slot
         return 1
@@ -138,13 +138,13 @@ class BurstDecoder(Decoder):
         if not _only_decodes(packed):
             return super().run(packed, decoding, stops)
         size = max(FEWEST_SLOTS, 1 << (len(decoding) - 1).bit_length())
-        reach = reach_above(max(packed.positions) + BURST_STEPS, self.policy.context)
+        max_length = length_bucket(max(packed.positions) + BURST_STEPS, self.policy.context)
         with self.policy.rounded.decoding():
-            if (size, reach) not in self._slots:
+            if (size, max_length) not in self._slots:
                 self._addresses = _addresses(self.policy)
                 graphs = self._graphs if self._can_capture else None
-                self._slots[size, reach] = Slots(self.policy, self.cache, size, reach, graphs)
-            outcomes = self._slots[size, reach].run(packed, decoding)
+                self._slots[size, max_length] = Slots(self.policy, self.cache, size, max_length, graphs)
+            outcomes = self._slots[size, max_length].run(packed, decoding)
         for completion, tokens in zip(decoding, outcomes, strict=True):
             for token, logprob, entropy in tokens:
                 if not completion.finish_reason:
@@ -173,8 +173,8 @@ class BurstDecoder(Decoder):
 
     @functools.cached_property
     def _can_capture(self) -> bool:
-        """A failed capture leaves CUDA unusable, so an idle step is watched first."""
-        idle = Slots(self.policy, self.cache, FEWEST_SLOTS, reach_above(0, self.policy.context), None)
+        """Whether a step never waits for the GPU, which would make its capture fail."""
+        idle = Slots(self.policy, self.cache, FEWEST_SLOTS, length_bucket(0, self.policy.context), None)
         wait = first_wait(idle.step, self.policy.device)
         if wait:
             logger.warning(f"Decoding runs without CUDA graphs, and so slower: the model waits for the GPU in {wait}.")
@@ -183,7 +183,7 @@ class BurstDecoder(Decoder):
 
 def decoder_for(policy: Policy) -> Decoder:
     """The fastest decoder for this policy."""
-    kernels = policy.mode.kernels
+    kernels = policy.backend.kernels
     if runs_on_device(kernels):
         return BurstDecoder(policy)
     taped = kernels.EXACT and policy.mesh.ranks == 1  # a graph can hold collectives, but a tape cannot

@@ -34,10 +34,9 @@ class Driver:
         def add() -> None:
             try:
                 admit()
+                self._pending[self.engine.add(request)] = result
             except Exception as refusal:
                 _settle(result, refusal)
-            else:
-                self._pending[self.engine.add(request)] = result
 
         self._post(add)
         return await asyncio.wrap_future(result)

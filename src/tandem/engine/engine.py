@@ -10,8 +10,8 @@ import torch
 from tandem.config.generator import GeneratorConfig
 from tandem.engine.completion import Completion, Stops, advance
 from tandem.engine.decoder import Decoder, decoder_for
-from tandem.engine.pages import pages_for
 from tandem.engine.scheduler import Scheduler
+from tandem.model.packing import pages_for
 from tandem.model.policy import Policy
 from tandem.system import status
 from tandem.types import EngineCounts, Request, Turn
@@ -167,7 +167,7 @@ class UnpackedEngine(Engine):
         if rows := [row for row, completion in enumerate(siblings) if not completion.finish_reason]:
             ids = torch.tensor([completion.tokens[-1:] if cache else completion.tokens for completion in siblings])
             logits = self.policy.decode_unpacked(ids, cache)
-            advance([siblings[row] for row in rows], logits[rows], self.policy.mode, self.stops)
+            advance([siblings[row] for row in rows], logits[rows], self.policy.backend, self.stops)
             self._counts += EngineCounts(passes=1)
             self._count_tokens(len(rows))
         if all(completion.finish_reason for completion in siblings):
@@ -176,4 +176,4 @@ class UnpackedEngine(Engine):
 
 def engine_for(policy: Policy, stops: Stops, config: GeneratorConfig) -> Engine:
     """The engine that can run this policy."""
-    return Engine(policy, stops, config) if policy.mode.packed else UnpackedEngine(policy, stops, config)
+    return Engine(policy, stops, config) if policy.backend.packed else UnpackedEngine(policy, stops, config)

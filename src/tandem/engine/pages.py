@@ -1,17 +1,12 @@
 """Hands out the pages of the KV cache, and finds those that already hold the start of a sequence."""
 
 import hashlib
-from array import array
 from collections import OrderedDict
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tandem.kernels import PAGE_SIZE
-
-
-def pages_for(tokens: int) -> int:
-    """The number of pages that hold so many tokens."""
-    return -(-tokens // PAGE_SIZE)
+from tandem.model.packing import pages_for
+from tandem.types import Tokens
 
 
 @dataclass(eq=False)
@@ -73,33 +68,31 @@ class PagePool:
 class PageTable:
     """The pages of one sequence, in order. Full pages may be shared; only its own last ones are written to."""
 
-    def __init__(self, pool: PagePool) -> None:
+    def __init__(self, pool: PagePool, tokens: Tokens) -> None:
         self.pool = pool
+        self.tokens = tokens  # they may grow
         self.pages: list[Page] = []
         self.length = 0  # tokens that are in the pages, or will be after the pass that is being laid out
-        self._digest = b""  # of the tokens in the full pages
-        self._tail: list[int] = []  # the tokens after those
+        self._full_pages = b""  # the digest of their tokens
 
-    def share_full_pages(self, ids: Sequence[int]) -> None:
-        """Start an empty table with the cached pages that `ids` begins with."""
-        for start in range(0, len(ids) - PAGE_SIZE + 1, PAGE_SIZE):
-            digest = _digest(self._digest, ids[start : start + PAGE_SIZE])
+    def share_full_pages(self, limit: int) -> None:
+        """Start an empty table with the cached pages that hold some of the first `limit` tokens."""
+        while self.length + PAGE_SIZE <= limit:
+            digest = self._digest(self.length + PAGE_SIZE)
             page = self.pool.share(digest)
             if page is None:
                 return
             self.pages.append(page)
             self.length += PAGE_SIZE
-            self._digest = digest
+            self._full_pages = digest
 
-    def find_partial_page(self, ids: Sequence[int]) -> tuple[Page, int] | None:
-        """The cached page that holds the most of what follows the full pages in `ids`, and how many tokens that is.
+    def find_partial_page(self, limit: int) -> tuple[Page, int] | None:
+        """Find the cached page with the most of the tokens that follow, up to `limit`. Returns it and their number.
 
         The caller copies those rows into the table's own page, and then releases the page that was found.
         """
-        following = ids[self.length : self.length + PAGE_SIZE - 1]
-        for count in range(len(following), 0, -1):
-            if page := self.pool.share(_digest(self._digest, following[:count])):
-                self._tail = list(following[:count])
+        for count in range(min(limit - self.length, PAGE_SIZE - 1), 0, -1):
+            if page := self.pool.share(self._digest(self.length + count)):
                 self.length += count
                 return page, count
         return None
@@ -112,16 +105,14 @@ class PageTable:
         self.pages += [self.pool.take() for _ in range(missing)]
         return True
 
-    def extend(self, ids: Sequence[int]) -> None:
-        """Record the next tokens, so that later sequences can find them. Their room must be reserved."""
-        for token in ids:
-            self._tail.append(token)
-            digest = _digest(self._digest, self._tail)
+    def extend_to(self, length: int) -> None:
+        """Record the tokens up to this length, so that later sequences can find them. Their room must be reserved."""
+        while self.length < length:
+            digest = self._digest(self.length + 1)
             self.pool.remember(digest, self.pages[self.length // PAGE_SIZE])
             self.length += 1
-            if len(self._tail) == PAGE_SIZE:
-                self._digest = digest
-                self._tail = []
+            if self.length % PAGE_SIZE == 0:
+                self._full_pages = digest
 
     def release(self) -> None:
         """Give all the pages back, the last first: it is of no use without those before it."""
@@ -129,6 +120,7 @@ class PageTable:
             self.pool.release(page)
         self.pages = []
 
-
-def _digest(earlier: bytes, ids: Sequence[int]) -> bytes:
-    return hashlib.blake2b(array("q", ids), digest_size=16, salt=earlier).digest()
+    def _digest(self, length: int) -> bytes:
+        """Identify the tokens up to a length that ends in the page after the full ones."""
+        key = self.tokens.key(self.length // PAGE_SIZE * PAGE_SIZE, length)
+        return hashlib.blake2b(key, digest_size=16, salt=self._full_pages).digest()

@@ -58,7 +58,7 @@ class RankEngine:
     def wake(self) -> None:
         """Get ready to step, after a `clear`."""
         self._is_awake = True
-        if self.mesh.tensor.size > 1 and self.engine.policy.mode.packed:
+        if self.mesh.tensor.size > 1 and self.engine.policy.backend.packed:
             # The ranks of an engine must schedule alike, though their free memory differs.
             self.engine.budget = min(self.mesh.from_ranks(self.engine.decoder.budget_pages(self.engine.config)))
 

@@ -5,11 +5,11 @@ import math
 import torch
 from torch import Tensor
 
-from tandem.engine.fixed_inputs import FixedInputs, reach_above
 from tandem.kernels.cpu.memory import MemoryPool
 from tandem.kernels.cpu.simd import HALF
 from tandem.kernels.cpu.tape import Tape
-from tandem.model.attention import KVCache
+from tandem.model.cache import Cache
+from tandem.model.fixed_inputs import FixedInputs, length_bucket
 from tandem.model.packing import PackedBatch
 from tandem.model.policy import Policy
 
@@ -17,7 +17,7 @@ SLOTS = HALF  # the matrix product takes as long for fewer tokens
 WORTH_RECORDING = 10  # steps; a recording costs as much as the Python of several
 CHUNK = 1 << 25  # bytes; a step's activations are small
 
-Shape = tuple[int, int]  # slots, and the reach of their sequences
+Shape = tuple[int, int]  # slots, and a bound on the length of their sequences
 
 
 class Replays:
@@ -31,23 +31,22 @@ class Replays:
         self._tapes: dict[Shape, Tape] = {}
 
     @torch.inference_mode()
-    def decode(self, packed: PackedBatch, cache: KVCache, steps_left: int) -> Tensor:
+    def decode(self, packed: PackedBatch, cache: Cache, steps_left: int) -> Tensor:
         """The logits of a packed batch in which every token has an output. They last until the next call."""
         slots = math.ceil(len(packed) / SLOTS) * SLOTS
-        reach = reach_above(max(packed.positions), self.policy.context)
-        if max(packed.positions) >= reach:  # for the model to refuse
+        max_length = length_bucket(max(packed.positions), self.policy.context)
+        if max(packed.positions) >= max_length:  # for the model to refuse
             return self.policy.decode(packed, cache)
         self.policy.tokens_processed += len(packed)
 
-        shape = slots, reach
+        shape = slots, max_length
         is_new = shape not in self._inputs
         if is_new:
             if all(slots > earlier for earlier, _ in self._inputs):  # or each size would keep logits of its own
                 self.clear()
-            self._inputs[shape] = FixedInputs(self.policy, cache, slots, reach)
+            self._inputs[shape] = FixedInputs(self.policy, cache, slots, max_length)
         inputs = self._inputs[shape]
         inputs.load(packed)
-        inputs.places.copy_(inputs.plan(packed, [1] * len(packed))[0])
 
         if shape in self._tapes:
             return self._tapes[shape].replay()[: len(packed)]

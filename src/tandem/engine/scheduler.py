@@ -6,9 +6,10 @@ from collections.abc import Iterable
 
 from tandem.engine.completion import Completion
 from tandem.engine.drafting import draft
-from tandem.engine.pages import Page, PagePool, PageTable, pages_for
+from tandem.engine.pages import Page, PagePool, PageTable
 from tandem.kernels import PAGE_SIZE
-from tandem.model.packing import PackedBatch
+from tandem.model.packing import PackedBatch, pages_for
+from tandem.types import Tokens
 
 PREFILL_TOKENS = 2048  # prompt tokens in one pass, which bounds its activations
 
@@ -57,14 +58,13 @@ class Scheduler:
     def record(self, decoding: Iterable[Completion]) -> None:
         """After a pass: note the tokens that the decoder has cached beyond those of the packed batch."""
         for completion in decoding:
-            table = self.running[completion]
-            table.extend(completion.tokens[table.length : -1])
+            self.running[completion].extend_to(len(completion.tokens) - 1)
 
     def pages_needed(self, completion: Completion) -> int:
         """The pages that a sample must have for its next pass."""
-        return pages_for(self._reach(completion))
+        return pages_for(self._rows_needed(completion))
 
-    def _reach(self, completion: Completion) -> int:
+    def _rows_needed(self, completion: Completion) -> int:
         return len(completion.tokens) - 1 + min(self.lookahead, completion.tokens_left)
 
     def _retire_finished(self) -> None:
@@ -76,7 +76,7 @@ class Scheduler:
 
     def _grow_or_preempt(self) -> None:
         for completion, table in list(self.running.items()):
-            while completion in self.running and not table.reserve(self._reach(completion)):
+            while completion in self.running and not table.reserve(self._rows_needed(completion)):
                 youngest, its_table = self.running.popitem()
                 its_table.release()
                 self.waiting.appendleft(youngest)
@@ -97,10 +97,10 @@ class Scheduler:
 
     def _start_next(self, batch: "_Pass") -> bool:
         completion = self.waiting[0]
-        known = completion.tokens[:-1]  # the last token must run, for its logits
-        table = PageTable(self.pool)
+        known = len(completion.tokens) - 1  # the last token must run, for its logits
+        table = PageTable(self.pool, Tokens(completion.tokens, completion.request.context.images))
         table.share_full_pages(known)
-        if not table.reserve(self._reach(completion), leave=len(self.running) if self._crowded else 0):
+        if not table.reserve(self._rows_needed(completion), leave=len(self.running) if self._crowded else 0):
             table.release()
             return False
         if partial := table.find_partial_page(known):
@@ -141,7 +141,7 @@ class _Pass:
         first_page, skipped = divmod(len(shared), PAGE_SIZE)
         own_start = self.packed.add_pages(numbers[first_page:]) + skipped
         self.packed.extend(ids + completion.draft, own_start=own_start, done=table.length - len(shared), shared=shared)
-        table.extend(ids)
+        table.extend_to(table.length + len(ids))
         if decodes:
             self.packed.outputs += range(len(self.packed) - 1 - len(completion.draft), len(self.packed))
             self.decoding.append(completion)

@@ -29,14 +29,14 @@ class KeySpans:
     resident: bool = False  # a decode step that is replayed with other bounds, so the host must not look at them
     window: int = 0
     before_window: "KeySpans | None" = None  # which still says each key's position in its sequence
-    reach: int = 0  # a promise in place of `longest`, for resident spans
+    max_length: int = 0  # a promise in place of `longest`, for resident spans
     pages: Tensor | None = None  # int64 page numbers, beside `bounds`
     _derived: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
     def longest(self) -> int:
         """The most keys that any query sees."""
-        return self.reach or int((self.bounds[:, 1::2] - self.bounds[:, ::2]).sum(1).max())
+        return self.max_length or int((self.bounds[:, 1::2] - self.bounds[:, ::2]).sum(1).max())
 
     @cached_property
     def key_rows(self) -> int:
@@ -54,7 +54,9 @@ class KeySpans:
         shared_start = shared_start.maximum(shared_stop - (window - (own_stop - own_start)))
         bounds = torch.stack([shared_start, shared_stop, own_start, own_stop], dim=1)
         window = min(window, self.window or window)
-        return KeySpans(bounds, self.resident, window, self.before_window or self, min(window, self.reach), self.pages)
+        return KeySpans(
+            bounds, self.resident, window, self.before_window or self, min(window, self.max_length), self.pages
+        )
 
     def derived(self, build: Callable[..., T], *arguments: Any) -> T:
         """`build(self, *arguments)`, worked out once for all the layers."""

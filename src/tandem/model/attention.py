@@ -4,9 +4,7 @@ The model builds its masks as usual. What comes out is a `SpanMask`, which the m
 That is how a layer's sliding window is known, even where only the mask says so.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,54 +14,12 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from tandem.errors import Unsupported
-from tandem.kernels import CacheWrite, Kernels, KeySpans, fuses
+from tandem.kernels import CacheWrite, KeySpans, fuses
 from tandem.model.deferred import pending_rotation
+from tandem.model.forward_pass import ForwardPass, current_pass
 
 IMPLEMENTATION = "tandem"
 HARMLESS_TENSORS = {"position_ids", "cache_position"}
-
-
-class KVCache:
-    """Keys and values in `rows` numbered rows. Its user decides which token has which row."""
-
-    def __init__(self, rows: int) -> None:
-        self.rows = rows
-        self.layers: list[tuple[Tensor, Tensor]] = []
-
-    def next_layer(self, forward: "ForwardPass", key: Tensor, value: Tensor) -> CacheWrite:
-        """Where the new keys and values of the pass's next layer go."""
-        if forward.attention_calls == len(self.layers):
-            keys, values = (forward.kernels.new_cache(value, len(new), self.rows, new.shape[2]) for new in (key, value))
-            self.layers.append((keys, values))
-        return CacheWrite(*self.layers[forward.attention_calls], forward.rows)
-
-    @torch.inference_mode()
-    def grow(self, rows: int, keep: int, kernels: Kernels) -> None:
-        """Enlarge it, a layer at a time. The first `keep` rows keep their contents."""
-        self.rows = rows
-        for index, layer in enumerate(self.layers):
-            keys, values = (kernels.new_cache(old, len(old), rows, old.shape[2]) for old in layer)
-            for new, old in zip((keys, values), layer, strict=True):
-                new[:, :keep] = old[:, :keep]
-            self.layers[index] = keys, values
-
-    @property
-    def nbytes(self) -> int:
-        """The memory that it takes."""
-        return sum(keys.nbytes + values.nbytes for keys, values in self.layers)
-
-
-@dataclass
-class ForwardPass:
-    """What the attention of each layer needs to know about the pass that is running."""
-
-    kernels: Kernels
-    spans: KeySpans
-    rows: Tensor
-    cache: KVCache | None
-    all_rows: Callable[[Tensor], Tensor] | None = None  # where other ranks have the other tokens' keys and values
-    copies: Tensor | None = None  # [2, count]: cache rows, and the rows that they are copied from
-    attention_calls: int = 0
 
 
 @dataclass(frozen=True)
@@ -74,28 +30,11 @@ class SpanMask:
     spans: KeySpans
 
 
-_current: ContextVar[ForwardPass] = ContextVar("forward_pass")
-
-
-@contextmanager
-def attending(forward: ForwardPass) -> Iterator[None]:
-    """Make this the pass that the model's masks are built for."""
-    token = _current.set(forward)
-    try:
-        yield
-    finally:
-        _current.reset(token)
-
-
-def promised_reach() -> int:
-    """Above every position of a pass whose positions must not be looked at. Otherwise 0."""
-    return forward.spans.reach if (forward := _current.get(None)) else 0
-
-
 def _make_mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **options: Any) -> SpanMask | None:
     if local_size == 0:  # Qwen2-MoE asks for this when it has no window, and gives it to no layer
         return None
-    forward = _current.get()
+    forward = current_pass.get()
+    assert forward is not None
     # The probe would make a resident step wait for the device, and the passes before it have made it already.
     if options.get("use_vmap") or not (forward.spans.resident or _is_causal(mask_function, local_size, forward.rows)):
         raise Unsupported("its attention is neither causal nor a sliding window")
@@ -103,8 +42,8 @@ def _make_mask(mask_function: Callable[..., Tensor], local_size: int | None = No
 
 
 def _is_causal(mask_function: Callable[..., Tensor], window: int | None, rows: Tensor) -> bool:
-    reach = window or 2**20
-    index = rows.new_tensor([0, 1, reach - 1, reach, reach + 1, 2 * reach])
+    edge = window or 2**20
+    index = rows.new_tensor([0, 1, edge - 1, edge, edge + 1, 2 * edge])
     distance = index[:, None] - index
     expected = (distance >= 0) & (distance < window) if window else distance >= 0
     return torch.equal(mask_function(index[0], index[0], index[:, None], index), expected)
@@ -126,8 +65,7 @@ def _attend(
         if isinstance(option, Tensor) and name not in HARMLESS_TENSORS:
             raise Unsupported(f"its attention takes an extra input, `{name}`")
     forward = attention_mask.forward
-    query, key, value = _attention_inputs(forward, query, key, value[0])
-    forward.attention_calls += 1
+    query, key, value = _attention_inputs(forward, module, query, key, value[0])
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
 
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -140,16 +78,24 @@ def _attend(
     return attend(query, key, value), None
 
 
-def _attention_inputs(forward: ForwardPass, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The queries, and every key and value that the layer has once the new ones are in the cache."""
+def _attention_inputs(
+    forward: ForwardPass, module: nn.Module, query: Tensor, key: Tensor, value: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the queries, and every key and value that the layer has once the new ones are in the cache."""
+    layer = forward.layer(getattr(module, "layer_idx", None))
+
+    def room_for(key: Tensor) -> CacheWrite | None:
+        if forward.cache is None:
+            return None
+        keys, values = forward.cache.keys_and_values(layer, key, value)
+        return CacheWrite(keys, values, forward.rows)
+
     if fuses(forward.kernels) and (pending := pending_rotation(query, key)):
         queries, keys, cos, sin = pending
-        cache = None if forward.cache is None else forward.cache.next_layer(forward, keys.x, value)
-        query, key, value = forward.kernels.attention_inputs(queries, keys, value, cos, sin, cache)
+        query, key, value = forward.kernels.attention_inputs(queries, keys, value, cos, sin, room_for(keys.x))
     else:
         query, key = query[0], key[0]
-        if forward.cache is not None:
-            cache = forward.cache.next_layer(forward, key, value)
+        if cache := room_for(key):
             key = cache.keys.index_copy_(1, cache.rows, key.to(cache.keys.dtype))
             value = cache.values.index_copy_(1, cache.rows, value)
     if forward.copies is not None:  # after the write, because a row may be new in this very pass

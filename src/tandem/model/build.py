@@ -14,12 +14,12 @@ from tandem.config.trainer import TrainerLayout
 from tandem.errors import InputError, TandemError
 from tandem.kernels.compact import raw, stored
 from tandem.model import loading, lora
-from tandem.model.base import with_adapters
+from tandem.model.base import with_lora
 from tandem.model.gpu_support import compute_dtype
 from tandem.model.parallel_policy import ParallelPolicy
-from tandem.model.policy import Mode, Policy
+from tandem.model.policy import Backend, Policy
 from tandem.model.quantization import quantize, quantized_by
-from tandem.model.selfcheck import choose_mode
+from tandem.model.selfcheck import choose_backend
 from tandem.model.sharding.lazy import load_lazily
 from tandem.model.sharding.limits import check_offload, check_quantized, check_tensor_degree
 from tandem.model.sharding.placeholders import WeightReader, copy_modules, reader_of, value_of, weights_of
@@ -36,7 +36,7 @@ TOLERANCE = 1e-3  # on a log-probability; a plan that does not fit the model is 
 
 def portable(config: Config) -> Config:
     """Return what every rank needs of the config, as plain values."""
-    return Config.model_validate(config.model_dump(mode="json", include=SECTIONS, exclude_defaults=True))
+    return Config.model_validate(config.model_dump(backend="json", include=SECTIONS, exclude_defaults=True))
 
 
 def start_policy(config: Config, model: Any = None, *, serving: bool = False, frozen: bool = False) -> Policy:
@@ -61,7 +61,7 @@ def start_policy(config: Config, model: Any = None, *, serving: bool = False, fr
             stays_narrow = config.lora or config.model.quantize or serving or frozen
             model = load_lazily(config.model) if stays_narrow else loading.load_model(config.model)
         model = whole_model(_adapted(config, model, loading.training_device()), storage)
-        return Policy(model, choose_mode(model, config.model), **options)
+        return Policy(model, choose_backend(model, config.model), **options)
 
     mesh = mesh_of(layout)
     key = f"{section}.parallel.tensor"
@@ -77,13 +77,13 @@ def start_policy(config: Config, model: Any = None, *, serving: bool = False, fr
     if not earlier:
         _take_rank_zeros_weights(model)
     trial = trial_model(earlier.skeleton, earlier.whole) if earlier else trial_model(model, weights_of(model))
-    mode = _choose_mode(config, trial, mesh)
-    check_tensor_plan(key, config.model.name, trial, mode, mesh)
+    backend = _choose_backend(config, trial, mesh)
+    check_tensor_plan(key, config.model.name, trial, backend, mesh)
     model.config._attn_implementation = trial.config._attn_implementation
     del trial
     gc.collect()  # its modules hold cycles
 
-    policy = ParallelPolicy(_divided(model, mesh, mode, storage, offload), mode, **options)
+    policy = ParallelPolicy(_divided(model, mesh, backend, storage, offload), backend, **options)
     (logprobs,) = policy.row_logprobs([_probe()], 1.0, 1).values()
     if not all(map(math.isfinite, logprobs)):
         message = f"model.name: the logits of {config.model.name} are not finite, so its weights may be damaged."
@@ -105,11 +105,11 @@ def whole_model(model: Any, storage: Storage | None = None) -> Any:
 def placed_like(policy: Policy, model: Any, storage: Storage, offload: bool) -> Policy:
     """Put another model in the same layout as a policy."""
     if policy.mesh.ranks == 1:
-        return Policy(whole_model(model, storage), policy.mode)
+        return Policy(whole_model(model, storage), policy.backend)
     if not sharded_weights_of(model):
         _take_rank_zeros_weights(model)
     model.config._attn_implementation = policy.model.config._attn_implementation
-    return ParallelPolicy(_divided(model, policy.mesh, policy.mode, storage, offload), policy.mode)
+    return ParallelPolicy(_divided(model, policy.mesh, policy.backend, storage, offload), policy.backend)
 
 
 def trial_model(model: Any, weights: WeightReader) -> Any:
@@ -126,17 +126,17 @@ def trial_model(model: Any, weights: WeightReader) -> Any:
 
 
 @torch.no_grad()
-def check_tensor_plan(key: str, name: str, trial: Any, mode: Mode, mesh: Mesh) -> None:
-    """Divide a prepared trial model by its tensor-parallel plan, and see that its answers stay. That spoils it."""
+def check_tensor_plan(key: str, name: str, trial: Any, backend: Backend, mesh: Mesh) -> None:
+    """Check that tensor parallelism preserves the log-probabilities of a prepared trial model. Destroys `trial`."""
     if mesh.tensor.size == 1:
         return
-    mode = replace(mode, dtype=torch.float32)
-    expected = Policy(trial, mode).logprobs([_probe()], 1.0)
+    backend = replace(backend, dtype=torch.float32)
+    expected = Policy(trial, backend).logprobs([_probe()], 1.0)
     sharded = ShardedWeights(trial, Mesh(tensor=mesh.tensor, device=mesh.device))
     sharded.fill(weights_of(trial))
     with channel.agreed():
         try:
-            error = float((ParallelPolicy(sharded, mode).logprobs([_probe()], 1.0) - expected).abs().max())
+            error = float((ParallelPolicy(sharded, backend).logprobs([_probe()], 1.0) - expected).abs().max())
             obstacle = None if error <= TOLERANCE else f"its log-probabilities changed by {error:.1e}"
         except (IndexError, RuntimeError, TypeError, ValueError) as failure:
             obstacle = f"a trial pass raised {type(failure).__name__}: {failure}"
@@ -145,25 +145,25 @@ def check_tensor_plan(key: str, name: str, trial: Any, mode: Mode, mesh: Mesh) -
             raise InputError(f"{key}: {name} cannot be divided by its tensor-parallel plan: {obstacle}. Set it to 1.")
 
 
-def _choose_mode(config: Config, trial: Any, mesh: Mesh) -> Mode:
+def _choose_backend(config: Config, trial: Any, mesh: Mesh) -> Backend:
     with channel.agreed():
-        mode = choose_mode(loading.prepare(trial), config.model)
-        if mesh.sequence.size > 1 and not mode.packed:
+        backend = choose_backend(loading.prepare(trial), config.model)
+        if mesh.sequence.size > 1 and not backend.packed:
             raise InputError(
                 f"trainer.parallel.sequence: {config.model.name} ({trial.config.model_type}) runs unpacked, on its own "
                 "attention or recurrence, which cannot be divided by tokens. Set it to 1."
             )
-    if len(set(mesh.from_ranks(repr((mode.kernels.EXACT, mode.packed, mode.transform, mode.dtype))))) > 1:
+    if len(set(mesh.from_ranks(repr((backend.kernels.EXACT, backend.packed, backend.transform, backend.dtype))))) > 1:
         message = "The ranks found different ways to run the model. Give them the same software and kind of device."
         raise channel.together(TandemError(message))
-    return mode
+    return backend
 
 
-def _divided(model: Any, mesh: Mesh, mode: Mode, storage: Storage, offload: bool) -> ShardedWeights:
+def _divided(model: Any, mesh: Mesh, backend: Backend, storage: Storage, offload: bool) -> ShardedWeights:
     sharded = sharded_weights_of(model)
     if sharded is None:
         sharded = ShardedWeights(model.eval(), mesh)
-        sharded.fill(weights_of(model), storage, offload=offload, compute_type=mode.dtype)
+        sharded.fill(weights_of(model), storage, offload=offload, compute_type=backend.dtype)
         mesh.from_ranks(None)  # one rank's disk may be slower than a collective's time-out allows
     elif sharded.mesh is not mesh:
         message = "trainer.parallel: this model is already divided in another layout, or over ranks that have ended."
@@ -183,12 +183,11 @@ def _adapted(config: Config, model: Any, device: torch.device | None = None) -> 
     model = quantize(model, config.model, loading.training_device())
     if not config.lora or lora.has_adapters(model):
         return model
-    lora.check_targets(model, config.lora.target_modules)
-    return with_adapters(model, lora.peft_config(config.lora, config.model.revision), config.run.seed, device)
+    return with_lora(model, config.lora, config.run.seed, device)
 
 
 def _take_rank_zeros_weights(model: Any) -> None:
-    """A script may have made its model or adapters without a seed."""
+    """Copy rank 0's weights to the other ranks, because a script may have made its model without a seed."""
     weights = {name: raw(stored(weight)) for name, weight in model.named_parameters() if not reader_of(weight)}
     present = {name: [weight.shape, str(weight.dtype)] for name, weight in weights.items()}
     first, *others = channel.exchange(present)

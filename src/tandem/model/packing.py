@@ -10,6 +10,11 @@ from tandem.kernels import PAGE_SIZE, KeySpans
 from tandem.types import TrainRow, Tree, flatten, select
 
 
+def pages_for(tokens: int) -> int:
+    """Count the pages that hold so many tokens."""
+    return -(-tokens // PAGE_SIZE)
+
+
 @dataclass
 class PackedBatch:
     """The tokens of one forward pass."""

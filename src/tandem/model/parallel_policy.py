@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tandem.kernels import fuses
 from tandem.model.packing import deal, micro_batches, pack, sampled_ids
-from tandem.model.policy import Mode, Policy, ScoreKernel
+from tandem.model.policy import Backend, Policy, ScoreKernel
 from tandem.model.sharding.sequence import TokenSlice
 from tandem.model.sharding.weights import ShardedWeights
 from tandem.types import TrainRow, Tree, flatten
@@ -17,16 +17,16 @@ from tandem.types import TrainRow, Tree, flatten
 class ParallelPolicy(Policy):
     """A policy whose weights or samples are divided over several ranks."""
 
-    def __init__(self, sharded: ShardedWeights, mode: Mode, **options: Any) -> None:
-        super().__init__(sharded.model, mode, **options)
+    def __init__(self, sharded: ShardedWeights, backend: Backend, **options: Any) -> None:
+        super().__init__(sharded.model, backend, **options)
         self.sharded, self.mesh, self.device = sharded, sharded.mesh, sharded.mesh.device
         for module in list(self._forwards):  # `gated_linear` would pass over the hooks of an MLP's last layer
-            if getattr(module, "down_proj", None) in sharded.hooked and not fuses(mode.kernels):
+            if getattr(module, "down_proj", None) in sharded.hooked and not fuses(backend.kernels):
                 del self._forwards[module]
 
     def own_batches(self, trees: Sequence[Tree], budget: int) -> list[list[Tree]]:
         """The ranks that share shards get equally many, so some may be empty."""
-        shard, packed = self.mesh.shard, self.mode.packed
+        shard, packed = self.mesh.shard, self.backend.packed
         budget = budget if packed or shard.size == 1 else 1  # each unpacked sample is a pass that all must make
         shares = deal(trees, self.mesh.dp_size)[self.mesh.dp_rank - shard.index :][: shard.size]
         batches = [micro_batches(share, budget, share_prompts=packed) for share in shares]

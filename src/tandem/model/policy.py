@@ -12,10 +12,12 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tandem.errors import Unsupported
-from tandem.kernels import Kernels, KeySpans, LogitTransform, runs_on_device
-from tandem.model.attention import IMPLEMENTATION, ForwardPass, KVCache, attending
+from tandem.kernels import Kernels, LogitTransform, runs_on_device
+from tandem.model.attention import IMPLEMENTATION
+from tandem.model.cache import Cache
 from tandem.model.exact.experts import expert_forwards
 from tandem.model.exact.substitutes import Forward, exact_forwards
+from tandem.model.forward_pass import ForwardPass, running
 from tandem.model.loading import context_length
 from tandem.model.lora import original_layers
 from tandem.model.packing import PackedBatch, micro_batches, pack, sampled_ids
@@ -40,7 +42,7 @@ def logit_rows(vocabulary: int, *, on_gpu: bool, exact: bool) -> int:
 
 
 @dataclass(frozen=True)
-class Mode:
+class Backend:
     """How a model is run: on which kernels, in which type, and whether its samples are packed."""
 
     kernels: Kernels
@@ -53,19 +55,22 @@ class Policy:
     """Runs a model on Tandem's attention and kernels. Between calls the model is unmodified."""
 
     def __init__(
-        self, model: Any, mode: Mode, *, activation_checkpointing: bool = False, adapters: bool = True
+        self, model: Any, backend: Backend, *, activation_checkpointing: bool = False, adapters: bool = True
     ) -> None:
         self.model = model
-        self.mode = mode
+        self.backend = backend
+        self.mode = backend
         self.mesh = Mesh()
         self.head = model.get_output_embeddings()
         self.device = next(model.parameters()).device
         self.context = context_length(model.config)
         self.tokens_processed = 0
-        self.rounded = RoundedWeights(model, mode.dtype, mode.kernels)
-        forwards = exact_forwards(model, mode.kernels, self.context) if mode.kernels.EXACT else {}
-        if runs_on_device(mode.kernels) and not mode.kernels.EXACT:  # their own code would wait, or copy the experts
-            forwards = expert_forwards(model, mode.kernels)
+        self.rounded = RoundedWeights(model, backend.dtype, backend.kernels)
+        forwards = exact_forwards(model, backend.kernels, self.context) if backend.kernels.EXACT else {}
+        if (
+            runs_on_device(backend.kernels) and not backend.kernels.EXACT
+        ):  # their own code would wait, or copy the experts
+            forwards = expert_forwards(model, backend.kernels)
         if not adapters:  # peft's own switch also freezes them, which FSDP would remember
             forwards |= original_layers(model)
         if activation_checkpointing:
@@ -81,7 +86,7 @@ class Policy:
 
     def own_batches(self, trees: Sequence[Tree], budget: int) -> list[list[Tree]]:
         """The micro-batches that this rank runs. For an empty one, it calls `run_dummy_batch`."""
-        return micro_batches(trees, budget, share_prompts=self.mode.packed)
+        return micro_batches(trees, budget, share_prompts=self.backend.packed)
 
     def run_dummy_batch(self) -> None:
         """Run an empty pass, so that this rank joins FSDP's collectives."""
@@ -91,11 +96,11 @@ class Policy:
 
     def logprobs(self, trees: Sequence[Tree], temperature: float) -> Tensor:
         """The log-probability of every sampled token, in order, from one forward pass."""
-        return self._scored(trees, temperature, self.mode.kernels.token_logprobs)
+        return self._scored(trees, temperature, self.backend.kernels.token_logprobs)
 
     def scores(self, trees: Sequence[Tree], temperature: float) -> Tensor:
         """[tokens, 2]: the same, and beside each the entropy of the distribution that it was drawn from."""
-        return self._scored(trees, temperature, self.mode.kernels.token_scores)
+        return self._scored(trees, temperature, self.backend.kernels.token_scores)
 
     def row_logprobs(self, trees: Sequence[Tree], temperature: float, budget: int) -> dict[TrainRow, list[float]]:
         """The log-probabilities of each row's sampled tokens, from forward passes of at most `budget` tokens."""
@@ -106,8 +111,8 @@ class Policy:
         return self._by_row(trees, budget, lambda batch: self.scores(batch, temperature)[:, 1])
 
     def hidden_states(self, trees: Sequence[Tree]) -> Tensor:
-        """What the head receives for each sampled token."""
-        if self.mode.packed:
+        """Compute the head's input for each sampled token."""
+        if self.backend.packed:
             return self._forward_packed(pack(trees), None)
         states = []
         for row in flatten(trees):
@@ -116,25 +121,25 @@ class Policy:
         return torch.cat(states)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """The head's output, before `mode.transform`."""
+        """The head's output, before `backend.transform`."""
         with self._installed():
             return self.head(hidden)
 
     @torch.inference_mode()
-    def decode(self, packed: PackedBatch, cache: KVCache) -> Tensor:
+    def decode(self, packed: PackedBatch, cache: Cache) -> Tensor:
         """Add the packed batch's tokens to the cache, and return the logits of its outputs."""
         with self._installed():
             return self.head(self._forward_packed(packed, cache))
 
     @torch.inference_mode()
-    def decode_resident(self, ids: Tensor, positions: Tensor, rows: Tensor, spans: KeySpans, cache: KVCache) -> Tensor:
-        """`decode` for tokens that are already on the device, each with an output. It never waits for the device."""
-        with self._installed(), attending(ForwardPass(self.mode.kernels, spans, rows, cache)):
+    def decode_resident(self, ids: Tensor, positions: Tensor, forward: ForwardPass) -> Tensor:
+        """Decode tokens that are already on the device, each with an output. It never waits for the device."""
+        with self._installed(), running(forward):
             return self.head(self._run(ids, position_ids=positions[None]))
 
     @torch.inference_mode()
     def decode_unpacked(self, ids: Tensor, cache: dict[str, Any]) -> Tensor:
-        """The same for [samples, new tokens] on the model's own cache, which `cache` holds and starts without."""
+        """Decode [samples, new tokens] on the cache of `transformers`, which the first call puts into `cache`."""
         self.tokens_processed += ids.numel()
         with self._installed(), self._head_inputs() as hidden:
             output = self.model(input_ids=ids.to(self.device), use_cache=True, **cache)
@@ -163,25 +168,25 @@ class Policy:
 
     def _score_tokens(self, hidden: Tensor, tokens: Tensor, temperature: float, kernel: ScoreKernel) -> Tensor:
         def score_chunk(hidden: Tensor, tokens: Tensor) -> Tensor:
-            return kernel(self.head(hidden), tokens, self.mode.transform, temperature)
+            return kernel(self.head(hidden), tokens, self.backend.transform, temperature)
 
         vocabulary = self.model.config.get_text_config().vocab_size
-        rows = logit_rows(vocabulary, on_gpu=hidden.is_cuda, exact=self.mode.kernels.EXACT)
+        rows = logit_rows(vocabulary, on_gpu=hidden.is_cuda, exact=self.backend.kernels.EXACT)
         sizes = [len(part) for part in reversed(tokens.split(rows))]
         *chunks, last = zip(hidden.split(sizes), tokens.to(self.device).split(sizes), strict=True)
         with self._installed():  # the last chunk's gradient comes first, so it is a full one, whose logits stay
             return torch.cat([*(self._recomputed(score_chunk)(*chunk) for chunk in chunks), score_chunk(*last)])
 
     def _forward_packed(
-        self, packed: PackedBatch, cache: KVCache | None, all_rows: Callable[[Tensor], Tensor] | None = None
+        self, packed: PackedBatch, cache: Cache | None, all_rows: Callable[[Tensor], Tensor] | None = None
     ) -> Tensor:
         spans = packed.spans()
         rows = spans.cache_rows(torch.tensor(packed.rows)).to(self.device)
         copies = torch.tensor([[*packed.copies], [*packed.copies.values()]]).to(self.device) if packed.copies else None
-        forward = ForwardPass(self.mode.kernels, spans, rows, cache, all_rows, copies)
-        with attending(forward):
+        forward = ForwardPass(self.backend.kernels, spans, rows, cache, all_rows, copies)
+        with running(forward):
             hidden = self._forward(packed.ids, position_ids=self._tensor(packed.positions)[None])
-        if not forward.attention_calls:
+        if not forward.calls:
             raise Unsupported("it does not use the attention interface of transformers")
         outputs = self._tensor(packed.outputs)  # rows repeat, and each way has a gradient of fixed order on its device
         return hidden[outputs] if hidden.is_cuda else hidden.index_select(0, outputs)
@@ -228,9 +233,9 @@ class Policy:
                 vars(module)["forward"] = forward
             for module in training:
                 module.training = False  # no dropout
-            if self.mode.packed:
+            if self.backend.packed:
                 config._attn_implementation = IMPLEMENTATION
-            with torch.autocast(self.device.type, torch.bfloat16, enabled=self.mode.dtype == torch.bfloat16):
+            with torch.autocast(self.device.type, torch.bfloat16, enabled=self.backend.dtype == torch.bfloat16):
                 yield
         finally:
             self._is_installed, config._attn_implementation = False, implementation
@@ -242,7 +247,7 @@ class Policy:
                 vars(module)["forward"] = forward
 
     def _recomputed(self, forward: Forward) -> Forward:
-        """`forward`, keeping only its inputs for the backward pass, which runs it again."""
+        """Wrap `forward` in activation checkpointing: it keeps only its inputs, and the backward pass runs it again."""
 
         def installed(*inputs: Any, **options: Any) -> Any:
             with self._installed():

@@ -20,18 +20,20 @@ def reference_for(policy: Policy, model: Any = None, *, offload: bool = False, m
 
     One that `moves` towards the policy is stored in float32.
     """
-    storage = Storage("none") if moves else Storage(rounded_to=policy.mode.dtype)
+    storage = Storage("none") if moves else Storage(rounded_to=policy.backend.dtype)
     return _taken_from(policy, storage, offload) if model is None else placed_like(policy, model, storage, offload)
 
 
 def _taken_from(policy: Policy, storage: Storage, offload: bool) -> Policy:
-    model, mode, sharded = policy.model, policy.mode, policy.sharded
+    model, backend, sharded = policy.model, policy.backend, policy.sharded
     if policy.mesh.divides_weights:
         if has_adapters(model):
-            return ParallelPolicy(sharded, mode, adapters=False)
+            return ParallelPolicy(sharded, backend, adapters=False)
         copy = sharded.empty_copy(policy.mesh)
-        copy.fill(lambda name: in_fewest_bits(sharded.whole(name)), storage, offload=offload, compute_type=mode.dtype)
-        return ParallelPolicy(copy, mode)
+        copy.fill(
+            lambda name: in_fewest_bits(sharded.whole(name)), storage, offload=offload, compute_type=backend.dtype
+        )
+        return ParallelPolicy(copy, backend)
     # Modules of its own, even where it shares the weights, so that it can run on another thread during an update.
     if has_adapters(model):
         model = copy_modules(model, lambda _, weight: weight)
@@ -39,8 +41,8 @@ def _taken_from(policy: Policy, storage: Storage, offload: bool) -> Policy:
         model = frozen_copy(model)
         store_weights(model, storage, None)
     if policy.mesh.ranks == 1:
-        return Policy(model, mode, adapters=False)
-    return ParallelPolicy(ShardedWeights(model, policy.mesh), mode, adapters=False)
+        return Policy(model, backend, adapters=False)
+    return ParallelPolicy(ShardedWeights(model, policy.mesh), backend, adapters=False)
 
 
 def frozen_copy(model: Any) -> Any:

@@ -15,7 +15,7 @@ from tandem.config.model import ModelConfig
 from tandem.errors import InputError, TandemError, Unsupported
 from tandem.kernels import Kernels, LogitTransform, flash, runs_on_device, stock
 from tandem.model.gpu_support import compute_dtype, is_before_ampere, without_tf32
-from tandem.model.policy import Mode
+from tandem.model.policy import Backend
 from tandem.model.trials import (
     check_against_transformers,
     check_on_device,
@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 
 @status.doing("checking the model against transformers")
-def choose_mode(model: Any, config: ModelConfig) -> Mode:
+def choose_backend(model: Any, config: ModelConfig) -> Backend:
     """Try exact kernels, then stock ones, then stock ones without packing. Says once what was given up, and why."""
     on_gpu = next(model.parameters()).is_cuda
     is_old_gpu = on_gpu and is_before_ampere()
@@ -41,30 +41,30 @@ def choose_mode(model: Any, config: ModelConfig) -> Mode:
     obstacles: list[str] = []
     try:
         with _probing(model), _trial():
-            plain = Mode(stock, True, _find_logit_transform(model), dtype)
-            modes = [plain, replace(plain, packed=False)]
+            plain = Backend(stock, True, _find_logit_transform(model), dtype)
+            backends = [plain, replace(plain, packed=False)]
             if as_on_gpu and dtype == torch.bfloat16 and not is_old_gpu:
-                modes.insert(0, replace(plain, kernels=flash))
+                backends.insert(0, replace(plain, kernels=flash))
             wants_exact = config.kernels == "exact" or (config.kernels == "auto" and not is_old_gpu)
             if wants_exact and (exact := _exact_kernels(as_on_gpu, dtype, obstacles)):
-                modes.insert(0, replace(plain, kernels=exact))
-            mode = _first_that_passes(model, watched, modes, obstacles)
+                backends.insert(0, replace(plain, kernels=exact))
+            backend = _first_that_passes(model, watched, backends, obstacles)
     except Unsupported as reason:
         raise InputError(
             f"model.name: {config.name} ({type(model).__name__}) cannot be run correctly: {reason}. "
             "Choose a decoder-only language model."
         ) from None
-    if config.kernels == "exact" and not mode.kernels.EXACT:
+    if config.kernels == "exact" and not backend.kernels.EXACT:
         raise InputError(f'model.kernels: {config.name} cannot run on exact kernels: {obstacles[0]}. Set it to "auto".')
     if is_old_gpu:
-        logger.warning(_old_gpu_notice(mode))
+        logger.warning(_old_gpu_notice(backend))
     if obstacles:
         logger.warning(
-            f"{config.name} runs {'' if mode.packed else 'unpacked, '}on stock operations: "
+            f"{config.name} runs {'' if backend.packed else 'unpacked, '}on stock operations: "
             f"{'; '.join(dict.fromkeys(obstacles))}. "
             "Results will vary with batch shape and threads; logprob_gap/max reports the difference."
         )
-    return mode
+    return backend
 
 
 def transformers_logprobs(model: Any, trees: Sequence[Tree], temperature: float) -> dict[TrainRow, list[float]]:
@@ -76,10 +76,10 @@ def transformers_logprobs(model: Any, trees: Sequence[Tree], temperature: float)
     return found
 
 
-def _old_gpu_notice(mode: Mode) -> str:
+def _old_gpu_notice(backend: Backend) -> str:
     major, minor = torch.cuda.get_device_capability()
     lack = f"The {torch.cuda.get_device_name()} (compute capability {major}.{minor}) has no tensor cores for bfloat16"
-    if mode.kernels.EXACT or mode.dtype == torch.bfloat16:
+    if backend.kernels.EXACT or backend.dtype == torch.bfloat16:
         return f'{lack}, so this run will be slow. Set model.dtype and model.kernels to "auto" for what is fast on it.'
     return (
         f"{lack}, so the model runs in float32 on stock operations. "
@@ -105,15 +105,15 @@ def _exact_kernels(on_gpu: bool, dtype: torch.dtype, obstacles: list[str]) -> Ke
     return cpu
 
 
-def _first_that_passes(model: Any, watched: list[Tensor], modes: list[Mode], obstacles: list[str]) -> Mode:
-    for mode in modes:
+def _first_that_passes(model: Any, watched: list[Tensor], backends: list[Backend], obstacles: list[str]) -> Backend:
+    for backend in backends:
         try:
             with _trial():
-                check_against_transformers(trial_policy(model, replace(mode, dtype=torch.float32)))
-                if runs_on_device(mode.kernels):
+                check_against_transformers(trial_policy(model, replace(backend, dtype=torch.float32)))
+                if runs_on_device(backend.kernels):
                     with status.doing("compiling and checking the GPU kernels"):
-                        check_on_device(trial_policy(model, mode), watched)
-            return mode
+                        check_on_device(trial_policy(model, backend), watched)
+            return backend
         except Unsupported as reason:
             obstacles.append(str(reason))
     raise Unsupported(obstacles[-1])
@@ -183,3 +183,6 @@ def _probing(model: Any) -> Iterator[None]:
     finally:
         for parameter in trainable:
             parameter.requires_grad_(True)
+
+
+choose_mode = choose_backend

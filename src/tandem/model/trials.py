@@ -10,13 +10,14 @@ from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tandem.errors import Unsupported
-from tandem.kernels import KEY_SEGMENT, PAGE_SIZE, Draws, KeySpans, runs_on_device, stock
+from tandem.kernels import KEY_SEGMENT, PAGE_SIZE, Draws, runs_on_device, stock
 from tandem.kernels.graphs import Graphs, Step, first_wait
-from tandem.model.attention import KVCache
+from tandem.model.cache import Cache
 from tandem.model.exact.experts import experts_of
 from tandem.model.expert_trials import fixed_routing, small_mixture
-from tandem.model.packing import PackedBatch, sampled_ids
-from tandem.model.policy import Mode, Policy
+from tandem.model.fixed_inputs import FixedInputs
+from tandem.model.packing import PackedBatch, pages_for, sampled_ids
+from tandem.model.policy import Backend, Policy
 from tandem.types import Tokens, TrainRow, Tree
 
 TOLERANCE = 1e-4  # on the relative error of the logits; float32 rounding is about 1e-6
@@ -28,9 +29,9 @@ GRAPH_SLOTS = 16  # as in the generator's smallest graph
 WATCHED_NUMBERS = 2**23  # of the weights whose gradients are compared
 
 
-def trial_policy(model: Any, mode: Mode) -> Policy:
+def trial_policy(model: Any, backend: Backend) -> Policy:
     """A policy for trial passes. On a GPU it recomputes each layer, or it would keep a cast copy of every weight."""
-    return Policy(model, mode, activation_checkpointing=next(model.parameters()).is_cuda)
+    return Policy(model, backend, activation_checkpointing=next(model.parameters()).is_cuda)
 
 
 def weights_to_watch(model: Any) -> list[Tensor]:
@@ -56,18 +57,16 @@ def transformers_logits(model: Any, row: TrainRow) -> Tensor:
 def check_against_transformers(policy: Policy) -> None:
     """Compare training, decoding and which tokens see which with `transformers`, in float32, where any fault shows."""
     model = policy.model
-    mode = policy.mode
-    if mode.packed and getattr(model, "_is_stateful", False):
-        raise Unsupported("it has recurrent layers, which would leak between packed samples")
-    tree = _random_tree(policy, SHORT_PROMPT if mode.packed else LONG_PROMPT)
+    backend = policy.backend
+    tree = _random_tree(policy, SHORT_PROMPT if backend.packed else LONG_PROMPT)
     expected = torch.cat([transformers_logits(model, row) for row in tree])
     if not expected.isfinite().all():
         raise Unsupported("its logits are not finite, so its weights may be damaged")
     trained = policy.logits(_isolated_hidden_states(policy, tree))
-    _compare("logits", mode.transform(trained), expected, "transformers", TOLERANCE)
+    _compare("logits", backend.transform(trained), expected, "transformers", TOLERANCE)
     decoded = _decode(policy, tree)
-    _compare("decoded logits", mode.transform(decoded), expected[:SAMPLE_TOKENS], "transformers", TOLERANCE)
-    _same_bits(policy, "decoding and a whole forward pass", decoded, trained[:SAMPLE_TOKENS])
+    _compare("decoded logits", backend.transform(decoded), expected, "transformers", TOLERANCE)
+    _same_bits(policy, "decoding and a whole forward pass", decoded, trained)
 
 
 def check_on_device(policy: Policy, watched: Sequence[Tensor]) -> None:
@@ -83,42 +82,44 @@ def check_on_device(policy: Policy, watched: Sequence[Tensor]) -> None:
 
 
 def _check_experts(policy: Policy, tree: Tree) -> None:
-    """What a fixed routing leaves out."""
-    mode = policy.mode
-    found = small_mixture(mode.kernels, mode.dtype, policy.device)
+    """Check the experts' kernels and the routing, which a pass with fixed routes does not reach."""
+    backend = policy.backend
+    found = small_mixture(backend.kernels, backend.dtype, policy.device)
     for name, expected in small_mixture(stock, torch.float32, policy.device).items():
-        _compare(name, found[name], expected, "float32", _slack(mode))
-    if mode.kernels.EXACT:
+        _compare(name, found[name], expected, "float32", _slack(backend))
+    if backend.kernels.EXACT:
         with torch.no_grad():
-            logits = policy.logits(policy.hidden_states([tree]))[:SAMPLE_TOKENS]
+            logits = policy.logits(policy.hidden_states([tree]))
         _same_bits(policy, "routing in decoding and in a whole pass", _decode(policy, tree, replayed=True), logits)
 
 
-def _slack(mode: Mode) -> float:
-    return 10 * TOLERANCE if mode.dtype == torch.float32 else 0.02
+def _slack(backend: Backend) -> float:
+    return 10 * TOLERANCE if backend.dtype == torch.float32 else 0.02
 
 
 def _check_against_float32(policy: Policy, tree: Tree, watched: Sequence[Tensor]) -> None:
-    plain = Mode(stock, True, policy.mode.transform)
+    plain = Backend(stock, True, policy.backend.transform)
     expected = _logits_and_gradients(trial_policy(policy.model, plain), tree, watched)
-    rounded = _logits_and_gradients(trial_policy(policy.model, replace(plain, dtype=policy.mode.dtype)), tree, watched)
-    limits = {name: 4 * _error(rounded[name], expected[name]) + _slack(policy.mode) for name in expected}
+    rounded = _logits_and_gradients(
+        trial_policy(policy.model, replace(plain, dtype=policy.backend.dtype)), tree, watched
+    )
+    limits = {name: 4 * _error(rounded[name], expected[name]) + _slack(policy.backend) for name in expected}
 
     found = _logits_and_gradients(policy, tree, watched)
     for name in expected:
         _compare(name, found[name], expected[name], "float32", limits[name])
     decoded = _decode(policy, tree, replayed=True)
-    _compare("decoded logits", decoded, expected["logits"][:SAMPLE_TOKENS], "float32", limits["logits"])
-    _same_bits(policy, "decoding and a whole forward pass", decoded, found["logits"][:SAMPLE_TOKENS])
-    if policy.mode.kernels.EXACT:
+    _compare("decoded logits", decoded, expected["logits"], "float32", limits["logits"])
+    _same_bits(policy, "decoding and a whole forward pass", decoded, found["logits"])
+    if policy.backend.kernels.EXACT:
         for name, again in _logits_and_gradients(policy, tree, watched).items():
             _same_bits(policy, f"the {name} of two passes", found[name], again)
-        _check_sampler(policy, decoded)
+        _check_sampler(policy, decoded[:SAMPLE_TOKENS])
 
 
 def _check_sampler(policy: Policy, logits: Tensor) -> None:
-    kernels = policy.mode.kernels
-    transform = policy.mode.transform
+    kernels = policy.backend.kernels
+    transform = policy.backend.transform
     ones = torch.ones(SAMPLE_TOKENS)
     draws = Draws(torch.tensor([0.13, 0.41, 0.63, 0.93]), ones * 0.7, ones, torch.tensor([1, 3, 3, 3]))
     tokens, logprobs, _ = kernels.sample(logits.clone(), transform, draws)
@@ -128,7 +129,7 @@ def _check_sampler(policy: Policy, logits: Tensor) -> None:
 
 
 def _random_tree(policy: Policy, prompt_tokens: int) -> Tree:
-    """Its prompt has a padding token, as a sample may: some models leave those out when they count positions."""
+    """Make a prompt with two samples. It has a padding token, which some models leave out when they count positions."""
     config = policy.model.config.get_text_config()
     length = max(2, min(prompt_tokens, (policy.context or 2**20) - 2 * SAMPLE_TOKENS))
     generator = torch.Generator().manual_seed(0)
@@ -148,7 +149,7 @@ def _compare(what: str, actual: Tensor, expected: Tensor, reference: str, tolera
 
 
 def _same_bits(policy: Policy, what: str, first: Tensor, second: Tensor) -> None:
-    if policy.mode.kernels.EXACT and not torch.equal(first, second):
+    if policy.backend.kernels.EXACT and not torch.equal(first, second):
         raise Unsupported(f"{what} gave different bits")
 
 
@@ -181,7 +182,7 @@ def _logits_and_gradients(policy: Policy, tree: Tree, watched: Sequence[Tensor])
     with _tracked_embeddings(policy) as embeddings, _training(watched) as gradients:
         logits = policy.logits(policy.hidden_states([tree]))
         tokens = sampled_ids([tree]).to(policy.device)
-        policy.mode.kernels.token_logprobs(logits.clone(), tokens, policy.mode.transform, 1.0).sum().backward()
+        policy.backend.kernels.token_logprobs(logits.clone(), tokens, policy.backend.transform, 1.0).sum().backward()
     assert embeddings[-1].grad is not None
     results = {"logits": logits.detach(), "gradients": embeddings[-1].grad}
     # Apart, or the larger of the two kinds would hide a fault in the other.
@@ -206,63 +207,50 @@ def _training(weights: Sequence[Tensor]) -> Iterator[list[Tensor]]:
 
 
 def _decode(policy: Policy, tree: Tree, *, replayed: bool = False) -> Tensor:
-    """The logits of the first sample, as the generator would come to them. `replayed`: from a CUDA graph."""
-    prompt = tree[0].prompt.ids
-    completion = tree[0].ids
-    if not policy.mode.packed:
+    """Compute the logits of all the samples as the generator would. `replayed`: from a CUDA graph, with idle slots."""
+    *trunk, last = tree[0].prompt.ids
+    steps = list(zip(*([last, *row.ids[:-1]] for row in tree), strict=True))  # each has a token for each sample
+    if policy.backend.packed:
+        logits = list(_decode_packed(policy, trunk, steps, replayed))
+    else:
         own_cache: dict[str, Any] = {}
-        steps = [prompt, *([token] for token in completion[:-1])]
-        return torch.cat([policy.decode_unpacked(torch.tensor([ids]), own_cache) for ids in steps])
-    pages = [*reversed(range(len(prompt) // PAGE_SIZE + 2))]  # out of order, as in a cache that has been in use
-    cache = KVCache(len(pages) * PAGE_SIZE)
-    trunk = range(len(prompt) - 1)
-    packed = PackedBatch(pages=pages)
-    packed.extend(prompt[:-1], own_start=0)
-    step = _ResidentStep(policy, cache, pages, replayed) if runs_on_device(policy.mode.kernels) else None
-    logits = []
-    for done, token in enumerate([prompt[-1], *completion[:-1]]):
-        packed.outputs.append(len(packed))
-        packed.extend([token], own_start=len(prompt), done=done, shared=trunk)
-        if done and step:
-            logits.append(step.run(packed))
-        else:
-            logits.append(policy.decode(packed, cache))
+        inputs = [torch.tensor([tree[0].prompt.ids] * len(tree)), *torch.tensor(steps[1:])[:, :, None]]
+        logits = [policy.decode_unpacked(ids, own_cache) for ids in inputs]
+    return torch.stack(logits, dim=1).flatten(0, 1)
+
+
+def _decode_packed(policy: Policy, trunk: list[int], steps: list[tuple[int, ...]], replayed: bool) -> Iterator[Tensor]:
+    count = len(steps[0])
+    shared_pages = pages_for(len(trunk))
+    pages = [*reversed(range(shared_pages + count))]  # out of order, as in a cache that has been in use
+    cache = Cache(policy.backend.kernels, len(pages) * PAGE_SIZE + 1)
+    max_length = min((shared_pages + 1) * PAGE_SIZE, policy.context or 2**20)
+    inputs = FixedInputs(policy, cache, GRAPH_SLOTS if replayed else count, max_length)
+    resident_step = None
+    for done, tokens in enumerate(steps):
         packed = PackedBatch(pages=pages)
-    return torch.cat(logits)
-
-
-class _ResidentStep:
-    """A decode step on tensors that stay in place, as the generator has it. All its slots decode the same token."""
-
-    def __init__(self, policy: Policy, cache: KVCache, pages: list[int], replayed: bool) -> None:
-        self.policy = policy
-        self.cache = cache
-        self.pages = torch.tensor(pages, device=policy.device)
-        slots = GRAPH_SLOTS if replayed else 1
-        self.ids = self.pages.new_zeros(slots)
-        self.places = self.pages.new_zeros(slots, 6)  # a position, a cache row and four bounds
-        self.logits = torch.empty(0)
-        self._replay: Step | None = None if replayed else self._step
-
-    @torch.inference_mode()
-    def run(self, packed: PackedBatch) -> Tensor:
-        """The logits that follow the packed batch's one token."""
-        row = int(packed.spans().cache_rows(torch.tensor(packed.rows)))
-        self.ids.fill_(packed.ids[0])
-        self.places.copy_(torch.tensor([packed.positions[0], row, *packed.bounds[0]]))
-        if self._replay:
-            self._replay()
-        elif first_wait(self._step, self.policy.device):  # the generator, too, will do without graphs
-            self._replay = self._step
+        if not done:
+            packed.extend(trunk, own_start=0)
+        for index, token in enumerate(tokens):
+            packed.outputs.append(len(packed))
+            packed.extend([token], own_start=(shared_pages + index) * PAGE_SIZE, done=done, shared=range(len(trunk)))
+        if not done or not runs_on_device(policy.backend.kernels):
+            logits = policy.decode(packed, cache)
         else:
-            self._replay = Graphs(self.policy.device).run_and_capture(self._step)
-        return self.logits.clone()
+            with torch.inference_mode():
+                resident_step = resident_step or _resident_step(inputs, logits, replayed)
+                inputs.load(packed)
+                resident_step()
+        yield logits.clone()
 
-    def _step(self) -> None:
-        reach = min(len(self.pages) * PAGE_SIZE, self.policy.context or 2**20)
-        spans = KeySpans(self.places[:, 2:], resident=True, reach=reach, pages=self.pages)
-        last = self.policy.decode_resident(self.ids, self.places[:, 0], self.places[:, 1], spans, self.cache)[-1:]
-        if self.logits.numel():
-            self.logits.copy_(last)  # a graph must leave its result in a tensor that was there before it
-        else:
-            self.logits = last.clone()
+
+def _resident_step(inputs: FixedInputs, logits: Tensor, replayed: bool) -> Step:
+    """Return a decode step that leaves its result in `logits`. The slots are idle while it is recorded."""
+
+    def step() -> None:
+        logits.copy_(inputs.logits()[: len(logits)])
+
+    device = inputs.policy.device
+    if not replayed or first_wait(step, device):  # the generator, too, will do without graphs
+        return step
+    return Graphs(device).run_and_capture(step)

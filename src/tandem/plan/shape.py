@@ -1,14 +1,11 @@
 """The sizes that decide a run's memory, from the model's config and a few prompts."""
 
-import copy
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
-from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from tandem.config.locations import check_model
@@ -20,11 +17,10 @@ from tandem.data.chat_file import with_chat_template
 from tandem.errors import InputError
 from tandem.model import loading
 from tandem.model.exact.experts import experts_of
+from tandem.model.lora import EXPERT_STACKS
 
 ASSUMED_PROMPT_TOKENS = 512
 PROMPTS_MEASURED = 256
-# The other LoRA targets by which peft knows a stack of experts. It knows them for most models, but not for all.
-EXPERT_TARGETS = {"gate_up_proj": ("gate_proj", "up_proj", "w1", "w3"), "down_proj": ("w2",)}
 
 
 @dataclass(frozen=True)
@@ -71,7 +67,7 @@ class ModelShape:
             return 0
         widths = sum(inputs + outputs / tensor for _, inputs, outputs in self.adapted(lora))
         for name, inputs, outputs in self.stacks:
-            parts = EXPERT_TARGETS.get(name, ())
+            parts = EXPERT_STACKS.get(name, ())
             if not lora.target_modules or {name, *parts} & set(lora.target_modules):
                 widths += (inputs + outputs) * (2 if name == "gate_up_proj" else 1)  # peft doubles its rank
         return lora.rank * widths
@@ -92,8 +88,7 @@ def read_shape(config: Config) -> ModelShape:
 def model_shape(architecture: Any) -> ModelShape | None:
     """Measure a model on the meta device. None if `transformers` has no causal language model for this config."""
     try:
-        with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(copy.deepcopy(architecture), trust_remote_code=False)
+        model = loading.empty_model(architecture)
     except ValueError:
         return None
     text = model.config.get_text_config()

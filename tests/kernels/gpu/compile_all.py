@@ -40,7 +40,7 @@ def launch_all(dtype, hidden, head_size, softcap, kind, center):
         query, key = (Heads(part.to(dtype), tensor(head_size), 1e-6) for part in heads[:2])
         angles = torch.empty(2, rows, head_size)
         gpu.attention_inputs(query, key, heads[2].to(dtype), *angles, cache)
-        few = KeySpans(spans.bounds[:16], resident=True, reach=4096, pages=paged.pages)  # their keys are split
+        few = KeySpans(spans.bounds[:16], resident=True, max_length=4096, pages=paged.pages)  # their keys are split
         gpu.attention(heads[0][:, :16].detach(), cache.keys, cache.values, few, 0.1, softcap)
         gpu.sample(logits, transform, Draws(*torch.ones(3, 1), torch.ones(1, dtype=torch.int64)))
         routes, experts = Routes(torch.zeros(rows, 2, dtype=torch.int64), 4), tensor(4, hidden, hidden)

@@ -124,7 +124,7 @@ def paged_step(packed, tokens, tensors, window, resident):
     spans = spans_of(PackedBatch(bounds=[packed.bounds[token] for token in tokens]), 0, pages=pages)
     rows = spans.cache_rows(torch.arange(len(packed)))
     cache = [x.new_full((len(x), len(pages) * PAGE_SIZE, x.shape[2]), torch.nan).index_copy_(1, rows, x) for x in rest]
-    spans = replace(spans, resident=True, reach=256) if resident else spans
+    spans = replace(spans, resident=True, max_length=256) if resident else spans
     return query[:, tokens], *cache, spans.within(window) if window else spans, 0.3, 0.0
 
 

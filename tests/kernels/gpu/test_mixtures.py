@@ -90,7 +90,7 @@ def test_a_mixture_matches_transformers_and_decodes_in_graphs(name, dtype, kerne
     model = tiny_model(name, **MIXTURES[name] | SMALLEST)
     model = with_trained_adapters(model) if adapters else model
     plain, policy = copy.deepcopy(model), policy_of(model, dtype=dtype, kernels="exact" if kernels.EXACT else "stock")
-    assert policy.mode.kernels is kernels
+    assert policy.backend.kernels is kernels
     groups, tolerance = random_trees(0, [(7, [5, 1, 3]), (1, [4])]), 1e-5 if dtype == "float32" else 0.03
     expected, logprobs = torch.cat(support.padded_logprobs(plain, groups, 0.7)), policy.logprobs(groups, 0.7)
     torch.autograd.backward([expected.sum(), logprobs.sum()])
@@ -107,7 +107,7 @@ def test_a_mixture_matches_transformers_and_decodes_in_graphs(name, dtype, kerne
 def test_a_token_that_rounding_sends_to_another_expert_does_not_fail_the_start_up_check(monkeypatch):
     monkeypatch.setattr(trials, "DEVICE_PROMPT", 40)
     model = tiny_model("mixtral", seed=4, num_local_experts=8, num_hidden_layers=4)
-    assert policy_of(model, dtype="bfloat16", kernels="stock").mode.kernels is flash
+    assert policy_of(model, dtype="bfloat16", kernels="stock").backend.kernels is flash
 
 
 def with_a_wrong_gradient(x, weight, routes, multiply=gpu.expert_linear):

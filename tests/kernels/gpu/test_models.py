@@ -47,7 +47,7 @@ def _less_to_interpret(monkeypatch):
     monkeypatch.setattr(burst, "BURST_STEPS", 3)
     monkeypatch.setattr(burst, "OVERRUN", 1)
     monkeypatch.setattr("tandem.engine.decoder.BurstDecoder.LOOKAHEAD", 3)
-    monkeypatch.setattr("tandem.engine.fixed_inputs.SHORTEST_REACH", 32)
+    monkeypatch.setattr("tandem.model.fixed_inputs.SHORTEST_BUCKET", 32)
 
 
 @pytest.fixture
@@ -56,7 +56,7 @@ def _each_trial_once(monkeypatch):
 
     def once(trial):
         def unless_passed(policy, *arguments):
-            key = (trial, repr(policy.mode), repr(policy.model))
+            key = (trial, repr(policy.backend), repr(policy.model))
             if key not in PASSED:
                 trial(policy, *arguments)
                 PASSED.add(key)
@@ -100,7 +100,7 @@ def test_two_steps_of_training_in_bfloat16_have_no_gap(tmp_path, extra):
 def test_a_model_matches_transformers_and_its_own_generator(model_type, options, dtype, kernels, tolerance):
     model = tiny_model(model_type, **{key: value for key, value in (SMALLEST | options).items() if value})
     plain, policy = copy.deepcopy(model), policy_of(model, dtype=dtype, kernels="auto" if kernels.EXACT else "stock")
-    assert policy.mode.kernels is kernels
+    assert policy.backend.kernels is kernels
     groups = random_trees(0, [(7, [5, 1, 3]), (1, [4])])
     groups[0].prompt.ids[4:] = [9, 0, 9]  # the padding token's embedding gets no gradient, and a repeated one two
     expected, logprobs = torch.cat(support.padded_logprobs(plain, groups, 0.7)), policy.logprobs(groups, 0.7)
@@ -260,14 +260,14 @@ def failing_to_compile(*_):
 def test_kernels_that_fail_on_this_device_are_left_with_the_reason(broken, reason, monkeypatch, caplog):
     monkeypatch.setattr(gpu, "linear", broken)
     with caplog.at_level(logging.WARNING, "tandem"):
-        assert policy_of(tiny_model("llama", **SMALLEST), dtype="bfloat16").mode.kernels is flash
+        assert policy_of(tiny_model("llama", **SMALLEST), dtype="bfloat16").backend.kernels is flash
     assert reason in caplog.text
 
 
 def test_a_graph_that_replays_stale_inputs_fails_the_start_up_check(monkeypatch, caplog):
     monkeypatch.setattr(trials.Graphs, "run_and_capture", lambda _, step: step() or (lambda: None))
     with caplog.at_level(logging.WARNING, "tandem"):
-        assert policy_of(tiny_model("llama", **SMALLEST), dtype="bfloat16", kernels="stock").mode.kernels is stock
+        assert policy_of(tiny_model("llama", **SMALLEST), dtype="bfloat16", kernels="stock").backend.kernels is stock
     assert "decoded logits" in caplog.text
 
 
@@ -289,8 +289,8 @@ def test_without_triton_it_says_so(monkeypatch):
 
 def test_what_flash_attention_cannot_do_runs_on_plain_operations(caplog):
     with caplog.at_level(logging.WARNING, "tandem"):
-        mode = policy_of(tiny_model("gemma2", **SMALLEST, **GEMMA2), dtype="bfloat16", kernels="stock").mode
-    assert mode.kernels is stock and mode.packed and "soft cap" in caplog.text
+        backend = policy_of(tiny_model("gemma2", **SMALLEST, **GEMMA2), dtype="bfloat16", kernels="stock").backend
+    assert backend.kernels is stock and backend.packed and "soft cap" in caplog.text
 
 
 @pytest.mark.usefixtures("_each_trial_once")

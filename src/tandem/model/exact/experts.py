@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from tandem.kernels import Kernels
 from tandem.kernels.routes import Routes
-from tandem.model.attention import promised_reach
 from tandem.model.exact.routing import run_exactly, with_attributes
+from tandem.model.forward_pass import replay_length
 
 INTERFACE = ("has_gate", "has_bias", "is_transposed", "down_proj")
 ROUTER = re.compile(r"(Router|Gate|Gating)$")  # the end of its class's name
@@ -60,7 +60,7 @@ def _run_experts(
     kernels: Kernels, wrapped: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     experts = _unwrapped(wrapped)
-    routes = Routes(top_k_index, len(experts.down_proj), resident=bool(promised_reach()))
+    routes = Routes(top_k_index, len(experts.down_proj), resident=bool(replay_length()))
     adapters = list(_adapters(wrapped))
 
     def project(x: Tensor, name: str) -> Tensor:

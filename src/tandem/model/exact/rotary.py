@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from tandem.errors import Unsupported
 from tandem.kernels import Kernels, fuses, stock
-from tandem.model.attention import promised_reach
 from tandem.model.deferred import deferred_rotation
+from tandem.model.forward_pass import replay_length
 from tandem.system.threads import one_thread
 
 ROTATION = "apply_rotary_pos_emb"  # what the attention of nearly every model calls it
@@ -29,7 +29,7 @@ class RotaryTable:
 
     def __call__(self, x: Tensor, position_ids: Tensor, *kind: Any, **named_kind: Any) -> tuple[Tensor, ...]:
         tables = self.tables.setdefault(repr((kind, named_kind)), [])  # some models have one for each kind of layer
-        needed = promised_reach() or int(position_ids.max()) + 1
+        needed = replay_length() or int(position_ids.max()) + 1
         while (start := len(tables[0]) if tables else 0) < needed:
             stop = min(start + self.BLOCK, self.context or start + self.BLOCK)
             if stop <= start:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tandem.kernels.compact import HALF_TYPES, Compact, Stored, compact, raw, stored, with_raw
+from tandem.model.loaded import loaded
 from tandem.model.lora import without_wrapper
 from tandem.model.sharding.gathering import gather_in
 from tandem.model.sharding.placeholders import WeightReader, copy_modules, lazy_parameter, placeholder
@@ -26,7 +27,7 @@ def local(tensor: Any) -> Tensor:
 
 def sharded_weights_of(model: Any) -> "ShardedWeights | None":
     """Return the `ShardedWeights` of a model that has been divided, or None."""
-    return vars(without_wrapper(model)).get("_sharded_weights")
+    return loaded(model).sharded
 
 
 class ShardedWeights:
@@ -43,7 +44,7 @@ class ShardedWeights:
         self._root: Any = None
         if mesh.divides_weights:
             self.skeleton = copy_modules(model, lambda _, weight: lazy_parameter(weight))
-            vars(without_wrapper(model))["_sharded_weights"] = self
+            loaded(model).sharded = self
         divided, self.hooked = divide_layers(model, mesh.tensor) if mesh.tensor.size > 1 else (set(), set())
         self.divided_by_tensor = {name for name, weight in self.parameters.items() if weight in divided}
 
