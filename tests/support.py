@@ -18,7 +18,7 @@ from tandem.engine.completion import Stops
 from tandem.engine.engine import engine_for
 from tandem.model.loading import prepare
 from tandem.model.policy import Policy
-from tandem.model.selfcheck import choose_mode
+from tandem.model.selfcheck import choose_backend
 from tandem.system.event_loop import gather
 from tandem.types import Episode, Group, Prompt, Tokens, TrainRow, Turn, flatten, tree_of
 
@@ -93,7 +93,7 @@ def save_tiny_model(folder, model_type="llama", **options):
 
 def policy_of(model, **settings):
     model = prepare(model)
-    return Policy(model, choose_mode(model, ModelConfig(name="tiny", **settings)))
+    return Policy(model, choose_backend(model, ModelConfig(name="tiny", **settings)))
 
 
 def engine_of(policy, stop_ids=(2,), **settings):

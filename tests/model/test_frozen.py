@@ -14,7 +14,7 @@ from tandem.kernels.nf4 import NF4, encode_blocks
 from tandem.model import loading
 from tandem.model.build import start_policy, whole_model
 from tandem.model.policy import Policy
-from tandem.model.selfcheck import choose_mode
+from tandem.model.selfcheck import choose_backend
 from tandem.model.sharding.lazy import load_lazily
 from tandem.trainer.learner import Learner
 from tests.model.test_architectures import ALL
@@ -90,7 +90,7 @@ def test_every_architecture_keeps_its_bits_and_stays_in_16(tmp_path, name):
     config = ModelConfig(name=tmp_path)
     narrow = whole_model(load_lazily(config).requires_grad_(False))
     wide = loading.prepare(loading.load_model(config).requires_grad_(False))
-    mode = choose_mode(narrow, config)
+    mode = choose_backend(narrow, config)
     groups = random_trees(0, [(7, [5, 1])])
     assert torch.equal(*(Policy(model, mode).logprobs(groups, 1.0) for model in (narrow, wide)))
     assert {stored(weight).dtype for weight in narrow.parameters() if isinstance(weight, Compact)} == {torch.bfloat16}

@@ -83,7 +83,7 @@ def test_the_gradient_is_that_of_transformers_on_the_decoded_model(tmp_path, mod
     project = write_project(tmp_path, model_type, **SIZES)
     policy = start_policy(tandem.load_config(project, {"model.quantize": "nf4", "lora.rank": 3}))
     plain = decoded_by_bitsandbytes(tmp_path / "tiny")
-    assert policy.mode.kernels.EXACT
+    assert policy.backend.kernels.EXACT
     assert_same_base(policy.model, plain)
 
     plain = peft.get_peft_model(plain, copy.deepcopy(policy.model.active_peft_config)).eval()

@@ -110,7 +110,7 @@ def test_a_tensor_parallel_server_of_a_model_that_runs_unpacked(ranks, tmp_path)
     learner = learner_of(tmp_path)
     with ranks(2):
         served = ServedModel(config_of(tmp_path, generator__parallel__tensor=2), tiny_tokenizer())
-        assert not served.policy.mode.packed
+        assert not served.policy.backend.packed
         samples = generate(served.engine, REQUESTS)
     expected = generate(learner.shared_generator(), REQUESTS)
     assert [sample.ids for group in samples for sample in group] == [sample.ids for own in expected for sample in own]

@@ -25,7 +25,7 @@ def simulate_a_gpu():
     patch.setattr(trials, "DEVICE_PROMPT", 3)
     patch.setattr(trials, "GRAPH_SLOTS", 2)
     patch.setattr("tandem.engine.decoder.FEWEST_SLOTS", 2)
-    patch.setattr("tandem.engine.fixed_inputs.SHORTEST_REACH", 32)
+    patch.setattr("tandem.model.fixed_inputs.SHORTEST_BUCKET", 32)
     SIMULATION.callback(simulation.interpret(patch).restore)
     simulation.record_graphs(patch)
     return ()

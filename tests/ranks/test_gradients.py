@@ -35,7 +35,7 @@ def compare_with_one_process(folder, layout, steps=STEPS, exact=True, **settings
     one = learner_of(folder, **{key: value for key, value in settings.items() if "offload" not in key})
     for learner in (many, one):
         learner.begin_training(10)
-    assert torch.equal(flat(many), flat(one)) and many.mode == one.mode and exact == one.mode.kernels.EXACT
+    assert torch.equal(flat(many), flat(one)) and many.backend == one.backend and exact == one.backend.kernels.EXACT
     for step, shapes in enumerate(steps):
         groups, seen = random_trees(step, shapes), []
         for sample, logprobs in one.logprobs(groups, 0.8).items():

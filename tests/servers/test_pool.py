@@ -147,7 +147,7 @@ def test_a_model_with_adapters_of_its_own_is_sent_merged_and_left_as_it_is(proje
 def test_a_model_that_cannot_be_packed(tmp_path):
     project = write_project(tmp_path, "mamba", state_size=4)
     with on_a_thread(project) as (url, worker):
-        assert not worker._model.policy.mode.packed
+        assert not worker._model.policy.backend.packed
         assert weights(train(project, generator__urls=[url], run__steps=2)) == weights(
             train(project, "alone", run__steps=2)
         )

@@ -78,7 +78,7 @@ def test_tokens_that_were_not_sampled_get_no_logits_no_loss_and_no_part_in_the_g
     options = {"layer_types": ["conv", "full_attention"]} if model_type == "lfm2" else {}
     model, groups = tiny_model(model_type, **options), random_trees(0, SHAPES)
     plain, learner = copy.deepcopy(model).double(), learner_of(model, algorithm__mismatch_correction="none")
-    assert learner.mode.packed == (model_type == "llama")
+    assert learner.backend.packed == (model_type == "llama")
     for sample, logprobs in learner.logprobs(groups, 0.8).items():
         sample.logprobs["sampler"] = logprobs
     for group, index, unsampled in ((0, 2, range(5, 12)), (1, 1, range(3)), (2, 2, [1, 14, 15])):
@@ -92,7 +92,7 @@ def test_tokens_that_were_not_sampled_get_no_logits_no_loss_and_no_part_in_the_g
         (metrics,) = updates(learner, groups)
     plain_dapo_backward(plain, groups)
     assert sum(rows) == metrics["logprob_gap/tokens"] == sampled
-    assert metrics["logprob_gap/max"] <= (0.0 if learner.mode.kernels.EXACT else 1e-5)
+    assert metrics["logprob_gap/max"] <= (0.0 if learner.backend.kernels.EXACT else 1e-5)
     assert relative_error(gradient_of(model), gradient_of(plain)) < 1e-5
 
 

@@ -59,7 +59,6 @@ class Policy:
     ) -> None:
         self.model = model
         self.backend = backend
-        self.mode = backend
         self.mesh = Mesh()
         self.head = model.get_output_embeddings()
         self.device = next(model.parameters()).device

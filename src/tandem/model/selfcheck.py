@@ -183,6 +183,3 @@ def _probing(model: Any) -> Iterator[None]:
     finally:
         for parameter in trainable:
             parameter.requires_grad_(True)
-
-
-choose_mode = choose_backend

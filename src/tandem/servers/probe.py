@@ -43,7 +43,7 @@ class Probe:
     def __init__(self, config: Config, learner: "Learner") -> None:
         self.config = config
         self.learner = learner
-        self.exact = is_exact(config, learner.mode, adapters_merged=learner.has_adapters and config.lora is None)
+        self.exact = is_exact(config, learner.backend, adapters_merged=learner.has_adapters and config.lora is None)
         room = config.generator.usable_context(learner.policy.context) or PROMPT_TOKENS + TOKENS
         self.tokens = min(TOKENS, room // 2)
         self.prompt = learner.stops.tokenizer.encode(TEXT)[: min(PROMPT_TOKENS, room - self.tokens)] or [0]

@@ -29,14 +29,16 @@ class SharedEngine(RankEngine):
         mesh = mesh_of(TrainerLayout(replicas=trained.mesh.ranks // degree, tensor=degree))
         if degree not in (1, trained.mesh.tensor.size):
             trial = loading.prepare(trial_model(trained.sharded.skeleton, trained.sharded.whole))
-            check_tensor_plan(KEY, config.model.name, trial, trained.mode, mesh)
+            check_tensor_plan(KEY, config.model.name, trial, trained.backend, mesh)
 
         self._trained = trained
         self._borrows = trained.mesh.shard.size == 1 and trained.mesh.tensor.size == degree
         self._weights = trained.sharded if self._borrows else trained.sharded.empty_copy(mesh)
         self._copy_weights()
         policy = (
-            Policy(self._weights.model, trained.mode) if degree == 1 else ParallelPolicy(self._weights, trained.mode)
+            Policy(self._weights.model, trained.backend)
+            if degree == 1
+            else ParallelPolicy(self._weights, trained.backend)
         )
         worker.counted_policies.append(policy)
         super().__init__(engine_for(policy, Stops(frozenset(), None), config.generator), mesh)
@@ -54,5 +56,5 @@ class SharedEngine(RankEngine):
 
     def _copy_weights(self) -> None:
         if not self._borrows:
-            self._trained.mode.kernels.release_memory()
-            self._weights.fill(self._trained.sharded.whole, Storage(rounded_to=self._trained.mode.dtype))
+            self._trained.backend.kernels.release_memory()
+            self._weights.fill(self._trained.sharded.whole, Storage(rounded_to=self._trained.backend.dtype))

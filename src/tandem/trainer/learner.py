@@ -51,12 +51,14 @@ class Learner:
         self.processes = config.trainer.parallel.processes
         self.ranks = Mirrored(self.processes, Worker, portable(config), model=model, reference_model=reference_model)
         self.policy = self.ranks.local.policy  # this rank's part
-        self.mode = self.policy.mode
+        self.backend = self.policy.backend
         self.config = config.with_model(  # with what `auto` came to on this machine
-            kernels="exact" if self.mode.kernels.EXACT else "stock",
-            dtype="bfloat16" if self.mode.dtype == torch.bfloat16 else "float32",
+            kernels="exact" if self.backend.kernels.EXACT else "stock",
+            dtype="bfloat16" if self.backend.dtype == torch.bfloat16 else "float32",
         )
-        self.is_exact = is_exact(config, self.mode)  # the generator's log-probabilities are the trainer's, bit for bit
+        self.is_exact = is_exact(
+            config, self.backend
+        )  # the generator's log-probabilities are the trainer's, bit for bit
         self._skeleton = self.policy.sharded.skeleton
         self.stops = Stops(loading.stop_token_ids(self._skeleton, tokenizer) | stop_ids, tokenizer)
         self.has_adapters = lora.has_adapters(self._skeleton)

@@ -56,7 +56,7 @@ class Worker:
             self.models["reference"] = reference_for(
                 policy, self._reference_model, offload=config.trainer.cpu_offload, moves=algorithm.sync_ref_model
             )
-        self.optimizer = Optimizer(policy.sharded, policy.mode.kernels, config.optimizer, total_updates)
+        self.optimizer = Optimizer(policy.sharded, policy.backend.kernels, config.optimizer, total_updates)
         if algorithm.beta and algorithm.sync_ref_model:
             self.optimizer.moving_reference = MovingReference(self.models["reference"].sharded, algorithm)
         self.trainer = Trainer(
@@ -64,7 +64,7 @@ class Worker:
             algorithm,
             config.rollout.temperature,
             config.trainer.token_budget,
-            is_exact=is_exact(config, policy.mode),
+            is_exact=is_exact(config, policy.backend),
             has_token_advantages=config.has_token_advantages,
             is_builtin_engine=config.generator.spec.native,
         )
@@ -111,16 +111,16 @@ class Worker:
         return max(self.policy.mesh.from_ranks(own))
 
     def save_state(self, folder: Path) -> None:
-        self.policy.mode.kernels.release_memory()
+        self.policy.backend.kernels.release_memory()
         state.save(self.optimizer, folder)
 
     def snapshot_state(self, most_bytes: float) -> Callable[[Path], None] | None:
-        self.policy.mode.kernels.release_memory()
+        self.policy.backend.kernels.release_memory()
         return state.snapshot(self.optimizer, most_bytes)
 
     def load_state(self, folder: Path, updates_done: int) -> None:
         state.load(self.optimizer, folder, updates_done)
 
     def release_memory(self) -> None:
-        self.policy.mode.kernels.release_memory()
+        self.policy.backend.kernels.release_memory()
         self.policy.mesh.from_ranks(None)  # rank 0 returns only when all have

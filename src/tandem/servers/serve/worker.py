@@ -79,7 +79,7 @@ class ServerWorker:
 
     def describe(self) -> dict[str, Any]:
         """The reply to /info."""
-        mode = self._model.policy.mode
+        mode = self._model.policy.backend
         return {
             "version": self._incoming or self.version,
             "kernels": "exact" if mode.kernels.EXACT else "stock",
