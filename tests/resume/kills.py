@@ -8,7 +8,6 @@ Each attempt is a fork of this process, which has already paid for the imports.
 import contextlib
 import gc
 import itertools
-import json
 import os
 import random
 import signal
@@ -21,6 +20,7 @@ from pathlib import Path
 
 import tandem
 from tandem.run import saver
+from tests.resume.compare import differences
 from tests.support import write_project
 
 STEPS = 8
@@ -90,22 +90,6 @@ def attempt(config, clock, file_operations=None):
     return bool(status)
 
 
-def outcome(folder):
-    lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    assert [line["step"] for line in lines if "loss" in line] == list(range(1, STEPS + 1))
-    files = [
-        folder / "model/model.safetensors",
-        folder / "best/model.safetensors",
-        *sorted(folder.glob("rollouts/step*")),
-        *sorted(folder.glob("evals/step*")),
-    ]
-    untimed = [{name: value for name, value in line.items() if "time" not in name} for line in lines]
-    for line in untimed:
-        for name in ("tokens_processed", "engine/passes", "eval/engine/passes"):
-            line.pop(name, None)  # on a server they depend on when the requests arrive
-    return untimed, [file.read_bytes() for file in files]
-
-
 def run_scenario(project, name, kills):
     folder, rng = project.parent, random.Random(name)
     common = {"run.steps": STEPS, "run.checkpoint_every": 2, "run.eval_every": 3, "data.eval": folder / "rows.jsonl"}
@@ -115,7 +99,7 @@ def run_scenario(project, name, kills):
 
     seconds = folder / f"{name}.seconds"
     attempt(config("alone"), Clock(seconds))
-    expected, done, in_saves, runs = outcome(folder / f"{name}-alone"), 0, 0, 0
+    done, in_saves, runs = 0, 0, 0
     while done < kills:
         runs += 1
         while done < kills:
@@ -126,7 +110,8 @@ def run_scenario(project, name, kills):
             done += 1
             in_saves += any(path.is_dir() for path in (folder / f"{name}-{runs}").rglob(".*.partial"))
         attempt(config(runs), Clock(seconds))
-        assert outcome(folder / f"{name}-{runs}") == expected, f"{name}: run {runs} differs from the one left alone"
+        found = differences(folder / f"{name}-alone", folder / f"{name}-{runs}")
+        assert not found, f"{name}: run {runs} differs from the one left alone: {found}"
     return f"| {name} | {done} | {in_saves} | {runs} | identical |"
 
 

@@ -22,7 +22,7 @@ def disk(monkeypatch):
     released = threading.Event()
     released.error = None
     released.background_writes = 0
-    write_data = tensors._Files.write_data
+    write_data = tensors._Writer.write_data
 
     def slowly(*arguments):
         if threading.current_thread() is not threading.main_thread():
@@ -32,7 +32,7 @@ def disk(monkeypatch):
                 raise released.error
         return write_data(*arguments)
 
-    monkeypatch.setattr(tensors._Files, "write_data", slowly)
+    monkeypatch.setattr(tensors._Writer, "write_data", slowly)
     monkeypatch.setattr(saver, "GRACE", 0)
     monkeypatch.setattr(saver, "spare_bytes", lambda: 2**30)
     yield released
@@ -53,8 +53,8 @@ def test_training_goes_on_during_a_write_which_holds_the_state_of_its_own_step(p
 
     for later in kept(project)[1:]:
         shutil.rmtree(result.run_dir / "checkpoints" / later)
-    shutil.rmtree(result.model_dir)
-    assert weights(train(project, **SETTINGS | more)) == usual_weights(run__steps=5, **more)
+    longer = train(project, **SETTINGS | more | {"run__steps": 6})
+    assert weights(longer) == usual_weights(run__steps=6, **more)
 
 
 def test_a_write_that_fails_stops_the_run_and_leaves_the_one_before(project, disk):

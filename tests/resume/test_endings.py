@@ -125,12 +125,9 @@ def test_a_checkpoint_without_room_is_named(project):
         train(project, run__steps=1)
 
 
-@pytest.mark.parametrize(
-    "error", [OSError(errno.EDQUOT, os.strerror(errno.EDQUOT)), Exception(os.strerror(errno.ENOSPC))]
-)
-def test_a_full_disk_is_named_wherever_it_strikes(project, error):
+def test_a_full_disk_is_named_wherever_it_strikes(project):
     def fail():
-        raise error
+        raise RuntimeError from OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
 
     with pytest.raises(CannotWrite, match=f"{project.parent / 'run'}.*the disk is full"):
         train(project, python={"callbacks": [At(fail, step=1)]})

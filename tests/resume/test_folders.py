@@ -1,14 +1,14 @@
 """Run folders that were damaged, moved, or given another length."""
 
-import json
 import shutil
 
 import pytest
 
 import tandem
-from tandem.run import damage
-from tests.resume.test_resume import FORMAT_1, At, crash, train_until
-from tests.support import count_of_a, steps, train, weights
+from tandem.cli import main
+from tests.resume.compare import differences
+from tests.resume.test_resume import At, crash, train_until
+from tests.support import steps, train, weights
 
 
 def spoil(file, how):
@@ -23,67 +23,46 @@ def evaluated(project):
     return {"data__eval": project.with_name("rows.jsonl"), "eval__keep_best": True}
 
 
-def test_a_finished_runs_models_are_written_again(project, caplog):
-    run = train(project, lora__rank=2, run__steps=1).run_dir
-    for name, how in [
-        ("model/model.safetensors", "flip"),
-        ("model/tokenizer.json", "cut"),
-        ("adapter/adapter_model.safetensors", "delete"),
+def test_a_finished_runs_damaged_model_is_named_and_can_be_exported_again(project):
+    settings = {"lora__rank": 2, "run__steps": 1, **evaluated(project)}
+    run = train(project, **settings).run_dir
+    for name, how, fix in [
+        ("best/model.safetensors", "flip", "Restore best/"),
+        ("adapter/adapter_model.safetensors", "delete", "tandem export"),
+        ("model/tokenizer.json", "cut", "tandem export"),
+        ("model/model.safetensors", "flip", "tandem export"),
     ]:
         before = (run / name).read_bytes()
         spoil(run / name, how)
-        train(project, lora__rank=2, run__steps=1)
-        assert name in caplog.text and (run / name).read_bytes() == before
-    assert (run / "previous/2/model/tokenizer.json").exists()  # the user may have meant it
+        with pytest.raises(tandem.TandemError, match=f"{name} (has changed|is missing).*{fix}"):
+            train(project, **settings)
+        (run / name).write_bytes(before)
+    shutil.rmtree(run / "model")
+    with pytest.raises(tandem.TandemError, match="model/ is missing"):
+        train(project, **settings)
+    assert main(["export", str(run), str(project.with_name("again"))]) == 0
+    assert (project.parent / "again/model.safetensors").read_bytes() == before
 
 
-def test_a_model_without_checksums_is_checked_too(project):
-    model = shutil.copytree(project.with_name("tiny"), project.with_name("model"))
-    assert damage.model_fault(project.parent, "model", {}) is None
-    for name, how in [("tokenizer.json", "cut"), ("model.safetensors", "cut"), ("config.json", "delete")]:
-        spoil(model / name, how)
-        assert f"model/{name}" in damage.model_fault(project.parent, "model", {})
+def test_a_run_whose_rate_follows_evaluations_resumes_with_its_whole_folder(project):
+    schedule = {"optimizer__schedule": "reduce_lr_on_plateau", "optimizer__schedule_args": {"patience": 0}}
+    settings = {"run__steps": 4, "run__eval_every": 1, "run__checkpoint_every": 3, **schedule, **evaluated(project)}
+    whole = train(project, "whole", **settings)
+    train_until(3, project, **settings)
+    held_out = project.with_name("other.jsonl")
+    held_out.write_text('{"prompt": "a"}\n')
+    for key, value in [("eval__samples", 2), ("run__eval_every", 2), ("data__eval", held_out)]:
+        with pytest.raises(tandem.InputError, match=f"  {key.replace('__', '.')}: "):
+            train(project, **settings | {key: value})
+    resumed = train(project, **settings)
+    assert [line["kind"] for line in resumed.metrics] == ["eval", *["step", "eval"] * 4]
+    assert differences(whole.run_dir, resumed.run_dir) == []
 
 
-def test_a_repair_does_not_train_a_run_that_a_callback_stopped(project):
-    class Stop(tandem.Callback):
-        def on_step(self, state, metrics, groups):
-            state.should_stop = True
-
-    first = train(project, python={"callbacks": [Stop()]})
-    before = weights(first)
-    shutil.rmtree(first.model_dir)
-    assert weights(train(project)) == before
-
-
-def test_every_other_file_of_a_finished_run_is_repaired_or_named(project, caplog):
-    settings = {"run__steps": 2, "python": {"rewards": count_of_a}, **evaluated(project)}
-    run = train(project, **settings).run_dir
-    files = [path for path in run.rglob("*") if path.is_file() and path.stat().st_size and path.parent.name != "model"]
-    assert {"best", "checkpoints", "rollouts", "run.json"} <= {file.relative_to(run).parts[0] for file in files}
-    for file in files:
-        before = file.read_bytes()
-        for how in ("cut", "delete"):
-            spoil(file, how)
-            caplog.clear()
-            try:
-                train(project, **settings)
-                said = caplog.text
-            except tandem.TandemError as error:
-                said = str(error)
-            assert file.name in said or file.read_bytes() == before, (file, how)
-            file.write_bytes(before)
-
-
-def test_a_run_that_never_had_a_best_model_does_not_miss_one(project, caplog):
-    def never(completions, **kwargs):
-        return [None] * len(completions)
-
-    for _ in range(2):
-        train(
-            project, python={"rewards": [count_of_a, never]}, run__steps=1, eval__reward="never", **evaluated(project)
-        )
-    assert "holds a finished run" in caplog.text and "best/ is missing" not in caplog.text
+def test_the_context_limit_counts_where_it_truncates_prompts(project):
+    train(project, data__overlong="truncate", run__steps=1)
+    with pytest.raises(tandem.InputError, match=r"generator\.max_context_tokens: unset is now 30"):
+        train(project, data__overlong="truncate", generator__max_context_tokens=30)
 
 
 @pytest.mark.parametrize(
@@ -104,20 +83,10 @@ def test_a_resumed_run_names_what_it_has_lost(project, usual_weights, caplog):
     train_until(2, project, **evaluated(project))
     run = project.with_name("run")
     spoil(run / "best/eval.json", "cut")
-    spoil(run / "rollouts/step-000001.jsonl", "delete")
     (run / "metrics.jsonl").write_text('{"step": "one"}\n')
     assert weights(train(project, **evaluated(project))) == usual_weights()
-    for words in ("best/eval.json", "step-000001.jsonl is missing", "no whole line for step 1 (and 1 more)"):
+    for words in ("best/eval.json", "no whole line for step 1"):
         assert words in caplog.text
-
-
-@pytest.mark.parametrize("values", [{"revision": "x"}, {"digests": None}, {"config": []}, {"finished_step": []}])
-def test_a_run_json_with_wrong_values_is_named(tmp_path, values):
-    project = shutil.copytree(FORMAT_1, tmp_path / "project")
-    file = project / "run/run.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | values))
-    with pytest.raises(tandem.InputError, match=r"cannot read .*run\.json"):
-        tandem.train(project / "config.toml")
 
 
 def test_a_copied_run_continues_in_its_own_place(project, usual_weights):

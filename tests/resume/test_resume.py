@@ -8,7 +8,6 @@ import signal
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import psutil
 import pytest
@@ -26,7 +25,6 @@ from tests.support import count_of_a, steps, train, weights
 
 pytestmark = pytest.mark.slow
 
-FORMAT_1 = Path(__file__).with_name("format-1")
 LAG = {"generator__placement": "shared", "rollout__max_lag": 1}
 
 
@@ -288,19 +286,6 @@ def test_memory_and_file_handles_stay_flat_over_500_steps(project):
         (early, *handles_early), (late, *handles_late) = pool.submit(resources_at_steps_101_and_500, project).result()
     print(f"resident memory grew by {(late - early) / 1e6:.1f} MB from step 101 to step 500")
     assert late - early < 10e6 and handles_late == handles_early
-
-
-def test_a_format_1_run_resumes(tmp_path):
-    """Never rewrite the fixture: it stands for users' run folders. It was killed after step 3 of 4."""
-    project = shutil.copytree(FORMAT_1, tmp_path / "project") / "config.toml"
-    before = [json.loads(line) for line in (project.parent / "run/metrics.jsonl").read_text().splitlines()]
-    result = tandem.train(project)
-    assert [line["step"] for line in steps(result)] == [1, 2, 3, 4]
-    assert result.metrics[:3] == before[:3]
-    expected = safetensors.torch.load_file(project.with_name("expected.safetensors"))
-    actual = safetensors.torch.load_file(result.model_dir / "model.safetensors")
-    torch.testing.assert_close(actual, expected, atol=1e-5, rtol=0)  # processors differ in their last bits
-    assert main(["report", str(result.run_dir)]) == 0
 
 
 def test_a_signal_that_a_reward_swallows_still_ends_the_run(project):

@@ -37,11 +37,6 @@ def read_metrics(run_dir: Path) -> Iterator[Metrics]:
     return (line for line in records(lines_of(run_dir / "metrics.jsonl")) if type(line.get("step")) is int)
 
 
-def is_evaluation(line: Metrics) -> bool:
-    """Whether a line of metrics.jsonl is an evaluation's. Such a line has nothing of a training step."""
-    return all(name == "step" or name.startswith("eval/") for name in line)
-
-
 def numbers(line: Metrics) -> dict[str, float]:
     """Keep the values that can be drawn, which are the finite numbers."""
     return {name: value for name, value in line.items() if isinstance(value, int | float) and math.isfinite(value)}

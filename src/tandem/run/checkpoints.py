@@ -10,22 +10,16 @@ from typing import Any
 
 from tandem.errors import InputError, TandemError
 from tandem.run.checksums import checksums, first_fault
+from tandem.run.migration import FORMAT, check_format, upgrade_state
 from tandem.system.storage import recover, remove, write_folder
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 1  # of checkpoints and run.json. A later release must still read it: see tests/resume/format-1.
 MANIFEST = "manifest.json"
 STATE = "state.json"
 TENSORS = "tensors"
 
 Checkpoint = tuple[dict[str, Any], Path]  # the state, and the folder of the tensors
-
-
-def check_format(values: dict[str, Any], file: Path) -> None:
-    """Raise InputError if a later release wrote these values, in a format that this one cannot read."""
-    if values["format"] > FORMAT:
-        raise InputError(f"{file} has format {values['format']}, and this Tandem reads up to {FORMAT}. Upgrade it.")
 
 
 class Checkpoints:
@@ -62,7 +56,7 @@ class Checkpoints:
             for path, fault in damaged.items():
                 aside = self.set_aside(path, "damaged")
                 logger.warning(f"{path} is damaged: {fault}. It is now {aside.name}; using {folder.name}.")
-            return json.loads((folder / STATE).read_text()), folder / TENSORS
+            return open_intact(folder)
         if damaged:
             faults = "; ".join(f"{path.name}: {fault}" for path, fault in damaged.items())
             raise TandemError(f"Every checkpoint in {self.path} is damaged ({faults}). Restore one, or pass --restart.")
@@ -73,13 +67,6 @@ class Checkpoints:
         aside = folder.with_name(f"{reason}-{folder.name}")
         shutil.rmtree(aside, ignore_errors=True)
         return folder.rename(aside)
-
-    def warn_of_damage(self, read_newest: bool) -> None:
-        """Name the checkpoints that lack a file. The older ones are not read, because there may be terabytes."""
-        folders = self._all()
-        for folder in folders:
-            if fault := fault_of(folder, read=read_newest and folder == folders[-1]):
-                logger.warning(f"{folder} is damaged, and the run cannot resume from it: {fault}.")
 
     def by_step(self) -> dict[int, Path]:
         """The folder of each kept checkpoint, the oldest first."""
@@ -94,15 +81,21 @@ def read_checkpoint(folder: Path) -> Checkpoint:
     """Open one checkpoint, wherever it lies. Raises InputError if it is damaged."""
     if fault := fault_of(folder):
         raise InputError(f"The checkpoint {folder} is damaged: {fault}. Choose another.")
-    return json.loads((folder / STATE).read_text()), folder / TENSORS
+    return open_intact(folder)
+
+
+def open_intact(folder: Path) -> Checkpoint:
+    """Open a checkpoint in which `fault_of` has found nothing."""
+    version = json.loads((folder / MANIFEST).read_text())["format"]
+    return upgrade_state(json.loads((folder / STATE).read_text()), version, folder), folder / TENSORS
 
 
 def _step_of(folder: Path) -> int:
     return int(folder.name.removeprefix("step-"))
 
 
-def fault_of(folder: Path, read: bool = True) -> str | None:
-    """What is wrong with a checkpoint, if anything. Without `read`, only a missing file is found."""
+def fault_of(folder: Path) -> str | None:
+    """Say what is wrong with a checkpoint, if anything."""
     try:
         manifest = json.loads((folder / MANIFEST).read_text())
         check_format(manifest, folder / MANIFEST)
@@ -111,6 +104,4 @@ def fault_of(folder: Path, read: bool = True) -> str | None:
         raise
     except (OSError, ValueError, KeyError, TypeError):
         return f"{MANIFEST} cannot be read"
-    if not read:
-        return next((f"{name} is missing" for name in expected if not (folder / name).is_file()), None)
     return first_fault(folder, expected)

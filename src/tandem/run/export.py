@@ -13,7 +13,7 @@ from tandem.config.model import ModelConfig
 from tandem.errors import InputError, TandemError
 from tandem.run.checkpoints import TENSORS, Checkpoints, fault_of
 from tandem.run.folder import CONTENTS, MODEL_SETTINGS
-from tandem.run.identity import model_digests
+from tandem.run.identity import Identity, model_digests
 from tandem.run.record import Record
 from tandem.system.heavy_imports import heavy_imports
 from tandem.system.storage import recover, write_folder, writing
@@ -88,14 +88,14 @@ def _linked(checkpoint: Path, run_dir: Path) -> Iterator[Path]:
 def _starting_model(run_dir: Path, record: Record, has_adapters: bool) -> ModelConfig:
     """The model that has what a checkpoint lacks: the config, the tokenizer and any frozen weights."""
     config = record.identity.config
-    recorded = {key: value for key, value in record.identity.digests.items() if key in ("model.name", "model files")}
-    if not recorded:
+    if "model.name" not in record.identity.digests:
         check_model("model.name", config.model.name, config.model.revision)
         return config.model
     moved = run_dir / os.path.relpath(config.model.name, config.run.dir)  # along with the whole project
     for name in (config.model.name, str(moved.resolve())):
         model = config.with_model(name=name).model
-        if model_digests(model) == recorded:
+        now = Identity(config.with_model(name=name), model_digests(model))
+        if now.digests and now.digests.items() <= Record.read(run_dir / "run.json", now).identity.digests.items():
             check_model("model.name", model.name, model.revision)
             return model
     for own in () if has_adapters else (run_dir / "model", run_dir / "best"):  # no trained weight is read from it

@@ -1,12 +1,10 @@
 """What decides the result of a run, so that a change to it can be named before the run goes on."""
 
 import functools
-import importlib.util
 import inspect
 import json
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -18,36 +16,33 @@ from tandem.config.rewards import RewardConfig
 from tandem.config.schema import Config
 from tandem.data import Mix
 from tandem.data.chat_file import read_chat_template
-from tandem.rewards.llm_judge import CONNECTION_OPTIONS, judge
+from tandem.rewards.llm_judge import CONNECTION_OPTIONS
 from tandem.rewards.resolve import BUILTINS, as_config
 from tandem.rewards.scorer import Reward
+from tandem.run.checksums import checksums
+from tandem.run.code_digests import command_files, file_digests, file_of, object_digests, source_of
 from tandem.run.inputs import Inputs
 from tandem.system.digest import digest
+from tandem.system.redaction import redact
 
 # These change speed, memory or what is recorded. At most they change rounding, as another parallel layout does.
 INCIDENTAL = (
-    "run.dir", "run.threads", "run.checkpoint_every", "run.keep_checkpoints", "run.eval_every", "run.report_to",
-    "run.save_rollouts", "data.eval", "data.eval_split", "eval", "trainer", "generator", "cluster", "slurm",
-    "rollout.max_concurrent_episodes", "rollout.tool_timeout",
+    "run.dir", "run.threads", "run.checkpoint_every", "run.keep_checkpoints", "run.report_to", "run.save_rollouts",
+    "trainer", "generator", "cluster", "slurm", "rollout.max_concurrent_episodes", "rollout.tool_timeout",
+    "eval.keep_best",
 )  # fmt: skip
+# These are incidental too, unless the learning rate follows the evaluations.
+EVALUATION = ("eval", "run.eval_every", "data.eval_split")
 # These count by their digests and not by their paths, so that a project may move.
 BY_CONTENT = (
-    "data.train",
-    "data.chat_template",
-    "rewards",
-    "rollout.agent",
-    "rollout.tools",
-    "rollout.environment",
-)
-MIX = "data.train (the mix)"
-WEIGHTS_SAMPLE_BYTES = 2**20
+    "data.train", "data.eval", "data.train_revision", "data.eval_revision", "data.chat_template", "rewards",
+    "rollout.agent", "rollout.tools", "rollout.environment",
+)  # fmt: skip
+MIX = "the mix"
+WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
 MODEL_TEXTS = (
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-)
+    "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja",
+)  # fmt: skip
 ADAPTER_SETTINGS = ("r", "lora_alpha", "alpha_pattern", "use_rslora", "use_dora", "init_lora_weights", "target_modules")
 
 
@@ -64,16 +59,18 @@ class Identity:
         config = inputs.config
         rewards: Sequence[RewardConfig | Reward] = inputs.supplied.rewards or config.rewards
         digests = {} if inputs.train_rows is None else _data_digests(inputs.train_rows)
+        if config.optimizer.follows_evaluations and inputs.eval_rows:
+            digests["data.eval"] = digest(_data_digests(inputs.eval_rows).values())
         if template := read_chat_template(config.data):
             digests["data.chat_template"] = digest([template])
         digests |= _agent_digests(inputs)
         if config.algorithm.has_custom_loss:  # by its file's contents, like a reward
-            digests["algorithm.loss"] = digest(_reward_parts(RewardConfig(function=config.algorithm.loss)))
+            digests |= _reward_digests("algorithm.loss", RewardConfig(function=config.algorithm.loss))
         digests |= model_digests(config.model)
         if adapters := getattr(inputs.supplied.model, "active_peft_config", None):
             digests["lora.peft_config"] = digest(getattr(adapters, name, None) for name in ADAPTER_SETTINGS)
         for index, reward in enumerate(rewards):
-            digests[f"rewards.{index}"] = digest(_reward_parts(reward))
+            digests |= _reward_digests(f"rewards.{index}", reward)
         return cls(config, digests)
 
     def changes_from(self, earlier: "Identity") -> dict[str, str]:
@@ -81,7 +78,7 @@ class Identity:
         old = earlier._settings()
         new = self._settings()
         changes = {
-            key: f"{_shown(old.get(key))} is now {_shown(new.get(key))}"
+            key: f"{_shown(key, old.get(key))} is now {_shown(key, new.get(key))}"
             for key in {**old, **new}
             if old.get(key) != new.get(key) and not (key.startswith("model.") and new.get(key) == "auto")
         }
@@ -94,37 +91,43 @@ class Identity:
 
     def _change(self, key: str) -> str:
         """Say what it means that this key's digest has changed."""
-        if key.startswith("rewards."):
-            index = int(key.removeprefix("rewards."))
-            named = f" ({self.config.rewards[index].function})" if index < len(self.config.rewards) else ""
-            return f"its code, weight or args have changed{named}"
-        if key == MIX:
+        for index, reward in enumerate(self.config.rewards):
+            if key == f"rewards.{index}":
+                return f"its code, weight or args have changed ({reward.function or reward.model})"
+        if key.endswith("(from Python)"):
+            return "its code, weight or args have changed"
+        if key == f"data.train ({MIX})":
             return "the sources' names, order or weights have changed"
         if key == "model files":
             return f"the config, tokenizer or chat template in {self.config.model.name} has changed"
         source = {"model.name": self.config.model.name, "data.train": self.config.data.train}.get(key)
-        return f"its contents have changed{f' ({source})' if source else ''}"
+        return f"its contents have changed{f' ({redact(key, source)})' if source else ''}"
 
     def _settings(self) -> dict[str, Any]:
         """The config's values that decide the result, by dotted key, less those that a digest stands for."""
-        skipped = (*INCIDENTAL, *BY_CONTENT, *self.digests)
+        config = self.config
+        skipped = (
+            *INCIDENTAL,
+            *BY_CONTENT,
+            *self.digests,
+            *(() if config.optimizer.follows_evaluations else EVALUATION),
+        )
         values = {
             f"{section}.{key}": value
-            for section, keys in self.config.model_dump().items()
+            for section, keys in config.model_dump().items()
             if section not in skipped
             for key, value in (keys or {}).items()
             if f"{section}.{key}" not in skipped
         }
-        if self.config.data.overlong == "drop":  # then it decides which prompts there are
-            values["generator.max_context_tokens"] = self.config.generator.max_context_tokens
-        return values | {"generator.engine": self.config.generator.engine}
+        engine = {"engine": config.generator.engine, "max_context_tokens": config.generator.max_context_tokens}
+        return values | {f"generator.{key}": value for key, value in engine.items()}
 
 
 def _data_digests(mix: Mix) -> dict[str, str]:
     """One for a single source without a name. Otherwise one for each source, and one for how they are mixed."""
     if not mix.parts[0].name:
         return {"data.train": digest(mix.parts[0].rows.blocks())}
-    digests = {MIX: digest([part.name, part.weight] for part in mix.parts)}
+    digests = {f"data.train ({MIX})": digest([part.name, part.weight] for part in mix.parts)}
     for part in mix.parts:
         prompt = [part.settings.prompt_column, part.settings.prompt_template]
         digests[f"data.train ({part.name})"] = digest(chain([prompt], part.rows.blocks()))
@@ -137,102 +140,76 @@ def model_digests(model: ModelConfig) -> dict[str, str]:
         return {}
     models = lineage(model)
     folders = [Path(one.name) for one in models if Path(one.name).is_dir()]
-    weights: list[Any] = [part for folder in folders for part in _model_parts(folder)]
-    weights += [[one.name, one.revision] for one in models if Path(one.name) not in folders]
+    weights: list[Any] = list(map(_weight_checksums, folders))
+    weights += [one.name for one in models if Path(one.name) not in folders]
     for settings in map(adapter_settings, filter(None, (adapter_folder(one.name, one.revision) for one in models))):
         weights.append([settings.get(name) for name in ADAPTER_SETTINGS if name != "target_modules"])
     texts = (folder / name for folder in folders for name in MODEL_TEXTS)
     return {"model.name": digest(weights), "model files": digest(path.read_bytes() for path in texts if path.is_file())}
 
 
-def _shown(value: Any) -> str:
-    return "unset" if value is None else json.dumps(value, default=str)
+def _shown(key: str, value: Any) -> str:
+    return "unset" if value is None else json.dumps(redact(key, value), default=str)
 
 
-def _model_parts(folder: Path) -> Iterator[bytes]:
-    """Yield the end of each weight file, which stands for it because reading a large model twice would take minutes."""
-    patterns = ("*.safetensors", "pytorch_model*.bin", *["adapter_model.bin"] * bool(adapter_folder(str(folder))))
-    for path in sorted(path for pattern in patterns for path in folder.glob(pattern)):
-        with path.open("rb") as file:
-            file.seek(max(0, path.stat().st_size - WEIGHTS_SAMPLE_BYTES))
-            yield file.read()
+def _weight_checksums(folder: Path) -> dict[str, int]:
+    return checksums(folder, [path.name for pattern in WEIGHT_FILES for path in folder.glob(pattern)])
 
 
 def _agent_digests(inputs: Inputs) -> dict[str, str]:
-    """Code that the config names counts by its whole file, and code from Python by its own source."""
+    """Digest the agent, the tools and the environment. What the config names counts by its whole file."""
     code = inputs.agent_code
     environments = code.environment.values() if isinstance(code.environment, Mapping) else [code.environment]
     kinds = {"rollout.agent": [code.agent], "rollout.tools": code.tools, "rollout.environment": environments}
-
-    def parts(value: Any) -> Iterator[Any]:
-        if isinstance(value, str):  # the command of an MCP server, whose files may move
-            yield [Path(word).name for word in shlex.split(value)]
-            return
-        yield getattr(value, "__qualname__", None)
-        module = None if inputs.supplied.agent_code else inspect.getmodule(value)
-        if inspect.isclass(value) or module:
-            with suppress(OSError, TypeError):  # typed at a prompt
-                yield inspect.getsource(module or value)
-        else:
-            yield from _callable_parts(value)
-
-    found = {key: [value for value in values if value is not None] for key, values in kinds.items()}
-    return {key: digest(part for value in values for part in parts(value)) for key, values in found.items() if values}
-
-
-def _reward_parts(reward: RewardConfig | Reward) -> Iterator[Any]:
-    """Yield what a reward's digest is made of: its weight, its arguments, and its code or model."""
-    yield reward.weight
-    if reward.sources is not None:
-        yield sorted(reward.sources)
-    if isinstance(reward, Reward) and isinstance(reward.function, str):
-        reward = as_config(reward.function)
-    if isinstance(reward, Reward):
-        yield from _callable_parts(reward.function)
-    elif reward.model is not None:
-        yield from _model_parts(Path(reward.model)) if Path(reward.model).is_dir() else [reward.model]
-    else:
-        place, _, name = str(reward.function).rpartition(":")
-        incidental = CONNECTION_OPTIONS if reward.function == "judge" else ()
-        yield [name, sorted(item for item in reward.args.items() if item[0] not in incidental)]
-        if place and not place.endswith(".py"):
-            try:
-                place = getattr(importlib.util.find_spec(place), "origin", None) or ""
-            except (ImportError, ValueError):
-                yield place
-        if place.endswith(".py") and Path(place).is_file():
-            yield Path(place).read_bytes().replace(b"\r\n", b"\n")
+    digests: dict[str, str] = {}
+    for key, given in kinds.items():
+        if not (values := tuple(value for value in given if value is not None)):
+            continue
+        if inputs.supplied.agent_code:
+            digests |= object_digests(key, values)
+            continue
+        parts: list[Any] = []
+        hashed: list[Path] = []
+        for value in values:
+            if isinstance(value, str):  # the command of an MCP server, whose files may move
+                parts.append([Path(word).name for word in shlex.split(value)])
+            else:
+                module = inspect.getmodule(value)
+                file = file_of(getattr(module, "__file__", None) or "")
+                parts += [getattr(value, "__qualname__", None), module and file and inspect.getsource(module)]
+                hashed += filter(None, [file])
+        named = getattr(inputs.config.rollout, key.removeprefix("rollout."))
+        files = [
+            file
+            for target in (named if isinstance(named, list) else [named])
+            for file in (command_files(target) if target in values else [file_of(target.rpartition(":")[0])])
+        ]
+        digests |= {key: digest(parts)} | file_digests(key, filter(None, files), but=hashed)
+    return digests
 
 
-def _callable_parts(function: Any) -> Iterator[Any]:
-    """Yield a callable's source, and the numbers and texts that it closes over. What it calls is not followed."""
-    values: dict[str, Any] = {}
-    while isinstance(function, functools.partial):
-        values |= {**dict(zip(map(str, range(len(function.args))), function.args, strict=True)), **function.keywords}
-        function = function.func
-    if function is judge:
-        values = {name: value for name, value in values.items() if name not in (*CONNECTION_OPTIONS, "timeout")}
-    source = _recorded_source(function)
-    if source:
-        code = next(filter(inspect.iscode, compile(source, "<built-in reward>", "exec").co_consts))
-        values |= {str(index - 100): value for index, value in enumerate(code.co_consts)}
-    elif inspect.isfunction(function):
-        with suppress(ValueError):  # a variable that is not assigned yet
-            closure = inspect.getclosurevars(function)
-            values |= {**closure.globals, **closure.nonlocals}
-        values |= {str(index - 100): value for index, value in enumerate(function.__code__.co_consts)}
-    else:
-        values |= getattr(getattr(function, "__self__", function), "__dict__", {"": function})
-    yield sorted((name, value) for name, value in values.items() if isinstance(value, int | float | str))
-    try:
-        yield source or inspect.getsource(function if inspect.isroutine(function) else type(function))
-    except (OSError, TypeError):  # typed at a prompt
-        yield getattr(getattr(function, "__code__", None), "co_code", type(function).__name__)
+def _reward_digests(key: str, reward: RewardConfig | Reward) -> dict[str, str]:
+    """Digest a reward's weight, sources and arguments, and its code or model. A built-in one goes by its name."""
+    head = [reward.weight, *([] if reward.sources is None else [sorted(reward.sources)])]
+    named = reward if isinstance(reward, RewardConfig) else _as_named(reward.function)
+    if named is None:
+        return object_digests(key, (digest(head), reward.function))
+    if named.model is not None and Path(named.model).is_dir():
+        return {f"{key} (the model)": digest([*head, _weight_checksums(Path(named.model))])}
+    if named.model is not None:
+        return {key: digest([*head, named.model])}
+    place, _, name = str(named.function).rpartition(":")
+    incidental = (*CONNECTION_OPTIONS, "timeout") if named.function == "judge" else ()
+    call = [name, sorted(item for item in named.args.items() if item[0] not in incidental)]
+    files = list(filter(None, [place and file_of(place)]))
+    is_python_object = isinstance(reward, Reward) and not isinstance(reward.function, str)
+    own = {f"{key} (from Python)" if is_python_object else key: digest([*head, call, *map(source_of, files)])}
+    return own | file_digests(key, files, but=files)
 
 
-def _recorded_source(function: Any) -> str | None:
-    """The text that stands for a built-in reward. It is fixed, so that a run can resume under a newer Tandem."""
-    if not inspect.isfunction(function) or function not in BUILTINS.values():
-        return None
-    sources = json.loads(Path(__file__).with_name("builtin_rewards.json").read_text())
-    return sources.get(function.__name__, f"def {function.__name__}(): ...")
+def _as_named(function: Any) -> RewardConfig | None:
+    """How a config would name a reward that Python passed, if it is a name or a built-in function."""
+    if isinstance(function, str):
+        return as_config(function)
+    inner, args = (function.func, function.keywords) if isinstance(function, functools.partial) else (function, {})
+    return next((RewardConfig(function=name, args=args) for name, each in BUILTINS.items() if each is inner), None)

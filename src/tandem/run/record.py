@@ -11,9 +11,9 @@ from pydantic import TypeAdapter
 
 from tandem.config.schema import LENGTHS
 from tandem.errors import InputError
-from tandem.run.checkpoints import FORMAT, check_format
 from tandem.run.checksums import Checksums
 from tandem.run.identity import Identity
+from tandem.run.migration import FORMAT, check_format, upgrade_record
 from tandem.system.storage import write_text
 
 FIXED = ("model.name", "model.revision", "model.quantize", "lora.")  # a checkpoint means nothing with others
@@ -24,22 +24,23 @@ class Record:
     """What run.json holds: the run's identity, its id, and whether it has finished."""
 
     identity: Identity
+    started: datetime.datetime  # the first start
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
     revision: int = 0  # how many times changes were accepted
     finished_step: int | None = None
     extended: bool = False  # it had finished, and was made longer
-    started: datetime.datetime | None = None  # the first start; records of the first release lack it
-    crc32: Checksums = field(default_factory=dict)  # of a finished run's results; likewise
-    evals_from: int | None = None  # the step from which evaluations have a file; the first release wrote none
+    crc32: Checksums = field(default_factory=dict)  # of a finished run's models
     # By revision: the `step` after which it applies, and the keys of the `digests` that changed.
     accepted: dict[str, dict[str, Any]] = field(default_factory=dict)
+    notices: list[str] = field(default_factory=list)  # what the user is told when the run next goes on
 
     @classmethod
-    def read(cls, file: Path) -> "Record":
-        """Read run.json. Raises InputError if it is damaged."""
+    def read(cls, file: Path, now: Identity | None = None) -> "Record":
+        """Read run.json. Pass `now` if the record is to be compared with it. Raises InputError if it is damaged."""
         try:
             values = json.loads(file.read_text(encoding="utf-8"))
             check_format(values, file)
+            values = upgrade_record(values, now)
             required = {name: values[name] for name in ("id", "revision", "finished_step", "extended")}
             identity = {name: values[name] for name in ("config", "digests")}
             return TypeAdapter(cls).validate_python(values | required | {"identity": identity})
@@ -53,8 +54,9 @@ class Record:
         """Replace run.json."""
         config = self.identity.config.model_dump(mode="json", exclude_none=True)
         own = {name: value for name, value in vars(self).items() if name != "identity"}
-        own["started"] = self.started and self.started.isoformat()
-        write_text(file, json.dumps({"format": FORMAT, **own, "digests": self.identity.digests, "config": config}))
+        own["started"] = self.started.isoformat()
+        values = {"format": FORMAT, **own, "digests": self.identity.digests, "config": config}
+        write_text(file, json.dumps(values), private=True)
 
     def is_finished(self, now: Identity) -> bool:
         """Whether `now` asks for nothing more than the run has done."""

@@ -48,21 +48,21 @@ def start_or_resume(
             inputs = replace(inputs, config=_as_first_resolved(inputs.config, earlier))
         with open_session(inputs, processes, earlier.started if earlier else None) as session:
             session.check_can_train(schedule)
-            if earlier and checkpoint:
-                checkpoint = checkpoint_for_length(checkpoint, earlier, folder, session.state)
+            if checkpoint:
+                checkpoint = checkpoint_for_length(checkpoint, folder, session.state)
             resolved = replace(identity, config=session.config)
             step = checkpoint[0]["step"] if checkpoint else 0
             folder.begin(resolved, earlier, inputs.supplied.names(), session.started, step)
             if earlier:
-                folder.review_resumed(earlier, checkpoint, session.state.total_steps)
+                folder.set_aside_unusable_best(session.state.total_steps)
             session.train(folder, checkpoint, callbacks, schedule)
 
 
 def is_finished(folder: RunFolder, earlier: Record | None, identity: Identity) -> bool:
     """Whether the folder's run has done all that is asked. If so, the user is told."""
-    if earlier is None or not earlier.is_finished(identity) or not folder.has_intact_models(earlier):
+    if earlier is None or not earlier.is_finished(identity):
         return False
-    folder.review_finished(earlier)
+    folder.check_models(earlier)
     shorter = "It cannot be made shorter, so its model is still that step's. " * earlier.has_another_length(identity)
     logger.warning(
         f"{folder.path} holds a finished run, which ended at step {earlier.finished_step}. {shorter}"

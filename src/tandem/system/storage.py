@@ -3,7 +3,6 @@
 import errno
 import os
 import shutil
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,7 +12,6 @@ from safetensors import SafetensorError
 from tandem.errors import TandemError
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-NEARLY_FULL_BYTES = 2**20
 
 
 class CannotWrite(TandemError):
@@ -43,38 +41,34 @@ def naming_a_full_disk(folder: Path) -> Iterator[None]:
     except Exception as error:
         if not lacks_room(error):
             raise
-        if file := getattr(error, "filename", None):
-            raise _cannot_write(str(file), error) from error
-        places = [folder, Path(tempfile.tempdir or "/tmp"), Path.home() / ".cache"]
-        full = [place for place in places if place.exists() and shutil.disk_usage(place).free < NEARLY_FULL_BYTES]
-        raise _cannot_write("in " + " or ".join(map(str, full or places)), error) from error
+        raise _cannot_write(getattr(error, "filename", None) or f"in {folder}", error) from error
 
 
 def lacks_room(error: BaseException | None) -> str | None:
-    """The system's words, if this error or one behind it comes from a full disk, a quota or a limit on a file's size.
-
-    It goes by the text, because libraries and other ranks pass on no error number.
-    """
+    """Return the system's words if this error, or one behind it, is from a full disk, a quota or a size limit."""
     seen: list[BaseException] = []
     while error is not None and error not in seen:
+        if isinstance(error, OSError) and error.errno in NO_ROOM:
+            return os.strerror(error.errno)
         seen.append(error)
         error = error.__cause__ or error.__context__
-    return next((words for words in map(os.strerror, NO_ROOM) if any(words in str(each) for each in seen)), None)
+    return None
 
 
-def write_text(path: Path, text: str) -> None:
-    """Replace a text file atomically. Raises CannotWrite."""
+def write_text(path: Path, text: str, *, private: bool = False) -> None:
+    """Replace a text file atomically. Only its owner may read a `private` one. Raises CannotWrite."""
     with writing(path):
-        replace_file(path, [text])
+        replace_file(path, [text], private=private)
 
 
-def replace_file(path: Path, parts: Iterable[str]) -> None:
+def replace_file(path: Path, parts: Iterable[str], *, private: bool = False) -> None:
     """Replace a text file atomically. Raises OSError.
 
     Two processes may do so at once. The first to finish clears away the other's attempt, and any that a kill left.
     """
     partial = _beside(path, f"partial-{os.getpid()}")
     try:
+        partial.touch(0o600 if private else 0o666)
         with partial.open("w", encoding="utf-8", newline="\n") as file:
             file.writelines(parts)
         with suppress(FileNotFoundError):

@@ -1,0 +1,92 @@
+"""Run folders of each stored format. Never rewrite a released fixture: it stands for users' folders."""
+
+import json
+import os
+import pickle
+import shutil
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+import tandem
+from tandem.cli import main
+from tandem.run.checksums import checksums
+from tests.support import steps
+
+# Each was killed after step 3 of 4, with a checkpoint of step 2. The first release wrote format-1.
+FIXTURES = ("format-1", "format-1-8a08b22")
+
+
+def copy_of(fixture, tmp_path):
+    return shutil.copytree(Path(__file__).with_name(fixture), tmp_path / "project")
+
+
+def lines(file):
+    return [json.loads(line) for line in file.read_text().splitlines()]
+
+
+@pytest.mark.parametrize("fixture", FIXTURES)
+def test_a_stored_run_resumes_and_its_whole_folder_survives(fixture, tmp_path):
+    project = copy_of(fixture, tmp_path)
+    stored = Path(__file__).with_name(fixture) / "run"
+    assert main(["export", str(project / "run"), str(tmp_path / "exported")]) == 0
+    result = tandem.train(project / "config.toml")
+
+    expected = safetensors.torch.load_file(project / "expected.safetensors")
+    actual = safetensors.torch.load_file(result.model_dir / "model.safetensors")
+    torch.testing.assert_close(actual, expected, atol=1e-5, rtol=0)  # processors differ in their last bits
+    assert [line["step"] for line in steps(result)] == [1, 2, 3, 4]
+    kept = [line for line in lines(stored / "metrics.jsonl") if line["step"] <= 2]
+    for old, new in zip(kept, lines(result.run_dir / "metrics.jsonl"), strict=False):
+        assert old.items() <= new.items() and new["kind"] == ("step" if "loss" in old else "eval")
+    for file in filter(Path.is_file, stored.rglob("*")):
+        name = file.relative_to(stored)
+        if str(name) == "rollouts/step-000003.jsonl":  # written again, from the batch in the checkpoint
+            for old, new in zip(lines(file), lines(result.run_dir / name), strict=True):
+                assert old.items() <= new.items()
+        elif len(name.parts) > 1 and name.parts[0] != "best":  # which a later step may beat
+            assert (result.run_dir / name).read_bytes() == file.read_bytes(), name
+    assert not (result.run_dir / "previous").exists()
+    assert tandem.train(project / "config.toml").metrics == result.metrics
+    assert main(["report", str(result.run_dir)]) == 0
+
+
+@pytest.mark.parametrize(
+    ("file", "named"),
+    [("play.py", "rollout.agent.*rewards.0"), ("rows.jsonl", "data.train"), ("tiny/model.safetensors", "model.name")],
+)
+def test_a_change_since_an_earlier_release_stopped_is_named(file, named, tmp_path):
+    project = copy_of("format-1-8a08b22", tmp_path)
+    data = (project / file).read_bytes()
+    (project / file).write_bytes(data[:-1] + b"!" if "tiny" in file else data + data.splitlines(True)[-1])
+    before = checksums(project / "run")
+    with pytest.raises(tandem.InputError, match=f"(?s)would alter.*{named}"):
+        tandem.train(project / "config.toml")
+    assert checksums(project / "run").items() >= before.items()
+
+
+@pytest.mark.parametrize("values", [{"revision": "x"}, {"digests": None}, {"config": []}, {"finished_step": []}])
+def test_a_run_json_with_wrong_values_is_named(tmp_path, values):
+    project = copy_of("format-1", tmp_path)
+    file = project / "run/run.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | values))
+    with pytest.raises(tandem.InputError, match=r"cannot read .*run\.json"):
+        tandem.train(project / "config.toml")
+
+
+def test_a_checkpoints_index_cannot_run_code(tmp_path, capsys):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    project = copy_of("format-1", tmp_path)
+    checkpoint = project / "run/checkpoints/step-000002"
+    (checkpoint / "tensors/.metadata").write_bytes(pickle.dumps(MakesAFolder()))
+    manifest = {"format": 1, "crc32": checksums(checkpoint, ["state.json", "tensors"])}
+    (checkpoint / "manifest.json").write_text(json.dumps(manifest))
+    for command in (["train", project / "config.toml"], ["export", project / "run", tmp_path / "out"]):
+        assert main(list(map(str, command))) == 1
+        assert "mkdir, which is no part of an index" in capsys.readouterr().err
+    assert not (tmp_path / "made").exists()
