@@ -36,7 +36,7 @@ TOLERANCE = 1e-3  # on a log-probability; a plan that does not fit the model is 
 
 def portable(config: Config) -> Config:
     """Return what every rank needs of the config, as plain values."""
-    return Config.model_validate(config.model_dump(backend="json", include=SECTIONS, exclude_defaults=True))
+    return Config.model_validate(config.model_dump(mode="json", include=SECTIONS, exclude_defaults=True))
 
 
 def start_policy(config: Config, model: Any = None, *, serving: bool = False, frozen: bool = False) -> Policy:
