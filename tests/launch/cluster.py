@@ -44,7 +44,7 @@ PartitionName=urgent Nodes=ALL State=UP PriorityTier=2 PreemptMode=OFF
 """
 PROLOG = """\
 #!/bin/sh
-echo "$SLURM_JOB_ID $SLURMD_NODENAME ${{TANDEM_NODE_RANK-none}} ${{CUDA_VISIBLE_DEVICES-unset}}" >> {folder}/tasks
+echo "$SLURM_JOB_ID $SLURMD_NODENAME ${{TANDEM_HEAD-none}} ${{CUDA_VISIBLE_DEVICES-unset}}" >> {folder}/tasks
 """
 
 
@@ -60,7 +60,7 @@ class Cluster:
     def gpus_seen(self, job):
         """CUDA_VISIBLE_DEVICES in each of a job's `tandem train` steps, by node."""
         tasks = (line.split() for line in (self.folder / "tasks").read_text().splitlines())
-        return {node: visible for number, node, rank, visible in tasks if number == job and rank != "none"}
+        return {node: visible for number, node, head, visible in tasks if number == job and head != "none"}
 
     def run(self, *command, check=True, **variables):
         environment = {**self.variables, **variables, MARK: self.mark}  # which every process of a job inherits

@@ -1,5 +1,6 @@
 """A user's script in miniature: `rank_script.py SCENARIO RANKS`. It needs PyTorch, but no model."""
 
+import contextlib
 import ctypes
 import os
 import signal
@@ -14,10 +15,16 @@ import torch.distributed as dist
 from tandem.errors import InputError, TandemError
 from tandem.launch import ranks, watchdog
 from tandem.ranks.commands import Mirrored
+from tandem.ranks.signing import signed_pickles
 from tandem.system import interrupts
 from tandem.types import DeviceAssignment
 
 TIMEOUT = 2
+
+
+class Trap:
+    def __reduce__(self):
+        return print, (f"unpickled from rank {dist.get_rank()}",)
 
 
 class Part:
@@ -49,6 +56,11 @@ class Part:
             time.sleep(0.5)
         return self.total()
 
+    def forge(self):
+        """Rank 1 stands for a stranger on its connection: it sends a pickle, but does not know the key."""
+        with signed_pickles(b"a guess") if dist.get_rank() else contextlib.nullcontext():
+            dist.gather_object(Trap(), [None, None] if dist.get_rank() == 0 else None)
+
     def hold_the_gil(self):
         if dist.get_rank() == 1:
             ctypes.PyDLL(None).sleep(600)
@@ -64,7 +76,7 @@ def session(count, scenario):
         held.start()
         from rank_script import Part  # by a name that followers can import
 
-        part, children = Mirrored(count, Part), psutil.Process().children()
+        part, children = Mirrored(count, Part), psutil.Process().children(recursive=True)
         print("total", part.call(Part.total), flush=True)
         if scenario in ("raises", "killed"):
             part.call(Part.fail, scenario)
@@ -83,8 +95,10 @@ def session(count, scenario):
                 part.call(Part.hang, int(scenario[-1]))
         elif scenario == "frozen":
             with held._watchdog.deadline(TIMEOUT, "Advice."):
-                children[0].suspend()
+                children[-1].suspend()
                 time.sleep(600)
+        elif scenario == "forged":
+            part.call(Part.forge)
         elif scenario == "mistake":
             raise InputError("rank 0's own mistake")
         elif scenario == "orphans":
@@ -95,6 +109,7 @@ def session(count, scenario):
                 try:
                     for child in children:
                         child.send_signal(signal.SIGINT)
+                        child.send_signal(signal.SIGUSR1)
                         child.terminate()
                     os.kill(os.getpid(), signal.SIGTERM)
                 except interrupts.Interrupted:

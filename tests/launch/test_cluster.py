@@ -101,7 +101,7 @@ def test_a_frozen_rank_is_named(project, frozen):
         started = [nodes.start(0), nodes.start(1)]
         gate.reached_by(started[0])
         process = psutil.Process(started[frozen].process.pid)
-        os.kill((process.children()[0] if frozen else process).pid, signal.SIGSTOP)
+        os.kill((process.children(recursive=True)[-1] if frozen else process).pid, signal.SIGSTOP)
         gate.open()
         for node in started if frozen else started[1:]:
             node.ends(1, "is frozen, and has not answered for 15 s")

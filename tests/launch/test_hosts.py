@@ -72,7 +72,7 @@ def test_a_server_that_dies_during_an_evaluation_is_started_again(project, netwo
         generator = nodes.start(1)
         gate.reached_by(head)
         psutil.Process(generator.process.pid).children(recursive=True)[-1].kill()
-        generator.says("has ended. The end of")
+        generator.says("has ended:")
         gate.open()
         head.ends(0)
         generator.ends(0)

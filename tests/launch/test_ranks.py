@@ -58,6 +58,12 @@ def test_a_frozen_rank_is_named_even_between_commands():
     assert done.stderr.splitlines()[-1].startswith("error: Rank 1 is frozen")
 
 
+def test_a_pickle_that_no_rank_has_signed_is_not_opened():
+    done = spawned("forged", 2)
+    assert done.stdout.splitlines() == ["total 3", "unpickled from rank 0"]
+    assert done.returncode == 1 and "was not signed" in done.stderr
+
+
 def test_an_error_of_rank_0_stays_its_own():
     done = spawned("mistake", 2)
     assert (done.returncode, done.stderr) == (2, "error: rank 0's own mistake\n")

@@ -3,31 +3,22 @@
 import json
 import os
 import re
-import shlex
 import sys
+from contextlib import suppress
 
+import psutil
 import pytest
 
 import tandem
-from tandem.config.files import dump_config
 from tests.launch.cluster import running_cluster
-from tests.launch.processes import wait_until
+from tests.launch.nodes import GATED_REWARD
+from tests.launch.processes import marked, wait_until
 from tests.support import write_project
 
 pytestmark = pytest.mark.skipif(not os.environ.get("TANDEM_TEST_SLURM"), reason="run by `make test-slurm`")
 
 TRAIN, NODES = [sys.executable, "-m", "tandem", "train"], ["--slurm.trainer_nodes=2", "--slurm.generator_nodes=1"]
 STEPS, SECRET = 8, "not-for-any-file"
-REWARD = """
-import pathlib, time
-
-def count_of_a(completions, trainer_state, **kwargs):
-    gate = pathlib.Path(__file__).with_name(f"gate-{trainer_state.step}")
-    if gate.exists():  # the run waits here, once, for the test to interrupt it
-        gate.unlink()
-        time.sleep(600)
-    return [float(text.count("a")) for text in completions]
-"""
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +32,7 @@ def project(tmp_path, cluster):
     folder = tmp_path / "it's 100% a $(project) #1"
     folder.mkdir()
     config = write_project(folder)
-    (folder / "rewards.py").write_text(REWARD)
+    (folder / "rewards.py").write_text(GATED_REWARD)
     config.write_text(config.read_text().replace('count_of_a"', 'count_of_a", timeout = 900'))
     yield config
     try:
@@ -96,9 +87,8 @@ def test_two_plus_one_nodes_survive_requeues_and_match_one_machine(cluster, proj
     assert cluster.job(job)["Comment"] == "a'b\\c\"d#e"
 
     reach(cluster, job, first)
-    steps = cluster.run("squeue", "--noheader", "--steps", "--format=%j %N").stdout
-    placed = {line.split()[1]: line.split("-")[1] for line in steps.splitlines() if line.startswith("tandem-")}
-    assert placed == {"n1": "trainer", "n2": "trainer", "n3": "server"}
+    placed = re.findall(r"node \d \((n\d).* runs 1 (rank|server)", (run / "slurm" / f"{job}.log").read_text())
+    assert placed == [("n1", "rank"), ("n2", "rank"), ("n3", "server")]
     cluster.run("scancel", "--batch", "--signal=USR1", job)  # as near the time limit
     release(cluster, job, restarts=1)
     assert last_checkpoint(run) == 2
@@ -122,20 +112,6 @@ def test_two_plus_one_nodes_survive_requeues_and_match_one_machine(cluster, proj
     saved = tandem.load_config(run / "config.toml")
     assert (saved.generator.urls, saved.cluster.head, saved.cluster.node_rank) == ([], None, None)
     assert not [file for file in run.rglob("*") if file.is_file() and SECRET.encode() in file.read_bytes()]
-
-
-def test_a_script_of_the_first_release_still_runs(cluster, project):
-    folder = project.parent / "run" / "slurm"
-    folder.mkdir(parents=True)
-    config = dump_config(tandem.load_config(project, {"slurm.generator_nodes": 1, "run.steps": 1}))
-    (folder / "config.toml").write_text(re.sub(r"\[cluster\]\n(.+\n)*", "[cluster]\n", config))
-    command = shlex.join([sys.executable, "-m", "tandem.launch.slurm.job", str(folder / "config.toml")])
-    script = f"#!/bin/bash\nset -e\ntrap '' USR1\nexec {command} --restart --while-stamp none \"$@\"\n"
-    (folder / "job.sh").write_text(script)
-    log = f"--output={str(folder).replace('%', '%%')}/%j.log"
-    cluster.run("sbatch", "--wait", "--nodes=2", "--exclusive", "--mem=0", log, folder / "job.sh")
-    assert (project.parent / "run" / "model").is_dir()
-    assert (folder / "server-n2-0.log").is_file()
 
 
 def test_inside_an_allocation(cluster, project):
@@ -162,8 +138,11 @@ def test_a_dead_generator_node_ends_the_job_and_is_named(cluster, project):
     (gate,) = gates(project, 1)
     job = submit(cluster, project)
     reach(cluster, job, gate)
-    steps = cluster.run("squeue", "--noheader", "--steps", "--format=%i %j").stdout.splitlines()
-    cluster.run("scancel", "--signal=KILL", next(line.split()[0] for line in steps if "server" in line))
+    for process in marked(cluster.mark):
+        with suppress(psutil.Error):
+            if process.environ().get("SLURMD_NODENAME") == "n3":
+                process.kill()
+    gate.with_suffix(".held").unlink()
     assert outcome(cluster, job) == "FAILED"
-    assert "Tandem has ended on n3" in (project.parent / "run" / "slurm" / f"{job}.log").read_text()
-    assert last_checkpoint(project.parent / "run") == 1
+    assert re.search(r"server on node 2 \(n3.* is gone", (project.parent / "run" / "slurm" / f"{job}.log").read_text())
+    assert last_checkpoint(project.parent / "run") == 2

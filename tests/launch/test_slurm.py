@@ -16,7 +16,7 @@ from tandem.launch import slurm
 from tandem.launch.cluster.placement import place_job
 from tandem.launch.hardware import described_node
 from tandem.launch.slurm import job
-from tandem.launch.slurm.commands import allocated_gpus
+from tandem.launch.slurm.job import allocated_gpus
 from tandem.launch.slurm.script import batch_script
 
 NODES = {"slurm.trainer_nodes": 2, "slurm.generator_nodes": 1}
@@ -133,6 +133,7 @@ def test_train_submits_one_job_and_plan_shows_its_script(project, queue, environ
     assert f"Submitted job 42. Its log is {folder}/42.log" in capsys.readouterr().err
     assert load_config(folder / "config.toml") == load_config(project, NODES)
     assert not any("a-secret" in file.read_text() for file in folder.iterdir())
+    assert {(folder / name).stat().st_mode & 0o077 for name in ("job.sh", "config.toml")} == {0}
     assert main(["plan", str(project), *flags]) == 0
     assert (folder / "job.sh").read_text() in capsys.readouterr().out
     assert main(["train", str(project), *flags]) == 2
@@ -156,8 +157,7 @@ def test_restart_applies_until_the_run_has_begun_and_not_after(configured, queue
     (tmp_path / "run" / "config.toml").write_text("the earlier run's")
     slurm.submit(configured(NODES), ["--restart"])
     environment["SLURM_JOB_ID"] = "42"
-    monkeypatch.setattr(job.signal, "signal", lambda *_: None)
-    monkeypatch.setattr(job.SlurmJob, "run", lambda _, flags: flags)
+    monkeypatch.setattr(job, "run_job", lambda _, arguments, borrowed: arguments[1:])
     assert flags_of_an_attempt() == flags_of_an_attempt() == ["--restart"]
     (tmp_path / "run" / "config.toml").write_text("the new run's")
     assert flags_of_an_attempt() == []

@@ -9,7 +9,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
 
-from tandem.errors import InputError, TandemError
+from tandem.errors import Diverged, InputError, NotFinite, TandemError
 from tandem.model import build as startup
 from tandem.system import interrupts
 from tests.ranks.pool import flat, learner_of, on_every_rank
@@ -59,10 +59,10 @@ def test_a_gradient_or_loss_that_is_not_finite_on_one_rank_changes_nothing_on_an
     with ranks(4):
         learner, groups = trained(tied, layout), random_trees(0, FIVE_PROMPTS)
         on_every_rank(learner, spoil_the_last_ranks_gradient)
-        with pytest.raises(TandemError, match="gradient of update 2 is not finite"):
+        with pytest.raises(NotFinite, match="gradient of update 2 is not finite"):
             updates(learner, groups, pytest.fail)
         set_advantage(groups[-1][-1], math.inf)
-        with pytest.raises(TandemError, match="loss is not finite"):
+        with pytest.raises(NotFinite, match="loss is not finite"):
             updates(learner, groups, pytest.fail)
         learner.save_state(tmp_path)
         train(learner, [1])
@@ -99,7 +99,7 @@ def test_one_ranks_diverged_generator_is_everyones_error(ranks, tied):
         learner = learner_of(tied, {"replicas": 2})
         generator = learner.shared_generator()
         on_every_rank(learner, spoil_the_last_ranks_weights)
-        with pytest.raises(TandemError, match=r"not finite.*on rank 1"):
+        with pytest.raises(Diverged, match=r"not finite.*on rank 1"):
             generate(generator, REQUESTS)
         assert len(generate(generator, REQUESTS[:1])) == 1
 

@@ -85,7 +85,7 @@ def listeners(processes):
 
 
 def is_server(command):
-    return "system/child.py" in command and "tandem.rewards" not in command
+    return "system/child.py" in command and "tandem.rewards" not in command and "follower" not in command
 
 
 def servers_of(parent):

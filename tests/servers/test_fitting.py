@@ -82,8 +82,7 @@ def test_sglangs_weight_group_listens_on_the_interface_that_it_serves(monkeypatc
     assert command.variables["GLOO_SOCKET_IFNAME"] == "fast0"
 
 
-@pytest.mark.parametrize("status", [200, 404])
-@pytest.mark.parametrize("name", ["vllm", "sglang"])
+@pytest.mark.parametrize(("name", "status"), [("vllm", 200), ("sglang", 200), ("sglang", 404)])
 def test_a_server_on_a_gpu_is_asked_for_its_nccl(name, status):
     text = json.dumps(recorded(name)).replace('"cpu"', '"cuda"').replace(r"\"on_gpu\": false", r"\"on_gpu\": true")
     exchanges = json.loads(text)
@@ -140,7 +139,7 @@ def test_the_context_that_a_run_needs(settings, episodes, expected):
 )
 def test_vllm_is_started_for_what_the_run_sends(project, monkeypatch, settings, flags):
     def start(fleet):
-        raise InputError(" ".join(fleet.replicas[0].spec.command(1).words))
+        raise InputError(" ".join(fleet.replicas[0].managed.command.words))
 
     monkeypatch.setattr(pool.Fleet, "start", start)
     placement = Placement("separate", servers=(DeviceAssignment(),))

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import tandem
-from tandem.errors import InputError, TandemError
+from tandem.errors import Diverged, InputError, TandemError
 from tandem.servers import fleet, pool
 from tandem.servers.clients import connection
 from tandem.servers.clients.base import Description, Version
@@ -73,6 +73,14 @@ def test_the_probe_fits_a_tiny_context(tmp_path, kernels, context):
     project, settings = write_project(tmp_path, max_position_embeddings=context), {"model.kernels": kernels}
     with on_a_thread(project, **settings) as (url, _), pool_of(project, url, **settings) as generator:
         assert generator.publish(0)["logprob_gap/probe"] < 1e-4
+
+
+def test_a_server_whose_model_has_diverged_says_so_by_the_type_of_its_error(project):
+    with on_a_thread(project) as (url, worker), pool_of(project, url) as generator:
+        generator.publish(0)
+        worker._model.policy.model.model.norm.weight.data.fill_(float("nan"))
+        with pytest.raises(Diverged, match=url):
+            generator.run(generator.generate(REQUEST))
 
 
 def test_another_trainers_weights_stop_the_run(project):
@@ -200,7 +208,7 @@ def test_a_server_on_the_trainers_gpu_sleeps_and_then_gets_the_weights(project, 
     monkeypatch.setitem(pool.CLIENTS, "vllm", Forgetful)
     shared = Placement("shared", DeviceAssignment(("0",)), (DeviceAssignment(("0",)),))
     with on_a_thread(project) as (url, worker):
-        monkeypatch.setattr(pool.ServerPool, "_server_specs", lambda self, assignments: [url])
+        monkeypatch.setattr(pool.ServerPool, "_managed_servers", lambda self, placement: [url])
         with pool_of(project, url, placement=shared, **{"generator.engine": "vllm"}) as generator:
             generator.publish(0)
             before = sampled()

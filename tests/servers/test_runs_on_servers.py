@@ -194,7 +194,7 @@ def test_a_started_server_is_restarted_and_leaves_nothing_behind(project, monkey
     result = train(project, "started", generator__placement="separate", **settings)
 
     assert weights(result) == weights(train(project, "not-started", generator__placement="shared", **settings))
-    assert len(set(processes)) == 6 and all(map(is_gone, processes))
+    assert len(set(processes)) == 4 and all(map(is_gone, processes))
     assert (result.run_dir / "servers/server-0.log").read_text().count("Ready.") == 2
     (token,) = tokens
     assert not any(token.encode() in path.read_bytes() for path in result.run_dir.rglob("*") if path.is_file())
@@ -209,5 +209,5 @@ def test_no_server_outlives_a_killed_trainer(project):
         eventually(lambda: first_step.exists() or not trainer.is_alive(), 300)
         assert trainer.is_alive(), log.read_text()
         processes = servers_of(trainer.pid)
-    assert len(processes) == 3
+    assert len(processes) == 2
     eventually(lambda: all(map(is_gone, processes)))

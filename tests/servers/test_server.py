@@ -183,4 +183,6 @@ def test_diverged_weights_fail_the_request_and_not_the_server(served):
         client.post("/weights/begin", json={"version": version})
         upload(client, version, {name: weight * factor for name, weight in tiny_model().state_dict().items()})
         client.post("/weights/end", json={"version": version, "stop_token_ids": [2]})
-        assert client.post("/generate", json=GOOD).status_code == status
+        reply = client.post("/generate", json=GOOD)
+        assert reply.status_code == status
+        assert reply.json().get("kind") == {422: "Diverged", 200: None}[status]

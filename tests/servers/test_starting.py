@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import sys
 from contextlib import closing
 
@@ -17,8 +18,8 @@ from tandem.servers.clients.builtin import BuiltinClient
 from tandem.servers.clients.commands import Command, engine_command
 from tandem.servers.clients.connection import Connection
 from tandem.servers.fleet import Fleet
-from tandem.servers.process import ServerProcess
-from tandem.servers.replica import Replica, ServerSpec
+from tandem.servers.process import LocalServer, ServerProcess
+from tandem.servers.replica import Replica
 from tandem.system import network
 from tandem.types import DeviceAssignment
 from tests.servers.servers import eventually, is_gone, servers_of
@@ -26,7 +27,7 @@ from tests.servers.servers import eventually, is_gone, servers_of
 # Like an engine: it prints its key, starts a worker, and does not end when asked to.
 STUBBORN = (
     "import os, subprocess, sys, time\n"
-    "subprocess.Popen([sys.executable, '-c', 'import time; time.sleep(600)'], start_new_session=True)\n"
+    "subprocess.Popen([sys.executable, '-c', 'import time; time.sleep(600)'], process_group=0)\n"
     "print('key', os.environ['TANDEM_TOKEN'], 'rank', os.environ.get('RANK'))\n"
     "time.sleep(600)\n"
 )
@@ -95,13 +96,21 @@ def test_serve_warns_of_a_name_that_resolves_to_loopback(project, monkeypatch, c
         ("sglang", {"--enable-memory-saver", "--mem-fraction-static=0.3", "--sleep-on-idle"}),
     ],
 )
-def test_the_command_on_shared_gpus(engine, flags):
+def test_the_command_on_shared_gpus(engine, flags, monkeypatch):
+    monkeypatch.setenv("no_proxy", "intranet")
     settings = {"generator__parallel__tensor": 2, "generator__args": ["--mine"], "rollout__temperature": 0.7}
     config = config_with(generator__engine=engine, generator__python="/env/bin/python", **settings)
     command = engine_command(config, DeviceAssignment(("6", "7")), network.LOOPBACK, 1234, sleeps=True)
     assert flags | {"--tensor-parallel-size=2", "--dtype=bfloat16", "--host=127.0.0.1"} < set(command.words)
     assert (command.words[0], command.words[-1]) == ("/env/bin/python", "--mine")
     assert command.variables["CUDA_VISIBLE_DEVICES"] == "6,7"
+    assert {"intranet", "127.0.0.1"} < set(command.variables["no_proxy"].split(","))
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_an_engine_is_started_on_the_commit_that_the_run_is_pinned_to(engine):
+    config = config_with(generator__engine=engine, model__revision="a" * 40)
+    assert f"--revision={'a' * 40}" in engine_command(config, DeviceAssignment(), network.LOOPBACK, 1234).words
 
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
@@ -122,9 +131,9 @@ def test_a_server_leaves_room_only_for_a_trainer_on_its_gpus_and_the_users_fract
         assert flags(sleeps, generator__memory_fraction=0.77) - usual == {(memory_flag, "0.77")}
 
 
-@pytest.mark.parametrize("victim", [None, 0, 1, 2])
+@pytest.mark.parametrize("victim", [None, 0, 1])
 def test_a_server_ends_with_all_its_processes(tmp_path, monkeypatch, victim):
-    """When it is dismissed, and when one of its supervisors or its first process is killed."""
+    """When it is dismissed, and when its supervisor or its first process is killed."""
     monkeypatch.setenv("RANK", "0")
     log = tmp_path / "log"
     with closing(ServerProcess(Command([sys.executable, "-c", STUBBORN], {}, grace=0.1), "hunter2", log)) as server:
@@ -132,16 +141,21 @@ def test_a_server_ends_with_all_its_processes(tmp_path, monkeypatch, victim):
         processes = servers_of(os.getpid())
         for process in processes:  # as when a whole job is signalled
             process.send_signal(signal.SIGTERM)
-        assert len(processes) == 4 and not psutil.wait_procs(processes[1:], 0.3)[0] and not server.has_ended()
+        assert len(processes) == 3 and not psutil.wait_procs(processes[1:], 0.3)[0] and not server.has_ended()
         if victim is not None:
             processes[victim].kill()
             eventually(lambda: server.has_ended() and all(map(is_gone, processes)))
     eventually(lambda: all(map(is_gone, processes)))
 
 
-def test_a_taken_port_is_tried_again_and_a_failed_start_shows_the_log(tmp_path):
-    words = iter(["OSError: Address already in use", "no such flag"])
-    spec = ServerSpec(lambda port: Command([sys.executable, "-c", f"exit({next(words)!r})"], {}), "t", tmp_path / "log")
+def test_a_servers_port_is_kept_for_it_and_a_failed_start_shows_the_log(tmp_path):
+    def command(port):
+        with socket.socket() as other, pytest.raises(OSError, match="in use"):
+            other.bind((network.LOOPBACK, port))
+        script = f"import socket; socket.create_server(('127.0.0.1', {port})); exit('no such flag')"
+        return Command([sys.executable, "-c", script], {})
+
+    spec = LocalServer(command, "a-token", tmp_path / "log")
     replica = Replica(spec, lambda url: BuiltinClient(Connection(url, "t", 60), Stops(frozenset(), None)))
     with closing(Fleet([replica], 1)) as fleet, pytest.raises(TandemError) as caught:
         fleet.start()

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from rich.table import Table
 
 from tandem.config.schema import Config
+from tandem.launch.cluster.placement import node_counts
 from tandem.launch.devices import check_agreement
 from tandem.launch.hardware import GIB, Hardware, this_machine
 from tandem.launch.layouts import count, describe
@@ -98,19 +99,18 @@ def _role_facts(role: "Role") -> dict[str, Any]:
 
 def _notes(config: Config, plan: "Plan", here: Hardware) -> list[str]:
     notes = []
-    job = plan.config.slurm
-    if job and not (config.slurm or config.cluster.head):
+    training, generating = node_counts(plan.config)
+    if plan.nodes > 1 and not (config.slurm or config.cluster.head):
         notes.append(
-            f"To run on several nodes, add [slurm] with trainer_nodes = {job.trainer_nodes} and generator_nodes = "
-            f"{job.generator_nodes}; or run `tandem train` on each, with cluster.nodes = "
-            f"{job.trainer_nodes + job.generator_nodes}, cluster.generator_nodes = {job.generator_nodes}, cluster.head "
-            "and cluster.node_rank."
+            f"To run on several nodes, add [slurm] with trainer_nodes = {training} and generator_nodes = {generating}; "
+            f"or run `tandem train` on each, with cluster.nodes = {training + generating}, cluster.generator_nodes = "
+            f"{generating}, cluster.head and cluster.node_rank."
         )
     elif config.slurm and config.cluster.gpus_per_node is None:
         notes.append(
             "The job asks for no GPUs, and uses any that its nodes have. Set cluster.gpus_per_node to plan for them."
         )
-    elif not job and plan.node.gpus != here.gpus:
+    elif plan.nodes == 1 and not config.slurm and plan.node.gpus != here.gpus:
         notes.append(f"This machine has {count(len(here.gpus), 'GPU')}, and `tandem train` uses what it finds.")
     if plan.idle_gpus:
         idle = count(plan.idle_gpus, "GPU")

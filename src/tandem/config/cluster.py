@@ -67,13 +67,13 @@ def _time_limit(limit: str) -> str:
 
 def _one_line(text: str) -> str:
     if not text.strip() or not text.isprintable():
-        raise ValueError(f"{text!r} should be one line of text")
+        raise ValueError("should be one line of text")
     return text
 
 
 def _option(text: str) -> str:
     if not re.fullmatch(r"--[a-z][a-z-]*(=.+)?", text):
-        raise ValueError(f'{text!r} should be one long option of sbatch, such as "--qos=high"')
+        raise ValueError('should be one long option of sbatch, such as "--qos=high"')
     return text
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from tandem.config.engines import ENGINE_SPECS, SHARED_MEMORY_FRACTION, EngineSpec
-from tandem.config.section import Count, Gibibytes, Location, Seconds, Section, SmallCount
+from tandem.config.section import Count, Gibibytes, Program, Seconds, Section, SmallCount
 
 
 class GeneratorLayout(Section):
@@ -28,7 +28,7 @@ class GeneratorConfig(Section):
     """Running servers to attach to instead."""
     weight_sync: Literal["auto", "disk", "broadcast", "http"] = "auto"
     """How weights reach the servers: a shared folder, `torch.distributed`, or, for the built-in engine, HTTP."""
-    python: Location | None = None
+    python: Program | None = None
     """The interpreter that runs the servers, so that an engine can have its own environment. Unset: the trainer's."""
     args: list[str] = []
     """More flags for the vLLM or SGLang servers that Tandem starts. They come after its own."""

@@ -1,5 +1,6 @@
 """Divides this machine between the trainer and the generator."""
 
+import math
 import os
 from dataclasses import replace
 
@@ -33,14 +34,13 @@ def divide(config: Config, hardware: Hardware, ranks: int, urls: tuple[str, ...]
     machines = config.trainer.parallel.processes // ranks
     reserved = () if urls else reserved_gpus(config, hardware.gpus)
     free = tuple(gpu for gpu in hardware.gpus if gpu not in reserved)
-    totals = [machines * each for each in range(1, (len(free) or 2 * ranks) + 1)]
     if hardware.gpus and ranks > len(free):
         beside = f" beside the generator's {len(reserved)}" if reserved else ""
         raise InputError(
             f"trainer.parallel: {layouts.describe(config.trainer.parallel)} needs {ranks} GPUs here, and the trainer "
-            f"can have {len(free)}{beside}. {layouts.suggest(config, totals)}"
+            f"can have {len(free)}{beside}. {layouts.suggest(config, machines * len(free))}"
         )
-    layouts.check_trainer(config, totals)
+    layouts.check_trainer(config, machines * len(free) or math.inf)
 
     trainer = DeviceAssignment(free[:ranks])
     if urls:
@@ -48,7 +48,7 @@ def divide(config: Config, hardware: Hardware, ranks: int, urls: tuple[str, ...]
     elif hardware.gpus:
         placement = _on_gpus(config, trainer, reserved, spare=free[ranks:])
     else:
-        placement = _on_cpu(config, spare_cores=hardware.cores - ranks)
+        placement = _on_cpu(config, trainer, spare_cores=hardware.cores - ranks)
     return _with_threads(config, placement, hardware, ranks)
 
 
@@ -143,25 +143,24 @@ def _on_gpus(config: Config, trainer: DeviceAssignment, reserved: tuple[str, ...
         reserved = spare[: max(layout.tensor, len(trainer.devices))]  # not a whole machine for one trainer
     if reserved:
         return Placement("separate", trainer, assign_servers(config, reserved, layout.replicas))
-    if not generator.spec.native:
-        return Placement("shared", trainer, assign_servers(config, trainer.devices, layout.replicas))
-    return _in_process(config, trainer)
+    return _shared(config, trainer)
 
 
-def _on_cpu(config: Config, spare_cores: int) -> Placement:
+def _on_cpu(config: Config, trainer: DeviceAssignment, spare_cores: int) -> Placement:
     generator = config.generator
     overlaps = config.rollout.max_lag > 0 and spare_cores > 0
     needs_servers = not generator.spec.native or generator.parallel.replicas > 1
     wanted = needs_servers or overlaps or config.cluster.generator_fraction is not None
     if generator.placement == "separate" or (generator.placement == "auto" and wanted):
-        return Placement("separate", DeviceAssignment(), assign_servers(config, (), generator.parallel.replicas))
-    if not generator.spec.native:
-        return Placement("shared", DeviceAssignment(), assign_servers(config, (), generator.parallel.replicas))
-    return _in_process(config, DeviceAssignment())
+        return Placement("separate", trainer, assign_servers(config, (), generator.parallel.replicas))
+    return _shared(config, trainer)
 
 
-def _in_process(config: Config, trainer: DeviceAssignment) -> Placement:
+def _shared(config: Config, trainer: DeviceAssignment) -> Placement:
+    """vLLM and SGLang take turns with the trainer on its devices. The built-in engine runs inside its processes."""
     layout = config.generator.parallel
+    if not config.generator.spec.native:
+        return Placement("shared", trainer, assign_servers(config, trainer.devices, layout.replicas))
     processes = config.trainer.parallel.processes
     if layout.replicas > 1 and layout.replicas * layout.tensor != processes:
         raise InputError(

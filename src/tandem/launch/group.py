@@ -3,12 +3,14 @@
 import atexit
 import ctypes
 import functools
+import hmac
 import ipaddress
 import itertools
 import os
 import platform
 import socket
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from datetime import timedelta
@@ -21,6 +23,7 @@ from tandem.kernels.graphs import release_collectives
 from tandem.launch.launcher import Launcher
 from tandem.model.gpu_support import running_on
 from tandem.ranks import channel, commands, progress
+from tandem.ranks.signing import signed_pickles
 from tandem.system.network import LOOPBACK, interface_of, listen_for_peers
 from tandem.system.threads import threads
 
@@ -43,15 +46,33 @@ def host_store(listener: socket.socket) -> dist.Store:
     )
 
 
-def join_store(host: str, port: int, timeout: timedelta = RENDEZVOUS_TIMEOUT) -> dist.Store:
+def join_store(host: str, port: int) -> dist.Store:
     """Connect to the TCPStore of another process."""
-    return dist.TCPStore(host, port, None, False, timeout)
+    return dist.TCPStore(host, port, None, False, RENDEZVOUS_TIMEOUT)
 
 
 def next_rendezvous(launcher: Launcher) -> dist.Store:
     """Return a fresh namespace in the launcher's store. Every rank must ask equally often."""
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     return dist.PrefixStore(f"tandem/{attempt}/{next(_rendezvous_count)}", _launcher_store(launcher))
+
+
+def publish_port(launcher: Launcher, port: int) -> dist.Store:
+    """On rank 0: tell the launcher's other processes where to join it. Returns the namespace that they share."""
+    store = next_rendezvous(launcher)
+    store.set("port", str(port))
+    return store
+
+
+def await_port(launcher: Launcher, seconds: float) -> tuple[dist.Store, int]:
+    """Wait for rank 0's `publish_port`. Anyone may write to the store, so nothing else is taken from it."""
+    store = next_rendezvous(launcher)
+    deadline = time.monotonic() + seconds
+    while not store.check(["port"]):  # a blocking `get` would be deaf to Ctrl-C
+        if time.monotonic() > deadline:
+            raise TandemError("Rank 0 did not arrive. Every rank must make the same calls to Tandem, in one order.")
+        time.sleep(0.1)
+    return store, int(store.get("port"))
 
 
 @functools.cache
@@ -82,9 +103,10 @@ def using_device(gpu: int | None, thread_count: int | None) -> Iterator[None]:
 
 
 @contextmanager
-def process_group(store: dist.Store, rank: int, size: int, *, gpus: bool, address: str) -> Iterator[None]:
+def process_group(store: dist.Store, rank: int, size: int, secret: str, *, gpus: bool, address: str) -> Iterator[None]:
     """Join the default process group for the length of the block. The other ranks reach this one at `address`.
 
+    What they send each other is signed with the `secret`.
     Under a launcher the group lasts as long as the process, because the user's sharded model holds on to it.
     """
     if dist.is_initialized() and dist.get_world_size() != size:  # by the user's script
@@ -92,6 +114,7 @@ def process_group(store: dist.Store, rank: int, size: int, *, gpus: bool, addres
     if not gpus:
         _keep_buffers_off_the_heap()
     with ExitStack() as undo:
+        undo.enter_context(signed_pickles(hmac.digest(secret.encode(), b"pickles", "sha256")))
         undo.callback(setattr, sys, "excepthook", sys.excepthook)  # PyTorch puts the rank before every line
         # Left alone, gloo listens where the machine's own name resolves, which on Debian is 127.0.1.1.
         if "GLOO_SOCKET_IFNAME" not in os.environ and (interface := interface_of(address)):

@@ -1,4 +1,4 @@
-"""Decides, from what the ranks say of their progress, that a run hangs and which rank is the cause."""
+"""Decides, from what the ranks say they are doing, that a run hangs and which rank is the cause."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -16,50 +16,32 @@ class HangDetector:
     def __init__(self, name_of: Callable[[int], str]) -> None:
         self._name_of = name_of
         self._last: dict[int, Progress] = {}
-        self._silent: dict[int, float] = {}  # seconds, by rank
-        self._stalled = 0.0
+        self._silent = Counter[int]()  # the number of looks in a row, by rank
+        self._stuck = Counter[int]()
 
     def observe(self, ranks: Mapping[int, "Progress | None"], interval: float, limit: float) -> str | None:
         """Take one look, with None for a rank that has not answered. Describes the hang once it has lasted `limit`."""
         answers = {rank: progress for rank, progress in ranks.items() if progress}
-        self._silent = {rank: self._silent.get(rank, 0) + interval for rank in ranks if rank not in answers}
-        is_waiting = answers[0].place is not None
-        self._stalled = self._stalled + interval if is_waiting and not self._has_moved(answers) else 0
+        uses_files = any(now.file_mib != self._last.get(rank, now).file_mib for rank, now in answers.items())
+        may_wait = uses_files or answers[0].place is None
         self._last |= answers
-        if max(self._stalled, *self._silent.values(), 0) < limit:
+        self._silent = Counter({rank: self._silent[rank] + 1 for rank in ranks if rank not in answers})
+        stuck = [] if may_wait else [rank for rank, now in answers.items() if now.is_stuck]
+        self._stuck = Counter({rank: self._stuck[rank] + 1 for rank in stuck})
+        silence, stall = (interval * max(looks.values(), default=0) for looks in (self._silent, self._stuck))
+        if max(silence, stall) < limit:
             return None
-        longest = max(self._silent.values(), default=0)
-        if longest >= limit / 2:
-            frozen = [
-                f"{self._name_of(rank)} is frozen" for rank, seconds in self._silent.items() if seconds == longest
-            ]
-            return f"{_first_few(frozen)}, and has not answered for {longest:.0f} s."
-        return self._describe_stall()
-
-    def _has_moved(self, answers: Mapping[int, "Progress"]) -> bool:
-        """Work between two collectives may take any time, as long as no rank has had to wait for it."""
-        nobody_waits = len({progress.collectives for progress in (*self._last.values(), *answers.values())}) == 1
-        for rank, now in answers.items():
-            before = self._last.get(rank)
-            if before is None or (now.collectives, now.file_mib) != (before.collectives, before.file_mib):
-                return True
-            if nobody_waits and now.place != before.place:
-                return True
-        return False
-
-    def _describe_stall(self) -> str:
-        fewest = min(progress.collectives for progress in self._last.values())
-        behind = [rank for rank, progress in self._last.items() if progress.collectives == fewest]
-        if len(behind) < len(self._last):
-            hanging = [f"{self._name_of(rank)} hangs at {self._last[rank].place}" for rank in behind]
-            return f"{_first_few(hanging)}. The others have waited {self._stalled:.0f} s."
-        places = Counter(progress.place for progress in self._last.values())
+        if silence >= limit / 2:
+            frozen = [f"{self._name_of(rank)} is frozen" for rank, _ in self._silent.most_common()]
+            return f"{_first_few(frozen)}, and has not answered for {silence:.0f} s."
+        absent = [rank for rank, now in self._last.items() if not now.in_collective]
+        if 0 < len(absent) < len(self._last):
+            hanging = [f"{self._name_of(rank)} hangs at {self._last[rank].place}" for rank in absent]
+            return f"{_first_few(hanging)}. The others have waited {stall:.0f} s."
+        places = Counter(now.place for now in self._last.values())
         rarest = sorted(self._last, key=lambda rank: places[self._last[rank].place])
         where = [f"{self._name_of(rank)} is at {self._last[rank].place}" for rank in rarest]
-        return (
-            f"No rank has moved for {self._stalled:.0f} s, and none is behind the others, as when the network or a "
-            f"GPU has failed. {_first_few(where)}."
-        )
+        return f"The ranks have been stuck for {stall:.0f} s. {_first_few(where)}."
 
 
 def _first_few(clauses: list[str]) -> str:

@@ -1,18 +1,20 @@
 """What a machine has, found without importing PyTorch."""
 
-import contextlib
 import csv
+import functools
 import os
 import runpy
 import subprocess
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from tandem.config.cluster import ClusterConfig
 from tandem.errors import InputError
+from tandem.system.memory import total_bytes
 
 GIB = 2**30
 
@@ -31,14 +33,14 @@ def this_machine() -> Hardware:
     installed = _installed_gpus()
     listed = listed_gpus()
     if not installed:
-        return Hardware((), _cores(), _host_memory())
+        return Hardware((), _cores(), total_bytes())
     found: dict[str, float | None] = {}
     for entry in [index for index, _, _ in installed] if listed is None else listed:
         sizes = [size for index, uuid, size in installed if entry == index or uuid.startswith(entry)]
         if not sizes and not entry.startswith("MIG-"):
             break  # as CUDA does
         found[entry] = sizes[0] if sizes else None
-    memory = min(filter(None, found.values()), default=None) if found else _host_memory()
+    memory = min(filter(None, found.values()), default=None) if found else total_bytes()
     return Hardware(tuple(found), _cores(), memory)
 
 
@@ -60,6 +62,13 @@ def listed_gpus() -> tuple[str, ...] | None:
             raise InputError(f"CUDA_VISIBLE_DEVICES names {entry} twice. Name each GPU once.")
         entries.append(entry)
     return tuple(entries)
+
+
+@functools.cache
+def torch_build() -> dict[str, Any]:
+    """Read the values of `torch.version`."""
+    spec = find_spec("torch")
+    return runpy.run_path(str(Path(spec.origin).with_name("version.py"))) if spec and spec.origin else {}
 
 
 def _installed_gpus() -> list[tuple[str, str, float | None]]:
@@ -84,21 +93,9 @@ def _gpus_from_torch() -> list[tuple[str, str, float | None]]:
 
 
 def _torch_has_cuda() -> bool:
-    spec = find_spec("torch")
-    if spec is None or spec.origin is None:
-        return False
-    build = runpy.run_path(str(Path(spec.origin).with_name("version.py")))
-    return bool(build.get("cuda") or build.get("hip"))
+    return bool(torch_build().get("cuda") or torch_build().get("hip"))
 
 
 def _cores() -> int:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(allowed, psutil.cpu_count(logical=False) or allowed)
-
-
-def _host_memory() -> float:
-    sizes = [psutil.virtual_memory().total]
-    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):  # of a container
-        with contextlib.suppress(OSError, ValueError):
-            sizes.append(int(Path(limit).read_text()))
-    return min(sizes)

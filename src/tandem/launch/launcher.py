@@ -12,8 +12,8 @@ from typing import Any, Self
 from tandem.config.schema import Config
 from tandem.config.trainer import TrainerLayout
 from tandem.errors import InputError
-from tandem.launch import layouts
-from tandem.system.network import is_loopback_address
+from tandem.launch import layouts, preflight
+from tandem.system.network import LOOPBACK, is_loopback_address
 
 OWNER = "TANDEM_LAUNCHED_PID"  # a rank's children inherit the launcher's variables, and are not ranks
 # The number of ranks on this machine, as torchrun, DeepSpeed, Open MPI, MPICH and MVAPICH give it.
@@ -42,6 +42,17 @@ class Launcher:
     local_size: int
     host: str
     port: int
+
+    @property
+    def control_host(self) -> str:
+        """Where rank 0 listens for the others."""
+        return LOOPBACK if self.local_size == self.size else self.host
+
+    def inspect(self, marker: str | None) -> preflight.NodeReport:
+        """Report on this rank's machine."""
+        report = preflight.inspect_node(marker, gpus_wanted=0)
+        report.settings["the number of processes that the launcher started"] = str(self.local_size)
+        return report
 
     @classmethod
     def find(cls) -> Self | None:
@@ -130,7 +141,7 @@ def fit_layout(config: Config, size: int, local_size: int) -> Config:
     if layout.processes != size:
         raise InputError(
             f"trainer.parallel: {layouts.describe(layout)} needs {layout.processes} processes, and the launcher "
-            f"started {size}. {layouts.suggest(config, [size])}"
+            f"started {size}. {layouts.suggest(config, size)}"
         )
     if sharding and layout.shard == 1 < layout.replicas and "HYBRID" not in sharding:
         raise InputError(
@@ -163,24 +174,30 @@ def _sharding() -> tuple[str, bool]:
         kind = "" if named & {"3", "NO_SHARD"} else "FSDP HYBRID_SHARD" if hybrid else "FSDP"
         return kind, _is_on("FSDP_OFFLOAD_PARAMS")
     if _is_on("ACCELERATE_USE_DEEPSPEED"):
-        zero = _deepspeed_file().get("zero_optimization", {})
-        stage = str(zero.get("stage", "auto"))
-        stage = os.environ.get("ACCELERATE_DEEPSPEED_ZERO_STAGE", "2") if stage == "auto" else stage
-        targets = [
-            zero.get(f"offload_{part}", {}).get("device")
-            or os.environ.get(f"ACCELERATE_DEEPSPEED_OFFLOAD_{part.upper()}_DEVICE")
-            for part in ("param", "optimizer")
-        ]
-        return "" if stage == "0" else f"ZeRO-{stage}", "cpu" in targets or "nvme" in targets
+        file = os.environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE", "none")
+        return zero_sharding({} if file.lower() == "none" else file)
     return "", False
 
 
-def _deepspeed_file() -> dict[str, Any]:
-    name = os.environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE", "none")
+def zero_sharding(config: dict[str, Any] | str | os.PathLike[str]) -> tuple[str, bool]:
+    """Read a DeepSpeed config or its file: its ZeRO stage, as in "ZeRO-3" or "" for none, and whether it offloads.
+
+    Under accelerate's DeepSpeed mode, accelerate's own settings fill in what it leaves out.
+    """
     try:
-        return {} if name.lower() == "none" else dict(json.loads(Path(name).read_bytes()))
+        values = config if isinstance(config, dict) else dict(json.loads(Path(config).read_bytes()))
     except (OSError, TypeError, ValueError) as error:
-        raise InputError(f"Cannot read {name}, which accelerate names as the DeepSpeed config: {error}") from None
+        raise InputError(f"deepspeed: cannot read {config}: {error}. Name a JSON file.") from None
+    zero = values.get("zero_optimization") or {}
+    is_accelerates = _is_on("ACCELERATE_USE_DEEPSPEED")
+    stage = str(zero.get("stage", "auto" if is_accelerates else 0))
+    stage = os.environ.get("ACCELERATE_DEEPSPEED_ZERO_STAGE", "2") if stage == "auto" else stage
+    targets = {
+        (zero.get(f"offload_{part}") or {}).get("device")
+        or os.environ.get(f"ACCELERATE_DEEPSPEED_OFFLOAD_{part.upper()}_DEVICE")
+        for part in ("param", "optimizer")
+    }
+    return "" if stage == "0" else f"ZeRO-{stage}", bool(targets & {"cpu", "nvme"})
 
 
 def _is_on(name: str) -> bool:

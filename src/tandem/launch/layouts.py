@@ -3,7 +3,6 @@
 import functools
 import json
 import math
-from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from tandem.config.adapters import lineage
@@ -15,15 +14,13 @@ from tandem.errors import InputError
 from tandem.model.sharding.limits import TensorLimits, check_offload
 
 
-def check_trainer(config: Config, totals: Iterable[int]) -> None:
-    """Refuse a trainer layout that the model cannot take.
-
-    `totals` are the numbers of processes that a suggested layout may have.
-    """
+def check_trainer(config: Config, most: float) -> None:
+    """Refuse a trainer layout that the model cannot take. A suggested one has at `most` so many processes."""
     check_offload(config.trainer)
-    tensor = config.trainer.parallel.tensor
-    if tensor > 1 and (obstacle := tensor_limits(config.model).obstacle(tensor)):
-        raise InputError(f"trainer.parallel.tensor: {obstacle}. {suggest(config, totals)}")
+    layout = config.trainer.parallel
+    if layout.tensor > 1 and (obstacle := (limits := tensor_limits(config.model)).obstacle(layout.tensor)):
+        resized = layout.processes // layout.tensor * limits.nearest(layout.tensor)
+        raise InputError(f"trainer.parallel.tensor: {obstacle}. {suggest(config, int(min(resized, most)))}")
 
 
 def check_generator(config: Config, most: int | None = None) -> None:
@@ -40,29 +37,18 @@ def check_generator(config: Config, most: int | None = None) -> None:
         raise InputError(f"generator.parallel.tensor: {obstacle}. The nearest valid layout is tensor = {best}.")
 
 
-def suggest(config: Config, totals: Iterable[int]) -> str:
-    """Name, in a sentence, the valid layout nearest to the config's, among those with one of these process counts."""
+def suggest(config: Config, processes: int) -> str:
+    """Name, in a sentence, a valid layout of so many processes that keeps what it can of the config's."""
     wanted = config.trainer.parallel
-    totals = list(totals)
-    degrees = tensor_limits(config.model).degrees(max(totals)) if wanted.tensor > 1 else [1]
-
-    def distance(layout: TrainerLayout) -> tuple[float, int, int]:
-        moves = sum(abs(math.log(new / old)) for (_, new), (_, old) in zip(layout, wanted, strict=True))
-        resizing = 1.5 * abs(math.log(layout.processes / wanted.processes))
-        return round(moves + resizing, 9), -layout.shard, -layout.tensor  # of equals, the one that saves memory
-
-    best = min((layout for total in totals for layout in layouts_of(total, degrees)), key=distance)
+    degrees = tensor_limits(config.model).degrees(processes) if wanted.tensor > 1 else [1]
+    dividing = [degree for degree in degrees if processes % degree == 0]
+    tensor = min(dividing, key=lambda degree: abs(math.log(degree / wanted.tensor)))
+    sequence = math.gcd(wanted.sequence, processes // tensor)
+    data = processes // tensor // sequence
+    shard = math.gcd(wanted.shard, data) if wanted.replicas > 1 else data
+    best = TrainerLayout(replicas=data // shard, shard=shard, tensor=tensor, sequence=sequence)
     changed = [f"{name} = {degree}" for name, degree in best if degree > 1 or getattr(wanted, name) > 1]
     return f"The nearest valid layout is {', '.join(changed)}."
-
-
-def layouts_of(processes: int, degrees: Iterable[int]) -> Iterator[TrainerLayout]:
-    """Yield every layout of so many processes that has one of these tensor degrees."""
-    for tensor in (degree for degree in degrees if processes % degree == 0):
-        for sequence in _divisors(processes // tensor):
-            data = processes // tensor // sequence
-            for shard in _divisors(data):
-                yield TrainerLayout(replicas=data // shard, shard=shard, tensor=tensor, sequence=sequence)
 
 
 def tensor_limits(model: ModelConfig) -> TensorLimits:
@@ -87,10 +73,6 @@ def describe(layout: TrainerLayout) -> str:
 def count(number: int, noun: str) -> str:
     """Write a number with its noun, as in "1 GPU" or "2 processes"."""
     return f"{number} {noun}{'' if number == 1 else 'es' if noun.endswith('s') else 's'}"
-
-
-def _divisors(number: int) -> list[int]:
-    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
 
 
 @functools.cache

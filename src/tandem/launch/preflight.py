@@ -12,7 +12,7 @@ from importlib import metadata
 from pathlib import Path
 
 from tandem.errors import InputError
-from tandem.launch.hardware import GIB, Hardware, listed_gpus, this_machine
+from tandem.launch.hardware import GIB, Hardware, listed_gpus, this_machine, torch_build
 from tandem.launch.layouts import count
 from tandem.system.digest import digest
 
@@ -33,6 +33,11 @@ class NodeReport:
     settings: dict[str, str] = field(default_factory=dict)  # digests of what every machine must have alike
 
     @property
+    def head_name(self) -> str:
+        """Its name in messages, if it is rank 0's machine."""
+        return f"node 0 ({self.hostname})"
+
+    @property
     def hardware(self) -> Hardware:
         """Its devices."""
         return Hardware(tuple(self.gpus), self.cores, self.memory)
@@ -51,10 +56,8 @@ def hostname() -> str:
 
 def inspect_node(marker: str | None, gpus_wanted: int | None = None) -> NodeReport:
     """Report on this machine. It must see the `marker` file, if there is one, and have the GPUs that it was given."""
-    import torch
-
     hardware = this_machine()
-    versions = {"Python": ".".join(platform.python_version_tuple()[:2]), "torch": str(torch.__version__)}
+    versions = {"Python": ".".join(platform.python_version_tuple()[:2]), "torch": torch_build()["__version__"]}
     versions |= {name: _version_of(name) for name in LIBRARIES}
     versions["Tandem"] = f"source {_source_digest()}"
     problems = [_gpu_problem(len(hardware.gpus), gpus_wanted), marker and _folder_problem(Path(marker))]
@@ -92,7 +95,7 @@ def refusal(found: list[str]) -> InputError:
 @contextlib.contextmanager
 def marker_in(folder: Path) -> Iterator[str]:
     """Put a new file in the run folder for the length of the block, for the other machines to look for."""
-    marker = folder / f".shared-{secrets.token_hex(8)}"
+    marker = folder.absolute() / f".shared-{secrets.token_hex(8)}"
     is_new = not folder.exists()
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -108,9 +111,20 @@ def marker_in(folder: Path) -> Iterator[str]:
                 folder.rmdir()
 
 
-def _gpu_problem(found: int, wanted: int | None) -> str | None:
-    import torch
+def appears(file: Path) -> bool:
+    """Wait for a file that another machine has just made, and return whether it can be seen from this one."""
+    deadline = time.monotonic() + SECONDS_TO_APPEAR
+    while not os.path.exists(file):  # noqa: PTH110  # which, unlike Path's, is False without permission
+        if time.monotonic() > deadline:
+            return False
+        for folder in (file.parent.parent, file.parent):  # listing them makes NFS forget that a name was absent
+            with contextlib.suppress(OSError):
+                list(folder.iterdir())
+        time.sleep(0.5)
+    return True
 
+
+def _gpu_problem(found: int, wanted: int | None) -> str | None:
     listed = listed_gpus() or ()
     if wanted == 0 or found >= max(wanted or 0, len(listed)):
         return None
@@ -118,25 +132,16 @@ def _gpu_problem(found: int, wanted: int | None) -> str | None:
         asked = f"cluster.gpus_per_node is {wanted}"
     else:
         asked = f"CUDA_VISIBLE_DEVICES is {','.join(listed)}"
-    if torch.version.cuda or torch.version.hip:
-        fix = "Check `nvidia-smi` there, and what the scheduler or the container was asked for."
-    else:
-        fix = f"Its PyTorch, {torch.__version__}, is built for CPUs: install a CUDA build."
+    fix = "Check `nvidia-smi` there, the GPUs that the job or container asked for, and that PyTorch is a CUDA build."
     return f"can use {count(found, 'GPU')}, although {asked}. {fix} To train on CPUs, set cluster.gpus_per_node = 0."
 
 
 def _folder_problem(marker: Path) -> str | None:
-    deadline = time.monotonic() + SECONDS_TO_APPEAR
-    while not os.path.exists(marker):  # noqa: PTH110  # which, unlike Path's, is False without permission
-        if time.monotonic() > deadline:
-            return (
-                f"does not see the run folder, {marker.parent}. Put run.dir on a file system that every machine "
-                "mounts at that path."
-            )
-        for folder in (marker.parent.parent, marker.parent):  # listing them makes NFS forget that a name was absent
-            with contextlib.suppress(OSError):
-                list(folder.iterdir())
-        time.sleep(0.5)
+    if not appears(marker):
+        return (
+            f"does not see the run folder, {marker.parent}. Put run.dir on a file system that every machine mounts at "
+            "that path."
+        )
     if not os.access(marker.parent, os.W_OK):
         return (
             f"cannot write in the run folder, {marker.parent}. Run as the same user everywhere, and mount it writable."

@@ -2,19 +2,18 @@
 
 import socket
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Protocol, Self
 
 from tandem.config.cluster import RANK_TIMEOUT
 from tandem.errors import InputError
-from tandem.launch import follower
-from tandem.launch.control import ControlSocket
+from tandem.launch import follower, joining, preflight
+from tandem.launch.control import ControlListener, ControlSocket, own_secret
 from tandem.launch.devices import visible_devices
 from tandem.launch.follower import follow
 from tandem.launch.launcher import Launcher, claim_rank, fit_to_launcher
-from tandem.launch.rendezvous import meet_ranks
 from tandem.launch.watchdog import RankLost, Watchdog, reap
 from tandem.system.heavy_imports import heavy_imports
 from tandem.system.network import LOOPBACK, is_loopback_address, listen
@@ -31,7 +30,7 @@ class OtherNodes(Protocol):
     ranks_per_node: int
 
     def start(self, on_rank: Callable[[int, ControlSocket, str], None]) -> None:
-        """Have them start their ranks and servers. `on_rank` gets each rank, its socket and its node's name."""
+        """Have them start their ranks. `on_rank` gets each rank, its socket and its node's name."""
 
     def end(self, error: BaseException | None) -> None:
         """Tell them that the run has ended."""
@@ -84,7 +83,7 @@ class Ranks:
         self._joined.enter_context(group.using_device(gpus[0] if gpus else None, self.assignment.threads))
         if self.count == 1:
             return
-        store = self._rendezvous(launcher, check=True) if launcher else None
+        store = self._gather(launcher, self._shared_folder) if launcher else None
         watchdog = self._watchdog
         assert watchdog is not None
         watchdog.wait_until_ready(self.count)
@@ -100,7 +99,8 @@ class Ranks:
             control.send(size=self.count, address=address, port=port, gpus=gpus, threads=self.assignment.threads)
         watchdog.watch_for_hangs()
         with watchdog.deadline(SECONDS_TO_CONNECT, f"That is in their first collective. {group.NETWORK_ADVICE}"):
-            self._joined.enter_context(group.process_group(store, 0, self.count, gpus=bool(gpus), address=address))
+            joined = group.process_group(store, 0, self.count, own_secret(), gpus=bool(gpus), address=address)
+            self._joined.enter_context(joined)
 
     def __enter__(self) -> Self:
         return self
@@ -122,7 +122,7 @@ class Ranks:
 
             commands.dismiss()
         elif self._launcher:
-            self._rendezvous(self._launcher, check=False)  # they are waiting for a start that will not come
+            self._gather(self._launcher, None)  # they are waiting for a start that will not come
 
     def _leave(self, error: BaseException | None) -> None:
         watchdog = self._watchdog
@@ -152,9 +152,28 @@ class Ranks:
         for rank in range(1, nodes.ranks_per_node if nodes else self.count):
             ours, theirs = socket.socketpair()
             with theirs:
-                watchdog.processes[rank] = follower.spawn(theirs, rank, rank)
+                watchdog.processes[rank] = follower.spawn(theirs, rank, rank, own_secret())
             watchdog.add(rank, ControlSocket(ours))
 
-    def _rendezvous(self, launcher: Launcher, *, check: bool) -> Any:
-        self._watchdog = Watchdog(self._timeout)
-        return meet_ranks(launcher, self._watchdog, self._timeout, check=check, shared_folder=self._shared_folder)
+    def _gather(self, launcher: Launcher, shared_folder: Path | None) -> Any:
+        """Give the watchdog a socket from each of the launcher's ranks. Returns the store that they share."""
+        from tandem.launch import group
+
+        self._watchdog = watchdog = Watchdog(self._timeout)
+        peers: dict[int, joining.Peer] = {}
+        absence = (
+            f"Rank {{}} did not arrive within {self._timeout:g} s (cluster.rank_timeout). Every rank must make the "
+            "same calls to Tandem, in one order."
+        )
+        with ExitStack() as stack:
+            marker = None
+            if shared_folder and launcher.local_size < launcher.size:
+                marker = stack.enter_context(preflight.marker_in(shared_folder))
+            listener = stack.enter_context(closing(ControlListener(launcher.control_host, 0, marker)))
+            store = group.publish_port(launcher, listener.port)
+            try:
+                joining.gather(listener, peers, launcher.size, launcher.inspect(None), self._timeout, absence)
+            finally:
+                for rank, peer in peers.items():
+                    watchdog.add(rank, peer.control, peer.name if peer.node else None)
+        return store

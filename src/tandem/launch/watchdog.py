@@ -7,17 +7,17 @@ import contextlib
 import logging
 import os
 import signal
-import subprocess
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from tandem.errors import InputError, TandemError
-from tandem.launch.control import ControlSocket
+from tandem.launch.control import ControlSocket, Message
 from tandem.launch.hangs import HangDetector
+from tandem.ranks.failures import unpack_error
+from tandem.system.child import Child
 from tandem.system.interrupts import on_second_ctrl_c
 from tandem.system.terminal import printable
 
@@ -34,33 +34,25 @@ def look_interval(timeout: float) -> float:
     return min(5.0, timeout / 10)
 
 
-def reap(processes: Iterable["subprocess.Popen[bytes]"]) -> None:
+def reap(processes: Iterable[Child]) -> None:
     """Wait for ranks that have been dismissed, and kill any that stays."""
     for process in processes:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(SECONDS_TO_LEAVE)
-        process.kill()
-        process.wait()
+        process.wait(SECONDS_TO_LEAVE)
+        process.close()
 
 
-def fate_of(process: "subprocess.Popen[bytes]") -> str:
-    """Say how a rank's process has ended."""
-    status = process.returncode
-    if status == -signal.SIGKILL:
+def fate_of(status: int | None) -> str:
+    """Say how a rank's process has ended, from the status that `Child.wait` gave."""
+    if status is None:
+        return "died, or its machine cannot be reached"
+    if status - 128 == signal.SIGKILL:
         return "was killed by SIGKILL. If memory ran out, `tandem plan` suggests a layout that fits"
-    return f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+    is_signal = status - 128 in set(signal.Signals)
+    return f"was killed by {signal.Signals(status - 128).name}" if is_signal else f"exited with status {status}"
 
 
 class RankLost(BaseException):
     """Unwinds rank 0 from wherever it is. Nothing can be saved without the other ranks, so nothing catches it."""
-
-
-@dataclass(frozen=True)
-class RankFailure:
-    """What rank 0 knows of a rank that failed."""
-
-    rank: int
-    report: dict[str, Any]  # empty for a rank that died without a word
 
 
 class Watchdog:
@@ -69,7 +61,7 @@ class Watchdog:
     def __init__(self, timeout: float, on_failure: Callable[[TandemError], None] | None = None) -> None:
         """`timeout` is the seconds after which a rank that others wait for counts as hanging."""
         self.controls: dict[int, ControlSocket] = {}
-        self.processes: dict[int, subprocess.Popen[bytes]] = {}  # of those that rank 0 started
+        self.processes: dict[int, Child] = {}  # of those that rank 0 started
         self.leaving = False  # the main thread is on its way out already
         self._patience = timeout, HANG_ADVICE
         self._on_failure = on_failure
@@ -78,7 +70,7 @@ class Watchdog:
         self._became_ready = threading.Condition()
         self._answers: dict[int, dict[str, Any]] = {}  # to the latest question about progress
         self._error: TandemError | None = None
-        self._failures: list[RankFailure] = []
+        self._failures: list[tuple[int, Message]] = []  # each rank with its report, which is empty if it just died
         self._lock = threading.Lock()
         self._explained = threading.Event()
         self._closed = threading.Event()
@@ -151,11 +143,11 @@ class Watchdog:
         with self._lock:
             if self._closed.is_set():
                 return
-            self._failures.append(RankFailure(rank, message))
+            self._failures.append((rank, message))
             if len(self._failures) > 1:
                 return
         time.sleep(0.3)  # a rank that is killed breaks its neighbours' collectives, and their reports may come first
-        self._end_with(self._explain(min(self._failures, key=lambda failure: bool(failure.report))))
+        self._end_with(self._explain(*min(self._failures, key=lambda failure: bool(failure[1]))))
 
     def _watch_progress(self) -> None:
         from tandem.ranks.progress import Progress, measure
@@ -186,7 +178,7 @@ class Watchdog:
         with self._lock:
             if self._failures:
                 return
-            self._failures.append(RankFailure(0, {}))  # so that the ranks' deaths are not reported as the cause
+            self._failures.append((0, {}))  # so that the ranks' deaths are not reported as the cause
         if log:
             logger.error(reason)
         self._end_with(TandemError(reason))
@@ -203,26 +195,22 @@ class Watchdog:
             print(f"error: {printable(str(self._error))}", file=sys.stderr, flush=True)
             os._exit(1)
 
-    def _explain(self, failure: RankFailure) -> TandemError:
-        name = self._name(failure.rank)
-        report = failure.report
-        if report.get("is_input"):
-            return InputError(report["summary"] + (f" ({name})" if failure.rank in self._machines else ""))
-        message = f"{name} failed: {report['summary']}" if report else f"{name} {self._fate(failure.rank)}."
-        logger.error(f"{name} failed:\n{report['traceback']}" if report else message)
-        return TandemError(message)
-
-    def _fate(self, rank: int) -> str:
-        with contextlib.suppress(KeyError, subprocess.TimeoutExpired):
-            self.processes[rank].wait(5)
-            return fate_of(self.processes[rank])
-        return "died, or its machine cannot be reached"
+    def _explain(self, rank: int, report: Message) -> TandemError:
+        name = self._name(rank)
+        if not report:
+            status = self.processes[rank].wait(5) if rank in self.processes else None
+            logger.error(message := f"{name} {fate_of(status)}.")
+            return TandemError(message)
+        if isinstance(mistake := unpack_error(report, after=f" ({name})" * (rank in self._machines)), InputError):
+            return mistake
+        logger.error(f"{name} failed:\n{report['traceback']}")
+        return unpack_error(report, before=f"{name} failed: ")
 
     def _abort(self) -> None:
         for control in list(self.controls.values()):
             control.send(abort=True)
         for process in self.processes.values():
-            process.kill()
+            process.dismiss()
 
     def _unwind(self, *_: object) -> None:
         if self._error and not self.leaving:

@@ -3,11 +3,10 @@
 import math
 from dataclasses import dataclass, replace
 
-from tandem.config.cluster import SlurmConfig
 from tandem.config.schema import Config
 from tandem.errors import InputError
 from tandem.launch import devices
-from tandem.launch.cluster.placement import JobPlacement, place_job
+from tandem.launch.cluster.placement import JobPlacement, node_counts, place_job
 from tandem.launch.hardware import Hardware, described_node, listed_gpus
 from tandem.model.sharding.limits import check_quantized, check_tensor_degree
 from tandem.plan.memory import Decoding, Estimate, Memory
@@ -32,7 +31,7 @@ class Role:
 class Plan:
     """Where a run's processes would go, and the memory of each."""
 
-    config: Config  # with its layout filled in; with [slurm] if it takes several nodes
+    config: Config  # with its layout filled in, and the nodes that it uses
     node: Hardware
     nodes: int
     generation: str
@@ -88,17 +87,12 @@ def planned_node(config: Config, here: Hardware) -> Hardware:
 def arrange(config: Config, node: Hardware, shape: ModelShape) -> Plan:
     """Place a run on nodes like this one, and estimate its memory. Raises InputError for a layout that cannot run."""
     nodes = config.cluster.nodes or 1
-    if (nodes > 1 or config.cluster.generator_nodes) and not config.slurm:
-        config = _as_a_job(config, node, nodes)
-    if slurm := config.slurm:
-        found = place_job(config, node)
-        training = slurm.trainer_nodes
-        generating = slurm.generator_nodes
+    if config.slurm or nodes > 1 or config.cluster.generator_nodes:
+        found = place_job(config if config.slurm else _with_node_roles(config, node, nodes), node)
     else:
         ranks = config.trainer.parallel.processes
-        training = 1
-        generating = 0
         found = JobPlacement(config, ranks, devices.divide(config, node, ranks, tuple(config.generator.urls)), ())
+    training, generating = node_counts(found.config)
     config = found.config
     placement = found.placement
     tensor = config.generator.parallel.tensor
@@ -143,33 +137,29 @@ def arrange(config: Config, node: Hardware, shape: ModelShape) -> Plan:
     return Plan(config, node, nodes, generation, servers, roles, estimate.micro_batch_tokens, decoding, share)
 
 
-def _as_a_job(config: Config, node: Hardware, nodes: int) -> Config:
-    """Divide `cluster.nodes` into trainer and generator nodes, as `[slurm]` would."""
+def _with_node_roles(config: Config, node: Hardware, nodes: int) -> Config:
+    """Divide `cluster.nodes` into those that train and those that generate, where the config leaves that open."""
     devices.check_agreement(config)
-    job = config.model_copy(deep=True)
+    config = config.model_copy(deep=True)
+    cluster = config.cluster
+    generator = config.generator
+    layout = config.trainer.parallel
+    if cluster.generator_nodes >= nodes:
+        raise InputError(f"cluster.generator_nodes: it leaves none of the {nodes} nodes to train. Raise cluster.nodes.")
+    if cluster.generator_nodes or cluster.head or cluster.generator_devices:
+        return config
     each = max(1, len(node.gpus))
-    cluster = job.cluster
-    generator = job.generator
-    layout = job.trainer.parallel
-    generating = cluster.generator_nodes
-    if generating >= nodes:
-        raise InputError(
-            f"cluster.generator_nodes: {generating} of {nodes} leaves no node to train. Raise cluster.nodes."
-        )
-    if generating or cluster.head:  # the config is that of a run, and leaves nothing to choose
-        cluster.nodes = None
-        cluster.generator_nodes = 0
-        job.slurm = SlurmConfig(trainer_nodes=nodes - generating, generator_nodes=generating)
-        return job
+    generating = 0
     if cluster.generator_fraction:
         generating = devices.share_of(cluster.generator_fraction, nodes)
-    elif generator.placement == "separate" and not cluster.generator_devices:
+    elif generator.placement == "separate":
         generating = min(nodes - 1, math.ceil(generator.parallel.replicas * generator.parallel.tensor / each))
     training = nodes - generating
-    if layout.replicas * layout.shard > 1 and not cluster.generator_devices:
+    if layout.replicas * layout.shard > 1:
         training = min(training, math.ceil(layout.processes / each))
         if generator.placement == "auto" and not (generating or generator.urls):
             generating = nodes - training
-    cluster.nodes = cluster.generator_fraction = None
-    job.slurm = SlurmConfig(trainer_nodes=training, generator_nodes=generating)
-    return job
+    cluster.nodes = training + generating
+    cluster.generator_nodes = generating
+    cluster.generator_fraction = None
+    return config

@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch import Tensor
 
-from tandem.errors import InputError, TandemError
+from tandem.errors import TandemError
+from tandem.ranks.failures import pack_error, unpack_error
 
 Error = TypeVar("Error", bound=BaseException)
 
 PATIENCE = timedelta(days=365)  # for every collective: it is the watchdog that ends a wait, as it can name the cause
-SHARED_ERRORS = (InputError, TandemError, OSError)
 
 
 @dataclass
@@ -74,10 +74,12 @@ def agreed() -> Iterator[None]:
     """If the block fails in a foreseen way on any rank, it fails on all. In it, no rank may wait for one that fails."""
     try:
         yield
-    except SHARED_ERRORS as error:
-        exchange([next(index for index, kind in enumerate(SHARED_ERRORS) if isinstance(error, kind)), str(error)])
+    except (TandemError, OSError) as error:
+        exchange(pack_error(error) if isinstance(error, TandemError) else error)
         together(error)
         raise
     for rank, failure in enumerate(exchange(None)):
+        if isinstance(failure, OSError):
+            raise together(failure)
         if failure:
-            raise together(SHARED_ERRORS[failure[0]](f"{failure[1]} (on rank {rank})"))
+            raise together(unpack_error(failure, after=f" (on rank {rank})"))

@@ -1,4 +1,4 @@
-"""How far this rank has come, so that one that hangs can be told from those that wait for it."""
+"""What this rank is doing, so that one that hangs can be told from those that wait for it."""
 
 import contextlib
 import sys
@@ -13,15 +13,17 @@ import torch
 import torch.distributed as dist
 
 _working_thread: int | None = None
+_last_line = 0
 
 
 @dataclass(frozen=True)
 class Progress:
     """One rank's state at one moment."""
 
-    collectives: int  # that it has entered, in all its groups
     file_mib: int  # that it has read and written
-    place: str | None  # the line of Python that it is at; None on rank 0 between two commands
+    place: str | None = None  # its innermost line outside PyTorch; None on rank 0 between two commands
+    is_stuck: bool = False  # it is in the same call, and at the same line, as when it was last measured
+    in_collective: bool = False
 
 
 @contextlib.contextmanager
@@ -38,28 +40,25 @@ def working() -> Iterator[None]:
 
 def measure() -> Progress:
     """Look at this rank, from any thread."""
-    return Progress(_collectives(), _file_bytes() >> 20, _place())
+    global _last_line
+    innermost = sys._current_frames().get(_working_thread or 0)
+    if innermost is None:
+        return Progress(_file_mib())
+    # A flag that only debuggers read marks the call as seen. To keep the frame itself would keep its tensors alive.
+    is_stuck = not innermost.f_trace_lines and innermost.f_lineno == _last_line
+    innermost.f_trace_lines = False
+    _last_line = innermost.f_lineno
+    places = (
+        f"{frame.f_code.co_filename}:{line}, in {frame.f_code.co_name}"
+        for frame, line in traceback.walk_stack(innermost)
+        if not Path(frame.f_code.co_filename).is_relative_to(torch.__path__[0])
+    )
+    in_collective = Path(innermost.f_code.co_filename).is_relative_to(dist.__path__[0])
+    return Progress(_file_mib(), next(places, None), is_stuck, in_collective)
 
 
-def _collectives() -> int:
-    count = 0
-    for group in list(dist.distributed_c10d._world.pg_map):
-        with contextlib.suppress(AttributeError, RuntimeError):  # a backend that does not count
-            count += group._get_sequence_number_for_group()  # type: ignore[attr-defined]
-    return count
-
-
-def _file_bytes() -> int:
+def _file_mib() -> int:
     with contextlib.suppress(AttributeError, OSError, psutil.Error):  # only Linux has these
         counters = psutil.Process().io_counters()
-        return counters.read_bytes + counters.read_chars + counters.write_chars
+        return (counters.read_bytes + counters.read_chars + counters.write_chars) >> 20
     return 0
-
-
-def _place() -> str | None:
-    """The innermost line outside PyTorch, whose own lines would not say which work this is."""
-    innermost = sys._current_frames().get(_working_thread or 0)
-    for frame, line in traceback.walk_stack(innermost) if innermost else ():
-        if not Path(frame.f_code.co_filename).is_relative_to(torch.__path__[0]):
-            return f"{frame.f_code.co_filename}:{line}, in {frame.f_code.co_name}"
-    return None

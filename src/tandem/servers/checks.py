@@ -7,6 +7,7 @@ from tandem.config.schema import Config
 from tandem.errors import InputError
 from tandem.servers.clients.commands import filters_in_use, interpreter
 from tandem.system.network import TOKEN_VARIABLE, given_token, is_loopback
+from tandem.system.redaction import redact_urls
 
 FIND_PACKAGE = "import importlib.util, sys; sys.exit(importlib.util.find_spec(sys.argv[1]) is None)"
 
@@ -82,7 +83,10 @@ def _check_url(url: str) -> None:
     except ValueError:
         host = None
     if not host:
-        raise InputError(f"generator.urls: {url!r} is not a server's URL. Write it like http://127.0.0.1:8000.")
+        raise InputError(
+            f"generator.urls: {redact_urls(url)!r} is not a server's URL. Write it like http://127.0.0.1:8000, with no "
+            "query."
+        )
     if parts.path.rstrip("/").endswith("/v1"):
         raise InputError(f"generator.urls: {url} ends in /v1. Name the server itself, without that.")
     if not given_token() and not is_loopback(host):

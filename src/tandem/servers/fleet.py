@@ -3,8 +3,6 @@
 import asyncio
 import concurrent.futures
 import contextlib
-import math
-import os
 import resource
 from collections import Counter
 from collections.abc import Coroutine
@@ -56,8 +54,7 @@ class Fleet:
 
     def start(self) -> None:
         """Start or find every server, and wait until all are ready."""
-        patience = math.inf if "SLURM_JOB_ID" in os.environ else ATTACH_SECONDS  # a job starts all its parts at once
-        calls = {self.submit(replica.come_up(patience)): replica for replica in self.replicas}
+        calls = {self.submit(replica.come_up(ATTACH_SECONDS)): replica for replica in self.replicas}
         for call in concurrent.futures.as_completed(calls):
             if not call.result():
                 raise TandemError(calls[call].report())
@@ -105,11 +102,11 @@ class Fleet:
         try:
             self._loop.close(last=self._leave_attached_servers())
         finally:
-            processes = [replica.process for replica in self.replicas if replica.process]
-            for process in processes:
-                process.dismiss()
-            for process in processes:
-                process.close()
+            managed = [replica.managed for replica in self.replicas if replica.managed]
+            for server in managed:
+                server.dismiss()
+            for server in managed:
+                server.close()
 
     async def _least_busy(self) -> Replica:
         async with self._load_fell:
@@ -121,7 +118,7 @@ class Fleet:
         raise self.lost()
 
     async def _leave_attached_servers(self) -> None:
-        detachments = [replica.client.detach() for replica in self.up if not replica.spec]
+        detachments = [replica.client.detach() for replica in self.up if not replica.managed]
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(asyncio.gather(*detachments, return_exceptions=True), 5)
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import Coroutine, Sequence
+from collections.abc import Coroutine
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,12 +20,14 @@ from tandem.servers.clients.vllm import VllmClient
 from tandem.servers.context import needed_context, warn_of_short_contexts
 from tandem.servers.fleet import Fleet
 from tandem.servers.probe import Probe
-from tandem.servers.replica import Replica, ServerSpec
+from tandem.servers.process import LocalServer, ManagedServer
+from tandem.servers.replica import Replica
 from tandem.servers.weights.adapters import as_served
 from tandem.servers.weights.choice import choose_transport
 from tandem.servers.weights.weights import Disk
 from tandem.system import status
 from tandem.system.network import LOOPBACK, given_token
+from tandem.system.storage import write_text
 from tandem.trainer.learner import Learner
 from tandem.types import DeviceAssignment, EngineCounts, Metrics, Placement, Request, Turn
 
@@ -55,10 +57,9 @@ class ServerPool:
         self.stop_ids = learner.stops.token_ids
         self.version = 0
         self._probe = Probe(config, learner)
-        attached = placement.generation == "attached"
-        self._token = given_token() if attached else secrets.token_hex(32)
+        self._token = given_token() if placement.urls else secrets.token_hex(32)
         folder.mkdir(parents=True, exist_ok=True)
-        sources = (placement.remote or placement.urls) if attached else self._server_specs(placement.servers)
+        sources = placement.urls or self._managed_servers(placement)
         # Twice a batch, so that a server never waits for us when a sample ends.
         self.fleet = Fleet([Replica(source, self._connect) for source in sources], 2 * config.generator.max_batch_size)
         try:
@@ -136,7 +137,8 @@ class ServerPool:
         connection = Connection(url, self._token, self.config.generator.timeout)
         return CLIENTS[self.config.generator.engine](connection, self.learner.stops)
 
-    def _server_specs(self, assignments: Sequence[DeviceAssignment]) -> list[ServerSpec]:
+    def _managed_servers(self, placement: Placement) -> list[ManagedServer]:
+        """Write the config on which the servers run, here or on generator nodes, and make one for each place."""
         ours = self.config
         file = self.folder / "config.toml"
         run = RunConfig(seed=ours.run.seed)
@@ -149,7 +151,7 @@ class ServerPool:
         except InputError:  # the model came from Python, and was never saved
             config = config.with_model(name=str(self.folder / "model"), revision="main")
             self.learner.save_model(self.folder / "model")
-        file.write_text(dump_config(config), encoding="utf-8")
+        write_text(file, dump_config(config), private=True)
 
         def command(assignment: DeviceAssignment, port: int) -> Command:
             if config.generator.spec.native:
@@ -157,8 +159,7 @@ class ServerPool:
             return engine_command(config, assignment, LOOPBACK, port, sleeps=self._sleeps)
 
         assert self._token is not None
-        logs = (self.folder / f"server-{index}.log" for index in range(len(assignments)))
-        return [
-            ServerSpec(partial(command, assignment), self._token, log)
-            for assignment, log in zip(assignments, logs, strict=True)
-        ]
+        servers: list[ManagedServer] = [on_node(file, self._token) for on_node in placement.remote]
+        for index, assignment in enumerate(placement.servers):
+            servers.append(LocalServer(partial(command, assignment), self._token, self.folder / f"server-{index}.log"))
+        return servers

@@ -1,15 +1,17 @@
-"""The process of a server that Tandem starts."""
+"""The servers that Tandem starts, and their processes."""
 
+import asyncio
 import contextlib
 import os
 import re
 import threading
+from collections.abc import Callable
 from pathlib import Path
-from typing import IO
+from typing import IO, Protocol
 
 from tandem.servers.clients.commands import Command
 from tandem.system.child import Child
-from tandem.system.network import TOKEN_VARIABLE
+from tandem.system.network import LOOPBACK, TOKEN_VARIABLE, reserve_port, url_of
 
 # With these of torchrun's, a server would take itself for one of the trainer's ranks.
 LAUNCHER_VARIABLES = (
@@ -21,11 +23,66 @@ LAUNCHER_VARIABLES = (
     "MASTER_ADDR",
     "MASTER_PORT",
 )
-PORTS_TO_TRY = 3  # another process may take a free port before the server does
 TAIL_BYTES = 2**16
 TAIL_LINES = 12
 SECONDS_TO_COPY = 2.0
 EXCEPTION = re.compile(r"\b\w+Error: ")
+
+
+class ManagedServer(Protocol):
+    """A server that Tandem starts, on this machine or on a generator node."""
+
+    @property
+    def name(self) -> str:
+        """Where it runs, to follow "The server"."""
+
+    async def start(self) -> str:
+        """Start it anew, and return its URL. It may not be ready yet."""
+
+    def last_words(self) -> str | None:
+        """The end of its log, if it has ended."""
+
+    def dismiss(self) -> None:
+        """Begin to end it, without waiting."""
+
+    def close(self) -> None:
+        """End it."""
+
+
+class LocalServer:
+    """A `ManagedServer` on this machine. It keeps one port through all its starts."""
+
+    def __init__(self, command: Callable[[int], Command], token: str, log: Path, host: str = LOOPBACK) -> None:
+        """`command` is given the port."""
+        port, self._reservation = reserve_port(host)
+        self._url = url_of(host, port)
+        self.command = command(port)
+        self._token = token
+        self._log = log
+        self._process: ServerProcess | None = None
+        self.name = f"at {self._url} (its log is {log})"
+
+    def launch(self) -> str:
+        """Start the process, and return the server's URL."""
+        self._process = ServerProcess(self.command, self._token, self._log)
+        return self._url
+
+    async def start(self) -> str:
+        if self._process:
+            await asyncio.to_thread(self._process.close)
+        return self.launch()
+
+    def last_words(self) -> str | None:
+        return self._process.last_words() if self._process and self._process.has_ended() else None
+
+    def dismiss(self) -> None:
+        if self._process:
+            self._process.dismiss()
+
+    def close(self) -> None:
+        if self._process:
+            self._process.close()
+        self._reservation.close()
 
 
 class ServerProcess:
@@ -41,8 +98,10 @@ class ServerProcess:
             if name not in LAUNCHER_VARIABLES and not name.startswith("TORCHELASTIC_")
         }
         variables |= command.variables | {TOKEN_VARIABLE: token or "", "PYTHONUNBUFFERED": "1"}
-        destination = log.open("ab", buffering=0) if log else os.fdopen(os.dup(1), "wb", buffering=0)
-        self._log_start = destination.tell() if log else 0
+        # Only its owner may read the log, because engines print their arguments.
+        descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600) if log else os.dup(1)
+        destination = os.fdopen(descriptor, "wb", buffering=0)
+        self._log_start = log.stat().st_size if log else 0
         ours, theirs = os.pipe()
         try:
             self._child = Child(command.words, command.grace, stdout=theirs, stderr=theirs, env=variables)
@@ -59,8 +118,7 @@ class ServerProcess:
     def last_words(self) -> str:
         """The last lines that the server logged, after the exception that came before them, indented for a message."""
         assert self._log is not None
-        if self.has_ended():
-            self._copier.join(SECONDS_TO_COPY)
+        self._copier.join(SECONDS_TO_COPY)
         with self._log.open("rb") as log:
             log.seek(max(self._log_start, log.seek(0, os.SEEK_END) - TAIL_BYTES))
             lines = log.read().decode(errors="replace").splitlines()

@@ -1,9 +1,7 @@
-"""Child processes that end with this one, however it ends.
+"""The way in which Tandem starts a rank, a server or a reward's worker: as a child that cannot outlive its parent.
 
-`die_with_parent` is enough for a process that starts no others. `Child` also ends every descendant of its command,
-which takes a supervisor: a process that is stuck in C code notices nothing, and one that is killed cleans up nothing.
-The supervisor is this file, run as a script. It is two processes, one under the other, so that either can be killed
-and the other still cleans up.
+Each runs under a supervisor, because a process that is stuck in C code notices nothing, and one that is killed cleans
+up nothing. The supervisor is this file, run as a script.
 """
 
 import contextlib
@@ -19,6 +17,8 @@ from typing import Any
 
 import psutil
 
+# Each asks a run to save and end. Slurm sends SIGUSR1 before a time limit.
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 PR_SET_PDEATHSIG = 1
 PR_SET_CHILD_SUBREAPER = 36
 SECONDS_TO_CLEAN_UP = 3.0
@@ -29,16 +29,11 @@ def python_path() -> str:
     return os.pathsep.join(path or os.curdir for path in sys.path)
 
 
-def die_with_parent(number: int) -> None:
-    """Have Linux send this process a signal when the thread that started it ends."""
-    _prctl(PR_SET_PDEATHSIG, number)
-
-
 class Child:
     """Runs a command under a supervisor, which ends it and all its descendants once this process is done with it.
 
-    The command starts with SIGINT, SIGTERM and SIGHUP ignored: a scheduler signals every process of a job, and the
-    trainer needs its children in order to save.
+    The command starts with the `STOP_SIGNALS` ignored: a scheduler signals every process of a job, and the trainer
+    needs its children in order to save.
     """
 
     def __init__(
@@ -46,6 +41,7 @@ class Child:
     ) -> None:
         """`grace` is the seconds between SIGTERM and SIGKILL. `pass_fds` and the options are `subprocess.Popen`'s."""
         self._grace = grace
+        self._status: int | None = None
         arguments = [str(os.getpid()), str(grace), ",".join(map(str, pass_fds))]
         self._supervisor = subprocess.Popen(
             [sys.executable, "-P", __file__, *arguments, *command],
@@ -56,13 +52,20 @@ class Child:
             **options,
         )
 
-    def wait(self) -> int:
-        """Wait for the command to end. Returns its exit status, or 128 plus the signal that killed it."""
-        return _as_shell_status(self._supervisor.wait())
+    def wait(self, seconds: float | None = None) -> int | None:
+        """Wait for the command. Returns its status, 128 plus the signal that killed it, or None if it runs on."""
+        try:
+            code = self._supervisor.wait(seconds)
+        except subprocess.TimeoutExpired:
+            return None
+        if code < 0 and self._status is None:  # the supervisor was killed, and has cleaned up nothing
+            _kill_all(lambda: _session(self._supervisor.pid))
+        self._status = _as_shell_status(code)
+        return self._status
 
     def has_ended(self) -> bool:
         """Whether the command has ended."""
-        return self._supervisor.poll() is not None
+        return self.wait(0) is not None
 
     def dismiss(self) -> None:
         """Tell the supervisor to end the command, without waiting."""
@@ -70,87 +73,76 @@ class Child:
         with contextlib.suppress(OSError, ValueError), self._supervisor.stdin as pipe:
             pipe.write(b"\n")  # closing is not enough where a fork of this process holds the pipe too
 
-    def close(self) -> int:
+    def close(self) -> int | None:
         """End the command and its descendants, and return its status. Any thread may call this, more than once."""
         self.dismiss()
-        try:
-            self._supervisor.wait(self._grace + 2 * SECONDS_TO_CLEAN_UP)
-        except subprocess.TimeoutExpired:  # the supervisor is frozen
-            _kill_descendants(self._supervisor.pid)
+        if self.wait(self._grace + 2 * SECONDS_TO_CLEAN_UP) is None:  # the supervisor is frozen
+            _kill_all(lambda: psutil.Process(self._supervisor.pid).children(recursive=True))
             self._supervisor.kill()
         return self.wait()
 
 
 def _supervise(owner: int, grace: float, descriptors: list[int], command: list[str]) -> int:
-    """Fork into the outer and the inner supervisor. The outer watches over the inner as that does over the command."""
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    """Run the command until it ends, or its owner dies or dismisses it. Leave no descendant, and return its status."""
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if the owner ignores it, no exit status could be read
     _prctl(PR_SET_CHILD_SUBREAPER, 1)  # so that orphans stay its descendants, whatever their group or session
-    outer = os.getpid()
-    inners_input, to_inner = os.pipe()
-    if inner := os.fork():
-        for descriptor in descriptors:
-            os.close(descriptor)
-        return _watch(owner, inner, lambda: os.close(to_inner), grace + SECONDS_TO_CLEAN_UP)
-
-    os.setpgid(0, 0)
-    _prctl(PR_SET_CHILD_SUBREAPER, 1)
-    os.dup2(inners_input, 0)
-    os.close(to_inner)
     try:
         process = subprocess.Popen(
             command,
             stdin=subprocess.DEVNULL,
             pass_fds=descriptors,
             process_group=0,
-            preexec_fn=lambda: die_with_parent(signal.SIGKILL),
+            preexec_fn=lambda: _prctl(PR_SET_PDEATHSIG, signal.SIGKILL),
         )
     except OSError as error:
         print(error, file=sys.stderr, flush=True)
         return 127
     for descriptor in descriptors:
         os.close(descriptor)
-    return _watch(outer, process.pid, lambda: os.kill(process.pid, signal.SIGTERM), grace)
-
-
-def _watch(parent: int, child: int, ask_to_end: Callable[[], None], grace: float) -> int:
-    """Wait until the child ends, or the parent dies or dismisses it. Then leave no descendant, and give its status."""
-    statuses: dict[int, int] = {}
 
     def has_ended() -> bool:
         with contextlib.suppress(ChildProcessError):
             while (reaped := os.waitpid(-1, os.WNOHANG))[0]:  # adopted orphans too
-                if reaped[0] == child:
-                    statuses[child] = os.waitstatus_to_exitcode(reaped[1])
-        return child in statuses
+                if reaped[0] == process.pid:
+                    process.returncode = os.waitstatus_to_exitcode(reaped[1])
+        return process.returncode is not None
 
-    while not has_ended() and os.getppid() == parent and not select.select([0], [], [], 0.2)[0]:
+    while not has_ended() and os.getppid() == owner and not select.select([0], [], [], 0.2)[0]:
         pass
-    if not has_ended():
-        ask_to_end()
-        deadline = time.monotonic() + grace
-        while not has_ended() and time.monotonic() < deadline:
-            time.sleep(0.005)
-    _kill_descendants(os.getpid())
+    deadline = time.monotonic() + grace
+    while not has_ended() and (left := deadline - time.monotonic()) > 0:
+        process.terminate()  # again and again, as a command that is still starting ignores it
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(min(left, 5))
+    _kill_all(lambda: psutil.Process().children(recursive=True))
     with contextlib.suppress(OSError):
-        os.killpg(child, signal.SIGKILL)  # only Linux adopts orphans
-    has_ended()
-    return _as_shell_status(statuses.get(child, -signal.SIGKILL))
+        os.killpg(process.pid, signal.SIGKILL)  # only Linux adopts orphans
+    return _as_shell_status(process.returncode if has_ended() else -signal.SIGKILL)
 
 
-def _kill_descendants(pid: int) -> None:
-    """Kill them until none is left, since one may fork just before it is killed."""
+def _kill_all(find: Callable[[], list[psutil.Process]]) -> None:
+    """Kill processes until no more are found, since one may fork just before it is killed."""
     deadline = time.monotonic() + SECONDS_TO_CLEAN_UP
     while time.monotonic() < deadline:
         living = 0
-        for process in psutil.Process(pid).children(recursive=True):
+        for process in find():
             with contextlib.suppress(psutil.Error):
                 living += process.status() != psutil.STATUS_ZOMBIE
                 process.kill()
         if not living:
             return
         time.sleep(0.005)
+
+
+def _session(leader: int) -> list[psutil.Process]:
+    members = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(OSError):
+            if os.getsid(process.pid) == leader:
+                members.append(process)
+    return members
 
 
 def _as_shell_status(code: int) -> int:

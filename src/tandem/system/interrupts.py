@@ -1,4 +1,4 @@
-"""Turns Ctrl-C, SIGTERM, SIGHUP and a closed standard output into an exception that comes where the run can save."""
+"""Turns Ctrl-C, other signals and a closed standard output into an exception that comes where the run can save."""
 
 import os
 import signal
@@ -11,9 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tandem.system.child import STOP_SIGNALS
 from tandem.system.storage import lacks_room
-
-SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Interrupted(KeyboardInterrupt):
@@ -81,7 +80,7 @@ class _Output:
 
 def _restore_defaults() -> None:
     """A process that a reward forks must die when the reward terminates it."""
-    for number in SIGNALS:
+    for number in STOP_SIGNALS:
         if signal.getsignal(number) == _watch.receive:
             signal.signal(number, signal.SIG_DFL)
     if _watch.has_wakeup_socket:  # or the child's signals would count as the parent's
@@ -108,8 +107,9 @@ def caught() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    wanted = [number for number in SIGNALS if not (number == signal.SIGHUP and under_nohup)]
+    # nohup ignores SIGHUP, and a script may have its own use for SIGUSR1.
+    unclaimed = [number for number in (signal.SIGHUP, signal.SIGUSR1) if signal.getsignal(number) == signal.SIG_DFL]
+    wanted = [signal.SIGINT, signal.SIGTERM, *unclaimed]
     handlers = {number: signal.signal(number, _watch.receive) for number in wanted}
     try:
         with ExitStack() as streams:
@@ -143,7 +143,7 @@ def on_second_ctrl_c(act: Callable[[], None]) -> Iterator[None]:
             while received := reader.recv(1):
                 if received[0] == signal.SIGINT and has_had_one:
                     act()
-                has_had_one = has_had_one or received[0] in SIGNALS
+                has_had_one = has_had_one or received[0] in STOP_SIGNALS
 
     with writer:
         writer.setblocking(False)

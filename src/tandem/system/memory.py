@@ -15,6 +15,11 @@ CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_f
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # glibc's
 
 
+def total_bytes() -> int:
+    """The memory of this machine, or of the container or Slurm job that this process is in."""
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _cgroups())])
+
+
 def spare_bytes() -> int:
     """The memory that would be left if this process grew again to the most that it has ever held."""
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
@@ -29,8 +34,12 @@ def trim_heap() -> None:
 
 
 def _room_in_cgroups() -> list[int]:
-    """What is left under each limit that a container or a Slurm job puts on this process."""
-    room = []
+    return [limit - used for limit, used in _cgroups()]
+
+
+def _cgroups() -> list[tuple[int, int]]:
+    """Each limit that a container or a Slurm job puts on this process, and how much of it is used."""
+    found = []
     try:
         lines = Path("/proc/self/cgroup").read_text().splitlines()
     except OSError:
@@ -44,5 +53,5 @@ def _room_in_cgroups() -> list[int]:
             with suppress(OSError, ValueError):  # it has no limit, or is not visible from here
                 statistics = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
                 used = int((folder / usage).read_text()) - int(statistics.get(cache, 0))
-                room.append(int((folder / limit).read_text()) - used)
-    return room
+                found.append((int((folder / limit).read_text()), used))
+    return found

@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import socket
+import sys
 
 import psutil
 
@@ -73,6 +74,17 @@ def listen_for_peers(host: str, port: int = 0) -> socket.socket:
             return socket.create_server(("", port), family=socket.AF_INET6, backlog=BACKLOG, dualstack_ipv6=True)
         return listen("", port)
     return listen(str(address), port)
+
+
+def reserve_port(host: str) -> tuple[int, socket.socket]:
+    """Find a free port for a server. While the returned socket is open, Linux gives that port to nobody else."""
+    holder = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # so a server that names the port can still bind it
+    holder.bind((host, 0))
+    port = holder.getsockname()[1]
+    if sys.platform != "linux":  # elsewhere it would keep the server out too
+        holder.close()
+    return port, holder
 
 
 def free_port(host: str = LOOPBACK) -> int:

@@ -1,33 +1,32 @@
 """Node 0 of a cluster: it gathers and checks the other nodes, gives each its work, and tells them when the run ends."""
 
+import contextlib
 import logging
 import os
+import queue
 import signal
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
-from dataclasses import asdict, replace
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from tandem.errors import InputError, TandemError
-from tandem.launch import preflight
-from tandem.launch.cluster import checks
+from tandem.launch import joining, preflight
 from tandem.launch.cluster.membership import Membership
 from tandem.launch.cluster.placement import node_counts, place_job, servers_on
-from tandem.launch.cluster.roster import Node, NodeServer
+from tandem.launch.cluster.servers import NodeServer
 from tandem.launch.control import ControlListener, ControlSocket, Message
+from tandem.launch.joining import Peer
 from tandem.launch.layouts import count
-from tandem.launch.preflight import NodeReport
 from tandem.launch.watchdog import look_interval
+from tandem.ranks.failures import pack_error
 from tandem.system import status
-from tandem.system.network import TOKEN_VARIABLE, listen_for_peers
-from tandem.types import DeviceAssignment
 
 logger = logging.getLogger(__name__)
 
-PORT_KEY = "tandem/head"  # in the store, the port of the head's control listener
-SECONDS_FOR_LATECOMERS = 30  # after a fault is found, so that nodes which are just starting hear of it too
 SECONDS_TO_LEAVE = 10
 
 
@@ -37,117 +36,79 @@ class Head:
     def __init__(self, membership: Membership, model_digests: Mapping[str, str]) -> None:
         self.membership = membership
         self.config = membership.config
-        self.nodes: dict[int, Node] = {}
+        self.nodes: dict[int, Peer] = {}
         self.training, generating = node_counts(self.config)
         self._size = self.training + generating
-        self._report = checks.report_of(self.config, 0, None, model_digests)
-        self._name = f"node 0 ({self._report.hostname})"
-        self._changed = threading.Condition()
-        self._faults: list[str] = []  # that are not in any node's report
-        self._marker: str | None = None
-        self._servers: dict[int, tuple[DeviceAssignment, ...]] = {}  # by node
-        self._is_gathering = True
+        self._report = membership.inspect(None, model_digests)
+        self._news: dict[str, Message] = {}  # of the servers
+        self._ranks_connected = Counter[int]()  # by node
         self._on_rank: Callable[[int, ControlSocket, str], None] | None = None
-        self._ending: Message | None = None
+        self._has_ended = threading.Event()
+        self._lock = threading.Lock()
 
-    def gather(self, cleanup: ExitStack) -> None:
+    def gather(self, cleanup: contextlib.ExitStack) -> None:
         """Wait for every node, check them against each other, and decide who runs where."""
-        with preflight.marker_in(Path(str(self.config.run.dir))) as self._marker:
-            listener = self._listen(cleanup)
-            with status.doing(f"waiting for {count(self._size - 1, 'other node')} at {self.membership.address}"):
-                self._wait_for_all(listener)
-            self._marker = None
+        address = self.membership.address
+        timeout = self.config.cluster.join_timeout
+        absence = (
+            f"Node {{}} of {self._size} did not join within {timeout:g} s. Run the same command there, with its own "
+            f"cluster.node_rank, and check that it can reach {address}; or raise cluster.join_timeout."
+        )
+        threading.Thread(target=self._show_signs_of_life, name="head", daemon=True).start()
+        with preflight.marker_in(Path(str(self.config.run.dir))) as marker:
+            listener = cleanup.enter_context(contextlib.closing(self._listen(marker)))
+            with status.doing(f"waiting for {count(self._size - 1, 'other node')} at {address}"):
+                joining.gather(listener, self.nodes, self._size, self._report, timeout, absence)
+            listener.marker = None
+        for node in self.nodes.values():
+            threading.Thread(target=self._listen_to, args=(node,), daemon=True).start()
         self._place()
+        threading.Thread(target=self._admit_arrivals, args=(listener,), daemon=True).start()
 
     def start(self, on_rank: Callable[[int, ControlSocket, str], None]) -> None:
-        """Have the nodes start their ranks and servers. `on_rank` gets each rank, its socket and its node's name."""
-        with self._changed:
-            self._on_rank = on_rank
-            for node in self.nodes.values():
-                if node.has_left and node.rank < self.training:
-                    raise TandemError(
-                        f"The trainer's {node.name} has left. See its output, and start every node again."
-                    )
-                self._give_work(node)
+        """Have the trainer nodes start their ranks. `on_rank` gets each rank, its socket and its node's name."""
+        self._on_rank = on_rank
+        for node in (self.nodes[rank] for rank in range(1, self.training)):
+            if node.control.closed_at:
+                raise TandemError(f"The trainer's {node.name} has left. See its output, and start every node again.")
+            node.control.send(ranks=self.ranks_per_node)
 
     def end(self, error: BaseException | None) -> None:
         """Tell every node that the run has ended, and why. Only the first call counts."""
         if isinstance(error, KeyboardInterrupt):
             error = TandemError(f"It was interrupted by {str(error) or 'SIGINT'}.")
-        text = str(error) if isinstance(error, TandemError) else repr(error)
-        with self._changed:
-            if self._ending is None:
-                self._ending = {
-                    "end": True,
-                    "error": error and text[:50_000],
-                    "is_input": isinstance(error, InputError),
-                }
+        with self._lock:
+            if not self._has_ended.is_set():
+                self._has_ended.set()
                 for node in self.nodes.values():
-                    node.control.send(**self._ending)
-                self._changed.notify_all()
+                    node.control.send(end=error and pack_error(error))
 
     def see_off(self) -> None:
         """Wait briefly for the nodes to leave, so that they are free for another run when this process exits."""
-        with self._changed:
-            self._changed.wait_for(lambda: all(node.has_left for node in self.nodes.values()), SECONDS_TO_LEAVE)
+        deadline = time.monotonic() + SECONDS_TO_LEAVE
         for node in list(self.nodes.values()):
+            while not node.control.has_hung_up() and time.monotonic() < deadline:
+                time.sleep(0.05)
             node.control.close()
 
-    def _listen(self, cleanup: ExitStack) -> ControlListener:
-        from tandem.launch import group
-
+    def _listen(self, marker: str | None) -> ControlListener:
         membership = self.membership
         try:
-            if membership.store_is_running:
-                self._store = group.join_store(membership.host, membership.port)
-            else:
-                self._store = group.host_store(listen_for_peers(membership.host, membership.port))
-            cleanup.callback(delattr, self, "_store")  # which frees its port
-            listener = cleanup.enter_context(closing(ControlListener(membership.host, membership.token, self._admit)))
+            listener = ControlListener(membership.host, 0 if membership.launcher else membership.port, marker)
         except OSError as error:
             raise InputError(
                 f"cluster.head: node 0 cannot listen on {membership.address}: {error.strerror}. It must be an address "
                 "of the machine whose cluster.node_rank is 0, with a port that is free."
             ) from None
-        self._store.set(PORT_KEY, str(listener.port))
-        threading.Thread(target=self._show_signs_of_life, name="head", daemon=True).start()
+        if membership.launcher:
+            from tandem.launch import group
+
+            group.publish_port(membership.launcher, listener.port)
         return listener
 
-    def _wait_for_all(self, listener: ControlListener) -> None:
-        started = time.monotonic()
-        deadline = started + self.config.cluster.join_timeout
-        with self._changed:
-            while (missing := self._missing()) and (left := deadline - time.monotonic()) > 0:
-                if self._all_faults():
-                    deadline = min(deadline, time.monotonic() + SECONDS_FOR_LATECOMERS)
-                self._changed.wait(min(left, 1))
-            self._is_gathering = False
-            found = self._all_faults()
-        if missing:
-            which = f"node{'s' * (len(missing) > 1)} {', '.join(map(str, missing))}"
-            absence = (
-                f"{which} of {self._size} did not join within {time.monotonic() - started:.0f} s. Run the same command "
-                f"there, with its own cluster.node_rank, and check that it can reach {self.membership.address}; or "
-                "raise cluster.join_timeout."
-            )
-            if listener.last_refused:
-                absence += f" A caller at {listener.last_refused} was refused, as it has another {TOKEN_VARIABLE}."
-            if not found:
-                raise TandemError(absence[0].upper() + absence[1:])
-            found.append(absence)
-        if found:
-            raise preflight.refusal(found)
-
-    def _missing(self) -> list[int]:
-        return [rank for rank in range(1, self._size) if rank not in self.nodes or self.nodes[rank].has_left]
-
-    def _all_faults(self) -> list[str]:
-        present = {node.name: node.report for _, node in sorted(self.nodes.items()) if not node.has_left}
-        return self._faults + preflight.faults({self._name: self._report} | present)
-
     def _place(self) -> None:
-        names = [self._name, *(self.nodes[rank].name for rank in range(1, self._size))]
         reports = [self._report, *(self.nodes[rank].report for rank in range(1, self._size))]
+        names = [self._report.head_name, *(self.nodes[rank].name for rank in range(1, self._size))]
         gpus = [len(report.gpus) for report in reports[: self.training]]
         fewest = gpus.index(min(gpus))
         most = gpus.index(max(gpus))
@@ -161,110 +122,64 @@ class Head:
         plan = place_job(self.config, replace(hardware, gpus=hardware.gpus[: min(gpus)]))
         self.config = plan.config
         self.ranks_per_node = plan.ranks
-        for rank in range(self.training, self._size):
-            self._servers[rank] = servers_on(plan.config, reports[rank].hardware)
+        servers = {rank: servers_on(plan.config, reports[rank].hardware) for rank in range(self.training, self._size)}
+        patience = 0 if self.config.slurm else self.config.cluster.join_timeout  # nobody starts a job's node again
         remote = tuple(
-            NodeServer(self.nodes, self.config, rank, index)
-            for rank, own in self._servers.items()
-            for index in range(len(own))
+            partial(NodeServer, self.nodes, self._news, rank, index, assignment, patience)
+            for rank, assignments in servers.items()
+            for index, assignment in enumerate(assignments)
         )
         self.placement = replace(plan.placement, urls=(), remote=remote) if remote else plan.placement
         for rank, (name, report) in enumerate(zip(names, reports, strict=True)):
-            work = count(len(self._servers[rank]), "server") if rank in self._servers else count(plan.ranks, "rank")
+            work = count(len(servers[rank]), "server") if rank in servers else count(plan.ranks, "rank")
             logger.warning(f"{name} has {report.devices}, and runs {work}.")
         logger.warning(f"Every node has {', '.join(map(' '.join, self._report.versions.items()))}.")
 
-    def _admit(self, control: ControlSocket, greeting: Message) -> None:
-        """Take a connection whose other end knows the token: one of a node's ranks, or a node."""
-        if "rank" in greeting and self._on_rank:
-            owner = self.nodes[greeting["node"]]
-            with self._changed:
-                owner.ranks_connected += 1
-            self._on_rank(greeting["rank"], control, owner.name)
-            return
-        node = self._examine(control, greeting["node"])
-        if node and self._register(node):
-            self._listen_to(node)
-        control.close()
+    def _admit_arrivals(self, listener: ControlListener) -> None:
+        """Once the run has begun, only the trainer nodes' ranks may connect, and generator nodes that come back."""
+        while not listener.is_closed:
+            with contextlib.suppress(queue.Empty):
+                control, greeting = listener.arrivals.get(timeout=1)
+                with self._lock:
+                    rank = greeting["node"]
+                    if "rank" in greeting and self._on_rank:
+                        self._ranks_connected[rank] += 1
+                        self._on_rank(greeting["rank"], control, self.nodes[rank].name)
+                    elif self.training <= rank < self._size and not self._has_ended.is_set():
+                        self._take_back(Peer.of(control, greeting))
+                    else:
+                        control.close()
 
-    def _examine(self, control: ControlSocket, rank: int) -> Node | None:
-        from tandem.launch import group
-
-        control.send(marker=self._marker)
-        answer = control.receive()
-        if not answer:
-            return None
-        node = Node(rank, control, NodeReport(**answer["report"]))
-        try:
-            # The node holds the store, so that a connection towards it is tried too.
-            store = group.join_store(control.peer_address, answer["port"], checks.COLLECTIVE_TIMEOUT)
-            checks.add_up_in_pair(store, 0, control.own_address)
-        except RuntimeError as error:
-            node.report.problems.append(
-                f"failed a small collective with the head ({str(error).splitlines()[0]:.300}). Open every TCP port "
-                "between the machines, in both directions."
-            )
-        return node
-
-    def _register(self, node: Node) -> bool:
-        """Count the node in, or tell it why not. Once the run has begun, only a generator node may come back."""
-        with self._changed:
-            earlier = self.nodes.get(node.rank)
-            if self._ending or not (self._is_gathering or node.rank in self._servers):
-                node.control.send(busy=True)
-                return False
-            if self._is_gathering and earlier and not earlier.has_left:
-                twice = f"{earlier.name} and {node.name} have the same cluster.node_rank. Give each its own."
-                self._faults.append(twice)
-                node.control.send(end=True, error=twice, is_input=True)
-                return False
-            if earlier and not self._is_gathering:
-                if found := self._faults_of_returning(node, earlier):
-                    logger.warning(f"A generator node was turned away: {' '.join(found)}")
-                    node.control.send(end=True, error=str(preflight.refusal(found)), is_input=True)
-                    return False
-                earlier.control.send(end=True, error=f"Its place is taken by {node.name}.", is_input=False)
-                logger.warning(f"The generator's {node.name} is back.")
-            self.nodes[node.rank] = node
-            if self._on_rank:
-                self._give_work(node)
-            self._changed.notify_all()
-            return True
-
-    def _faults_of_returning(self, node: Node, earlier: Node) -> list[str]:
-        found = preflight.faults({self._name: self._report, node.name: node.report})
+    def _take_back(self, node: Peer) -> None:
+        earlier = self.nodes[node.node]
+        found = preflight.faults({self._report.head_name: self._report, node.name: node.report})
         if len(node.report.gpus) < len(earlier.report.gpus):
             found.append(f"{node.name} has {node.report.devices}, and had {earlier.report.devices}.")
-        return found
+        if found:
+            logger.warning(f"A generator node was turned away: {' '.join(found)}")
+            joining.turn_away(node.control, preflight.refusal(found))
+            return
+        self.nodes[node.node] = node
+        joining.turn_away(earlier.control, TandemError(f"Its place is taken by {node.name}."))
+        logger.warning(f"The generator's {node.name} is back.")
+        threading.Thread(target=self._listen_to, args=(node,), daemon=True).start()
 
-    def _give_work(self, node: Node) -> None:
-        if node.rank < self.training:
-            node.control.send(ranks=self.ranks_per_node)
-        else:
-            node.control.send(servers=[asdict(server) for server in self._servers[node.rank]])
-
-    def _listen_to(self, node: Node) -> None:
+    def _listen_to(self, node: Peer) -> None:
         while message := node.control.receive():
-            node.since = time.monotonic()
-            if "url" in message:
-                node.urls[message["server"]] = message["url"]
-            elif "failure" in message:
-                node.failures[message["server"]] = message["failure"]
-            elif "stop" in message and not self._ending:
+            if "start" in message:
+                self._news[message["start"]] = message
+            elif not self._has_ended.is_set():
                 logger.warning(f"The trainer's {node.name} got {message['stop']}, so the run stops.")
                 os.kill(os.getpid(), signal.SIGTERM)
-        with self._changed:
-            node.since = time.monotonic()
-            node.has_left = True
-            if node.rank in self._servers and self.nodes[node.rank] is node and not self._ending:
-                logger.warning(f"The generator's {node.name} has left. Run its command again to bring it back.")
-            if self._on_rank and node.rank < self.training and node.ranks_connected < self.ranks_per_node:
-                # A rank that will never connect gets the dead socket, so that it is reported as any lost rank is.
-                self._on_rank(node.rank * self.ranks_per_node + node.ranks_connected, node.control, node.name)
-            self._changed.notify_all()
+        if self._has_ended.is_set() or self.nodes[node.node] is not node:
+            return
+        if node.node >= self.training:
+            logger.warning(f"The generator's {node.name} has left. Run its command again to bring it back.")
+        elif self._on_rank and (connected := self._ranks_connected[node.node]) < self.ranks_per_node:
+            # A rank that will never connect gets the dead socket, so that it is reported as any lost rank is.
+            self._on_rank(node.node * self.ranks_per_node + connected, node.control, node.name)
 
     def _show_signs_of_life(self) -> None:
-        with self._changed:
-            while not self._changed.wait_for(lambda: self._ending, look_interval(self.config.cluster.rank_timeout)):
-                for node in self.nodes.values():
-                    node.control.send(alive=True)
+        while not self._has_ended.wait(look_interval(self.config.cluster.rank_timeout)):
+            for node in list(self.nodes.values()):
+                node.control.send(alive=True)

@@ -2,20 +2,26 @@
 
 import logging
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
 from tandem.config.cluster import split_address
+from tandem.config.keys import leaves
+from tandem.config.locations import check_model
 from tandem.config.schema import Config
 from tandem.errors import InputError
+from tandem.launch import preflight
+from tandem.launch.cluster.placement import node_counts
 from tandem.launch.launcher import Launcher, fit_layout, number_in
+from tandem.servers.checks import check_engine_installed
+from tandem.system.digest import digest
 from tandem.system.network import TOKEN_VARIABLE, given_token, is_loopback_address, join_address
 
 logger = logging.getLogger(__name__)
 
-# A Slurm job passes these beside the config, because they would mean nothing to a later run of the saved one.
-JOB_HEAD = "TANDEM_HEAD"
-JOB_NODE_RANK = "TANDEM_NODE_RANK"
+JOB_HEAD = "TANDEM_HEAD"  # a Slurm job passes it beside the config, as it would mean nothing to a later run
+MAY_DIFFER = ("cluster.head", "cluster.node_rank", "cluster.join_timeout", "run.threads", "generator.python")
 TORCHRUN_PORT = 29500
 
 
@@ -37,14 +43,28 @@ class Membership:
     rank: int
     host: str  # the head's
     port: int
-    token: str
-    store_is_running: bool = False  # torchrun has one at the head's port already
+    launcher: Launcher | None = None  # if its store has that port, in which the head then publishes its own
     is_spare: bool = False  # torchrun started several processes here, and the first one stands for the node
 
     @property
     def address(self) -> str:
         """The head's host and port, for messages."""
         return join_address(self.host, self.port)
+
+    def inspect(self, marker: str | None, model_digests: Mapping[str, str]) -> preflight.NodeReport:
+        """Report on this node. Settings travel as digests, since a reward's arguments may hold a key."""
+        config = self.config
+        report = preflight.inspect_node(marker, config.cluster.gpus_per_node)
+        values = leaves(config.model_dump(exclude_none=True))
+        report.settings = {key: digest([value]) for key, value in values if key not in MAY_DIFFER}
+        report.settings["the model's files"] = digest(sorted(model_digests.items()))
+        try:
+            check_model("model.name", config.model.name, config.model.revision)
+            if self.rank >= node_counts(config)[0]:
+                check_engine_installed(config)
+        except InputError as error:
+            report.problems.append(f"fails a check of {error}")
+        return report
 
     @classmethod
     def find(cls, config: Config) -> Self | None:
@@ -70,8 +90,12 @@ class Membership:
         if launcher:
             config = fit_layout(config, (nodes - cluster.generator_nodes) * launcher.local_size, launcher.local_size)
         host, port = split_address(head)
-        shares_store = bool(launcher and not cluster.head) and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-        return cls(config, rank, host, port, _token(host), shares_store, bool(launcher and launcher.local_rank))
+        if given_token() is None and not is_loopback_address(host):
+            raise InputError(
+                f"A run on several machines needs a token. Set {TOKEN_VARIABLE} to the same secret on each, such as "
+                "the output of `openssl rand -hex 32`."
+            )
+        return cls(config, rank, host, port, None if cluster.head else launcher, bool(launcher and launcher.local_rank))
 
     @classmethod
     def _in_a_job(cls, config: Config) -> Self | None:
@@ -81,7 +105,7 @@ class Membership:
         if JOB_HEAD not in os.environ:
             return None
         host, port = split_address(os.environ[JOB_HEAD])
-        return cls(config, number_in(JOB_NODE_RANK), host, port, _token(host))
+        return cls(config, number_in("SLURM_PROCID"), host, port)
 
 
 def _launcher() -> Launcher | None:
@@ -133,16 +157,6 @@ def _filled_in(config: Config, platform: Platform) -> tuple[int, int, str]:
     if head is None:
         raise InputError('cluster.head: is required. Set it to the address of node 0, as in "node0:29400".')
     return nodes, rank, head
-
-
-def _token(host: str) -> str:
-    token = given_token()
-    if token is None and not is_loopback_address(host):
-        raise InputError(
-            f"A run on several machines needs a token. Set {TOKEN_VARIABLE} to the same secret on each, such as the "
-            "output of `openssl rand -hex 32`."
-        )
-    return token or ""
 
 
 def _optional_number(name: str) -> int | None:

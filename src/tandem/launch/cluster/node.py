@@ -10,7 +10,6 @@ from tandem.launch.cluster.membership import Membership
 from tandem.launch.launcher import no_launcher
 from tandem.monitor.status_lines import StatusLines
 from tandem.system import interrupts
-from tandem.system.heavy_imports import heavy_imports
 
 
 def take_part(
@@ -24,8 +23,7 @@ def take_part(
             with StatusLines(stderr=False):
                 Member(membership, model_digests).run()
             return
-        with heavy_imports():
-            head = Head(membership, model_digests)
+        head = Head(membership, model_digests)
         with interrupts.caught(), ExitStack() as cleanup:
             cleanup.callback(head.see_off)
             cleanup.push(lambda _, error, __: head.end(error))

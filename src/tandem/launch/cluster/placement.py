@@ -43,10 +43,10 @@ def place_job(config: Config, node: Hardware) -> JobPlacement:
     if layout.replicas == layout.shard == 1 and room % layout.processes == 0:
         layout.replicas = room // layout.processes
     if layout.processes % nodes:
-        totals = [nodes * each for each in range(1, (gpus or layout.processes) + 1)]
+        nearest = nodes * min(gpus or layout.processes, max(1, round(layout.processes / nodes)))
         raise InputError(
             f"trainer.parallel: {layouts.describe(layout)} cannot be spread evenly over the {nodes} nodes that "
-            f"train. {layouts.suggest(config, totals)}"
+            f"train. {layouts.suggest(config, nearest)}"
         )
     ranks = layout.processes // nodes
     urls = tuple(config.generator.urls) or ("",) * generating  # not known before the servers start

@@ -1,99 +1,125 @@
-"""Runs the servers of a generator node, and keeps the head told of where each one is."""
+"""The servers of generator nodes. The head supervises them as it does its own, and a node only starts and ends them."""
 
+import asyncio
 import logging
+import secrets
 import sys
-import tempfile
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import httpx
-
-from tandem.config.files import dump_config
 from tandem.config.schema import Config
 from tandem.launch import preflight
-from tandem.launch.control import ControlSocket
-from tandem.servers.clients.commands import builtin_command
-from tandem.servers.process import PORTS_TO_TRY, ServerProcess
-from tandem.system import network
-from tandem.types import DeviceAssignment
+from tandem.launch.control import ControlSocket, Message
+from tandem.launch.joining import Peer
+from tandem.servers.clients.commands import Command, builtin_command, interpreter
+from tandem.servers.clients.connection import ServerFailed
+from tandem.servers.process import LocalServer
+from tandem.system import interrupts
+from tandem.types import DeviceAssignment, ServersLost
 
 logger = logging.getLogger(__name__)
 
+SECONDS_TO_ANSWER = 60
+
 
 @dataclass
-class Server:
-    """One `tandem serve`."""
+class NodeServer:
+    """A `ManagedServer` on a generator node, as the head sees it."""
 
-    process: ServerProcess
-    url: str
-    log: Path
-    attempt: int
-    is_ready: bool = False
+    nodes: Mapping[int, Peer]  # the head's own, in which a node that returns replaces the one that left
+    news: dict[str, Message]  # the latest that the nodes have said of each start of a server
+    rank: int
+    index: int
+    assignment: DeviceAssignment
+    patience: float  # seconds to wait for a node that has left
+    config_file: Path
+    token: str
+    _node: Peer | None = field(default=None, init=False)
+    _start: str = field(default="", init=False)
+
+    @property
+    def name(self) -> str:
+        """Where it runs."""
+        return f"on {self.nodes[self.rank].name}"
+
+    async def start(self) -> str:
+        """Have its node start it anew, and return its URL."""
+        while left_at := (node := self.nodes[self.rank]).control.closed_at:
+            if (waited := time.monotonic() - left_at) > self.patience or interrupts.has_come():
+                raise ServersLost(f"is gone with its node, which has not come back in {waited:.0f} s.")
+            await asyncio.sleep(0.25)
+        self._node = node
+        self._start = secrets.token_hex(8)
+        settings = {"file": str(self.config_file), "token": self.token, **vars(self.assignment)}
+        node.control.send(server=self.index, start=self._start, **settings)
+        deadline = time.monotonic() + SECONDS_TO_ANSWER
+        while self._start not in self.news:
+            if node.control.closed_at or time.monotonic() > deadline:
+                raise ServerFailed("did not start, as its node does not answer.")
+            await asyncio.sleep(0.05)
+        return str(self.news[self._start]["url"])
+
+    def last_words(self) -> str | None:
+        """The end of its log, if it has ended."""
+        if self._node and self._node.control.closed_at:
+            return "    Its node has left."
+        return self.news.get(self._start, {}).get("last_words")
+
+    def dismiss(self) -> None:
+        """Have its node end it."""
+        if self._node:
+            self._node.control.send(server=self.index)
+
+    close = dismiss
 
 
-class NodeServers:
-    """Starts a server for each assignment. One that dies is started again, unless it had never been ready."""
+class HostedServers:
+    """Starts and ends a generator node's servers as the head says, and tells the head of each that ends by itself."""
 
-    def __init__(self, config: Config, rank: int, assignments: Sequence[DeviceAssignment], head: ControlSocket) -> None:
+    def __init__(self, config: Config, rank: int, head: ControlSocket) -> None:
         self._config = config
-        self._assignments = assignments
         self._head = head
         self._logs = Path(str(config.run.dir)) / ("slurm" if config.slurm else "servers")
         self._name = preflight.hostname() if config.slurm else f"node{rank}"
-        self._http = httpx.Client(timeout=5, trust_env=False)  # not through the site's proxy
-        self._scratch = tempfile.TemporaryDirectory()
-        self._file = Path(self._scratch.name) / "config.toml"
-        self._file.write_text(dump_config(config), encoding="utf-8")
-        self._logs.mkdir(parents=True, exist_ok=True)
-        self._servers = {index: self._start(index) for index in range(len(assignments))}
+        self._running: dict[int, tuple[LocalServer, Message]] = {}  # with what the head was told of it
 
-    def tend(self) -> None:
-        """Look at each server once, and act on what has changed."""
-        for index, server in list(self._servers.items()):
-            if server.process.has_ended():
-                self._replace(index, server)
-            elif not server.is_ready and self._is_healthy(server):
-                server.is_ready = True
-                self._head.send(server=index, url=server.url)
+    def obey(self, order: Message) -> None:
+        """End a server, and start it again if the order says so."""
+        index = order["server"]
+        if index in self._running:
+            self._running.pop(index)[0].close()
+        if "start" in order:
+            self._logs.mkdir(parents=True, exist_ok=True)
+            log = self._logs / f"server-{self._name}-{index}.log"
+            server = LocalServer(lambda port: self._command(order, port), order["token"], log, self._head.own_address)
+            news = {"start": order["start"], "url": server.launch()}
+            self._running[index] = server, news
+            self._head.send(**news)
+            logger.warning(f"Starting a server {server.name}.")
+
+    def report_ends(self) -> None:
+        """Tell the head of the servers that have ended."""
+        for index, (server, news) in list(self._running.items()):
+            if (last_words := server.last_words()) is not None:
+                logger.warning(f"The server {server.name} has ended:\n{last_words}")
+                self._head.send(**news, last_words=last_words)
+                self._running.pop(index)[0].close()
 
     def close(self) -> None:
         """End every server."""
-        for server in self._servers.values():
-            server.process.dismiss()
-        for server in self._servers.values():
-            server.process.close()
-        self._http.close()
-        self._scratch.cleanup()
+        for server, _ in self._running.values():
+            server.dismiss()
+        for server, _ in self._running.values():
+            server.close()
 
-    def _start(self, index: int, attempt: int = 1) -> Server:
-        config = self._config.model_copy(deep=True)
-        address = self._head.own_address
-        port = network.free_port(address)
-        if not config.generator.spec.native:
-            config.generator.python = sys.executable  # for `tandem serve`, which reads the engine's from the file
-        command = builtin_command(config, self._file, self._assignments[index], port)
-        command = replace(command, words=[*command.words, f"--host={address}"])
-        log = self._logs / f"server-{self._name}-{index}.log"
-        url = network.url_of(address, port)
-        logger.warning(f"Starting a server at {url}. Its log is {log}.")
-        return Server(ServerProcess(command, network.given_token(), log), url, log, attempt)
-
-    def _replace(self, index: int, server: Server) -> None:
-        last_words = server.process.last_words()
-        failure = f"has ended. The end of {server.log}:\n{last_words}"
-        server.process.close()
-        logger.warning(f"The server at {server.url} {failure}")
-        lost_its_port = "address already in use" in last_words.lower() and server.attempt < PORTS_TO_TRY
-        if server.is_ready or lost_its_port:
-            self._head.send(server=index, url=None)
-            self._servers[index] = self._start(index, 1 if server.is_ready else server.attempt + 1)
-        else:
-            self._head.send(server=index, failure=failure)
-            del self._servers[index]
-
-    def _is_healthy(self, server: Server) -> bool:
-        try:
-            return self._http.get(f"{server.url}/health").status_code == 200
-        except httpx.HTTPError:
-            return False
+    def _command(self, order: Message, port: int) -> Command:
+        """Every engine runs under `tandem serve`, on the head's config but with this node's own interpreter."""
+        generator = self._config.generator
+        own = self._config.model_copy(deep=True)
+        own.generator.python = generator.python if generator.spec.native else sys.executable
+        assignment = DeviceAssignment(tuple(order["devices"]), order["threads"])
+        command = builtin_command(own, Path(order["file"]), assignment, port)
+        flags = [f"--host={self._head.own_address}", f"--generator.python={interpreter(self._config)}"]
+        return replace(command, words=[*command.words, *flags])

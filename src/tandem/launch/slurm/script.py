@@ -40,7 +40,7 @@ def batch_script(config: Config, arguments: Sequence[str] = ()) -> str:
         "trap '' USR1  # the warning of the time limit, which only the last command can act on",
         *slurm.setup,
         "",
-        "# Starts `tandem train` with srun on each node.",
+        "# Runs `tandem train` on each node with srun, and requeues the job near its time limit.",
         f'exec {shlex.join(command)} "$@"',
     ]
     return "\n".join(lines) + "\n"

@@ -2,8 +2,8 @@
 
 import logging
 import os
-import signal
 import subprocess
+from contextlib import closing
 from pathlib import Path
 
 from tandem.config.files import dump_config
@@ -12,13 +12,14 @@ from tandem.errors import InputError, TandemError
 from tandem.launch.cluster.placement import place_job
 from tandem.launch.hardware import described_node
 from tandem.launch.launcher import Launcher
-from tandem.launch.slurm.commands import ask
 from tandem.launch.slurm.script import batch_script, job_folder
 from tandem.system import interrupts
-from tandem.system.child import die_with_parent
+from tandem.system.child import Child
 from tandem.system.storage import write_text
 
 logger = logging.getLogger(__name__)
+
+SECONDS_TO_SAVE = 3600  # after Ctrl-C, inside an allocation
 
 
 def should_submit(config: Config) -> bool:
@@ -42,10 +43,10 @@ def submit(config: Config, flags: list[str]) -> None:
     if earlier and earlier != allocation and ask("squeue", "--noheader", f"--jobs={earlier}", required=False).strip():
         raise InputError(f"run.dir: job {earlier} is queued or running for {folder.parent}. Wait, or scancel it.")
     folder.mkdir(parents=True, exist_ok=True)
-    write_text(folder / "config.toml", dump_config(config))
+    write_text(folder / "config.toml", dump_config(config), private=True)
     is_requeued = allocation and earlier == allocation and os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
     if not (is_requeued and flags and script.exists()):  # the user's own script repeats its flags; keep their stamp
-        write_text(script, text)
+        write_text(script, text, private=True)  # a setup line may hold a key
     if allocation:
         write_text(record, f"{allocation}\n")
         _run_here(script)
@@ -61,14 +62,22 @@ def stamp_of(config: Config) -> str:
     return str(file.stat().st_mtime_ns) if file.exists() else "none"
 
 
+def ask(*command: str, required: bool = True) -> str:
+    """Run one of Slurm's commands and return what it prints. Unless it is `required`, a failure is an empty answer."""
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
+    except OSError as error:
+        raise TandemError(
+            f"Cannot run {command[0]}: {error.strerror}. Run this where Slurm is installed, or pass `--slurm none` to "
+            "train on this machine."
+        ) from None
+    if done.returncode and required:
+        raise TandemError(f"{command[0]} failed: {done.stderr.strip()}")
+    return "" if done.returncode else done.stdout
+
+
 def _run_here(script: Path) -> None:
-    with interrupts.caught():
-        job = subprocess.Popen(["bash", script, "--borrowed"], preexec_fn=lambda: die_with_parent(signal.SIGTERM))
-        try:
-            status = job.wait()
-        except interrupts.Interrupted:
-            job.terminate()
-            job.wait()  # while it saves
-            raise
+    with interrupts.caught(), closing(Child(["bash", str(script), "--borrowed"], SECONDS_TO_SAVE)) as job:
+        status = job.wait()
     if status:
         raise (InputError if status == 2 else TandemError)("The run did not finish; the cause is above.")

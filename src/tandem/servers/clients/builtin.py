@@ -1,16 +1,15 @@
 """Speaks to `tandem serve`."""
 
+import json
 from collections.abc import Awaitable
 from pathlib import Path
 from typing import Any
 
 from tandem.errors import TandemError
+from tandem.ranks.failures import unpack_error
 from tandem.servers.clients.base import Description, ServerClient, Shapes
 from tandem.servers.clients.connection import Refused
 from tandem.types import EngineCounts, Request, Turn
-
-# Left out of a request, because a server of the first release does not know these fields.
-LATER_DEFAULTS = (("first_sample", 0), ("offset", 0), ("min_p", 0.0), ("repetition_penalty", 1.0))
 
 
 class BuiltinClient(ServerClient):
@@ -24,7 +23,7 @@ class BuiltinClient(ServerClient):
         found = await self.connection.get("/info")
         shapes = {name: tuple(shape) for name, shape in found["shapes"].items()}
         mode = (found["kernels"], found["dtype"])
-        return Description(on_gpu=found["on_gpu"], nccl=(found.get("nccl", {}),), mode=mode, shapes=shapes)
+        return Description(on_gpu=found["on_gpu"], nccl=(found["nccl"],), mode=mode, shapes=shapes)
 
     async def held_version(self) -> str | None:
         return (await self.connection.get("/info"))["version"]
@@ -32,10 +31,9 @@ class BuiltinClient(ServerClient):
     async def generate(self, request: Request) -> list[Turn]:
         fields = vars(request.sampling) | {name: value for name, value in vars(request).items() if name != "sampling"}
         fields["prompt_ids"] = fields.pop("context").ids
-        body = {name: value for name, value in fields.items() if (name, value) not in LATER_DEFAULTS}
-        reply = await self._post("/generate?counts", **body)
+        reply = await self._post("/generate", **fields)
         self.check_version(reply["version"])
-        self._counts += EngineCounts(**reply.get("counts", {}))
+        self._counts += EngineCounts(**reply["counts"])
         return [Turn(request.context, weight_version=self.version.number, **found) for found in reply["samples"]]
 
     def take_counts(self) -> EngineCounts:
@@ -55,7 +53,7 @@ class BuiltinClient(ServerClient):
 
     async def receive(self, buckets: list[Shapes], dtype: str) -> None:
         names = [name for bucket in buckets for name in bucket]
-        await self._post(f"/weights/broadcast?group={self._group}", names=names)
+        await self._post("/weights/broadcast", group=self._group, names=names)
 
     async def upload(self, safetensors: bytes) -> None:
         await self._explained(self.connection.upload(f"/weights/upload?version={self.version}", safetensors))
@@ -73,6 +71,8 @@ class BuiltinClient(ServerClient):
         except Refused as refusal:
             if refusal.status == 409:
                 self.check_version(await self.held_version())
+            if refusal.status == 422:  # the model has failed, as it would on any other server
+                raise unpack_error(json.loads(refusal.text), after=f" (at {self.connection.url})") from None
             if refusal.status == 423:
                 raise TandemError(
                     f"The server at {self.connection.url} is in use by another trainer. Give each run its own server."

@@ -77,6 +77,8 @@ def engine_command(
     elif interface := interface_of(host):  # or SGLang's weight group listens where the machine's name resolves
         defaults["GLOO_SOCKET_IFNAME"] = interface
     variables = {name: os.environ.get(name, value) for name, value in (defaults | command.variables).items()}
+    for name in ("no_proxy", "NO_PROXY"):  # SGLang calls its own routes, with the token
+        variables[name] = ",".join(filter(None, [os.environ.get(name), LOOPBACK, "localhost", host]))
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STANDALONE), os.environ.get("PYTHONPATH")]))
     python = interpreter(config)
     if os.sep in python:  # as if its environment were active: engines run its tools, such as ninja

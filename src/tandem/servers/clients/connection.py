@@ -21,7 +21,8 @@ class Refused(ServerFailed):
     """A server that is running answered with an error status."""
 
     def __init__(self, path: str, status: int, text: str) -> None:
-        super().__init__(f"answered {path} with status {status}: {text}")
+        super().__init__(f"answered {path} with status {status}: {text.strip()[:500]}")
+        self.text = text
         self.status = status
 
 
@@ -72,7 +73,7 @@ class Connection:
             raise TandemError(f"The server at {self.url} refused the token. Set {TOKEN_VARIABLE} to the server's.")
         if not reply.is_success:
             text = reply.text.replace(self.token, "<token>") if self.token else reply.text
-            raise Refused(path, reply.status_code, text.strip()[:500])
+            raise Refused(path, reply.status_code, text)
         try:
             return json.loads(reply.content)
         except ValueError:

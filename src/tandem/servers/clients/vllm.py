@@ -1,6 +1,5 @@
 """Speaks to vLLM's server, in its development mode."""
 
-import contextlib
 import copy
 import json
 from pathlib import Path
@@ -36,8 +35,7 @@ class VllmClient(ServerClient):
         except Refused:
             facts = {"no_broadcast": "it lacks the worker extension that `tandem serve` gives it"}
         if facts.get("on_gpu"):
-            with contextlib.suppress(Refused):  # an earlier Tandem started it
-                facts["nccl"] = tuple(map(json.loads, await self._call_workers("tandem_describe_nccl")))
+            facts["nccl"] = tuple(map(json.loads, await self._call_workers("tandem_describe_nccl")))
         return Description(workers, replicas, context=model.get("max_model_len"), **facts)
 
     async def held_version(self) -> str | None:

@@ -14,6 +14,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 from starlette.routing import Route
 
+from tandem.errors import OutOfMemory, TandemError
+from tandem.ranks.failures import pack_error
 from tandem.servers.serve import messages
 from tandem.servers.serve.messages import Rejection
 from tandem.servers.standalone.tandem_guard import Guard
@@ -40,7 +42,7 @@ class App:
             self._route("POST", "/weights/group", _update("join_group", messages.Invitation)),
             self._route("POST", "/weights/begin", _update("begin_update", messages.Update)),
             self._route("POST", "/weights/disk", _update("load_folder", messages.FromDisk)),
-            self._route("POST", "/weights/broadcast", _broadcast),
+            self._route("POST", "/weights/broadcast", _update("receive", messages.FromBroadcast)),
             self._route("POST", "/weights/upload", _upload),
             self._route("POST", "/weights/end", _update("end_update", messages.EndUpdate)),
         ]
@@ -59,7 +61,7 @@ class App:
                     raise Rejection(503, "The model is loading.")
                 return JSONResponse(await handler(self.worker, request))
             except ValidationError as error:
-                first = error.errors(include_input=False)[0]
+                first = error.errors(include_input=False, include_url=False)[0]
                 status = 400
                 reason = f"{'.'.join(map(str, first['loc'])) or 'body'}: {first['msg']}"
             except ClientDisconnect:
@@ -68,6 +70,9 @@ class App:
             except Rejection as rejection:
                 status = rejection.status
                 reason = str(rejection)
+            except TandemError as error:
+                # From the trainer's side, OutOfMemory would mean that its own ranks cannot save.
+                return JSONResponse(pack_error(TandemError(error) if isinstance(error, OutOfMemory) else error), 422)
             return JSONResponse({"error": reason[:1000]}, status)
 
         return Route(path, respond, methods=[method])
@@ -82,8 +87,8 @@ async def _info(worker: "ServerWorker", request: Request) -> dict[str, Any]:
 
 
 async def _generate(worker: "ServerWorker", request: Request) -> dict[str, Any]:
-    message = messages.Generate.model_validate_json(await _json(request, worker.max_values))
-    result = asyncio.ensure_future(worker.generate(message, with_counts="counts" in request.query_params))
+    message = messages.Generate.model_validate_json(await _body(request, worker.max_json_bytes))
+    result = asyncio.ensure_future(worker.generate(message))
     hang_up = asyncio.ensure_future(request.receive())  # all that can follow the body
     await asyncio.wait([result, hang_up], return_when=asyncio.FIRST_COMPLETED)
     hang_up.cancel()
@@ -94,29 +99,17 @@ async def _generate(worker: "ServerWorker", request: Request) -> dict[str, Any]:
 
 def _update(method: str, kind: type[messages.Message]) -> Handler:
     async def handle(worker: "ServerWorker", request: Request) -> dict[str, Any]:
-        message = kind.model_validate_json(await _json(request))
+        message = kind.model_validate_json(await _body(request, worker.max_json_bytes))
         await worker.submit(getattr(worker, method), message)
         return {}
 
     return handle
 
 
-async def _broadcast(worker: "ServerWorker", request: Request) -> dict[str, Any]:
-    message = messages.FromBroadcast.model_validate_json(await _json(request))
-    await worker.submit(worker.receive, message, request.query_params.get("group"))
-    return {}
-
-
 async def _upload(worker: "ServerWorker", request: Request) -> dict[str, Any]:
     message = messages.Update.model_validate(dict(request.query_params))
     await worker.submit(worker.load_upload, message, await _body(request, worker.max_upload_bytes))
     return {}
-
-
-async def _json(request: Request, values: int = messages.MAX_STRINGS) -> bytes:
-    body = await _body(request, messages.MAX_JSON_BYTES)
-    messages.check_size(body, values)
-    return body
 
 
 async def _body(request: Request, limit: int) -> bytes:

@@ -1,6 +1,5 @@
 """What the built-in server accepts."""
 
-import re
 from dataclasses import fields
 from typing import Annotated, Literal
 
@@ -9,18 +8,14 @@ from pydantic import BaseModel, ConfigDict, Field
 from tandem.types import Request, Sampling, Tokens
 
 MAX_SAMPLES = 2**14
+MAX_TOKENS = 2**24  # of all the samples of one request, each with its prompt
 MAX_JSON_BYTES = 2**24
-MAX_VALUES = 2**21
-MAX_STRINGS = 2**17
-MAX_PARTS = 128  # lists, objects and keys together, which also bounds the nesting
 MAX_STOPS = 1024
 BUCKET_BYTES = 2**27  # weights travel in parts of at most this size, but for a single larger tensor
 
 TokenId = Annotated[int, Field(ge=0, lt=2**63)]
 Name = Annotated[str, Field(min_length=1, max_length=4096)]
 FIRST_ERROR_ONLY = Field(fail_fast=True)  # an error for each item of a long list would take gigabytes
-
-_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 
 
 class Rejection(Exception):
@@ -29,17 +24,6 @@ class Rejection(Exception):
     def __init__(self, status: int, reason: str) -> None:
         super().__init__(reason)
         self.status = status
-
-
-def check_size(body: bytes, values: int, parts: int = MAX_PARTS) -> None:
-    """Refuse JSON that has too much in it, before it is parsed. Parsed, a value takes up to 100 times its bytes."""
-    if body.count(b'"') > 2 * MAX_STRINGS:
-        raise Rejection(400, f"body: has more than {MAX_STRINGS} strings.")
-    outline = _STRING.sub(b"", body)
-    if sum(map(outline.count, b"[{:")) > parts:
-        raise Rejection(400, f"body: has more than {parts} lists, objects and keys, or nests them too deeply.")
-    if outline.count(b",") >= values:
-        raise Rejection(400, f"body: has more than {values} values. A prompt must fit the model's context.")
 
 
 class Message(BaseModel):
@@ -87,6 +71,7 @@ class FromDisk(Update):
 class FromBroadcast(Update):
     """Asks the server to receive these weights by broadcast, in order."""
 
+    group: Name  # the one that the trainer sends in
     names: Annotated[list[Name], FIRST_ERROR_ONLY]
 
 

@@ -1,5 +1,6 @@
 """Owns the server's model. All work on it happens on the one thread that calls `run`."""
 
+import logging
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from math import inf, prod
@@ -23,8 +24,9 @@ from tandem.servers.serve.messages import Rejection
 from tandem.servers.serve.model import ServedModel
 from tandem.servers.standalone.tandem_transfer import Receiver, describe_nccl
 
+logger = logging.getLogger(__name__)
+
 SAMPLE_FIELDS = ("ids", "logprobs", "finish_reason", "entropy")
-HEADER_PARTS_PER_WEIGHT = 16
 PARTS_IN_MEMORY = 3  # of an update: the one that arrives, the one before it, and as much again to be safe
 
 
@@ -45,7 +47,9 @@ class ServerWorker:
         self.version: str | None = None  # None until a trainer has sent one
         largest = max(4 * prod(shape) for shape in self._shapes.values())
         self.max_upload_bytes = max(largest, messages.BUCKET_BYTES) + messages.MAX_JSON_BYTES
-        self.max_values = min(self._context + messages.MAX_STOPS + messages.MAX_PARTS, messages.MAX_VALUES)
+        # Parsed JSON takes many times its bytes, so a body has little more room than a prompt or the weights' names.
+        needed = 12 * self._context + sum(len(name) + 128 for name in self._shapes)
+        self.max_json_bytes = min(2**19 + needed, messages.MAX_JSON_BYTES)
 
     def run(self) -> NoReturn:
         """Work on the model, for as long as the server lives."""
@@ -53,18 +57,25 @@ class ServerWorker:
             try:
                 self._driver.run_until(Future())
             except TandemError as error:
-                self._driver.reset(Rejection(422, str(error)))
+                self._driver.reset(error)
+            except Exception as error:
+                logger.exception("The engine failed.")
+                self._driver.reset(Rejection(500, f"The engine failed: {error!r}"))
 
     async def submit(self, method: Callable[..., None], *arguments: Any) -> None:
         """Have one of the update's methods called, between two passes of the engine."""
-        await self._driver.between_passes(lambda: method(*arguments), Rejection)
+        await self._driver.between_passes(lambda: method(*arguments), Exception)
 
-    async def generate(self, message: messages.Generate, with_counts: bool) -> dict[str, Any]:
-        """The reply to /generate. The engine's counts are those since the last reply that had them."""
+    async def generate(self, message: messages.Generate) -> dict[str, Any]:
+        """The reply to /generate. The engine's counts are those since the last reply."""
         if max(message.prompt_ids) >= self._vocabulary:
             raise Rejection(400, f"prompt_ids: the model has only {self._vocabulary} tokens.")
         if len(message.prompt_ids) + message.max_new_tokens > self._context:
             raise Rejection(400, f"The prompt and max_new_tokens exceed the model's context of {self._context} tokens.")
+        if message.samples * (len(message.prompt_ids) + message.max_new_tokens) > messages.MAX_TOKENS:
+            raise Rejection(
+                400, f"samples: with their prompts they exceed {messages.MAX_TOKENS} tokens. Ask for fewer."
+            )
         if message.offset >= len(message.prompt_ids):
             raise Rejection(400, "offset: must be less than the number of prompt_ids.")
         reply: dict[str, Any] = {}
@@ -75,7 +86,7 @@ class ServerWorker:
 
         samples = await self._driver.generate(message.to_request(), admit)
         reply["samples"] = [{name: getattr(sample, name) for name in SAMPLE_FIELDS} for sample in samples]
-        return reply | {"counts": vars(self._driver.take_counts())} if with_counts else reply
+        return reply | {"counts": vars(self._driver.take_counts())}
 
     def describe(self) -> dict[str, Any]:
         """The reply to /info."""
@@ -115,11 +126,8 @@ class ServerWorker:
     def load_upload(self, message: messages.Update, body: bytes) -> None:
         """Load weights from the bytes of a safetensors file."""
         self._expect(message)
-        header_bytes = int.from_bytes(body[:8], "little")
-        if header_bytes > messages.MAX_JSON_BYTES:
+        if int.from_bytes(body[:8], "little") > self.max_json_bytes:
             raise Rejection(400, "The body is not in the safetensors format, or its header is too large.")
-        room = HEADER_PARTS_PER_WEIGHT * len(self._shapes) + messages.MAX_PARTS
-        messages.check_size(body[8 : 8 + header_bytes], values=room, parts=room)
         self._load(read_upload(body).items())
 
     def join_group(self, message: messages.Invitation) -> None:
@@ -132,12 +140,12 @@ class ServerWorker:
         except (OSError, RuntimeError, ValueError) as error:
             raise Rejection(424, f"The trainer's group cannot be joined: {error}") from None
 
-    def receive(self, message: messages.FromBroadcast, group: str | None) -> None:
-        """Load weights from a broadcast. `group` is the one that the trainer sends in, if it has said."""
+    def receive(self, message: messages.FromBroadcast) -> None:
+        """Load weights from a broadcast."""
         self._expect(message)
         if self._receiver is None:
             raise Rejection(409, "The server has joined no group.")
-        if group not in (None, self._group):  # each side would wait in a group that the other is not in
+        if message.group != self._group:  # each side would wait in a group that the other is not in
             raise Rejection(423, "The server has joined the group of another trainer.")
         if unknown := set(message.names) - set(self._shapes):
             raise Rejection(400, f"The model has no weight {min(unknown)}.")
