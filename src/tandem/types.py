@@ -5,6 +5,7 @@ import itertools
 from array import array
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal, Protocol, TypeVar
 
 from tandem.errors import TandemError
@@ -389,17 +390,6 @@ class DeviceAssignment:
     threads: int | None = None  # for each of its processes; None leaves it to PyTorch
 
 
-class RemoteServer(Protocol):
-    """A server that a generator node of the cluster starts."""
-
-    @property
-    def name(self) -> str:
-        """That of its node."""
-
-    def locate(self) -> str | None:
-        """Its present URL, or None while it is on its way. Raises ServersLost, with a clause, if it will not come."""
-
-
 @dataclass(frozen=True)
 class Placement:
     """Where the trainer and the generator run."""
@@ -409,4 +399,5 @@ class Placement:
     # One for each server to start. A shared vLLM or SGLang has the trainer's devices.
     servers: tuple[DeviceAssignment, ...] = ()
     urls: tuple[str, ...] = ()  # of the servers to attach to: `generator.urls`
-    remote: tuple[RemoteServer, ...] = ()  # or else those of the generator nodes
+    # Or else those of the generator nodes. Each makes a `ManagedServer` from the servers' config file and token.
+    remote: tuple[Callable[[Path, str], Any], ...] = ()

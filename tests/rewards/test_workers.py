@@ -108,12 +108,12 @@ def test_what_completions_score_alone_is_never_used(in_file, make_groups, score)
 
 @pytest.mark.parametrize(
     ("is_builtin", "depth", "mishap"),
-    [(True, 2, "kill"), (True, 2, "suspend"), (False, 2, "suspend"), (False, 1, "kill"), (False, 0, "kill")],
+    [(True, 1, "kill"), (True, 1, "suspend"), (False, 1, "suspend"), (False, 0, "kill")],
 )
 def test_a_worker_lost_between_calls_changes_no_score(
     in_file, make_groups, open_scorer, monkeypatch, caplog, is_builtin, depth, mishap
 ):
-    """The depth picks the outer supervisor, the inner or the worker. One batch fits the pipe, and one does not."""
+    """The depth picks the supervisor or the worker. One batch fits the pipe, and one does not."""
     monkeypatch.setattr(worker, "TRANSFER_SECONDS", 1.5)
     others = psutil.Process().children(recursive=True)
     regex = RewardConfig(function="regex", args={"pattern": "a"})
@@ -122,7 +122,7 @@ def test_a_worker_lost_between_calls_changes_no_score(
     processes = [one for one in psutil.Process().children(recursive=True) if one not in others]
     getattr(processes[depth], mishap)()
     if mishap == "kill":
-        eventually(lambda: is_gone(processes[2].pid))
+        eventually(lambda: is_gone(processes[1].pid))
     groups = make_groups(["a" * (1 if is_builtin else 200_000)])
     assert not any(scorer.score(groups, TrainerState()).counts.values())
     assert groups[0].samples[0].reward == 1
@@ -164,13 +164,14 @@ def test_the_seed_holds_from_the_first_call_even_for_a_library_imported_in_it(in
     assert drawn(1) == first
 
 
-@pytest.mark.parametrize("victim", [None, "os.getppid()", "psutil.Process(os.getppid()).ppid()"])
+@pytest.mark.parametrize("victim", [None, "os.getppid()"])
 def test_no_descendant_outlives_its_worker(tmp_path, in_file, make_groups, score, victim):
-    """Not even a daemon, in a session of its own with no parent left, and not when a supervisor is killed."""
+    """Not even a daemon in a session of its own, nor an orphan in a group of its own when the supervisor is killed."""
+    leave = "setpgrp" if victim else "setsid"
     source = f"""
-        import os, psutil, subprocess, time
+        import os, subprocess, time
         def reward(log):
-            subprocess.run(["sh", "-c", "sleep 100 & echo $! >" + log], start_new_session=True, env={{}})
+            subprocess.run(["sh", "-c", "sleep 100 & echo $! >" + log], preexec_fn=os.{leave})
             if victim := {victim}:
                 os.kill(victim, 9)
                 time.sleep(100)
