@@ -83,6 +83,28 @@ def episode_lines(step):
     ]
 
 
+def troubled_lines(step):
+    """Groups of episodes. All is well in the first, and each of the others has its own trouble."""
+
+    def episode(group, calls, **changes):
+        results = [[f"<s>tool:{call['result']}</s>", False] for call in calls if call["shown"]]
+        spans = [["call()", True], *results]
+        return {"group": group, "reward": 0, "advantage": 0, "spans": spans, "tool_calls": calls} | changes
+
+    def call(status, result, shown=True):
+        return {"name": "add", "status": status, "result": result, "shown": shown}
+
+    return [
+        episode(0, [call("ok", "5")], prompt="first"),
+        episode(0, [call("ok", "5")]),
+        episode(1, [], prompt="second", reward=1),
+        episode(1, [call("ok", "5"), call("failed", "No such key"), call("failed", "Too late", shown=False)]),
+        episode(2, [call("timeout", "Too slow")], prompt="third", failure="KeyError: 'board'"),
+        episode(2, [call("ok", "5")], reward=None, skipped="The judge is down."),
+        episode(3, [call("ok", "5")], prompt="fourth", extras={"timed_out": "tests"}),
+    ]
+
+
 def read_lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 

@@ -12,7 +12,15 @@ import pytest
 from tandem.cli import main
 from tandem.monitor import report
 from tests.agents.scripts import Stage, multiply, save_model
-from tests.monitor.folders import episode_lines, read_lines, sample_lines, step_line, write_lines, write_run
+from tests.monitor.folders import (
+    episode_lines,
+    read_lines,
+    sample_lines,
+    step_line,
+    troubled_lines,
+    write_lines,
+    write_run,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -482,7 +490,121 @@ def test_whole_episodes_are_shown_with_their_trained_tokens_marked(tmp_path, sho
     assert lines(page, ".prompt") == ["What is 2 + 3?", "What is 2 + 3? Be brief."]
     called, forked, failed = lines(page, ".sample")
     assert "2 tokens" in called and "Branch 2 of 2" in forked
-    assert failed.startswith("reward none") and failed.endswith("The environment failed: KeyError: 'board'")
+    assert failed.startswith("reward none") and failed.endswith("The episode failed: KeyError: 'board'")
+
+
+def test_a_curve_of_trouble_leads_to_the_samples_that_had_it(tmp_path, show):
+    metrics = {
+        "tools/call_frequency": 1,
+        "tools/failure_frequency": 0.4,
+        "rewards/judge/skipped": 1,
+        "tools/timeouts": 0,
+    }
+    page = show(write_run(tmp_path, 2, line=lambda step: step_line(step, **metrics), samples=troubled_lines))
+    click_point(page, "tools/failure_frequency", 0)
+    arrives_at(page, "step=1&group=1&show=callfailed")
+    assert listed(page, "samples") == [1, 2]
+    counts = "3 tool calls failed, in 2 episodes. 1 episode failed. 2 samples had a time-out. 1 sample skipped."
+    assert counts in page.inner_text("#samples .counts")
+    assert [card.get_attribute("class") for card in page.locator(".sample").all()] == ["sample sought", "sample"]
+    assert lines(page, ".sought .notice") == [
+        "The call of add failed: No such key",
+        "The call of add failed (the model never read this, as the episode had no room left): Too late",
+    ]
+    assert lines(page, ".episode .error") == ["No such key"]
+    colours = [
+        page.locator(each).first.evaluate("each => getComputedStyle(each).color") for each in (".error", ".episode")
+    ]
+    assert colours[0] != colours[1]
+    for word, groups in {"timeout": [2, 3], "nocall": [1], "broken": [2]}.items():
+        page.select_option("#samples [name=show]", word)
+        arrives_at(page, f"group={groups[0]}&show={word}")
+        assert listed(page, "samples") == groups
+
+    assert not chart(page, "tools/timeouts").count()
+    click_point(page, "rewards/judge/skipped", 1)
+    arrives_at(page, "step=2&group=2&show=skipped")
+    assert lines(page, ".sought .notice") == ["Skipped, so it was not trained on: The judge is down."]
+    assert lines(page, ".rows .tag") == [
+        f"{tag}: 1 of 2" for tag in ("failed call", "timed out", "episode failed", "skipped")
+    ]
+
+
+def test_a_chat_is_shown_as_a_conversation(tmp_path, show):
+    parts = [{"type": "image"}, {"type": "text", "text": "What is it?"}]
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": parts}]
+    sample = sample_lines(1)[0] | {"chat": chat, "columns": {"solution": [{"role": "assistant", "content": "A cat."}]}}
+    page = show(write_run(tmp_path, 1, samples=lambda _: [sample]))
+    assert lines(page, ".message") == ["system Be brief.", "user [image] What is it?", "assistant A cat."]
+
+
+def long_lines(step):
+    return [line | {"completion": "line\n" * 12} for line in sample_lines(step) * 8]
+
+
+def top_of(page, selector):
+    return page.locator(selector).bounding_box()["y"]
+
+
+def test_back_after_a_reload_returns_to_what_the_reader_saw(tmp_path, show):
+    page = show(write_run(tmp_path, 3, samples=long_lines))
+    page.click("#more summary")
+    chart(page, "rewards/brief/std").locator("path").wait_for(state="attached")
+    page.locator("#samples").evaluate("section => section.scrollIntoView()")
+    before = top_of(page, "#samples")
+    page.click("#samples .rows [data-group='1']")
+    arrives_at(page, "group=1")
+    page.reload()
+    page.wait_for_selector("main:not([aria-busy])")
+    page.go_back()
+    page.locator(".prompt", has_text="question 3.0").wait_for()
+    assert top_of(page, "#samples") == pytest.approx(before, abs=1) and 0 < before < 100
+
+
+def test_the_focus_follows_back_and_the_top_bar(tmp_path, show):
+    page = show(write_run(tmp_path, 3))
+    page.click("#more summary")
+    for metric in ("kl", "rewards/brief/std"):
+        chart(page, metric).locator("svg").press("Enter")
+        page.wait_for_selector("#samples:focus")
+        page.reload()
+        page.wait_for_selector("main:not([aria-busy])")
+        page.go_back()
+        chart(page, metric).locator("svg:focus").wait_for()
+        assert 0 < chart(page, metric).locator("svg").bounding_box()["y"] < page.viewport_size["height"]
+    for section in ("settings", "curves", "time", "held-out"):
+        page.press(f"nav [href='#{section}']", "Enter")
+        page.wait_for_selector(f"#{section}:focus")
+
+
+@pytest.mark.parametrize("width", [400, 1280])
+def test_another_group_opens_at_its_top(tmp_path, show, width):
+    page = show(write_run(tmp_path, 1, samples=long_lines))
+    page.set_viewport_size({"width": width, "height": 600})
+    if width > 860:  # the overview stays in view beside the group
+        page.locator(".sample").nth(8).scroll_into_view_if_needed()
+        assert top_of(page, "#samples .group") < 0
+    else:
+        page.locator("#samples .overview").evaluate("overview => overview.scrollIntoView(false)")
+    page.locator("#samples .rows [data-group='1']").evaluate("row => { row.focus({preventScroll: true}); row.click() }")
+    arrives_at(page, "group=1")
+    assert 40 < top_of(page, "#samples .group") < 100
+
+
+def test_the_page_shows_where_a_fork_leaves_its_parent(tmp_path, show):
+    parent = write_run(tmp_path / "parent", 8)
+    other = write_run(tmp_path / "other", 8, line=lambda step: step_line(step, loss=1))
+    fork = write_run(tmp_path / "fork", 8, line=lambda step: step_line(step, grad_norm=2.0 + (step > 4)))
+    (fork / "run.json").write_text(json.dumps({"forked_from": {"id": "1", "dir": "runs/parent", "step": 3}}))
+    page = show(parent, other, fork)
+    assert lines(page, ".origin") == [
+        "fork was forked from runs/parent after step 3.",
+        "fork has the curves of parent up to step 4, and they part at step 5.",
+    ]
+    x, _ = points(chart(page, "reward").locator("path").first)[3]
+    assert float(chart(page, "reward").locator(".parting").get_attribute("x1")) == pytest.approx(x, abs=0.1)
+    page.click(".origin a")
+    arrives_at(page, "run=fork&step=5&group=0")
 
 
 def test_a_real_runs_episodes_are_marked_as_they_were_trained(tmp_path, monkeypatch, show):
@@ -498,8 +620,11 @@ def test_what_a_model_or_a_user_wrote_stays_text(tmp_path, show):
     def samples(step):
         texts = {"prompt": HOSTILE, "source": HOSTILE, "completion": HOSTILE + "\x00\x1b[2J\u202e\ud800"}
         names = {"rewards": {HOSTILE: 1, "__proto__": 2}, "extras": {HOSTILE: HOSTILE}, "columns": {HOSTILE: HOSTILE}}
+        call = {"name": HOSTILE, "status": "failed", "result": HOSTILE, "shown": True}
+        troubles = {"failure": HOSTILE, "skipped": HOSTILE, "tool_calls": [call]}
+        names["columns"]["chat"] = [{"role": HOSTILE, "content": HOSTILE}]
         plain = [line | texts | names for line in sample_lines(step)]
-        return [*plain, plain[0] | {"spans": [[HOSTILE, True], [HOSTILE, False]], "failure": HOSTILE}]
+        return [*plain, plain[0] | {"spans": [[HOSTILE, True], [HOSTILE, False]]} | troubles]
 
     folder = write_run(
         tmp_path / "<img src=x onerror='window.hacked = 1'>?&#%",

@@ -1,12 +1,13 @@
 """Prints text as text. Prompts and completions may hold markup or escape codes, and neither may take effect."""
 
+import json
 import logging
 
 from rich.console import Console
 from rich.text import Text
 
 from tandem.errors import printable
-from tandem.types import Episode, Prompt
+from tandem.types import Episode, Message, Prompt
 
 
 def _escape(record: logging.LogRecord) -> bool:
@@ -63,7 +64,16 @@ def labelled(label: str, text: str) -> Text:
 
 def question(prompt: Prompt) -> str:
     """The text of a prompt, or of its last message."""
-    return prompt.content if isinstance(prompt.content, str) else str(prompt.content[-1].get("content"))
+    return prompt.content if isinstance(prompt.content, str) else message_text(prompt.content[-1])
+
+
+def message_text(message: Message) -> str:
+    """A message as a person reads it: its text, a mark such as [image] for any other part, and its tool calls."""
+    content = message.get("content") or ""
+    parts = content if isinstance(content, list) else [content]
+    texts = [part.get("text") or f"[{part.get('type')}]" if isinstance(part, dict) else part for part in parts]
+    calls = [json.dumps(call, ensure_ascii=False, default=str) for call in message.get("tool_calls") or ()]
+    return "\n".join(map(str, filter(None, [*texts, *calls])))
 
 
 def number(value: float | None, style: str = ".3f") -> str:

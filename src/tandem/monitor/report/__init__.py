@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tandem.monitor.report.blocks import Blocks
 from tandem.monitor.report.contents import add_metrics, add_samples
-from tandem.monitor.report.differences import accepted_changes, compared_settings
+from tandem.monitor.report.differences import accepted_changes, compared_settings, read_record
 from tandem.system.storage import replace_file
 
 SAMPLES_BUDGET = 20_000_000  # bytes of the page, shared by its runs
@@ -30,6 +30,7 @@ def write_report(run_dirs: Sequence[Path], target: Path, steps: range | None = N
                 "folder": str(folder),
                 "settings": settings,
                 "changes": accepted_changes(folder),
+                "fork": read_record(folder).get("forked_from"),
                 "metrics": add_metrics(blocks, folder),
                 "samples": add_samples(blocks, folder / "rollouts", left, steps),
                 "evals": evals,

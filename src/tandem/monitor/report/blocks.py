@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 # Raise the format when what a block holds changes, so that earlier pages are not reused.
-START = '<script type="text/plain" id="blocks" data-format="2">\n'
+START = '<script type="text/plain" id="blocks" data-format="3">\n'
 END = "</script>\n"
 
 

@@ -9,8 +9,9 @@ const FILTERS = {
   signal: ["Rewards differ", (group) => group.spread],
   failed: ["All failed", (group) => group.allFailed],
   passed: ["All passed", (group) => group.allPassed],
-  truncated: ["Some truncated", (group) => group.samples.some((sample) => sample.finish_reason === "length")],
-  unscored: ["Some without a reward", (group) => group.samples.some((sample) => !Number.isFinite(sample.reward))],
+  ...Object.fromEntries(
+    Object.entries(TROUBLES).map(([word, [text, has]]) => [word, [text, (group) => group.samples.some(has)]]),
+  ),
 };
 const ORDERS = {
   change: ["Largest change first", (group) => Math.abs(group.change)],
@@ -21,6 +22,7 @@ const ORDERS = {
   longest: ["Longest first", (group) => group.tokens],
 };
 const COMPARING = ["changed", "better", "worse", "reworded", "change"];
+const ABOUT_TOOLS = ["callfailed", "nocall"];
 const EVAL_COMMAND = "tandem eval CONFIG --model.name MODEL --output samples.jsonl";
 
 const HELD_OUT = {
@@ -49,11 +51,13 @@ const heldSteps = (files) => Object.keys(files).filter((step) => files[step]).ma
 class Browser {
   constructor(kind, runs) {
     Object.assign(this, { kind, runs, element: byId(kind.section), place: {} });
-    fill(this.element, { tabindex: -1, style: "outline: none" }, [byId("browser").content.cloneNode(true)]);
+    this.element.append(byId("browser").content.cloneNode(true));
     this.part("h2").append(kind.title);
     const named = [...this.element.querySelectorAll("[name]")].map((control) => [control.name, control]);
     const { run, step, before, slider, previous, next, show, sort, find } = (this.controls = Object.fromEntries(named));
-    const offered = (menu) => Object.keys(menu).filter((word) => kind.compares || !COMPARING.includes(word));
+    const hasTools = runs.some((run) => ["", "eval/"].some((prefix) => run.series.has(`${prefix}tools/call_frequency`)));
+    const pointless = [...(kind.compares ? [] : COMPARING), ...(hasTools ? [] : ABOUT_TOOLS)];
+    const offered = (menu) => Object.keys(menu).filter((word) => !pointless.includes(word));
     [this.filters, this.orders] = [offered(FILTERS), offered(ORDERS)];
     show.append(...this.filters.map((word) => option(word, FILTERS[word][0])));
     sort.append(...this.orders.map((word) => option(word, ORDERS[word][0])));
@@ -81,7 +85,7 @@ class Browser {
   }
 
   move(changes, options = {}) {
-    return go(address(this.kind.section, { ...this.place, ...changes }), { scroll: false, ...options });
+    return go(address(this.kind.section, { ...this.place, ...changes }), { stay: true, ...options });
   }
 
   // Shows the place that an address names. What it leaves out gets its default.
@@ -151,8 +155,17 @@ class Browser {
     const paired = groups.filter((group) => group.before).length;
     const changes = `${count("better")} better, ${count("worse")} worse, ${paired - count("changed")} the same`;
     const all = groups.some((group) => group.samples.length > 1) ? "all " : "";
+    const samples = groups.flatMap((group) => group.samples);
+    const having = (word) => samples.filter(TROUBLES[word][1]).length;
+    const calls = counted(samples.flatMap(failedCalls).length, "tool call");
+    const isUnrecorded = ABOUT_TOOLS.includes(place.show) && samples.every((sample) => sample.calls === undefined);
     const sentences = [
       `${counted(groups.length, "group")}: ${count("passed")} ${all}passed, ${count("failed")} ${all}failed.`,
+      having("callfailed") ? `${calls} failed, in ${counted(having("callfailed"), "episode")}.` : "",
+      isUnrecorded ? "The outcomes of tool calls were not saved for this step." : "",
+      having("broken") ? `${counted(having("broken"), "episode")} failed.` : "",
+      having("timeout") ? `${counted(having("timeout"), "sample")} had a time-out.` : "",
+      having("skipped") ? `${counted(having("skipped"), "sample")} skipped.` : "",
       others.length ? `Since step ${others[0].step}: ${changes}.` : "",
       others.length && paired < groups.length ? `Not evaluated then: ${groups.length - paired}.` : "",
       `A sample passes with a reward of ${passReward} or more (eval.pass_reward).`,
@@ -165,13 +178,21 @@ class Browser {
     const id = (this.place.group ??= this.listed[0]?.id);
     const group = this.groups.find((group) => group.id === id);
     const missing = id === undefined ? "No group matches." : `This step has no group ${id}.`;
-    this.part(".group").replaceChildren(...(group ? groupCard(group, this.kind) : [note(missing)]));
+    this.part(".group").replaceChildren(...(group ? groupCard(group, this.kind, this.place.show) : [note(missing)]));
     this.part(".rows [aria-current]")?.removeAttribute("aria-current");
     const [rows, row] = [this.part(".rows"), this.part(`.rows [data-group="${id}"]`)];
     if (!row) return;
     row.setAttribute("aria-current", "true");
     const offset = row.getBoundingClientRect().top - rows.getBoundingClientRect().top;
     if (offset < 0 || offset > rows.clientHeight) rows.scrollTop += offset;
+  }
+
+  // Brings the top of the group into view. On a narrow screen it is below the overview, which only a click leaves.
+  revealGroup() {
+    const card = this.part(".group");
+    const { top } = card.getBoundingClientRect();
+    const isBelow = top > innerHeight - 100 && this.part(".rows").contains(document.activeElement);
+    if (top < document.querySelector("nav").offsetHeight || isBelow) card.scrollIntoView();
   }
 
   whyAbsent(run, files) {

@@ -117,10 +117,14 @@ class Chart {
       curve.drawn = [own, smoothed].map((parts) => svg("g", { style: `color: ${run.colour}` }, parts));
       curve.drawn.forEach((part, layer) => layers[layer].push(part));
     }
+    const partings = this.curves.filter(({ run }) => run.parting).map(({ run }) => {
+      const [x1, style] = [x(run.parting.step), `stroke: ${run.colour}`];
+      return svg("line", { class: "parting dotted", x1, x2: x1, y1: top, y2: bottom, style });
+    });
     const style = `clip-path: inset(0 ${MARGIN.right - 6}px 0 ${left - 6}px) view-box`;
     this.cursor.setAttribute("y2", bottom);
     this.selection.setAttribute("height", bottom - top);
-    this.plot.replaceChildren(...axes, svg("g", { style }, ...layers, this.cursor, this.marker, this.selection));
+    this.plot.replaceChildren(...axes, svg("g", { style }, partings, ...layers, this.cursor, this.marker, this.selection));
     this.point();
   }
 
@@ -154,9 +158,11 @@ class Chart {
     return found.reduce((best, each) => (each.distance < best.distance ? each : best));
   }
 
-  // Where the samples behind one of its points are.
+  // Where the samples behind one of its points are. A count of trouble leads to those that had it.
   addressOf(run, step) {
-    return address(this.metric.startsWith("eval/") ? "held-out" : "samples", { run: run.name, step });
+    const { steps, values } = run.series.get(this.metric);
+    const show = values[nearest(steps, step)] > 0 ? filterOf(this.metric) : undefined;
+    return address(this.metric.startsWith("eval/") ? "held-out" : "samples", { run: run.name, step, show });
   }
 
   // Shows each curve's value at the step that is pointed at, or else its last in view.

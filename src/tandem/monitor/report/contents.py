@@ -8,11 +8,12 @@ from typing import Any
 
 from tandem.monitor.reading import lines_of, numbers, records, step_files
 from tandem.monitor.report.blocks import Blocks
+from tandem.system.terminal import message_text
 
 LINES_PER_BLOCK = 200
 LATEST_STEPS = 10
 STRIDES = (10_000, 5000, 1000, 500, 100, 50, 10, 5, 1)
-SHOWN = ("group", "source", "prompt", "finish_reason", "reward", "rewards", "advantage", "failure")
+SHOWN = ("group", "source", "prompt", "finish_reason", "reward", "rewards", "advantage", "failure", "skipped")
 
 
 def add_metrics(blocks: Blocks, run_dir: Path) -> list[str]:
@@ -80,11 +81,23 @@ def _sample(line: dict[str, Any]) -> dict[str, Any]:
         sample["branches"] = [branch.get("spans") or [] for branch in branches]
     else:
         sample["completion"] = line.get("completion") or ""
+    if "tool_calls" in line:
+        sample["calls"] = len(line["tool_calls"])
+        sample["faults"] = [call for call in line["tool_calls"] if call["status"] != "ok" or not call["shown"]]
+    if _is_chat(line.get("chat")):
+        sample["chat"] = _shown(line["chat"])
     for name in ("columns", "extras"):
-        if line.get(name):  # as text, because JavaScript would round a long integer
-            sample[name] = [[key, _as_text(value)] for key, value in line[name].items()]
+        if line.get(name):
+            sample[name] = [[key, _shown(value)] for key, value in line[name].items()]
     return sample
 
 
-def _as_text(value: Any) -> str:
+def _shown(value: Any) -> str | list[list[str]]:
+    """A chat as pairs of a role and a text. Anything else as text, because JavaScript would round a long integer."""
+    if _is_chat(value):
+        return [[str(message["role"]), message_text(message)] for message in value]
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _is_chat(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(item, dict) and "role" in item for item in value)

@@ -4,10 +4,22 @@ const FEWEST_STEPS = 4;
 const EPISODES = [
   { metric: "episodes/turns", title: "Turns", remark: "The model's replies in an episode." },
   { metric: "tools/call_frequency", title: "Tool calls", remark: "In an episode." },
-  { metric: "tools/failure_frequency", title: "Failed tool calls", remark: "The model is told, and goes on." },
+  { metric: "tools/failure_frequency", title: "Failed tool calls", remark: "Their share of all calls." },
   { metric: "episodes/fork_rate", title: "Forked episodes", remark: "Their history was rewritten." },
-  { metric: "episodes/failed", title: "Failed episodes", remark: "The environment failed, so they have no reward." },
+  { metric: "episodes/failed", title: "Failed episodes", remark: "Their agent or environment raised an error." },
 ];
+// Curves that count trouble, with the filter that finds the samples behind them.
+const FILTER_OF = [
+  [/^(eval\/)?tools\/failure_frequency$/, "callfailed"],
+  [/^(eval\/)?(tools|rewards\/.*)\/timeouts$/s, "timeout"],
+  [/^(eval\/)?episodes\/failed$/, "broken"],
+  [/^(eval\/)?(episodes|rewards\/.*)\/skipped$/s, "skipped"],
+  [/^(eval\/)?completions\/clipped_ratio$/, "truncated"],
+  [/^(eval\/)?frac_reward_none$/, "unscored"],
+];
+const filterOf = (metric) => FILTER_OF.find(([pattern]) => pattern.test(metric))?.[1];
+// These are among the main curves once they have been above 0.
+const RARE = { timeout: "Time-outs", skipped: "Skipped samples", unscored: "Share without a reward" };
 const HEALTH = [
   {
     metric: "frac_reward_zero_std",
@@ -144,10 +156,13 @@ class View {
 function showCurves(runs) {
   const metrics = unique(runs.flatMap((run) => [...run.series.keys()]));
   const passRates = metrics.filter((metric) => metric.startsWith("eval/pass@"));
+  const hasHappened = (metric) => runs.some((run) => valuesOf(run, metric).some((value) => value > 0));
+  const rare = metrics.filter((metric) => RARE[filterOf(metric)] && !metric.startsWith("eval/") && hasHappened(metric));
   const main = [
     ...rewardCharts(runs, metrics, "", "Reward", "The mean over a step's samples."),
     ...rewardCharts(runs, metrics, "eval/", "Evaluation reward", "On held-out data."),
     ...passRates.map((metric) => ({ metric, title: metric.replace("eval/", "Evaluation ") })),
+    ...rare.map((metric) => ({ metric, title: RARE[filterOf(metric)], remark: metric })),
     ...EPISODES,
     ...HEALTH,
   ].filter(({ metric }) => metrics.includes(metric));
@@ -162,7 +177,10 @@ function showCurves(runs) {
   main.forEach(add("main-charts"));
   if (!metrics.length) byId("main-charts").append(note("No step has finished yet."));
   byId("more").hidden = !others.length;
-  const addOthers = () => others.map((metric) => ({ metric })).forEach(add("other-charts"));
-  byId("more").addEventListener("toggle", addOthers, { once: true });
+  byId("more").ontoggle = () => {
+    if (!byId("more").open || !others.length) return;
+    others.splice(0).map((metric) => ({ metric })).forEach(add("other-charts"));
+    view.draw();
+  };
   return view;
 }

@@ -11,15 +11,50 @@ const textOf = (sample) => sample.completion ?? sample.branches.flat().map(([tex
 const tone = (value) => (value > 0 ? "good" : value < 0 ? "bad" : "");
 const facts = (...items) =>
   html("div", { class: "facts" }, items.filter(Boolean).map((item) => html("span", {}, item)));
+
+// A chat comes as pairs of a role and a text.
+function textOrChat(value) {
+  const message = ([role, text]) => html("div", { class: "message" }, html("span", {}, visible(role)), visible(text));
+  return Array.isArray(value) ? value.map(message) : visible(value);
+}
+const promptOf = ({ chat, prompt }) => html("div", { class: "text prompt" }, textOrChat(chat ?? prompt));
 const fields = (pairs = []) =>
-  pairs.map(([name, text]) => html("div", { class: "field" }, html("span", {}, `${visible(name)}: `), visible(text)));
+  pairs.map(([name, value]) =>
+    html("div", { class: "field" }, html("span", {}, `${visible(name)}: `), textOrChat(value)),
+  );
+
+const failedCalls = (sample) => (sample.faults ?? []).filter((call) => call.status !== "ok");
+const slowRewards = (sample) => sample.extras?.find(([name]) => name === "timed_out")?.[1];
+// What can go wrong with one sample, by the word in the address: the text in the menu, the test, and the sample's tag.
+const TROUBLES = {
+  callfailed: ["A tool call failed", (sample) => failedCalls(sample).length, "failed call"],
+  timeout: [
+    "A tool or a reward timed out",
+    (sample) => slowRewards(sample) || failedCalls(sample).some((call) => call.status === "timeout"),
+    "timed out",
+  ],
+  nocall: ["No tool call", (sample) => sample.calls === 0],
+  broken: ["An episode failed", (sample) => sample.failure, "episode failed"],
+  skipped: ["A sample was skipped", (sample) => sample.skipped, "skipped"],
+  truncated: ["Some truncated", (sample) => sample.finish_reason === "length"],
+  unscored: ["Some without a reward", (sample) => !Number.isFinite(sample.reward)],
+};
+
+// A tag for each kind of trouble that the samples have. For several samples it says how many have it.
+function troubleTags(samples) {
+  return Object.values(TROUBLES).flatMap(([, has, tag]) => {
+    const count = tag ? samples.filter(has).length : 0;
+    const share = samples.length > 1 ? `: ${count} of ${samples.length}` : "";
+    return count ? [html("span", { class: "tag" }, tag + share)] : [];
+  });
+}
 
 // The samples of one prompt, with what the overview says of them.
 class Group {
   constructor(samples, step, passReward) {
-    const { group: id, prompt, source, columns } = samples[0];
+    const { group: id, prompt, chat, source, columns } = samples[0];
     const rewards = samples.map((sample) => sample.reward).filter(Number.isFinite);
-    Object.assign(this, { id, prompt, source, columns, samples, step });
+    Object.assign(this, { id, prompt, chat, source, columns, samples, step });
     this.reward = rewards.length ? mean(rewards.sort((a, b) => a - b)) : null; // sorted, so that equal sets agree
     this.spread = rewards.length ? rewards.at(-1) - rewards[0] : 0;
     this.passed = rewards.filter((reward) => reward >= passReward).length;
@@ -45,8 +80,10 @@ class Group {
 
   has(text) {
     const samples = [...this.samples, ...(this.before?.samples ?? [])];
-    const texts = samples.flatMap((sample) => [sample.prompt, sample.failure, textOf(sample)]);
-    return [this.source, ...(this.columns ?? []).flat(), ...texts].some((each) => each?.toLowerCase().includes(text));
+    const own = (sample) => [sample.prompt, sample.chat, sample.failure, sample.skipped, textOf(sample)];
+    const errors = samples.flatMap(failedCalls).map((call) => call.result);
+    const texts = [this.source, this.columns, samples.map(own), errors].flat(Infinity);
+    return texts.some((each) => each?.toLowerCase().includes(text));
   }
 
   outcome() {
@@ -61,7 +98,8 @@ class Group {
   headline() {
     const reward = this.before ? fromTo(this.before.reward, this.reward) : formatFor([this.reward])(this.reward);
     const change = this.change ? html("span", { class: tone(this.change) }, this.change > 0 ? "better" : "worse") : "";
-    return facts(html("strong", {}, `Group ${this.id}`), `reward ${reward}`, this.outcome(), change);
+    const name = html("strong", {}, `Group ${this.id}`);
+    return facts(name, `reward ${reward}`, this.outcome(), change, ...troubleTags(this.samples));
   }
 }
 
@@ -79,41 +117,70 @@ function pairUp(groups, others) {
   for (const group of groups) group.before = waiting.get(row(group))?.shift() ?? null;
 }
 
+// Text that the model was given, with these errors of tools marked in it.
+function withErrors(text, [error, ...others]) {
+  if (error === undefined) return [visible(text)];
+  const marked = () => html("span", { class: "error" }, visible(error));
+  return text.split(error).flatMap((part, index) => [...(index ? [marked()] : []), ...withErrors(part, others)]);
+}
+
 // A whole episode, with its trained tokens marked. It has more branches if its history was rewritten.
-function episode(branches) {
-  const span = ([text, trained]) => (trained ? html("mark", {}, visible(text)) : visible(text));
+function episode(sample) {
+  const { branches } = sample;
+  const errors = unique(failedCalls(sample).map((call) => call.result).filter(Boolean));
+  const span = ([text, trained]) => (trained ? html("mark", {}, visible(text)) : withErrors(text, errors));
   return branches.flatMap((spans, index) => [
     ...(branches.length > 1 ? [note(`Branch ${index + 1} of ${branches.length}`)] : []),
-    html("div", { class: "text episode" }, spans.map(span)),
+    html("div", { class: "text episode" }, spans.flatMap(span)),
   ]);
 }
 
-function sampleCards(group, { advantages }) {
+// What went wrong with a sample, and what that meant for it.
+function troubleNotices(sample, { advantages }) {
+  const call = ({ name, status, result, shown }) => {
+    const outcome = { ok: "ran", failed: "failed", timeout: "timed out" }[status];
+    const unread = shown ? "" : " (the model never read this, as the episode had no room left)";
+    return `${name ? `The call of ${name}` : "A call"} ${outcome}${unread}${result ? `: ${result}` : "."}`;
+  };
+  const texts = [
+    ...(sample.faults ?? []).map(call),
+    slowRewards(sample) && `The reward ${slowRewards(sample)} timed out.`,
+    sample.failure && `The episode failed: ${sample.failure}`,
+    sample.skipped && `Skipped, so it ${advantages ? "was not trained on" : "is not in the mean"}: ${sample.skipped}`,
+  ];
+  return texts.filter(Boolean).map((text) => html("p", { class: "notice" }, visible(text)));
+}
+
+// The samples that the filter is about come first, and are marked. Otherwise the best comes first.
+function sampleCards(group, kind, isSought) {
+  const { advantages } = kind;
   const format = formatFor(group.samples.map((sample) => sample.reward));
-  const bestFirst = group.samples.toSorted((a, b) => (b.reward ?? -Infinity) - (a.reward ?? -Infinity) || 0);
-  return bestFirst.map((sample) => {
-    const { reward, advantage, prompt, failure, branches } = sample;
+  const better = (a, b) => (b.reward ?? -Infinity) - (a.reward ?? -Infinity) || 0;
+  return group.samples.toSorted((a, b) => isSought(b) - isSought(a) || better(a, b)).map((sample) => {
+    const { reward, advantage, prompt, branches } = sample;
     const parts = Object.entries(sample.rewards ?? {});
     const signed = `advantage ${advantage > 0 ? "+" : ""}${number(advantage)}`;
     const line = facts(
       html("strong", {}, `reward ${format(reward)}`),
       ...(parts.length > 1 ? parts.map(([name, value]) => `${visible(name)} ${formatFor([value])(value)}`) : []),
-      advantages && html("span", { class: tone(advantage) }, signed),
+      advantages && !sample.skipped && html("span", { class: tone(advantage) }, signed),
       counted(sample.tokens, "token") + (sample.finish_reason === "length" ? ", truncated" : ""),
+      ...troubleTags([sample]),
     );
     return html(
       "div",
-      { class: "sample" },
+      { class: isSought(sample) ? "sample sought" : "sample" },
       line,
-      prompt === undefined || prompt === group.prompt ? [] : html("div", { class: "text prompt" }, visible(prompt)),
-      branches ? episode(branches) : html("div", { class: "text completion" }, visible(sample.completion)),
-      failure ? html("p", { class: "notice" }, `The environment failed: ${visible(failure)}`) : [],
-      fields(sample.extras),
+      troubleNotices(sample, kind),
+      prompt === undefined || (prompt === group.prompt && `${sample.chat}` === `${group.chat}`) ? [] : promptOf(sample),
+      branches ? episode(sample) : html("div", { class: "text completion" }, visible(sample.completion)),
+      fields(sample.extras?.filter(([name]) => name !== "timed_out")),
     );
   });
 }
 
-function groupCard(group, kind) {
+function groupCard(group, kind, filter) {
+  const isSought = (sample) => Boolean(TROUBLES[filter]?.[1](sample));
   const remarks = [
     visible(group.source ?? ""),
     kind.advantages && !group.spread ? "no signal, as the rewards do not differ" : "",
@@ -121,12 +188,12 @@ function groupCard(group, kind) {
   ];
   const side = (each) => {
     const heading = kind.compares ? html("h4", {}, each.step ? `After step ${each.step}` : "Before training") : [];
-    return html("div", { class: "side" }, heading, sampleCards(each, kind));
+    return html("div", { class: "side" }, heading, sampleCards(each, kind, isSought));
   };
   return [
     group.headline(),
     note(remarks.filter(Boolean).join(" · ")),
-    ...(group.prompt === undefined ? [] : [html("div", { class: "text prompt" }, visible(group.prompt))]),
+    ...(group.prompt === undefined ? [] : [promptOf(group)]),
     ...fields(group.columns),
     html("div", { class: "sides" }, [group.before, group].filter(Boolean).map(side)),
   ];

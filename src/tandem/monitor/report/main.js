@@ -10,7 +10,7 @@ async function main() {
   showTimes(runs);
   showSettings(runs);
   view.draw(); // a page that is saved or printed at once has had no frame yet
-  await followAddress({ scroll: true });
+  await followAddress();
 }
 
 main()

@@ -31,5 +31,26 @@ async function loadRun(run, index) {
   return { ...run, series, lastStep, colour, line: LINES[Math.floor(index / COLOURS) % LINES.length] };
 }
 
-const loadRuns = () => Promise.all(JSON.parse(byId("index").textContent).map(loadRun));
+// The last step up to which two runs have the same training curves. 0 if they differ from the start.
+function lastCommonStep(run, other) {
+  const ends = ["reward", "loss", "grad_norm", "entropy"].flatMap((metric) => {
+    const [ours, theirs] = [run, other].map((each) => each.series.get(metric));
+    if (!ours || !theirs) return [];
+    const differs = (step, index) => step !== theirs.steps[index] || ours.values[index] !== theirs.values[index];
+    const first = ours.steps.findIndex(differs);
+    return [first < 0 ? ours.steps.at(-1) : (ours.steps[first - 1] ?? 0)];
+  });
+  return ends.length ? Math.min(...ends) : 0;
+}
+
+// Also gives a run its `parting`: of the runs before it, the one that it follows longest, and up to which step.
+async function loadRuns() {
+  const runs = await Promise.all(JSON.parse(byId("index").textContent).map(loadRun));
+  runs.forEach((run, index) => {
+    const common = runs.slice(0, index).map((other) => ({ other, step: lastCommonStep(run, other) }));
+    run.parting = common.filter(({ step }) => step).sort((a, b) => b.step - a.step)[0];
+  });
+  return runs;
+}
+
 const valuesOf = (run, name) => run.series.get(name)?.values ?? [];

@@ -27,6 +27,16 @@ function evaluationCells(run) {
   ];
 }
 
+// Where a run was forked, and where its curves leave those of another run on the page.
+function originNotes(run) {
+  const fork = run.fork && [` was forked from ${run.fork.dir} after step ${run.fork.step}.`];
+  const { other, step } = run.parting ?? {};
+  const next = html("a", { href: address("samples", { run: run.name, step: step + 1 }) }, `step ${step + 1}`);
+  const ending = step < Math.min(run.lastStep, other?.lastStep) ? [", and they part at ", next, "."] : ["."];
+  const parting = other && [" has the curves of ", label(other), ` up to step ${step}`, ...ending];
+  return [fork, parting].filter(Boolean).map((words) => html("p", { class: "origin" }, label(run), words));
+}
+
 function showSummary(runs) {
   const rows = runs.map((run) => {
     // Training rewards are noisy, so each end is the mean over a tenth of the run.
@@ -49,7 +59,8 @@ function showSummary(runs) {
   const changes = runs.flatMap((run) =>
     run.changes.map((change) => html("p", { class: "notice" }, label(run), ` went on with changes. ${change}`)),
   );
-  byId("summary").append(table(["Run", "Model", "Steps", ...results], rows, { class: "stacks" }), ...changes);
+  const summary = table(["Run", "Model", "Steps", ...results], rows, { class: "stacks" });
+  byId("summary").append(summary, ...runs.flatMap(originNotes), ...changes);
 }
 
 function timeCard(run) {
