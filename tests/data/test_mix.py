@@ -1,5 +1,6 @@
 import json
 from collections import Counter
+from fractions import Fraction
 
 import pytest
 from hypothesis import given
@@ -9,24 +10,26 @@ from transformers import AutoTokenizer
 import tandem
 from tandem.config.data import DataConfig
 from tandem.config.keys import parse_value
-from tandem.data import open_mix
+from tandem.data import Encoder, MixedPrompts, open_mix, stream_of
 from tandem.data.chat_file import read_chat_template
-from tandem.data.stream import MixedStream
+from tandem.data.stream import Interleaved, PromptStream, in_order
 from tandem.errors import InputError
 from tandem.run.inputs import Supplied, open_inputs
+from tandem.types import TrainerState
 from tests.support import count_of_a, rollouts, steps, train, weights
 
+STATE = TrainerState()
 SOURCES = st.lists(st.tuples(st.integers(1, 7), st.sampled_from([0.1, 0.3, 1, 2, 3, 50])), min_size=2, max_size=5)
 
 
 def stream(sources, seed=0):
-    prompts = {f"s{n}": [(n, row) for row in range(size)] for n, (size, _) in enumerate(sources)}
-    return MixedStream(prompts, {f"s{n}": weight for n, (_, weight) in enumerate(sources)}, True, seed)
+    prompts = [in_order([(n, row) for row in range(size)], True, seed) for n, (size, _) in enumerate(sources)]
+    return PromptStream(Interleaved(prompts, [weight for _, weight in sources]), 1)
 
 
 @given(SOURCES, st.integers(0, 150))
 def test_a_mix_keeps_its_proportions_visits_each_row_once_an_epoch_and_resumes_anywhere(sources, position):
-    taken = stream(sources).take(200)
+    taken = stream(sources).take(200, STATE)
     total = sum(weight for _, weight in sources)
     counts = Counter(source for source, _ in taken[:position])
     for source, (size, weight) in enumerate(sources):
@@ -35,11 +38,33 @@ def test_a_mix_keeps_its_proportions_visits_each_row_once_an_epoch_and_resumes_a
         assert all(sorted(rows[at : at + size]) == list(range(size)) for at in range(0, len(rows) - size + 1, size))
     resumed = stream(sources)
     resumed.position = position
-    assert resumed.take(7) + resumed.take(43) == taken[position : position + 50]
+    assert resumed.take(7, STATE) + resumed.take(43, STATE) == taken[position : position + 50]
 
 
 def test_the_seed_decides_the_order_within_each_source():
-    assert stream([(7, 1), (7, 1)], seed=1).take(14) != stream([(7, 1), (7, 1)], seed=2).take(14)
+    assert stream([(7, 1), (7, 1)], seed=1).take(14, STATE) != stream([(7, 1), (7, 1)], seed=2).take(14, STATE)
+
+
+def test_the_order_of_a_mix_is_fixed_so_that_old_runs_resume(tmp_path, tokenizer):
+    for name in "abc":
+        (tmp_path / f"{name}.csv").write_text("prompt\n" + "".join(f"{name}{row}\n" for row in range(3)))
+    config = DataConfig(train=[{"source": tmp_path / f"{name}.csv", "weight": 1 + (name == "b")} for name in "abc"])
+    prompts = MixedPrompts(open_mix(config.train, config, "train"), Encoder(tokenizer, config), None)
+    assert (
+        " ".join(prompt.content for prompt in stream_of(prompts, True, 7).take(10, STATE))
+        == "b1 a1 c2 b0 b2 a2 c1 b2 b1 a0"
+    )
+
+
+def test_a_prompt_of_a_thousand_sources_takes_few_comparisons(monkeypatch):
+    many = stream([(1, 1 + n % 7) for n in range(1000)])
+    many.position = 10**6
+    comparisons = []
+    less = Fraction.__lt__
+    monkeypatch.setattr(Fraction, "__lt__", lambda a, b: comparisons.append(1) or less(a, b))
+    for _ in range(100):
+        many.take(10, STATE)
+    assert 1000 < len(comparisons) < 50 * 1000
 
 
 @pytest.fixture

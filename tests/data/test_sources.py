@@ -36,8 +36,6 @@ def test_every_source_gives_the_same_rows(read, tmp_path, rows):
         "arrow": pyarrow.Table.from_pylist(rows),
         "dataset": data.with_format("numpy"),
         "selection": datasets.Dataset.from_list(rows[::-1]).select([2, 1, 0]),
-        "transform": data.rename_column("prompt", "x").with_transform(lambda b: {"prompt": b.pop("x"), **b}),
-        "stream": data.to_iterable_dataset(),
         "dict of splits": splits,
         **{name: tmp_path / name for name in ("saved", "splits", "a.parquet")},
     }

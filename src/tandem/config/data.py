@@ -12,7 +12,7 @@ class DataConfig(Section):
     """Where the rows come from, and how each becomes a prompt."""
 
     train: Sources | None = None
-    """A file, a folder or a hub name, or a list of sources to mix. Required, unless Python passes the data."""
+    """A file, a folder, a hub name, a [function](data.md#data-that-changes), or a list of such sources to mix."""
     eval: Sources | None = None
     """Held-out data, in the same forms. Each source of a list is scored by itself too."""
     subset: str | None = None

@@ -38,6 +38,11 @@ def is_hub_name(name: str) -> bool:
     return _HUB_NAME.fullmatch(name) is not None and not _DATA_FILE.fullmatch(name)
 
 
+def is_function_name(name: str) -> bool:
+    """Whether the text has the form `file.py:name` or `package.module:name`."""
+    return re.fullmatch(r"(.+\.py|[\w.]+):[^\W\d]\w*(\.\w+)*", name) is not None
+
+
 def with_absolute_paths(value: Any, base: Path, key: str = "") -> Any:
     """A copy of a config that is not checked yet, or of one dotted key's value, with paths that start at `base`."""
     if isinstance(value, Mapping):
@@ -60,7 +65,7 @@ def _with_absolute_path(value: str, kind: PathKind, base: Path) -> str:
         words = shlex.split(value.removeprefix(MCP_PREFIX))
         words = [_absolute(word, base) if os.path.isfile(base / word) else word for word in words]  # noqa: PTH113
         return MCP_PREFIX + shlex.join(words)
-    if kind is PathKind.CODE:
+    if kind is PathKind.CODE or (kind is PathKind.OR_NAME and is_function_name(value)):
         file, colon, name = value.rpartition(":")
         return f"{_absolute(file, base)}{colon}{name}" if file.endswith(".py") else value
     if kind is PathKind.PROGRAM and "/" not in value:

@@ -11,7 +11,7 @@ class PathKind(Enum):
     """Marks a key whose value may hold a path. `load_config` makes that path absolute."""
 
     LOCAL = auto()  # always a file or a folder
-    OR_NAME = auto()  # a file or a folder, or else a name on the hub
+    OR_NAME = auto()  # a file or a folder, or else a name on the hub, or for data `file.py:name`
     CODE = auto()  # `file.py:name`, or an MCP server's command; any other name stays as it is
     PROGRAM = auto()  # a path, or a bare name that is looked up on PATH
 

@@ -18,7 +18,7 @@ class SourceConfig(Section):
     """One of several sources of data."""
 
     source: Location
-    """A file, a folder or a hub name."""
+    """A file, a folder, a hub name, or a function as `file.py:name`."""
     name: str = ""
     """Its name in metrics and in a reward's `sources`. Unset: the source's last part, without its ending."""
     weight: Annotated[float, Field(ge=1e-9, le=1e9)] = 1.0

@@ -2,10 +2,11 @@
 
 from tandem.data.chat import ChatRenderer
 from tandem.data.encoder import Encoder, render_prompt
-from tandem.data.mix import Mix, MixedPrompts, open_mix, stream_of
+from tandem.data.live import RunStart
+from tandem.data.mix import Mix, open_mix, open_rows
+from tandem.data.mixed_prompts import MixedPrompts, stream_of
 from tandem.data.prompts import Prompts, prompt_limit
 from tandem.data.rows import Rows
-from tandem.data.sources import open_rows
 from tandem.data.stream import PromptStream
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "PromptStream",
     "Prompts",
     "Rows",
+    "RunStart",
     "open_mix",
     "open_rows",
     "prompt_limit",

@@ -19,7 +19,7 @@ MAX_ITERATED_ROWS = 10_000_000  # an endless iterator must end in an error
 def read_object(data: Any, name: str, request: DataRequest) -> Rows:
     """The rows in a list, a mapping, a frame, an Arrow table, a `datasets` set or any iterable."""
     data, name = unwrap(data, name, request)
-    if is_a(data, "datasets", "Dataset") and data.format["type"] != "custom":  # it stays on the disk
+    if is_a(data, "datasets", "Dataset"):  # it stays on the disk
         return Rows(data.with_format(None), data.column_names, lambda index: f"{name}, row {index + 1}", request)
     if is_a(data, "pyarrow", "Table"):
         data = data.to_pylist()
@@ -27,10 +27,16 @@ def read_object(data: Any, name: str, request: DataRequest) -> Rows:
         data = map(_with_lists, data.to_dict("records"))
     elif isinstance(data, bytes | Set) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
         raise InputError(f"{name} is of type {type(data).__name__}. Pass a path, a list of rows or a `datasets` set.")
+    return Rows.of(read_all(data, name), request)
+
+
+def read_all(data: Iterable[Any], name: str) -> list[Record]:
+    """Each value of an iterable that must end, with its place."""
     rows = list(map(copy, islice(data, MAX_ITERATED_ROWS + 1)))  # a generator may reuse its row
     if len(rows) > MAX_ITERATED_ROWS:
-        raise InputError(f"{name} goes on for over {MAX_ITERATED_ROWS:,} rows. Cut it short.")
-    return Rows.of(numbered(rows, name), request)
+        fix = "Cut it short. Only training data may be endless, as an IterableDataset."
+        raise InputError(f"{name} goes on for over {MAX_ITERATED_ROWS:,} rows. {fix}")
+    return numbered(rows, name)
 
 
 def unwrap(data: Any, name: str, request: DataRequest) -> tuple[Any, str]:

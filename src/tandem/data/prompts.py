@@ -20,6 +20,11 @@ from tandem.types import Prompt
 
 logger = logging.getLogger(__name__)
 
+FATES = {"drop": "dropped", "truncate": "truncated to the end"}
+OVERLONG_FIX = (
+    "Raise data.max_prompt_tokens, or lower rollout.max_new_tokens if the model's context is the limit, "
+    'or set data.overlong = "truncate".'
+)
 _BATCH = 256
 _LONG_TEXT = 2**13  # characters; a batch of longer texts would take much memory
 
@@ -124,7 +129,6 @@ class Prompts(PromptSequence):
             f"{self._rows.name}: {len(overlong):,} of {len(self._rows):,} prompts are longer than {self._limit:,} "
             f"tokens (the first: {self._rows.where(overlong[0])})"
         )
-        fix = "Raise data.max_prompt_tokens, or lower rollout.max_new_tokens if the model's context is the limit"
         if policy == "error" or (policy == "drop" and len(overlong) == len(self._rows)):
-            raise InputError(f'{finding}. {fix}, or set data.overlong = "truncate".')
-        logger.warning("%s and are %s.", finding, "dropped" if policy == "drop" else "truncated to their end")
+            raise InputError(f"{finding}. {OVERLONG_FIX}")
+        logger.warning("%s and are %s.", finding, FATES[policy])

@@ -20,6 +20,7 @@ class DataRequest:
     ) -> None:
         """`key` is the source's place in the config, if it is one of several."""
         self.config = config
+        self.purpose = purpose
         self.key = key or f"data.{purpose}"
         self.name = self.key  # for messages; the path is added where there is one
         self._split_key = f"{key}.split" if key and key[-1].isdecimal() else f"data.{purpose}_split"

@@ -1,40 +1,31 @@
-"""Opens one source of data: a file, a folder, a hub data set or a Python object."""
+"""Reads a source that is named: a file, a folder or a hub data set."""
 
-import os
 import re
 from pathlib import Path
-from typing import Any
 
-from tandem.config.data import DataConfig
 from tandem.config.locations import is_hub_name
 from tandem.data.files import read_file
 from tandem.data.folders import files_of_split
 from tandem.data.objects import read_object
-from tandem.data.request import DataRequest, Purpose
+from tandem.data.request import DataRequest
 from tandem.data.rows import Rows
 from tandem.errors import InputError, did_you_mean
 from tandem.system import status
 from tandem.system.redaction import redact_urls
 
 
-def open_rows(
-    source: Any, config: DataConfig, purpose: Purpose, key: str | None = None, needs_prompts: bool = True
-) -> Rows:
-    """Reads and checks all the rows of a source. It needs no tokenizer."""
-    request = DataRequest(config, purpose, key, needs_prompts)
-    if not isinstance(source, str | os.PathLike):
-        return read_object(source, request.key, request)
-    location = os.fspath(source)
+def read_location(location: str, request: DataRequest) -> Rows:
+    """Reads a file, a folder or a hub data set."""
     if not location.strip() or "://" in location:
         raise InputError(f"{request.key}: {redact_urls(location)!r} is no file, folder or hub name. Give it one.")
     request.name = f"{request.key} ({location})"
     try:
-        return _read_location(location, request)
+        return _read_path_or_name(location, request)
     except OSError as error:
         raise InputError(f"{request.key}: cannot read {location}: {error}") from error
 
 
-def _read_location(location: str, request: DataRequest) -> Rows:
+def _read_path_or_name(location: str, request: DataRequest) -> Rows:
     path = Path(location).expanduser()
     if path.is_dir():
         return _read_folder(path, request)

@@ -1,86 +1,96 @@
 """The order in which a run visits its prompts."""
 
 import heapq
-import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
-from itertools import islice
+from itertools import count, islice
 
 import numpy as np
 
-from tandem.types import Prompt, keyed_seed
+from tandem.errors import InputError
+from tandem.types import Prompt, TrainerState
+
+# Gives the prompt that follows so many others, or None if that one is too long and is dropped.
+PromptAt = Callable[[int, TrainerState], Prompt | None]
+MAX_DROPPED = 1000  # in a row
 
 
 class PromptStream:
-    """Epoch after epoch of prompts. What comes next depends on `seed` and `position` alone, so resuming is exact."""
+    """The prompts of a run. What comes next depends on `position` and the run's state alone, so resuming is exact."""
 
-    def __init__(self, prompts: Sequence[Prompt], shuffle: bool, seed: int) -> None:
-        self.prompts = prompts
-        self.shuffle = shuffle
-        self.seed = seed
-        self.position = 0  # prompts taken so far
-        self._shuffled_epoch = -1
-        self._order = np.arange(0)
+    def __init__(self, prompt_at: PromptAt, epoch_size: int) -> None:
+        self.position = 0  # prompts taken so far, with those that were dropped on the way
+        self._prompt_at = prompt_at
+        self._epoch_size = epoch_size
 
     @property
     def epoch(self) -> float:
         """The passes over the data so far."""
-        return self.position / len(self.prompts)
+        return self.position / self._epoch_size
 
-    def take(self, n: int) -> list[Prompt]:
+    def take(self, n: int, state: TrainerState | None = None) -> list[Prompt]:
         """The next `n` prompts, going on into later epochs as needed."""
-        taken = [self.prompts[self._index(position)] for position in range(self.position, self.position + n)]
-        self.position += n
-        return taken
+        return [self._next(state or TrainerState()) for _ in range(n)]
 
-    def _index(self, position: int) -> int:
-        epoch, offset = divmod(position, len(self.prompts))
-        if not self.shuffle:
-            return offset
-        if epoch != self._shuffled_epoch:
+    def _next(self, state: TrainerState) -> Prompt:
+        for _ in range(MAX_DROPPED):
+            prompt = self._prompt_at(self.position, state)
+            self.position += 1
+            if prompt is not None:
+                return prompt
+        raise InputError(f"data.train: {MAX_DROPPED:,} prompts in a row were too long. Raise data.max_prompt_tokens.")
+
+
+class Order:
+    """Visits each of `size` rows once in every epoch."""
+
+    def __init__(self, size: int, shuffle: bool, seed: int) -> None:
+        self._shuffle = shuffle
+        self._seed = seed
+        self._epoch = -1
+        self._indices = np.arange(size)
+
+    def index(self, position: int) -> int:
+        """The row that follows `position` others."""
+        epoch, offset = divmod(position, len(self._indices))
+        if self._shuffle and epoch != self._epoch:
             # NumPy keeps RandomState's numbers the same from release to release; it does not promise that of Generator.
-            random = np.random.RandomState([*divmod(self.seed, 2**32), epoch])
-            self._order = random.permutation(len(self.prompts))
-            self._shuffled_epoch = epoch
-        return int(self._order[offset])
+            self._indices = np.random.RandomState([*divmod(self._seed, 2**32), epoch]).permutation(len(self._indices))
+            self._epoch = epoch
+        return int(self._indices[offset])
 
 
-class MixedStream(PromptStream):
-    """Takes from the sources in turn, in the proportion of their weights. Each goes through epochs of its own."""
-
-    def __init__(
-        self, by_source: Mapping[str, Sequence[Prompt]], weights: Mapping[str, float], shuffle: bool, seed: int
-    ) -> None:
-        super().__init__((), shuffle, seed)
-        self._streams = [PromptStream(prompts, shuffle, keyed_seed(seed, name)) for name, prompts in by_source.items()]
-        self._weights = [Fraction(weights[name]) for name in by_source]
-
-    @property
-    def epoch(self) -> float:
-        """The prompts taken so far, over those of all sources together."""
-        return self.position / sum(len(stream.prompts) for stream in self._streams)
-
-    def take(self, n: int) -> list[Prompt]:
-        taken = []
-        for source, count in islice(turns(self._weights, self.position), n):
-            self._streams[source].position = count
-            taken += self._streams[source].take(1)
-        self.position += n
-        return taken
+def in_order(prompts: Sequence[Prompt], shuffle: bool, seed: int) -> PromptAt:
+    """Epoch after epoch of fixed prompts."""
+    order = Order(len(prompts), shuffle, seed)
+    return lambda position, state: prompts[order.index(position)]
 
 
-def turns(weights: Sequence[Fraction], start: int) -> Iterator[tuple[int, int]]:
-    """From a position on, yield whose turn it is, and how many turns that source has had before.
+class Interleaved:
+    """Takes from several sources in turn, in the proportion of their weights. Each goes through epochs of its own.
 
     Turn k of a source falls at the time (k + 1/2) / weight, so each source's turns are evenly spaced.
     """
-    time = max(0, start - len(weights)) / sum(weights)  # no more than `start` turns have fallen by then
-    counts = [math.floor(time * weight + Fraction(1, 2)) for weight in weights]
-    own_turns = (_turns_of(source, weight, counts[source]) for source, weight in enumerate(weights))
-    for _, source, turn in islice(heapq.merge(*own_turns), start - sum(counts), None):
-        yield source, turn
 
+    def __init__(self, sources: Sequence[PromptAt], weights: Sequence[float]) -> None:
+        self._sources = sources
+        self._weights = list(map(Fraction, weights))
+        self._position = 0
+        self._turns = self._turns_from(0)
 
-def _turns_of(source: int, weight: Fraction, first: int) -> Iterator[tuple[Fraction, int, int]]:
-    return (((2 * turn + 1) / weight, source, turn) for turn in itertools.count(first))
+    def __call__(self, position: int, state: TrainerState) -> Prompt | None:
+        if position != self._position:
+            self._turns = self._turns_from(position)
+        self._position = position + 1
+        _, source, turn = next(self._turns)
+        return self._sources[source](turn, state)
+
+    def _turns_from(self, start: int) -> Iterator[tuple[Fraction, int, int]]:
+        """Each turn from a position on: its time, its source, and how many turns that source has had before."""
+        time = max(0, start - len(self._weights)) / sum(self._weights)  # no more than `start` turns have fallen by then
+        taken = [math.floor(time * weight + Fraction(1, 2)) for weight in self._weights]
+        return islice(heapq.merge(*map(self._turns_of, count(), taken)), start - sum(taken), None)
+
+    def _turns_of(self, source: int, first: int) -> Iterator[tuple[Fraction, int, int]]:
+        return (((turn + Fraction(1, 2)) / self._weights[source], source, turn) for turn in count(first))

@@ -1,5 +1,6 @@
 """The first phase of a start: all that the user brings is opened and checked before PyTorch is even imported."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Any, Literal
 
 from tandem.config.locations import check_model
 from tandem.config.schema import Config
-from tandem.data import Mix, open_mix
+from tandem.data import Mix, RunStart, open_mix
 from tandem.data.chat_file import read_chat_template
 from tandem.errors import InputError, did_you_mean
 from tandem.launch.cluster.head import Head
@@ -22,7 +23,7 @@ from tandem.rollout.agents.loading import AgentCode, load_agent_code
 from tandem.servers.checks import check_generator, check_settings
 from tandem.system import status
 from tandem.system.storage import naming_a_full_disk
-from tandem.types import Placement
+from tandem.types import Placement, TrainerState
 
 Needs = Literal["train", "eval"] | None  # the data that a command cannot do without; with None, no data or reward
 NO_REWARD = 'rewards: at least one is required. Add [[rewards]] with function = "rewards.py:name".'
@@ -143,4 +144,16 @@ def _open_rows(config: Config, split: Literal["train", "eval"], supplied: Suppli
             f'data.{split}: is required. Name a file, a folder or a hub data set: {split} = "{split}.jsonl".'
         )
     has_environment = bool(supplied.agent_code and supplied.agent_code.environment)  # as in TRL, it may set the task
-    return None if source is None else open_mix(source, config.data, split, needs_prompts=not has_environment)
+    state = initial_state(config, prompts=1)
+    prompts = state.total_steps * config.rollout.prompts_per_step if config.run.steps or config.run.updates else None
+    start = RunStart(config.run.seed, state, prompts, config.eval.max_prompts)
+    return None if source is None else open_mix(source, config.data, split, not has_environment, start)
+
+
+def initial_state(config: Config, prompts: int) -> TrainerState:
+    """The state before the first step, for training data with so many prompts in an epoch."""
+    run = config.run
+    updates_per_step = config.algorithm.updates_per_step
+    steps = run.steps or math.ceil(round((run.epochs or 1) * prompts / config.rollout.prompts_per_step, 9)) or 1
+    updates = run.updates or steps * updates_per_step
+    return TrainerState(total_steps=math.ceil(updates / updates_per_step), max_steps=updates)
