@@ -30,6 +30,7 @@ RESULTS = {
     "judge": "rewards/judge/mean",
     "mixed-data": "eval/lists/reward",
     "sft-then-grpo": "eval/reward",
+    "curriculum": "eval/rewards/correct/mean",
     "one-gpu": Path("run/adapter/adapter_model.safetensors"),
     "several-machines": "servers",
     "export": Path("my-model/model.safetensors"),

@@ -65,7 +65,7 @@ class Sampler:
 
     def batch(self, stream: PromptStream, state: TrainerState, step: int) -> Batch:
         """Sample and score the groups of one step."""
-        scored = self.scored(stream.take(self.config.prompts_per_step), state, (step, 0))
+        scored = self.scored(stream.take(self.config.prompts_per_step, state), state, (step, 0))
         if self.config.resample_rounds:
             self._resample(scored, stream, state, step)
         return Batch(scored.groups, scored.metrics | describe_sources(scored.groups), stream.position, stream.epoch)
@@ -125,7 +125,7 @@ class Sampler:
             slots = [slot for slot, group in enumerate(scored.groups) if not group.rewards_differ(deciding)]
             if not slots:
                 return
-            more = self.scored(stream.take(len(slots)), state, (step, attempt), may_all_fail=True)
+            more = self.scored(stream.take(len(slots), state), state, (step, attempt), may_all_fail=True)
             for slot, group in zip(slots, more.groups, strict=True):
                 if not all(sample.skipped for sample in group.samples):
                     scored.groups[slot] = group

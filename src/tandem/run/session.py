@@ -12,7 +12,6 @@ from typing import Literal
 
 from tandem.algorithm.advantages import Advantages
 from tandem.algorithm.custom_loss import loss_for
-from tandem.config.schema import Config
 from tandem.data import Encoder, Mix, MixedPrompts, PromptStream, prompt_limit, stream_of
 from tandem.data.chat_file import with_chat_template
 from tandem.errors import InputError, if_out_of_memory
@@ -34,7 +33,7 @@ from tandem.run.checkpoints import Checkpoint
 from tandem.run.divergence import DivergenceCheck
 from tandem.run.evaluation import Evaluator
 from tandem.run.folder import MODEL_SETTINGS, RunFolder
-from tandem.run.inputs import NO_REWARD, Inputs
+from tandem.run.inputs import NO_REWARD, Inputs, initial_state
 from tandem.run.plateau import ScheduleFeed
 from tandem.run.saver import Saver, restore
 from tandem.run.steps import Run
@@ -82,7 +81,7 @@ class Session:
         self.encoder = Encoder(self.tokenizer, config.data, self.started)
         self.train_prompts = self._prompts(inputs.train_rows, "train") or [EMPTY_PROMPT]
         self.eval_prompts = self._prompts(inputs.eval_rows, "eval")
-        self.state = _initial_state(config, len(self.train_prompts))
+        self.state = initial_state(config, len(self.train_prompts))
         self.player = self._open_player(cleanup) if inputs.agent_code else None
         if inputs.needs == "train":
             Schedule(config.optimizer, self.state.max_steps)  # these check what the user gave them
@@ -267,14 +266,6 @@ class Session:
             write_folder(folder.path / "adapter", self.learner.save_adapter)
         write_folder(folder.model_dir, self.learner.save_model)
         folder.finish(self.state.step)
-
-
-def _initial_state(config: Config, prompts: int) -> TrainerState:
-    run = config.run
-    updates_per_step = config.algorithm.updates_per_step
-    steps = run.steps or math.ceil(round((run.epochs or 1) * prompts / config.rollout.prompts_per_step, 9)) or 1
-    updates = run.updates or steps * updates_per_step
-    return TrainerState(total_steps=math.ceil(updates / updates_per_step), max_steps=updates)
 
 
 def _evaluate_now(run: Run) -> Metrics:
