@@ -7,6 +7,7 @@ import logging
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from tandem.config.adapters import lineage
 from tandem.config.files import dump_config
@@ -150,9 +151,9 @@ class RunFolder:
         self.record.crc32 = checksums(self.path, ("model", "adapter"))
         self.record.write(self._record)
 
-    def record_step(self, metrics: Metrics, groups: list[Group]) -> None:
+    def record_step(self, metrics: Metrics, groups: list[Group], tokenizer: Any) -> None:
         """Write a step's samples, and then its line of metrics, which completes it."""
-        self._record_samples("rollouts", {"kind": "step", **metrics}, groups)
+        self._record_samples("rollouts", {"kind": "step", **metrics}, groups, tokenizer)
 
     def record_evaluation(self, metrics: Metrics, groups: list[Group]) -> None:
         """The same for an evaluation."""
@@ -195,9 +196,9 @@ class RunFolder:
         except (OSError, ValueError, KeyError, TypeError):
             return "best/eval.json cannot be read"
 
-    def _record_samples(self, folder: str, metrics: Metrics, groups: list[Group]) -> None:
+    def _record_samples(self, folder: str, metrics: Metrics, groups: list[Group], tokenizer: Any = None) -> None:
         if self.config.run.save_rollouts:
-            write_samples(self.path / folder / f"step-{metrics['step']:06d}.jsonl", groups)
+            write_samples(self.path / folder / f"step-{metrics['step']:06d}.jsonl", groups, tokenizer)
         with storage.writing(self._metrics), self._metrics.open("a") as file:
             file.write(json_line(metrics))
 
