@@ -72,6 +72,9 @@ class Stage:
 
     def say(self, script):
         async def generate(generator, request):
+            return [reply for _ in range(request.samples) for reply in answer(generator, request)]
+
+        def answer(generator, request):
             self.requests.append(request)
             context = self.tokenizer.decode(request.context.ids)
             turn = context.count("<|im_start|>assistant")

@@ -60,6 +60,17 @@ def test_a_client_gets_the_tokens_of_a_direct_chat(stage_for, agent):
     assert len(found.rows) == 1 and '{"a":3,"b":4}' in stage.text(found, True)
 
 
+def test_rewards_see_the_last_of_separate_chats(stage):
+    def agent(episode):
+        with client_of(episode, openai.OpenAI) as client:
+            chat = [{"role": "system", "content": "Write a draft."}, *episode.messages]
+            draft = client.chat.completions.create(model="any", messages=chat).choices[0].message.content
+            client.chat.completions.create(model="any", messages=[{"role": "user", "content": f"Fix {draft}"}])
+
+    sample, _ = stage.run(lambda context, _: "7" if "Fix" in context else "12", agent)
+    assert sample.text == "7" and sample.prompt.content[-1]["content"] == "What is 3 times 4?"
+
+
 def test_a_retry_gets_the_same_answer_and_a_repeat_a_new_one(stage):
     async def agent(episode):
         async with httpx.AsyncClient(base_url=episode.base_url, trust_env=False, timeout=120) as client:

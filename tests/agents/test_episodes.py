@@ -16,10 +16,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tandem import InputError, TandemError
+from tandem.data import ChatRenderer
 from tandem.rollout.agents.tools import schema_of
 from tandem.trainer.learner import Learner
 from tandem.types import flatten, trees_of
-from tests.agents.scripts import Stage, call, multiply
+from tests.agents.scripts import CHATML, Stage, call, multiply
 from tests.support import gradient_of, padded_logprobs, relative_error, rollouts
 
 CALL = call("multiply", '{"a": "3", "b": 4}')
@@ -74,7 +75,7 @@ def test_where_reasoning_is_stripped_each_token_trains_once_in_the_context_that_
     )
 
     async def agent(episode):
-        await (asks_twice(episode) if episode._index else episode.chat(episode.messages))
+        await (asks_twice(episode) if episode._trajectory.index else episode.chat(episode.messages))
 
     def script(_, turn):
         return f"<think>\n{'hm ' * next(lengths)}\n</think>\n\n{['12', 'Yes.'][turn - 1]}"
@@ -379,18 +380,86 @@ def test_siblings_do_not_share_the_rows_values(stage):
     assert [sample.reward for sample in samples] == [2, 2]
 
 
-@pytest.mark.parametrize("in_a_task", [False, True])
-def test_rewards_see_the_revision_and_not_the_draft(stage, in_a_task):
+@pytest.mark.parametrize("way", ["directly", "in one task", "in a task each"])
+def test_rewards_see_the_revision_and_not_the_draft(stage, way):
     async def revises(episode):
-        draft = await episode.chat(episode.messages)
-        await episode.chat([{"role": "user", "content": f"Improve this: {draft['content']}"}])
+        run = asyncio.create_task if way == "in a task each" else lambda call: call
+        draft = await run(episode.chat([{"role": "user", "content": "Write a long first draft, please."}]))
+        await run(episode.chat([{"role": "user", "content": f"Fix {draft['content']}"}]))
 
     async def agent(episode):
-        await (asyncio.create_task(revises(episode)) if in_a_task else revises(episode))
+        await (asyncio.create_task(revises(episode)) if way == "in one task" else revises(episode))
 
-    sample, _ = stage.run(lambda context, _: "FINAL" if "Improve" in context else "DRAFT", agent)
-    assert sample.text == sample.messages[-1]["content"] == "FINAL"
-    assert sample.prompt.content == [{"role": "user", "content": "What is 3 times 4?"}]
+    sample, _ = stage.run(lambda context, _: "7" if "Fix" in context else "12", agent)
+    assert sample.text == sample.messages[-1]["content"] == "7"
+    assert "first draft" in sample.prompt.content[0]["content"]
+
+
+def test_the_order_in_which_separate_chats_finish_changes_nothing(stage):
+    example = [SURE, {"role": "assistant", "content": "Yes"}, {"role": "user", "content": "And now?"}]
+
+    def outcome(late):
+        async def agent(episode):
+            is_done = asyncio.Event()
+
+            async def ask(number, messages):
+                if number == late:
+                    await is_done.wait()
+                await episode.chat(messages)
+                is_done.set()
+
+            await asyncio.gather(ask(0, example), ask(1, episode.messages))
+
+        stage.requests.clear()
+        sample, _ = stage.run(lambda context, _: "No" if "now" in context else "Yes", agent)
+        return sample.text, [row.ids for row in sample.rows], sorted(map(repr, stage.requests))
+
+    assert outcome(0) == outcome(1) and outcome(0)[0] == "Yes"
+
+
+def test_the_default_agent_asks_once_for_a_whole_group(stage):
+    settings = {"rollout__group_size": 3, "rollout__max_concurrent_episodes": 1, "data__chat": False}
+    samples = stage.run(lambda *_: "12", **settings)
+    assert {(request.samples, request.first_sample) for request in stage.requests} == {(3, 0)}
+    assert stage.tokenizer.decode(stage.requests[0].context.ids) == "What is 3 times 4?"
+    assert [(sample.text, sample.messages, sample.spans) for sample in samples] == [("12", None, None)] * 3
+
+
+@pytest.mark.parametrize("is_numbered", [False, True])
+def test_a_long_chat_is_the_whole_rendering_but_a_turn_renders_only_its_end(stage_for, is_numbered):
+    stage, lengths = stage_for("plain"), []
+    template = CHATML.replace(
+        "{{ m.role }}", "{{ m.role }}{{ loop.index if m.role == 'user' }}" * is_numbered or "{{ m.role }}"
+    )
+    text = ChatRenderer.text
+    stage.monkeypatch.setattr(
+        ChatRenderer, "text", lambda self, chat, *a, **k: lengths.append(len(chat)) or text(self, chat, *a, **k)
+    )
+
+    async def agent(episode):
+        messages = list(episode.messages)
+        for _ in range(20):
+            messages += [await episode.chat(messages), SURE]
+
+    settings = {"data__chat_template_args": {"chat_template": template}, "rollout__max_new_tokens": 2000}
+    sample, _ = stage.run(lambda *_: "a", agent, **settings)
+    whole = stage.tokenizer.apply_chat_template(sample.prompt.content + sample.messages, chat_template=template)
+    assert sample.prompt.ids + sample.ids == whole["input_ids"][:-1] and len(sample.turns) == 20
+    assert (lengths[-1] > 30) == is_numbered
+
+
+def test_the_user_forks_a_chat_whose_only_reasoning_lies_far_back(stage_for):
+    stage = stage_for("qwen3")
+
+    async def agent(episode):
+        messages = list(episode.messages)
+        for _ in range(7):
+            messages += [await episode.chat(messages, [multiply]), {"role": "tool", "content": "12"}]
+        await episode.chat([*messages, await episode.chat(messages, [multiply]), SURE], [multiply])
+
+    stage.run(lambda _, turn: "<think>\nhm\n</think>\n\n" * (turn == 1) + CALL, agent, rollout__max_new_tokens=2000)
+    *_, before, last = sorted((request.context.ids for request in stage.requests[::2]), key=len)
+    assert "\nhm" in stage.tokenizer.decode(before) and "\nhm" not in stage.tokenizer.decode(last)
 
 
 @pytest.mark.parametrize("keeps_reasoning", [True, False])
@@ -432,7 +501,7 @@ def test_a_guess_in_thinking_that_the_template_opened_is_no_answer(stage_for):
 def test_an_exit_in_an_agents_own_task_fails_only_its_episode(stage):
     async def agent(episode):
         await episode.chat(episode.messages)
-        await asyncio.gather(asyncio.to_thread(sys.exit if episode._index else int))
+        await asyncio.gather(asyncio.to_thread(sys.exit if episode._trajectory.index else int))
 
     assert [bool(sample.failure) for sample in stage.run(["a"], agent)] == [False, True]
 

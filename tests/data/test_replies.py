@@ -4,10 +4,8 @@ import pytest
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from tandem.data.replies import assistant_message, single_answer
-from tandem.types import Prompt, Turn
+from tandem.data.replies import read_reply
 
-CHAT = [{"role": "user", "content": "Well?"}]
 START = "<|im_start|>user\nWell?<|im_end|>\n<|im_start|>assistant\n"
 
 
@@ -19,18 +17,16 @@ def make_tokenizer(*special):
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|im_end|>")
 
 
-def read(tokenizer, prompt, reply, content=CHAT):
+def read(tokenizer, prompt, reply):
     ids = [*tokenizer.encode(reply), len(tokenizer) + 5]  # a model's vocabulary may be padded
-    asked = Prompt(tokenizer.encode(prompt), content)
-    return single_answer(tokenizer, asked, Turn(asked.tokens, ids, [0.0] * len(ids), "stop"))
+    return read_reply(tokenizer, tokenizer.encode(prompt), ids)
 
 
 def test_think_and_answer_tags_are_the_only_special_tokens_in_the_text():
     tokenizer = make_tokenizer("<think>", "</think>", "<answer>", "</answer>")
     sample = read(tokenizer, START, "<think>é<|im_start|></think><answer>18</answer><|im_end|>")
     assert sample.text == "<think>é</think><answer>18</answer>"
-    assert sample.messages == [{"role": "assistant", "content": sample.text}]
-    assert read(tokenizer, "Well?", "18<|im_end|>", content="Well?").messages is None
+    assert sample.message == {"role": "assistant", "content": sample.text}
 
 
 @pytest.mark.parametrize("special", [(), ("<think>", "</think>")])
@@ -59,7 +55,7 @@ def test_a_response_template_parses_as_in_trl(opening, reply):
     tokenizer.response_template = qwen3_template
     prompt_ids = tokenizer.encode(START + opening)
     ids = tokenizer.encode(reply)
-    assert assistant_message(tokenizer, prompt_ids, ids) == parse_response(tokenizer, ids, prefix=prompt_ids)
+    assert read_reply(tokenizer, prompt_ids, ids).message == parse_response(tokenizer, ids, prefix=prompt_ids)
 
 
 def test_a_call_that_is_no_object_stays_text():
@@ -67,4 +63,4 @@ def test_a_call_that_is_no_object_stays_text():
 
     tokenizer = make_tokenizer()
     tokenizer.response_template = qwen3_template
-    assert read(tokenizer, START, "<tool_call>[1]</tool_call>").messages[0]["content"] == "<tool_call>[1]</tool_call>"
+    assert read(tokenizer, START, "<tool_call>[1]</tool_call>").message["content"] == "<tool_call>[1]</tool_call>"

@@ -7,12 +7,10 @@ import sqlite3
 import threading
 
 import datasets
-import math_verify
 import pytest
 
 from tandem import GRPOConfig, GRPOTrainer
-from tandem.rollout.agents.main_thread import what_needs_the_main_thread
-from tests.agents.scripts import Stage, call, multiply, save_model
+from tests.agents.scripts import Stage, call, save_model
 
 CHATS = [{"prompt": [{"role": "user", "content": "How many?"}]}]
 
@@ -27,7 +25,7 @@ def model(tmp_path_factory):
 def play(model, tmp_path, monkeypatch):
     """Trains one step in which the model says these turns. Returns the prompts and completions that a reward saw."""
 
-    def run(turns, rows=CHATS, **arguments):
+    def run(turns, rows=CHATS, tool_threads=False, **arguments):
         seen = []
 
         def reward(prompts, completions, **kwargs):
@@ -36,7 +34,9 @@ def play(model, tmp_path, monkeypatch):
 
         Stage(tmp_path, model, monkeypatch).say(turns)
         sizes = {"per_device_train_batch_size": 4, "num_generations": 2, "max_steps": 1, "max_completion_length": 300}
-        args = GRPOConfig(tmp_path / "out", save_strategy="no", shuffle_dataset=False, **sizes)
+        args = GRPOConfig(
+            tmp_path / "out", save_strategy="no", shuffle_dataset=False, tool_threads=tool_threads, **sizes
+        )
         GRPOTrainer(str(model[0]), reward, args, datasets.Dataset.from_list(rows), **arguments).train()
         return seen
 
@@ -62,14 +62,14 @@ def test_a_tool_may_set_an_alarm_and_use_the_scripts_database(play):
     assert [completion[1]["content"] for _, completion in seen] == ["42"] * 4
 
 
-def test_other_tools_still_run_side_by_side(play):
+def test_with_tool_threads_they_run_side_by_side(play):
     everyone = threading.Barrier(4, timeout=60)
 
     def meet() -> int:
         """Waits for the other episodes."""
         return everyone.wait()
 
-    seen = play([call("meet", "{}"), "Done."], tools=[meet])
+    seen = play([call("meet", "{}"), "Done."], tools=[meet], tool_threads=True)
     assert sorted(completion[1]["content"] for _, completion in seen) == [*"0123"]
 
 
@@ -91,29 +91,6 @@ def test_ctrl_c_in_a_tool_on_the_main_thread_ends_the_run_and_closes_the_environ
     with pytest.raises(KeyboardInterrupt):
         play([call("wait", "{}"), "Done."], environment_factory=Slow)
     assert not still_open
-
-
-def test_what_ties_code_to_the_main_thread_is_found_behind_helpers_classes_and_objects():
-    class Grader:
-        def get_reward(self):
-            return math_verify.verify(1, 1)
-
-    class Child(Grader): ...
-
-    class Store:
-        def __init__(self, connection):
-            self.connection = connection
-
-        def count(self): ...
-
-    def own_connection():
-        return sqlite3.connect(":memory:")
-
-    with contextlib.closing(own_connection()) as connection:
-        assert what_needs_the_main_thread([Store(connection).count]) == "sqlite3"
-    assert what_needs_the_main_thread([functools.partial(Child)]) == "math_verify"
-    assert what_needs_the_main_thread([lambda: [alarm() for _ in "ab"]]) == "SIGALRM"
-    assert what_needs_the_main_thread([multiply, own_connection, Store, None, "mcp:server"]) is None
 
 
 @pytest.mark.parametrize("prompt", [{}, {"prompt": [{"role": "user", "content": ""}]}])

@@ -1,13 +1,14 @@
 """The `[rollout]` section of the config."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from tandem.config.rewards import Fallback
 from tandem.config.section import (
+    Code,
     Count,
     CountOrZero,
-    Location,
     Probability,
     Seconds,
     Section,
@@ -43,12 +44,16 @@ class RolloutConfig(Section):
     """The name of the one reward that decides whether a group's rewards are all equal. Unset: the total."""
     max_lag: SmallCountOrZero = 0
     """Step k trains on samples from the weights of step `k - 1 - max_lag`, so servers generate during the update."""
-    agent: Location | None = None
+    agent: Code | None = None
     """Your own `async def play(episode)`, as `file.py:name` or `package.module:name`. See [Agents](agents.md)."""
-    tools: list[Location] = []
+    tools: list[Code] = []
     """Functions that the model may call, named in the same way, and MCP servers, as `mcp:COMMAND`."""
-    environment: Location | None = None
+    environment: Code | None = None
     """A class with `reset` and either tools as methods, as in TRL, or a Gymnasium-style `step` on text."""
+    environment_api: Literal["gymnasium", "trl"] | None = None
+    """Which of those two it is. Unset: Gymnasium's if it has a method `step`."""
+    on_failure: Fallback = "worst"
+    """The reward of an episode whose agent or environment raises: its group's `worst`, a number, or `skip` for none."""
     max_turns: Count = 100
     """The most replies of the model in one episode."""
     tool_timeout: Seconds = 60.0

@@ -1,34 +1,34 @@
-"""Turns the turns of an episode into one sample, in which each sampled token is trained once, in its own context."""
+"""Makes one episode of an agent's turns, which may belong to several chats and to several branches of each."""
 
 import itertools
 from dataclasses import replace
 from typing import Any
 
-from tandem.data.replies import opens_thinking, reply_text
 from tandem.model.loading import decode
-from tandem.rollout.agents.episode import Exchange
 from tandem.rollout.agents.messages import is_same
-from tandem.types import Episode, Prompt, Spans, TrainRow
+from tandem.rollout.agents.trajectory import ChatTurn, Trajectory
+from tandem.types import Episode, Spans, TrainRow
 
-SHORTEST_QUOTE = 4  # characters
 
-
-def episode_of(turns: list[Exchange], prompt: Prompt, tokenizer: Any) -> Episode:
-    """Make the episode of these turns, which are in their fixed order. `prompt` is its group's."""
+def episode_of(trajectory: Trajectory, turns: list[ChatTurn]) -> Episode:
+    """Make the episode of a trajectory's finished turns. Rewards get the first prompt, and the last call's chat."""
+    prompt = trajectory.group.prompt
     if not turns:
         return Episode(prompt, [], "length", messages=[], spans=[])
-    first, last = _first_and_last(turns)
-    asked = first.history[:-1]
+    first, last = _first(trajectory, turns), _last(trajectory, turns)
+    asked = first.history[:-1]  # empty for the default agent, which leaves the prompt as it is
     known = sum(1 for _ in itertools.takewhile(bool, map(is_same, asked, last.history)))
     episode = Episode(
-        replace(prompt, ids=first.prompt_ids, content=asked),
-        [first.sample, *(turn.sample for turn in turns if turn is not first)],
-        last.sample.finish_reason,
-        reply_text(tokenizer, last.sample.ids),
-        last.history[min(known, len(last.history) - 1) :],
-        opens_thinking(tokenizer, last.prompt_ids),
+        replace(prompt, ids=first.context.ids, content=asked) if asked else prompt,
+        [first.sampled, *(turn.sampled for turn in turns if turn is not first)],
+        last.sampled.finish_reason,
+        last.reply.text,
+        starts_in_thinking=last.reply.starts_in_thinking,
     )
-    episode.spans = [spans_of(row, tokenizer) for row in episode.rows]
+    if not isinstance(episode.prompt.content, str):
+        episode.messages = last.history[min(known, len(last.history) - 1) :]
+    if asked:
+        episode.spans = [spans_of(row, trajectory.group.format.tokenizer) for row in episode.rows]
     return episode
 
 
@@ -38,19 +38,23 @@ def spans_of(row: TrainRow, tokenizer: Any) -> Spans:
     return [(decode(tokenizer, [token for token, _ in pairs]), is_sampled) for is_sampled, pairs in stretches]
 
 
-def _first_and_last(turns: list[Exchange]) -> tuple[Exchange, Exchange]:
-    """The turns whose prompt and whose reply the rewards see. They are told by content, as timing must not count."""
-    followed = {turn.follows for turn in turns}
+def _first(trajectory: Trajectory, turns: list[ChatTurn]) -> ChatTurn:
+    """Find the turn on the row's own prompt, or else the first call. Times of arrival must not reorder the rows."""
+
+    def rank(turn: ChatTurn) -> tuple[Any, ...]:
+        has_question = any(message in turn.history for message in trajectory.group.messages[-1:])
+        return not turn.is_first, turn.place if turn.caller else (), not has_question
+
     starts = [turn for turn in turns if turn.follows is None]
-    ends = [turn for turn in reversed(turns) if turn not in followed]
-    first = min(starts, key=lambda turn: (not turn.is_first, any(_quotes(turn, other) for other in ends), turn.place))
-    last = max(ends, key=lambda turn: (not any(_quotes(other, turn) for other in starts), turn.place))
-    return first, last
+    return min(starts, key=rank) if len(starts) > 1 else starts[0]
 
 
-def _quotes(turn: Exchange, earlier: Exchange) -> bool:
-    """Whether a turn's prompt has a line of the earlier one's reply, as when it revises a draft."""
-    lines = (line.strip() for line in earlier.history[-1]["content"].splitlines())
-    return any(
-        len(line) >= SHORTEST_QUOTE and line in turn.prompt_text and line not in earlier.prompt_text for line in lines
-    )
+def _last(trajectory: Trajectory, turns: list[ChatTurn]) -> ChatTurn:
+    """Find the end of the last call's chat. Of branches that were played side by side, it is the longest."""
+    start_of: dict[ChatTurn, ChatTurn] = {}
+    for turn in turns:
+        start_of[turn] = start_of[turn.follows] if turn.follows else turn
+    start = start_of[max(reversed(turns), key=lambda turn: turn.place)]
+    followed = {turn.follows for turn in turns}
+    ends = [turn for turn in reversed(turns) if start_of[turn] is start and turn not in followed]
+    return max(ends, key=lambda turn: turn.place if turn.caller is trajectory.task else ())

@@ -8,11 +8,47 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from tandem.rollout.agents.main_thread import MainThread
-
 
 class CallTimeout(Exception):
     """A tool or an environment has not answered in time."""
+
+
+class MainThread:
+    """Hands calls to the thread that waits for the episodes. TRL's tools may rely on that one, as for signals."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._calls: list[Callable[[], None]] = []
+        self._wakeup: Future[None] | None = None  # None while no thread serves
+
+    def offer(self, call: Callable[[], None]) -> bool:
+        """Queue a call, and return True, if a thread is serving."""
+        with self._lock:
+            if self._wakeup is not None:
+                self._calls.append(call)
+                if not self._wakeup.done() and self._wakeup.set_running_or_notify_cancel():
+                    self._wakeup.set_result(None)
+            return self._wakeup is not None
+
+    def serve(self, start: Callable[[], Future[Any]], wait: Callable[[Future[None]], object]) -> Any:
+        """Start some work, make its calls one at a time, and return its result. `wait` blocks on a future."""
+        self._wakeup = wakeup = Future[None]()
+        work = start()
+        work.add_done_callback(lambda _: self.offer(lambda: None))
+        try:
+            while not work.done():
+                wait(wakeup)
+                with self._lock:
+                    self._wakeup = wakeup = Future[None]()
+                while self._calls:
+                    self._calls.pop(0)()
+            return work.result()
+        finally:
+            with self._lock:
+                self._wakeup = None
+            work.cancel()
+            while self._calls:  # after Ctrl-C: those that are not cancelled make or close an environment
+                threading.Thread(target=self._calls.pop(0), name="tool", daemon=True).start()
 
 
 class Caller:

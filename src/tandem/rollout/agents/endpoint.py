@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import itertools
 import json
 import resource
 import secrets
@@ -19,8 +18,8 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from tandem.errors import InputError
-from tandem.rollout.agents.episode import EpisodeOver, Exchange, LiveEpisode, reply_of, take_turn
 from tandem.rollout.agents.messages import with_json_arguments
+from tandem.rollout.agents.trajectory import ChatTurn, EpisodeOver, Trajectory, reply_of
 from tandem.system import network
 from tandem.system.event_loop import gather
 
@@ -53,9 +52,9 @@ class _ChatRequest(BaseModel):
 
 @dataclass
 class _Registration:
-    episode: LiveEpisode
-    key: str
-    answers: dict[bytes, "asyncio.Future[list[Exchange | None]]"] = field(default_factory=dict)  # the last, by request
+    trajectory: Trajectory
+    key: str = field(default_factory=lambda: secrets.token_hex(16))
+    answers: dict[bytes, "asyncio.Future[list[ChatTurn | None]]"] = field(default_factory=dict)  # the last, by request
 
 
 class Endpoint:
@@ -68,7 +67,6 @@ class Endpoint:
         listener = network.listen(network.LOOPBACK)
         self._url = network.url_of(network.LOOPBACK, listener.getsockname()[1])
         self._episodes: dict[str, _Registration] = {}
-        self._numbers = itertools.count()
         routes = [
             Route("/{episode}/v1/chat/completions", self._respond, methods=["POST"]),
             Route("/{episode}/v1/models", self._respond),
@@ -80,16 +78,14 @@ class Endpoint:
         self._thread = threading.Thread(target=self._server.run, args=([listener],), name="endpoint", daemon=True)
         self._thread.start()
 
-    def register(self, episode: LiveEpisode) -> tuple[str, str]:
-        """Serve an episode. Returns its base URL and its key."""
-        name = str(next(self._numbers))
-        self._episodes[name] = _Registration(episode, secrets.token_hex(16))
-        return f"{self._url}/{name}/v1", self._episodes[name].key
+    def register(self, trajectory: Trajectory) -> tuple[str, str]:
+        """Serve an episode, if it is not served yet. Returns its base URL and its key."""
+        registration = self._episodes.setdefault(str(id(trajectory)), _Registration(trajectory))
+        return f"{self._url}/{id(trajectory)}/v1", registration.key
 
-    def unregister(self, episode: LiveEpisode) -> None:
+    def unregister(self, trajectory: Trajectory) -> None:
         """Stop serving an episode."""
-        for name in [name for name, each in list(self._episodes.items()) if each.episode is episode]:
-            del self._episodes[name]
+        self._episodes.pop(str(id(trajectory)), None)
 
     def close(self) -> None:
         """Stop the server."""
@@ -122,7 +118,7 @@ class Endpoint:
 
 def _answer(
     registration: _Registration, chat: _ChatRequest, body: bytes, request: Request
-) -> "asyncio.Future[list[Exchange | None]]":
+) -> "asyncio.Future[list[ChatTurn | None]]":
     """A request that is marked as a retry gets the first answer again. An equal body alone may ask for a new sample."""
     idempotency_key = request.headers.get("idempotency-key", "")
     key = hashlib.sha256(idempotency_key.encode() + b"\n" + body).digest()
@@ -131,24 +127,24 @@ def _answer(
         tools = None if chat.tool_choice == "none" else chat.tools
         stop = (chat.stop,) if isinstance(chat.stop, str) else tuple(chat.stop or ())
         limit = chat.max_completion_tokens or chat.max_tokens
-        turns = (take_turn(registration.episode, chat.messages, tools, limit, stop) for _ in range(chat.n or 1))
+        turns = (registration.trajectory.take_turn(chat.messages, tools, limit, stop) for _ in range(chat.n or 1))
         registration.answers[key] = asyncio.ensure_future(gather(turns))
     return registration.answers[key]
 
 
-def _completion(chat: _ChatRequest, turns: list[Exchange | None]) -> Response:
+def _completion(chat: _ChatRequest, turns: list[ChatTurn | None]) -> Response:
     """Nothing in it comes from a clock or from chance, because an agent might put it into a prompt."""
     sampled = [turn for turn in turns if turn]
     usage = {
-        "prompt_tokens": len(sampled[0].prompt_ids) if sampled else 0,
-        "completion_tokens": sum(len(turn.sample.ids) for turn in sampled),
+        "prompt_tokens": len(sampled[0].context) if sampled else 0,
+        "completion_tokens": sum(len(turn.sampled.ids) for turn in sampled),
     }
     usage["total_tokens"] = sum(usage.values())
     head = {"id": f"chatcmpl-{sampled[0].number if sampled else 0:x}", "created": 0, "model": chat.model}
     choices: list[dict[str, Any]] = []
     for index, turn in enumerate(turns):
         message = with_json_arguments(reply_of(turn))
-        reason = "tool_calls" if "tool_calls" in message else turn.sample.finish_reason if turn else "length"
+        reason = "tool_calls" if "tool_calls" in message else turn.sampled.finish_reason if turn else "length"
         choices.append({"index": index, "message": message, "finish_reason": reason})
     if not chat.stream:
         whole = head | {"object": "chat.completion", "choices": choices, "usage": usage}

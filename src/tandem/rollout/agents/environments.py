@@ -2,13 +2,12 @@
 
 import inspect
 import math
-from collections.abc import Callable
-from typing import Any, get_origin
+from typing import Any
 
 from tandem.data.messages import texts_of
 from tandem.errors import InputError
 from tandem.rollout.agents.calls import Caller
-from tandem.rollout.agents.episode import LiveEpisode
+from tandem.rollout.agents.episode import AgentEpisode
 from tandem.rollout.agents.messages import is_text_parts
 from tandem.rollout.agents.tools import Tool
 from tandem.types import Message
@@ -19,11 +18,12 @@ NOT_TOOLS = ("reset", "get_reward", "close")
 class Environment:
     """The user's environment for one episode."""
 
-    def __init__(self, instance: Any, call: Caller) -> None:
+    def __init__(self, instance: Any, call: Caller, api: str | None) -> None:
+        """`api` is that of `rollout.environment_api`."""
         self.instance = instance
         self.name = type(instance).__name__
         self._call = call
-        self._takes_steps = _is_gymnasium_style(instance)
+        self._takes_steps = api == "gymnasium" if api else callable(getattr(instance, "step", None))
         self._step_rewards: list[float] = []
         self._has_ended = False
 
@@ -53,13 +53,14 @@ class Environment:
             raise InputError(f"rollout.environment: {self.name} has no `reset` method. Add one.")
         _ = self.tools
 
-    async def reset(self, episode: LiveEpisode) -> list[Message]:
+    async def reset(self, episode: AgentEpisode) -> list[Message]:
         """Start it with the row and the group's seed. Returns the prompt, with the first observation joined to it."""
         parameters = inspect.signature(self.instance.reset).parameters
         offered = {"seed": episode.seed, **episode.row, "prompt": episode.messages}
         if "options" in parameters:
             offered.setdefault("options", episode.row)
-        keywords = offered if _takes_any(self.instance.reset) else {k: v for k, v in offered.items() if k in parameters}
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        keywords = {name: value for name, value in offered.items() if takes_any or name in parameters}
         observation = await self._call(self.instance.reset, **keywords)
         if self._takes_steps and isinstance(observation, tuple):
             observation = observation[0]
@@ -78,7 +79,8 @@ class Environment:
         if not isinstance(outcome, tuple) or len(outcome) not in (4, 5):
             raise InputError(
                 f"{self.name}.step returned {outcome!r:.80}. "
-                "It should return (observation, reward, terminated, truncated, info)."
+                "It should return (observation, reward, terminated, truncated, info). "
+                'If it is a tool, set rollout.environment_api = "trl".'
             )
         observation, reward, *endings, _ = outcome
         self._step_rewards.append(as_reward(reward, f"{self.name}.step") or 0.0)
@@ -104,23 +106,6 @@ def as_reward(value: Any, source: str) -> float | None:
     if not hasattr(value, "__float__") or not math.isfinite(value):
         raise InputError(f"{source} gave the reward {value!r:.80}. It should be a finite number, or None.")
     return float(value)
-
-
-def _is_gymnasium_style(instance: Any) -> bool:
-    """Under TRL's conventions `step` may be a tool. Then its arguments are described, and it returns no tuple."""
-    step = getattr(instance, "step", None)
-    if not callable(step):
-        return False
-    signature = inspect.signature(step)
-    returned = signature.return_annotation
-    returns_tuple = (get_origin(returned) or returned) is tuple or str(returned).lower().startswith("tuple")
-    is_typed = all(parameter.annotation is not parameter.empty for parameter in signature.parameters.values())
-    takes_row = _takes_any(instance.reset) if hasattr(instance, "reset") else False
-    return returns_tuple or not (is_typed and "Args:" in (step.__doc__ or "") and takes_row)
-
-
-def _takes_any(function: Callable[..., Any]) -> bool:
-    return any(parameter.kind is parameter.VAR_KEYWORD for parameter in inspect.signature(function).parameters.values())
 
 
 def _text_of(observation: Any) -> str:

@@ -20,6 +20,7 @@ class AgentCode:
     agent: Callable[..., Any] | None = None
     tools: Sequence[Any] = field(default_factory=list)  # functions, and commands of MCP servers
     environment: Factory | Mapping[str, Factory] | None = None  # several are chosen by the row's `environment`
+    environment_api: str | None = None  # as `rollout.environment_api`
     on_main_thread: bool = False  # sync calls run one at a time on the caller's thread, as in TRL
 
     def __bool__(self) -> bool:
@@ -33,6 +34,7 @@ def load_agent_code(config: RolloutConfig, supplied: AgentCode | None) -> AgentC
         _load("rollout.agent", config.agent, modules),
         [each if each.startswith(MCP_PREFIX) else _load("rollout.tools", each, modules) for each in config.tools],
         _load("rollout.environment", config.environment, modules),
+        config.environment_api,
     )
     factories = code.environment.values() if isinstance(code.environment, Mapping) else [code.environment]
     functions = [tool for tool in code.tools if not (isinstance(tool, str) and tool.startswith(MCP_PREFIX))]

@@ -1,6 +1,7 @@
 """The tools of an MCP server, which runs as a child process and is spoken to over stdio."""
 
 import asyncio
+import math
 import os
 import shlex
 from typing import Any
@@ -11,11 +12,10 @@ from tandem.rollout.agents.tools import Tool
 START_SECONDS = 120.0
 
 
-async def connect(command: str, holders: list["asyncio.Task[None]"]) -> list[Tool]:
-    """Start the server and list its tools. It lasts until the task that is added to `holders` is cancelled."""
+async def connect(command: str) -> list[Tool]:
+    """Start the server and list its tools. It lasts until the runner cancels its tasks."""
     listed: asyncio.Future[list[Tool]] = asyncio.get_running_loop().create_future()
     holder = asyncio.create_task(_hold(command, listed))  # the client must be entered and left by one task
-    holders.append(holder)
     either: list[asyncio.Future[Any]] = [listed, holder]
     await asyncio.wait(either, timeout=START_SECONDS, return_when=asyncio.FIRST_COMPLETED)
     if listed.done():
@@ -44,7 +44,7 @@ async def _hold(command: str, listed: "asyncio.Future[list[Tool]]") -> None:
                 page = await session.list_tools(params=PaginatedRequestParams(cursor=page.next_cursor))
                 described += page.tools
             listed.set_result([_tool(session, each) for each in described])
-            await asyncio.Future()
+            await asyncio.sleep(math.inf)
 
 
 def _tool(session: Any, described: Any) -> Tool:

@@ -17,6 +17,9 @@ def normalized(messages: Sequence[Any]) -> list[Message]:
     found: list[Message] = []
     unanswered: list[tuple[Any, str]] = []  # the id and the name of each call
     for number, given in enumerate(messages, 1):
+        if _is_simple(given):  # an agent passes its whole chat in each turn, so this must be quick
+            found.append(given.copy())
+            continue
         given = given.model_dump() if hasattr(given, "model_dump") else given
         read = read_message({"content": "", **_present(given)} if isinstance(given, dict) else given, number)
         message = {"role": read["role"], "content": "".join(texts_of(read))}
@@ -42,7 +45,7 @@ def call_ids_in(messages: Sequence[Any]) -> set[Any]:
 
 def is_same(first: Message, second: Message) -> bool:
     """Whether two normalized messages say the same. Clients drop a reply's reasoning, and trim its text."""
-    if first["role"] != "assistant" or second["role"] != "assistant":
+    if first == second or not first["role"] == second["role"] == "assistant":
         return first == second
     return first["content"].strip() == second["content"].strip() and first.get("tool_calls") == second.get("tool_calls")
 
@@ -77,6 +80,11 @@ def with_json_arguments(message: Message) -> Message:
         return call | {"function": function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}}
 
     return message | {"tool_calls": list(map(convert, message["tool_calls"]))}
+
+
+def _is_simple(message: Any) -> bool:
+    is_pair = type(message) is dict and len(message) == 2
+    return is_pair and type(message.get("content")) is str and message.get("role") in ("system", "user", "assistant")
 
 
 def _present(message: Message) -> Message:

@@ -23,12 +23,17 @@ def with_plain_calls(messages: list[Message], tools: Sequence[Any] | None, resul
         if before and before["role"] == message["role"] == "tool" and result_role == "user":  # roles must alternate
             text["content"] = f"{written.pop()['content']}\n{text['content']}"
         written.append(text)
+    return with_listing(written, tools, INSTRUCTION)
+
+
+def with_listing(messages: list[Message], tools: Sequence[Any] | None, heading: str) -> list[Message]:
+    """List the tools at the end of the system message."""
     if not tools:
-        return written
-    listing = "\n".join([INSTRUCTION, *(_described(tool.get("function", tool)) for tool in tools)])
-    if written and written[0]["role"] == "system":
-        return [{"role": "system", "content": f"{written[0]['content']}\n\n{listing}"}, *written[1:]]
-    return [{"role": "system", "content": listing}, *written]
+        return messages
+    listing = "\n".join([heading, *(_described(tool.get("function", tool)) for tool in tools)])
+    if messages and messages[0]["role"] == "system":
+        return [{"role": "system", "content": f"{messages[0]['content']}\n\n{listing}"}, *messages[1:]]
+    return [{"role": "system", "content": listing}, *messages]
 
 
 def parse_plain_calls(text: str, tools: Sequence[Any]) -> tuple[Message, bool]:

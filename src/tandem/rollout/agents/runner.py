@@ -1,14 +1,15 @@
-"""Plays all the episodes of a batch at once, each with the user's agent, or with tools and an environment."""
+"""Plays all the episodes of a batch at once: with one answer each, with tools and an environment, or with an agent."""
 
 import asyncio
 import logging
+import sysconfig
 import threading
 import traceback
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass, field, replace
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,18 +17,18 @@ from tandem.config.locations import MCP_PREFIX
 from tandem.config.rollout import RolloutConfig
 from tandem.data import Encoder
 from tandem.errors import InputError, TandemError
-from tandem.rollout.agents import mcp_tools
+from tandem.rollout.agents import mcp_tools, tasks
 from tandem.rollout.agents.branches import episode_of
-from tandem.rollout.agents.calls import Caller
-from tandem.rollout.agents.dialect import Dialect
+from tandem.rollout.agents.calls import Caller, MainThread
+from tandem.rollout.agents.chat_format import ChatFormat
 from tandem.rollout.agents.environments import Environment, as_reward
-from tandem.rollout.agents.episode import LiveEpisode, Stage, finished_turns, was_stopped
+from tandem.rollout.agents.episode import AgentEpisode
 from tandem.rollout.agents.loading import AgentCode
-from tandem.rollout.agents.main_thread import LIBRARY_PATHS, MainThread
 from tandem.rollout.agents.tool_loop import ToolLoop
 from tandem.rollout.agents.tools import Tool, by_name
-from tandem.rollout.source import Sampled
-from tandem.system.event_loop import EventLoopThread, gather
+from tandem.rollout.agents.trajectory import GroupContext, Limits, Trajectory
+from tandem.rollout.runner import Sampled
+from tandem.system.event_loop import PARTING_SECONDS, gather, shared_loop
 from tandem.types import Episode, Generator, Group, Prompt, Sampling
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 MOST_FAILURES = 0.5  # of a batch's episodes; beyond that it is no accident
-NOT_THE_USERS = (*LIBRARY_PATHS, str(Path(__file__).parents[2]))
+NOT_THE_USERS = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), str(Path(__file__).parents[2]))
 
 
 @dataclass
@@ -49,30 +50,25 @@ class _Outcome:
     failure: BaseException | None = None
 
 
-class Player:
-    """The `Source` of multi-turn samples. The user's code runs on an event loop of its own, for the whole run."""
+class AgentRunner:
+    """Runs the user's code, or the default agent that answers once, on the shared event loop."""
 
     def __init__(
-        self,
-        code: AgentCode,
-        config: RolloutConfig,
-        encoder: Encoder,
-        limits: tuple[float, float],
-        keep_environments: bool,
+        self, code: AgentCode, config: RolloutConfig, encoder: Encoder, limits: Limits, keep_environments: bool
     ) -> None:
-        """`limits` are the model's context and vocabulary. With `keep_environments` they stay open for the rewards."""
+        """With `keep_environments`, they stay open for the rewards."""
+        if code and not encoder.chat.has_template:
+            raise InputError("rollout: agents, tools and environments need a chat template, and the model has none.")
         self.code = code
         self.config = config
         self.encoder = encoder
         self.limits = limits
         self.keep_environments = keep_environments
-        self.loop = EventLoopThread("agents")
         self._main_thread = MainThread()
         self._endpoint: Endpoint | None = None
         self._endpoint_lock = threading.Lock()
-        self._dialect: Dialect | None = None
+        self._format: ChatFormat | None = None
         self._kept = AsyncExitStack()
-        self._mcp_servers: list[asyncio.Task[None]] = []
         self._reported: set[tuple[type, str]] = set()
         self._tools: list[Tool] = []
 
@@ -84,46 +80,52 @@ class Player:
         self, generator: Generator, seeded_prompts: Sequence[tuple[int, Prompt]], samples: int, sampling: Sampling
     ) -> Sampled:
         """Play `samples` episodes for each prompt."""
-        self._dialect = self._dialect or Dialect(self.encoder.chat, generator.stop_ids)
-        stage = Stage(generator, self._dialect, sampling, self.config.max_turns, *self.limits, self._register)
-
-        async def play_all() -> list[tuple[Episode, _Outcome]]:
-            slots = asyncio.Semaphore(self.config.max_concurrent_episodes)
-            episodes = ((prompt, seed, index) for seed, prompt in seeded_prompts for index in range(samples))
-            return await gather(self._play(stage, slots, *episode) for episode in episodes)
+        self._format = self._format or ChatFormat(self.encoder.chat, generator.stop_ids)
+        contexts = [
+            GroupContext(prompt, seed, samples, sampling, generator, self.encoder, self._format, self.limits)
+            for seed, prompt in seeded_prompts
+        ]
+        slots = asyncio.Semaphore(self.config.max_concurrent_episodes if self.code else len(contexts) * samples)
 
         async def wait(wakeup: Future[None]) -> None:
             await asyncio.wrap_future(wakeup)
 
-        played = self._run(play_all(), lambda wakeup: generator.run(wait(wakeup)))
-        breakdown = self._breakdown([outcome for _, outcome in played])
+        episodes = (self._play(group, index, slots) for group in contexts for index in range(samples))
+        played = self._run(gather(episodes), lambda wakeup: generator.run(wait(wakeup)))
         found = [sample for sample, _ in played]
-        groups = [Group(prompt, found[n * samples : (n + 1) * samples]) for n, (_, prompt) in enumerate(seeded_prompts)]
-        counts = sum((outcome.counts for _, outcome in played), Counter[str]())
+        groups = [Group(group.prompt, found[n * samples : (n + 1) * samples]) for n, group in enumerate(contexts)]
         metrics = {}
-        if self.code.agent is None:
+        if self.code and self.code.agent is None:
+            counts = sum((outcome.counts for _, outcome in played), Counter[str]())
             metrics["tools/call_frequency"] = counts["calls"] / len(played)
             metrics["tools/failure_frequency"] = counts["failures"] / max(1, counts["calls"])
             metrics["tools/timeouts"] = counts["timeouts"]
-        return Sampled(groups, metrics, breakdown)
+        return Sampled(groups, metrics, self._breakdown([outcome for _, outcome in played]))
 
     def after_scoring(self) -> None:
         """Close the environments that were kept for the rewards."""
-        self._run(self._kept.aclose())
+        if self.keep_environments:
+            self._run(self._kept.aclose())
 
     def close(self) -> None:
         """End the episodes that are under way, the environments, the MCP servers and the endpoint."""
-        self.loop.close(last=self._kept.aclose())
+        for work in (tasks.cancel_all(self), self._kept.aclose()):
+            with suppress(TimeoutError):  # a task that does not end is left behind
+                shared_loop().submit(work).result(PARTING_SECONDS)
         if self._endpoint:
             self._endpoint.close()
 
     def _run(self, work: Coroutine[Any, Any, Any], wait: Callable[[Future[None]], object] = Future.result) -> Any:
-        return self._main_thread.serve(lambda: self.loop.submit(work), wait)
+        async def tracked() -> Any:
+            tasks.track(self)
+            return await work
+
+        return self._main_thread.serve(lambda: shared_loop().submit(tracked()), wait)
 
     async def _check(self) -> bool:
         for tool in self.code.tools:
             if isinstance(tool, str):
-                self._tools += await mcp_tools.connect(tool.removeprefix(MCP_PREFIX), self._mcp_servers)
+                self._tools += await mcp_tools.connect(tool.removeprefix(MCP_PREFIX))
             else:
                 self._tools.append(Tool.of(tool))
         by_name(self._tools)
@@ -131,42 +133,42 @@ class Player:
         factories = self.code.environment
         for factory in factories.values() if isinstance(factories, Mapping) else filter(None, [factories]):
             try:
-                async with self._caller() as call, self._opened(factory, call) as environment:
-                    environment.check()
-                    by_name([*self._tools, *environment.tools])
-                    gives_reward |= environment.gives_reward
+                with self._caller(self.config.tool_timeout) as call:
+                    async with self._opened(factory, call) as environment:
+                        environment.check()
+                        by_name([*self._tools, *environment.tools])
+                        gives_reward |= environment.gives_reward
             except InputError:
                 raise
             except Exception as error:
                 raise InputError(f"rollout.environment: making one raised {_described(error)}") from error
         return gives_reward
 
-    async def _play(
-        self, stage: Stage, slots: asyncio.Semaphore, prompt: Prompt, seed: int, index: int
-    ) -> tuple[Episode, _Outcome]:
-        as_chat = prompt if self.encoder.is_chat(prompt.content) else replace(prompt, ids=[])
-        episode = LiveEpisode(stage, as_chat, self.encoder.messages(prompt.content), seed, index)
+    async def _play(self, group: GroupContext, index: int, slots: asyncio.Semaphore) -> tuple[Episode, _Outcome]:
+        trajectory = Trajectory(group, index)
         outcome = _Outcome()
-        factory = self._factory_for(episode, prompt)
+        factory = self._factory_for(group.prompt)
         async with slots:
             try:
                 if self.code.agent:
-                    await self._run_agent(self.code.agent, episode, outcome)
+                    await self._run_agent(self.code.agent, trajectory, outcome)
+                elif self.code:
+                    await self._run_tools(factory, trajectory, outcome)
                 else:
-                    await self._run_tools(episode, factory, stage.dialect.notice_role, outcome)
+                    await trajectory.answer()
             except (Exception, asyncio.CancelledError) as error:
                 if (task := asyncio.current_task()) and task.cancelling():
                     raise
-                outcome.failure = None if was_stopped(episode) else error
+                outcome.failure = None if trajectory.was_stopped else error
             finally:
                 if self._endpoint:
-                    self._endpoint.unregister(episode)
-            turns = await finished_turns(episode)
+                    self._endpoint.unregister(trajectory)
+            turns = await trajectory.finished_turns()
         if not turns and outcome.failure is None:
             outcome.failure = InputError(
                 "The agent never asked the model, or its chat did not fit the model's context."
             )
-        sample = episode_of(turns, prompt, stage.dialect.tokenizer)
+        sample = episode_of(trajectory, turns)
         if outcome.failure is not None:
             sample.failure = sample.skipped = f"{type(outcome.failure).__name__}: {outcome.failure}"
         else:
@@ -174,18 +176,22 @@ class Player:
         sample.environment = outcome.environment
         return sample, outcome
 
-    async def _run_agent(self, agent: Any, episode: LiveEpisode, outcome: _Outcome) -> None:
+    async def _run_agent(self, agent: Any, trajectory: Trajectory, outcome: _Outcome) -> None:
         name = getattr(getattr(agent, "func", agent), "__name__", type(agent).__name__)
-        async with self._caller(timed=False) as call:
-            outcome.rewards[name] = as_reward(await call(agent, episode), f"The agent {name}")
+        with self._caller(timeout=None) as call:
+            returned = await call(agent, AgentEpisode(trajectory, self._serve))
+        outcome.rewards[name] = as_reward(returned, f"The agent {name}")
 
-    async def _run_tools(self, episode: LiveEpisode, factory: Any, notice_role: str, outcome: _Outcome) -> None:
+    async def _run_tools(self, factory: Any, trajectory: Trajectory, outcome: _Outcome) -> None:
+        episode = AgentEpisode(trajectory, self._serve)
+        if isinstance(self.code.environment, Mapping):
+            del episode.row["environment"]
         async with AsyncExitStack() as stack:
-            call = await stack.enter_async_context(self._caller())
+            call = stack.enter_context(self._caller(self.config.tool_timeout))
             environment = await stack.enter_async_context(self._opened(factory, call)) if factory else None
-            loop = ToolLoop(episode, self._tools, self.config, call, notice_role)
+            loop = ToolLoop(trajectory, self._tools, self.config, call)
             outcome.counts = loop.counts
-            await loop.play(environment)
+            await loop.play(await environment.reset(episode) if environment else episode.messages, environment)
             for name, error in loop.errors:
                 self._report(
                     error, f"The tool {name} failed, as the model was told; tools/failure_frequency counts that"
@@ -196,24 +202,17 @@ class Player:
                 if self.keep_environments:
                     self._kept.push_async_exit(stack.pop_all())
 
-    def _factory_for(self, episode: LiveEpisode, prompt: Prompt) -> Any:
+    def _factory_for(self, prompt: Prompt) -> Any:
         factories = self.code.environment
         if not isinstance(factories, Mapping):
             return factories
-        name = episode.row.pop("environment", None)
+        name: Any = prompt.columns.get("environment")
         if name not in factories:
             raise InputError(f"{prompt.where}: its `environment` is {name!r}. Choose one of {', '.join(factories)}.")
         return factories[name]
 
-    @asynccontextmanager
-    async def _caller(self, timed: bool = True) -> AsyncIterator[Caller]:
-        call = Caller(
-            self.config.tool_timeout if timed else None, self._main_thread if self.code.on_main_thread else None
-        )
-        try:
-            yield call
-        finally:
-            call.close()
+    def _caller(self, timeout: float | None) -> closing[Caller]:
+        return closing(Caller(timeout, self._main_thread if self.code.on_main_thread else None))
 
     @asynccontextmanager
     async def _opened(self, factory: Any, call: Caller) -> AsyncIterator[Environment]:
@@ -221,9 +220,9 @@ class Player:
         abandoned = threading.Event()
 
         def make() -> None:
-            made.append(Environment(factory(), call))
+            made.append(Environment(factory(), call, self.code.environment_api))
             if abandoned.is_set() and made:  # it took too long, and its episode has gone on without it
-                self.loop.submit(made.pop().close())
+                shared_loop().submit(made.pop().close())
 
         making = asyncio.ensure_future(call(make))
         try:
@@ -238,12 +237,12 @@ class Player:
             except Exception as error:
                 self._report(error, "An environment could not be closed")
 
-    def _register(self, episode: LiveEpisode) -> tuple[str, str]:
+    def _serve(self, trajectory: Trajectory) -> tuple[str, str]:
         from tandem.rollout.agents.endpoint import Endpoint  # only an agent that uses it loads a web server
 
         with self._endpoint_lock:
             self._endpoint = self._endpoint or Endpoint()
-        return self._endpoint.register(episode)
+        return self._endpoint.register(trajectory)
 
     def _breakdown(self, outcomes: list[_Outcome]) -> TandemError | None:
         failures = [outcome.failure for outcome in outcomes if outcome.failure is not None]
