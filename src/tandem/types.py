@@ -133,6 +133,7 @@ class Episode:
     messages: list[Message] | None = None  # the completion of a chat prompt, as rewards get it
     starts_in_thinking: bool = False  # the prompt ends in <think>, which the text therefore lacks
     spans: list[Spans] | None = None  # for each of `rows`; None for a single answer, whose `text` says it all
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # of the tool loop: name, status, result, shown
     environment: Any = None  # for the rewards to look at; it is not stored
 
     rewards: dict[str, float | None] = field(default_factory=dict)  # by name, unweighted

@@ -11,7 +11,7 @@ from tandem.data import PromptStream
 from tandem.errors import InputError, if_out_of_memory
 from tandem.rewards.scorer import Scorer
 from tandem.rollout.metrics import describe, describe_sources, describe_teacher
-from tandem.rollout.source import Sampled, Source
+from tandem.rollout.runner import RolloutRunner, Sampled
 from tandem.system import status
 from tandem.types import Batch, Generator, Group, Metrics, Prompt, Sampling, TrainerState, keyed_seed, samples_of
 
@@ -40,7 +40,7 @@ class Sampler:
         config: RolloutConfig,
         seed: int,
         generator: Generator,
-        source: Source,
+        runner: RolloutRunner,
         tokenizer: Any,
         scorer: Scorer,
         vocabulary: float,
@@ -48,7 +48,7 @@ class Sampler:
         self.config = config
         self.seed = seed
         self.generator = generator
-        self.source = source
+        self.runner = runner
         self.tokenizer = tokenizer
         self.scorer = scorer
         self.vocabulary = vocabulary
@@ -91,10 +91,10 @@ class Sampler:
             seed = keyed_seed(self.seed, "rewards", *key)
             with status.doing("scoring"):
                 scores = self.scorer.score(sampled.groups, state, seed)
-        except Exception:  # after a signal there is no time to wait; closing the source does it then
-            self.source.after_scoring()
+        except Exception:  # after a signal there is no time to wait; closing the runner does it then
+            self.runner.after_scoring()
             raise
-        self.source.after_scoring()
+        self.runner.after_scoring()
         self.generating_seconds += generated - started
 
         totals: Metrics = {"time/generate": generated - started, "time/reward": time.perf_counter() - generated}
@@ -109,7 +109,7 @@ class Sampler:
             self._check_tokens(prompt)
         seeded = [(keyed_seed(self.seed, *key, slot), prompt) for slot, prompt in enumerate(prompts)]
         with if_out_of_memory("generating", "Lower generator.cache_gb or generator.max_batch_size."):
-            return self.source.sample(self.generator, seeded, samples, sampling)
+            return self.runner.sample(self.generator, seeded, samples, sampling)
 
     def _resample(self, scored: Scored, stream: PromptStream, state: TrainerState, step: int) -> None:
         """Replace the groups whose rewards are all equal by groups of new prompts."""

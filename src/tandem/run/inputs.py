@@ -40,7 +40,7 @@ class Supplied:
     tokenizer: Any = None
     reference_model: Any = None
     agent_code: AgentCode | None = None
-    source: Callable[[Any], Any] | None = None  # given the learner, it makes a `Source` of samples
+    rollout_func: Callable[[Any], Any] | None = None  # given the learner, it makes a `RolloutRunner`
 
     def names(self) -> list[str]:
         """The fields that are set."""
@@ -126,7 +126,7 @@ def _check_rewards(inputs: Inputs) -> None:
         if not scorer.names_for(part.name) and not episodes_score and not config.teacher:
             fix = f"Add {part.name!r} to" if part.name else "Give it a `name`, in a list of sources, and add that to"
             raise InputError(f"{part.rows.name}: no reward scores its rows. {fix} the `sources` of a reward.")
-        also_supplied = None if inputs.supplied.source else [ENVIRONMENTS] * bool(code.environment)
+        also_supplied = None if inputs.supplied.rollout_func else [ENVIRONMENTS] * bool(code.environment)
         scorer.check_data(part.rows, also_supplied, part.name)
     if (chosen := config.eval.reward) and inputs.eval_rows and (chosen in scorer.names or not episodes_score):
         names = dict.fromkeys(name for part in inputs.eval_rows.parts for name in scorer.names_for(part.name))

@@ -22,11 +22,11 @@ from tandem.monitor.progress import Progress
 from tandem.monitor.trackers import trackers
 from tandem.monitor.warnings import Warnings
 from tandem.plan.micro_batch import micro_batch_tokens
-from tandem.rollout.agents.player import Player
+from tandem.rollout.agents.runner import AgentRunner
+from tandem.rollout.agents.trajectory import Limits
 from tandem.rollout.evaluation import evaluate
 from tandem.rollout.pipeline import Pipeline
 from tandem.rollout.sampler import Sampler
-from tandem.rollout.source import SingleTurns
 from tandem.rollout.token_scorers import Hints, TokenScorer
 from tandem.run import loop
 from tandem.run.checkpoints import Checkpoint
@@ -82,7 +82,7 @@ class Session:
         self.train_prompts = self._prompts(inputs.train_rows, "train") or [EMPTY_PROMPT]
         self.eval_prompts = self._prompts(inputs.eval_rows, "eval")
         self.state = initial_state(config, len(self.train_prompts))
-        self.player = self._open_player(cleanup) if inputs.agent_code else None
+        self.runner = self._open_runner(cleanup)
         if inputs.needs == "train":
             Schedule(config.optimizer, self.state.max_steps)  # these check what the user gave them
             loss_for(config.algorithm, config.has_token_advantages)
@@ -102,13 +102,12 @@ class Session:
     def sampling(self, folder: Path) -> Iterator[Sampler]:
         """Start the generator for the length of the block. Servers keep their logs and weights in `folder`."""
         with closing(self._open_generator(folder)) as generator:
-            own = self.inputs.supplied.source
-            source = own(self.learner) if own else self.player or SingleTurns(self.tokenizer)
+            rollout_func = self.inputs.supplied.rollout_func
             yield Sampler(
                 self.config.rollout,
                 self.config.run.seed,
                 generator,
-                source,
+                rollout_func(self.learner) if rollout_func else self.runner,
                 self.tokenizer,
                 self.inputs.scorer,
                 self.vocabulary,
@@ -199,18 +198,15 @@ class Session:
             return ()
         return MixedPrompts(rows, self.encoder, prompt_limit(config, self.context, purpose))
 
-    def _open_player(self, cleanup: ExitStack) -> Player:
+    def _open_runner(self, cleanup: ExitStack) -> AgentRunner:
         inputs = self.inputs
-        if not self.encoder.chat.has_template:
-            raise InputError("rollout: agents, tools and environments need a chat template, and the model has none.")
-        limits = self.context or math.inf, self.vocabulary
-        keep_environments = inputs.scorer.asks_for_environments
-        player = Player(inputs.agent_code, inputs.config.rollout, self.encoder, limits, keep_environments)
-        cleanup.callback(player.close)
-        inputs.scorer.share_loop(player.loop)
-        if not player.check() and inputs.needs and not inputs.scorer.names and not inputs.config.teacher:
+        rollout = inputs.config.rollout
+        limits = Limits(rollout.max_turns, self.context or math.inf, self.vocabulary, inputs.config.data)
+        runner = AgentRunner(inputs.agent_code, rollout, self.encoder, limits, inputs.scorer.asks_for_environments)
+        cleanup.callback(runner.close)
+        if not runner.check() and inputs.needs and not inputs.scorer.names and not inputs.config.teacher:
             raise InputError(f"{NO_REWARD} Or give the environment a method `get_reward`.")
-        return player
+        return runner
 
     def _checked_teacher(self) -> Hints | None:
         """Check the teacher's tokens before any weights load, and return what adds its hints."""
@@ -230,7 +226,7 @@ class Session:
         """The token that ends a reply to a chat. A base model's own stop tokens often lack it."""
         opened = [prompts for prompts in (self.train_prompts, self.eval_prompts) if isinstance(prompts, MixedPrompts)]
         has_chats = any(prompts.has_chats for prompts in opened) if opened else self.encoder.is_chat("")
-        token = self.encoder.chat.end_of_turn_id if has_chats or self.player else None
+        token = self.encoder.chat.end_of_turn_id if has_chats or self.inputs.agent_code else None
         return frozenset() if token is None else frozenset({token})
 
     def _open_generator(self, folder: Path) -> Generator:
@@ -238,7 +234,7 @@ class Session:
             return self.learner.shared_generator()
         from tandem.servers.pool import ServerPool  # a run without servers starts sooner without their libraries
 
-        episodes = self.player is not None
+        episodes = bool(self.inputs.agent_code)
         return ServerPool(self.config, self.placement, self.learner, folder.absolute() / "servers", episodes=episodes)
 
     @contextmanager

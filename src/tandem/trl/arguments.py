@@ -1,16 +1,11 @@
 """Prepares the model, the tokenizer and the tools of a script, which count on what TRL does with them."""
 
-import logging
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from accelerate.utils import extract_model_from_parallel
 
 from tandem.rollout.agents.loading import AgentCode
-from tandem.rollout.agents.main_thread import what_needs_the_main_thread
-
-logger = logging.getLogger(__name__)
 
 
 def without_earlier_trainer(model: Any) -> Any:
@@ -35,9 +30,6 @@ def allow_padding(processing_class: Any, loaded_here: bool) -> None:
         tokenizer.truncation_side = "left"
 
 
-def agent_code(tools: list[Any], environment_factory: Any) -> AgentCode | None:
-    """The tools and environments, if any. TRL calls them on the script's thread; so do we, where they rely on it."""
-    factories = environment_factory.values() if isinstance(environment_factory, Mapping) else [environment_factory]
-    if reason := what_needs_the_main_thread([*tools, *factories]):
-        logger.warning(f"tools: they use {reason}, so those that are not async run one at a time, on the main thread.")
-    return AgentCode(None, tools, environment_factory, on_main_thread=bool(reason)) or None
+def agent_code(tools: list[Any], environment_factory: Any, tool_threads: bool) -> AgentCode | None:
+    """Describe the tools and environments, if there are any. As in TRL, an environment's `step` is a tool too."""
+    return AgentCode(None, tools, environment_factory, "trl", on_main_thread=not tool_threads) or None

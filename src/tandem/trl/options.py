@@ -104,6 +104,9 @@ class Options(TrainingArguments):
     router_aux_loss_coef: float | None = None
     use_adaptive_entropy: bool = False
 
+    # Tandem's own. With it, the sync tools of different episodes run at once, and not on the script's thread.
+    tool_threads: bool = False
+
     # These cannot change what is learnt, and are not read.
     cache_implementation: str | None = None
     ds3_gather_for_generation: bool = True

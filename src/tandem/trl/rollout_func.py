@@ -5,19 +5,20 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tandem.data.replies import single_answer
+from tandem.data.content import template_options
+from tandem.data.replies import read_reply
 from tandem.errors import InputError
 from tandem.rollout.agents.branches import spans_of
-from tandem.rollout.source import Sampled
+from tandem.rollout.runner import Sampled
 from tandem.system.seeding import seeded
 from tandem.trainer.learner import Learner
-from tandem.types import Episode, FinishReason, Generator, Group, Prompt, Sampling, Turn, trees_of, turns_of
+from tandem.types import Episode, FinishReason, Generator, Group, Prompt, Sampling, trees_of, turns_of
 
 REQUIRED = ("prompt_ids", "completion_ids", "logprobs")
 
 
 class RolloutFunction:
-    """The `Source` that calls the script's function with each prompt, repeated for each sample, as TRL does."""
+    """The `RolloutRunner` that calls the script's function with each prompt, repeated for each sample, as TRL does."""
 
     def __init__(self, function: Callable[..., Any], trainer: Any, learner: Learner) -> None:
         self.function = function
@@ -57,8 +58,9 @@ class RolloutFunction:
         prompt = replace(prompt, ids=prompt_ids, columns=prompt.columns | columns)
         reason: FinishReason = "stop" if ids and ids[-1] in generator.stop_ids else "length"
         turns = turns_of(prompt.tokens, ids, [0.0 if counts else None for counts in mask], reason, generator.version)
-        whole = single_answer(self.learner.tokenizer, prompt, Turn(prompt.tokens, ids, [], reason))
-        sample = replace(whole, turns=turns, rows=[])
+        reply = read_reply(self.learner.tokenizer, prompt_ids, ids, template_options(prompt.columns).get("tools"))
+        messages = None if isinstance(prompt.content, str) else [reply.message]
+        sample = Episode(prompt, turns, reason, reply.text, messages, reply.starts_in_thinking)
         sample.spans = [spans_of(row, self.learner.tokenizer) for row in sample.rows]
         return sample
 

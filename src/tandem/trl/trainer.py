@@ -110,8 +110,8 @@ class GRPOTrainer:
         self.rollout_func = rollout_func
         if rollout_func is not None and (tools or environment_factory):
             raise InputError("rollout_func: it makes the samples itself. Remove it, or tools and environment_factory.")
-        self._agent_code = agent_code(self.tools, environment_factory)
-        self._source = rollout_func and partial(RolloutFunction, rollout_func, self)
+        self._agent_code = agent_code(self.tools, environment_factory, self.args.tool_threads)
+        self._rollout_func = rollout_func and partial(RolloutFunction, rollout_func, self)
         if not reward_funcs and environment_factory is None:
             raise InputError("reward_funcs: at least one reward function or model is required.")
         rewards = models.as_rewards(reward_funcs, reward_processing_classes, self.args.reward_weights)
@@ -380,7 +380,7 @@ class GRPOTrainer:
             models.tokenizer_of(self.processing_class),
             self.ref_model,
             self._agent_code,
-            self._source,
+            self._rollout_func,
         )
 
     def _check_trainable(self, trial: Any) -> None:
