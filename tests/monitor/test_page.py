@@ -538,6 +538,22 @@ def test_a_chat_is_shown_as_a_conversation(tmp_path, show):
     assert lines(page, ".message") == ["system Be brief.", "user [image] What is it?", "assistant A cat."]
 
 
+def test_tokens_are_shaded_by_their_advantage_and_a_teacher_has_its_curves(tmp_path, show):
+    tokens = {"token_texts": ["It", " is", "<b>", " 5"], "advantages": [2.0, -0.5, None, 0.0]}
+    sample = sample_lines(1)[0] | tokens | {"completion": "It is 5", "reward": None, "rewards": {}}
+    folder = write_run(tmp_path, 1, samples=lambda _: [sample])
+    metrics = [{"step": 0, "eval/teacher/kl": 0.9}, {"step": 1, "teacher/kl": 0.5}, {"step": 1, "eval/teacher/kl": 0.4}]
+    write_lines(folder / "metrics.jsonl", metrics)
+    page = show(folder)
+    assert readout(page, "teacher/kl") == ["0.5 at step 1"]
+    assert rows(page.locator("#summary"))[0][4:6] == ["KL 0.9 before training → KL 0.4 at step 1", "KL 0.4 at step 1"]
+    assert completions(page, "#samples") == ["It is<b> 5"] and "no signal" not in page.inner_text("#samples")
+    styles = [re.findall(r"--(\w+)\) (\d+)%", each.get_attribute("style"))[0] for each in page.locator(".token").all()]
+    assert styles == [("good", "55"), ("bad", "28"), ("card", "0")]
+    page.uncheck("#samples [name=shade]")
+    assert completions(page, "#samples") == ["It is 5"]
+
+
 def long_lines(step):
     return [line | {"completion": "line\n" * 12} for line in sample_lines(step) * 8]
 

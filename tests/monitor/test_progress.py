@@ -43,6 +43,21 @@ def test_after_a_resume_the_time_left_comes_from_the_new_steps_alone(display, mo
     ]
 
 
+def test_a_teachers_kl_stands_in_for_the_reward_and_failed_samples_are_counted(display, tmp_path, capsys):
+    groups = [answers(Prompt([1], "question"), ["a", "b", "c"])]
+    groups[0].samples[0].failure = groups[0].samples[1].failure = "KeyError"
+    groups[0].samples[2].skipped = "It is down."
+    lines = [{"step": step, "eval/reward": None, "eval/teacher/kl": 1 - step / 4} for step in (0, 1)]
+    write_lines(tmp_path / "metrics.jsonl", lines)
+    with display() as shown:
+        shown.on_start(TrainerState(0, 1))
+        shown.on_step(TrainerState(1, 1), step_line(1, reward=None, **{"teacher/kl": 0.5}), groups)
+    shown.show_outcome(tmp_path / "model")
+    out = capsys.readouterr().out
+    assert "step 1/1  teacher kl 0.500  failed 2  skipped 1  length" in out
+    assert "Held-out KL to the teacher: 1.000 -> 0.750" in out and "none" not in out
+
+
 def outcome(display, folder, capsys, evaluations, first_step=0):
     """The closing lines of a run whose evaluations, by step, gave these rewards to each prompt's samples."""
     with display() as shown:

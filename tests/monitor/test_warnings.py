@@ -29,6 +29,11 @@ def warnings_of(caplog):
     return warnings_of
 
 
+def test_equal_rewards_are_no_trouble_while_tokens_have_advantages_from_elsewhere(warnings_of, monkeypatch):
+    monkeypatch.setattr(GROUPS[0].samples[0].rows[0], "advantages", [0.3])
+    assert not warnings_of([{"frac_reward_zero_std": 1.0}] * 4)
+
+
 TROUBLES = {
     "no group has differing rewards": ({"frac_reward_zero_std": 1.0}, 23, "rollout.group_size"),
     "'brief' has been 0.5": ({"rewards/brief/mean": 0.5, "rewards/brief/std": 0.0}, 30, "`function`"),

@@ -1,6 +1,7 @@
 """A line for each step, a live bar with what is happening where there is a terminal, and the outcome."""
 
 import time
+from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
 from typing import Self
@@ -56,10 +57,12 @@ class Progress(Callback):
             live_bar.set()
             self.bar.start()
         resumed = f", of which {state.step} are done" if state.step else ""
+        watched = "the teacher's KL, which should fall" if self.config.teacher else "the reward"
+        loss = "" if self.config.teacher else " A loss near 0 is normal: the advantages of a group sum to 0."
         self.console.print(
             f"Training {printable(self.config.model.name)} for {state.total_steps} steps of "
             f"{rollout.prompts_per_step} prompts x {rollout.group_size} samples{resumed}.\n"
-            "Watch the reward. A loss near 0 is normal: the advantages of a group sum to 0."
+            f"Watch {watched}.{loss}"
         )
 
     def on_step(self, state: TrainerState, metrics: Metrics, groups: list[Group]) -> None:
@@ -71,7 +74,7 @@ class Progress(Callback):
         generating = metrics.get("time/generate")
         parts = [
             f"step {state.step:>{len(str(state.total_steps))}}/{state.total_steps}",
-            f"reward {number(metrics['reward'])}",
+            *_results(metrics, groups),
             f"length {metrics['completions/mean_length']:5.1f}",
             f"grad {number(metrics['grad_norm'], '6.2f')}",
             *([f"kl {number(metrics['kl'], '.4f')}"] if "kl" in metrics else []),
@@ -89,7 +92,7 @@ class Progress(Callback):
             self.started = time.monotonic()
         sources = filter(None, dict.fromkeys(group.prompt.source_name for group in groups))
         parts = [
-            f"reward {number(metrics['eval/reward'])}",
+            *_results(metrics, groups, "eval/"),
             *(f"{name[5:]} {number(value)}" for name, value in metrics.items() if name.startswith("eval/pass@")),
             *(f"{printable(name)} {number(metrics[f'eval/{name}/reward'])}" for name in sources),
             f"length {metrics['eval/completions/mean_length']:.1f}",
@@ -104,7 +107,12 @@ class Progress(Callback):
             for line in describe_changes(self._answers_at(0, run_dir), self._answers_at(last, run_dir)):
                 self.console.print(line)
         if len(evaluations) > 1:
-            self.console.print(labelled("Held-out reward: ", _reward_change(evaluations)))
+            first, final = evaluations[0], evaluations[-1]
+            if any(line["eval/reward"] is not None for line in evaluations):
+                self.console.print(labelled("Held-out reward: ", _reward_change(evaluations)))
+            if "eval/teacher/kl" in final:
+                change = " -> ".join(number(line.get("eval/teacher/kl")) for line in (first, final))
+                self.console.print(labelled("Held-out KL to the teacher: ", change))
         self.console.print(labelled("The model is in ", printable(str(model_dir))))
         if (report := run_dir / "report.html").exists():
             self.console.print(labelled("Curves and samples are in ", printable(str(report))))
@@ -122,6 +130,18 @@ class _StatusColumn(progress.ProgressColumn):
 
     def render(self, task: progress.Task) -> Text:
         return Text(printable(status.describe()))
+
+
+def _results(metrics: Metrics, groups: list[Group], prefix: str = "") -> Iterator[str]:
+    """Yield the reward, the KL to a teacher, and how many samples failed or were skipped."""
+    reward, teacher = metrics[f"{prefix}reward"], metrics.get(f"{prefix}teacher/kl")
+    if reward is not None or teacher is None:
+        yield f"reward {number(reward)}"
+    if teacher is not None:
+        yield f"teacher kl {number(teacher)}"
+    for word, field in {"failed": "failure", "skipped": "skipped"}.items():
+        if count := sum(bool(getattr(sample, field)) for sample in samples_of(groups)):
+            yield f"{word} {count}"
 
 
 def _reward_change(evaluations: list[Metrics]) -> str:

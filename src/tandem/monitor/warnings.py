@@ -80,7 +80,9 @@ class Warnings(Callback):
     def _about_batches(self, lines: list[Metrics], samples: list[Episode]) -> Findings:
         if not lines:
             return
-        if all(line["frac_reward_zero_std"] == 1 for line in lines):
+        rows = [row for sample in samples for row in sample.rows]
+        has_other_signal = any(any(row.advantages) for row in rows)  # a teacher's, or that of single turns
+        if all(line["frac_reward_zero_std"] == 1 for line in lines) and not has_other_signal:
             yield (
                 "signal",
                 f"no group has differing rewards in {_last(lines)}, so the model learns nothing. If it always fails, "
@@ -104,7 +106,8 @@ class Warnings(Callback):
             if self.lines[-1].get(f"rewards/{name}/timeouts"):
                 yield (
                     f"timeout {name}",
-                    f"the reward {name!r} timed out, and scored None. Raise its `timeout` under [[rewards]].",
+                    f"the reward {name!r} timed out, which its `on_timeout` scores as the worst by default. If those "
+                    "samples were only slow, raise its `timeout` under [[rewards]].",
                 )
             means = {line.get(f"rewards/{name}/mean", "absent") for line in lines}
             if len(means) == 1 and not any(line.get(f"rewards/{name}/std") for line in lines):

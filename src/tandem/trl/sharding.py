@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tandem.errors import InputError
-from tandem.launch.launcher import Launcher
+from tandem.launch.launcher import Launcher, zero_sharding
 from tandem.trl.options import Options
 
 
@@ -37,21 +37,16 @@ def notices(args: Options) -> Iterator[str]:
 
 def _fsdp(args: Options) -> str:
     """What is asked for, in the words of `fsdp`."""
-    config = {key.removeprefix("fsdp_"): value for key, value in _read("fsdp_config", args.fsdp_config).items()}
+    given = args.fsdp_config or {}
+    try:
+        given = given if isinstance(given, dict) else dict(json.loads(Path(given).read_bytes()))
+    except (OSError, TypeError, ValueError) as error:
+        raise InputError(f"fsdp_config: cannot be read: {error}. Pass a dict or a JSON file.") from None
+    config = {key.removeprefix("fsdp_"): value for key, value in given.items()}
     offload = "offload" if config.get("cpu_offload") or config.get("offload_params") else ""
     return f"{args.fsdp} {config.get('reshard_after_forward')} {offload}".lower()
 
 
 def _deepspeed(args: Options) -> str:
-    zero = _read("deepspeed", args.deepspeed).get("zero_optimization") or {}
-    if str(zero.get("stage", 0)) == "0":
-        return "no_shard"
-    devices = {(zero.get(f"offload_{part}") or {}).get("device") for part in ("param", "optimizer")}
-    return "full_shard offload" if devices & {"cpu", "nvme"} else "full_shard"
-
-
-def _read(option: str, value: Any) -> dict[str, Any]:
-    try:
-        return dict(value or {}) if isinstance(value, dict | None) else dict(json.loads(Path(value).read_bytes()))
-    except (OSError, TypeError, ValueError) as error:
-        raise InputError(f"{option}: cannot read {value!r:.80}: {error}. Pass a dict or a JSON file.") from None
+    stage, offloads = zero_sharding(args.deepspeed)
+    return "no_shard" if not stage else "offload" if offloads else "full_shard"

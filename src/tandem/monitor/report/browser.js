@@ -75,6 +75,7 @@ class Browser {
     slider.onchange = () => this.move(at(this.held[slider.valueAsNumber]));
     previous.onclick = () => this.move(at(this.held.findLast((step) => step < this.place.step)));
     next.onclick = () => this.move(at(this.held.find((step) => step > this.place.step)));
+    this.controls.shade.onchange = () => this.showGroup();
     before.onchange = () => this.move({ before: before.value });
     for (const menu of [show, sort]) menu.onchange = () => this.move({ [menu.name]: menu.value, group: undefined });
     find.oninput = () => this.move({ find: find.value, group: undefined }, { replace: Boolean(this.place.find) });
@@ -178,7 +179,10 @@ class Browser {
     const id = (this.place.group ??= this.listed[0]?.id);
     const group = this.groups.find((group) => group.id === id);
     const missing = id === undefined ? "No group matches." : `This step has no group ${id}.`;
-    this.part(".group").replaceChildren(...(group ? groupCard(group, this.kind, this.place.show) : [note(missing)]));
+    const { shade } = this.controls;
+    shade.parentElement.hidden = !this.groups.some((group) => group.largestAdvantage);
+    const card = group ? groupCard(group, this.kind, this.place.show, shade.checked) : [note(missing)];
+    this.part(".group").replaceChildren(...card);
     this.part(".rows [aria-current]")?.removeAttribute("aria-current");
     const [rows, row] = [this.part(".rows"), this.part(`.rows [data-group="${id}"]`)];
     if (!row) return;
@@ -205,7 +209,7 @@ class Browser {
       const instead = this.held.length ? [" The nearest here is ", link, "."] : [];
       return [`Step ${step} is left out, to keep this page small. To see it: `, html("code", {}, command), ...instead];
     }
-    if (this.kind.compares && !run.series.has("eval/reward")) return ["This run has no evaluation; see data.eval."];
+    if (this.kind.compares && !run.series.has("eval/completions/mean_length")) return ["This run has no evaluation; see data.eval."];
     if (run.settings["run.save_rollouts"] === false) return ["This run keeps no samples: run.save_rollouts is false."];
     const saved = Object.keys(files).length > 0;
     const advice = this.kind.compares && !saved ? [" To save a model's: ", html("code", {}, EVAL_COMMAND)] : [];

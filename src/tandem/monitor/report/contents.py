@@ -81,6 +81,8 @@ def _sample(line: dict[str, Any]) -> dict[str, Any]:
         sample["branches"] = [branch.get("spans") or [] for branch in branches]
     else:
         sample["completion"] = line.get("completion") or ""
+    if any("token_texts" in branch for branch in branches):
+        sample["shades"] = [_shades(branch) for branch in branches]
     if "tool_calls" in line:
         sample["calls"] = len(line["tool_calls"])
         sample["faults"] = [call for call in line["tool_calls"] if call["status"] != "ok" or not call["shown"]]
@@ -90,6 +92,12 @@ def _sample(line: dict[str, Any]) -> dict[str, Any]:
         if line.get(name):
             sample[name] = [[key, _shown(value)] for key, value in line[name].items()]
     return sample
+
+
+def _shades(branch: dict[str, Any]) -> list[tuple[str, float | None]]:
+    """Each token's text and advantage. One that was not sampled has none."""
+    pairs = zip(branch.get("token_texts", ()), branch.get("advantages", ()), strict=False)
+    return [(text, advantage and float(f"{advantage:.3g}")) for text, advantage in pairs]
 
 
 def _shown(value: Any) -> str | list[list[str]]:

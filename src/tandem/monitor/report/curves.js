@@ -161,6 +161,8 @@ function showCurves(runs) {
   const main = [
     ...rewardCharts(runs, metrics, "", "Reward", "The mean over a step's samples."),
     ...rewardCharts(runs, metrics, "eval/", "Evaluation reward", "On held-out data."),
+    { metric: "teacher/kl", title: "KL to the teacher", remark: "For each sampled token. It should fall." },
+    { metric: "eval/teacher/kl", title: "Evaluation KL to the teacher", remark: "On held-out data." },
     ...passRates.map((metric) => ({ metric, title: metric.replace("eval/", "Evaluation ") })),
     ...rare.map((metric) => ({ metric, title: RARE[filterOf(metric)], remark: metric })),
     ...EPISODES,

@@ -61,6 +61,8 @@ class Group {
     this.allPassed = this.passed === samples.length;
     this.allFailed = !this.passed && rewards.length > 0;
     this.tokens = mean(samples.map((sample) => sample.tokens));
+    const tokens = samples.flatMap((sample) => sample.shades ?? []).flat();
+    this.largestAdvantage = tokens.reduce((largest, [, advantage]) => Math.max(largest, Math.abs(advantage)), 0);
     this.before = null; // the same prompt in another evaluation
   }
 
@@ -124,14 +126,30 @@ function withErrors(text, [error, ...others]) {
   return text.split(error).flatMap((part, index) => [...(index ? [marked()] : []), ...withErrors(part, others)]);
 }
 
-// A whole episode, with its trained tokens marked. It has more branches if its history was rewritten.
-function episode(sample) {
-  const { branches } = sample;
+// Tokens in green where their advantage is above 0 and in red where it is below, the stronger the nearer to `largest`.
+function shaded(tokens, largest, errors) {
+  const parts = [];
+  for (const [text, advantage] of tokens) {
+    const strength = Math.round(55 * Math.sqrt(Math.abs(advantage) / largest));
+    const style = `background: color-mix(in srgb, var(--${tone(advantage) || "card"}) ${strength}%, transparent)`;
+    const title = `advantage ${number(advantage)}`;
+    if (advantage !== null) parts.push(html("span", { class: "token", style, title }, visible(text)));
+    else parts.push((typeof parts.at(-1) === "string" ? parts.pop() : "") + text);
+  }
+  return parts.flatMap((part) => (typeof part === "string" ? withErrors(part, errors) : [part]));
+}
+
+// A sample's text. An episode is shown whole, with its trained tokens marked, and has more branches if its history was
+// rewritten. `largest` is the group's largest advantage of a token, or 0 for no shading.
+function answer(sample, largest) {
+  const { branches, shades } = sample;
   const errors = unique(failedCalls(sample).map((call) => call.result).filter(Boolean));
   const span = ([text, trained]) => (trained ? html("mark", {}, visible(text)) : withErrors(text, errors));
+  const tokens = (index) => (largest && shades?.[index].length ? shaded(shades[index], largest, errors) : null);
+  if (!branches) return html("div", { class: "text completion" }, tokens(0) ?? visible(sample.completion));
   return branches.flatMap((spans, index) => [
     ...(branches.length > 1 ? [note(`Branch ${index + 1} of ${branches.length}`)] : []),
-    html("div", { class: "text episode" }, spans.flatMap(span)),
+    html("div", { class: "text episode" }, tokens(index) ?? spans.flatMap(span)),
   ]);
 }
 
@@ -152,12 +170,12 @@ function troubleNotices(sample, { advantages }) {
 }
 
 // The samples that the filter is about come first, and are marked. Otherwise the best comes first.
-function sampleCards(group, kind, isSought) {
+function sampleCards(group, kind, isSought, largest) {
   const { advantages } = kind;
   const format = formatFor(group.samples.map((sample) => sample.reward));
   const better = (a, b) => (b.reward ?? -Infinity) - (a.reward ?? -Infinity) || 0;
   return group.samples.toSorted((a, b) => isSought(b) - isSought(a) || better(a, b)).map((sample) => {
-    const { reward, advantage, prompt, branches } = sample;
+    const { reward, advantage, prompt } = sample;
     const parts = Object.entries(sample.rewards ?? {});
     const signed = `advantage ${advantage > 0 ? "+" : ""}${number(advantage)}`;
     const line = facts(
@@ -173,22 +191,24 @@ function sampleCards(group, kind, isSought) {
       line,
       troubleNotices(sample, kind),
       prompt === undefined || (prompt === group.prompt && `${sample.chat}` === `${group.chat}`) ? [] : promptOf(sample),
-      branches ? episode(sample) : html("div", { class: "text completion" }, visible(sample.completion)),
+      answer(sample, largest),
       fields(sample.extras?.filter(([name]) => name !== "timed_out")),
     );
   });
 }
 
-function groupCard(group, kind, filter) {
+function groupCard(group, kind, filter, shade) {
+  const largest = shade ? group.largestAdvantage : 0;
   const isSought = (sample) => Boolean(TROUBLES[filter]?.[1](sample));
   const remarks = [
     visible(group.source ?? ""),
-    kind.advantages && !group.spread ? "no signal, as the rewards do not differ" : "",
-    group.samples.some((sample) => sample.branches) ? kind.marks : "",
+    kind.advantages && !group.spread && !group.largestAdvantage ? "no signal, as the rewards do not differ" : "",
+    largest ? `green tokens are made likelier and red ones less likely; the strongest is ±${number(largest)}` : "",
+    !largest && group.samples.some((sample) => sample.branches) ? kind.marks : "",
   ];
   const side = (each) => {
     const heading = kind.compares ? html("h4", {}, each.step ? `After step ${each.step}` : "Before training") : [];
-    return html("div", { class: "side" }, heading, sampleCards(each, kind, isSought));
+    return html("div", { class: "side" }, heading, sampleCards(each, kind, isSought, largest));
   };
   return [
     group.headline(),

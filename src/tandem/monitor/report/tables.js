@@ -13,10 +13,12 @@ const WAITS = [
 
 // The result so far, and the best evaluation.
 function evaluationCells(run) {
-  if (!run.series.has("eval/reward")) return ["not evaluated", "none"];
-  const { steps, values } = run.series.get("eval/reward");
-  const best = values.reduce((found, value, index) => (value > values[found] ? index : found), 0);
-  const format = formatFor([values[0], values.at(-1), values[best]]);
+  const metric = ["eval/reward", "eval/teacher/kl"].find((each) => run.series.has(each));
+  if (!metric) return ["not evaluated", "none"];
+  const { steps, values } = run.series.get(metric);
+  const [sign, name] = metric === "eval/reward" ? [1, ""] : [-1, "KL "];
+  const best = values.reduce((found, value, index) => (sign * value > sign * values[found] ? index : found), 0);
+  const format = (value) => name + formatFor([values[0], values.at(-1), values[best]])(value);
   const when = (step) => (step ? `at step ${step}` : "before training");
   const link = (index, text) => html("a", { href: address("held-out", { run: run.name, step: steps[index] }) }, text);
   const start = steps.length > 1 ? `${format(values[0])} ${when(steps[0])} → ` : "";
