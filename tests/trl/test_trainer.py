@@ -1,6 +1,7 @@
 import json
 import sys
 
+import datasets
 import peft
 import pytest
 import torch
@@ -177,6 +178,7 @@ class Clipper(transformers.TrainerCallback):
         ({}, {"callbacks": [Clipper]}, "callbacks: Clipper.on_pre_optimizer_step"),
         ({}, {"train_dataset": None}, "train_dataset: is required"),
         ({}, {"train_dataset": [{"question": "a"}]}, "(?s:.*)train_dataset"),
+        ({"max_steps": -1}, {"train_dataset": datasets.Dataset.from_list(ROWS).to_iterable_dataset()}, "max_steps: is"),
         ({"eval_strategy": "epoch"}, {}, "eval_dataset: is required"),
         ({"max_completion_length": 1024}, {}, "rollout.max_new_tokens: 1024 leaves no room.*\n.*max_completion_length"),
     ],

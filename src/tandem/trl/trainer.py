@@ -175,6 +175,9 @@ class GRPOTrainer:
             self.accelerator.leading(),
             prepare(self._config(), supplied, needs="train") as (inputs, processes),
         ):
+            parts = inputs.train_rows.parts if inputs.train_rows else ()
+            if self.args.max_steps < 0 and any(part.live and not part.live.has_epochs for part in parts):
+                raise InputError("max_steps: is required, because train_dataset has no length to count epochs by.")
             rows = len(inputs.train_rows or ()) or batching(self.args).prompts * self.args.max_steps
             if rows < (prompts := batching(self.args).prompts):
                 logger.warning(f"train_dataset has {rows} rows and a batch takes {prompts}, so prompts repeat in it.")
