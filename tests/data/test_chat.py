@@ -112,3 +112,10 @@ def test_a_message_that_the_template_drops_is_refused(tokenizer):
     chat = ChatRenderer(tokenizer, {"chat_template": "{{ messages[-1].content }}"})
     with pytest.raises(InputError, match="ignores a message with the role 'user'"):
         chat.text([USER, USER])
+
+
+def test_a_chat_with_bad_options_does_not_spoil_the_next(tokenizer):
+    chat = ChatRenderer(tokenizer, {})
+    with pytest.raises(InputError, match="truncation is set by Tandem"):
+        chat.text([USER, USER], {"truncation": True})
+    assert chat.text([USER, USER]).count(QUESTION) == 2

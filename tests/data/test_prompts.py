@@ -155,11 +155,14 @@ def test_a_reference_reply_is_left_out_and_reported(tokenizer, caplog, reply):
 
 
 @pytest.mark.parametrize("text", [TURN, "<|im_start|>user\nHi", [{**USER, "content": TURN}]])
-def test_markup_that_would_be_doubled_is_reported(tokenizer, caplog, text):
+def test_markup_that_would_be_doubled_is_refused_or_reported(tokenizer, caplog, text):
     build(["Answer in <think> tags, user."], tokenizer)
     build([TURN], tokenizer, chat=False)
     assert not caplog.messages
-    build(["Hi", text], tokenizer)
+    if isinstance(text, str):
+        with pytest.raises(InputError, match=r"row 2: .*rendered already.*data\.chat = false"):
+            build(["Hi", text], tokenizer)
+    build(["Hi", text], tokenizer, chat=True)
     assert "row 2" in caplog.text and "a second time" in caplog.text
 
 

@@ -119,7 +119,7 @@ def explain(error: ValidationError) -> str:
         if problem["type"] == "missing":
             lines["model.name" if key == "model" else key] = "is required. Set it to a hub name or a folder."
         elif problem["type"] == "value_error":
-            lines[key or "config"] = f"{problem['ctx']['error']}.".replace("?.", "?")
+            lines[key] = f"{problem['ctx']['error']}.".replace("?.", "?")
         elif problem["type"] == "model_type":
             example = next(name for name in keys if name.startswith(f"{without_indices(path)}."))
             lines[key] = f"should be a section with keys such as {example}, not {_kind_of(given)}."
@@ -130,7 +130,7 @@ def explain(error: ValidationError) -> str:
             is_safe = not (takes_text or _sections_in(field.annotation) or isinstance(given, list | dict))
             shown = f"{given!r:.200}" if is_safe else _kind_of(given)
             lines[key] = f"{wanted}, not {shown}.{_suggest_value(key, given, field, is_safe)}"
-    return "\n".join(f"{key}: {line}" for key, line in lines.items())
+    return "\n".join(f"{key}: {line}" if key else line for key, line in lines.items())
 
 
 def _wanted(problem: Any) -> str:

@@ -28,9 +28,7 @@ _PATH_KEYS = {
     for part in parts_of(field.rebuild_annotation())
     if isinstance(part, PathKind)
 }
-_PATH_KEYS |= dict.fromkeys(["rewards.function", "algorithm.loss", "rollout.agent"], PathKind.CODE)
-_PATH_KEYS |= dict.fromkeys(["rollout.tools", "rollout.environment"], PathKind.CODE)
-_PATH_KEYS |= {"run.dir": PathKind.LOCAL, "generator.python": PathKind.PROGRAM}
+_PATH_KEYS |= dict.fromkeys(["rollout.agent", "rollout.tools", "rollout.environment"], PathKind.CODE)
 
 
 def is_hub_name(name: str) -> bool:

@@ -4,7 +4,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML, MappingNode, ScalarNode, YAMLError
 from ruamel.yaml.constructor import DuplicateKeyError
 
 from tandem.config.encoding import decode_text
@@ -33,7 +33,8 @@ def _parse_toml(text: str, path: Path) -> dict[str, Any]:
 def _parse_yaml(text: str, path: Path) -> dict[str, Any]:
     yaml = YAML(typ="safe", pure=True)  # the pure parser is the one that reads YAML 1.2
     try:
-        values = yaml.load(text)
+        root = yaml.compose(text)
+        values = root and yaml.constructor.construct_document(_retagged(root))
     except (YAMLError, ValueError, LookupError) as error:
         problem = "a key is set twice" if isinstance(error, DuplicateKeyError) else getattr(error, "problem", error)
         line = f", line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
@@ -41,5 +42,19 @@ def _parse_yaml(text: str, path: Path) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise InputError(f"{path}: a config is a mapping of sections, such as `model`, `data` and `rewards`.")
     # `lora:` with nothing under it means what `[lora]` does in TOML, although it loads as `lora: null` does.
-    empty = [key.value for key, node in yaml.compose(text).value if node.value == ""]
+    empty = [key.value for key, node in root.value if node.value == ""]
     return values | {name: [] if name == "rewards" else {} for name in empty}
+
+
+def _retagged(node: Any) -> Any:
+    """Makes every key text, as in TOML, and `yes`, `no`, `on` and `off` true or false, as in YAML 1.1."""
+    if isinstance(node, ScalarNode):
+        if node.style is None and node.value.lower() in ("yes", "no", "on", "off"):
+            node.tag = "tag:yaml.org,2002:bool"
+        return node
+    for item in node.value:
+        if isinstance(node, MappingNode):
+            key, item = item
+            key.tag = key.tag if key.value == "<<" else "tag:yaml.org,2002:str"
+        _retagged(item)
+    return node

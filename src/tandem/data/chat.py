@@ -3,7 +3,8 @@
 import datetime
 import re
 import string
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property
 from itertools import count
 from typing import Any
@@ -12,6 +13,7 @@ from tandem.data.messages import parse_literal, texts_of
 from tandem.errors import InputError
 from tandem.types import Message
 
+_Repair = Callable[[list[Message]], Iterator[Message]]
 # `apply_chat_template` takes these as its own options, so they would never reach the template.
 _RESERVED = ("add_generation_prompt", "tokenize", "padding", "truncation", "max_length", "tokenizer_kwargs")
 _MARK = "QxmarkxQ"  # stands in for a text; no template escapes it or reacts to it
@@ -39,7 +41,7 @@ class ChatRenderer:
         self.has_template = bool(self.template_source)
         self._args = dict(args)
         self._time_fields = _time_fields(started or datetime.datetime.now().astimezone())
-        self._faults: dict[Any, str | None] = {}
+        self._repairs: dict[Any, _Repair | None] = {}  # by the shape of a chat
         self._content_types: dict[str, list[type]] = {}
         _check_names(args, "data.chat_template_args")
 
@@ -47,16 +49,12 @@ class ChatRenderer:
         """The rendered chat. With `reply` it ends where the model is to start writing."""
         options = options or {}
         messages = list(map(self._fitted, messages))
-        for repair in (_with_content, _without_system):
-            if self._fault(messages, options):
-                messages = list(map(self._fitted, repair(messages)))
-        if fault := self._fault(messages, options):
-            raise InputError(fault)
+        shape = ("tools" in options, *map(_shape_of, messages))
+        if shape not in self._repairs:
+            self._repairs[shape] = self._find_repair(messages, options)
+        if repair := self._repairs[shape]:
+            messages = list(map(self._fitted, repair(messages)))
         return self._apply(messages, options, reply)
-
-    def ids(self, messages: list[Message], options: Mapping[str, Any] | None = None) -> list[int]:
-        """The tokens of `text`, up to where the model is to start writing."""
-        return self.tokenizer.encode(self.text(messages, options), add_special_tokens=False, verbose=False)
 
     @cached_property
     def end_of_turn_id(self) -> int | None:
@@ -125,27 +123,40 @@ class ChatRenderer:
     def _types_shown(self, role: str) -> list[type]:
         """The types of content that the template shows for a role: text, a list of parts, both or neither."""
         if role not in self._content_types:
-            self._content_types[role] = []
+            shown = []
             for kind in (str, list):
-                message = _with_texts({"role": role}, ["Hello", "there"], kind)
-                question = _with_texts(_QUESTION, ["Hello"], (self._types_shown("user") or [kind])[0])
-                chat = {"user": [message], "assistant": [question, message, question]}.get(role, [message, question])
-                if not self._fault(chat, {}):
-                    self._content_types[role].append(kind)
+                chat = [_with_texts({"role": role}, ["Hello", "there"], kind)]
+                if role != "user":
+                    question = self._fitted(_QUESTION)
+                    chat = [question, *chat, question] if role == "assistant" else [*chat, question]
+                with suppress(InputError):
+                    self._require_texts(chat, {})
+                    shown.append(kind)
+            self._content_types[role] = shown
         return self._content_types[role]
 
-    def _fault(self, messages: list[Message], options: Mapping[str, Any]) -> str | None:
-        """Why the template cannot show a chat of this shape, if it cannot. Many skip a message and say nothing."""
-        shape = ("tools" in options, *map(_shape_of, messages))
-        if shape not in self._faults:
-            numbers = count()
-            marked = [_marked(message, numbers) for message in messages]
-            try:
-                _require_texts(marked, self._apply(marked, options))
-                self._faults[shape] = None
-            except InputError as error:
-                self._faults[shape] = str(error)
-        return self._faults[shape]
+    def _find_repair(self, messages: list[Message], options: Mapping[str, Any]) -> _Repair | None:
+        """What a chat of this shape needs for the template to show all of it. Raises InputError if nothing helps."""
+        for repair in (None, _with_content):
+            with suppress(InputError):
+                self._require_texts(list(map(self._fitted, repair(messages))) if repair else messages, options)
+                return repair
+        self._require_texts(list(map(self._fitted, _without_system(messages))), options)
+        return _without_system
+
+    def _require_texts(self, messages: list[Message], options: Mapping[str, Any]) -> None:
+        """Renders marks in place of the texts, and raises InputError if the template silently loses one."""
+        numbers = count()
+        marked = [_marked(message, numbers) for message in messages]
+        rendered = self._apply(marked, options)
+        for message in marked:
+            for mark in texts_of(message) if "tool_calls" not in message else ():  # some templates show only the calls
+                is_printed = type(message["content"]) is list and re.search(rf"""text["']: ?["']{mark}""", rendered)
+                if mark not in rendered or is_printed:
+                    raise InputError(
+                        f"the chat template ignores a message with the role {message['role']!r}. "
+                        "Use 'system' for the first message only, and then 'user' and 'assistant'."
+                    )
 
     def _apply(self, messages: list[Message], options: Mapping[str, Any], reply: bool = True) -> str:
         if not self.has_template:
@@ -181,17 +192,6 @@ def _marked(message: Message, numbers: Iterator[int]) -> Message:
     return _with_texts(message, marks, type(message["content"])) if marks else message
 
 
-def _require_texts(messages: list[Message], rendered: str) -> None:
-    for message in messages:
-        for text in texts_of(message) if "tool_calls" not in message else ():  # some templates show only the calls
-            is_printed_list = type(message["content"]) is list and re.search(rf"""text["']: ?["']{text}""", rendered)
-            if text not in rendered or is_printed_list:
-                raise InputError(
-                    f"the chat template ignores a message with the role {message['role']!r}. "
-                    "Use 'system' for the first message only, and then 'user' and 'assistant'."
-                )
-
-
 def _with_texts(message: Message, texts: list[str], kind: type) -> Message:
     """A copy of the message whose content is these texts, joined or as a list of parts."""
     return message | {"content": "".join(texts) if kind is str else [{"type": "text", "text": text} for text in texts]}
@@ -205,7 +205,7 @@ def _with_content(messages: list[Message]) -> Iterator[Message]:
 def _without_system(messages: list[Message]) -> Iterator[Message]:
     """Each system message goes before the text of the next user's turn, or else becomes one."""
     waiting: list[str] = []
-    for message in messages:
+    for message in _with_content(messages):
         if message["role"] in ("system", "developer"):
             waiting.append("".join(texts_of(message)))
         elif waiting and message["role"] == "user":

@@ -71,6 +71,7 @@ class Prompts(PromptSequence):
         self.has_chats = False  # whether any prompt gets the chat template
         self._rows = rows
         self._limit = max_tokens or sys.maxsize
+        self._chat = config.chat
         self._warned: set[str] = set()
         overlong = list(self._overlong_rows())
         self.overlong = len(overlong)
@@ -111,9 +112,13 @@ class Prompts(PromptSequence):
             self.has_chats = True
             if chat.markup.search(self.encoder.system_prompt or ""):
                 self._warn_once("data.system_prompt", "it has chat markup, which the template adds again. Remove it.")
+            if self._chat == "auto" and isinstance(prompt.content, str) and chat.markup.match(prompt.content):
+                raise InputError(
+                    f"{prompt.where}: the prompt starts with chat markup, so it seems to be rendered already. Set "
+                    "data.chat = false to use it as it is, or data.chat = true to put it in a user's turn all the same."
+                )
             if chat.markup.search(text_of(prompt.content)):
-                fix = "Set data.chat = false for such text." if isinstance(prompt.content, str) else "Remove it."
-                self._warn_once(prompt.where, f"the prompt has chat markup, and is wrapped a second time. {fix}")
+                self._warn_once(prompt.where, "the prompt has chat markup, and is wrapped a second time.")
             if "tools" in prompt.options and not chat.shows_tools:
                 self._warn_once(prompt.where, "the row has tools, but the chat template does not show them.")
         with located(prompt.where):
