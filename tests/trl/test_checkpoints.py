@@ -131,7 +131,7 @@ def test_an_interruption_between_checkpoints_keeps_the_history_and_the_best(make
         make_trainer(options, **arguments).train()
     resumed = make_trainer(options, **arguments)
     resumed.train(True)
-    assert logged_updates(resumed) == [1, 2, 4]
+    assert logged_updates(resumed) == [1, 2, 3, 4]
     assert resumed.state.best_model_checkpoint == str(tmp_path / "out" / "checkpoint-2")
 
 

@@ -47,10 +47,10 @@ class OutputDir(RunFolder):
         self._continues_this_run = self._record.exists() and Record.read(self._record).id == record.id
         if self._continues_this_run:
             record = Record.read(self._record)
-        # An interruption saves no trainer_state.json. That of the checkpoint before it still knows the best model.
+        # After a kill there may be no trainer_state.json. That of the checkpoint before still knows the best model.
         earlier = [folder for folder in self._numbered() if _number(folder) <= self._checkpoint[0]["global_step"]]
         beside = [chosen.parent] if chosen.name == RESUME else earlier[-1:] if self._continues_this_run else []
-        for file in filter(Path.exists, (folder / TRAINER_STATE for folder in beside)):
+        for file in filter(Path.exists, (folder / TRAINER_STATE for folder in [*beside, chosen])):
             self.saved_state = json.loads(file.read_text(encoding="utf-8"))
         record.identity = _with_permitted_changes(record.identity, identity)
         try:

@@ -10,6 +10,7 @@ from transformers.trainer_callback import CallbackHandler, ExportableState
 
 from tandem.errors import InputError
 from tandem.monitor.callback import Callback
+from tandem.system.storage import write_text
 from tandem.trl.config import GRPOConfig
 from tandem.types import Metrics
 
@@ -65,7 +66,7 @@ class Events(CallbackHandler):
         """Write trainer_state.json, with the state of the callbacks that export theirs."""
         exporting = [member for member in self.callbacks if isinstance(member, ExportableState)]
         self.state.stateful_callbacks = transformers.TrainerState(stateful_callbacks=exporting).stateful_callbacks
-        file.write_text(json.dumps(asdict(self.state), indent=2, default=_plain), encoding="utf-8")
+        write_text(file, json.dumps(asdict(self.state), indent=2, default=_plain))
 
     def restore(self, saved: dict[str, Any]) -> None:
         """Take the history, and if asked the callbacks' state, from the contents of a trainer_state.json."""

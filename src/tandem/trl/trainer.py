@@ -192,8 +192,8 @@ class GRPOTrainer:
                 start_or_resume(sized, processes, folder, self.callback_handler.native_callbacks, schedule)
                 summary = self._training.summary
             except BaseException:
-                if self._training and any(folder.checkpoints.path.glob("step-*")):
-                    logger.warning("A script goes on from the last checkpoint with train(resume_from_checkpoint=True).")
+                if self._training:
+                    self._training.on_interruption()
                 raise
             finally:
                 self._training = None

@@ -2,11 +2,12 @@
 
 import logging
 import time
+from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from tandem.errors import InputError
+from tandem.errors import InputError, TandemError
 from tandem.monitor.callback import Callback
 from tandem.rollout.metrics import average
 from tandem.run.checkpoints import read_checkpoint
@@ -41,6 +42,7 @@ class Training(Callback):
         self._settings = _settings_of(trainer)
         self._unlogged: list[Metrics] = []
         self._losses: list[float] = []
+        self._step: int | None = None  # of Tandem's, unless the weights are ahead of it
         self._updates_on_batch = 0
         self._evaluation_is_due = False
         self._checkpoint_is_due = False
@@ -65,6 +67,7 @@ class Training(Callback):
         self._losses.append(metrics["loss"])
         self._unlogged.append(metrics | {"num_tokens": state.num_input_tokens_seen})
         self._updates_on_batch += 1
+        self._step = None
         self.events.fire("on_optimizer_step")
         self._copy_counters(state)
         self.events.fire("on_step_end")
@@ -76,6 +79,7 @@ class Training(Callback):
 
     def on_step(self, state: TrainerState, metrics: Metrics, groups: list[Group]) -> None:
         self._updates_on_batch = 0
+        self._step = state.step
         for name, value in _settings_of(self.trainer).items():
             if value != self._settings[name]:
                 raise InputError(
@@ -104,6 +108,15 @@ class Training(Callback):
         } | self.trainer._take_metrics("train")
         self.trainer.log(self.summary)
         self.events.fire("on_train_end")
+
+    def on_interruption(self) -> None:
+        """Keep the log beside the checkpoint that the loop saved as it stopped, and say how to go on."""
+        kept = self.folder.checkpoints.by_step()
+        if self._step in kept:
+            with suppress(TandemError):  # the disk may be full
+                self.events.save_state(kept[self._step] / TRAINER_STATE)
+        if kept:
+            logger.warning("A script goes on from the last checkpoint with train(resume_from_checkpoint=True).")
 
     def _copy_counters(self, state: TrainerState) -> None:
         self.events.state.global_step = state.global_step
