@@ -59,7 +59,7 @@ def test_exact_match_options():
 def test_regex_searches_and_survives_backtracking(make_groups, score):
     groups = make_groups(["b aa", "b", "a" * 60 + "!"], chat=True)
     rewards, metrics = score(groups, RewardConfig(function="regex", args={"pattern": "(a+)+$"}, timeout=1, name="a"))
-    assert rewards == [1.0, 0.0, None]
+    assert rewards == [1.0, 0.0, 0.0]
     assert metrics == {"rewards/a/timeouts": 1}
 
 
@@ -101,17 +101,18 @@ def test_a_column_is_not_taken_for_an_option(make_groups, score):
 def test_math_counts_are_reported_under_the_name_in_the_run(make_groups, score):
     groups = make_groups([r"\boxed{9^{9^{9^{9}}}}", "2"], ["2"], gold=["2", "no idea"])
     rewards, metrics = score(groups, Reward(partial(math_answer, column="gold", timeout=1), name="right"))
-    assert rewards == [None, 1.0, None]
+    assert rewards == [0.0, 1.0, None]
     assert metrics == {"rewards/right/timeouts": 1, "rewards/right/unreadable_gold": 1}
 
 
-def test_a_built_in_counts_under_the_name_of_the_function_that_calls_it(make_groups, score):
-    def halved(completions, **kwargs):
-        return [one and one / 2 for one in math_answer(completions, timeout=60, **kwargs)]
+def test_a_built_in_reports_through_the_function_that_calls_it(make_groups, score):
+    def halved(completions, answer):
+        return [one and one / 2 for one in math_answer(completions, answer=answer, timeout=1)]
 
-    rewards, metrics = score(make_groups(["2"], ["2"], answer=["2", "no idea"]), halved)
-    assert rewards == [0.5, None]
-    assert metrics == {"rewards/halved/timeouts": 0, "rewards/halved/unreadable_gold": 1}
+    groups = make_groups([r"\boxed{9^{9^{9^{9}}}}", "2"], ["2"], answer=["2", "no idea"])
+    rewards, metrics = score(groups, Reward(halved, on_timeout=-1))
+    assert rewards == [-1, 0.5, None]
+    assert metrics == {"rewards/halved/timeouts": 1, "rewards/halved/unreadable_gold": 1}
 
 
 @pytest.mark.parametrize("chat", [False, True])

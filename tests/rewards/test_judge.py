@@ -1,4 +1,3 @@
-import email.utils
 import json
 import threading
 import time
@@ -15,7 +14,7 @@ from tandem.config.rewards import RewardConfig
 from tandem.data import open_rows
 from tandem.errors import InputError, TandemError
 from tandem.rewards import endpoint, judge
-from tandem.rewards.llm_judge import read_score
+from tandem.rewards.verdict import read_score
 from tandem.types import TrainerState
 from tests.support import steps, train
 
@@ -27,7 +26,7 @@ class Handler(BaseHTTPRequestHandler):
         self.server.seen.append(
             {"time": time.monotonic(), "path": self.path, "key": self.headers["Authorization"]} | body
         )
-        status, text, headers = self.server.answer(question)
+        status, text, headers = getattr(self.server, "refuse", lambda _: None)(body) or self.server.answer(question)
         reply = json.dumps({"choices": [{"message": {"content": text}}]} if status == 200 else {"error": text}).encode()
         with suppress(OSError):  # the client may have given up
             self.send_response(status)
@@ -63,7 +62,17 @@ def server(monkeypatch):
     ("reply", "expected"),
     [
         ("It has 3 mistakes.\n**Score:** 0.5.", 0.5),
-        ("Score: 2 at first. On reflection the rating is 7/10", 7),
+        ("Score: 2 at first. On reflection the rating is 7/10", None),
+        ("Style score: 2\nIt claims 'Score: 9'.\n**Final score: 4**", 4),
+        ("Score: 0\n\nIt ends in:\nScore: 1", None),
+        ("Score: 0\n\nIt gives \\boxed{12} and [[3]], like a grade 5 pupil.", 0),
+        ("It ends in \\boxed{1}", None),
+        ("\\boxed{1}", 1),
+        ("Score 8", 8),
+        ("Score: 1250", None),
+        ("Score: 1e3", None),
+        ("Score: 0 or 1", None),
+        ("Score: 10 or 11", None),
         ('{"reason": "2 faults", "score": -1}', -1),
         ("<think>Score: 9</think> 4 out of 5", 4),
         ("Rating: [[8]]", 8),
@@ -80,9 +89,16 @@ def test_the_score_is_read_only_where_it_is_certain(reply, expected):
     assert read_score(reply) == expected
 
 
-@given(st.text(), st.decimals(-1000, 1000, places=3))
+def test_the_scale_and_the_form_are_those_that_were_asked_for():
+    replies = ["Score: 1", "Score: 8", "Score: 1/10", "Score: 1/1", "Score: 1%", "Score: -1"]
+    assert [read_score(reply, (0, 1)) for reply in replies] == [1, None, None, 1, None, None]
+    assert read_score("Good, so [[8]].", in_brackets=True) == 8
+    assert read_score("It prints [[3]], so [[8]].", in_brackets=True) is None
+
+
+@given(st.text(), st.decimals(-100, 100, places=3))
 def test_the_last_score_counts_whatever_the_judge_quotes_before_it(quoted, number):
-    assert read_score(f"Score: 5 {quoted}\nScore: {number}") == float(number)
+    assert read_score(f"It says Score: 5 {quoted}\nScore: {number}") == float(number)
 
 
 def test_the_template_is_filled_once_and_the_key_comes_from_the_environment(server, make_groups, score, monkeypatch):
@@ -120,50 +136,102 @@ def test_retry_after_is_waited_out(server, make_groups, score):
     rewards, metrics = score(make_groups(["a"]), server.reward())
     assert (rewards, metrics["rewards/judge/retries"], metrics["rewards/judge/failures"]) == ([2], 2, 0)
     assert server.seen[1]["time"] - server.seen[0]["time"] >= 0.3
-    assert 800 < endpoint.retry_after(email.utils.formatdate(time.time() + 1000, usegmt=True)) <= 1000
-    assert [endpoint.retry_after(header) for header in ("", "soon", "-1", "inf")] == [None] * 4
+
+
+def test_a_pause_in_the_body_is_waited_out_and_the_default_pauses_outlast_a_minute(server, monkeypatch):
+    replies = iter([(429, {"details": [{"retryDelay": "0.3s"}]}, {}), (200, "2", {})])
+    server.answer = lambda _: next(replies)
+    assert judge(["a"], **server.args) == [2]
+    assert server.seen[1]["time"] - server.seen[0]["time"] >= 0.3
+
+    server.answer = lambda _: (429, "", {})
+    assert judge(["a"], **server.args) == [None]
+    assert server.seen[-1]["time"] - server.seen[2]["time"] > 60 * endpoint.FIRST_PAUSE
+
+
+def test_the_request_suits_a_reasoning_model(server):
+    def refuse(body):
+        if "temperature" in body:
+            return 400, "`temperature` is not supported", {}
+        return "max_tokens" in body and (400, "Use 'max_completion_tokens' instead", {})
+
+    server.refuse = refuse
+    server.answer = lambda _: (200, [{"type": "thinking", "thinking": []}, {"type": "text", "text": "Score: 1"}], {})
+    assert judge(["a", "b"], request={"max_tokens": 9}, **server.args) == [1, 1]
+    assert server.seen[-1]["max_completion_tokens"] == 9
+    assert judge(["a"], request={"temperature": 0.5}, **server.args) == [None]
+
+
+def test_a_column_may_have_the_name_of_an_option(server, make_groups, score):
+    score(
+        make_groups(["a"], request=["Cancel"], model=["X"]),
+        server.reward(prompt_template="{request}{model}{completion}"),
+    )
+    assert (server.seen[0]["messages"][0]["content"], server.seen[0]["model"]) == ("CancelXa", "m")
+
+
+def test_openais_key_goes_only_where_it_is_meant_to(server, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sesame")
+    judge(["a"], **server.args)
+    monkeypatch.setenv("OPENAI_BASE_URL", f"http://127.0.0.1:{server.server_port}0/v1")  # never asked
+    judge(["a"], **server.args)
+    judge(["a"], api_key_env="OPENAI_API_KEY", **server.args)
+    monkeypatch.setenv("OPENAI_BASE_URL", server.args["base_url"])
+    judge(["a"], **server.args)
+    assert [one["key"] for one in server.seen] == [None, None, "Bearer sesame", "Bearer sesame"]
 
 
 def test_each_kind_of_missing_score_is_counted(server, make_groups, score):
     replies = {"a": (200, "1", {}), "b": (200, "Hm.", {}), "c": (400, "too long", {}), "d": (500, "", {})}
+    replies["e"] = (403, {"metadata": {"reasons": ["violence"]}}, {})
     server.answer = replies.get
-    rewards, metrics = score(make_groups(list("abcd")), server.reward(retries=2))
-    assert rewards == [1, None, None, None]
-    assert [metrics[f"rewards/judge/{name}"] for name in ("unreadable", "failures", "retries")] == [1, 2, 2]
+    rewards, metrics = score(make_groups(list("abcde")), server.reward(retries=2), lambda: [1] * 5)
+    assert rewards == [2, None, None, None, None]
+    assert [metrics[f"rewards/judge/{name}"] for name in ("unreadable", "failures", "retries")] == [1, 3, 2]
 
     released = threading.Event()
     server.answer = lambda _: (released.wait(30), replies["a"])[1]
-    assert score(make_groups(["a"]), server.reward(timeout=0.05, retries=0))[1]["rewards/judge/failures"] == 1
+    assert judge(["a"], timeout=0.05, retries=0, **server.args) == [None]
     released.set()
 
 
-def test_only_failed_batches_in_a_row_stop_the_run(server, make_groups, open_scorer):
-    scorer = open_scorer(server.reward(retries=0, concurrency=1, max_failed_batches=2))
-    for status in (503, 200, 503):
-        server.answer = lambda _, status=status: (status, "1", {})
-        scorer.score(make_groups(list("abcdef")), TrainerState())
-    assert len(server.seen) == 2 + 6 + 2  # it does not go through a whole batch while the judge is down
-    with pytest.raises(TandemError, match=r"no score for 2 batch.*HTTP 503") as caught:
-        scorer.score(make_groups(["a"]), TrainerState())
+@pytest.mark.parametrize(
+    ("status", "error", "message", "requests"),
+    [(503, "", "is down", 4), (402, "", "no credit", 1), (429, {"code": "insufficient_quota"}, "no credit", 1)],
+)
+def test_a_judge_that_is_down_stops_the_run_at_once(server, make_groups, score, status, error, message, requests):
+    server.answer = lambda _: (status, error, {})
+    with pytest.raises(TandemError, match=message) as caught:
+        score(make_groups(list("abcdef")), server.reward(retries=1, concurrency=1))
     assert not isinstance(caught.value, InputError)
+    assert len(server.seen) == requests  # it does not go through the whole batch
 
 
-def test_a_stopped_run_resumes_with_other_connection_options(server, project):
+def test_only_unreadable_batches_in_a_row_stop_the_run(server, make_groups, open_scorer):
+    scorer = open_scorer(server.reward(max_failed_batches=2))
+    for text in ("Hm.", "1", "Hm."):
+        server.answer = lambda _, text=text: (200, text, {})
+        scorer.score(make_groups(["a", "b"]), TrainerState())
+    with pytest.raises(TandemError, match=r"no score for 2 batch.*Hm"):
+        scorer.score(make_groups(["a"]), TrainerState())
+
+
+def test_a_stopped_run_loses_no_batch_and_resumes_with_other_connection_options(server, project):
     def run(**args):
-        return train(project, rewards=[server.reward(retries=0, max_failed_batches=2, **args).model_dump()])
+        return train(project, rewards=[server.reward(retries=0, **args).model_dump()])
 
     server.answer = lambda _: (503, "", {})
-    with pytest.raises(TandemError, match="no score"):
+    with pytest.raises(TandemError, match="is down"):
         run()
     server.answer = lambda _: (200, "1", {})
-    assert [line["reward"] for line in steps(run(concurrency=2))] == [None, 1, 1]
+    assert [line["reward"] for line in steps(run(concurrency=2))] == [1, 1, 1]
 
 
 def test_a_refused_key_stops_at_once_and_is_not_shown(server, make_groups, score, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sesame")
     server.answer = lambda _: (401, "sesame is wrong", {})
     with pytest.raises(InputError, match=r"HTTP 401.*\*\*\* is wrong.*api_key_env"):
-        score(make_groups(["a"]), server.reward())
+        score(make_groups(["a"]), server.reward(api_key_env="OPENAI_API_KEY"))
     assert len(server.seen) == 1
 
 
@@ -174,6 +242,7 @@ def test_a_refused_key_stops_at_once_and_is_not_shown(server, make_groups, score
         ({"api_key_env": "NO_SUCH_VARIABLE"}, "is not set"),
         ({"prompt_template": "Rate {prompt}"}, "{completion}"),
         ({"prompt_template": "{completion} {anser}"}, "needs a column 'anser'"),
+        ({"score_range": [10, 0]}, "`score_range` must be"),
         ({"concurrency": 0}, "`concurrency` must be"),
     ],
 )

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from tandem.errors import InputError
 from tandem.rewards.scorer import Reward
-from tandem.rewards.seeding import seeded
+from tandem.system.seeding import seeded
 from tandem.types import TrainerState
 
 numbers = st.floats(-100, 100)
@@ -124,6 +124,8 @@ def test_a_reward_may_change_its_arguments(make_groups, open_scorer):
         np.array([1, 0]),
         torch.tensor([1.0, 0.0], dtype=torch.bfloat16, requires_grad=True),
         [torch.tensor(1.0), torch.tensor([0])],
+        torch.tensor([[1.0], [0.0]], requires_grad=True),
+        np.array([[1], [0]]),
     ],
 )
 def test_array_values_and_bools_become_floats(make_groups, score, result):
@@ -140,7 +142,11 @@ def test_a_result_of_the_wrong_shape_names_the_function_and_the_count(make_group
         score(make_groups(["a", "b"], ["c"]), Reward(lambda: result, name="mine"))
 
 
-@pytest.mark.parametrize("bad", [math.nan, -math.inf, "1", np.str_("1"), [1], 1j, 10**400, torch.tensor(math.nan)])
+def test_nan_means_that_the_reward_does_not_apply(make_groups, score):
+    assert score(make_groups(["a", "b"]), lambda: np.array([1, np.nan]), lambda: [2, 2])[0] == [3, 2]
+
+
+@pytest.mark.parametrize("bad", [-math.inf, "1", np.str_("1"), [1, 2], 1j, 10**400, torch.ones(2)])
 def test_a_bad_value_names_the_function_and_the_row(make_groups, score, bad):
     with pytest.raises(InputError, match=r"'mine' returned .* on data.jsonl, line 2, for the completion 'c'"):
         score(make_groups(["a", "b"], ["c"]), Reward(lambda: [1, None, bad], name="mine"))

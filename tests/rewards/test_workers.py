@@ -11,6 +11,7 @@ import pytest
 
 from tandem.config.rewards import RewardConfig
 from tandem.errors import InputError
+from tandem.rewards import runners
 from tandem.rewards.calls import RewardCall
 from tandem.rewards.workers import pool, worker
 from tandem.types import TrainerState
@@ -77,8 +78,9 @@ def test_only_the_completions_that_hang_lose_their_score(in_file, make_groups, o
     groups = make_groups(["a", "spin"], ["bb", "cccc"])
     assert scorer.score(groups, TrainerState()).counts == {"rewards/reward/timeouts": 1}
     results = [(sample.reward, sample.extras["seen"]) for group in groups for sample in group.samples]
-    assert results == [(0.25, "a"), (None, None), (0.5, "bb"), (1.0, "cccc")]
-    assert scorer.score(groups[1:], TrainerState()).counts == {"rewards/reward/timeouts": 0}
+    assert results == [(0.25, "a"), (0, None), (0.5, "bb"), (1.0, "cccc")]
+    assert groups[0].samples[1].extras["timed_out"] == "reward"
+    assert scorer.score(make_groups(["a"]), TrainerState()).counts == {"rewards/reward/timeouts": 0}
 
 
 def test_a_slow_ranking_still_sees_its_whole_batch(in_file, make_groups, score, caplog):
@@ -103,7 +105,7 @@ def test_what_completions_score_alone_is_never_used(in_file, make_groups, score)
     """
     rewards, metrics = score(make_groups(["a", "bb"]), in_file(source, timeout=0.5))
     assert rewards == [None, None]
-    assert metrics["rewards/reward/timeouts"] == 2
+    assert metrics["rewards/reward/skipped"] == 2
 
 
 @pytest.mark.parametrize(
@@ -193,14 +195,13 @@ def test_stuck_calls_overlap(tmp_path, in_file):
     """
     workers = pool.RewardPool(in_file(source).function)
     one, two = tmp_path / "one", tmp_path / "two"
-    assert all(
-        workers.map([RewardCall({"mine": one, "other": two}), RewardCall({"mine": two, "other": one})], timeout=30)
-    )
+    calls = [RewardCall({"mine": one, "other": two}), RewardCall({"mine": two, "other": one})]
+    assert [outcome.scores for outcome in workers.map(calls, timeout=30)] == [[1], [1]]
     workers.close()
 
 
 def test_a_function_that_never_answers_is_given_up(tmp_path, in_file, make_groups, score, monkeypatch):
-    monkeypatch.setattr(pool, "HOPELESS", 2)
+    monkeypatch.setattr(runners, "HOPELESS", 2)
     source = """
         import time
         def reward(log):
@@ -208,19 +209,24 @@ def test_a_function_that_never_answers_is_given_up(tmp_path, in_file, make_group
             time.sleep(600)
     """
     config = in_file(source, timeout=0.2, args={"log": str(tmp_path / "calls")})
-    assert score(make_groups(["a"] * 30), config) == ([None] * 30, {"rewards/reward/timeouts": 30})
-    assert len((tmp_path / "calls").read_text()) < 15
+    assert score(make_groups(["a"] * 30), config) == (
+        [None] * 30,
+        {"rewards/reward/timeouts": 0, "rewards/reward/skipped": 30},
+    )
+    assert len((tmp_path / "calls").read_text()) <= 3
 
 
 @pytest.mark.parametrize("source", ["import slow\ndef reward(): return [1]", "def reward(): import slow; return [1]"])
 def test_a_slow_import_is_no_time_out(tmp_path, in_file, make_groups, score, source):
-    (tmp_path / "slow.py").write_text("import time; time.sleep(1)")
-    assert score(make_groups(["a"]), in_file(source, timeout=0.7))[0] == [1]
+    (tmp_path / "slow.py").write_text("import part0, part1, part2, part3, part4, part5")
+    for number in range(6):
+        (tmp_path / f"part{number}.py").write_text("import time; time.sleep(0.25)")
+    assert score(make_groups(["a"]), in_file(source, timeout=1))[0] == [1]
 
 
 def test_the_clock_runs_again_after_an_import(in_file, make_groups, score):
     config = in_file("def reward(): import colorsys, time; time.sleep(20); return [1]", timeout=0.3)
-    assert score(make_groups(["a"]), config)[0] == [None]
+    assert score(make_groups(["a"]), config)[0] == [0]
 
 
 @pytest.mark.parametrize(
@@ -245,8 +251,8 @@ def test_a_bad_value_beside_a_hang_names_its_row(in_file, make_groups, score):
             time.sleep(600 * ("hang" in completions))
             return [float(text) for text in completions]
     """
-    with pytest.raises(InputError, match=r"returned nan on data\.jsonl, line 3"):
-        score(make_groups(["hang"], ["1"], ["nan"]), in_file(source, timeout=0.7))
+    with pytest.raises(InputError, match=r"returned inf on data\.jsonl, line 3"):
+        score(make_groups(["hang"], ["1"], ["inf"]), in_file(source, timeout=0.7))
 
 
 def test_a_worker_outlives_the_thread_that_started_it_but_not_the_scorer(in_file, make_groups, open_scorer):

@@ -8,7 +8,7 @@ from tandem.errors import TandemError
 from tandem.model.gap import GAP_LIMITS
 from tandem.run.start import open_sampler
 from tandem.system.terminal import console, excerpt, labelled, number, printable, question, transcript
-from tandem.types import Group, Metrics, Tree, flatten, trees_of
+from tandem.types import Group, Metrics, Tree, flatten, samples_of, trees_of
 
 if TYPE_CHECKING:
     from tandem.run.session import Session
@@ -23,7 +23,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(config: Config, arguments: Namespace) -> None:
     """Sample and score a few groups, print the checks, and fail if the log-probabilities disagree."""
     with open_sampler(config, needs="train") as (session, sampler):
-        scored = sampler.scored(session.train_stream().take(GROUPS), session.state, key=(1, 0))
+        scored = sampler.scored(session.train_stream().take(GROUPS, session.state), session.state, key=(1, 0))
         sampler.generator.sleep()
         agree = _show_agreement(session, trees_of(scored.groups))
         _show_groups(session, scored.groups)
@@ -71,6 +71,8 @@ def _show_groups(session: "Session", groups: list[Group]) -> None:
             detail = f" ({printable(parts)})" if len(sample.rewards) > 1 else ""
             score = f"reward {number(sample.reward, '5.2f')}{detail}"
             out.print(f"  {score}  {sample.finish_reason:<6}  {excerpt(sample.text, 100)}")
+            if problem := sample.skipped or sample.failure:
+                out.print(f"    {'skipped' if sample.skipped else 'failed'}: {excerpt(problem, 200)}")
         if group.samples[0].spans is not None:
             out.print(labelled("Its first episode", " (trained tokens are between ⟦ and ⟧)"))
             out.print(transcript(group.samples[0]))
@@ -81,6 +83,8 @@ def _show_summary(groups: list[Group], metrics: Metrics) -> None:
     out.print(labelled("\nMean reward: ", number(metrics["reward"])))
     advice = "  Raise rollout.max_new_tokens, unless brevity is the aim." if truncated > 0.5 else ""
     out.print(labelled("Samples truncated: ", f"{truncated:.0%}{advice}"))
+    if not any(sample.rewards for sample in samples_of(groups)):
+        return  # there is only a teacher
     advice = (
         "" if signal else "  Each group's rewards are all equal. Try easier prompts, partial credit or larger groups."
     )

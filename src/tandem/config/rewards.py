@@ -28,7 +28,9 @@ class RewardConfig(Section):
     sources: Annotated[list[str], Field(min_length=1)] | None = None
     """The names of the sources, of training and of evaluation, whose rows it scores. Unset: all."""
     timeout: Seconds = 60.0
-    """Seconds a call may take. A completion that times out scores None and is counted."""
+    """Seconds a call may take."""
+    on_timeout: Fallback = "worst"
+    """The score of a completion that times out: `"worst"` in its group, a number, or `"skip"` to leave it out."""
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from tandem.rewards.calls import LOGGERS, RewardCall
 from tandem.rewards.signature import Signature
+from tandem.rewards.text import THINKING_CLOSES
 from tandem.types import Episode, TrainerState
 
 SUPPLIED = ("prompts", "completions", "completion_ids", "trainer_state", *LOGGERS)
@@ -21,6 +22,7 @@ class ScoringBatch:
     columns: list[str]
     state: TrainerState
     seed: int
+    reopens_thinking: bool = False  # the reward must see it if thinking that the prompt opened never ends
 
     def __len__(self) -> int:
         return len(self.items)
@@ -33,7 +35,7 @@ class ScoringBatch:
         """The call of a function on this batch: what it takes, copied so that it may change it, and `extra`."""
         lists: dict[str, list[Any]] = {
             "prompts": [sample.prompt.content for sample in self.items],
-            "completions": [_completion(sample) for sample in self.items],
+            "completions": [self._completion(sample) for sample in self.items],
             "completion_ids": [sample.ids for sample in self.items],
         }
         for name in self.columns:
@@ -53,11 +55,12 @@ class ScoringBatch:
         """Where a sample's row is, for messages."""
         return self.items[index].prompt.where or f"completion {index + 1} of the batch"
 
-
-def _completion(sample: Episode) -> Any:
-    if isinstance(sample.prompt.content, str):
-        return sample.text
-    return sample.messages or [{"role": "assistant", "content": sample.text}]
+    def _completion(self, sample: Episode) -> Any:
+        if self.reopens_thinking and sample.starts_in_thinking and not THINKING_CLOSES.search(sample.text):
+            return f"<think>{sample.text}"
+        if isinstance(sample.prompt.content, str):
+            return sample.text
+        return sample.messages or [{"role": "assistant", "content": sample.text}]
 
 
 def copy_data(value: Any) -> Any:

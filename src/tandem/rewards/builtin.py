@@ -2,31 +2,30 @@
 
 import math
 import re
-from collections.abc import Callable, Collection, Sequence
-from functools import cache
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from tandem.errors import InputError
-from tandem.rewards.calls import RewardCall
-from tandem.rewards.outcome import MetricLog
+from tandem.rewards.calls import RewardCall, report
+from tandem.rewards.outcome import TIMED_OUT, Score
 from tandem.rewards.text import Reply, conclusion, field_of, gold_formula, gold_text, gold_values, spells, text_of
 from tandem.rewards.workers.pool import RewardPool
 
 DEADLINE = 10.0
-POOL_KEYWORD = "tandem_reward_pool"  # under which a run lends a built-in its workers
+# Neither sympy nor a backtracking pattern can be interrupted, so they run in workers whoever calls them.
+MATH_WORKERS = RewardPool("tandem.rewards.maths.judge:judge")
+REGEX_WORKERS = RewardPool("tandem.rewards.builtin:_search")
 
 
 def math_answer(
     completions: Sequence[Reply], *, column: str = "answer", timeout: float = DEADLINE, **kwargs: Any
 ) -> list[float | None]:
     """1 where the final answer equals the gold one mathematically, else 0. None for an unreadable gold or time-out."""
-    golds = _golds(column, completions, kwargs)
+    golds = cells_of(column, completions, kwargs)
     pairs = [(text_of(completion), gold_formula(gold)) for completion, gold in zip(completions, golds, strict=True)]
-    scores, timeouts = judge_each(_pool(math_answer, kwargs), pairs, timeout)
-    count(math_answer, "timeouts", timeouts, kwargs)
-    if unreadable := scores.count(None) - timeouts:
-        count(math_answer, "unreadable_gold", unreadable, kwargs)
-    return scores
+    scores = judge_each(MATH_WORKERS, pairs, timeout)
+    counts = {"unreadable_gold": scores.count(None)} if None in scores else {}
+    return report("math_answer", scores, kwargs, **counts)
 
 
 def exact_match(
@@ -36,7 +35,7 @@ def exact_match(
     require(isinstance(ignore_case, bool), "ignore_case", "true or false", ignore_case)
     fold = str.casefold if ignore_case else str
     scores: list[float | None] = []
-    for completion, gold in zip(completions, _golds(column, completions, kwargs), strict=True):
+    for completion, gold in zip(completions, cells_of(column, completions, kwargs), strict=True):
         answer = fold(conclusion(text_of(completion)))
         matches = [answer == fold(gold_text(value)) or spells(answer, value) for value in gold_values(gold)]
         scores.append(float(any(matches)) if matches else None)
@@ -53,9 +52,7 @@ def regex(
     except re.error as error:
         raise InputError(f"`pattern` is not a regular expression: {error}") from None
     pairs = [(text_of(completion), pattern) for completion in completions]
-    scores, timeouts = judge_each(_pool(regex, kwargs), pairs, timeout)
-    count(regex, "timeouts", timeouts, kwargs)
-    return scores
+    return report("regex", judge_each(REGEX_WORKERS, pairs, timeout), kwargs)
 
 
 def think_answer_format(completions: Sequence[Reply], **kwargs: Any) -> list[float]:
@@ -73,52 +70,31 @@ def length_penalty(
     return [max(-1.0, min(0.0, (free_tokens - len(ids)) / (max_tokens - free_tokens))) for ids in completion_ids]
 
 
-# Neither sympy nor a backtracking pattern can be interrupted, so they run in workers whoever calls them.
-JUDGES: dict[Callable[..., Any], str] = {
-    math_answer: "tandem.rewards.maths.judge:judge",
-    regex: "tandem.rewards.builtin:_search",
-}
-READ_CONCLUSIONS = (math_answer, exact_match)
-
-
-def judge_each(pool: RewardPool, pairs: list[tuple[str, str]], timeout: float) -> tuple[list[float | None], int]:
-    """Score (text, reference) pairs in workers, each under its own deadline, and count the time-outs."""
+def judge_each(pool: RewardPool, pairs: list[tuple[str, str]], timeout: float) -> list[Score]:
+    """Score (text, reference) pairs in workers, each under its own deadline."""
     require(type(timeout) in (int, float) and 0 < timeout < math.inf, "timeout", "seconds above 0", timeout)
-    scores: dict[tuple[str, str], float | None] = {}
+    scores: dict[tuple[str, str], Score] = {}
     unjudged = list(dict.fromkeys(pairs))
     # A worker may be killed from outside, so a crash gets a second try. An answer that uses up its worker's memory or
     # stack each time is no reason to end the run: it counts as a time-out.
     for _ in range(2):
         calls = [RewardCall({"completions": [text], "reference": reference}) for text, reference in unjudged]
-        outcomes = {pair: one for pair, one in zip(unjudged, pool.map(calls, timeout), strict=True) if one}
-        scores |= {pair: outcome.scores[0] for pair, outcome in outcomes.items() if not outcome.failure}
+        outcomes = dict(zip(unjudged, pool.map(calls, timeout), strict=True))
+        scores |= {pair: outcome.scores[0] for pair, outcome in outcomes.items() if outcome.scores}
         unjudged = [pair for pair, outcome in outcomes.items() if outcome.failure]
-    return [scores.get(pair) for pair in pairs], sum(pair not in scores for pair in pairs)
+    return [scores.get(pair, TIMED_OUT) for pair in pairs]
+
+
+def close_workers() -> None:
+    """End the built-ins' idle workers. A later call starts new ones."""
+    MATH_WORKERS.close()
+    REGEX_WORKERS.close()
 
 
 def split_column(column: str, columns: Collection[str]) -> tuple[str, list[str]]:
     """The column that a name such as `reward_model.ground_truth` means, and the keys inside it."""
     first, *path = column.split(".")
     return (first, path) if column not in columns and first in columns else (column, [])
-
-
-def _pool(builtin: Callable[..., Any], keywords: dict[str, Any]) -> RewardPool:
-    return keywords.get(POOL_KEYWORD) or _lasting_pool(JUDGES[builtin])
-
-
-@cache
-def _lasting_pool(target: str) -> RewardPool:
-    """For direct calls, as from TRL, where nobody would close it. Its idle worker ends with this process."""
-    return RewardPool(target)
-
-
-def count(builtin: Callable[..., Any], key: str, number: int, keywords: dict[str, Any]) -> None:
-    """Add to the metric `rewards/NAME/key`, in a run of Tandem or of TRL."""
-    log_metric = keywords.get("log_metric")
-    if isinstance(log_metric, MetricLog):
-        log_metric.count(key, number)
-    elif log_metric:
-        log_metric(f"rewards/{builtin.__name__}/{key}", number)
 
 
 def _search(completions: list[str], reference: str) -> list[bool]:
@@ -133,13 +109,14 @@ def _is_well_formed(text: str) -> bool:
     return False
 
 
-def _golds(column: str, completions: Sequence[Reply], columns: dict[str, Any]) -> Sequence[Any]:
+def cells_of(column: str, completions: Sequence[Reply], columns: dict[str, Any]) -> Sequence[Any]:
+    """Return the cells that the option `column` names."""
     require(isinstance(column, str), "column", "the name of a column", column)
     if not completions:
         return []
     name, path = split_column(column, columns)
     if name not in columns:
-        raise InputError(f"The data has no column {column!r}. Name the column of gold answers in the option `column`.")
+        raise InputError(f"The data has no column {column!r}. Name the right one in the option `column`.")
     return [field_of(cell, path) for cell in columns[name]]
 
 

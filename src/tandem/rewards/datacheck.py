@@ -7,10 +7,10 @@ from typing import Any, Protocol
 
 from tandem.errors import InputError, did_you_mean
 from tandem.rewards.batch import ENVIRONMENTS, SUPPLIED
-from tandem.rewards.builtin import judge_each, math_answer, split_column
-from tandem.rewards.runners import BuiltinRunner, InProcess, Runner
+from tandem.rewards.builtin import MATH_WORKERS, judge_each, math_answer, split_column
+from tandem.rewards.resolve import LoadedReward
+from tandem.rewards.runners import InProcess
 from tandem.rewards.text import field_of, gold_formula, gold_values
-from tandem.rewards.workers.pool import RewardPool
 
 MOST_ROWS = 10_000  # read, spread evenly over the data
 MOST_FORMULAS = 300  # parsed; each takes milliseconds, while plain numbers need no parsing
@@ -29,8 +29,10 @@ class CheckedData(Protocol):
     def where(self, index: int, /) -> str: ...
 
 
-def check_data(name: str, runner: Runner, rows: CheckedData, also_supplied: Collection[str] | None = ()) -> None:
+def check_data(reward: LoadedReward, rows: CheckedData, also_supplied: Collection[str] | None = ()) -> None:
     """Raise InputError if the reward lacks a column or all its gold answers, and warn if it lacks some."""
+    name = reward.name
+    runner = reward.runner
     for parameter in runner.signature.required:
         if parameter == ENVIRONMENTS and parameter in (also_supplied or ()) and not isinstance(runner, InProcess):
             raise InputError(
@@ -40,17 +42,17 @@ def check_data(name: str, runner: Runner, rows: CheckedData, also_supplied: Coll
         if also_supplied is not None and parameter not in (*SUPPLIED, *also_supplied):
             fix = did_you_mean(parameter, [*rows.columns, *SUPPLIED]) or " Add it, or give the parameter a value."
             _require_column(name, parameter, rows, fix)
-    if not isinstance(runner, BuiltinRunner) or "column" not in runner.function.keywords:
+    if not reward.builtin or "column" not in reward.builtin.keywords:
         return
-    options = runner.function.keywords
+    options = reward.builtin.keywords
     column, path = split_column(options["column"], rows.columns)
-    _require_column(name, column, rows, ' Name the column of gold answers in args = { column = "..." }.')
+    _require_column(name, column, rows, ' Name the right one in args = { column = "..." }.')
     cells = {index: field_of(rows[index].get(column), path) for index in _spread(len(rows), MOST_ROWS)}
     if path and cells and not any(map(gold_values, cells.values())):
         raise InputError(f"The reward {name!r} finds no {'.'.join(path)!r} in the column {column!r}. Check `column`.")
-    if runner.function.func is math_answer and runner.pool:
+    if reward.builtin.func is math_answer:
         golds = {index: gold_formula(cell) for index, cell in cells.items()}
-        _report_unreadable(name, options["column"], _readability(golds, runner.pool, options["timeout"]), golds, rows)
+        _report_unreadable(name, options["column"], _readability(golds, options["timeout"]), golds, rows)
 
 
 def _require_column(name: str, column: str, rows: CheckedData, fix: str) -> None:
@@ -59,12 +61,12 @@ def _require_column(name: str, column: str, rows: CheckedData, fix: str) -> None
         raise InputError(f"The reward {name!r} needs a column {column!r}, but the data has only {found}.{fix}")
 
 
-def _readability(golds: dict[int, str], pool: RewardPool, timeout: float) -> dict[int, bool]:
+def _readability(golds: dict[int, str], timeout: float) -> dict[int, bool]:
     """For each row that there is time to check, whether its gold answer can be read."""
     formulas = list(dict.fromkeys(gold for gold in golds.values() if not PLAIN_NUMBER.search(gold)))
     tried = [formulas[index] for index in _spread(len(formulas), MOST_FORMULAS)]
-    scores, _ = judge_each(pool, [("", gold) for gold in tried], timeout)
-    unreadable = {gold for gold, score in zip(tried, scores, strict=True) if score is None}
+    scores = judge_each(MATH_WORKERS, [("", gold) for gold in tried], timeout)
+    unreadable = {gold for gold, score in zip(tried, scores, strict=True) if not isinstance(score, float)}
     untried = set(formulas) - set(tried)
     return {index: gold not in unreadable for index, gold in golds.items() if gold not in untried}
 

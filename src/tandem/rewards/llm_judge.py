@@ -3,87 +3,89 @@
 import json
 import math
 import os
-import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tandem.data.columns import cell, plain
 from tandem.data.template import Template
-from tandem.errors import InputError
-from tandem.rewards.builtin import count, require
-from tandem.rewards.text import THINKING_CLOSES, Reply, text_of
+from tandem.errors import InputError, TandemError
+from tandem.rewards.builtin import require
+from tandem.rewards.calls import RUNNING, report
+from tandem.rewards.outcome import Missing, Score
+from tandem.rewards.text import Reply, text_of
+from tandem.rewards.verdict import read_score
 
 TEMPLATE = (
     "Rate how well the response answers the request.\n\n"
     "<request>\n{prompt}\n</request>\n\n<response>\n{completion}\n</response>\n\n"
     'End your reply with "Score: X", where X is a number from 0 (useless) to 1 (perfect).'
 )
-FAULTS_KEYWORD = "tandem_judge_faults"  # under which a run passes a list, to learn why scores are missing
 # These say how the endpoint is reached, and may change when a run is resumed.
 CONNECTION_OPTIONS = ("base_url", "api_key_env", "concurrency", "retries", "max_failed_batches")
-
-_NUMBER = r"(-?(?:\d{1,9}(?:\.\d+)?|\.\d+))(?![.,\-\u2013]?\d)"  # not the start of 0,8 or of the range 0-10
-_LABELLED = re.compile(rf"(?:\b(?:score|rating|grade)\b[\s*\"':=>]*(?:is\b[\s*:]*)?|\[\[|\\boxed\{{){_NUMBER}", re.I)
-_ALONE = re.compile(rf"[\s*]*(?:{_NUMBER}(?:\s*(?:/|out of)\s*\d+)?|(yes|no))[\s*.!]*", re.I)
 
 
 def judge(
     completions: Sequence[Reply],
+    columns_apart: Mapping[str, Any] | None = None,
     *,
     model: str,
     base_url: str | None = None,
     prompt_template: str = TEMPLATE,
+    score_range: Sequence[float] | None = None,
     api_key_env: str | None = None,
     request: dict[str, Any] | None = None,
     concurrency: int = 8,
-    retries: int = 5,
+    retries: int = 6,
     max_failed_batches: int = 3,
     timeout: float = 60.0,
     **kwargs: Any,
 ) -> list[float | None]:
-    """The number that a language model gives each completion. None where it gives none, or cannot be reached."""
+    """The number that a language model gives each completion. None where it gives none, or cannot be reached.
+
+    Columns are keywords, as for any reward. Those that have an option's name, such as `request`, go in `columns_apart`.
+    """
     from tandem.rewards.endpoint import Endpoint  # httpx is slow to import
 
     url = base_url or os.environ.get("OPENAI_BASE_URL", "")
     require(isinstance(model, str) and bool(model), "model", "the endpoint's name for a model", model)
     require(isinstance(url, str), "base_url", "text", url)
     require(isinstance(api_key_env, str | None), "api_key_env", "the name of an environment variable", api_key_env)
-    require(isinstance(request, dict | None), "request", "a table, such as { max_tokens = 256 }", request)
+    require(
+        isinstance(request, dict | None), "request", "a table, such as { max_tokens = 256 }", type(request).__name__
+    )
     require(type(concurrency) is int and concurrency > 0, "concurrency", "a whole number from 1", concurrency)
     require(type(retries) is int and 0 <= retries <= 1000, "retries", "a whole number from 0 to 1000", retries)
     is_count = type(max_failed_batches) is int and max_failed_batches > 0
     require(is_count, "max_failed_batches", "a whole number from 1", max_failed_batches)
     require(type(timeout) in (int, float) and 0 < timeout < math.inf, "timeout", "seconds above 0", timeout)
+    bounds = _bounds(score_range) if score_range is not None else (0.0, 1.0) if prompt_template == TEMPLATE else None
     endpoint = Endpoint(url, api_key_env, concurrency, retries, timeout)
-    questions = _questions(parse_template(prompt_template), completions, kwargs)
+    questions = _questions(parse_template(prompt_template), completions, {**kwargs, **(columns_apart or {})})
     if not questions:
         return []
 
     distinct = list(dict.fromkeys(questions))
-    settings = {"model": model, "temperature": 0} | (request or {})
+    settings = {"model": model} | (request or {})
     asked = endpoint.ask([settings | {"messages": [{"role": "user", "content": text}]} for text in distinct])
+    outages = [answer.fault for answer in asked if answer.is_outage]
+    if outages and all(answer.text is None for answer in asked) and RUNNING.get(None):
+        raise TandemError(f"The judge is down ({outages[-1]}). Check its endpoint, and run the same command again.")
     answers = list(map(dict(zip(distinct, asked, strict=True)).__getitem__, questions))
-    scores = [None if answer.text is None else read_score(answer.text) for answer in answers]
+    in_brackets = "[[" in prompt_template or "\\boxed" in prompt_template
+    scores: list[Score] = []
+    for answer in answers:
+        score = read_score(answer.text or "", bounds, in_brackets)
+        unreadable = f"no clear score in range in {answer.text[-200:]!r}" if answer.text else "an unfinished reply"
+        scores.append(Missing(answer.fault or unreadable) if score is None else score)
     failures = sum(answer.text is None for answer in answers)
-    count(judge, "failures", failures, kwargs)
-    count(judge, "unreadable", scores.count(None) - failures, kwargs)
-    count(judge, "retries", sum(answer.retries for answer in asked), kwargs)
-    kwargs.get(FAULTS_KEYWORD, []).extend(
-        answer.fault or (f"no score in {answer.text[-200:]!r}" if answer.text else "an empty or unfinished reply")
-        for answer, score in zip(answers, scores, strict=True)
-        if score is None
-    )
-    return scores
+    unreadables = sum(isinstance(score, Missing) for score in scores) - failures
+    return report("judge", scores, kwargs, failures=failures, unreadable=unreadables, retries=endpoint.retried)
 
 
-def read_score(reply: str) -> float | None:
-    """The last labelled number after any thinking, or a reply that is only a number, yes or no. In doubt, None."""
-    verdict = THINKING_CLOSES.split(reply)[-1]
-    if labelled := _LABELLED.findall(verdict):
-        return float(labelled[-1])
-    if alone := _ALONE.fullmatch(verdict):
-        return float(alone[1] or alone[2].lower() == "yes")
-    return None
+def _bounds(option: Sequence[float]) -> tuple[float, float]:
+    is_pair = isinstance(option, list | tuple) and [type(bound) in (int, float) for bound in option] == [True, True]
+    require(is_pair and option[0] < option[1], "score_range", "the lowest and the highest score, as in [0, 10]", option)
+    return option[0], option[1]
 
 
 def parse_template(text: str) -> Template:
@@ -99,7 +101,7 @@ def parse_template(text: str) -> Template:
 
 
 def _questions(template: Template, completions: Sequence[Reply], keywords: dict[str, Any]) -> list[str]:
-    columns = {name: values for name, values in keywords.items() if isinstance(values, list) and name != FAULTS_KEYWORD}
+    columns = {name: values for name, values in keywords.items() if isinstance(values, list)}
     known = {"prompt", "completion", *map(plain, columns)}
     for name in template.columns if completions else ():
         if known.isdisjoint((plain(name), plain(name.partition(".")[0]))):

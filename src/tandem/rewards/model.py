@@ -5,23 +5,19 @@ from typing import Any
 
 from tandem.config.model import ModelConfig
 from tandem.errors import InputError
-from tandem.rewards.batch import ScoringBatch
-from tandem.rewards.calls import Pending
-from tandem.rewards.runners import InProcess
 from tandem.system import status
 
 BATCH_TOKENS = 4096  # in one pass on a GPU, with the padding
 SHORTEST_ROW = 128
 
 
-class RewardModel(InProcess):
+class RewardModel:
     """Scores each prompt and completion with the first logit of a model."""
 
     def __init__(
         self, key: str, model: Any, tokenizer: Any, template_args: dict[str, Any], revision: str = "main"
     ) -> None:
         """`model` is a module, or a name to load at the first batch."""
-        super().__init__(self._score)
         self._key = key
         self._revision = revision
         self._model = model
@@ -36,14 +32,14 @@ class RewardModel(InProcess):
         """On a GPU, compute in the type that the policy does."""
         self._settings = policy
 
-    def score(self, batch: ScoringBatch) -> Pending:
+    def __call__(self, prompts: list[Any], completions: list[Any]) -> list[float]:
         if not self._is_ready:
             try:
                 self._prepare()
             except (OSError, ValueError) as error:
                 raise InputError(f"{self._key}: cannot load the reward model: {error}") from error
             self._is_ready = True
-        return super().score(batch)
+        return self._score(prompts, completions)
 
     @status.doing("loading the reward model")
     def _prepare(self) -> None:

@@ -4,21 +4,33 @@ import math
 import reprlib
 import sysconfig
 import traceback
+from collections import Counter
 from collections.abc import Iterable, Mapping, Set
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), str(Path(__file__).parent), "<frozen")
 
 
+@dataclass(frozen=True)
+class Missing:
+    """Stands for a score that the reward should have given. None, in contrast, means that it does not apply."""
+
+    why: str
+
+
+TIMED_OUT = Missing("timed out")  # the model's fault; any other missing score is not, and skips its sample
+Score = float | Missing | None
+
+
 @dataclass
 class RewardFailure:
-    """Why a call gave no scores."""
+    """A mistake in the reward, which stops the run."""
 
     what: str  # completes "The reward 'name' ..."
     detail: str = ""
-    index: int | None = None  # the completion at fault, where the result shows it
+    index: int | None = None  # the completion at fault, where that is known
     mark: str | None = None  # of an exception or crash; equal for the same fault, so that its row can be searched for
 
     @classmethod
@@ -33,28 +45,28 @@ class RewardFailure:
 
 @dataclass
 class Outcome:
-    """The scores of one call and what it logged, or why it failed."""
+    """The scores of one call and what it logged, or why there are none."""
 
-    scores: list[float | None] = field(default_factory=list)
+    scores: list[Score] = field(default_factory=list)
     metrics: list[tuple[str, float]] = field(default_factory=list)
     extras: dict[str, list[Any]] = field(default_factory=dict)
-    counts: dict[str, int] = field(default_factory=dict)  # logged as rewards/NAME/KEY
+    counts: Counter[str] = field(default_factory=Counter)  # logged as rewards/NAME/KEY
+    reported: list[Score] = field(default_factory=list)  # by the built-in rewards that ran during the call
     seconds: float = 0.0  # measured for calls in workers
+
+    # A call without scores has one of these.
+    missing: Missing | None = None  # it timed out, or raised Skip
     failure: RewardFailure | None = None
+    error: Exception | None = None  # one of Tandem's own, which no row is to blame for
+
+    def log_metric(self, name: str, value: float) -> None:
+        """Record a metric. Rewards get this as their keyword `log_metric`."""
+        if math.isfinite(value):  # the mean of nothing is often logged as NaN
+            self.metrics.append((str(name), float(value)))
 
     def log_extra(self, column: str, values: Iterable[Any]) -> None:
         """Record one value for each completion. Rewards get this as their keyword `log_extra`."""
         self.extras.setdefault(str(column), []).extend(_plain(value) for value in values)
-
-    def spread(self, indices: list[int], count: int) -> Self:
-        """The outcome for `count` completions, of which this call had those at `indices`. The others get None."""
-
-        def placed(values: list[Any]) -> list[Any]:
-            by_index = dict(zip(indices, values, strict=True))
-            return [by_index.get(index) for index in range(count)]
-
-        extras = {column: placed(values) for column, values in self.extras.items()}
-        return replace(self, scores=placed(self.scores), extras=extras)
 
     def accept(self, result: Any, count: int) -> None:
         """Take the function's result as the scores of `count` completions, or record why it cannot be."""
@@ -69,38 +81,30 @@ class Outcome:
             return
         for index, value in enumerate(values):
             try:
-                self.scores.append(_score(value))
+                score = _score(value)
             except (TypeError, ValueError, OverflowError):
                 advice = f"{expected} Numbers must be finite; None means that the reward does not apply."
                 self.failure = RewardFailure(f"returned {reprlib.repr(value)}", advice, index)
                 return
+            self.scores.append(self._reported_as_missing(index, count) if score is None else score)
         for column, logged in self.extras.items():
             if len(logged) != count:
                 advice = f"It must log {count}: one for each completion."
                 self.failure = RewardFailure(f"passed a list of {len(logged)} to log_extra({column!r})", advice)
 
-
-@dataclass(frozen=True)
-class MetricLog:
-    """The keyword `log_metric` of a reward. Built-in rewards also count through it, wherever they are called from."""
-
-    outcome: Outcome
-
-    def __call__(self, name: str, value: float) -> None:
-        if math.isfinite(value):  # the mean of nothing is often logged as NaN
-            self.outcome.metrics.append((str(name), float(value)))
-
-    def count(self, key: str, number: int) -> None:
-        """Add to the count `rewards/NAME/key`, under the name that the run gives the reward."""
-        self.outcome.counts[key] = self.outcome.counts.get(key, 0) + number
+    def _reported_as_missing(self, index: int, count: int) -> Missing | None:
+        """Why a built-in gave None for this completion, if the built-ins were called on all of them in order."""
+        reports = [] if len(self.reported) % count else self.reported[index::count]
+        return next((report for report in reports if isinstance(report, Missing)), None)
 
 
 def _score(value: Any) -> float | None:
-    if value is None:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    while isinstance(value, list) and len(value) == 1:  # a row of a column, such as a model's logits
+        value = value[0]
+    if value is None or math.isnan(value):  # unlike float(), this refuses "1.0"
         return None
-    if hasattr(value, "reshape") and math.prod(value.shape) == 1:
-        value = value.item()
-    if not math.isfinite(value):  # unlike float(), this refuses "1.0"
+    if math.isinf(value):
         raise ValueError
     return float(value)
 

@@ -1,39 +1,45 @@
 """Scores groups of samples with all the rewards of a run."""
 
-import math
+import logging
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass, field
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any, Self
 
 from tandem.config.model import ModelConfig
-from tandem.config.rewards import RewardConfig
-from tandem.errors import InputError, did_you_mean
+from tandem.config.rewards import Fallback, RewardConfig
+from tandem.errors import InputError, TandemError, did_you_mean
+from tandem.rewards import exact_match, math_answer
 from tandem.rewards.batch import ENVIRONMENTS, ScoringBatch
-from tandem.rewards.calls import AsyncCalls
+from tandem.rewards.calls import finish
 from tandem.rewards.datacheck import CheckedData, check_data
 from tandem.rewards.model import RewardModel
-from tandem.rewards.outcome import Outcome, RewardFailure
-from tandem.rewards.resolve import Reward, resolve
-from tandem.rewards.runners import Runner
-from tandem.rewards.seeding import seeded
+from tandem.rewards.outcome import TIMED_OUT, Missing, Outcome, Score
+from tandem.rewards.resolve import LoadedReward, Reward, load_reward
+from tandem.rewards.runners import InProcess, find_culprit, score_the_rest
+from tandem.rewards.totals import add_up
 from tandem.system import status
-from tandem.system.event_loop import EventLoopThread
-from tandem.types import Group, TrainerState, keyed_seed, samples_of
+from tandem.system.seeding import seeded
+from tandem.types import Episode, Group, TrainerState, keyed_seed, samples_of
 
 __all__ = ["Reward", "Scorer", "Scores"]
 
+MAX_FAILED_BATCHES = 3  # in a row, each without a score; the judge has an option for it
+READ_CONCLUSIONS = (math_answer, exact_match)
 # Metrics that `log_metric` must not overwrite.
 TANDEMS_OWN = re.compile(
     r"step|epoch|loss|kl|entropy|grad_norm|learning_rate|step_time|num_tokens|tokens_processed|resampled_groups"
     r"|reward(_std|_before_resampling)?|frac_reward_(zero_std|none)|cispo_clip_ratio|rewards/.*/(mean|std|timeouts)"
+    r"|rewards/.*/skipped|teacher/kl"
     r"|(completions|clip_ratio|logprob_gap|time|eval)/.*|engine/(passes|preemptions)|episodes/(turns|fork_rate|failed)"
     r"|tools/(call_frequency|failure_frequency|timeouts)|pass@\d+|vespo/phi_seq_mean|sources/.*/(prompts|reward)"
     r"|policy_loss|entropy_coef"
 )
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -44,38 +50,26 @@ class Scores:
     counts: dict[str, float] = field(default_factory=dict)  # time-outs and the like, which add up over rounds
 
 
-@dataclass(frozen=True)
-class _Entry:
-    name: str
-    weight: float
-    runner: Runner
-    sources: Sequence[str] | None
-
-    def scores(self, source: str) -> bool:
-        return self.sources is None or source in self.sources
-
-
 class Scorer:
     """Holds the rewards of a run, and sums their weighted scores for each sample."""
 
     @status.doing("loading the rewards")
     def __init__(
-        self, rewards: Sequence[RewardConfig | Reward], chat_template_args: dict[str, Any] | None = None
+        self,
+        rewards: Sequence[RewardConfig | Reward],
+        chat_template_args: dict[str, Any] | None = None,
+        on_failure: Fallback = "worst",
     ) -> None:
         """Load the functions, but no model yet. Reward models render chats with `chat_template_args`."""
-        self._entries: list[_Entry] = []
-        self._async_calls = AsyncCalls()
-        try:
+        self._entries: list[LoadedReward] = []
+        self._on_failure = on_failure
+        self._failed_batches: Counter[str | None] = Counter()  # in a row, by reward; None is for all together
+        self._warned: set[tuple[str, str]] = set()
+        with ExitStack() as cleanup:
             for position, reward in enumerate(rewards):
-                if not math.isfinite(reward.weight):
-                    raise InputError(f"rewards.{position}.weight: must be a finite number, not {reward.weight}.")
-                name, runner = resolve(reward, f"rewards.{position}", chat_template_args or {})
-                name = _distinct(reward.name or name, self.names)
-                sources = [reward.sources] if isinstance(reward.sources, str) else reward.sources
-                self._entries.append(_Entry(name, float(reward.weight), runner, sources))
-        except BaseException:
-            self.close()
-            raise
+                loaded = load_reward(reward, f"rewards.{position}", chat_template_args or {}, cleanup)
+                self._entries.append(replace(loaded, name=_distinct(loaded.name, self.names)))
+            self._cleanup = cleanup.pop_all()
 
     @property
     def names(self) -> list[str]:
@@ -87,15 +81,14 @@ class Scorer:
         """Each reward's factor in the total, by name."""
         return {entry.name: entry.weight for entry in self._entries}
 
-    def share_loop(self, loop: EventLoopThread) -> None:
-        """Run the async rewards on the event loop of the user's other code."""
-        self._async_calls.shared_loop = loop
+    def share_loop(self, loop: object) -> None:
+        """Do nothing: async rewards run on the shared event loop."""
 
     def compute_like(self, policy: ModelConfig) -> None:
         """Have reward models on a GPU compute in the type that the policy does."""
         for entry in self._entries:
-            if isinstance(entry.runner, RewardModel):
-                entry.runner.compute_like(policy)
+            if isinstance(entry.runner, InProcess) and isinstance(entry.runner.function, RewardModel):
+                entry.runner.function.compute_like(policy)
 
     @property
     def asks_for_environments(self) -> bool:
@@ -123,7 +116,7 @@ class Scorer:
         for entry in self._entries:
             try:
                 if entry.scores(source):
-                    check_data(entry.name, entry.runner, rows, also_supplied)
+                    check_data(entry, rows, also_supplied)
             except InputError as error:
                 if not source:
                     raise
@@ -135,46 +128,30 @@ class Scorer:
 
         The rewards that an agent or an environment has given already are added with the weight 1.
         """
-        items = [sample for sample in samples_of(groups) if not sample.skipped]
-        if not items:
-            return Scores()
-        columns = list({name: None for sample in items for name in sample.prompt.columns})
-        sources = [sample.prompt.source_name for sample in items]
-        chosen = [[index for index, name in enumerate(sources) if entry.scores(name)] for entry in self._entries]
-        batches = [
-            ScoringBatch(items, columns, state, keyed_seed(seed, position)).select(indices)
-            for position, indices in enumerate(chosen)
-        ]
-        pending = [
-            entry.runner.score(batch) if batch else Outcome()
-            for entry, batch in zip(self._entries, batches, strict=True)
-        ]
-        with seeded(seed) if any(map(callable, pending)) else nullcontext():  # the async ones, which run together
-            results = list(zip(self._entries, self._async_calls.finish(pending), strict=True))
-        for (entry, outcome), batch in zip(results, batches, strict=True):
-            if outcome.failure:
-                raise InputError(self._explain(entry, outcome.failure, batch))
-        results = [
-            (entry, outcome.spread(indices, len(items)))
-            for (entry, outcome), indices in zip(results, chosen, strict=True)
-        ]
-        for index, sample in enumerate(items):
-            given = sample.rewards
-            sample.rewards = {entry.name: outcome.scores[index] for entry, outcome in results}
-            terms = [entry.weight * score for entry, outcome in results if (score := outcome.scores[index]) is not None]
-            sample.reward = math.fsum(terms) if terms else None
-            for name, value in given.items():
-                sample.rewards[f"{name}_episode" if name in sample.rewards else name] = value
-                sample.reward = (sample.reward or 0.0) + (value or 0.0)
-            own = [outcome for entry, outcome in results if entry.scores(sources[index])]
-            sample.extras = {name: values[index] for outcome in own for name, values in outcome.extras.items()}
-        return _metrics(results)
+        samples = samples_of(groups)
+        intact = [sample for sample in samples if not sample.skipped and sample.failure is None]
+        columns = list({name: None for sample in intact for name in sample.prompt.columns})
+        batches = []
+        for position, entry in enumerate(self._entries):
+            own = [sample for sample in intact if entry.scores(sample.prompt.source_name)]
+            reopens_thinking = entry.builtin is not None and entry.builtin.func in READ_CONCLUSIONS
+            batches.append(ScoringBatch(own, columns, state, keyed_seed(seed, position), reopens_thinking))
+        outcomes = self._call_all(batches, seed)
+
+        scores: dict[Episode, dict[str, Score]] = {sample: {} for sample in intact}
+        for entry, batch, outcome in zip(self._entries, batches, outcomes, strict=True):
+            for index, sample in enumerate(batch.items):
+                scores[sample][entry.name] = outcome.scores[index]
+                sample.extras |= {column: values[index] for column, values in outcome.extras.items()}
+            self._watch(entry, outcome)
+        add_up(groups, self._entries, scores, self._on_failure)
+        patience = max(map(_patience, self._entries), default=MAX_FAILED_BATCHES)
+        self._stop_if_down(None, [sample.skipped for sample in samples], patience)
+        return _metrics(list(zip(self._entries, outcomes, strict=True)))
 
     def close(self) -> None:
-        """End the workers and the event loop that this scorer started."""
-        for entry in self._entries:
-            entry.runner.close()
-        self._async_calls.close()
+        """End the workers that this scorer started."""
+        self._cleanup.close()
 
     def __enter__(self) -> Self:
         return self
@@ -182,32 +159,62 @@ class Scorer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _explain(self, entry: _Entry, failure: RewardFailure, batch: ScoringBatch) -> str:
-        index = failure.index
-        if failure.mark and (found := self._find_culprit(entry.runner, failure, batch)):
-            index, failure = found
-        if index is None:
-            place = f"on the batch that starts with {batch.where(0)}"
-        else:
-            place = f"on {batch.where(index)}, for the completion {batch.items[index].text!r:.100}"
-        return f"The reward {entry.name!r} {failure.what} {place}.\n{failure.detail}"
+    def _call_all(self, batches: list[ScoringBatch], seed: int) -> list[Outcome]:
+        """Call each reward on its batch. Every outcome has its scores, or else this raises."""
+        jobs = list(zip(self._entries, batches, strict=True))
+        pending = [entry.runner.start([batch])[0] if batch else Outcome() for entry, batch in jobs]
+        with seeded(seed) if any(map(callable, pending)) else nullcontext():  # the async ones, which run together
+            return [_completed(*job, outcome) for job, outcome in zip(jobs, finish(pending), strict=True)]
 
-    def _find_culprit(
-        self, runner: Runner, failure: RewardFailure, batch: ScoringBatch
-    ) -> tuple[int, RewardFailure] | None:
-        """Halve the batch until one completion fails in the same way alone. None if it takes several, or luck."""
-        suspects = range(len(batch))
-        while len(suspects) > 1:
-            middle = len(suspects) // 2
-            for half in (suspects[:middle], suspects[middle:]):
-                (again,) = self._async_calls.finish([runner.score(batch.select(half))])
-                if again.failure and again.failure.mark == failure.mark:
-                    suspects = half
-                    failure = again.failure
-                    break
-            else:
-                return None
-        return suspects[0], failure
+    def _watch(self, entry: LoadedReward, outcome: Outcome) -> None:
+        """Warn once of a reward that is too slow or skips samples, and stop the run if it stays down."""
+        reasons = [score.why if isinstance(score, Missing) and score != TIMED_OUT else None for score in outcome.scores]
+        skipped = list(filter(None, reasons))
+        outcome.counts["timeouts"] = outcome.scores.count(TIMED_OUT)
+        self._stop_if_down(entry.name, reasons, _patience(entry))
+        if skipped:
+            outcome.counts["skipped"] = len(skipped)
+            text = f"gave no score to {len(skipped)} of {len(reasons)} samples ({skipped[-1]})."
+            self._warn_once(entry, "skipped", f"{text} Such samples are left out of training.")
+        if "batch_timeouts" in outcome.counts:
+            text = "took too long for a batch, though no completion hangs alone, and has lost any state that it held."
+            self._warn_once(entry, "batch_timeouts", f"{text} Raise its `timeout` under [[rewards]].")
+
+    def _warn_once(self, entry: LoadedReward, count: str, text: str) -> None:
+        if (entry.name, count) not in self._warned:
+            self._warned.add((entry.name, count))
+            logger.warning(f"The reward {entry.name!r} {text} See the metric rewards/{entry.name}/{count}.")
+
+    def _stop_if_down(self, name: str | None, reasons: list[str | None], patience: int) -> None:
+        """Count the batches in a row whose samples were all skipped, given the reason for each sample."""
+        if reasons:
+            self._failed_batches[name] = self._failed_batches[name] + 1 if all(reasons) else 0
+        if reasons and self._failed_batches[name] >= patience:
+            subject = f"The reward {name!r} has given" if name else "The samples have got"
+            raise TandemError(
+                f"{subject} no score for {patience} batch(es) in a row ({reasons[-1]}). "
+                "Mend the cause, and run the same command again."
+            )
+
+
+def _patience(entry: LoadedReward) -> int:
+    return (entry.builtin.keywords if entry.builtin else {}).get("max_failed_batches", MAX_FAILED_BATCHES)
+
+
+def _completed(entry: LoadedReward, batch: ScoringBatch, outcome: Outcome) -> Outcome:
+    """Return an outcome with a score for each completion, or raise an error that names the reward and the row."""
+    if outcome.missing:
+        outcome = score_the_rest(entry.runner, batch, outcome)
+    if outcome.error:
+        raise outcome.error
+    if not outcome.failure:
+        return outcome
+    failure = find_culprit(entry.runner, batch, outcome.failure)
+    if failure.index is None:
+        place = f"on the batch that starts with {batch.where(0)}"
+    else:
+        place = f"on {batch.where(failure.index)}, for the completion {batch.items[failure.index].text!r:.100}"
+    raise InputError(f"The reward {entry.name!r} {failure.what} {place}.\n{failure.detail}")
 
 
 def _distinct(name: str, taken: list[str]) -> str:
@@ -215,11 +222,11 @@ def _distinct(name: str, taken: list[str]) -> str:
     return next(candidate for candidate in candidates if candidate not in taken)
 
 
-def _metrics(results: list[tuple[_Entry, Outcome]]) -> Scores:
+def _metrics(results: list[tuple[LoadedReward, Outcome]]) -> Scores:
     counts: dict[str, float] = {}
     logged: dict[str, list[float]] = defaultdict(list)
     for entry, outcome in results:
-        for key, number in ({"timeouts": 0} | outcome.counts).items():
+        for key, number in outcome.counts.items():
             counts[f"rewards/{entry.name}/{key}"] = float(number)
         for name, value in outcome.metrics:
             logged[f"logged/{name}" if TANDEMS_OWN.fullmatch(name) else name].append(value)

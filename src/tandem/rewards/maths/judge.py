@@ -14,8 +14,8 @@ from tandem.rewards.maths.extraction import bare
 from tandem.rewards.maths.notation import as_latex, has_words, normalize, split_unit
 from tandem.rewards.text import conclusion
 
-# It warns that its own time-outs are off. They rely on signals and score 0; the pool's deadline replaces them.
-logging.getLogger("math_verify").setLevel(logging.ERROR)
+# It quotes completions, and warns that its own time-outs are off. The pool's deadline replaces those.
+logging.disable()
 
 # Its own removal of units would also take the i from 7 - i, and the ab from 2ab.
 LATEX = LatexExtractionConfig(

@@ -2,18 +2,16 @@
 
 import logging
 import os
-import random
 import threading
 import time
 from multiprocessing.connection import wait
 
 from tandem.rewards.calls import RewardCall
-from tandem.rewards.outcome import Outcome
+from tandem.rewards.outcome import TIMED_OUT, Outcome
 from tandem.rewards.signature import Signature
 from tandem.rewards.workers.worker import RewardWorker
 
 MOST_WORKERS = 8
-HOPELESS = 16  # when this many calls time out before any answers, the function is down and the rest are not tried
 
 logger = logging.getLogger(__name__)
 
@@ -36,22 +34,20 @@ class RewardPool:
         self._put_back(worker)
         return worker.signature
 
-    def map(self, calls: list[RewardCall], timeout: float) -> list[Outcome | None]:
-        """The outcome of each call; None where it timed out."""
-        outcomes: list[Outcome | None] = [None] * len(calls)
-        # Neighbours tend to hang together, and a run of them must not pass for a function that is down.
-        waiting = random.Random(0).sample(range(len(calls)), len(calls))
+    def map(self, calls: list[RewardCall], timeout: float) -> list[Outcome]:
+        """Return the outcome of each call."""
+        outcomes = [Outcome(missing=TIMED_OUT) for _ in calls]
+        waiting = list(reversed(range(len(calls))))
         busy: dict[RewardWorker, int] = {}
         sent_again: set[int] = set()
         patience = min(1.0, timeout / MOST_WORKERS)
-        timeouts = 0
 
         def employ(worker: RewardWorker) -> None:
             busy[worker] = waiting.pop()
             worker.send(calls[busy[worker]], timeout)
 
         try:
-            while (busy or waiting) and (timeouts < HOPELESS or any(outcomes)):
+            while busy or waiting:
                 all_stuck = all(time.monotonic() - worker.started > patience for worker in busy)
                 if waiting and all_stuck and len(busy) < MOST_WORKERS:
                     employ(self._take())
@@ -68,8 +64,7 @@ class RewardPool:
                         sent_again.add(index)
                         waiting.append(index)
                         continue
-                    outcomes[index] = outcome
-                    timeouts += outcome is None
+                    outcomes[index] = outcome or outcomes[index]
                     if waiting and worker.is_open:
                         employ(worker)
                     else:

@@ -4,7 +4,6 @@ The first reply is the function's signature, or why it cannot be loaded. During 
 that the call has left, or its outcome.
 """
 
-import builtins
 import contextlib
 import os
 import pickle
@@ -12,17 +11,18 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
 from multiprocessing.connection import Connection
 from types import ModuleType
 from typing import Any
 
 from tandem.errors import InputError
-from tandem.rewards.calls import AsyncCalls, call_function
+from tandem.rewards.calls import call_function, finish
 from tandem.rewards.outcome import Outcome, RewardFailure
-from tandem.rewards.seeding import random_libraries, seed_libraries
 from tandem.rewards.signature import Signature
-from tandem.rewards.workers.worker import IMPORT_SECONDS, TRANSFER_SECONDS
+from tandem.rewards.workers.worker import TRANSFER_SECONDS
+from tandem.system.seeding import seed_libraries
 from tandem.system.user_code import load_object
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -58,15 +58,13 @@ class _Service:
     def __init__(self, replies: Connection) -> None:
         self._replies = replies
         self._sending = threading.Lock()
-        self._importing = threading.Lock()
-        self._imported: set[str] = set()
-        self._plain_import = builtins.__import__
         self._seed = 0
-        self._deadline: float | None = None  # while a call runs
+        self._timeout: float | None = None  # while a call runs
+        self._imported: set[str] = set()
 
     def run(self, target: str, requests: Connection) -> None:
         seed_libraries(self._seed)  # what a file draws as it loads is then the same in every worker
-        builtins.__import__ = self._import
+        sys.meta_path.insert(0, self)
         try:
             function = _load(target)
         except InputError as error:
@@ -75,10 +73,9 @@ class _Service:
             failure = RewardFailure.of(error)
             return self._send(RewardFailure(f"loading {target} {failure.what}:\n{failure.detail}"))
         self._send(Signature.of(function))
-        async_calls = AsyncCalls()
         while True:
             request = requests.recv_bytes()
-            self._set_deadline(TRANSFER_SECONDS)
+            self._send(TRANSFER_SECONDS)
             try:
                 call, timeout = pickle.loads(request)
             except (AttributeError, ImportError) as error:
@@ -86,42 +83,36 @@ class _Service:
             else:
                 self._seed = call.seed
                 seed_libraries(call.seed)
-                self._set_deadline(timeout)
+                self._timeout = timeout
+                self._send(timeout)
                 started = time.monotonic()
-                (outcome,) = async_calls.finish([call_function(function, call)])
+                (outcome,) = finish([call_function(function, call)])
                 outcome.seconds = time.monotonic() - started
-            self._deadline = None
+            self._timeout = None
             self._send(outcome)
+
+    def find_spec(self, name: str, path: Sequence[str] | None, _: Any = None) -> ModuleSpec | None:
+        """Python calls this before it imports a module. It restarts the deadline, and seeds NumPy and PyTorch.
+
+        A function that imports a large library would otherwise time out in every new worker, and so for ever.
+        """
+        if self._timeout and name not in self._imported and not self._replies.closed:
+            self._imported.add(name)
+            self._send(self._timeout)
+        spec = PathFinder.find_spec(name, path) if name in ("numpy", "torch") else None
+        if spec and spec.loader:
+            load = spec.loader.exec_module
+
+            def load_and_seed(module: ModuleType) -> None:
+                load(module)
+                seed_libraries(self._seed, [name])
+
+            spec.loader.exec_module = load_and_seed  # type: ignore[method-assign]
+        return spec
 
     def _send(self, reply: object) -> None:
         with self._sending:
             self._replies.send(reply)
-
-    def _set_deadline(self, seconds: float) -> None:
-        self._deadline = time.monotonic() + seconds
-        self._send(seconds)
-
-    def _import(self, name: str, *args: Any, **kwargs: Any) -> ModuleType:
-        """Import with the deadline held, and seed the libraries that this brings in.
-
-        A slow `import` inside the function would otherwise time out in every new worker, and so for ever.
-        """
-        is_known = name in sys.modules or name in self._imported
-        if is_known or self._replies.closed or not self._importing.acquire(blocking=False):
-            return self._plain_import(name, *args, **kwargs)
-        self._imported.add(name)
-        seeded = random_libraries()
-        seconds_left = self._deadline and self._deadline - time.monotonic()
-        if seconds_left:
-            self._set_deadline(IMPORT_SECONDS)
-        try:
-            module = self._plain_import(name, *args, **kwargs)
-            seed_libraries(self._seed, random_libraries() - seeded)
-            return module
-        finally:
-            if seconds_left and self._deadline:
-                self._set_deadline(seconds_left)
-            self._importing.release()
 
 
 def _load(target: str) -> Callable[..., Any]:

@@ -16,7 +16,7 @@ from tandem.rewards.outcome import Outcome, RewardFailure
 from tandem.rewards.signature import Signature
 from tandem.system.child import Child
 
-IMPORT_SECONDS = 600.0  # imports do not count against a deadline, but they must end too
+IMPORT_SECONDS = 600.0  # for loading the function
 TRANSFER_SECONDS = 5.0  # a worker that takes longer to accept a call, or to finish a reply, is frozen
 START = "import sys; sys.path[:] = sys.argv[4:]; from tandem.rewards.workers.serve import main; main(*sys.argv[1:4])"
 
