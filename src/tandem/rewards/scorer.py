@@ -81,9 +81,6 @@ class Scorer:
         """Each reward's factor in the total, by name."""
         return {entry.name: entry.weight for entry in self._entries}
 
-    def share_loop(self, loop: object) -> None:
-        """Do nothing: async rewards run on the shared event loop."""
-
     def compute_like(self, policy: ModelConfig) -> None:
         """Have reward models on a GPU compute in the type that the policy does."""
         for entry in self._entries:

@@ -22,10 +22,9 @@ from tandem.rewards.calls import call_function, finish
 from tandem.rewards.outcome import Outcome, RewardFailure
 from tandem.rewards.signature import Signature
 from tandem.rewards.workers.worker import TRANSFER_SECONDS
+from tandem.system.child import STOP_SIGNALS
 from tandem.system.seeding import seed_libraries
 from tandem.system.user_code import load_object
-
-SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def main(target: str, request_pipe: str, reply_pipe: str) -> None:
@@ -44,12 +43,12 @@ def _keep_from_children(*pipes: Connection) -> None:
     def after_fork() -> None:
         for pipe in pipes:
             pipe.close()
-        for number in SIGNALS:
+        for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_DFL)
 
     for pipe in pipes:
         os.set_inheritable(pipe.fileno(), False)
-    for number in SIGNALS:
+    for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)  # unlike SIG_IGN, a handler is not passed on to a new program
     os.register_at_fork(after_in_child=after_fork)
 
