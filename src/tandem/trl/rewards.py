@@ -1,9 +1,8 @@
-"""Gives a reward function what TRL gives it, and accepts from it what TRL accepts."""
+"""Gives a reward function the whole `transformers.TrainerState`, as TRL does."""
 
 import copy
 import inspect
-import math
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -35,7 +34,7 @@ def reward_name(function: Any) -> str:
 
 
 class _Function:
-    """A reward function that sees the whole `TrainerState`, and whose NaN means None."""
+    """A reward function that sees the whole `TrainerState`."""
 
     def __init__(self, function: Callable[..., Any], current_state: Callable[[], Any]) -> None:
         self._function = function
@@ -52,29 +51,10 @@ class _Function:
     def __call__(self, /, **keywords: Any) -> Any:
         if "trainer_state" in keywords:
             keywords["trainer_state"] = self._whole_state(keywords["trainer_state"])
-        result = self._function(**{name: value for name, value in keywords.items() if self._takes.takes(name)})
-        return _awaited(result) if inspect.isawaitable(result) else _without_nan(result)
+        return self._function(**{name: value for name, value in keywords.items() if self._takes.takes(name)})
 
     def _whole_state(self, native: TrainerState) -> Any:
         state = copy.copy(self._current_state())
         for name in ("step", "total_steps", "max_steps", "should_stop", "finished"):
             setattr(state, name, getattr(native, name))
         return state
-
-
-async def _awaited(result: Awaitable[Any]) -> Any:
-    return _without_nan(await result)
-
-
-def _without_nan(result: Any) -> Any:
-    values = result.tolist() if hasattr(result, "tolist") else result
-    if not isinstance(values, list | tuple | Iterator):
-        return result  # the scorer says what is wrong with it
-    return [None if _is_nan(value) else value for value in values]
-
-
-def _is_nan(value: Any) -> bool:
-    try:
-        return math.isnan(value)
-    except (TypeError, ValueError, OverflowError, RuntimeError):
-        return False
