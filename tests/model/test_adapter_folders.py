@@ -105,6 +105,17 @@ def test_a_base_that_was_named_by_a_relative_path_is_found_above_the_adapter(pro
     torch.testing.assert_close(loading.load_model(ModelConfig(name=adapter))(IDS).logits, expected, atol=1e-4, rtol=0)
 
 
+def test_a_relative_base_is_never_the_runs_own_model_and_never_a_guess(project):
+    run, adapter = project.parent / "run", project.parent / "run/adapter"
+    expected = save_adapter(shutil.move(project.parent / "tiny", project.parent / "model"), adapter)
+    edit(adapter, base_model_name_or_path="model")
+    save_tiny_model(run / "model", seed=1)
+    with pytest.raises(InputError, match=r"'model' may be .* or .*run/model"):
+        loading.load_model(ModelConfig(name=adapter))
+    (run / "run.json").touch()
+    torch.testing.assert_close(loading.load_model(ModelConfig(name=adapter))(IDS).logits, expected, atol=1e-4, rtol=0)
+
+
 def test_mistakes_in_an_adapter_are_named(project):
     adapter = project.parent / "sft"
     save_adapter(project.parent / "tiny", adapter)
@@ -117,11 +128,16 @@ def test_mistakes_in_an_adapter_are_named(project):
 
     shallow = save_tiny_model(project.parent / "shallow", num_hidden_layers=1)
     refused("has no place for", base_model_name_or_path=str(shallow))
+    refused(r"has the shape \(3, 48\), but the rank", r=5)
+    refused("layer_replication", r=3, layer_replication=[[0, 2]])
+    edit(adapter, layer_replication=None)
     tensors = load_file(adapter / "adapter_model.safetensors")
     save_file(
         {name: tensor.clone() for name, tensor in list(tensors.items())[1:]}, adapter / "adapter_model.safetensors"
     )
     refused("it lacks", base_model_name_or_path=str(project.parent / "tiny"))
+    (adapter / "adapter_model.safetensors").unlink()
+    refused("has no adapter_model.safetensors")
     refused("no folder .*moved.*base_model_name_or_path", base_model_name_or_path=str(project.parent / "moved"))
     refused("builds on itself", base_model_name_or_path=str(adapter))
     refused("names no model", base_model_name_or_path=None)

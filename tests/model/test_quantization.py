@@ -1,7 +1,6 @@
 """QLoRA, against bitsandbytes' quantizer and decoder, and against unmodified `transformers` on the decoded model."""
 
 import copy
-import logging
 
 import bitsandbytes
 import peft
@@ -142,7 +141,7 @@ def script(model, folder, **options):
 @pytest.mark.parametrize(
     "way", [pytest.param(way, marks=pytest.mark.slow) for way in ("by name", "loaded")] + ["with adapters"]
 )
-def test_a_trl_script_trains_the_base_that_bitsandbytes_would(project, tmp_path, way, caplog):
+def test_a_trl_script_trains_the_base_that_bitsandbytes_would(project, tmp_path, way):
     folder = project.parent / "tiny"
     options = (
         {} if way == "by name" else {"bnb_4bit_use_double_quant": True, "llm_int8_skip_modules": ["k_proj", "lm_head"]}
@@ -164,9 +163,8 @@ def test_a_trl_script_trains_the_base_that_bitsandbytes_would(project, tmp_path,
     ids = torch.tensor([[5, 6, 7, 8]])
     theirs = peft.PeftModel.from_pretrained(loaded_in_four_bits(folder, **options), tmp_path)
     assert relative_error(trainer.model(ids).logits.detach(), theirs.train()(ids).logits.detach()) < 1e-5
-    with caplog.at_level(logging.WARNING, "tandem"):
-        export_checkpoint(tmp_path, tmp_path / "exported", None, "float32", as_adapter=False)
-    assert ("quantized anew" in caplog.text) == bool(options)
+    export_checkpoint(tmp_path, tmp_path / "exported", None, "float32", as_adapter=False)
+    assert (tmp_path / "exported/model.safetensors").read_bytes() == (tmp_path / "model/model.safetensors").read_bytes()
 
 
 def test_a_trl_script_is_told_what_to_change(project, tmp_path):

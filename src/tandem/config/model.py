@@ -19,6 +19,8 @@ class ModelConfig(Section):
     """A hub name or a folder, of a model or of a LoRA adapter."""
     revision: str = "main"
     """The hub branch, tag or commit."""
+    base_revision: str | None = None
+    """For an adapter, the hub branch, tag or commit of the whole model under it. Unset: the one that it names."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The compute type; `auto` is float32 on a CPU and bfloat16 on a GPU. Trained weights stay float32."""
     quantize: Literal["nf4"] | None = None

@@ -3,7 +3,7 @@
 import copy
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,12 +17,14 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from tandem.config.adapters import base_of, lineage
 from tandem.config.model import ModelConfig
 from tandem.errors import InputError
-from tandem.model.loaded import loaded
-from tandem.model.merging import merge_adapter, saved_vocabulary
+from tandem.model.loaded import loaded, sources_of
+from tandem.model.merging import NF4_NOTE, merge_adapter, round_to_nf4, saved_vocabulary
 from tandem.model.storage import Storage, store_weights
 from tandem.model.towers import towers_of
 from tandem.model.weight_files import QUANTIZATIONS, WeightFiles, file_of
 from tandem.system import status
+
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
 
 def load_architecture(config: ModelConfig) -> Any:
@@ -33,7 +35,7 @@ def load_architecture(config: ModelConfig) -> Any:
             if vocabulary := saved_vocabulary(config):
                 architecture.get_text_config().vocab_size = vocabulary
         return architecture
-    architecture = _stored_architecture(config)
+    architecture = stored_architecture(config)
     quantization = vars(architecture).pop("quantization_config", None)
     if quantization and quantization.get("quant_method") not in QUANTIZATIONS:
         raise InputError(
@@ -47,10 +49,11 @@ def load_architecture(config: ModelConfig) -> Any:
 
 def is_quantized_checkpoint(config: ModelConfig) -> bool:
     """Whether the model's files, or those of an adapter's base, are in FP8 or MXFP4."""
-    return bool(getattr(_stored_architecture(lineage(config)[-1]), "quantization_config", None))
+    return bool(getattr(stored_architecture(lineage(config)[-1]), "quantization_config", None))
 
 
-def _stored_architecture(config: ModelConfig) -> Any:
+def stored_architecture(config: ModelConfig) -> Any:
+    """Load a whole model's config.json as it is."""
     with _reading(config, "config"):
         return AutoConfig.from_pretrained(config.name, revision=config.revision, trust_remote_code=False)
 
@@ -103,6 +106,10 @@ def load_model(config: ModelConfig, **options: Any) -> Any:
     if base := base_of(config):
         model = load_model(base, **options)
         with _reading(config, "adapter"):
+            if file_of(config, NF4_NOTE):
+                round_to_nf4(model)
+            if generation := _generation_config(config):
+                add_stop_tokens(model, _as_list(generation.eos_token_id))
             return merge_adapter(model, config)
     architecture = load_architecture(config)
     with _reading(config, "weights"), _without_progress_bars():
@@ -130,7 +137,9 @@ def load_model(config: ModelConfig, **options: Any) -> Any:
         )
     for tower in towers_of(model).values():
         tower.requires_grad_(False)
-    loaded(model).base = config
+    for name in (*PROCESSOR_FILES, "chat_template.json") if towers_of(model) else ():
+        file_of(config, name)  # saves copy them
+    loaded(model).sources = sources_of(config.name, config.revision)[:1]
     return model
 
 
@@ -143,13 +152,16 @@ def _load_decoded(config: ModelConfig, architecture: Any, **options: Any) -> tup
     """Load an FP8 or MXFP4 checkpoint as a plain model."""
     files = WeightFiles(config)
     tensors = {name: files.read(name, options.get("device_map", "cpu")) for name in files.names}
-    has_own = file_of(config, "generation_config.json")
-    generation = GenerationConfig.from_pretrained(has_own.parent) if has_own else None
     model, report = type(empty_model(architecture)).from_pretrained(
-        None, config=architecture, state_dict=tensors, generation_config=generation, **options
+        None, config=architecture, state_dict=tensors, generation_config=_generation_config(config), **options
     )
     model.name_or_path = model.config.name_or_path = config.name
     return model, report
+
+
+def _generation_config(config: ModelConfig) -> Any:
+    file = file_of(config, "generation_config.json")
+    return file and GenerationConfig.from_pretrained(file.parent)
 
 
 def training_device() -> torch.device:
@@ -171,9 +183,11 @@ def prepare(model: Any, storage: Storage | None = None, read: Callable[[Tensor],
 
 
 def check_trainable(model: Any) -> None:
-    """Raise InputError if the model has no weight that training could change."""
+    """Raise InputError if the model has no weight that training could change, or could not be saved."""
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError("model: all its weights are frozen. Load saved adapters with is_trainable=True.")
+    if len(getattr(model, "peft_config", ())) > 1 and len(model.base_model.active_adapters) > 1:
+        raise InputError("model: several adapters are active, and only one can be saved. Merge the others first.")
 
 
 def context_length(architecture: Any) -> int | None:
@@ -190,10 +204,21 @@ def context_length(architecture: Any) -> int | None:
 def stop_token_ids(model: Any, tokenizer: Any) -> frozenset[int]:
     """Collect every token that any of the model's files calls an end. Nothing else in its generation config is used."""
     sources = (tokenizer, model.config, model.config.get_text_config(), getattr(model, "generation_config", None))
-    declared = (getattr(source, "eos_token_id", None) for source in sources)
-    return frozenset(
-        token for ids in declared for token in (ids if isinstance(ids, list | tuple) else [ids]) if token is not None
-    )
+    return frozenset(token for source in sources for token in _as_list(getattr(source, "eos_token_id", None)))
+
+
+def add_stop_tokens(model: Any, ids: Iterable[int]) -> bool:
+    """Make the model's own `generate`, and so any saved copy, stop at these tokens too. Returns whether any was new."""
+    generation = model.generation_config
+    declared = _as_list(generation.eos_token_id)
+    if added := sorted(set(ids) - set(declared)):
+        generation.eos_token_id = declared + added
+        generation._from_model_config = False  # or transformers 4 would derive it from config.json again
+    return bool(added)
+
+
+def _as_list(ids: Any) -> list[int]:
+    return [token for token in (ids if isinstance(ids, list | tuple) else [ids]) if token is not None]
 
 
 @contextmanager

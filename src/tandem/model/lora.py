@@ -4,9 +4,11 @@ from typing import Any
 
 import torch
 
+from tandem.config.adapters import check_options
 from tandem.config.model import LoraConfig
 from tandem.errors import InputError
-from tandem.model.towers import tower_pattern
+from tandem.model.loaded import loaded
+from tandem.model.towers import tower_pattern, towers_of
 
 # The names of a mixture's stacks of experts, and those that their parts have as layers in checkpoints.
 EXPERT_STACKS = {"gate_up_proj": ("gate_proj", "up_proj", "w1", "w3"), "up_proj": (), "down_proj": ("w2",)}
@@ -14,8 +16,8 @@ EXPERT_STACKS = {"gate_up_proj": ("gate_proj", "up_proj", "w1", "w3"), "up_proj"
 FUSED_MIXERS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
 
 
-def peft_config(config: LoraConfig, revision: str = "main") -> Any:
-    """Translate `[lora]` into peft's config. `revision` is the base model's."""
+def peft_config(config: LoraConfig) -> Any:
+    """Translate `[lora]` into peft's config."""
     import peft  # slow to import
 
     return peft.LoraConfig(
@@ -23,7 +25,6 @@ def peft_config(config: LoraConfig, revision: str = "main") -> Any:
         r=config.rank,
         lora_alpha=config.alpha or 2 * config.rank,
         target_modules=config.target_modules or "all-linear",
-        revision=None if revision == "main" else revision,
     )
 
 
@@ -42,13 +43,13 @@ def aim_at_text_model(settings: Any, model: Any) -> None:
 
 
 def _expert_paths(model: Any) -> dict[str, str]:
-    """Map each path by which a stack of experts can be named to the stack's name within the text model."""
-    within = {weight: name for name, weight in model.get_decoder().named_parameters()}
+    """Map each path by which a stack of the text model's experts can be named to the stack's own."""
+    text = set(model.get_decoder().parameters())
     paths = {}
     for name, weight in model.named_parameters():
         owner, _, stack = name.rpartition(".")
-        if weight in within and weight.ndim == 3 and owner.endswith(".experts") and stack in EXPERT_STACKS:
-            paths |= {f"{owner}.{part}": within[weight] for part in (stack, *EXPERT_STACKS[stack])}
+        if weight in text and weight.ndim == 3 and owner.endswith(".experts") and stack in EXPERT_STACKS:
+            paths |= {f"{owner}.{part}": name for part in (stack, *EXPERT_STACKS[stack])}
     return paths
 
 
@@ -67,16 +68,45 @@ def check_targets(model: Any, targets: Any) -> None:
         raise InputError(f"lora.target_modules: no layer is named {absent[0]!r}. Use {', '.join(sorted(names))}.")
 
 
+def check_lora(key: str, config: Any) -> None:
+    """Raise InputError unless peft's config is for LoRA, with options that a saved model can hold."""
+    import peft
+
+    if not isinstance(config, peft.LoraConfig):
+        raise InputError(f"{key}: adapters need a peft.LoraConfig; a {type(config).__name__} is not supported.")
+    check_options(key, vars(config))
+    if getattr(config, "target_modules_to_tie", None):  # peft sets it as it adds the adapters
+        raise InputError(
+            f"{key}: with ensure_weight_tying, an adapter on the embedding cannot be saved. Remove that option, or "
+            "name the embedding in modules_to_save instead of target_modules."
+        )
+
+
 def add_adapters(model: Any, config: Any, seed: int) -> Any:
     """Wrap a model with new adapters, which depend on the seed alone. `config` is one of peft's."""
     import peft
 
+    check_lora("peft_config", config)
+    loaded(model).adapter_bases.clear()
+    if not config.exclude_modules and _cannot_adapt_towers(model, config):
+        config.exclude_modules = tower_pattern(model)
     with torch.random.fork_rng():
         torch.manual_seed(seed)
         try:
-            return peft.get_peft_model(model, config).eval()
+            model = peft.get_peft_model(model, config).eval()
         except ValueError as error:
             raise InputError(f"lora.target_modules: {error}") from error
+    check_lora("peft_config", model.active_peft_config)
+    return model
+
+
+def _cannot_adapt_towers(model: Any, config: Any) -> bool:
+    """Whether a target also names a module of a tower that is no plain layer, as in Gemma 4."""
+    from peft.tuners.tuners_utils import check_target_module_exists
+
+    parts = (part for path, tower in towers_of(model).items() for part in tower.named_modules(prefix=path))
+    composite = (name for name, module in parts if any(True for _ in module.children()))
+    return bool(config.target_modules) and any(check_target_module_exists(config, name) for name in composite)
 
 
 def has_adapters(model: Any) -> bool:

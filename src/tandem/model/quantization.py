@@ -1,25 +1,21 @@
 """QLoRA: puts the linear layers of a frozen base model in NF4, or takes over those that bitsandbytes has loaded."""
 
 import functools
-import logging
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from tandem.config.model import ModelConfig
 from tandem.errors import InputError
-from tandem.kernels.compact import compact, widened
-from tandem.kernels.nf4 import BLOCK, NF4, decode_blocks, encode_blocks
+from tandem.kernels.nf4 import BLOCK
 from tandem.model import lora
 from tandem.model.loaded import loaded
-from tandem.model.rounding import LINEAR_LAYERS
-from tandem.model.sharding.placeholders import Read, lazy_parameter, reader_of
+from tandem.model.merging import MERGED_MARK
+from tandem.model.sharding.placeholders import lazy_parameter, reader_of
+from tandem.model.storage import in_nf4, nf4_layers, nf4_matrix
 
-logger = logging.getLogger(__name__)
-
-MERGED_MARK = "merged_into_nf4"  # in the config.json of a model that is a 4-bit base plus an adapter
 LOADER_ATTRIBUTES = ("is_quantized", "is_loaded_in_4bit", "is_4bit_serializable", "quantization_method", "hf_quantizer")
 
 
@@ -35,16 +31,16 @@ def quantize(model: Any, config: ModelConfig, device: torch.device) -> Any:
         _take_over(plain)
     if not config.quantize or quantized_by(model):
         return model
-    _check_source(plain, config)
-    head = plain.get_output_embeddings()
-    untouched = set(head.modules() if head else ())
-    for name, layer in plain.named_modules():
-        is_adapter = model is not plain and (".lora_" in name or ".modules_to_save." in name)
-        if type(layer) in LINEAR_LAYERS and layer not in untouched and not is_adapter:
-            lazy = reader_of(layer.weight)
-            read = functools.partial(_quantized, lazy or layer.weight.detach, isinstance(layer, Conv1D), device)
-            layer.weight = lazy_parameter(layer.weight, read) if lazy else nn.Parameter(read(), requires_grad=False)
-            layer.weight.requires_grad_(False)
+    if getattr(plain.config, MERGED_MARK, False):
+        raise InputError(
+            f"model.quantize: {config.name} is a 4-bit model with an adapter merged in, and quantizing it again would "
+            "round that adapter away. Remove model.quantize, or go on with the run that trained it."
+        )
+    for layer in nf4_layers(model):
+        lazy = reader_of(layer.weight)
+        read = functools.partial(in_nf4, lazy or layer.weight.detach, isinstance(layer, Conv1D), device)
+        layer.weight = lazy_parameter(layer.weight, read) if lazy else nn.Parameter(read(), requires_grad=False)
+        layer.weight.requires_grad_(False)
     loaded(plain).quantized_by = "tandem"
     return model
 
@@ -56,36 +52,6 @@ def check_bitsandbytes(key: str, settings: Any) -> None:
             f"{key}: of all quantized models, only those in NF4 can be trained. Use "
             'BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4"), or the full-precision model.'
         )
-
-
-def _check_source(plain: Any, config: ModelConfig) -> None:
-    if getattr(plain.config, MERGED_MARK, False):
-        raise InputError(
-            f"model.quantize: {config.name} is a 4-bit model with an adapter merged in, and quantizing it again would "
-            "round that adapter away. Remove model.quantize."
-        )
-    if loaded(plain).merged:
-        logger.warning(
-            f"{config.name} is merged into its full-precision base, and the result is quantized. If it was trained on "
-            "a 4-bit base, that is another model than the one in its run's model/."
-        )
-
-
-def _quantized(read: Read, is_transposed: bool, device: torch.device) -> Tensor:
-    """GPT-2 keeps its matrices as [inputs, outputs], and blocks run along the inputs."""
-    weight = read().to(device)
-    weight = widened(weight).T if is_transposed else weight
-    matrix = _matrix(*encode_blocks(weight), weight.shape)
-    return matrix.T if is_transposed else matrix
-
-
-def _matrix(codes: Tensor, scales: Tensor, shape: Any) -> Tensor:
-    """Blocks that span two rows have no kernel. The few layers of such a width hold their 4-bit values in float32."""
-    rows, columns = shape
-    if columns % BLOCK == 0:
-        return compact(NF4.of(codes, scales, rows))
-    padded = torch.nn.functional.pad(codes, (0, len(scales) * BLOCK // 2 - len(codes)))
-    return decode_blocks(padded, scales).flatten()[: rows * columns].view(rows, columns)
 
 
 def _take_over(plain: Any) -> None:
@@ -117,7 +83,7 @@ def _plain_layer(layer: Any) -> nn.Module:
     scales = dequantize_blockwise(state.absmax, state.state2) + state.offset if state.nested else state.absmax
     rows, columns = state.shape
     scales = scales.float().repeat_interleave(state.blocksize // BLOCK)[: -(-rows * columns // BLOCK)]
-    matrix = _matrix(layer.weight.data.view(torch.uint8).flatten(), scales, state.shape)
+    matrix = nf4_matrix(layer.weight.data.view(torch.uint8).flatten(), scales, state.shape)
     was_transposed = getattr(layer, "source_cls", None) is Conv1D
     with torch.device("meta"):
         plain = Conv1D(rows, columns) if was_transposed else nn.Linear(columns, rows)

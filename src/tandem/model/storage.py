@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from tandem.kernels.compact import HALF_TYPES, Compact, Stored, compact, raw, stored, widened, with_raw
-from tandem.kernels.nf4 import NF4
-from tandem.model.rounding import multiplied_weights
+from tandem.kernels.nf4 import BLOCK, NF4, decode_blocks, encode_blocks
+from tandem.model.lora import has_adapters
+from tandem.model.rounding import LINEAR_LAYERS, multiplied_weights
 
 Places = list[tuple[nn.Module, str]]  # the modules that have one weight, with its name in each
 
@@ -100,3 +101,32 @@ def in_fewest_bits(weight: Tensor) -> Tensor:
             if torch.equal((narrow := weight.detach().to(dtype)).float(), weight):
                 return compact(narrow)
     return weight
+
+
+def nf4_layers(model: Any) -> list[Any]:
+    """List the layers that NF4 covers: all linear ones but the head and the adapters' own."""
+    head = model.get_output_embeddings()
+    untouched = set(head.modules() if head else ())
+    return [
+        layer
+        for name, layer in model.named_modules()
+        if type(layer) in LINEAR_LAYERS and layer not in untouched
+        if not (has_adapters(model) and (".lora_" in name or ".modules_to_save." in name))
+    ]
+
+
+def in_nf4(read: Callable[[], Tensor], is_transposed: bool, device: torch.device) -> Tensor:
+    """Read a matrix and quantize it. GPT-2 keeps its matrices as [inputs, outputs], and blocks run along the inputs."""
+    weight = read().to(device)
+    weight = widened(weight).T if is_transposed else weight
+    matrix = nf4_matrix(*encode_blocks(weight), weight.shape)
+    return matrix.T if is_transposed else matrix
+
+
+def nf4_matrix(codes: Tensor, scales: Tensor, shape: Any) -> Tensor:
+    """Lay out codes and scales. Blocks that span two rows have no kernel, so such a matrix is held in float32."""
+    rows, columns = shape
+    if columns % BLOCK == 0:
+        return compact(NF4.of(codes, scales, rows))
+    padded = torch.nn.functional.pad(codes, (0, len(scales) * BLOCK // 2 - len(codes)))
+    return decode_blocks(padded, scales).flatten()[: rows * columns].view(rows, columns)

@@ -7,29 +7,39 @@ import copy
 import itertools
 import logging
 import re
-import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 from transformers.core_model_loading import revert_weight_conversion
-from transformers.utils import cached_file
 
+from tandem.errors import InputError
 from tandem.kernels.compact import widened
-from tandem.model.loaded import Adapter, loaded
-from tandem.model.lora import has_adapters, without_wrapper
-from tandem.model.quantization import MERGED_MARK, quantized_by
-from tandem.model.sharding.placeholders import WeightReader, copy_modules, weights_of
+from tandem.model import loading
+from tandem.model.loaded import Adapter, Source, loaded, sources_of
+from tandem.model.lora import changes_base_weights, has_adapters, without_wrapper
+from tandem.model.merging import MERGED_MARK, NF4_NOTE
+from tandem.model.quantization import quantized_by
+from tandem.model.sharding.lazy import unused_tensors
+from tandem.model.sharding.placeholders import WeightReader, copy_modules, value_of, weights_of
+from tandem.model.towers import from_text_only, tower_pattern, towers_of
+from tandem.model.weight_files import WeightFiles
+from tandem.system.digest import digest
+from tandem.system.storage import write_folder
+from tandem.trainer import model_files
+from tandem.trainer.adapter_base import has_weights_of, without_adapters
 from tandem.trainer.shards import Shards, save_tensors
 from tandem.trainer.stacking import can_stack, stacked
 
 logger = logging.getLogger(__name__)
 
 FILE_BYTES = 5 * 10**9
-PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+BASE_NAME = "base.txt"  # among the settings, the path of the saved frozen weights
+OLD_BUFFERS = (".attn.bias", ".attention.bias", ".masked_bias", ".inv_freq", ".position_ids")  # no reader needs them
 
 
 def checkpoint_shapes(model: Any) -> dict[str, Tensor]:
@@ -57,53 +67,140 @@ def save_model(
     model: Any, tokenizer: Any, folder: Path, weights: WeightReader | None = None, *, dtype: torch.dtype = torch.float32
 ) -> None:
     """Write a folder for `from_pretrained`, with any adapters merged. The model is left as it is."""
+    like = checkpoint_shapes(model)
+    unused = _unused_tensors(model, like)
+    like = {name: one.to("meta", dtype if one.is_floating_point() else None) for name, one in (like | unused).items()}
     _save_description(model, tokenizer, folder, dtype)
     for earlier in folder.iterdir():
         if re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?", earlier.name):
             earlier.unlink()
-    like = {name: one.to(dtype) if one.is_floating_point() else one for name, one in checkpoint_shapes(model).items()}
-    file_bytes = FILE_BYTES // 8 if has_adapters(model) else FILE_BYTES  # a file of a narrow base is new memory
-    Shards(like, file_bytes).save(checkpoint_tensors(model, weights or weights_of(model)), folder)
+    # A file of frozen weights is new memory, for they are stored in fewer bits.
+    file_bytes = FILE_BYTES // 8 if has_adapters(model) or quantized_by(model) else FILE_BYTES
+    tensors = itertools.chain(checkpoint_tensors(model, weights or weights_of(model)), unused.items())
+    Shards(like, file_bytes).save(tensors, folder)
 
 
-def save_settings(model: Any, tokenizer: Any, folder: Path) -> None:
-    """Write all that describes a model but its weights: its configs, that of its adapters, and the tokenizer."""
+def save_settings(model: Any, tokenizer: Any, folder: Path, weights: WeightReader | None = None) -> None:
+    """Write what a checkpoint lacks of a model: its configs, that of its adapters, and the tokenizer.
+
+    If a script has changed the frozen weights, they are saved beside `folder`, which then names them.
+    """
     _save_description(model, tokenizer, folder, torch.float32)
     if has_adapters(model):
         model.active_peft_config.save_pretrained(str(folder))
-
-
-def save_adapter(model: Any, folder: Path, weights: WeightReader, *, dtype: torch.dtype = torch.float32) -> None:
-    """Write a folder for peft, with the adapter that is being trained and any that the model was started from."""
-    adapter = _trained_adapter(model, weights)
     record = loaded(model)
-    if record.base and record.merged and all(map(can_stack, [*record.merged, adapter])):
-        adapter = stacked([*record.merged, adapter])
-        adapter.settings.base_model_name_or_path = record.base.name
-        adapter.settings.revision = None if record.base.revision == "main" else record.base.revision
+    is_all_trained = all(weight.requires_grad for weight in model.parameters())
+    if weights and not (is_all_trained or record.merged or record.quantized_by == "tandem"):
+        base = without_adapters(model, weights)
+        if not any(has_weights_of(source, base, may_be_resized=False) for source in record.sources[:1]):
+            (folder / BASE_NAME).write_text(_saved_base(base, tokenizer, folder.parent).name, encoding="utf-8")
+
+
+def save_adapter(
+    model: Any,
+    folder: Path,
+    weights: WeightReader,
+    tokenizer: Any = None,
+    *,
+    dtype: torch.dtype = torch.float32,
+    bases: Path | None = None,
+    portable: bool = False,
+) -> None:
+    """Write a folder for peft. On the base model that it names, it is the trained model.
+
+    Where no model has the frozen weights, they are saved as one, in `bases` or else beside `folder`. A `portable`
+    adapter names the original instead if its user will derive them from that on loading: with NF4, or as PiSSA does.
+    """
+    record = loaded(model)
+    base = _base_of_adapter(model, weights, tokenizer, bases or folder.parent, portable)
+    architecture = model.config
+    with suppress(InputError):  # only a script can load it
+        architecture = loading.stored_architecture(base.config) if base else architecture
+    is_resized = architecture.get_text_config().vocab_size != model.config.get_text_config().vocab_size
+    adapter = _trained_adapter(model, weights, with_embeddings=is_resized or _adapts_embeddings(model))
+    if base not in record.sources:
+        adapter.settings.init_lora_weights = True if base else adapter.settings.init_lora_weights
     elif record.merged:
-        logger.warning(
-            f"The new adapter cannot be joined with {adapter.settings.base_model_name_or_path}, because one of them "
-            "is more than plain LoRA. Outside Tandem, merge that one into its base model before loading the new one."
-        )
+        adapter = stacked([*record.merged, adapter])
+    settings = adapter.settings
+    if base:
+        settings.base_model_name_or_path, settings.revision = base.name, base.commit
     kind = type(without_wrapper(model))
+    if type(architecture) is not type(model.config):  # a script has loaded the text-only class; the adapter fits both
+        whole = loading.empty_model(architecture)
+        adapter.weights.update({from_text_only(whole, name): one for name, one in adapter.weights.items()})
+        settings.exclude_modules = settings.exclude_modules or tower_pattern(whole)
+    elif MODEL_FOR_CAUSAL_LM_MAPPING.get(type(architecture), None) is not kind and towers_of(model):
+        # On the text-only class it would do nothing. So peft's auto classes are sent to this one, and that one fails.
+        settings.task_type = None
+        if base not in record.sources or not record.merged:  # a stack names its layers in full already
+            settings.target_modules = set(model.base_model.targeted_module_names)
+
     by_class = {"base_model_class": kind.__name__, "parent_library": kind.__module__}  # for peft's AutoPeftModel
-    adapter.settings.inference_mode = True
-    adapter.settings.save_pretrained(str(folder), auto_mapping_dict=None if adapter.settings.task_type else by_class)
+    settings.inference_mode = True
+    settings.save_pretrained(str(folder), auto_mapping_dict=None if settings.task_type else by_class)
     tensors = {name: tensor.to(dtype).contiguous() for name, tensor in adapter.weights.items()}
     save_tensors(tensors, folder / "adapter_model.safetensors")
+    model_files.save_generation_config(without_wrapper(model), folder)
+    (folder / NF4_NOTE).unlink(missing_ok=True)
+    if record.quantized_by and base in record.sources:
+        how = 'BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")'
+        (folder / NF4_NOTE).write_text(f"This adapter belongs to its base model as loaded with {how}.\n")
+    if tokenizer is not None:
+        model_files.save_tokenizer(model, tokenizer, folder)
 
 
-def _trained_adapter(model: Any, weights: WeightReader) -> Adapter:
+def _base_of_adapter(model: Any, weights: WeightReader, tokenizer: Any, bases: Path, portable: bool) -> Source | None:
+    """Find or write the model that the adapter belongs to. None if a script has made it without any known files."""
+    record = loaded(model)
+    found, changed_at = record.adapter_bases.get(portable, (None, 0))
+    if found and found.folder.exists() and found.folder.stat().st_mtime_ns == changed_at:
+        return found
+    is_derived = bool(record.quantized_by) or changes_base_weights(model.active_peft_config)
+    if not record.sources or (is_derived and portable and not record.merged):
+        return next(iter(record.sources), None)
+    base = without_adapters(model, weights)
+    adapted = _adapts_embeddings(model)
+    can_join = not record.merged or all(map(can_stack, [*record.merged, _trained_adapter(model, weights, adapted)]))
+    candidates = record.sources if can_join and not is_derived else []
+    may_be_resized = not adapted and not record.merged
+    found = next((one for one in candidates if has_weights_of(one, base, may_be_resized=may_be_resized)), None)
+    found = found or _saved_base(base, tokenizer, bases)
+    record.adapter_bases[portable] = found, found.folder.stat().st_mtime_ns
+    return found
+
+
+def _saved_base(base: Any, tokenizer: Any, bases: Path) -> Source:
+    """Save a model under a name that follows from its weights, so that no other ever takes its place."""
+    frozen = (widened(value_of(weight)) for weight in base.parameters() if not weight.requires_grad)
+    folder = bases / f"base-{digest(weight.cpu().numpy().tobytes() for weight in frozen)[:8]}"
+    if not folder.exists():
+        logger.warning(f"The frozen weights are those of no existing model, so they are saved in {folder}. Keep it.")
+        write_folder(folder, lambda partial: save_model(base, tokenizer, partial))
+    return sources_of(str(folder))[0]
+
+
+def _trained_adapter(model: Any, weights: WeightReader, with_embeddings: bool) -> Adapter:
     """Read the tensors that peft would save, and no others."""
     import peft  # slow to import
 
     names = {weight: name for name, weight in model.named_parameters()}
     state = model.state_dict(keep_vars=True)
-    embeddings = _needs_own_embeddings(without_wrapper(model))
-    wanted = peft.get_peft_model_state_dict(model, state, model.active_adapter, save_embedding_layers=embeddings)
+    wanted = peft.get_peft_model_state_dict(model, state, model.active_adapter, save_embedding_layers=with_embeddings)
     values = {key: widened(weights(names[tensor])) if tensor in names else tensor for key, tensor in wanted.items()}
     return Adapter(copy.deepcopy(model.active_peft_config), {key: value.cpu() for key, value in values.items()})
+
+
+def _unused_tensors(model: Any, saved: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Read what the checkpoint has and `transformers` does not load, such as layers that predict several tokens."""
+    for source in loaded(model).sources[:1]:
+        with suppress(InputError):  # only a script can load it
+            files = WeightFiles(source.config)
+            names = [name for name in files.names if name not in saved and not name.endswith(OLD_BUFFERS)]
+            if names and type(loading.load_architecture(source.config)) is type(model.config):
+                unused = set(unused_tensors(source.config))
+                return {name: files.read(name) for name in names if name in unused}
+    return {}
 
 
 @torch.no_grad()
@@ -141,15 +238,8 @@ def _merge(layer: Any) -> nn.Module:
     return layer.get_base_layer()
 
 
-def _needs_own_embeddings(plain: Any) -> bool:
-    """Whether they are adapted or resized. Left to find that out, peft would ask the hub at every save."""
-    if hasattr(plain.get_input_embeddings(), "base_layer") or hasattr(plain.get_output_embeddings(), "base_layer"):
-        return True
-    try:
-        base = AutoConfig.from_pretrained(plain.name_or_path, local_files_only=True, trust_remote_code=False)
-    except (OSError, ValueError):  # it was not loaded from files
-        return False
-    return base.get_text_config().vocab_size != plain.config.get_text_config().vocab_size
+def _adapts_embeddings(model: Any) -> bool:
+    return any(hasattr(layer, "base_layer") for layer in (model.get_input_embeddings(), model.get_output_embeddings()))
 
 
 def _shapes_of(model: Any) -> WeightReader:
@@ -162,20 +252,6 @@ def _layer_of(name: str) -> str:
     return found[0] if found else ""
 
 
-def _copy_companions(plain: Any, tokenizer: Any, folder: Path) -> None:
-    """Copy what else the original needs in order to load: its processor's settings, and the code that it names."""
-    try:
-        original = Path(cached_file(plain.name_or_path, "config.json", local_files_only=True)).parent
-    except (OSError, TypeError, ValueError):  # it was not loaded from files
-        return
-    names = [path.name for path in original.glob("*.py")] if getattr(plain.config, "auto_map", None) else []
-    if plain.config.get_text_config() is not plain.config:
-        names += [*PROCESSOR_FILES, *["chat_template.json"] * (not tokenizer.chat_template)]
-    for name in names:
-        if (original / name).is_file() and original.resolve() != folder.resolve():
-            shutil.copyfile(original / name, folder / name)
-
-
 def _save_description(model: Any, tokenizer: Any, folder: Path, dtype: torch.dtype) -> None:
     """Write all the files of a model but its weights."""
     plain = without_wrapper(model)
@@ -184,12 +260,9 @@ def _save_description(model: Any, tokenizer: Any, folder: Path, dtype: torch.dty
     if quantizer := quantized_by(model):
         setattr(config, MERGED_MARK, quantizer)
     config.architectures = [type(plain).__name__]
-    for settings in filter(None, (config, *(getattr(config, name, None) for name in config.sub_configs))):
-        settings.dtype = dtype
     if _is_adapted(plain.get_input_embeddings()) or _is_adapted(plain.get_output_embeddings()):
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
-    config.save_pretrained(folder)
-    # `save_pretrained` would refuse the contradictory sampling settings that some checkpoints have.
-    plain.generation_config.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
-    _copy_companions(plain, tokenizer, folder)
-    tokenizer.save_pretrained(folder)
+    model_files.save_config(plain, config, folder, dtype)
+    model_files.save_generation_config(plain, folder)
+    if tokenizer is not None:
+        model_files.save_tokenizer(plain, tokenizer, folder)

@@ -12,10 +12,12 @@ from tandem.config.adapters import ADAPTER_CONFIG
 from tandem.config.model import LoraConfig, ModelConfig
 from tandem.errors import InputError
 from tandem.model import loading, lora
-from tandem.model.base import with_adapters
-from tandem.model.quantization import MERGED_MARK, quantize
+from tandem.model.base import with_adapters, with_lora
+from tandem.model.merging import MERGED_MARK
+from tandem.model.quantization import quantize
 from tandem.model.sharding.lazy import load_lazily
 from tandem.model.sharding.placeholders import weights_of
+from tandem.model.towers import PEFT_PREFIX, from_text_only, towers_of
 from tandem.trainer import export
 from tandem.trainer.state import SavedWeights
 
@@ -29,48 +31,53 @@ class RestoredModel:
         """`settings` is what `export.save_settings` wrote, in a run whose config does not describe its model fully."""
         self._trained = SavedWeights(tensors)
         self._tokenizer = loading.load_tokenizer(ModelConfig(name=str(settings)) if settings else start)
+        has_own_base = bool(settings and (settings / export.BASE_NAME).exists())
+        if settings and has_own_base:
+            base = Path((settings / export.BASE_NAME).read_text(encoding="utf-8"))
+            start = ModelConfig(name=str(base if base.exists() else settings.parent / base.name))
         self._model = quantize(load_lazily(start), start, torch.device("cpu"))
-        if peft_config := _peft_config(start, adapters, settings):
-            self._model = with_adapters(self._model, peft_config, seed=0)
+        if settings and (settings / ADAPTER_CONFIG).exists():
+            self._model = with_adapters(self._model, _peft_config(settings, has_own_base), seed=0)
+        elif adapters:
+            self._model = with_lora(self._model, adapters, seed=0)
         self._starting = weights_of(self._model)
         if settings:
             lora.without_wrapper(self._model).generation_config = GenerationConfig.from_pretrained(settings)
+        # Runs of earlier releases may have trained the text-only class, or have adapters on a tower.
+        self._saved_as = {from_text_only(self._model, name): name for name in self._trained.shapes}
         weights = dict(self._model.named_parameters())
-        for name, shape in self._trained.shapes.items():
-            if name not in weights or weights[name].shape != shape:
+        towers = tuple(f"{prefix}{path}." for path in towers_of(self._model) for prefix in ("", PEFT_PREFIX))
+        for name, saved in self._saved_as.items():
+            shape = self._trained.shapes[saved]
+            fits = weights[name].shape == shape if name in weights else name.startswith(towers)
+            if not fits:
                 raise InputError(
                     f"The checkpoint has a weight {name} of shape {tuple(shape)}, which {start.name} has not: a script "
                     "changed the model. Resume the run with that script, and call `save_model` there."
                 )
-        self._warning = None
-        if settings and not adapters and len(weights) > len(self._trained.shapes):
-            self._warning = f"The frozen weights are those of {start.name}, without any change that a script made."
-        if settings and getattr(AutoConfig.from_pretrained(settings), MERGED_MARK, None) == "bitsandbytes":
-            self._warning = (
-                f"The base is {start.name}, quantized anew. With double quantization or skipped modules, that differs "
-                "a little from the one that the script loaded. The run's own model/ has that one."
+        quantizer = settings and getattr(AutoConfig.from_pretrained(settings), MERGED_MARK, None)
+        if quantizer == "bitsandbytes" and not has_own_base:
+            logger.warning(
+                f"The run has not kept its 4-bit base, so {start.name} is quantized anew. With double quantization or "
+                "skipped modules, that differs a little from the one that the script loaded. Its model/ has that one."
             )
 
     def save_model(self, folder: Path, dtype: str) -> None:
         """Write a folder for `from_pretrained`, with any adapters merged in float32 first."""
-        if self._warning:
-            logger.warning(self._warning)
         export.save_model(self._model, self._tokenizer, folder, self._weight, dtype=getattr(torch, dtype))
 
     def save_adapter(self, folder: Path, dtype: str) -> None:
         """Write a folder for `peft.PeftModel.from_pretrained`."""
-        export.save_adapter(self._model, folder, self._weight, dtype=getattr(torch, dtype))
-        self._tokenizer.save_pretrained(folder)
+        export.save_adapter(self._model, folder, self._weight, self._tokenizer, dtype=getattr(torch, dtype))
 
     def _weight(self, name: str) -> Tensor:
-        return self._trained.read(name) if name in self._trained.shapes else self._starting(name)
+        return self._trained.read(self._saved_as[name]) if name in self._saved_as else self._starting(name)
 
 
-def _peft_config(start: ModelConfig, adapters: LoraConfig | None, settings: Path | None) -> Any:
-    if settings and (settings / ADAPTER_CONFIG).exists():
-        import peft  # slow to import
+def _peft_config(settings: Path, has_own_base: bool) -> Any:
+    import peft  # slow to import
 
-        config = peft.LoraConfig.from_pretrained(str(settings))
-        config.base_model_name_or_path = None  # it may have moved
-        return config
-    return adapters and lora.peft_config(adapters, start.revision)
+    config = peft.LoraConfig.from_pretrained(str(settings))
+    config.base_model_name_or_path = None  # it may have moved
+    config.init_lora_weights = has_own_base or config.init_lora_weights  # PiSSA has changed that base already
+    return config

@@ -47,6 +47,11 @@ def load_lazily(config: ModelConfig) -> Any:
     return model
 
 
+def unused_tensors(config: ModelConfig) -> list[str]:
+    """List the tensors in a model's files that its class has no place for."""
+    return Parameters(WeightFiles(config), loading.load_model(config, device_map="meta")).unused
+
+
 class Parameters:
     """Reads a model's files by the names of its parameters.
 
