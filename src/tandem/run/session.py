@@ -252,7 +252,8 @@ class Session:
     def _save_settings(self, folder: Path) -> None:
         """Keep what `tandem export` could not learn from the starting model's files."""
         from_python = {"model", "tokenizer"}.intersection(self.inputs.supplied.names())
-        if self.config.run.keep_checkpoints and (from_python or self.config.data.chat_template or folder.exists()):
+        differs = from_python or self.config.data.chat_template or self.learner.adds_stop_tokens
+        if self.config.run.keep_checkpoints and (differs or folder.exists()):
             write_folder(folder, self.learner.save_settings)
 
     def _save_model(self, folder: RunFolder, generator: Generator) -> None:

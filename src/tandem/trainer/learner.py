@@ -61,6 +61,8 @@ class Learner:
         )  # the generator's log-probabilities are the trainer's, bit for bit
         self._skeleton = self.policy.sharded.skeleton
         self.stops = Stops(loading.stop_token_ids(self._skeleton, tokenizer) | stop_ids, tokenizer)
+        self.adds_stop_tokens = loading.add_stop_tokens(self._skeleton, self.stops.token_ids)  # for what is saved
+        loading.add_stop_tokens(self.policy.model, self.stops.token_ids)  # for a script that holds the model
         self.has_adapters = lora.has_adapters(self._skeleton)
 
     def begin_training(self, total_updates: int) -> None:
@@ -181,15 +183,15 @@ class Learner:
         """Write a folder for `from_pretrained`, with the tokenizer, and with any adapters merged."""
         export.save_model(self._skeleton, self.tokenizer, folder, self._weight, dtype=dtype)
 
-    def save_adapter(self, folder: Path, *, with_tokenizer: bool = True) -> None:
-        """Write a folder for `peft.PeftModel.from_pretrained`."""
-        export.save_adapter(self._skeleton, folder, self._weight)
-        if with_tokenizer:
-            self.tokenizer.save_pretrained(folder)
+    def save_adapter(self, folder: Path, *, with_tokenizer: bool = True, portable: bool = False) -> None:
+        """Write a folder for `peft.PeftModel.from_pretrained`. A base that exists nowhere goes into the run folder."""
+        tokenizer = self.tokenizer if with_tokenizer else None
+        bases = Path(self.config.run.dir) if self.config.run.dir else None
+        export.save_adapter(self._skeleton, folder, self._weight, tokenizer, bases=bases, portable=portable)
 
     def save_settings(self, folder: Path) -> None:
-        """Write the tokenizer and the configs of the model and its adapters, without any weights."""
-        export.save_settings(self._skeleton, self.tokenizer, folder)
+        """Write the tokenizer and the configs of the model and its adapters, which a checkpoint lacks."""
+        export.save_settings(self._skeleton, self.tokenizer, folder, self._weight)
 
     def _weight(self, name: str) -> Tensor:
         if self.policy.mesh.divides_weights:

@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 NOT_UPLOADED = [
     *(f"{name}/*" for name in ("checkpoints", "model", "adapter", "best", "previous", "rollouts", "evals", "servers")),
     f"{MODEL_SETTINGS}/*",
-    *("checkpoint-*", "wandb/*", "run.json", "run.lock", "config*.toml", "report.html", "_*", ".*"),
+    *("checkpoint-*", "base-*", "wandb/*", "run.json", "run.lock", "config*.toml", "report.html", "_*", ".*"),
 ]
 
 

@@ -46,11 +46,11 @@ def load_policy(model: Any, tokenizer: Any, peft_config: Any, config: Config) ->
     elif not isinstance(getattr(tokenizer, "tokenizer", tokenizer), transformers.PreTrainedTokenizerBase):
         raise InputError(f"processing_class: should be a tokenizer or a processor, not a {type(tokenizer).__name__}.")
     if peft_config is not None:
-        _check_lora("peft_config", peft_config)
+        lora.check_lora("peft_config", peft_config)
         if lora.has_adapters(model):
             raise InputError("peft_config: the model already has adapters. Remove peft_config, or merge them first.")
     elif lora.has_adapters(model):
-        _check_lora("model", model.active_peft_config)
+        lora.check_lora("model", model.active_peft_config)
     elif config.model.quantize:
         raise InputError("peft_config: is required, because weights in 4 bits cannot be trained. Pass a LoraConfig.")
 
@@ -165,10 +165,3 @@ def _reward(function: Any, tokenizer: Any, weight: float) -> Reward:
 
 def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
-
-
-def _check_lora(argument: str, config: Any) -> None:
-    import peft  # slow to import
-
-    if not isinstance(config, peft.LoraConfig):
-        raise InputError(f"{argument}: adapters need a peft.LoraConfig; a {type(config).__name__} is not supported.")

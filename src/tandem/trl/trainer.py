@@ -321,8 +321,12 @@ class GRPOTrainer:
         config = self._config()
         adapted = lora.has_adapters(self.model)
 
+        tokenizer = models.tokenizer_of(self.processing_class)
+        if tokenizer is not self.processing_class:
+            self.processing_class.save_pretrained(folder)  # a processor; its tokenizer is written again below
+
         def write_with(learner: Any) -> None:
-            learner.save_adapter(folder) if adapted else learner.save_model(folder, self._dtype)
+            learner.save_adapter(folder, portable=True) if adapted else learner.save_model(folder, self._dtype)
 
         if self._training:
             write_with(self._training.run.learner)
@@ -333,10 +337,11 @@ class GRPOTrainer:
             ):
                 write_with(session.learner)
         elif adapted:
-            export.save_adapter(self.model, folder, weights_of(self.model))
+            export.save_adapter(
+                self.model, folder, weights_of(self.model), tokenizer, bases=self._output_dir, portable=True
+            )
         else:
-            export.save_model(self.model, models.tokenizer_of(self.processing_class), folder, dtype=self._dtype)
-        self.processing_class.save_pretrained(folder)
+            export.save_model(self.model, tokenizer, folder, dtype=self._dtype)
 
     def _log_evaluation(self, metrics: Metrics, dataset: Any, prefix: str) -> Metrics:
         """Log an evaluation under TRL's names, and return the entry."""
