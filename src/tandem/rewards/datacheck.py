@@ -8,12 +8,14 @@ from typing import Any, Protocol
 from tandem.errors import InputError, did_you_mean
 from tandem.rewards.batch import ENVIRONMENTS, SUPPLIED
 from tandem.rewards.builtin import MATH_WORKERS, judge_each, math_answer, split_column
+from tandem.rewards.code_tests import python_tests, read_tests
 from tandem.rewards.resolve import LoadedReward
 from tandem.rewards.runners import InProcess
 from tandem.rewards.text import field_of, gold_formula, gold_values
 
 MOST_ROWS = 10_000  # read, spread evenly over the data
 MOST_FORMULAS = 300  # parsed; each takes milliseconds, while plain numbers need no parsing
+MOST_TESTS = 100  # rows whose tests are read; one row may have megabytes of them
 PLAIN_NUMBER = re.compile(r"(?:\A|####\s*)-?(?:\d+|[1-9]\d{0,2}(?:,\d{3})+)(?:\.\d+)?\Z")
 
 logger = logging.getLogger(__name__)
@@ -45,6 +47,9 @@ def check_data(reward: LoadedReward, rows: CheckedData, also_supplied: Collectio
     if not reward.builtin or "column" not in reward.builtin.keywords:
         return
     options = reward.builtin.keywords
+    if reward.builtin.func is python_tests:
+        _check_tests(name, options["column"], rows)
+        return
     column, path = split_column(options["column"], rows.columns)
     _require_column(name, column, rows, ' Name the right one in args = { column = "..." }.')
     cells = {index: field_of(rows[index].get(column), path) for index in _spread(len(rows), MOST_ROWS)}
@@ -53,6 +58,18 @@ def check_data(reward: LoadedReward, rows: CheckedData, also_supplied: Collectio
     if reward.builtin.func is math_answer:
         golds = {index: gold_formula(cell) for index, cell in cells.items()}
         _report_unreadable(name, options["column"], _readability(golds, options["timeout"]), golds, rows)
+
+
+def _check_tests(name: str, option: str | list[str], rows: CheckedData) -> None:
+    places = [split_column(column, rows.columns) for column in ([option] if isinstance(option, str) else option)]
+    for column, _ in places:
+        _require_column(name, column, rows, ' Name the right one in args = { column = "..." }.')
+    for index in _spread(len(rows), MOST_TESTS):
+        row = rows[index]
+        try:
+            read_tests([field_of(row.get(column), path) for column, path in places], row)
+        except InputError as error:
+            raise InputError(f"The reward {name!r} cannot read the tests in {rows.where(index)}. {error}") from None
 
 
 def _require_column(name: str, column: str, rows: CheckedData, fix: str) -> None:

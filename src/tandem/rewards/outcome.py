@@ -86,14 +86,15 @@ class Outcome:
                 advice = f"{expected} Numbers must be finite; None means that the reward does not apply."
                 self.failure = RewardFailure(f"returned {reprlib.repr(value)}", advice, index)
                 return
-            self.scores.append(self._reported_as_missing(index, count) if score is None else score)
+            missing = self._reported_as_missing(index, count)
+            self.scores.append(missing if score is None or (score == 0 and missing == TIMED_OUT) else score)
         for column, logged in self.extras.items():
             if len(logged) != count:
                 advice = f"It must log {count}: one for each completion."
                 self.failure = RewardFailure(f"passed a list of {len(logged)} to log_extra({column!r})", advice)
 
     def _reported_as_missing(self, index: int, count: int) -> Missing | None:
-        """Why a built-in gave None for this completion, if the built-ins were called on all of them in order."""
+        """Why a built-in had no score for this completion, if the built-ins were called on all of them in order."""
         reports = [] if len(self.reported) % count else self.reported[index::count]
         return next((report for report in reports if isinstance(report, Missing)), None)
 

@@ -12,7 +12,7 @@ from typing import Any, Self
 from tandem.config.model import ModelConfig
 from tandem.config.rewards import Fallback, RewardConfig
 from tandem.errors import InputError, TandemError, did_you_mean
-from tandem.rewards import exact_match, math_answer
+from tandem.rewards import exact_match, math_answer, python_tests
 from tandem.rewards.batch import ENVIRONMENTS, ScoringBatch
 from tandem.rewards.calls import finish
 from tandem.rewards.datacheck import CheckedData, check_data
@@ -28,7 +28,7 @@ from tandem.types import Episode, Group, TrainerState, keyed_seed, samples_of
 __all__ = ["Reward", "Scorer", "Scores"]
 
 MAX_FAILED_BATCHES = 3  # in a row, each without a score; the judge has an option for it
-READ_CONCLUSIONS = (math_answer, exact_match)
+READ_CONCLUSIONS = (math_answer, exact_match, python_tests)
 # Metrics that `log_metric` must not overwrite.
 TANDEMS_OWN = re.compile(
     r"step|epoch|loss|kl|entropy|grad_norm|learning_rate|step_time|num_tokens|tokens_processed|resampled_groups"
