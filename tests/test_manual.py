@@ -31,6 +31,7 @@ RESULTS = {
     "mixed-data": "eval/lists/reward",
     "sft-then-grpo": "eval/reward",
     "curriculum": "eval/rewards/correct/mean",
+    "code": "eval/rewards/python_tests/mean",
     "one-gpu": Path("run/adapter/adapter_model.safetensors"),
     "several-machines": "servers",
     "export": Path("my-model/model.safetensors"),

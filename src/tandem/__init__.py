@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from tandem.errors import InputError, Skip, TandemError
     from tandem.monitor.callback import Callback
     from tandem.rewards.scorer import Reward
+    from tandem.system.sandbox import run_python
     from tandem.trl import GRPOConfig, GRPOTrainer
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "Skip",
     "TandemError",
     "load_config",
+    "run_python",
     "train",
 ]
 
@@ -44,6 +46,7 @@ _HOMES = {
     "Skip": "errors",
     "TandemError": "errors",
     "load_config": "config.files",
+    "run_python": "system.sandbox",
     "train": "api",
 }
 
