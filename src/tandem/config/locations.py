@@ -28,7 +28,6 @@ _PATH_KEYS = {
     for part in parts_of(field.rebuild_annotation())
     if isinstance(part, PathKind)
 }
-_PATH_KEYS |= dict.fromkeys(["rollout.agent", "rollout.tools", "rollout.environment"], PathKind.CODE)
 
 
 def is_hub_name(name: str) -> bool:

@@ -123,7 +123,7 @@ class ChatRenderer:
     def _types_shown(self, role: str) -> list[type]:
         """The types of content that the template shows for a role: text, a list of parts, both or neither."""
         if role not in self._content_types:
-            shown = []
+            shown: list[type] = []
             for kind in (str, list):
                 chat = [_with_texts({"role": role}, ["Hello", "there"], kind)]
                 if role != "user":

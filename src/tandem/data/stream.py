@@ -29,9 +29,9 @@ class PromptStream:
         """The passes over the data so far."""
         return self.position / self._epoch_size
 
-    def take(self, n: int, state: TrainerState | None = None) -> list[Prompt]:
-        """The next `n` prompts, going on into later epochs as needed."""
-        return [self._next(state or TrainerState()) for _ in range(n)]
+    def take(self, n: int, state: TrainerState) -> list[Prompt]:
+        """The next `n` prompts, going on into later epochs as needed. `state` is for a function that makes rows."""
+        return [self._next(state) for _ in range(n)]
 
     def _next(self, state: TrainerState) -> Prompt:
         for _ in range(MAX_DROPPED):
