@@ -18,7 +18,7 @@ from tandem.rewards.outcome import TIMED_OUT, Score
 from tandem.rewards.text import THINKING_CLOSES, THINKING_OPENS, Reply, conclusion, text_of
 from tandem.system.sandbox import CORES, check_sandbox, run_python, run_tests
 
-FENCED = re.compile(r"^[ \t]*```[ \t]*(\w*)[^\n]*\n(.*?)(?:```[ \t]*(?:</answer>)?$|\Z)", re.MULTILINE | re.DOTALL)
+FENCED = re.compile(r"^[ \t]*```[ \t]*(\w*)[^\n]*\n(.*?)(?:```[ \t\r]*$|\Z)", re.MULTILINE | re.DOTALL)
 DEFINITION = re.compile(r"^\s*(?:async +)?(?:def|class) ", re.MULTILINE)
 TOLERANCE = 1e-5  # for an expected output with a decimal point
 # APPS's problems with an `fn_name`. Its own checker supplies such imports, and allows for results wrapped in a list.
