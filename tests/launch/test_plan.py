@@ -9,10 +9,12 @@ from tandem.cli import main
 from tandem.config.files import dump_config, load_config
 from tandem.launch.hardware import Hardware
 from tandem.model import loading, lora
+from tandem.plan.arrangement import with_default_layout
 from tandem.plan.disk import estimate_disk
 from tandem.plan.memory import Estimate
 from tandem.plan.shape import read_shape
 from tests.launch.shapes import PARAMETERS, flags_of, plan_of, save_shape
+from tests.pretended import run as pretended
 from tests.support import count_of_a
 
 
@@ -43,7 +45,7 @@ def test_four_absent_nodes(file, capsys):
 @pytest.mark.parametrize(
     ("model", "overrides", "key"),
     [
-        ("llama-3.1-8b", hardware(1, 8, 80), "trainer.parallel.shard"),
+        ("llama-3.1-8b", hardware(1, 8, 80) | {"trainer.parallel.replicas": 8}, "trainer.parallel.shard"),
         ("llama-3.1-8b", hardware(1, 1, 80), "lora.rank"),
         ("llama-3.1-70b", hardware(4, 8, 80), "generator.parallel.tensor"),
         ("llama-3.1-70b", hardware(1, 1, 80), "model.quantize"),
@@ -73,12 +75,53 @@ def test_the_weights_of_vllm_must_fit_in_its_part_of_a_gpu(file, capsys, gpus, m
 
 def test_a_7b_on_eight_gpus_is_given_all_of_them_with_room_to_spare(file, tmp_path, capsys):
     machine = hardware(1, 8, 80) | {"model.name": save_shape(tmp_path, "qwen2.5-7b")}
-    assert plan_of(capsys, file, machine)["suggestion"] == {"trainer.parallel.shard": 8}
     wasteful = plan_of(capsys, file, machine | {"trainer.parallel.shard": 3})
     assert wasteful["fits"] and wasteful["suggestion"] == {"trainer.parallel.shard": 8}
     advised = plan_of(capsys, file, machine | {"trainer.parallel.shard": 8})
     assert advised["peak_gb"] < 0.9 * 80 and advised["suggestion"] is None
-    assert plan_of(capsys, file, machine | {"rollout.max_lag": 1})["suggestion"] == {"trainer.parallel.shard": 4}
+
+
+@pytest.mark.parametrize(
+    ("model", "gpus", "overrides", "expected"),
+    [
+        ("smollm2-135m", 1, {}, (1, 1, "shared", 0)),
+        ("smollm2-135m", 2, {}, (2, 1, "shared", 0)),
+        ("smollm2-135m", 8, {}, (8, 1, "shared", 0)),
+        ("smollm2-135m", 3, {"rollout.max_lag": 1}, (2, 1, "separate", 1)),
+        ("smollm2-135m", 8, {"cluster.generator_fraction": 0.25, "rollout.max_lag": 1}, (6, 1, "separate", 2)),
+        ("qwen2.5-7b", 8, {}, (1, 8, "shared", 0)),
+        ("qwen2.5-7b", 8, {"lora.rank": 8, "model.quantize": "nf4"}, (8, 1, "shared", 0)),
+        ("qwen2.5-7b", 8, {"rollout.max_lag": 1}, (1, 4, "separate", 4)),
+    ],
+)
+def test_with_no_layout_every_gpu_is_used(file, tmp_path, capsys, model, gpus, overrides, expected):
+    plan = plan_of(capsys, file, hardware(1, gpus, 80) | {"model.name": save_shape(tmp_path, model)} | overrides)
+    layout, generation = plan["layout"], plan["generation"]
+    assert (layout["replicas"], layout["shard"], generation["placement"], generation["servers"]) == expected
+    assert plan["fits"] and "idle" not in str(plan["notes"])
+
+
+@pytest.mark.slow
+def test_a_run_takes_the_layout_that_the_plan_shows_and_records_it(tmp_path):
+    settings = {"cluster.gpus_per_node": 2, "cluster.memory_gb": 80, "rollout.max_new_tokens": 8, "run.steps": 1}
+    file = pretended.write_config(tmp_path, "qwen3-0.6b", settings, num_hidden_layers=1)
+    plan, _ = pretended.plan_and_count(file)
+    assert load_config(file).trainer.parallel.processes == 1
+    assert load_config(tmp_path / "run" / "config.toml").trainer.parallel.replicas == plan["layout"]["replicas"] == 2
+
+
+def test_a_resumed_run_keeps_its_layout_while_there_are_gpus_enough(configured, tmp_path):
+    def layout(gpus, resumes=True):
+        here = Hardware(tuple("01234567"[:gpus]), 8, 80 * 2**30)
+        found = with_default_layout(configured(model="smollm2-135m"), here, resumes=resumes).trainer.parallel
+        return found.replicas, found.shard
+
+    assert layout(8) == (8, 1)
+    (tmp_path / "run" / "checkpoints" / "step-000001").mkdir(parents=True)
+    for recorded in (1, 4):
+        (tmp_path / "run" / "config.toml").write_text(dump_config(configured({"trainer.parallel.shard": recorded})))
+        assert layout(8) == (1, recorded)
+    assert (layout(2), layout(8, resumes=False)) == ((2, 1), (8, 1))
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import re
 from contextlib import closing
+from datetime import timedelta
 
 import peft
 import pytest
@@ -15,6 +16,8 @@ from tandem.servers import fleet, pool
 from tandem.servers.clients import connection
 from tandem.servers.clients.base import Description, Version
 from tandem.servers.clients.builtin import BuiltinClient
+from tandem.servers.standalone import tandem_transfer
+from tandem.servers.weights import broadcast, choice
 from tandem.servers.weights import weights as buckets
 from tandem.system import network
 from tandem.trainer.learner import Learner
@@ -81,6 +84,26 @@ def test_a_server_whose_model_has_diverged_says_so_by_the_type_of_its_error(proj
         worker._model.policy.model.model.norm.weight.data.fill_(float("nan"))
         with pytest.raises(Diverged, match=url):
             generator.run(generator.generate(REQUEST))
+
+
+@pytest.mark.parametrize("asked", ["auto", "broadcast"])
+def test_a_first_broadcast_that_hangs_is_given_up_for_http_or_else_the_fix_is_named(project, monkeypatch, asked):
+    for module in (broadcast, tandem_transfer):
+        monkeypatch.setattr(module, "JOIN_TIMEOUT", timedelta(seconds=3))
+    monkeypatch.setattr(tandem_transfer, "try_broadcast", lambda *_: None)  # the server never receives the number
+    choose_way = choice.choose_way
+    monkeypatch.setattr(  # as between GPUs
+        choice, "choose_way", lambda config, *rest: ("gloo", None) if not tried else choose_way(config, *rest)
+    )
+    tried = False
+    with on_a_thread(project) as (url, _), pool_of(project, url, **{"generator.weight_sync": asked}) as generator:
+        tried = True
+        if asked == "auto":
+            assert generator.publish(0) == {"logprob_gap/probe": 0, "servers": 1}
+            assert isinstance(generator.transport, buckets.Upload)
+        else:
+            with pytest.raises(TandemError, match=r"did not join the trainer.s group.*generator\.weight_sync"):
+                generator.publish(0)
 
 
 def test_another_trainers_weights_stop_the_run(project):

@@ -79,13 +79,13 @@ def run(config: Config, arguments: Namespace) -> None:
 
 @contextmanager
 def _as_whole_model(config: Config) -> Iterator[Config]:
-    """Where the model is an adapter, name a merged copy in its place, which vLLM and SGLang can load."""
-    if not base_of(config.model):
-        yield config
-        return
+    """Where the model is an adapter, or in FP8 or MXFP4, name a plain copy in its place for vLLM or SGLang."""
     from tandem.model import loading
     from tandem.trainer.export import save_model
 
+    if not (base_of(config.model) or loading.is_quantized_checkpoint(config.model)):
+        yield config
+        return
     with tempfile.TemporaryDirectory() as folder:
         save_model(loading.load_model(config.model), loading.load_tokenizer(config.model), Path(folder))
         yield config.with_model(name=folder, revision="main")

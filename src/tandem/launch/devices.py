@@ -23,6 +23,13 @@ def place(config: Config) -> Placement:
     return divide(config, this_machine(), ranks, tuple(config.generator.urls))
 
 
+def leaves_layout_open(config: Config, hardware: Hardware) -> bool:
+    """Whether it is for Tandem to spread a run over this machine's GPUs, as the config says nothing of a layout."""
+    generator = config.generator
+    is_set = config.trainer.parallel.processes > 1 or generator.urls or generator.placement == "separate"
+    return not is_set and len(hardware.gpus) - len(reserved_gpus(config, hardware.gpus)) > 1
+
+
 def visible_devices() -> tuple[str, ...]:
     """List this machine's GPUs as entries for CUDA_VISIBLE_DEVICES. There are none on a CPU."""
     return this_machine().gpus

@@ -29,8 +29,9 @@ from tandem.system.threads import threads
 
 RENDEZVOUS_TIMEOUT = timedelta(hours=1)
 NETWORK_ADVICE = (
-    "The ranks must reach each other on every TCP port. If the machines have several networks, name the right "
-    "interface in GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME. NCCL_DEBUG=INFO shows what NCCL tries."
+    "Between one machine's GPUs, try NCCL_P2P_DISABLE=1, and give a container more shared memory (--shm-size). "
+    "Machines must reach each other on every TCP port; if they have several networks, name the right interface in "
+    "GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME. NCCL_DEBUG=INFO shows what NCCL tries."
 )
 M_TRIM_THRESHOLD = -1
 M_MMAP_THRESHOLD = -3

@@ -21,7 +21,9 @@ from tandem.types import DeviceAssignment
 
 __all__ = ["Ranks", "claim_rank", "fit_to_launcher", "follow", "is_follower"]
 
-SECONDS_TO_CONNECT = 180  # without progress, while the ranks form their group and run a first collective
+# Without progress, while the ranks form their group and run a first collective.
+SECONDS_TO_CONNECT = 60
+SECONDS_TO_CONNECT_MACHINES = 180
 
 
 class OtherNodes(Protocol):
@@ -98,7 +100,8 @@ class Ranks:
         for control in watchdog.controls.values():
             control.send(size=self.count, address=address, port=port, gpus=gpus, threads=self.assignment.threads)
         watchdog.watch_for_hangs()
-        with watchdog.deadline(SECONDS_TO_CONNECT, f"That is in their first collective. {group.NETWORK_ADVICE}"):
+        seconds = SECONDS_TO_CONNECT if address == LOOPBACK else SECONDS_TO_CONNECT_MACHINES
+        with watchdog.deadline(seconds, f"That is in their first collective. {group.NETWORK_ADVICE}"):
             joined = group.process_group(store, 0, self.count, own_secret(), gpus=bool(gpus), address=address)
             self._joined.enter_context(joined)
 

@@ -17,7 +17,6 @@ from tandem.plan.shape import ModelShape
 
 Changes = dict[str, Any]  # by dotted key
 
-HOST_MEMORY_PER_GPU = 2  # what a machine is taken to have, as a multiple of its GPUs' memory
 GPUS_PER_NODE = 8  # as many as a machine is advised to have
 MOST_FOR_AN_ENGINE = 0.9  # of a GPU, as `generator.memory_fraction`
 
@@ -27,7 +26,7 @@ def advise(config: Config, plan: Plan, shape: ModelShape) -> Changes | None:
 
     A run that fits already is offered only the first kind of remedy. Within a kind, a comfortable fit comes first.
     """
-    if plan.fits is None or _comfort(plan) == 2:
+    if plan.fits is None or plan.comfort == 2:
         return None
 
     def comfort(changes: Changes) -> int:
@@ -39,27 +38,19 @@ def advise(config: Config, plan: Plan, shape: ModelShape) -> Changes | None:
             node = plan.node
             if changed.cluster.gpus_per_node != config.cluster.gpus_per_node:
                 node = Hardware(described_node(changed.cluster).gpus, node.cores, node.memory)
-            return _comfort(arrange(changed, node, shape))
+            return arrange(changed, node, shape).comfort
         except (InputError, ValidationError):
             return 0
 
     for candidates in itertools.islice(_remedies(config, plan, shape), 1 if plan.fits else None):
         best = max(candidates, key=comfort)
-        if (reached := comfort(best)) > _comfort(plan):
-            for key in reversed(list(best)):  # leave out each change that is not needed
+        if (reached := comfort(best)) > plan.comfort:
+            layout = {key for key in _layout() if best.get(key, 1) > 1}
+            for key in reversed([key for key in best if key not in layout]):  # leave out what is not needed
                 fewer = {other: value for other, value in best.items() if other != key}
                 best = fewer if comfort(fewer) == reached else best
             return best
     return None
-
-
-def _comfort(plan: Plan) -> int:
-    """0 if a run does not fit. 2 if it has memory to spare, uses every GPU and decodes enough samples at once."""
-    trainer = plan.roles[0]
-    host = HOST_MEMORY_PER_GPU * len(plan.node.gpus) * (plan.node.memory or 0)
-    if not plan.fits or (plan.node.gpus and trainer.processes * trainer.memory.host > host):
-        return 0
-    return 1 if plan.is_tight or plan.idle_gpus or (plan.decoding and plan.decoding.is_cramped) else 2
 
 
 def _remedies(config: Config, plan: Plan, shape: ModelShape) -> Iterator[list[Changes]]:

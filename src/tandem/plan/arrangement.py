@@ -1,18 +1,24 @@
 """Puts a run on hardware, present or not."""
 
 import math
+import tomllib
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from tandem.config.schema import Config
+from tandem.config.trainer import TrainerLayout
 from tandem.errors import InputError
 from tandem.launch import devices
 from tandem.launch.cluster.placement import JobPlacement, node_counts, place_job
 from tandem.launch.hardware import Hardware, described_node, listed_gpus
+from tandem.model.gpu_support import as_run_here
 from tandem.model.sharding.limits import check_quantized, check_tensor_degree
 from tandem.plan.memory import Decoding, Estimate, Memory
-from tandem.plan.shape import ModelShape
+from tandem.plan.shape import ModelShape, read_shape
 
 SAFE_SHARE = 0.9  # of the memory
+HOST_MEMORY_PER_GPU = 2  # what a machine is taken to have, as a multiple of its GPUs' memory
 
 
 @dataclass(frozen=True)
@@ -71,6 +77,15 @@ class Plan:
         """How many GPUs neither train nor generate."""
         return self.nodes * len(self.node.gpus) - sum(len(role.nodes) * len(role.gpus) for role in self.roles)
 
+    @property
+    def comfort(self) -> int:
+        """0 if it does not fit. 2 if it has memory to spare, uses every GPU and decodes enough at once. Otherwise 1."""
+        trainer = self.roles[0]
+        host = HOST_MEMORY_PER_GPU * len(self.node.gpus) * (self.node.memory or math.inf)
+        if self.fits is False or (self.node.gpus and trainer.processes * trainer.memory.host > host):
+            return 0
+        return 1 if self.is_tight or self.idle_gpus or (self.decoding and self.decoding.is_cramped) else 2
+
 
 def planned_node(config: Config, here: Hardware) -> Hardware:
     """Return the hardware that `[cluster]` describes or, where it is silent and there is no `[slurm]`, this machine."""
@@ -88,10 +103,49 @@ def arrange(config: Config, node: Hardware, shape: ModelShape) -> Plan:
     """Place a run on nodes like this one, and estimate its memory. Raises InputError for a layout that cannot run."""
     nodes = config.cluster.nodes or 1
     if config.slurm or nodes > 1 or config.cluster.generator_nodes:
-        found = place_job(config if config.slurm else _with_node_roles(config, node, nodes), node)
-    else:
-        ranks = config.trainer.parallel.processes
-        found = JobPlacement(config, ranks, devices.divide(config, node, ranks, tuple(config.generator.urls)), ())
+        job = config if config.slurm else _with_node_roles(config, node, nodes)
+        return _estimated(place_job(job, node), node, nodes, shape)
+    return _on_one_machine(config, node, shape)
+
+
+def with_default_layout(config: Config, here: Hardware, *, resumes: bool) -> Config:
+    """Fill in a layout that the config leaves open. A run that `resumes` keeps its own, if there are GPUs enough."""
+    folder = Path(str(config.run.dir))
+    if resumes and any(folder.glob("checkpoints/step-*")):
+        with suppress(OSError, ValueError, KeyError):
+            recorded = tomllib.loads((folder / "config.toml").read_text(encoding="utf-8"))["trainer"]["parallel"]
+            kept = _with_layout(config, TrainerLayout(**recorded))
+            devices.divide(kept, here, kept.trainer.parallel.processes)  # an InputError is a ValueError
+            return kept
+    return _with_layout(config, _on_one_machine(as_run_here(config), here, read_shape(config)).config.trainer.parallel)
+
+
+def _on_one_machine(config: Config, node: Hardware, shape: ModelShape) -> Plan:
+    """With no layout set, the trainer takes every free GPU, or half of them if the rest can generate meanwhile."""
+
+    def planned(layout: TrainerLayout) -> Plan:
+        chosen = _with_layout(config, layout)
+        placement = devices.divide(chosen, node, layout.processes, tuple(config.generator.urls))
+        return _estimated(JobPlacement(chosen, layout.processes, placement, ()), node, 1, shape)
+
+    plans = []
+    if devices.leaves_layout_open(config, node):
+        free = len(node.gpus) - len(devices.reserved_gpus(config, node.gpus))
+        for total in [math.ceil(free / 2)] * bool(config.rollout.max_lag) + [free]:
+            for layout in (TrainerLayout(replicas=total), TrainerLayout(shard=total)):
+                with suppress(InputError):
+                    plans.append(planned(layout))
+    if not plans:
+        return planned(config.trainer.parallel)
+    busy = [plan for plan in plans if not plan.idle_gpus] or plans
+    return max(busy, key=lambda plan: plan.comfort or -plan.needed)  # the first of equals, or the nearest to fitting
+
+
+def _with_layout(config: Config, layout: TrainerLayout) -> Config:
+    return config.model_copy(update={"trainer": config.trainer.model_copy(update={"parallel": layout})})
+
+
+def _estimated(found: JobPlacement, node: Hardware, nodes: int, shape: ModelShape) -> Plan:
     training, generating = node_counts(found.config)
     config = found.config
     placement = found.placement

@@ -53,8 +53,8 @@ class Fleet:
         return {replica: result for replica, result in results.items() if replica.is_up}
 
     def start(self) -> None:
-        """Start or find every server, and wait until all are ready."""
-        calls = {self.submit(replica.come_up(ATTACH_SECONDS)): replica for replica in self.replicas}
+        """Start or find every server that is not up, and wait until all are ready."""
+        calls = {self.submit(each.come_up(ATTACH_SECONDS)): each for each in self.replicas if not each.is_up}
         for call in concurrent.futures.as_completed(calls):
             if not call.result():
                 raise TandemError(calls[call].report())

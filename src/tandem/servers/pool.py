@@ -1,6 +1,7 @@
 """The generator that is a pool of servers."""
 
 import asyncio
+import logging
 import secrets
 from collections.abc import Coroutine
 from functools import partial
@@ -11,6 +12,7 @@ from tandem.config.files import dump_config
 from tandem.config.locations import check_model
 from tandem.config.schema import Config, RunConfig
 from tandem.errors import InputError, TandemError
+from tandem.model.loading import is_quantized_checkpoint
 from tandem.servers.clients.base import ServerClient, Version
 from tandem.servers.clients.builtin import BuiltinClient
 from tandem.servers.clients.commands import Command, builtin_command, engine_command
@@ -23,6 +25,7 @@ from tandem.servers.probe import Probe
 from tandem.servers.process import LocalServer, ManagedServer
 from tandem.servers.replica import Replica
 from tandem.servers.weights.adapters import as_served
+from tandem.servers.weights.broadcast import Broadcast
 from tandem.servers.weights.choice import choose_transport
 from tandem.servers.weights.weights import Disk
 from tandem.system import status
@@ -31,6 +34,7 @@ from tandem.system.storage import write_text
 from tandem.trainer.learner import Learner
 from tandem.types import DeviceAssignment, EngineCounts, Metrics, Placement, Request, Turn
 
+logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 CLIENTS: dict[str, type[ServerClient]] = {"builtin": BuiltinClient, "vllm": VllmClient, "sglang": SglangClient}
@@ -48,6 +52,7 @@ class ServerPool:
         self._context = needed_context(config, learner.policy.context, episodes=episodes)
         self.learner = learner
         self.folder = folder
+        self._placement = placement
         self.overlaps = placement.generation != "shared"
         self._sleeps = not self.overlaps and bool(placement.trainer.devices)
         self._is_asleep = False
@@ -81,7 +86,10 @@ class ServerPool:
             self.fleet.revive()
             gap = self._update(Version(version, self._trainer_id, is_adapter)) if self.fleet.up else None
             if not self._has_published and (failed := [each for each in self.fleet.replicas if not each.is_up]):
-                raise TandemError(failed[0].report())  # more likely a mistake than an accident
+                if not (isinstance(self.transport, Broadcast) and self.config.generator.weight_sync == "auto"):
+                    raise TandemError(failed[0].report())  # more likely a mistake than an accident
+                self._stop_broadcasting()
+                continue
             if self.fleet.up:
                 self._has_published = True
                 self.has_spare_server = len(self.fleet.up) > 1
@@ -118,6 +126,18 @@ class ServerPool:
         finally:
             self.transport.close()
 
+    def _stop_broadcasting(self) -> None:
+        """Take the way that needs no process group, and wait for the servers on which the first broadcast failed."""
+        way = "http" if self.config.generator.spec.takes_uploads else "disk"
+        logger.warning(f'The first broadcast failed, so the run goes on with generator.weight_sync = "{way}".')
+        self.transport.close()
+        self.fleet.start()
+        generator = self.config.generator.model_copy(update={"weight_sync": way})
+        self.config = self.config.model_copy(update={"generator": generator})
+        self.transport = choose_transport(
+            self.config, self._placement, self.learner, self.fleet, self.folder / "weights"
+        )
+
     def _wake(self) -> None:
         if self._is_asleep:
             self.learner.release_memory()
@@ -148,7 +168,11 @@ class ServerPool:
         config = Config(model=ours.model, lora=ours.lora, rollout=ours.rollout, generator=generator, run=run)
         try:
             check_model("model.name", config.model.name, config.model.revision)
+            # vLLM and SGLang would hold such a checkpoint quantized, and could not take the trainer's weights.
+            needs_a_copy = not generator.spec.native and is_quantized_checkpoint(config.model)
         except InputError:  # the model came from Python, and was never saved
+            needs_a_copy = True
+        if needs_a_copy:
             config = config.with_model(name=str(self.folder / "model"), revision="main")
             self.learner.save_model(self.folder / "model")
         write_text(file, dump_config(config), private=True)

@@ -53,6 +53,7 @@ class ServerClient(ABC):
 
     NAME: str
     PING = "/health"  # answers at once, however busy the engine is
+    TAKES_TRIAL = True  # it joins a group as a `Receiver`, and so can try a first broadcast
 
     def __init__(self, connection: Connection, stops: Stops) -> None:
         self.connection = connection

@@ -17,6 +17,7 @@ class SglangClient(ServerClient):
 
     NAME = "SGLang"
     PING = "/model_info"  # its /health generates a token
+    TAKES_TRIAL = False
 
     _adapter: str | None = None
     _group: str | None = None

@@ -90,3 +90,4 @@ class Invitation(Message):
     size: Literal[2]
     backend: Literal["gloo", "nccl"]
     seconds: Annotated[float, Field(gt=0, le=1e9)]
+    trial: bool = False  # one number is broadcast at once

@@ -54,14 +54,28 @@ def form_group(store: Any, name: str, rank: int, size: int, backend: str, addres
     return group
 
 
+def try_broadcast(group: Any, device: torch.device, seconds: float) -> None:
+    """Broadcast one number, on both sides of a new group whose timeout is `seconds`. Raises RuntimeError if it is late.
+
+    NCCL connects only then and may hang, for which the timeout of a whole model's weights is far too long.
+    """
+    group.set_timeout(JOIN_TIMEOUT)
+    group.broadcast(torch.zeros(1, device=device), 0).wait(JOIN_TIMEOUT)
+    group.set_timeout(timedelta(seconds=seconds))
+
+
 class Receiver:
     """A server's end of the group."""
 
-    def __init__(self, host: str, port: int, name: str, size: int, backend: str, seconds: float) -> None:
+    def __init__(
+        self, host: str, port: int, name: str, size: int, backend: str, seconds: float, trial: bool = False
+    ) -> None:
         store = dist.TCPStore(host, port, is_master=False, timeout=JOIN_TIMEOUT)
         rank = store.add("receivers", 1)  # every worker behind a URL gets the same request, so they count themselves
         self.device = torch.device("cuda", torch.cuda.current_device()) if backend == "nccl" else torch.device("cpu")
         self.group = form_group(store, name, rank, size, backend, address_towards(host), seconds)
+        if trial:
+            try_broadcast(self.group, self.device, seconds)
 
     def receive(self, shapes: Sequence[tuple[str, Sequence[int]]], dtype: str) -> Iterator[tuple[str, Tensor]]:
         for name, shape in shapes:
