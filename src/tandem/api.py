@@ -13,6 +13,8 @@ from tandem.launch import ranks, slurm
 from tandem.launch.cluster.head import Head
 from tandem.launch.cluster.membership import Membership
 from tandem.launch.cluster.node import take_part
+from tandem.launch.devices import leaves_layout_open
+from tandem.launch.hardware import this_machine
 from tandem.monitor.callback import Callback
 from tandem.monitor.trackers import check_trackers_installed
 from tandem.rewards.scorer import Reward
@@ -22,6 +24,7 @@ from tandem.run.identity import Identity, model_digests
 from tandem.run.inputs import Supplied, open_inputs, prepare
 from tandem.run.start import is_finished, start_or_resume
 from tandem.servers.checks import check_generator, check_settings
+from tandem.system.heavy_imports import heavy_imports
 from tandem.system.lock import locked
 from tandem.types import Metrics
 
@@ -73,8 +76,18 @@ def train(
     elif slurm.should_submit(config):
         _submit(config, supplied.names() + ["callbacks"] * bool(callbacks), folder)
     else:
-        run_the_loop(ranks.fit_to_launcher(config))
+        run_the_loop(_on_every_gpu(ranks.fit_to_launcher(config), restart))
     return Result(folder.path, folder.model_dir, folder.read_metrics())
+
+
+def _on_every_gpu(config: Config, restart: bool) -> Config:
+    """Choose a layout over this machine's GPUs, if the config leaves that open."""
+    if not leaves_layout_open(config, here := this_machine()):
+        return config
+    with heavy_imports():
+        from tandem.plan.arrangement import with_default_layout
+
+    return with_default_layout(config, here, resumes=not restart)
 
 
 def _submit(config: Config, from_python: list[str], folder: RunFolder) -> None:

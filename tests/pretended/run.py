@@ -168,14 +168,14 @@ def _watched_device(gpu):
         device.sections.pop("graph", None)  # those of its check
         caches[:] = [0]
 
-    def micro_batch(method, trainer, groups, update):
+    def micro_batch(method, trainer, groups, *arguments):
         """One like an earlier one, with the same memory in use, would count the same. So it is not run again."""
         key = device.allocated, *((len(group[0].prompt), *(each.length for each in group)) for group in groups)
         with device.counting("micro-batch") as counts:
             if key in micro_batches:
                 device.replay(micro_batches[key][0])
             else:
-                micro_batches[key] = counts, method(trainer, groups, update)
+                micro_batches[key] = counts, method(trainer, groups, *arguments)
         counts.tokens = len(pack(groups))
         first, tally = micro_batches[key]
         counts.peak = first.peak

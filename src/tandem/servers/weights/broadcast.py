@@ -10,16 +10,20 @@ from contextlib import contextmanager
 from typing import Any
 from urllib.parse import urlsplit
 
+import torch
 import torch.distributed as dist
 
 from tandem.servers.clients.base import ServerClient, Version
 from tandem.servers.fleet import Fleet
 from tandem.servers.replica import Replica
-from tandem.servers.standalone.tandem_transfer import JOIN_TIMEOUT, address_towards, form_group
+from tandem.servers.standalone.tandem_transfer import JOIN_TIMEOUT, address_towards, form_group, try_broadcast
 from tandem.servers.weights.weights import WeightBuckets
 from tandem.system import network
 
-ADVICE = "A broadcast needs open ports in both directions; see generator.weight_sync for other ways"
+ADVICE = (
+    "A broadcast needs open ports in both directions, and between GPUs it may need NCCL_P2P_DISABLE=1. See "
+    "generator.weight_sync for other ways"
+)
 SECONDS_TO_EXPLAIN = 2  # for a server to say why it broke off a broadcast
 
 
@@ -29,25 +33,29 @@ class Link:
     Making it and ending it can both block, so they happen on a thread.
     """
 
-    def __init__(self, url: str, size: int, backend: str, seconds: float) -> None:
+    def __init__(self, url: str, size: int, backend: str, seconds: float, trial: bool) -> None:
         address = address_towards(urlsplit(url).hostname or "")
         listener = network.listen(address)  # left to itself, the store would listen on every address
         port = listener.getsockname()[1]
         name = f"tandem-{secrets.token_hex(4)}"
         self.invitation = {"host": address, "port": port, "name": name}
-        self.invitation |= {"size": size, "backend": backend, "seconds": seconds}
+        self.invitation |= {"size": size, "backend": backend, "seconds": seconds, "trial": trial}
         store = dist.TCPStore(
             address, port, None, True, JOIN_TIMEOUT, wait_for_workers=False, master_listen_fd=listener.detach()
         )
+        device = torch.device("cuda", torch.cuda.current_device()) if backend == "nccl" else torch.device("cpu")
         self.group: Any = None
-        self.error: RuntimeError | None = None
+        self.error: str | None = None  # as text, since a traceback would keep the group alive
         self.ended = threading.Event()
 
         def hold() -> None:
             try:
-                self.group = form_group(store, name, 0, size, backend, address, seconds)
+                group = form_group(store, name, 0, size, backend, address, seconds)
+                if trial:
+                    try_broadcast(group, device, seconds)
+                self.group = group
             except RuntimeError as error:
-                self.error = error
+                self.error = str(error)
                 return
             self.ended.wait()
             self.group.abort()
@@ -115,11 +123,14 @@ class Broadcast:
             link.ended.set()
 
     def _join(self, replica: Replica) -> None:
-        link = Link(replica.url, 1 + replica.description.workers, self.backend, self.seconds)
+        size = 1 + replica.description.workers
+        link = Link(replica.url, size, self.backend, self.seconds, replica.client.TAKES_TRIAL)
         self._links[replica.client] = link
         call = self.fleet.submit(replica.run(lambda client: client.join_group(link.invitation)))
-        if _wait(replica, call, lambda: link.group is not None or link.error is not None) and link.error:
-            self._fail(replica, f"did not join the trainer's group: {link.error}. {ADVICE}")
+        deadline = time.monotonic() + 2 * JOIN_TIMEOUT.total_seconds()  # NCCL may block the link's thread for good
+        _wait(replica, call, lambda: bool(link.error or (link.group and call.done()) or time.monotonic() > deadline))
+        if replica.is_up and not (link.group and call.done()):
+            self._fail(replica, f"did not join the trainer's group: {link.error or 'it timed out'}. {ADVICE}")
         call.result()
 
     def _fail(self, replica: Replica, reason: str) -> None:
