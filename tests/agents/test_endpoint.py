@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import os
+import socket
 
 import httpx
 import openai
@@ -11,6 +13,7 @@ from tandem.rollout.agents.tools import schema_of
 from tests.agents.scripts import call, multiply
 
 TOOLS = [schema_of(multiply)]
+THINKS_NOT = {"enable_thinking": False}
 SCRIPT = ["<think>\nhm\n</think>\n\n" + call("multiply", '{"a":3,"b":4}'), "It is 12."]
 
 
@@ -90,3 +93,42 @@ def test_a_retry_gets_the_same_answer_and_a_repeat_a_new_one(stage):
     samples = stage.run(None, agent, rollout__max_new_tokens=6)
     assert [(len(sample.turns), bool(sample.failure)) for sample in samples] == [(2, False)] * 2
     assert stage.metrics["logprob_gap/max"] == 0.0
+
+
+def test_each_field_is_honoured_or_refused_by_name(stage_for, caplog):
+    stage = stage_for("qwen3")
+
+    def agent(episode):
+        with client_of(episode, openai.OpenAI) as client:
+
+            def ask(text="Well?", **fields):
+                return client.chat.completions.create(
+                    model="any", messages=[{"role": "user", "content": text}], **fields
+                )
+
+            usual = ask(tools=TOOLS, temperature=0, user="me", logprobs=False)
+            other = ask(tools=TOOLS, parallel_tool_calls=False, extra_body={"chat_template_kwargs": THINKS_NOT})
+            assert [len(each.choices[0].message.tool_calls) for each in (usual, other)] == [2, 1]
+            assert other.usage.prompt_tokens - usual.usage.prompt_tokens == len(stage.encode("<think>\n\n</think>\n\n"))
+            for name, value in {"logprobs": True, "tool_choice": "required", "guided_regex": "a+"}.items():
+                with pytest.raises(openai.BadRequestError, match=f"{name}: .*not supported"):
+                    ask(extra_body={name: value})
+            for length in (5000, 500_000):
+                with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
+                    ask("x" * length)
+            with pytest.raises(openai.NotFoundError, match="OpenAIChatCompletionsModel"):
+                client.responses.create(model="any", input="Well?")
+        return 1
+
+    samples = stage.run([call("multiply", "{}") * 2], agent, rewards=[])
+    assert [sample.reward for sample in samples] == [1, 1] and caplog.text.count("`temperature`") == 1
+
+
+def test_a_client_reaches_its_episode_where_a_proxy_is_set(stage, monkeypatch):
+    with socket.socket() as proxy:  # it refuses every connection
+        proxy.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        monkeypatch.setenv("no_proxy", "")
+        monkeypatch.setenv("NO_PROXY", "example.org")
+        assert len(stage.run(SCRIPT, blocks)[0].turns) == 2
+    assert os.environ["no_proxy"].startswith("example.org,")

@@ -8,14 +8,13 @@ import signal
 import sys
 import threading
 import time
-from pathlib import Path
 from typing import ClassVar
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tandem import InputError, TandemError
+from tandem import InputError, Skip, TandemError
 from tandem.data import ChatRenderer
 from tandem.rollout.agents.tools import schema_of
 from tandem.trainer.learner import Learner
@@ -260,7 +259,7 @@ def test_a_gymnasium_style_environment_needs_no_data_and_no_other_reward(stage):
 
 
 @pytest.mark.parametrize("loss", ["dapo", "grpo"])
-def test_a_failed_episode_stays_out_of_the_baseline_and_the_loss(stage, log, loss):
+def test_a_skipped_episode_stays_out_of_the_baseline_and_the_loss(stage, log, loss):
     class Flaky(Vault):
         def reset(self, **_):
             self.number = len([entry for entry in log if entry == "reset"])
@@ -268,7 +267,7 @@ def test_a_failed_episode_stays_out_of_the_baseline_and_the_loss(stage, log, los
 
         def get_reward(self):
             if self.number == 2:
-                raise ConnectionError("the sandbox is down")
+                raise Skip("the sandbox is down")
             return self.number
 
     def script(*_):
@@ -279,11 +278,11 @@ def test_a_failed_episode_stays_out_of_the_baseline_and_the_loss(stage, log, los
     expected = stage.metrics
     log.clear()
     *others, failed = stage.run(script, rollout__group_size=3, **settings)
-    assert failed.reward is None and "sandbox is down" in rollouts(stage.result, 1)[2]["failure"]
+    assert failed.reward is None and "sandbox is down" in rollouts(stage.result, 1)[2]["skipped"]
     assert [each.advantage for each in others] == [each.advantage for each in sound] and not any(
         any(row.loss_mask) for row in failed.rows
     )
-    assert stage.metrics["episodes/failed"] == 1 and stage.metrics["grad_norm"] == expected["grad_norm"] > 0
+    assert stage.metrics["grad_norm"] == expected["grad_norm"] > 0
     assert [entry for entry in log if entry != "reset"] == ["open", "close"] * 4
 
 
@@ -326,15 +325,6 @@ def test_the_plain_format_serves_a_template_without_tools(stage_for):
     assert stage.text(sample, False) == "\n<|im_start|>tool\n12<|im_end|>\n<|im_start|>assistant\n"
 
 
-def test_the_tools_of_a_real_mcp_server(stage):
-    server = f"mcp:{sys.executable} {Path(__file__).with_name('mcp_server.py')}"
-    sample, _ = stage.run(
-        [call("divide", '{"a": 12, "b": 4}'), call("divide", '{"a": 1, "b": 0}'), "3"], tools=[server]
-    )
-    assert results_of(sample)[0] == "3" and "error" in results_of(sample)[1]
-    assert "Divides two numbers." in stage.tokenizer.decode(sample.prompt.ids)
-
-
 def test_a_function_without_described_arguments_gets_a_schema():
     assert schema_of(Stage.encode)["function"]["parameters"]["required"] == ["text"]
     assert schema_of(hangs)["function"]["parameters"]["properties"] == {"seconds": {"type": "number", "default": 5.0}}
@@ -345,7 +335,7 @@ def test_a_function_without_described_arguments_gets_a_schema():
     [
         ({"tools": [multiply, multiply]}, "two tools are called 'multiply'"),
         ({"tools": ["nowhere.py:add"]}, "rollout.tools: there is no file"),
-        ({"tools": ["mcp:no-such-program"]}, "MCP server `no-such-program` did not start"),
+        ({"tools": ["mcp:no-such-program"]}, "tools.0: the MCP server did not start"),
         ({"tools": [multiply], "rewards": []}, "rewards: at least one"),
         ({"tools": [multiply], "agent": asks_twice}, "an agent calls its own tools"),
         ({"environment": dict}, "dict has no `reset`"),

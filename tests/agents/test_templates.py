@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tandem import InputError
 from tandem.data import ChatRenderer
 from tandem.rollout.agents.chat_format import ChatFormat
 from tandem.rollout.agents.plain_calls import parse_plain_calls, with_plain_calls
@@ -144,3 +145,43 @@ def test_a_plain_call_reads_back_as_it_was_written(value):
 def test_two_results_are_one_turn_where_roles_must_alternate():
     chat = [QUESTION, REPLY | {"tool_calls": CALLS * 2}, RESULT, RESULT]
     assert "Result of multiply: twelve\nResult of multiply: twelve" in format_of("gemma3").render(chat, OPTIONS)
+
+
+ODD_SCHEMAS = [
+    {"name": "bare"},
+    {"name": "empty", "description": None, "parameters": {"type": "object"}},
+    {
+        "name": "odd",
+        "parameters": {
+            "type": "object",
+            "properties": {
+                "anything": True,
+                "from": {"type": ["string", "null"]},
+                "dry-run": {"enum": ["always", "never"]},
+                "list": {"type": "array"},
+                "place": {"$ref": "#/$defs/Place"},
+                "either": {"anyOf": [{"type": "integer"}, {"type": "null"}]},
+            },
+            "$defs": {"Place": {"type": "object", "properties": {"city": {"type": "string"}}}},
+        },
+    },
+]
+
+
+@pytest.mark.parametrize("name", ["smollm2", pytest.param(None, marks=pytest.mark.slow)])
+def test_any_valid_schema_reaches_the_model(name):
+    lost = {}
+    for each in [name] if name else NAMES:
+        try:
+            text = format_of(each).render([QUESTION], {"tools": list(map(schema_of, ODD_SCHEMAS))})
+            lost[each] = [
+                word for word in ("bare", "empty", "anything", "dry-run", "never", "city") if word not in text
+            ]
+        except InputError as error:
+            lost[each] = [str(error)[:100]]
+    assert not {each: words for each, words in lost.items() if words}
+
+
+def test_a_plain_call_may_have_names_that_python_lacks():
+    reply, _ = parse_plain_calls('odd(from="a, b=(c=1)", dry-run="never")', ODD_SCHEMAS)
+    assert reply["tool_calls"][0]["function"]["arguments"] == {"from": "a, b=(c=1)", "dry-run": "never"}

@@ -25,7 +25,7 @@ class RolloutConfig(Section):
     group_size: Annotated[int, Field(ge=1, le=2**16)] = 8
     """Samples for each prompt: at least 2, unless there is a `[teacher]`."""
     max_new_tokens: Count = 512
-    """The longest completion. In an episode it bounds all the turns together, with the results between them."""
+    """The longest completion. In an episode it bounds all the turns of a chat together, with the results between them."""
     temperature: Temperature = 1.0
     """Divides the logits, in generator and trainer alike. For 0, see `eval.temperature` and `generate --greedy`."""
     top_p: Probability = 1.0
@@ -48,6 +48,8 @@ class RolloutConfig(Section):
     """Your own `async def play(episode)`, as `file.py:name` or `package.module:name`. See [Agents](agents.md)."""
     tools: list[Code] = []
     """Functions that the model may call, named in the same way, and MCP servers, as `mcp:COMMAND`."""
+    mcp_env: list[str] = []
+    """The names of the environment variables that MCP servers get, besides PATH, HOME and the like."""
     environment: Code | None = None
     """A class with `reset` and either tools as methods, as in TRL, or a Gymnasium-style `step` on text."""
     environment_api: Literal["gymnasium", "trl"] | None = None

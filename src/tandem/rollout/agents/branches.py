@@ -6,6 +6,7 @@ from typing import Any
 
 from tandem.model.loading import decode
 from tandem.rollout.agents.messages import is_same
+from tandem.rollout.agents.tasks import Place
 from tandem.rollout.agents.trajectory import ChatTurn, Trajectory
 from tandem.types import Episode, Spans, TrainRow
 
@@ -16,6 +17,9 @@ def episode_of(trajectory: Trajectory, turns: list[ChatTurn]) -> Episode:
     if not turns:
         return Episode(prompt, [], "length", messages=[], spans=[])
     first, last = _first(trajectory, turns), _last(trajectory, turns)
+    if any(turn.sampled.reward is not None for turn in turns):  # what comes after a turn now counts for it
+        turns = _in_order_of_play(turns)
+        first = turns[0]
     asked = first.history[:-1]  # empty for the default agent, which leaves the prompt as it is
     known = sum(1 for _ in itertools.takewhile(bool, map(is_same, asked, last.history)))
     episode = Episode(
@@ -36,6 +40,14 @@ def spans_of(row: TrainRow, tokenizer: Any) -> Spans:
     """Decode a row in stretches, each with whether the model sampled it."""
     stretches = itertools.groupby(zip(row.ids, row.sampled, strict=True), key=lambda pair: pair[1])
     return [(decode(tokenizer, [token for token, _ in pairs]), is_sampled) for is_sampled, pairs in stretches]
+
+
+def _in_order_of_play(turns: list[ChatTurn]) -> list[ChatTurn]:
+    """Sort turns by their place in the agent's program, but none before the turn that it follows."""
+    places: dict[ChatTurn, Place] = {}
+    for turn in turns:
+        places[turn] = max(turn.place, places[turn.follows]) if turn.follows else turn.place
+    return sorted(turns, key=places.__getitem__)
 
 
 def _first(trajectory: Trajectory, turns: list[ChatTurn]) -> ChatTurn:

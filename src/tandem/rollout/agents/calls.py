@@ -4,9 +4,15 @@ import asyncio
 import inspect
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import Any
+
+Call = Callable[..., Awaitable[Any]]  # takes a function and its arguments, as a `Caller` does
+
+
+class PlayAgain(Exception):
+    """Something other than the model has spoilt an episode, which is therefore played again from its start."""
 
 
 class CallTimeout(Exception):

@@ -24,6 +24,7 @@ Options = Mapping[str, Any]  # arguments for the chat template, among them `tool
 
 BREAK = "\ufdd0"  # a character that Unicode reserves for a program's own use. Text is tokenized in pieces between them.
 MARK = "qxendxq"
+PIECE_CHARS = 2**16  # a tokenizer takes some hundred bytes of memory for each
 RECENT_REPLIES = 4  # of a long chat, which are rendered to find what a turn adds
 
 # An exchange with which to find out what a chat template can do.
@@ -96,6 +97,15 @@ class ChatFormat:
         """Tokenize rendered text, as it comes out when it follows `after`."""
         first, *others = text.split(BREAK)
         return [*self._encode(first, after), *(token for piece in others for token in self._encode(piece, "\n"))]
+
+    def is_far_longer(self, text: str, tokens: float) -> bool:
+        """Whether a huge text has over twice that many tokens. It reads no more of it than it must."""
+        counted = 0
+        for start in range(0, len(text) - PIECE_CHARS, PIECE_CHARS):
+            counted += len(self.encode(text[start : start + PIECE_CHARS]))
+            if counted > 2 * tokens:
+                return True
+        return False
 
     def continuation(
         self, messages: list[Message], replied_at: int, sampled: list[int], options: Options

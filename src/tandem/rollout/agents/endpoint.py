@@ -3,51 +3,31 @@
 import asyncio
 import hashlib
 import json
+import logging
 import resource
 import secrets
 import threading
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import uvicorn
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import ValidationError
 from starlette.applications import Starlette
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from tandem.errors import InputError
+from tandem.errors import InputError, Skip
+from tandem.rollout.agents.chat_request import MODEL, OTHER_API, ChatRequest
 from tandem.rollout.agents.messages import with_json_arguments
-from tandem.rollout.agents.trajectory import ChatTurn, EpisodeOver, Trajectory, reply_of
+from tandem.rollout.agents.trajectory import ChatTooLong, ChatTurn, EpisodeOver, Trajectory, reply_of
 from tandem.system import network
 from tandem.system.event_loop import gather
 
+logger = logging.getLogger(__name__)
+
 MAX_BODY_BYTES = 2**22
-MODEL = "policy"
-
-_Count = Annotated[int, Field(ge=1, strict=True)]
-_Text = Annotated[str, Field(min_length=1, max_length=4096)]
-
-
-class _Format(BaseModel):
-    type: Literal["text"]  # constrained sampling would not be the policy's
-
-
-class _ChatRequest(BaseModel):
-    """Other fields are ignored. Among them is `temperature`, because the trainer must use the same one."""
-
-    model: str = MODEL
-    messages: list[dict[str, Any]]
-    tools: list[dict[str, Any]] | None = None
-    tool_choice: Literal["auto", "none"] | None = None
-    max_tokens: _Count | None = None
-    max_completion_tokens: _Count | None = None
-    n: Annotated[_Count, Field(le=64)] | None = None
-    stop: _Text | Annotated[list[_Text], Field(max_length=64)] | None = None
-    stream: bool | None = None
-    stream_options: dict[str, Any] | None = None
-    response_format: _Format | None = None
 
 
 @dataclass
@@ -67,9 +47,11 @@ class Endpoint:
         listener = network.listen(network.LOOPBACK)
         self._url = network.url_of(network.LOOPBACK, listener.getsockname()[1])
         self._episodes: dict[str, _Registration] = {}
+        self._overridden: set[str] = set()
         routes = [
             Route("/{episode}/v1/chat/completions", self._respond, methods=["POST"]),
             Route("/{episode}/v1/models", self._respond),
+            Route("/{path:path}", lambda _: _error(404, OTHER_API), methods=["GET", "POST"]),
         ]
         settings = uvicorn.Config(
             Starlette(routes=routes), log_level="critical", lifespan="off", ws="none", timeout_keep_alive=600
@@ -105,19 +87,25 @@ class Endpoint:
             async for chunk in request.stream():
                 if len(body := body + chunk) > MAX_BODY_BYTES:
                     return _error(413, f"The body is larger than {MAX_BODY_BYTES} bytes.")
-            chat = _ChatRequest.model_validate_json(body)
+            chat = ChatRequest.model_validate_json(body)
+            chat.check()
+            for name in sorted(chat.overridden - self._overridden):
+                self._overridden.add(name)
+                logger.warning(f"The agent's requests set `{name}`, but [rollout] decides how tokens are drawn.")
             return _completion(chat, await asyncio.shield(_answer(registration, chat, body, request)))
         except ValidationError as error:
             first = error.errors()[0]
             return _error(400, f"{'.'.join(map(str, first['loc'])) or 'body'}: {first['msg']}")
-        except (InputError, EpisodeOver, ClientDisconnect) as error:
+        except ChatTooLong as error:
+            return _error(400, str(error), code="context_length_exceeded")
+        except (InputError, EpisodeOver, Skip, ClientDisconnect) as error:
             return _error(400, str(error))
         except Exception as error:  # the generator's, which ends the batch; a retry would be of no use
             return _error(424, f"The model cannot answer: {error}")
 
 
 def _answer(
-    registration: _Registration, chat: _ChatRequest, body: bytes, request: Request
+    registration: _Registration, chat: ChatRequest, body: bytes, request: Request
 ) -> "asyncio.Future[list[ChatTurn | None]]":
     """A request that is marked as a retry gets the first answer again. An equal body alone may ask for a new sample."""
     idempotency_key = request.headers.get("idempotency-key", "")
@@ -127,12 +115,13 @@ def _answer(
         tools = None if chat.tool_choice == "none" else chat.tools
         stop = (chat.stop,) if isinstance(chat.stop, str) else tuple(chat.stop or ())
         limit = chat.max_completion_tokens or chat.max_tokens
-        turns = (registration.trajectory.take_turn(chat.messages, tools, limit, stop) for _ in range(chat.n or 1))
+        asked = chat.messages, tools, limit, stop, chat.template_args
+        turns = (registration.trajectory.take_turn(*asked) for _ in range(chat.n or 1))
         registration.answers[key] = asyncio.ensure_future(gather(turns))
     return registration.answers[key]
 
 
-def _completion(chat: _ChatRequest, turns: list[ChatTurn | None]) -> Response:
+def _completion(chat: ChatRequest, turns: list[ChatTurn | None]) -> Response:
     """Nothing in it comes from a clock or from chance, because an agent might put it into a prompt."""
     sampled = [turn for turn in turns if turn]
     usage = {
@@ -144,6 +133,8 @@ def _completion(chat: _ChatRequest, turns: list[ChatTurn | None]) -> Response:
     choices: list[dict[str, Any]] = []
     for index, turn in enumerate(turns):
         message = with_json_arguments(reply_of(turn))
+        if chat.parallel_tool_calls is False and "tool_calls" in message:  # as vLLM does
+            del message["tool_calls"][1:]
         reason = "tool_calls" if "tool_calls" in message else turn.sampled.finish_reason if turn else "length"
         choices.append({"index": index, "message": message, "finish_reason": reason})
     if not chat.stream:
@@ -163,6 +154,6 @@ def _completion(chat: _ChatRequest, turns: list[ChatTurn | None]) -> Response:
     return Response("".join(f"data: {event}\n\n" for event in [*events, "[DONE]"]), media_type="text/event-stream")
 
 
-def _error(status: int, message: str) -> Response:
-    error = {"message": message[:1000], "type": "invalid_request_error"}
+def _error(status: int, message: str, code: str | None = None) -> Response:
+    error = {"message": message[:1000], "type": "invalid_request_error", "code": code}
     return Response(json.dumps({"error": error}), status, media_type="application/json")

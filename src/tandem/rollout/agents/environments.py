@@ -1,28 +1,40 @@
 """One interface to the two kinds of environment: TRL's, whose methods are tools, and Gymnasium's, on text."""
 
+import asyncio
 import inspect
+import logging
 import math
+import threading
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from typing import Any
 
-from tandem.data.messages import texts_of
+import numpy as np
+
+from tandem.data.messages import is_absent, texts_of
 from tandem.errors import InputError
-from tandem.rollout.agents.calls import Caller
-from tandem.rollout.agents.episode import AgentEpisode
+from tandem.rollout.agents.calls import Call
+from tandem.rollout.agents.episode import AgentEpisode, as_reward
 from tandem.rollout.agents.messages import is_text_parts
 from tandem.rollout.agents.tools import Tool
-from tandem.types import Message
+from tandem.system.event_loop import shared_loop
+from tandem.types import Message, Turn
+
+logger = logging.getLogger(__name__)
 
 NOT_TOOLS = ("reset", "get_reward", "close")
 
+_close_errors: set[type] = set()  # that have been reported
+
 
 class Environment:
-    """The user's environment for one episode."""
+    """The user's environment for one episode. Its methods are run through `call`."""
 
-    def __init__(self, instance: Any, call: Caller, api: str | None) -> None:
+    def __init__(self, instance: Any, call: Call, api: str | None) -> None:
         """`api` is that of `rollout.environment_api`."""
         self.instance = instance
         self.name = type(instance).__name__
-        self._call = call
+        self.call = call
         self._takes_steps = api == "gymnasium" if api else callable(getattr(instance, "step", None))
         self._step_rewards: list[float] = []
         self._has_ended = False
@@ -44,8 +56,8 @@ class Environment:
 
     @property
     def is_done(self) -> bool:
-        """Whether it has ended the episode: by a result of `step`, or by setting its attribute `done`."""
-        return self._has_ended or getattr(self.instance, "done", False) is True
+        """Whether it has ended the episode: by a result of `step`, or in TRL's style by setting `done`."""
+        return self._has_ended if self._takes_steps else _plain(getattr(self.instance, "done", False)) is True
 
     def check(self) -> None:
         """Raise InputError if it cannot be played."""
@@ -55,14 +67,8 @@ class Environment:
 
     async def reset(self, episode: AgentEpisode) -> list[Message]:
         """Start it with the row and the group's seed. Returns the prompt, with the first observation joined to it."""
-        parameters = inspect.signature(self.instance.reset).parameters
-        offered = {"seed": episode.seed, **episode.row, "prompt": episode.messages}
-        if "options" in parameters:
-            offered.setdefault("options", episode.row)
-        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-        keywords = {name: value for name, value in offered.items() if takes_any or name in parameters}
-        observation = await self._call(self.instance.reset, **keywords)
-        if self._takes_steps and isinstance(observation, tuple):
+        observation = await self.call(self.instance.reset, **self._reset_arguments(episode))
+        if self._takes_steps and isinstance(observation, tuple) and len(observation) == 2:
             observation = observation[0]
         messages = episode.messages or [{"role": "user", "content": ""}]
         if observation is None:
@@ -71,11 +77,11 @@ class Environment:
         separator = "\n\n" if self._takes_steps and earlier else ""  # TRL has none
         return [*messages[:-1], messages[-1] | {"content": earlier + separator + _text_of(observation)}]
 
-    async def step(self, action: str) -> str | None:
-        """The observation that answers a reply without tool calls. None if such a reply ends the episode."""
+    async def step(self, action: str, turn: Turn) -> str | None:
+        """Answer a reply without tool calls, and credit its turn. Returns None if such a reply ends the episode."""
         if not self._takes_steps:
             return None
-        outcome = await self._call(self.instance.step, action)
+        outcome = await self.call(self.instance.step, action)
         if not isinstance(outcome, tuple) or len(outcome) not in (4, 5):
             raise InputError(
                 f"{self.name}.step returned {outcome!r:.80}. "
@@ -83,29 +89,64 @@ class Environment:
                 'If it is a tool, set rollout.environment_api = "trl".'
             )
         observation, reward, *endings, _ = outcome
-        self._step_rewards.append(as_reward(reward, f"{self.name}.step") or 0.0)
+        turn.reward = as_reward(reward, f"{self.name}.step") or 0.0
+        self._step_rewards.append(turn.reward)
         self._has_ended = any(endings)
         return _text_of("" if observation is None else observation)
 
     async def reward(self) -> float | None:
-        """That of `get_reward`, or else the sum over the steps."""
+        """Return the sum over the steps, or in TRL's style the result of `get_reward`."""
+        if self._takes_steps:
+            return math.fsum(self._step_rewards)
         if hasattr(self.instance, "get_reward"):
-            return as_reward(await self._call(self.instance.get_reward), f"{self.name}.get_reward")
-        return math.fsum(self._step_rewards) if self._takes_steps else None
+            return as_reward(await self.call(self.instance.get_reward), f"{self.name}.get_reward")
+        return None
 
     async def close(self) -> None:
-        """Call its `close`, if it has one."""
-        if callable(getattr(self.instance, "close", None)):
-            await self._call(self.instance.close)
+        """Call its `close`, if it has one. An error there costs the episode nothing."""
+        try:
+            if callable(getattr(self.instance, "close", None)):
+                await self.call(self.instance.close)
+        except Exception as error:
+            if type(error) not in _close_errors:
+                _close_errors.add(type(error))
+                logger.warning(f"rollout.environment: {self.name}.close raised {error!r:.300}")
+
+    def _reset_arguments(self, episode: AgentEpisode) -> dict[str, Any]:
+        """Pass each column that `reset` names. Its `**kwargs` get Gymnasium's two arguments, or TRL's whole row."""
+        parameters = inspect.signature(self.instance.reset).parameters
+        given = {name: value for name, value in episode.row.items() if not is_absent(value)}  # mixes fill in None
+        optional = {name for name, parameter in parameters.items() if parameter.default is not parameter.empty}
+        offered = {name: value for name, value in episode.row.items() if name in given or name not in optional}
+        offered |= {"prompt": episode.messages, "seed": _plain(given.get("seed", episode.seed))}
+        if self._takes_steps or "options" in parameters:
+            offered["options"] = given.get("options", given)
+        names = set(parameters)
+        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            names.update(["seed", "options"] if self._takes_steps else offered)
+        return {name: value for name, value in offered.items() if name in names}
 
 
-def as_reward(value: Any, source: str) -> float | None:
-    """What an agent or an environment returned, as a finite number or None."""
-    if value is None:
-        return None
-    if not hasattr(value, "__float__") or not math.isfinite(value):
-        raise InputError(f"{source} gave the reward {value!r:.80}. It should be a finite number, or None.")
-    return float(value)
+@asynccontextmanager
+async def opened(factory: Callable[[], Any], call: Call, api: str | None) -> AsyncIterator[Environment]:
+    """Make an environment for the length of the block. It is closed even if it is made too late to be used."""
+    made: list[Environment] = []
+    abandoned = threading.Event()
+
+    def make() -> None:
+        made.append(Environment(factory(), call, api))
+        if abandoned.is_set() and made:
+            shared_loop().submit(made.pop().close())
+
+    making = asyncio.ensure_future(call(make))
+    try:
+        await asyncio.shield(making)
+        yield made[0]
+    finally:
+        await asyncio.wait([making])  # after Ctrl-C it may be half made
+        abandoned.set()
+        if made:
+            await made.pop().close()
 
 
 def _text_of(observation: Any) -> str:
@@ -114,4 +155,13 @@ def _text_of(observation: Any) -> str:
     parts = observation if isinstance(observation, list) else []
     if any(isinstance(part, dict) and part.get("type") in ("image", "image_url", "audio") for part in parts):
         raise InputError("an environment gave an observation that is not text. Images and audio are not supported.")
-    return str(observation)
+    return str(_plain(observation))
+
+
+def _plain(value: Any) -> Any:
+    """Replace NumPy's values by Python's. NumPy would print their types, and leave out most of a large array."""
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_plain, value))
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value

@@ -1,9 +1,11 @@
 """The `episode` that an agent is called with."""
 
 import copy
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tandem.errors import InputError
 from tandem.rewards.batch import copy_data
 from tandem.rollout.agents.trajectory import Trajectory, reply_of
 from tandem.types import Message
@@ -15,14 +17,17 @@ class AgentEpisode:
     `messages` is the prompt as a chat, `row` has the columns of the data, and `seed` is the same for a whole group.
     """
 
-    def __init__(self, trajectory: Trajectory, serve: Callable[[Trajectory], tuple[str, str]]) -> None:
-        """`serve` returns the trajectory's URL and key at the chat endpoint."""
+    def __init__(
+        self, trajectory: Trajectory, serve: Callable[[Trajectory], tuple[str, str]], metrics: list[tuple[str, float]]
+    ) -> None:
+        """`serve` returns the trajectory's URL and key at the chat endpoint. `metrics` collects what is logged."""
         group = trajectory.group
         self.messages = copy.deepcopy(group.messages)
         self.row = copy_data(group.prompt.columns)  # its own, as an environment may change a board or a list
         self.seed = group.seed % 2**31  # any library takes that much
         self._trajectory = trajectory
         self._serve = serve
+        self._metrics = metrics
 
     @property
     def base_url(self) -> str:
@@ -42,3 +47,25 @@ class AgentEpisode:
         Once the episode has no tokens or turns left, the reply is empty.
         """
         return reply_of(await self._trajectory.take_turn(messages, tools, max_tokens))
+
+    def reward(self, value: float) -> None:
+        """Credit the latest turn. The value adds to what the agent returns."""
+        turn = self._trajectory.latest_turn()
+        if turn is None:
+            raise InputError("episode.reward: there is no turn to credit yet. Call it after the model has replied.")
+        turn.reward = (turn.reward or 0.0) + (as_reward(value, "episode.reward") or 0.0)
+
+    def log_metric(self, name: str, value: float) -> None:
+        """Log a number with the step, as the mean over all such calls in its batch."""
+        if math.isfinite(value):  # the mean of nothing is often logged as NaN
+            self._metrics.append((str(name), float(value)))
+
+
+def as_reward(value: Any, giver: str) -> float | None:
+    """Check what an agent or an environment gave as a reward, and return it as a finite number or None."""
+    if value is None:
+        return None
+    value = value.item() if getattr(value, "size", None) == 1 else value  # an array of one number
+    if not hasattr(value, "__float__") or not math.isfinite(value):
+        raise InputError(f"{giver} gave the reward {value!r:.80}. It should be a finite number, or None.")
+    return float(value)

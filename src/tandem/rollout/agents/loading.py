@@ -1,6 +1,7 @@
 """Finds the agent, the tools and the environment that the config names, or that Python passes."""
 
 import inspect
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from tandem.config.locations import MCP_PREFIX
 from tandem.config.rollout import RolloutConfig
 from tandem.errors import InputError
+from tandem.system.network import LOOPBACK
 from tandem.system.user_code import load_object
 
 Factory = Callable[[], Any]
@@ -29,6 +31,8 @@ class AgentCode:
 
 def load_agent_code(config: RolloutConfig, supplied: AgentCode | None) -> AgentCode:
     """Import what the config names, unless Python has `supplied` its own, and check it."""
+    if supplied or config.agent or config.tools or config.environment:
+        _bypass_proxies_on_loopback()
     modules: dict[str, Any] = {}  # a file that holds several of them runs once
     code = supplied or AgentCode(
         _load("rollout.agent", config.agent, modules),
@@ -48,6 +52,15 @@ def load_agent_code(config: RolloutConfig, supplied: AgentCode | None) -> AgentC
         except TypeError:
             raise InputError("rollout.agent: it should take one argument, as in `async def play(episode)`.") from None
     return code
+
+
+def _bypass_proxies_on_loopback() -> None:
+    """Keep the user's HTTP clients from sending an episode's chat and key to a proxy. They read this when made."""
+    hosts = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
+    has_proxy = any(name.lower() in ("http_proxy", "all_proxy") for name in os.environ)
+    if has_proxy and hosts != "*":
+        wanted = dict.fromkeys(filter(None, [*hosts.split(","), LOOPBACK, "localhost"]))
+        os.environ["no_proxy"] = os.environ["NO_PROXY"] = ",".join(wanted)
 
 
 def _load(key: str, target: str | None, modules: dict[str, Any]) -> Any:

@@ -1,63 +1,132 @@
 """The tools of an MCP server, which runs as a child process and is spoken to over stdio."""
 
 import asyncio
+import functools
+import json
+import logging
 import math
 import os
 import shlex
-from typing import Any
+import tempfile
+from collections.abc import Sequence
+from typing import IO, Any
 
-from tandem.errors import InputError
+from tandem.data.messages import parse_literal
+from tandem.errors import InputError, TandemError
+from tandem.rollout.agents.calls import PlayAgain
 from tandem.rollout.agents.tools import Tool
 
+logger = logging.getLogger(__name__)
+
 START_SECONDS = 120.0
+LOG_TAIL_BYTES = 1000
 
 
-async def connect(command: str) -> list[Tool]:
-    """Start the server and list its tools. It lasts until the runner cancels its tasks."""
-    listed: asyncio.Future[list[Tool]] = asyncio.get_running_loop().create_future()
-    holder = asyncio.create_task(_hold(command, listed))  # the client must be entered and left by one task
-    either: list[asyncio.Future[Any]] = [listed, holder]
-    await asyncio.wait(either, timeout=START_SECONDS, return_when=asyncio.FIRST_COMPLETED)
-    if listed.done():
-        return listed.result()
-    cause = holder.exception() if holder.done() else f"it did not answer within {START_SECONDS:g} seconds"
-    while isinstance(cause, BaseExceptionGroup):
-        cause = cause.exceptions[0]
-    if isinstance(cause, ImportError):
-        raise InputError("rollout.tools: an MCP server needs the package mcp. Install it: pip install mcp.")
-    raise InputError(f"rollout.tools: the MCP server `{command}` did not start: {cause}. Try that command by itself.")
+class McpServer:
+    """One server. Messages name it by its `key` in the config, because its command may hold a secret."""
 
+    def __init__(self, key: str, command: str, variables: Sequence[str]) -> None:
+        """Besides PATH, HOME and the like, it gets only the environment `variables` that are named."""
+        if missing := [name for name in variables if name not in os.environ]:
+            raise InputError(f"rollout.mcp_env: the variable {missing[0]} is not set. Set it, or remove its name.")
+        self.key = key
+        self.tools: list[Tool] = []
+        self.exits = 0
+        self._words = shlex.split(command)
+        self._variables = {name: os.environ[name] for name in variables}
+        self._client: Any = None  # None while it is down
+        self._holder: asyncio.Task[None] | None = None
+        self._starting = asyncio.Lock()
+        self._unshown: set[str] = set()
 
-async def _hold(command: str, listed: "asyncio.Future[list[Tool]]") -> None:
-    from mcp import ClientSession, StdioServerParameters
-    from mcp.client.stdio import stdio_client
-    from mcp.types import PaginatedRequestParams
+    async def start(self) -> None:
+        """Start the server unless it is running. It lasts until it exits, or the runner cancels its tasks."""
+        async with self._starting:
+            if self._client is not None:
+                return
+            if self._holder:
+                self._holder.cancel()
+            with tempfile.TemporaryFile() as log:  # what it prints may quote the model, so it is not for a terminal
+                is_up = asyncio.get_running_loop().create_future()
+                self._holder = holder = asyncio.create_task(self._hold(log, is_up))
+                await asyncio.wait([is_up, holder], timeout=START_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+                if not is_up.done():
+                    raise self._not_started(holder, log)
 
-    program, *arguments = shlex.split(command)
-    server = StdioServerParameters(command=program, args=arguments, env=dict(os.environ))
-    with open(2, "w", closefd=False) as errors:  # sys.stderr may be the live display, which is no file
-        async with stdio_client(server, errors) as streams, ClientSession(*streams) as session:
-            await session.initialize()
-            page = await session.list_tools()
-            described = list(page.tools)
-            while page.next_cursor:
-                page = await session.list_tools(params=PaginatedRequestParams(cursor=page.next_cursor))
-                described += page.tools
-            listed.set_result([_tool(session, each) for each in described])
-            await asyncio.sleep(math.inf)
+    async def _hold(self, log: IO[Any], is_up: "asyncio.Future[None]") -> None:
+        """Keep the client open. One and the same task must enter it and leave it."""
+        from mcp import Client, StdioServerParameters
+        from mcp.client.stdio import stdio_client
 
+        server = StdioServerParameters(command=self._words[0], args=self._words[1:], env=self._variables)
+        async with Client(stdio_client(server, log)) as client:
+            pages = [await client.list_tools()]
+            while pages[-1].next_cursor:
+                pages.append(await client.list_tools(cursor=pages[-1].next_cursor))
+            self.tools = [self._tool(each) for page in pages for each in page.tools]
+            self._client = client
+            is_up.set_result(None)
+            try:
+                await asyncio.sleep(math.inf)
+            finally:
+                if self._client is client:
+                    self._client = None
 
-def _tool(session: Any, described: Any) -> Tool:
-    async def call(**arguments: Any) -> str:
-        result = await session.call_tool(described.name, arguments)
-        text = "\n".join(getattr(part, "text", f"[{part.type}]") for part in result.content)
+    def _not_started(self, holder: "asyncio.Task[None]", log: IO[bytes]) -> TandemError:
+        cause = holder.exception() if holder.done() else f"it did not answer within {START_SECONDS:g} seconds"
+        while isinstance(cause, BaseExceptionGroup):
+            cause = cause.exceptions[0]
+        if isinstance(cause, ImportError):
+            return InputError(f"{self.key}: an MCP server needs the package mcp. Install it: pip install mcp.")
+        log.seek(0)
+        said = f"{getattr(cause, 'strerror', None) or cause}.\n{log.read().decode(errors='replace')}"
+        values = [part for word in self._words[1:] if not os.path.exists(word) for part in word.split("=")]  # noqa: PTH110
+        for value in [*values, *self._variables.values()]:
+            said = said.replace(value, "...") if len(value) > 3 and not value.startswith("-") else said
+        kind, when = (TandemError, " again") if self.exits else (InputError, "")
+        return kind(
+            f"{self.key}: the MCP server did not start{when}: {said[-LOG_TAIL_BYTES:].strip()}\n"
+            "Try its command by itself, and name the variables that it needs in rollout.mcp_env."
+        )
+
+    def _tool(self, described: Any) -> Tool:
+        function = {"name": described.name, "description": described.description or ""}
+        schema = {"type": "function", "function": function | {"parameters": described.input_schema}}
+        return Tool(functools.partial(self._call, described.name), schema)
+
+    async def _call(self, name: str, /, **arguments: Any) -> str:
+        from mcp.shared.exceptions import ConnectionClosedError
+
+        exited = PlayAgain(f"{self.key}: the MCP server has exited.")
+        if (client := self._client) is None:
+            raise exited
+        try:
+            result = await client.call_tool(name, arguments)
+        except ConnectionClosedError:
+            if self._client is client:
+                self._client = None
+                self.exits += 1
+            raise exited from None
+        texts = list(map(self._text_of, result.content))
+        if not _is_among(result.structured_content, texts):
+            texts.append(json.dumps(result.structured_content, ensure_ascii=False))
         if result.is_error:
-            raise RuntimeError(text)
-        return text
+            raise RuntimeError("\n".join(texts))
+        return "\n".join(texts)
 
-    function = {
-        "name": described.name,
-        "description": described.description or "",
-        "parameters": described.input_schema,
-    }
-    return Tool(call, {"type": "function", "function": function})
+    def _text_of(self, part: Any) -> str:
+        if part.type == "resource_link":
+            return " ".join(filter(None, [f"[{part.name}]({part.uri})", part.description]))
+        body = getattr(part, "resource", part)
+        if hasattr(body, "text"):
+            return body.text
+        if part.type not in self._unshown:
+            self._unshown.add(part.type)
+            logger.warning(f"{self.key}: a result has a binary part ({part.type}). The model gets only a note of it.")
+        return f"[{' '.join(filter(None, [part.type, str(getattr(body, 'uri', ''))]))}]"
+
+
+def _is_among(structured: Any, texts: list[str]) -> bool:
+    """Whether the text has a result's structured content too. Servers wrap a plain value as `{"result": value}`."""
+    is_wrapped = isinstance(structured, dict) and structured.keys() == {"result"}
+    return structured is None or any(is_wrapped or parse_literal(text) == structured for text in texts)

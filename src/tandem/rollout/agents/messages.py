@@ -23,7 +23,7 @@ def normalized(messages: Sequence[Any]) -> list[Message]:
         given = given.model_dump() if hasattr(given, "model_dump") else given
         read = read_message({"content": "", **_present(given)} if isinstance(given, dict) else given, number)
         message = {"role": read["role"], "content": "".join(texts_of(read))}
-        message |= {field: read[field] for field in THINKING_FIELDS if field in read}
+        message |= {field: read[field] for field in ("name", *THINKING_FIELDS) if field in read}
         if given.get("tool_calls"):  # as given, because a null among the arguments is a value
             calls = [call.model_dump() if hasattr(call, "model_dump") else call for call in given["tool_calls"]]
             message["tool_calls"] = [_call(call, number) for call in calls]

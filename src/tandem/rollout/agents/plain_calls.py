@@ -1,6 +1,7 @@
 """Tool calls for a chat template that has none: the system message lists the tools, and a call is `name(arguments)`."""
 
 import ast
+import itertools
 import json
 import re
 from collections.abc import Sequence
@@ -9,9 +10,12 @@ from typing import Any
 from tandem.types import Message
 
 INSTRUCTION = "To use a tool, write its call on a line of its own. The tools:"
+SIMPLE_KEYS = {"type", "title", "description", "default", "nullable"}  # of a schema that its type alone describes
+SHARED_KEYS = ("$defs", "definitions", "$ref", "allOf", "anyOf", "oneOf")  # of the schema of all the arguments
 
 _CALL_LINE = re.compile(r"^[ \t]*([\w.-]+)\(.*$", re.MULTILINE)
 _TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)  # as many models have learnt to write it
+_STRING_OR_KEYWORD = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|(?<=[(,])\s*([^\s"'(),=]+)\s*=""")
 _JSON_CONSTANTS = {"true": True, "false": False, "null": None}
 
 
@@ -39,7 +43,7 @@ def with_listing(messages: list[Message], tools: Sequence[Any] | None, heading: 
 def parse_plain_calls(text: str, tools: Sequence[Any]) -> tuple[Message, bool]:
     """The message in a reply, and whether the reply has a call that cannot be read. Then all of it is content."""
     functions = [tool.get("function", tool) for tool in tools]
-    parameters = {each["name"]: list(each.get("parameters", {}).get("properties", {})) for each in functions}
+    parameters = {each["name"]: list(_properties(each)) for each in functions}
     pattern = _TAGGED if _TAGGED.search(text) else _CALL_LINE
     calls: list[Message | None] = []
 
@@ -58,11 +62,23 @@ def parse_plain_calls(text: str, tools: Sequence[Any]) -> tuple[Message, bool]:
     return {"role": "assistant", "content": content, "tool_calls": tool_calls}, False
 
 
+def _properties(function: Message) -> dict[str, Any]:
+    return (function.get("parameters") or {}).get("properties") or {}
+
+
 def _described(function: Message) -> str:
-    properties = function.get("parameters", {}).get("properties", {})
-    names = (f"{name}: {schema['type']}" if "type" in schema else name for name, schema in properties.items())
+    """Write a tool's line. Where a type would not say what is allowed, the JSON schema stands in its place."""
+
+    def argument(name: str, schema: Any) -> str:
+        if not isinstance(schema, dict) or schema.keys() <= SIMPLE_KEYS - {"type"}:
+            return name
+        is_simple = schema.keys() <= SIMPLE_KEYS and isinstance(schema["type"], str)
+        return f"{name}: {schema['type'] if is_simple else json.dumps(schema, ensure_ascii=False)}"
+
+    arguments = ", ".join(itertools.starmap(argument, _properties(function).items()))
     summary = " ".join((function.get("description") or "").split())
-    return f"{function['name']}({', '.join(names)}) {summary}".strip()
+    others = {key: value for key, value in (function.get("parameters") or {}).items() if key in SHARED_KEYS}
+    return f"{function['name']}({arguments}) {summary} {json.dumps(others) if others else ''}".strip()
 
 
 def _written(message: Message, result_role: str) -> Message:
@@ -89,14 +105,21 @@ def _json_call(text: str) -> Message | None:
 
 def _python_call(line: str, name: str, parameters: dict[str, list[str]]) -> Message | None:
     """Only literals are read. Nothing that the model wrote is run."""
+    keywords: list[str] = []  # a schema's names, such as `from` or `dry-run`, need not be Python's
+
+    def renamed(match: re.Match[str]) -> str:
+        keywords.extend(filter(None, [match[1]]))
+        return f"k{len(keywords)}=" if match[1] else match[0]
+
     try:
-        call = ast.parse("f" + line.strip().removeprefix(name), mode="eval").body
+        call = ast.parse("f" + _STRING_OR_KEYWORD.sub(renamed, line.strip().removeprefix(name)), mode="eval").body
         if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Name):
             return None
         names = parameters.get(name, [str(index) for index in range(len(call.args))])
-        nodes = [*zip(names[: len(call.args)], call.args, strict=True), *((k.arg, k.value) for k in call.keywords)]
+        values = [*call.args, *(keyword.value for keyword in call.keywords)]
+        nodes = list(zip([*names[: len(call.args)], *keywords], values, strict=True))
         arguments = {key: ast.literal_eval(_JsonConstants().visit(node)) for key, node in nodes}
-        if len(arguments) < len(nodes) or None in arguments:
+        if len(arguments) < len(nodes):
             return None
         return {"name": name, "arguments": json.loads(json.dumps(arguments, allow_nan=False))}
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):

@@ -2,52 +2,43 @@
 
 import asyncio
 import logging
-import sysconfig
+import math
 import threading
-import traceback
-from collections import Counter
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
-from dataclasses import dataclass, field
-from pathlib import Path
+from contextlib import AsyncExitStack, closing, suppress
 from typing import TYPE_CHECKING, Any
 
 from tandem.config.locations import MCP_PREFIX
 from tandem.config.rollout import RolloutConfig
 from tandem.data import Encoder
-from tandem.errors import InputError, TandemError
-from tandem.rollout.agents import mcp_tools, tasks
+from tandem.errors import InputError
+from tandem.rollout.agents import global_random, tasks
 from tandem.rollout.agents.branches import episode_of
-from tandem.rollout.agents.calls import Caller, MainThread
+from tandem.rollout.agents.calls import Call, Caller, MainThread, PlayAgain
 from tandem.rollout.agents.chat_format import ChatFormat
-from tandem.rollout.agents.environments import Environment, as_reward
-from tandem.rollout.agents.episode import AgentEpisode
+from tandem.rollout.agents.environments import Environment, opened
+from tandem.rollout.agents.episode import AgentEpisode, as_reward
 from tandem.rollout.agents.loading import AgentCode
+from tandem.rollout.agents.mcp_tools import McpServer
+from tandem.rollout.agents.outcomes import Notices, Outcome, described, logged_metrics, settle, tool_metrics
 from tandem.rollout.agents.tool_loop import ToolLoop
 from tandem.rollout.agents.tools import Tool, by_name
-from tandem.rollout.agents.trajectory import GroupContext, Limits, Trajectory
+from tandem.rollout.agents.trajectory import NOTHING_LEFT, EpisodeOver, GroupContext, Limits, Trajectory
 from tandem.rollout.runner import Sampled
 from tandem.system.event_loop import PARTING_SECONDS, gather, shared_loop
-from tandem.types import Episode, Generator, Group, Prompt, Sampling
+from tandem.types import Episode, Generator, Group, Message, Prompt, Sampling
 
 if TYPE_CHECKING:
     from tandem.rollout.agents.endpoint import Endpoint
 
 logger = logging.getLogger(__name__)
 
-MOST_FAILURES = 0.5  # of a batch's episodes; beyond that it is no accident
-NOT_THE_USERS = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), str(Path(__file__).parents[2]))
-
-
-@dataclass
-class _Outcome:
-    """What an episode leaves besides its turns."""
-
-    rewards: dict[str, float | None] = field(default_factory=dict)
-    environment: Any = None
-    counts: Counter[str] = field(default_factory=Counter)
-    failure: BaseException | None = None
+RACED = "its calls in several chats or tasks went past rollout.max_turns, so timing could decide which got a reply."
+USES_GLOBAL_RANDOM = (
+    "An environment uses the global generator of `random` or NumPy. Each episode now gets its own state of those, "
+    "so the environments' calls run one at a time. With its own `random.Random(seed)` they would run side by side."
+)
 
 
 class AgentRunner:
@@ -69,7 +60,9 @@ class AgentRunner:
         self._endpoint_lock = threading.Lock()
         self._format: ChatFormat | None = None
         self._kept = AsyncExitStack()
-        self._reported: set[tuple[type, str]] = set()
+        self._notices = Notices()
+        self._servers: list[McpServer] = []
+        self._random_lock: asyncio.Lock | None = None  # once an environment has used a global generator
         self._tools: list[Tool] = []
 
     def check(self) -> bool:
@@ -85,22 +78,17 @@ class AgentRunner:
             GroupContext(prompt, seed, samples, sampling, generator, self.encoder, self._format, self.limits)
             for seed, prompt in seeded_prompts
         ]
-        slots = asyncio.Semaphore(self.config.max_concurrent_episodes if self.code else len(contexts) * samples)
 
         async def wait(wakeup: Future[None]) -> None:
             await asyncio.wrap_future(wakeup)
 
-        episodes = (self._play(group, index, slots) for group in contexts for index in range(samples))
-        played = self._run(gather(episodes), lambda wakeup: generator.run(wait(wakeup)))
-        found = [sample for sample, _ in played]
+        episodes = [(group, index) for group in contexts for index in range(samples)]
+        played = self._run(self._play_all(episodes), lambda wakeup: generator.run(wait(wakeup)))
+        breakdown = settle(played, self.config.on_failure, self._notices)
+        found, outcomes = map(list, zip(*played, strict=True))
         groups = [Group(group.prompt, found[n * samples : (n + 1) * samples]) for n, group in enumerate(contexts)]
-        metrics = {}
-        if self.code and self.code.agent is None:
-            counts = sum((outcome.counts for _, outcome in played), Counter[str]())
-            metrics["tools/call_frequency"] = counts["calls"] / len(played)
-            metrics["tools/failure_frequency"] = counts["failures"] / max(1, counts["calls"])
-            metrics["tools/timeouts"] = counts["timeouts"]
-        return Sampled(groups, metrics, self._breakdown([outcome for _, outcome in played]))
+        metrics = tool_metrics(outcomes) if self.code and not self.code.agent else logged_metrics(outcomes)
+        return Sampled(groups, metrics, breakdown)
 
     def after_scoring(self) -> None:
         """Close the environments that were kept for the rewards."""
@@ -123,9 +111,12 @@ class AgentRunner:
         return self._main_thread.serve(lambda: shared_loop().submit(tracked()), wait)
 
     async def _check(self) -> bool:
-        for tool in self.code.tools:
+        for place, tool in enumerate(self.code.tools):
             if isinstance(tool, str):
-                self._tools += await mcp_tools.connect(tool.removeprefix(MCP_PREFIX))
+                server = McpServer(f"rollout.tools.{place}", tool.removeprefix(MCP_PREFIX), self.config.mcp_env)
+                await server.start()
+                self._servers.append(server)
+                self._tools += server.tools
             else:
                 self._tools.append(Tool.of(tool))
         by_name(self._tools)
@@ -134,73 +125,116 @@ class AgentRunner:
         for factory in factories.values() if isinstance(factories, Mapping) else filter(None, [factories]):
             try:
                 with self._caller(self.config.tool_timeout) as call:
-                    async with self._opened(factory, call) as environment:
+                    async with opened(factory, call, self.code.environment_api) as environment:
                         environment.check()
                         by_name([*self._tools, *environment.tools])
                         gives_reward |= environment.gives_reward
             except InputError:
                 raise
             except Exception as error:
-                raise InputError(f"rollout.environment: making one raised {_described(error)}") from error
+                raise InputError(f"rollout.environment: making one raised {described(error)}") from error
         return gives_reward
 
-    async def _play(self, group: GroupContext, index: int, slots: asyncio.Semaphore) -> tuple[Episode, _Outcome]:
+    async def _play_all(self, episodes: list[tuple[GroupContext, int]]) -> list[tuple[Episode, Outcome]]:
+        """Play the episodes, and again those that were spoilt. One that is spoilt even alone has failed."""
+        most = self.config.max_concurrent_episodes if self.code else len(episodes)
+        played: dict[int, tuple[Episode, Outcome]] = {}
+        waiting = list(range(len(episodes)))
+        for at_once in (most, most, 1):
+            slots = asyncio.Semaphore(at_once)
+            results = await gather(self._play(*episodes[number], slots, self._random_lock) for number in waiting)
+            played.update(zip(waiting, results, strict=True))
+            waiting = [number for number in waiting if isinstance(played[number][1].error, PlayAgain)]
+        return list(played.values())
+
+    async def _play(
+        self, group: GroupContext, index: int, slots: asyncio.Semaphore, random_lock: asyncio.Lock | None
+    ) -> tuple[Episode, Outcome]:
         trajectory = Trajectory(group, index)
-        outcome = _Outcome()
+        outcome = Outcome()
         factory = self._factory_for(group.prompt)
         async with slots:
+            for server in self._servers:
+                await server.start()
             try:
                 if self.code.agent:
                     await self._run_agent(self.code.agent, trajectory, outcome)
                 elif self.code:
-                    await self._run_tools(factory, trajectory, outcome)
+                    await self._run_tools(factory, trajectory, outcome, random_lock)
                 else:
                     await trajectory.answer()
             except (Exception, asyncio.CancelledError) as error:
                 if (task := asyncio.current_task()) and task.cancelling():
                     raise
-                outcome.failure = None if trajectory.was_stopped else error
+                outcome.error = EpisodeOver(NOTHING_LEFT) if trajectory.was_stopped else error
             finally:
                 if self._endpoint:
                     self._endpoint.unregister(trajectory)
             turns = await trajectory.finished_turns()
-        if not turns and outcome.failure is None:
-            outcome.failure = InputError(
-                "The agent never asked the model, or its chat did not fit the model's context."
-            )
-        sample = episode_of(trajectory, turns)
-        if outcome.failure is not None:
-            sample.failure = sample.skipped = f"{type(outcome.failure).__name__}: {outcome.failure}"
-        else:
-            sample.rewards = {name: value for name, value in outcome.rewards.items() if value is not None}
-        sample.environment = outcome.environment
-        return sample, outcome
+        outcome.has_asked = bool(turns)
+        outcome.error = trajectory.skip or outcome.error
+        if trajectory.has_raced:
+            turns, outcome = [], Outcome(error=InputError(f"{RACED} Raise it."), has_asked=True)
+        elif not turns and outcome.error is None:
+            outcome.error = InputError("The agent never asked the model.")
+        return episode_of(trajectory, turns), outcome
 
-    async def _run_agent(self, agent: Any, trajectory: Trajectory, outcome: _Outcome) -> None:
+    async def _run_agent(self, agent: Any, trajectory: Trajectory, outcome: Outcome) -> None:
         name = getattr(getattr(agent, "func", agent), "__name__", type(agent).__name__)
         with self._caller(timeout=None) as call:
-            returned = await call(agent, AgentEpisode(trajectory, self._serve))
-        outcome.rewards[name] = as_reward(returned, f"The agent {name}")
+            returned = await call(agent, AgentEpisode(trajectory, self._serve, outcome.metrics))
+        named = returned if isinstance(returned, Mapping) else {name: returned}
+        rewards = {str(key): as_reward(value, f"The agent {name}") for key, value in named.items()}
+        turns = await trajectory.finished_turns()
+        if credits := [turn.sampled.reward for turn in turns if turn.sampled.reward is not None]:
+            rewards[name] = math.fsum([*credits, rewards.get(name) or 0.0])
+        outcome.rewards = rewards
 
-    async def _run_tools(self, factory: Any, trajectory: Trajectory, outcome: _Outcome) -> None:
-        episode = AgentEpisode(trajectory, self._serve)
+    async def _run_tools(
+        self, factory: Any, trajectory: Trajectory, outcome: Outcome, random_lock: asyncio.Lock | None
+    ) -> None:
+        episode = AgentEpisode(trajectory, self._serve, outcome.metrics)
         if isinstance(self.code.environment, Mapping):
             del episode.row["environment"]
+        exits = [server.exits for server in self._servers]
         async with AsyncExitStack() as stack:
             call = stack.enter_context(self._caller(self.config.tool_timeout))
-            environment = await stack.enter_async_context(self._opened(factory, call)) if factory else None
+            environment, messages = None, episode.messages
+            if factory:
+                environment, messages = await self._reset(factory, episode, call, stack, random_lock)
             loop = ToolLoop(trajectory, self._tools, self.config, call)
-            outcome.counts = loop.counts
-            await loop.play(await environment.reset(episode) if environment else episode.messages, environment)
-            for name, error in loop.errors:
-                self._report(
-                    error, f"The tool {name} failed, as the model was told; tools/failure_frequency counts that"
-                )
+            outcome.tool_calls = loop.records
+            try:
+                await loop.play(messages, environment)
+            except PlayAgain as error:
+                self._notices.warn("The server is restarted, and the episodes that used it are played again", error)
+                raise
+            if loop.records and exits != [server.exits for server in self._servers]:
+                raise PlayAgain("An MCP server has lost its state.")
+            for name, failure in loop.errors:
+                what = f"The tool {name} failed, as the model was told; tools/failure_frequency counts that"
+                self._notices.warn(what, failure)
             if environment:
                 outcome.environment = environment.instance
                 outcome.rewards[environment.name] = await environment.reward()
                 if self.keep_environments:
                     self._kept.push_async_exit(stack.pop_all())
+
+    async def _reset(
+        self, factory: Any, episode: AgentEpisode, call: Call, stack: AsyncExitStack, random_lock: asyncio.Lock | None
+    ) -> tuple[Environment, list[Message]]:
+        """Make an environment and start it. Those that share a global generator would get different tasks."""
+        before = None if random_lock else global_random.fingerprint()
+        if random_lock:
+            call = global_random.with_own_state(call, episode.seed, random_lock)
+        environment = await stack.enter_async_context(opened(factory, call, self.code.environment_api))
+        messages = await environment.reset(episode)
+        if before and (self._random_lock or before != global_random.fingerprint()):
+            if not self._random_lock:
+                self._random_lock = asyncio.Lock()
+                logger.warning(USES_GLOBAL_RANDOM)
+            raise PlayAgain("Environments have disturbed each other's random numbers.")
+        return environment, messages
 
     def _factory_for(self, prompt: Prompt) -> Any:
         factories = self.code.environment
@@ -214,54 +248,9 @@ class AgentRunner:
     def _caller(self, timeout: float | None) -> closing[Caller]:
         return closing(Caller(timeout, self._main_thread if self.code.on_main_thread else None))
 
-    @asynccontextmanager
-    async def _opened(self, factory: Any, call: Caller) -> AsyncIterator[Environment]:
-        made: list[Environment] = []
-        abandoned = threading.Event()
-
-        def make() -> None:
-            made.append(Environment(factory(), call, self.code.environment_api))
-            if abandoned.is_set() and made:  # it took too long, and its episode has gone on without it
-                shared_loop().submit(made.pop().close())
-
-        making = asyncio.ensure_future(call(make))
-        try:
-            await asyncio.shield(making)
-            yield made[0]
-        finally:
-            await asyncio.wait([making])  # after Ctrl-C it may be half made
-            abandoned.set()
-            try:
-                if made:
-                    await made.pop().close()
-            except Exception as error:
-                self._report(error, "An environment could not be closed")
-
     def _serve(self, trajectory: Trajectory) -> tuple[str, str]:
         from tandem.rollout.agents.endpoint import Endpoint  # only an agent that uses it loads a web server
 
         with self._endpoint_lock:
             self._endpoint = self._endpoint or Endpoint()
         return self._endpoint.register(trajectory)
-
-    def _breakdown(self, outcomes: list[_Outcome]) -> TandemError | None:
-        failures = [outcome.failure for outcome in outcomes if outcome.failure is not None]
-        if len(failures) > MOST_FAILURES * len(outcomes):
-            kind = InputError if isinstance(failures[0], InputError) else TandemError
-            return kind(f"{len(failures)} of {len(outcomes)} episodes failed. The first: {_described(failures[0])}")
-        for failure in failures:
-            self._report(failure, "An episode failed, and is left out; episodes/failed counts them")
-        return None
-
-    def _report(self, error: BaseException, what: str) -> None:
-        if (type(error), what) not in self._reported:
-            self._reported.add((type(error), what))
-            logger.warning(f"{what}: {_described(error)}")
-
-
-def _described(error: BaseException) -> str:
-    """The error, with the last place in the user's own code that it passed."""
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not frame.filename.startswith(NOT_THE_USERS)]
-    place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
-    return f"{type(error).__name__}: {error!s:.500}{place}"

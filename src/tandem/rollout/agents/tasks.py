@@ -26,6 +26,14 @@ def track(owner: object) -> None:
     _nodes[asyncio.current_task()] = _Node(owner, ())
 
 
+def running_task() -> "asyncio.Task[Any] | None":
+    """Return the caller's task, or None on a thread without an event loop."""
+    try:
+        return asyncio.current_task()
+    except RuntimeError:
+        return None
+
+
 def next_place(task: "asyncio.Task[Any] | None") -> Place:
     """Return the place of what a task does now. It is empty for a task that is not tracked."""
     node = _nodes.get(task) if task else None

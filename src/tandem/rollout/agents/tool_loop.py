@@ -3,88 +3,101 @@
 import asyncio
 import copy
 import inspect
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from tandem.config.rollout import RolloutConfig
-from tandem.errors import InputError
-from tandem.rollout.agents.calls import Caller, CallTimeout
+from tandem.errors import Skip
+from tandem.rollout.agents.calls import Call, CallTimeout, PlayAgain
 from tandem.rollout.agents.environments import Environment
 from tandem.rollout.agents.messages import is_text_parts
 from tandem.rollout.agents.tools import Tool, by_name
-from tandem.rollout.agents.trajectory import ChatTurn, Trajectory
+from tandem.rollout.agents.trajectory import ChatTooLong, ChatTurn, Trajectory
 from tandem.system.event_loop import gather
 from tandem.types import Message
 
-MALFORMED = "The tool call could not be read."
+UNREADABLE = "The tool call could not be read."
+
+Record = dict[str, Any]  # of one call, as in `Episode.tool_calls`
 
 
 class ToolLoop:
-    """Plays one episode with tools, an environment, or both. `counts` has its calls, failures and time-outs."""
+    """Plays one episode with tools, an environment, or both."""
 
-    def __init__(self, trajectory: Trajectory, tools: Sequence[Tool], config: RolloutConfig, call: Caller) -> None:
+    def __init__(self, trajectory: Trajectory, tools: Sequence[Tool], config: RolloutConfig, call: Call) -> None:
         self.trajectory = trajectory
         self.tools = tools
         self.config = config
         self.call = call
-        self.counts = Counter[str]()
+        self.records: list[Record] = []
         self.errors: list[tuple[str, Exception]] = []  # what the tools have raised, with their names
 
     async def play(self, messages: list[Message], environment: Environment | None) -> None:
         """Go on until the model answers without a call, the environment ends the episode, or a limit is reached."""
         tools = by_name([*self.tools, *(environment.tools if environment else ())])
         schemas = [tool.schema for tool in tools.values()]
-        turn = None
-        for number in range(1, self.config.max_turns + 1):
-            turn = await self.trajectory.take_turn(messages, schemas, after=turn)
-            if turn is None and number == 1:
-                raise InputError("The prompt and its tools leave no room in the model's context. Shorten them.")
+        turn = await self.trajectory.take_turn(messages, schemas)
+        for turns_left in reversed(range(self.config.max_turns)):
             if turn is None:
                 return
+            known = len(self.records)
             reply = turn.reply.message
             is_unreadable = turn.reply.has_unreadable_call and turn.sampled.finish_reason == "stop"
             if tools and ("tool_calls" in reply or is_unreadable):
-                if number == self.config.max_turns:  # as in TRL, calls whose results nobody would read do not run
+                if not turns_left:  # as in TRL, calls whose results nobody would read do not run
                     return
                 messages = await self._results(turn, tools, environment)
-            elif environment and (observation := await environment.step(reply["content"])) is not None:
+            elif environment and (observation := await environment.step(reply["content"], turn.sampled)) is not None:
                 messages = [{"role": "user", "content": self._shortened(observation)}]
             else:
                 return
-            if environment and environment.is_done:
+            if not turns_left or (environment and environment.is_done):
                 return
+            try:
+                turn = await self.trajectory.take_turn(messages, schemas, after=turn)
+            except ChatTooLong:
+                return
+            for record in self.records[known:]:
+                record["shown"] = turn is not None
 
     async def _results(self, turn: ChatTurn, tools: dict[str, Tool], environment: Environment | None) -> list[Message]:
-        """A message for each call, in their order. Async functions run side by side, and all else in sequence."""
+        """Make a message for each call, in their order. Async functions run side by side, and all else in sequence."""
         if turn.reply.has_unreadable_call:
-            self.counts.update(calls=1, failures=1)
-            return [{"role": self.trajectory.group.format.notice_role, "content": str({"error": MALFORMED})}]
+            self.records.append({"name": "", "status": "failed", "result": UNREADABLE, "shown": False})
+            return [{"role": self.trajectory.group.format.notice_role, "content": str({"error": UNREADABLE})}]
         in_sequence = asyncio.Lock()  # it serves its waiters in order
 
-        async def result(name: str, arguments: dict[str, Any]) -> Message:
+        async def result(name: str, arguments: dict[str, Any]) -> tuple[str, Record | None]:
             tool = tools.get(name)
             if tool and tool in self.tools and inspect.iscoroutinefunction(tool.function):
-                content = await self._run(tool, name, arguments)
-            else:
-                async with in_sequence:
-                    content = "" if environment and environment.is_done else await self._run(tool, name, arguments)
-            return {"role": "tool", "name": name, "content": self._shortened(content)}
+                return await self._run(self.call, tool, name, arguments)
+            async with in_sequence:
+                if environment and environment.is_done:
+                    return "", None
+                call = environment.call if environment and tool not in self.tools else self.call
+                return await self._run(call, tool, name, arguments)
 
         functions = [call["function"] for call in turn.reply.message["tool_calls"]]
-        return await gather(result(function["name"], function["arguments"]) for function in functions)
+        results = await gather(result(function["name"], function["arguments"]) for function in functions)
+        self.records += [record for _, record in results if record]
+        return [
+            {"role": "tool", "name": function["name"], "content": self._shortened(text)}
+            for function, (text, _) in zip(functions, results, strict=True)
+        ]
 
-    async def _run(self, tool: Tool | None, name: str, arguments: dict[str, Any]) -> str:
-        self.counts["calls"] += 1
+    async def _run(self, call: Call, tool: Tool | None, name: str, arguments: dict[str, Any]) -> tuple[str, Record]:
+        record = {"name": name, "status": "ok", "shown": False}
         try:
             if tool is None:
                 raise LookupError(f"Tool {name} not found.")
-            return _as_text(await self.call(tool.function, **copy.deepcopy(arguments)))
+            return _as_text(await call(tool.function, **copy.deepcopy(arguments))), record
+        except (Skip, PlayAgain):
+            raise
         except Exception as error:
-            self.counts.update(failures=1, timeouts=int(isinstance(error, CallTimeout)))
             if tool is not None:
                 self.errors.append((name, error))
-            return str({"error": str(error)})
+            status = "timeout" if isinstance(error, CallTimeout) else "failed"
+            return str({"error": str(error)}), record | {"status": status, "result": self._shortened(str(error))}
 
     def _shortened(self, text: str) -> str:
         text = text.encode(errors="replace").decode()  # a lone surrogate would stop the tokenizer

@@ -2,6 +2,9 @@
 
 import asyncio
 import copy
+import itertools
+import math
+import operator
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -14,18 +17,26 @@ from tandem.config.data import DataConfig
 from tandem.data import Encoder
 from tandem.data.content import template_options
 from tandem.data.replies import Reply, read_reply
-from tandem.errors import InputError
-from tandem.rollout.agents.chat_format import ChatFormat, Options
+from tandem.errors import InputError, Skip
+from tandem.rollout.agents.chat_format import MARK, ChatFormat, Options
 from tandem.rollout.agents.messages import call_ids_in, is_same, normalized
-from tandem.rollout.agents.tasks import Place, next_place
+from tandem.rollout.agents.tasks import Place, next_place, running_task
 from tandem.rollout.agents.tools import schema_of
 from tandem.types import Generator, Message, Prompt, Request, Sampling, Tokens, Turn, keyed_seed
 
+NOTHING_LEFT = "The episode has no tokens or turns left."
 EMPTY_REPLIES = 64  # that an agent gets once its episode has no tokens or turns left, before it is stopped
 
 
 class EpisodeOver(Exception):
     """The agent goes on asking, although its episode has no tokens or turns left."""
+
+
+class ChatTooLong(InputError):
+    """A chat leaves no room for a reply in the model's context."""
+
+    def __init__(self, context: float) -> None:
+        super().__init__(f"messages: the chat and its tools do not fit the model's context of {context} tokens.")
 
 
 @dataclass(frozen=True)
@@ -62,6 +73,12 @@ class GroupContext:
         return template_options(self.prompt.columns)
 
     @cached_property
+    def prompt_limit(self) -> float:
+        """The longest first prompt. One that is not truncated may take some of the context from the replies."""
+        room = self.limits.context - self.sampling.max_new_tokens if self.limits.data.overlong == "truncate" else None
+        return min(self.limits.data.max_prompt_tokens or math.inf, room or math.inf)
+
+    @cached_property
     def answers(self) -> "asyncio.Future[list[Turn]]":
         """A reply to the prompt for each episode. They have the same context, so one request asks for them all."""
         request = Request(self.prompt.tokens, self.size, self.seed, self.sampling)
@@ -81,6 +98,7 @@ class ChatTurn:
     parent: Turn | None = None  # that turn's tokens, if they are continued too, because nothing was rewritten
     used: int = 0  # tokens of the chat's budget, before the reply
     offset: int = 0  # tokens of the context that come after the prompt
+    cut: slice | None = None  # the tokens of its chat's prompt that `data.overlong` has left out
     number: int = 0  # decides its randomness, and its order among turns that are otherwise alike
     place: Place = ()  # in the agent's program
     caller: "asyncio.Task[Any] | None" = None  # None for a call through the endpoint
@@ -111,7 +129,11 @@ class Trajectory:
         self._endpoint_calls: list[Future[None]] = []  # the latest that overlap
         self._endpoint_place: Place = ()
         self._empty_replies = 0
-        self._fault: Exception | None = None  # the generator's, which no agent may swallow
+        self._latest: ChatTurn | None = None  # that was started
+        self._is_one_chat = self._has_one_caller = True  # either fixes the order of the calls
+        self.has_raced = False  # timing may have decided which calls got the last turns
+        self.skip: Skip | None = None  # if its prompt is dropped, whatever the agent then does
+        self._fault: Exception | None = None  # it ends the batch, and no agent may swallow it
 
     @property
     def was_stopped(self) -> bool:
@@ -128,21 +150,27 @@ class Trajectory:
         tools: Sequence[Any] | None = None,
         max_tokens: int | None = None,
         stop: tuple[str, ...] = (),
+        template_args: Options | None = None,
         after: ChatTurn | None = None,
     ) -> ChatTurn | None:
         """Sample the reply to a chat, or to messages that come `after` a turn. None if no tokens or turns are left."""
         if max_tokens is not None and (type(max_tokens) is not int or max_tokens < 1):
             raise InputError(f"max_tokens: should be a whole number above 0, not {max_tokens!r}.")
         group, limits = self.group, self.group.limits
-        options = {**group.options, "tools": list(map(schema_of, tools))} if tools else group.options
+        options = {**group.options, **(template_args or {})}
+        if tools:
+            options["tools"] = list(map(schema_of, tools))
         history = [*(after.history if after else []), *normalized(messages)]
         with self._lock:
             turn = self._plan(history, options, after or self._continued(history, messages))
-            room = int(min(group.sampling.max_new_tokens - turn.used, limits.context - len(turn.context)))
-            if room < 1 or len(self._started) >= limits.max_turns:
+            budget = group.sampling.max_new_tokens - turn.used
+            room = int(min(budget, limits.context - len(turn.context)))
+            if room < 1 <= budget:
+                raise ChatTooLong(limits.context)
+            if room < 1 or not self._has_turn_for(turn):
                 self._empty_replies += 1
                 if self.was_stopped:
-                    raise EpisodeOver("The episode has no tokens or turns left.")
+                    raise EpisodeOver(NOTHING_LEFT)
                 return None
             if max(turn.context.ids) >= limits.vocabulary:
                 raise InputError("the chat has a token that the model has no embedding for. Use its own tokenizer.")
@@ -166,6 +194,13 @@ class Trajectory:
             raise self._fault
         return sorted((turn for turns in self._turns.values() for turn in turns), key=lambda turn: turn.order)
 
+    def latest_turn(self) -> Turn | None:
+        """Return the last finished turn that comes before the caller's own place in the program."""
+        place = next_place(running_task()) or next_place(self.task)
+        with self._lock:
+            turns = [turn for each in self._turns.values() for turn in each if not turn.caller or turn.place < place]
+        return max(turns, key=lambda turn: (turn.place, turn.order)).sampled if turns else None
+
     @cached_property
     def _given(self) -> list[Message]:
         return normalized(self.group.messages) if self.group.messages else []
@@ -185,12 +220,18 @@ class Trajectory:
         group, chat_format = self.group, self.group.format
         known = earlier.protected if earlier else []
         new = history[len(known) :]
+        truncates = earlier is None and group.limits.data.overlong == "truncate"
+        if not truncates and chat_format.is_far_longer(str([new, options]), group.limits.context):
+            raise ChatTooLong(group.limits.context)
         history = [*earlier.history, *new] if earlier else history  # with the reasoning that a client drops
         protected = [*known, *(each if each in self._given else chat_format.as_text(each) for each in new)]
-        safe_options = {**options, "tools": chat_format.as_text(options["tools"])} if "tools" in options else options
+        safe_options = {
+            name: value if name != "tools" and value is group.options.get(name) else chat_format.as_text(value)
+            for name, value in options.items()
+        }
         prompt = group.prompt.tokens if group.encoder.is_chat(group.prompt.content) else Tokens([])
         is_first = bool(prompt) and history == self._given and options == group.options
-        turn = ChatTurn(prompt, is_first, history, protected, options, earlier)
+        turn = ChatTurn(prompt, is_first, history, protected, options, earlier, cut=earlier.cut if earlier else None)
 
         added = None
         if earlier and earlier.options == options:
@@ -199,12 +240,48 @@ class Trajectory:
             turn.parent = earlier.sampled
             turn.context = earlier.context.followed_by(earlier.sampled.ids + added)
             turn.offset = earlier.offset + len(earlier.sampled.ids) + len(added)
-        elif not is_first or options.get("tools"):
-            turn.context = Tokens(chat_format.encode(chat_format.render(protected, safe_options)))
+        elif not is_first or options.get("tools") or len(prompt) >= group.prompt_limit:
+            ids = chat_format.encode(chat_format.render(protected, safe_options))
+            if all(message["role"] != "assistant" or message in self._given for message in history) and not earlier:
+                turn.cut = self._limit_prompt(ids, protected, safe_options)
+            if turn.cut:
+                del ids[turn.cut]
+            turn.context = Tokens(ids)
             turn.offset = len(turn.context) - len(prompt) if prompt and turn.context.starts_with(prompt) else 0
         if earlier:
             turn.used = earlier.used + max(len(earlier.sampled.ids), len(turn.context) - len(earlier.context))
         return turn
+
+    def _limit_prompt(self, ids: list[int], chat: list[Message], options: Options) -> slice | None:
+        """Apply `data.overlong` to a prompt that tools, an environment or the agent have added to."""
+        group, data = self.group, self.group.limits.data
+        if data.overlong == "truncate":
+            limit = int(min(group.prompt_limit, len(ids)))
+            kept = 0
+            if "tools" in options and len(ids) > limit:  # without their list, the model could not call them
+                blank = [each if each["role"] == "system" else each | {"content": MARK} for each in chat]
+                frame = group.format.encode(group.format.render(blank, options))
+                kept = min(sum(itertools.takewhile(bool, map(operator.eq, frame, ids))), limit * 3 // 4)
+            return slice(kept, kept + len(ids) - limit)
+        if len(ids) <= group.prompt_limit:
+            return None
+        finding = f"{group.prompt.where or 'a row'} makes a prompt of {len(ids):,} tokens in its episode"
+        message = f'data.max_prompt_tokens: {finding}. Raise it, or set data.overlong = "truncate".'
+        if data.overlong == "drop":
+            self.skip = Skip(message)
+            raise self.skip
+        self._fault = InputError(message)
+        raise self._fault
+
+    def _has_turn_for(self, turn: ChatTurn) -> bool:
+        """Whether `max_turns` allows another turn. If not, note whether another call could have come before it."""
+        self._is_one_chat &= turn.follows is self._latest
+        self._has_one_caller &= self._latest is None or self._latest.caller is asyncio.current_task()
+        if len(self._started) < self.group.limits.max_turns:
+            self._latest = turn
+            return True
+        self.has_raced |= not (self._is_one_chat or self._has_one_caller)
+        return False
 
     def _number(self, turn: ChatTurn, sampling: Sampling, stop: tuple[str, ...]) -> int:
         """Key a turn's randomness by what is asked, so that calls that run side by side may arrive in any order."""
