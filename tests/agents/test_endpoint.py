@@ -114,7 +114,7 @@ def test_each_field_is_honoured_or_refused_by_name(stage_for, caplog):
                 with pytest.raises(openai.BadRequestError, match=f"{name}: .*not supported"):
                     ask(extra_body={name: value})
             for length in (5000, 500_000):
-                with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
+                with pytest.raises(openai.BadRequestError, match="context of 4096 tokens"):
                     ask("x" * length)
             with pytest.raises(openai.NotFoundError, match="OpenAIChatCompletionsModel"):
                 client.responses.create(model="any", input="Well?")

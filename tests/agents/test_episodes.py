@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import json
 import os
 import re
 import signal
@@ -323,6 +324,15 @@ def test_the_plain_format_serves_a_template_without_tools(stage_for):
     sample, _ = stage.run(["multiply(3, 4)", "12"], tools=[multiply])
     assert "multiply(a: integer, b: integer) Multiplies two numbers." in stage.tokenizer.decode(sample.prompt.ids)
     assert stage.text(sample, False) == "\n<|im_start|>tool\n12<|im_end|>\n<|im_start|>assistant\n"
+
+
+def test_the_tool_python_runs_in_the_sandbox(stage, monkeypatch):
+    monkeypatch.setenv("NOT_FOR_THE_MODEL", "secret")
+    programs = ["import os; print(3 * 4, os.getenv('NOT_FOR_THE_MODEL'))", "1 / 0"]
+    script = [*(call("python", json.dumps({"code": code})) for code in programs), "12"]
+    sample, _ = stage.run(script, tools=["python"], rollout__max_new_tokens=1000, rollout__tool_timeout=0.001)
+    assert results_of(sample)[0] == "12 None\n" and "ZeroDivisionError" in results_of(sample)[1]
+    assert [record["status"] for record in sample.tool_calls] == ["ok", "failed"]
 
 
 def test_a_function_without_described_arguments_gets_a_schema():

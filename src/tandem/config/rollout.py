@@ -47,7 +47,7 @@ class RolloutConfig(Section):
     agent: Code | None = None
     """Your own `async def play(episode)`, as `file.py:name` or `package.module:name`. See [Agents](agents.md)."""
     tools: list[Code] = []
-    """Functions that the model may call, named in the same way, and MCP servers, as `mcp:COMMAND`."""
+    """What the model may call: functions, named in the same way, MCP servers, as `mcp:COMMAND`, and `python`."""
     mcp_env: list[str] = []
     """The names of the environment variables that MCP servers get, besides PATH, HOME and the like."""
     environment: Code | None = None

@@ -1,5 +1,6 @@
 """How one model's chats are written as tokens and read back, tool calls included."""
 
+import json
 import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,6 +17,7 @@ from tandem.rewards.text import THINKING_FIELDS
 from tandem.rollout.agents.call_formats import CALL_FORMATS, THINKING_OPENERS, Fields, response_template
 from tandem.rollout.agents.messages import normalized, with_call_ids, with_json_arguments
 from tandem.rollout.agents.plain_calls import parse_plain_calls, with_listing, with_plain_calls
+from tandem.rollout.agents.tools import names_in
 from tandem.types import Message
 
 logger = logging.getLogger(__name__)
@@ -64,6 +66,7 @@ class ChatFormat:
             if token.special or (token.content.strip() and token.content in str(chat.template_source))
         }
         self._control_start = re.compile(f"(?={_any_of(self._control_tokens.values()).pattern})(.)", re.DOTALL)
+        self._shown: dict[str, Any] = {}
 
     def as_text(self, value: Any, sampled: Sequence[int] = ()) -> Any:
         """Copy a message, or any part of one, so that none of its text can become a control token.
@@ -88,7 +91,10 @@ class ChatFormat:
         if not tools and not any("tool_calls" in each or each["role"] == "tool" for each in messages):
             return self.chat.text(messages, options, reply)
         if self._native:
-            messages = messages if self.chat.shows_tools else with_listing(messages, tools, "The tools:")
+            if not self.chat.shows_tools:
+                messages = with_listing(messages, tools, "The tools:")
+            elif tools:
+                options = {**options, "tools": list(map(self._as_shown, tools))}
             return self.chat.text(self._native[0].apply(messages), options, reply)
         others = {name: value for name, value in options.items() if name != "tools"}
         return self.chat.text(with_plain_calls(messages, tools, self._result_role), others, reply)
@@ -172,6 +178,22 @@ class ChatFormat:
             rest = re.sub(rf"\A\s*{re.escape(decode(self.tokenizer, sampled[-1:]))}", "", rest)
         return self.encode(rest, after=end_of_turn or "\n")
 
+    def _as_shown(self, tool: Any) -> Any:
+        """Put a tool's schema into its description if the template would lose part of it, or refuse it."""
+        key = repr(tool)
+        if key not in self._shown:
+            function = tool.get("function", tool)
+            schema = function.get("parameters") or {}
+            description = f"{function.get('description') or ''} Its arguments: {json.dumps(schema, ensure_ascii=False)}"
+            described = function | {"description": description.strip()}
+            bare = described | {"parameters": {"type": "object", "properties": {}}}
+            forms = [tool, *({"type": "function", "function": each} for each in (described, bare))]
+            texts = (self._text_or_nothing([QUESTION], {"tools": [form]}) for form in forms)
+            words = [function["name"], *(word for word in names_in(schema) if re.fullmatch(r"[\w-]+", word, re.ASCII))]
+            shown = (form for form, text in zip(forms, texts, strict=True) if all(word in text for word in words))
+            self._shown[key] = next(shown, tool)
+        return self._shown[key]
+
     @cached_property
     def _may_abridge(self) -> bool:
         """Whether a turn adds the same without the chat's middle. Not so if the template numbers the turns."""
@@ -235,9 +257,9 @@ class ChatFormat:
         stop = self._stop_text.search(text)
         return text[: stop.end()] if stop else text.rstrip()
 
-    def _text_or_nothing(self, messages: list[Message], reply: bool = True) -> str:
+    def _text_or_nothing(self, messages: list[Message], options: Options | None = None, reply: bool = True) -> str:
         try:
-            return self.chat.text(messages, reply=reply)
+            return self.chat.text(messages, options, reply)
         except InputError:
             return ""
 

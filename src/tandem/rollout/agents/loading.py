@@ -3,13 +3,15 @@
 import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tandem.config.locations import MCP_PREFIX
 from tandem.config.rollout import RolloutConfig
 from tandem.errors import InputError
+from tandem.rollout.agents.python_tool import python
 from tandem.system.network import LOOPBACK
+from tandem.system.sandbox import check_sandbox
 from tandem.system.user_code import load_object
 
 Factory = Callable[[], Any]
@@ -36,10 +38,16 @@ def load_agent_code(config: RolloutConfig, supplied: AgentCode | None) -> AgentC
     modules: dict[str, Any] = {}  # a file that holds several of them runs once
     code = supplied or AgentCode(
         _load("rollout.agent", config.agent, modules),
-        [each if each.startswith(MCP_PREFIX) else _load("rollout.tools", each, modules) for each in config.tools],
+        [
+            each if each == "python" or each.startswith(MCP_PREFIX) else _load("rollout.tools", each, modules)
+            for each in config.tools
+        ],
         _load("rollout.environment", config.environment, modules),
         config.environment_api,
     )
+    if "python" in code.tools:
+        check_sandbox()
+        code = replace(code, tools=[python if tool == "python" else tool for tool in code.tools])
     factories = code.environment.values() if isinstance(code.environment, Mapping) else [code.environment]
     functions = [tool for tool in code.tools if not (isinstance(tool, str) and tool.startswith(MCP_PREFIX))]
     for key, values in (("agent", [code.agent]), ("tools", functions), ("environment", factories)):

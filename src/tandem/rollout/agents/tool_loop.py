@@ -11,6 +11,7 @@ from tandem.errors import Skip
 from tandem.rollout.agents.calls import Call, CallTimeout, PlayAgain
 from tandem.rollout.agents.environments import Environment
 from tandem.rollout.agents.messages import is_text_parts
+from tandem.rollout.agents.python_tool import python
 from tandem.rollout.agents.tools import Tool, by_name
 from tandem.rollout.agents.trajectory import ChatTooLong, ChatTurn, Trajectory
 from tandem.system.event_loop import gather
@@ -90,6 +91,8 @@ class ToolLoop:
         try:
             if tool is None:
                 raise LookupError(f"Tool {name} not found.")
+            if tool.function is python:  # the sandbox has its own limit, which does not count the wait for a core
+                return await python(**arguments), record
             return _as_text(await call(tool.function, **copy.deepcopy(arguments))), record
         except (Skip, PlayAgain):
             raise

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,6 +46,17 @@ def schema_of(tool: Any) -> dict[str, Any]:
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise InputError(f"tools: {tool!r:.80} is neither a function nor a schema with a name.")
     return tool if "function" in tool else {"type": "function", "function": tool}
+
+
+def names_in(schema: Any) -> Iterator[str]:
+    """List the names of the properties, and the allowed values, at any depth of a JSON schema."""
+    if isinstance(schema, dict):
+        properties, values = schema.get("properties"), schema.get("enum")
+        yield from properties if isinstance(properties, dict) else ()
+        yield from (value for value in values if isinstance(value, str)) if isinstance(values, list) else ()
+        schema = list(schema.values())
+    for part in schema if isinstance(schema, list) else ():
+        yield from names_in(part)
 
 
 @functools.lru_cache(maxsize=1024)
