@@ -44,7 +44,7 @@ def tokenizer_for(source, eos="<|im_end|>"):
 def save_model(folder, name):
     tokenizer = tokenizer_for(template(name))
     ids = {"eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id, "bos_token_id": None}
-    tiny_model(vocab_size=len(tokenizer), max_position_embeddings=4096, **ids).save_pretrained(folder)
+    tiny_model(vocab_size=len(tokenizer), max_position_embeddings=16384, **ids).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return tokenizer
 

@@ -120,7 +120,7 @@ def test_each_field_is_honoured_or_refused_by_name(stage_for, caplog):
                 client.responses.create(model="any", input="Well?")
         return 1
 
-    samples = stage.run([call("multiply", "{}") * 2], agent, rewards=[])
+    samples = stage.run([call("multiply", "{}") * 2], agent, rewards=[], generator__max_context_tokens=4096)
     assert [sample.reward for sample in samples] == [1, 1] and caplog.text.count("`temperature`") == 1
 
 

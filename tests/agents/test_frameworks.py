@@ -50,7 +50,7 @@ def test_a_framework_calls_its_tool_and_is_rewarded(stage, file_of, name):
     [
         ("agents_sdk", "OpenAIChatCompletionsModel", "OpenAIResponsesModel", "use OpenAIChatCompletionsModel"),
         ("agents_sdk", "tools=[multiply]", "output_type=int", "remove output_type"),
-        ("pydantic_ai", "tools=[multiply]", "output_type=int", "PromptedOutput"),
+        ("pydantic_ai", "tools=[multiply]", "output_type=__import__('pydantic_ai').NativeOutput(int)", "remove Pr"),
         ("langchain", "[multiply]", "[], response_format={'title': 'A', 'type': 'object'}", "remove response_format"),
         ("smolagents", ', tool_choice="auto"', "", 'pass tool_choice="auto"'),
     ],
@@ -58,6 +58,12 @@ def test_a_framework_calls_its_tool_and_is_rewarded(stage, file_of, name):
 def test_what_cannot_be_served_names_the_setting(stage, file_of, name, old, new, advice):
     with pytest.raises(TandemError, match=advice):
         play(stage, file_of("agent-frameworks.md", f"with_{name}.py", old, new))
+
+
+def test_pydantic_ai_gets_a_typed_result(stage, file_of):
+    file = file_of("agent-frameworks.md", "with_pydantic_ai.py", "tools=[multiply]", "output_type=list[str]")
+    script = [call("final_result", '{"response": ["1517"]}')]
+    assert stage.run(script, rewards=[], rows=ROWS, rollout__agent=f"{file}:play")[0].reward == 1
 
 
 def test_a_player_who_bisects_wins_the_text_game(stage_for, file_of):

@@ -25,7 +25,7 @@ class RolloutConfig(Section):
     group_size: Annotated[int, Field(ge=1, le=2**16)] = 8
     """Samples for each prompt: at least 2, unless there is a `[teacher]`."""
     max_new_tokens: Count = 512
-    """The longest completion. In an episode it bounds all the turns of a chat together, with the results between them."""
+    """The longest completion. In an episode it bounds all the turns of a chat, with the results between them."""
     temperature: Temperature = 1.0
     """Divides the logits, in generator and trainer alike. For 0, see `eval.temperature` and `generate --greedy`."""
     top_p: Probability = 1.0

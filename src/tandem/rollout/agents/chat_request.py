@@ -19,12 +19,12 @@ USUAL_VALUES = {"add_generation_prompt": True, "skip_special_tokens": True, "mod
 _FREELY = "is not supported, because the model must be trained on what it samples freely."
 FORCED_CALL = (
     f'tool_choice: forcing a call {_FREELY} Send "auto". In smolagents, pass tool_choice="auto" to the model. '
-    "In pydantic-ai, wrap output_type in PromptedOutput. In LangChain, remove response_format or tool_choice. "
+    "In LangChain, remove response_format or tool_choice. "
     "In the OpenAI Agents SDK, remove ModelSettings.tool_choice."
 )
 FORCED_FORMAT = (
     f"response_format: forcing a format {_FREELY} Ask for it in the prompt, and parse the reply. "
-    "In pydantic-ai, wrap output_type in PromptedOutput. In LangChain, remove response_format or "
+    "In pydantic-ai, remove PromptedOutput or NativeOutput from output_type. In LangChain, remove response_format or "
     "with_structured_output. In the OpenAI Agents SDK, remove output_type."
 )
 OTHER_API = (

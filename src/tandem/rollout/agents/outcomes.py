@@ -18,7 +18,7 @@ from tandem.types import Episode, Metrics
 logger = logging.getLogger(__name__)
 
 MOST_FAILURES = 0.5  # of a batch's episodes; beyond that it is no accident
-NOT_THE_USERS = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), str(Path(__file__).parents[2]))
+NOT_THE_USERS = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[2]))
 
 
 @dataclass
@@ -95,6 +95,7 @@ def described(error: BaseException) -> str:
     """Describe an error, with the last place in the user's own code that it passed."""
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not frame.filename.startswith(NOT_THE_USERS)]
+    own = [frame for frame in own if "site-packages" not in frame.filename]
     place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
     return f"{type(error).__name__}: {error!s:.700}{place}"
 
