@@ -32,6 +32,8 @@ RESULTS = {
     "sft-then-grpo": "eval/reward",
     "curriculum": "eval/rewards/correct/mean",
     "code": "eval/rewards/python_tests/mean",
+    "agent-frameworks": "rewards/play/mean",
+    "text-games": "rewards/Game/mean",
     "one-gpu": Path("run/adapter/adapter_model.safetensors"),
     "several-machines": "servers",
     "export": Path("my-model/model.safetensors"),
