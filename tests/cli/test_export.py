@@ -1,5 +1,6 @@
 import json
 import shutil
+import signal
 
 import peft
 import pytest
@@ -9,8 +10,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tandem
 from tandem.cli import main
-from tandem.trainer import restored
-from tests.support import count_of_a, save_tiny_model, tiny_tokenizer, train, weights
+from tandem.trainer.state import SavedWeights
+from tests.support import count_of_a, save_tiny_model, tiny_tokenizer, train
 
 KEEP_ALL = {"run__checkpoint_every": 1, "run__keep_checkpoints": 9}
 
@@ -51,22 +52,27 @@ def test_an_exported_step_has_the_bytes_of_a_run_that_ended_there(project, lora)
     assert files(long.run_dir) == before
 
 
-def test_a_running_run_may_delete_the_checkpoint_that_is_being_exported(project, monkeypatch, usual_weights):
-    run = project.parent / "run"
-    load = restored.load_lazily
+def test_a_running_run_keeps_a_checkpoint_while_it_is_being_exported(project, monkeypatch, usual_weights):
+    run = train(project, run__steps=1, run__keep_checkpoints=1).run_dir
+    read = SavedWeights.__init__
 
-    def load_and_delete(*arguments):
-        shutil.rmtree(run / "checkpoints/step-000001")
-        return load(*arguments)
+    def train_on_and_read(*arguments):
+        train(project, run__steps=2, run__keep_checkpoints=1)
+        read(*arguments)
 
-    class Export(tandem.Callback):
-        def on_step(self, state, metrics, groups):
-            if state.step == 3:
-                assert export(run, project.parent / "out", "--step", 1) == 0
-
-    monkeypatch.setattr(restored, "load_lazily", load_and_delete)
-    assert weights(train(project, python={"callbacks": [Export()]}, **KEEP_ALL)) == usual_weights()
+    monkeypatch.setattr(SavedWeights, "__init__", train_on_and_read)
+    assert export(run, project.parent / "out") == 0
     assert (project.parent / "out/model.safetensors").read_bytes() == usual_weights(run__steps=1)
+    train(project, run__steps=3, run__keep_checkpoints=1)
+    assert [path.name for path in run.glob("checkpoints/*")] == ["step-000003"]
+
+
+def test_an_export_that_gets_sigterm_leaves_nothing_behind(project, monkeypatch):
+    run = train(project, run__steps=1).run_dir
+    before = set(project.parent.rglob("*"))
+    monkeypatch.setattr(SavedWeights, "read", lambda *_: signal.raise_signal(signal.SIGTERM))
+    assert export(run, project.parent / "out") == 1
+    assert set(project.parent.rglob("*")) == before
 
 
 def test_a_script_s_own_adapters_and_tokenizer_are_exported(project):
@@ -90,6 +96,9 @@ def test_a_script_s_own_adapters_and_tokenizer_are_exported(project):
     assert (
         files(project.parent / "out")["model.safetensors"] == files(project.parent / "run/model")["model.safetensors"]
     )
+    shutil.rmtree(project.parent / "run/checkpoints")
+    assert export(project.parent / "run", project.parent / "repeated", "--step", 1) == 0
+    assert files(project.parent / "repeated") == files(project.parent / "out")
     assert AutoTokenizer.from_pretrained(project.parent / "out").chat_template == tokenizer.chat_template
 
 
@@ -103,14 +112,14 @@ def test_what_cannot_be_exported_is_named(project, tmp_path_factory, capsys):
         assert export(*arguments) == status
         return "".join(capsys.readouterr())
 
-    assert "Choose from 1, 2" in said(2, run, moved / "out", "--step", 7)
+    assert "Choose from 0 to 2" in said(2, run, moved / "out", "--step", 7)
     assert "--step" in said(2, run / "checkpoints/step-000001", moved / "out")
     assert "not an empty folder" in said(2, run, moved / "tiny")
     assert "the run's own" in said(2, run, run / "best")
     tensors = next(run.glob("checkpoints/step-000002/tensors/*.distcp"))
     tensors.write_bytes(tensors.read_bytes()[:-1] + b"?")
-    assert "is damaged" in said(1, run, moved / "out", "--step", 2)
-    assert not (moved / "out").exists()
+    assert "is damaged" in said(0, run, moved / "repeated", "--step", 2)
+    assert files(moved / "repeated") == files(run / "model")
     assert "model of step 1" in said(0, run, moved / "out")
     save_tiny_model(moved / "tiny", seed=1)
     assert f"{result.run_dir.parent / 'tiny'}, which is gone" in said(2, run, moved / "other")

@@ -34,7 +34,7 @@ def _contents(file):
         return list(map(_steady, lines)) if file.name == "metrics.jsonl" else lines
     if file.suffix == ".toml":
         config = tomllib.loads(file.read_text())
-        del config["run"]["dir"], config["model"]["revision"]  # a later release may pin it
+        del config["run"]["dir"], config["model"]["revision"]  # a later release may pin the revision
         return config
     if file.suffix != ".json":
         return file.read_bytes()

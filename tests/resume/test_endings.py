@@ -14,7 +14,6 @@ import pytest
 import safetensors.torch
 
 import tandem
-from tandem.run.divergence import DivergenceCheck
 from tandem.system.storage import CannotWrite
 from tandem.trainer.learner import Learner
 from tests import preloaded
@@ -98,15 +97,6 @@ def test_diverged_weights_are_not_the_best(project):
     assert json.loads((project.parent / "run/best/eval.json").read_text())["step"] == 0
     best = safetensors.torch.load_file(project.parent / "run/best/model.safetensors")
     assert all(weight.abs().max() < 10 for weight in best.values())
-
-
-def test_a_diverged_checkpoint_of_the_first_release_gives_way(project, usual_weights, monkeypatch):
-    train(project, run__steps=2)
-    with monkeypatch.context() as patch:
-        patch.setattr(DivergenceCheck, "require_sound", lambda *_, **__: None)
-        train(project, python=ACCEPT, optimizer__lr=1e30)
-    assert weights(train(project, python=ACCEPT, run__steps=4)) == usual_weights(run__steps=4)
-    assert "diverged-step-000003" in saved(project)
 
 
 def test_a_checkpoint_without_room_is_named(project):

@@ -16,7 +16,7 @@ from tandem.run.checksums import checksums
 from tests.support import steps
 
 # Each was killed after step 3 of 4, with a checkpoint of step 2. The first release wrote format-1.
-FIXTURES = ("format-1", "format-1-8a08b22")
+FIXTURES = ("format-1", "format-1-8a08b22", "format-2")
 
 
 def copy_of(fixture, tmp_path):
@@ -51,6 +51,13 @@ def test_a_stored_run_resumes_and_its_whole_folder_survives(fixture, tmp_path):
     assert not (result.run_dir / "previous").exists()
     assert tandem.train(project / "config.toml").metrics == result.metrics
     assert main(["report", str(result.run_dir)]) == 0
+
+
+def test_a_run_of_an_earlier_release_is_told_what_differs(tmp_path, caplog):
+    project = copy_of("format-1-8a08b22", tmp_path)
+    for _ in range(2):
+        tandem.train(project / "config.toml")
+    assert caplog.text.count("on_timeout") == caplog.text.count("rollout.on_failure") == 1
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from typing import Any
 from tandem.errors import InputError, TandemError
 from tandem.run.checksums import checksums, first_fault
 from tandem.run.migration import FORMAT, check_format, upgrade_state
+from tandem.system.lock import is_in_use
 from tandem.system.storage import recover, remove, write_folder
 
 logger = logging.getLogger(__name__)
@@ -29,7 +30,7 @@ class Checkpoints:
         self.path = path
         self.keep = keep
 
-    def save(self, step: int, state: str, write_tensors: Callable[[Path], None]) -> None:
+    def save(self, step: int, state: str, write_tensors: Callable[[Path], object]) -> None:
         """Write a checkpoint, whole or not at all. `state` is JSON."""
 
         def write(folder: Path) -> None:
@@ -40,9 +41,10 @@ class Checkpoints:
         write_folder(self.path / f"step-{step:06d}", write)
 
     def remove_old(self) -> None:
-        """Delete all but the newest `keep`, which always includes the one just written."""
+        """Delete all but the newest `keep`, which always includes the one just written, and any that is being read."""
         for old in self._all()[: -max(1, self.keep)]:
-            remove(old)
+            if not is_in_use(old):
+                remove(old)
 
     def newest(self, before: float = math.inf) -> Checkpoint | None:
         """The newest intact checkpoint, of a step below `before`. Damaged ones are renamed, not deleted."""
@@ -54,19 +56,15 @@ class Checkpoints:
                 damaged[folder] = fault
                 continue
             for path, fault in damaged.items():
-                aside = self.set_aside(path, "damaged")
+                aside = path.with_name(f"damaged-{path.name}")  # so that it is neither resumed nor deleted
+                shutil.rmtree(aside, ignore_errors=True)
+                path.rename(aside)
                 logger.warning(f"{path} is damaged: {fault}. It is now {aside.name}; using {folder.name}.")
             return open_intact(folder)
         if damaged:
             faults = "; ".join(f"{path.name}: {fault}" for path, fault in damaged.items())
             raise TandemError(f"Every checkpoint in {self.path} is damaged ({faults}). Restore one, or pass --restart.")
         return None
-
-    def set_aside(self, folder: Path, reason: str) -> Path:
-        """Rename a checkpoint, so that it is neither resumed nor deleted. Returns its new path."""
-        aside = folder.with_name(f"{reason}-{folder.name}")
-        shutil.rmtree(aside, ignore_errors=True)
-        return folder.rename(aside)
 
     def by_step(self) -> dict[int, Path]:
         """The folder of each kept checkpoint, the oldest first."""

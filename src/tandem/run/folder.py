@@ -6,6 +6,7 @@ import json
 import logging
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,9 @@ from tandem.run.checkpoints import Checkpoint, Checkpoints
 from tandem.run.checksums import checksums, first_fault
 from tandem.run.identity import Identity
 from tandem.run.migration import upgrade_line
-from tandem.run.record import Record
-from tandem.run.rollouts import json_line, write_samples
+from tandem.run.pinning import Commits, pin
+from tandem.run.record import Phase, Record
+from tandem.run.rollouts import json_line, samples_file, write_samples
 from tandem.system import storage
 from tandem.types import Group, Metrics
 
@@ -46,6 +48,14 @@ class RunFolder:
         self.evaluated_step: int | None = None
         self._metrics = self.path / "metrics.jsonl"
         self._record = self.path / "run.json"
+        self._commits: Commits = {}
+
+    def pinned_config(self) -> Config:
+        """Pin what the config takes from the hub: to the commits of the run that is here, or else to the newest."""
+        resumes = self._record.exists() and not self.restart
+        self._commits = Record.read(self._record).commits if resumes else {}
+        self.config = pin(self.config, self._commits, resumes=resumes)
+        return self.config
 
     def earlier_run(self, identity: Identity) -> Record | None:
         """The run here to go on with. Raises if there is one that cannot be; changes nothing."""
@@ -60,6 +70,7 @@ class RunFolder:
         if self.restart or not self._record.exists():
             return None
         record = Record.read(self._record, identity)
+        self.accept_changes |= record.is_new_fork
         may_be_untrained = not (self.path / "checkpoints").exists()
         if may_be_untrained and identity.changes_from(record.identity) and not _has_steps(read_log(self.path)):
             return None
@@ -118,15 +129,25 @@ class RunFolder:
             for key, change in changes.items():
                 logger.warning(f"Going on with a change to {key}: {change}.")
             self.record.accepted = dict(earlier.accepted)
+            self.record.phases = [phase for phase in earlier.phases if phase.after_step < step]
+            self.record.forked_from = earlier.forked_from
             if changes:
                 digests = [key for key in changes if key in earlier.identity.digests | identity.digests]
                 self.record.accepted[str(self.record.revision)] = {"step": step, "digests": digests}
                 kept = self.path / f"config-{self.record.revision}.toml"
                 storage.write_text(kept, dump_config(earlier.identity.config), private=True)
+        self.record.commits = self._commits
         self.record.write(self._record)
         note = f"# Python passed these in place of what is named here: {', '.join(from_python)}\n\n"
         text = note * bool(from_python) + dump_config(identity.config)
         storage.write_text(self.path / "config.toml", text, private=True)
+
+    def begin_phase(self, step: int, max_steps: int) -> None:
+        """Record the settings of the steps after `step`, so that they can be repeated."""
+        phase = Phase(step, max_steps, self.record.identity.config)
+        if not self.record.phases or replace(self.record.phases[-1], after_step=step) != phase:
+            self.record.phases.append(phase)
+            self.record.write(self._record)
 
     def rewind(self, step: int) -> list[Metrics]:
         """Forget what came after `step`, which will be done again. Returns the lines that stay in metrics.jsonl."""
@@ -198,7 +219,7 @@ class RunFolder:
 
     def _record_samples(self, folder: str, metrics: Metrics, groups: list[Group], tokenizer: Any = None) -> None:
         if self.config.run.save_rollouts:
-            write_samples(self.path / folder / f"step-{metrics['step']:06d}.jsonl", groups, tokenizer)
+            write_samples(samples_file(self.path / folder, metrics["step"]), groups, tokenizer)
         with storage.writing(self._metrics), self._metrics.open("a") as file:
             file.write(json_line(metrics))
 

@@ -4,7 +4,7 @@ import functools
 import inspect
 import json
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -29,7 +29,7 @@ from tandem.system.redaction import redact
 INCIDENTAL = (
     "run.dir", "run.threads", "run.checkpoint_every", "run.keep_checkpoints", "run.report_to", "run.save_rollouts",
     "trainer", "generator", "cluster", "slurm", "rollout.max_concurrent_episodes", "rollout.tool_timeout",
-    "eval.keep_best",
+    "rollout.mcp_env", "eval.keep_best",
 )  # fmt: skip
 # These are incidental too, unless the learning rate follows the evaluations.
 EVALUATION = ("eval", "run.eval_every", "data.eval_split")
@@ -66,7 +66,11 @@ class Identity:
         digests |= _agent_digests(inputs)
         if config.algorithm.has_custom_loss:  # by its file's contents, like a reward
             digests |= _reward_digests("algorithm.loss", RewardConfig(function=config.algorithm.loss))
+        if ":" in config.algorithm.advantage:
+            digests |= _reward_digests("algorithm.advantage", RewardConfig(function=config.algorithm.advantage))
         digests |= model_digests(config.model)
+        if config.teacher_model and (teacher := model_digests(config.teacher_model)):
+            digests["teacher.name"] = digest(teacher.values())
         if adapters := getattr(inputs.supplied.model, "active_peft_config", None):
             digests["lora.peft_config"] = digest(getattr(adapters, name, None) for name in ADAPTER_SETTINGS)
         for index, reward in enumerate(rewards):
@@ -119,6 +123,9 @@ class Identity:
             for key, value in (keys or {}).items()
             if f"{section}.{key}" not in skipped
         }
+        for index, reward in enumerate(config.rewards):
+            own = reward.model_dump(include={"revision", "on_timeout"}, exclude_defaults=True)
+            values |= {f"rewards.{index}.{key}": value for key, value in own.items()}
         engine = {"engine": config.generator.engine, "max_context_tokens": config.generator.max_context_tokens}
         return values | {f"generator.{key}": value for key, value in engine.items()}
 
@@ -126,12 +133,19 @@ class Identity:
 def _data_digests(mix: Mix) -> dict[str, str]:
     """One for a single source without a name. Otherwise one for each source, and one for how they are mixed."""
     if not mix.parts[0].name:
-        return {"data.train": digest(mix.parts[0].rows.blocks())}
+        return {"data.train": digest(_row_parts(mix.parts[0]))}
     digests = {f"data.train ({MIX})": digest([part.name, part.weight] for part in mix.parts)}
     for part in mix.parts:
         prompt = [part.settings.prompt_column, part.settings.prompt_template]
-        digests[f"data.train ({part.name})"] = digest(chain([prompt], part.rows.blocks()))
+        digests[f"data.train ({part.name})"] = digest(chain([prompt], _row_parts(part)))
     return digests
+
+
+def _row_parts(part: Any) -> Iterable[Any]:
+    """Yield a source's rows. Those that are made as training goes count by their code, and by what that reads."""
+    if not (live := part.live):
+        return part.rows.blocks()
+    return chain([live.length if live.has_epochs else None, object_digests("data", live.code)], live.stored_rows)
 
 
 def model_digests(model: ModelConfig) -> dict[str, str]:
@@ -175,7 +189,8 @@ def _agent_digests(inputs: Inputs) -> dict[str, str]:
                 parts.append([Path(word).name for word in shlex.split(value)])
             else:
                 module = inspect.getmodule(value)
-                file = file_of(getattr(module, "__file__", None) or "")
+                is_builtin = not module or module.__name__.startswith("tandem.")  # it goes by its name
+                file = None if is_builtin else file_of(getattr(module, "__file__", None) or "")
                 parts += [getattr(value, "__qualname__", None), module and file and inspect.getsource(module)]
                 hashed += filter(None, [file])
         named = getattr(inputs.config.rollout, key.removeprefix("rollout."))
@@ -190,7 +205,9 @@ def _agent_digests(inputs: Inputs) -> dict[str, str]:
 
 def _reward_digests(key: str, reward: RewardConfig | Reward) -> dict[str, str]:
     """Digest a reward's weight, sources and arguments, and its code or model. A built-in one goes by its name."""
-    head = [reward.weight, *([] if reward.sources is None else [sorted(reward.sources)])]
+    head: list[Any] = [reward.weight, *([] if reward.sources is None else [sorted(reward.sources)])]
+    if isinstance(reward, Reward) and reward.on_timeout != "worst":  # that of a config is a setting
+        head.append(reward.on_timeout)
     named = reward if isinstance(reward, RewardConfig) else _as_named(reward.function)
     if named is None:
         return object_digests(key, (digest(head), reward.function))
@@ -201,7 +218,7 @@ def _reward_digests(key: str, reward: RewardConfig | Reward) -> dict[str, str]:
     place, _, name = str(named.function).rpartition(":")
     incidental = (*CONNECTION_OPTIONS, "timeout") if named.function == "judge" else ()
     call = [name, sorted(item for item in named.args.items() if item[0] not in incidental)]
-    files = list(filter(None, [place and file_of(place)]))
+    files = [file] if (file := file_of(place)) else []
     is_python_object = isinstance(reward, Reward) and not isinstance(reward.function, str)
     own = {f"{key} (from Python)" if is_python_object else key: digest([*head, call, *map(source_of, files)])}
     return own | file_digests(key, files, but=files)

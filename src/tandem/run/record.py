@@ -9,14 +9,25 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from tandem.config.schema import LENGTHS
+from tandem.config.schema import LENGTHS, Config
 from tandem.errors import InputError
 from tandem.run.checksums import Checksums
 from tandem.run.identity import Identity
 from tandem.run.migration import FORMAT, check_format, upgrade_record
+from tandem.run.pinning import Commits
 from tandem.system.storage import write_text
 
-FIXED = ("model.name", "model.revision", "model.quantize", "lora.")  # a checkpoint means nothing with others
+# A checkpoint means nothing with other values of these.
+FIXED = ("model.name", "model.revision", "model.base_revision", "model.quantize", "lora.")
+
+
+@dataclass(frozen=True)
+class Phase:
+    """The settings under which a run took its steps, from one start of it to the next that changed any."""
+
+    after_step: int
+    max_steps: int  # the run's length in updates
+    config: Config
 
 
 @dataclass
@@ -29,9 +40,13 @@ class Record:
     revision: int = 0  # how many times changes were accepted
     finished_step: int | None = None
     extended: bool = False  # it had finished, and was made longer
+    commits: Commits = field(default_factory=dict)  # to which hub revisions are pinned
     crc32: Checksums = field(default_factory=dict)  # of a finished run's models
     # By revision: the `step` after which it applies, and the keys of the `digests` that changed.
     accepted: dict[str, dict[str, Any]] = field(default_factory=dict)
+    phases: list[Phase] = field(default_factory=list)
+    forked_from: dict[str, Any] | None = None  # the other run's `id` and `dir`, and the last `step` that they share
+    is_new_fork: bool = False  # it has not been started yet, and its first start accepts changes
     notices: list[str] = field(default_factory=list)  # what the user is told when the run next goes on
 
     @classmethod
@@ -52,11 +67,14 @@ class Record:
 
     def write(self, file: Path) -> None:
         """Replace run.json."""
-        config = self.identity.config.model_dump(mode="json", exclude_none=True)
         own = {name: value for name, value in vars(self).items() if name != "identity"}
-        own["started"] = self.started.isoformat()
-        values = {"format": FORMAT, **own, "digests": self.identity.digests, "config": config}
-        write_text(file, json.dumps(values), private=True)
+        values = {"format": FORMAT, **own, **vars(self.identity)}
+        write_text(file, json.dumps(values, default=_as_json), private=True)
+
+    def phase_of(self, step: int) -> Phase:
+        """Find the settings of a step. Step 0 has the first ones."""
+        earlier = [phase for phase in self.phases if phase.after_step < max(1, step)]
+        return earlier[-1] if earlier else Phase(0, 1, self.identity.config)
 
     def is_finished(self, now: Identity) -> bool:
         """Whether `now` asks for nothing more than the run has done."""
@@ -85,3 +103,9 @@ class Record:
                 + f"Pass {go_on}--restart to move that run aside and begin anew, or choose another run.dir."
             )
         return changes
+
+
+def _as_json(value: Config | Phase | datetime.datetime) -> Any:
+    if isinstance(value, Config):
+        return value.model_dump(mode="json", exclude_none=True)
+    return vars(value) if isinstance(value, Phase) else value.isoformat()

@@ -1,16 +1,27 @@
-"""The files in rollouts/ and evals/, which have a line for each sample."""
+"""The files in rollouts/ and evals/. They have a line for each sample, with all that an update needs of it."""
 
+import itertools
 import json
 import math
 from pathlib import Path
 from typing import Any
 
+from tandem.errors import TandemError
+from tandem.run.migration import upgrade_rollout
 from tandem.system import storage
 from tandem.system.digest import to_json
 from tandem.system.terminal import question
-from tandem.types import Episode, Group, Prompt, Spans, TrainRow
+from tandem.types import Episode, Group, Prompt, Spans, Tokens, TrainRow
 
 LONGEST_COLUMN = 2000  # characters that are saved with the samples; a row may hold megabytes of test cases
+AS_IN_EPISODE = (
+    "finish_reason", "messages", "reward", "rewards", "extras", "advantage", "failure", "skipped", "tool_calls",
+)  # fmt: skip
+
+
+def samples_file(folder: Path, step: int) -> Path:
+    """Name a step's file in rollouts/ or evals/."""
+    return folder / f"step-{step:06d}.jsonl"
 
 
 def write_samples(path: Path, groups: list[Group], tokenizer: Any = None) -> None:
@@ -23,17 +34,23 @@ def write_samples(path: Path, groups: list[Group], tokenizer: Any = None) -> Non
     storage.write_text(path, "".join(map(json_line, lines)))
 
 
+def read_samples(path: Path) -> list[Group]:
+    """Rebuild the groups of a file. Their episodes have rows that are ready to train on, and no turns."""
+    try:
+        lines = [upgrade_rollout(json.loads(line)) for line in path.read_bytes().splitlines()]
+        if not lines:
+            raise ValueError("it is empty")
+        return [_group_of(list(own)) for _, own in itertools.groupby(lines, lambda line: line["group"])]
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise TandemError(f"{path} cannot be read ({error!r:.200}). Restore it.") from None
+
+
 def json_line(values: dict[str, Any]) -> str:
     """One line of a JSON Lines file. NaN becomes null, and what JSON cannot hold at all becomes text."""
     finite = {
         name: None if isinstance(value, float) and not math.isfinite(value) else value for name, value in values.items()
     }
     return json.dumps(finite, default=str) + "\n"
-
-
-def _is_chat(prompt: Prompt) -> bool:
-    """Whether there is more to the prompt than one text."""
-    return prompt.content not in (question(prompt), [{"role": "user", "content": question(prompt)}])
 
 
 def _columns(prompt: Prompt) -> dict[str, Any]:
@@ -56,8 +73,7 @@ def _rollout(index: int, group: Group, sample: Episode, tokenizer: Any) -> dict[
         "group": index,
         "source": group.prompt.where,
         **({"source_name": group.prompt.source_name} if group.prompt.source_name else {}),
-        **({"prompt": question(sample.prompt)} if is_new_prompt else {}),
-        **({"chat": json.loads(to_json(sample.prompt.content))} if is_new_prompt and _is_chat(sample.prompt) else {}),
+        **(_asked(sample.prompt) if is_new_prompt else {}),
         **({"columns": _columns(group.prompt)} if sample is first else {}),
         **_tokens(main, sample.advantage, tokenizer),
         "completion": sample.text,
@@ -67,6 +83,7 @@ def _rollout(index: int, group: Group, sample: Episode, tokenizer: Any) -> dict[
         "advantage": sample.advantage,
         "weight_version": main.weight_version,
         **({"extras": sample.extras} if sample.extras else {}),
+        **({"tool_calls": sample.tool_calls} if sample.tool_calls else {}),
     }
     if sample.spans is not None:
         line |= {"messages": sample.messages, **_marked(main, sample.spans[0] if sample.spans else [])}
@@ -75,7 +92,16 @@ def _rollout(index: int, group: Group, sample: Episode, tokenizer: Any) -> dict[
                 _tokens(row, sample.advantage, tokenizer) | _marked(row, spans)
                 for row, spans in zip(forks, sample.spans[1:], strict=True)
             ]
-    return line | {name: reason for name in ("failure", "skipped") if (reason := getattr(sample, name))}
+    if sample.failure or sample.skipped:
+        line |= {"failure": sample.failure, "skipped": sample.skipped}
+    return line
+
+
+def _asked(prompt: Prompt) -> dict[str, Any]:
+    """Give the text of a prompt, and the whole chat if it has more than that."""
+    text = question(prompt)
+    is_plain = prompt.content in (text, [{"role": "user", "content": text}])
+    return {"prompt": text} if is_plain else {"prompt": text, "chat": json.loads(to_json(prompt.content))}
 
 
 def _tokens(row: TrainRow, advantage: float, tokenizer: Any) -> dict[str, Any]:
@@ -94,3 +120,39 @@ def _tokens(row: TrainRow, advantage: float, tokenizer: Any) -> dict[str, Any]:
 
 def _marked(row: TrainRow, spans: Spans) -> dict[str, Any]:
     return {"loss_mask": list(map(bool, row.spread(row.loss_mask))), "spans": spans}
+
+
+def _group_of(lines: list[dict[str, Any]]) -> Group:
+    first = lines[0]
+
+    def prompt_of(line: dict[str, Any]) -> Prompt:
+        asked = line if "prompt" in line else first
+        content = asked.get("chat", asked["prompt"])
+        return Prompt(line["prompt_ids"], content, first["columns"], line["source"], line.get("source_name", ""))
+
+    def episode_of(line: dict[str, Any]) -> Episode:
+        parts = [line, *line.get("forks", [])]
+        return Episode(
+            prompt_of(line),
+            turns=[],
+            rows=[_row_of(part, line) for part in parts],
+            text=line["completion"],
+            spans=[part["spans"] for part in parts] if "spans" in line else None,
+            **{name: line[name] for name in AS_IN_EPISODE if name in line},
+        )
+
+    return Group(prompt_of(first), list(map(episode_of, lines)))
+
+
+def _row_of(part: dict[str, Any], line: dict[str, Any]) -> TrainRow:
+    """Rebuild the row of a line, or of a `part` that is one of its forks."""
+    sampled = [logprob is not None for logprob in part["logprobs"]]
+    if len(sampled) != len(part["completion_ids"]):
+        raise ValueError("a sample has not as many logprobs as completion_ids")
+    row = TrainRow(Tokens(part["prompt_ids"]), part["completion_ids"], sampled, line["weight_version"])
+    for model, key in (("sampler", "logprobs"), ("teacher", "teacher_logprobs")):
+        if key in part:
+            row.logprobs[model] = row.where_sampled(part[key])
+    row.advantages = row.where_sampled(part.get("advantages", itertools.repeat(line["advantage"])))
+    row.loss_mask = row.where_sampled(part.get("loss_mask", sampled))
+    return row

@@ -1,6 +1,7 @@
 """Leads from checked inputs to a session. Nothing here imports PyTorch before the last check has passed."""
 
 import datetime
+import importlib
 import logging
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -53,6 +54,7 @@ def start_or_resume(
             resolved = replace(identity, config=session.config)
             step = checkpoint[0]["step"] if checkpoint else 0
             folder.begin(resolved, earlier, inputs.supplied.names(), session.started, step)
+            folder.begin_phase(step, session.state.max_steps)
             if earlier:
                 folder.set_aside_unusable_best(session.state.total_steps)
             session.train(folder, checkpoint, callbacks, schedule)
@@ -72,14 +74,23 @@ def is_finished(folder: RunFolder, earlier: Record | None, identity: Identity) -
 
 
 @contextmanager
-def open_session(inputs: Inputs, processes: Processes, started: datetime.datetime | None = None) -> Iterator["Session"]:
-    """Start the ranks, import PyTorch and load the model."""
+def loading_pytorch(processes: Processes) -> Iterator[None]:
+    """Start the ranks, import PyTorch, and set its threads for the length of the block."""
     processes.ranks.start()
     with status.doing("importing PyTorch and transformers"), heavy_imports():
-        from tandem.run.session import Session
+        importlib.import_module("tandem.run.session")
         from tandem.system.threads import threads
 
-    with threads(processes.placement.trainer.threads), ExitStack() as cleanup:
+    with threads(processes.placement.trainer.threads):
+        yield
+
+
+@contextmanager
+def open_session(inputs: Inputs, processes: Processes, started: datetime.datetime | None = None) -> Iterator["Session"]:
+    """Start the ranks and load the model."""
+    with loading_pytorch(processes), ExitStack() as cleanup:
+        from tandem.run.session import Session
+
         yield Session(inputs, processes.placement, cleanup, started)
 
 

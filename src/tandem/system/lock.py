@@ -1,11 +1,11 @@
-"""Keeps two processes from training in one folder."""
+"""Keeps two processes from training in one folder, and a run from deleting a folder that another process reads."""
 
 import fcntl
 import logging
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -55,3 +55,24 @@ def locked(folder: Path) -> Iterator[None]:
         finally:
             if is_new and list(folder.glob("*")) == [lock]:  # a mistake leaves no folder behind
                 shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def in_use(folder: Path, kind: int = fcntl.LOCK_SH) -> Iterator[None]:
+    """Mark a folder as being read, where the file system has locks. This writes nothing, so a kill leaves nothing."""
+    with ExitStack() as release:
+        try:
+            descriptor = os.open(folder, os.O_RDONLY)
+            release.callback(os.close, descriptor)
+            fcntl.flock(descriptor, kind)
+        except OSError as error:
+            if isinstance(error, BlockingIOError):
+                raise
+        yield
+
+
+def is_in_use(folder: Path) -> bool:
+    """Whether any process is within `in_use` of this folder."""
+    with suppress(BlockingIOError), in_use(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
+        return False
+    return True
