@@ -37,6 +37,7 @@ RESULTS = {
     "one-gpu": Path("run/adapter/adapter_model.safetensors"),
     "several-machines": "servers",
     "export": Path("my-model/model.safetensors"),
+    "go-back": Path("fixed/model/model.safetensors"),
     "not-learning": Path("config.toml"),
 }
 

@@ -65,8 +65,8 @@ def train(
     folder = RunFolder(config, restart=restart, accept_changes=accept_changes)
 
     def run_the_loop(placed: Config, head: Head | None = None) -> None:
-        with prepare(placed, supplied, "train", head) as (inputs, processes):
-            own_folder = RunFolder(placed, restart=restart, accept_changes=accept_changes)
+        own_folder = RunFolder(placed, restart=restart, accept_changes=accept_changes)
+        with prepare(own_folder.pinned_config(), supplied, "train", head) as (inputs, processes):
             start_or_resume(inputs, processes, own_folder, callbacks)
 
     if membership := Membership.find(config):
@@ -95,7 +95,7 @@ def _submit(config: Config, from_python: list[str], folder: RunFolder) -> None:
         raise InputError(f"slurm: a job cannot be given Python objects ({', '.join(from_python)}). Name files instead.")
     check_trackers_installed(config)
     (check_settings if config.slurm and config.slurm.setup else check_generator)(config)  # set-up may bring the engine
-    with open_inputs(config, Supplied(), needs="train") as inputs:
+    with open_inputs(folder.pinned_config(), Supplied(), needs="train") as inputs:
         identity = Identity.of(inputs)
     with locked(folder.path):
         if is_finished(folder, folder.earlier_run(identity), identity):

@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
-from tandem.cli import check, evaluate, export, generate, init, plan, report, serve, train
+from tandem.cli import check, evaluate, export, fork, generate, init, plan, replay, report, serve, train
 from tandem.config.files import load_config
 from tandem.config.keys import parse_value
 from tandem.errors import InputError, TandemError, printable
@@ -17,7 +17,7 @@ from tandem.system.storage import naming_a_full_disk
 
 ON_RANKS = {"check": check, "generate": generate, "eval": evaluate}  # `train` finds its place by itself
 WITH_CONFIG = {"train": train, **ON_RANKS, "plan": plan, "serve": serve}
-COMMANDS = {"init": init, **WITH_CONFIG, "export": export, "report": report}
+COMMANDS = {"init": init, **WITH_CONFIG, "export": export, "fork": fork, "replay": replay, "report": report}
 OVERRIDES = "Any config key can be overridden: --optimizer.lr 1e-5, --rewards.0.weight 2, --data.eval none."
 
 
@@ -47,7 +47,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(argv: list[str]) -> None:
     parser, commands = _parsers()
     if not argv or argv[0] not in WITH_CONFIG:
-        arguments = parser.parse_args(argv)
+        rest, overrides = _take_overrides(argv, commands["fork"]) if argv[:1] == ["fork"] else (argv, {})
+        arguments = parser.parse_args(rest, argparse.Namespace(overrides=overrides))
         COMMANDS[arguments.command].run(arguments)
         return
     rest, overrides = _take_overrides(argv, commands[argv[0]])
@@ -70,6 +71,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
             command.epilog = OVERRIDES
             command.add_argument("config", metavar="CONFIG", help="a TOML or YAML file")
         module.add_arguments(command)
+    commands.choices["fork"].epilog = OVERRIDES
     return parser, commands.choices
 
 

@@ -19,7 +19,7 @@ from tandem.rollout.sampler import Sampler
 from tandem.rollout.token_scorers import TokenScorer
 from tandem.system.interrupts import deferred
 from tandem.trainer.learner import Learner
-from tandem.types import Batch, Metrics, ServersLost, TrainerState
+from tandem.types import Batch, Metrics, ServersLost, TrainerState, samples_of
 
 PARTING_SECONDS = 10
 
@@ -76,7 +76,8 @@ class Pipeline:
             self._fill(1 if overlaps else self.depth)
         batch = self.ready[0]
         self._score_tokens(batch, self.scorers)
-        self.advantages.assign(batch.groups)
+        if any(sample.turns for sample in samples_of(batch.groups)):  # a fork's first batches come with advantages
+            self.advantages.assign(batch.groups)
         batch.metrics |= describe_teacher(batch.groups)
         if overlaps:
             self._thread = threading.Thread(target=self._fill_ahead, name="sampling", daemon=True)

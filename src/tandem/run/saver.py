@@ -16,7 +16,7 @@ from tandem.run.background import BackgroundWrite
 from tandem.run.checkpoints import Checkpoint
 from tandem.run.divergence import DivergenceCheck
 from tandem.run.folder import RunFolder
-from tandem.run.stored_batches import batch_from_format_1, load_batch, store_batch
+from tandem.run.stored_batches import load_batch, store_batch
 from tandem.system import status
 from tandem.system.digest import to_json
 from tandem.system.interrupts import Interrupted, deferred
@@ -38,25 +38,14 @@ def restore(
     """Load a checkpoint into the state and the learner. Returns the data's position, and the batches sampled ahead."""
     values, tensors = checkpoint
     learner.load_state(tensors, values["global_step"])
-    try:
-        check.require_sound(values["step"])
-    except Diverged:  # the first release saved such weights
-        aside = folder.checkpoints.set_aside(tensors.parent, "diverged")
-        notice = f"The weights of step {values['step']} have diverged, so their checkpoint is now {aside}."
-        if before := folder.checkpoints.newest():
-            logger.warning(notice)
-            return restore(before, folder, state, learner, check)
-        raise Diverged(f"{notice} No other is kept: the same command starts again from step 1.") from None
+    check.require_sound(values["step"])
     record = folder.record
     for name in COUNTERS:
         setattr(state, name, values[name])
     state.should_stop = values["should_stop"] and not record.extended
     if values["sampled_under"] != record.revision:  # other settings sampled and scored them
         return values["position"], []
-    return values["position"], [
-        load_batch(batch if "turns" in batch["groups"][0]["samples"][0] else batch_from_format_1(batch))
-        for batch in values["batches"]
-    ]
+    return values["position"], list(map(load_batch, values["batches"]))
 
 
 class Saver:

@@ -103,6 +103,8 @@ class Step:
             "tokens_processed": run.learner.count_tokens_processed() - self._tokens_before,
         }
         line = {"step": state.step, **batch.metrics, **average(self._updates), **progress, **timings}
-        run.folder.record_step(line, batch.groups, run.learner.tokenizer)
+        for_replay: Metrics = {"updates": len(self._updates), "position": batch.position}
+        for_replay["weights_checksum"] = run.learner.weights_checksum()
+        run.folder.record_step(line | for_replay, batch.groups, run.learner.tokenizer)
         run.saver.finish_step(len(self._updates))
         run.callback.on_step(state, line, batch.groups)

@@ -162,6 +162,10 @@ class Learner:
         """The largest magnitude among the trained weights. It is infinite if one is NaN."""
         return self.ranks.call(Worker.largest_weight)
 
+    def weights_checksum(self) -> str:
+        """Compute a checksum of the trained weights, which a step that is repeated must give again."""
+        return self.ranks.call(Worker.weights_checksum)
+
     def save_state(self, folder: Path) -> None:
         """Write the trained weights and the optimizer. Raises OSError if they cannot be written."""
         self.ranks.call(Worker.save_state, folder.absolute())

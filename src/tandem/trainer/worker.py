@@ -110,6 +110,9 @@ class Worker:
         own = max((math.inf if math.isnan(end) else end for end in ends), default=0.0)
         return max(self.policy.mesh.from_ranks(own))
 
+    def weights_checksum(self) -> str:
+        return state.checksum(self.optimizer)
+
     def save_state(self, folder: Path) -> None:
         self.policy.backend.kernels.release_memory()
         state.save(self.optimizer, folder)
