@@ -304,7 +304,11 @@ def test_on_a_gpu_the_cache_takes_most_of_what_is_free_beside_the_rounded_weight
     policy = policy_of(tiny_model(), dtype="bfloat16")
     rounded = 2 * sum(layer.weight.numel() for layer in policy.model.modules() if isinstance(layer, torch.nn.Linear))
     decoder = engine_of(policy).decoder
-    assert decoder.row_bytes == 128 and decoder.budget_pages(GeneratorConfig()) == 2 * 2**30 // 128 // PAGE_SIZE - 1
+
+    def pages(config):
+        return decoder.pages_in(decoder.budget(config))
+
+    assert decoder.row_bytes == 128 and pages(GeneratorConfig()) == 2 * 2**30 // 128 // PAGE_SIZE - 1
     monkeypatch.setattr(policy, "device", torch.device("cuda"))
     for name, value in {
         "mem_get_info": (rounded + 100_000, 10**9),
@@ -312,5 +316,5 @@ def test_on_a_gpu_the_cache_takes_most_of_what_is_free_beside_the_rounded_weight
         "memory_allocated": 30_000,
     }.items():
         monkeypatch.setattr(torch.cuda, name, lambda _, value=value: value)
-    assert decoder.budget_pages(GeneratorConfig()) == 1000 // PAGE_SIZE
-    assert decoder.budget_pages(GeneratorConfig(cache_gb=2**-15)) == 3
+    assert pages(GeneratorConfig()) == 1000 // PAGE_SIZE
+    assert pages(GeneratorConfig(cache_gb=2**-15)) == 3

@@ -8,12 +8,17 @@ import pytest
 import torch
 import transformers
 
+from tandem.engine.decoder import Decoder
 from tandem.errors import InputError
-from tandem.kernels import cpu
+from tandem.kernels import LogitTransform, cpu, stock
+from tandem.model.exact.rotary import RotaryTable
 from tandem.model.loading import context_length
+from tandem.model.policy import Backend, Policy
 from tandem.model.reference import reference_for
+from tandem.plan.shape import model_shape
 from tandem.system.threads import threads
 from tandem.types import Request, Sampling, Tokens
+from tests.model.hybrids import HYBRIDS
 from tests.model.mixtures import LATENT, MIXTURES
 from tests.support import (
     engine_of,
@@ -78,26 +83,12 @@ EXACT = {
     "mixtral": ("mixtral", MIXTURES["mixtral"] | {"sliding_window": 11, "output_router_logits": True}),
     "qwen3_moe": ("qwen3_moe", MIXTURES["qwen3_moe"] | {"output_router_logits": True}),
     "window in the mask alone": ("phimoe", MIXTURES["phimoe"] | {"sliding_window": 11}),
+    **HYBRIDS,
 }
 STOCK = {"unknown activation": ("mixtral", MIXTURES["mixtral"] | {"hidden_act": "mish"})}
-LINEAR_ATTENTION = {
-    "linear_key_head_dim": 8,
-    "linear_value_head_dim": 8,
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 4,
-}
 UNPACKED = {
-    "qwen3.5": (
-        "qwen3_5_text",
-        {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"], **LINEAR_ATTENTION},
-    ),
     "mamba": ("mamba", {}),
-    "convolution": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
     "alibi": ("bloom", {}),
-    "attention sinks": (
-        "gpt_oss",
-        {"head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 11},
-    ),
     "chunked attention": (
         "llama4_text",
         {"head_dim": 16, "intermediate_size_mlp": 72, "num_local_experts": 2, "attention_chunk_size": 11},
@@ -155,7 +146,7 @@ def test_decode_steps_are_replayed_and_rotations_fused(name, monkeypatch):
     with policy.model.register_forward_pre_hook(lambda *_: passes.append(1)):
         generate(engine_of(policy, stop_ids=()), [Request(Tokens([5, 6]), 2, 0, Sampling(20))])
     assert len(passes) == 4  # to size the cache, for the prompt, as usual, and to record
-    assert bool(rotations) == (name not in ("gpt2", "gpt_neox", "cohere", "norms last"))
+    assert bool(rotations) == (name not in ("gpt2", "gpt_neox", "cohere", "norms last")) or name in HYBRIDS
 
 
 @torch.no_grad()
@@ -167,7 +158,7 @@ def test_siblings_cannot_see_each_other(case):
     assert (beside_one - beside_another).abs().max() <= (0 if name in EXACT else 1e-5)
 
 
-@pytest.mark.parametrize("name", ["gemma2", "qwen2", "gpt2"])
+@pytest.mark.parametrize("name", ["gemma2", "qwen2", "gpt2", "qwen3.5", "nemotron-h", "attention sinks"])
 def test_stock_kernels_on_request(name):
     model, groups = tiny_model(EXACT[name][0], **EXACT[name][1]), random_trees(0, [*SHAPES, (300, [5, 7])])
     policy = policy_of(model, kernels="stock")
@@ -197,6 +188,50 @@ def test_a_model_that_does_something_unknown_to_its_logits_is_refused_by_name():
         policy_of(model)
 
 
+def with_arithmetic_between_modules(function):
+    model = tiny_model()
+
+    class Mlp(type(model.model.layers[0].mlp)):
+        def forward(self, x):
+            return self.down_proj(function(self.gate_proj(x)) * self.up_proj(x))
+
+    model.model.layers[1].mlp.__class__ = Mlp
+    return model
+
+
+@pytest.mark.parametrize("function", [torch.sigmoid, torch.nn.functional.silu, lambda x: x.mean(-1, keepdim=True)])
+def test_arithmetic_between_modules_is_made_exact(function):
+    model, trees = with_arithmetic_between_modules(function), random_trees(0, [(301, [7, 300])])
+    policy = policy_of(model, kernels="exact")
+    assert [kind.__name__ for kind in policy.backend.inexact].count("Mlp") == 1
+    assert (policy.logprobs(trees, 0.7) - torch.cat(padded_logprobs(model, trees, 0.7))).abs().max() < 1e-4
+    with threads(3):
+        assert (
+            largest_gap(policy, generate(engine_of(policy), [Request(trees[0][0].prompt, 5, 0, Sampling(9))]), 1, 999)
+            == 0
+        )
+
+
+def test_unknown_arithmetic_between_modules_is_named():
+    with pytest.raises(InputError, match="no exact kernel covers the `erf` in its Mlp"):
+        policy_of(with_arithmetic_between_modules(torch.erf), kernels="exact")
+
+
+def test_each_frequency_follows_its_own_axis_of_the_positions():
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [6, 5, 5], "partial_rotary_factor": 1.0}
+    rotary = tiny_model("qwen3_5_text", **HYBRIDS["qwen3.5"][1], rope_parameters=rope).model.rotary_emb
+    x, positions = torch.zeros(1), torch.randint(900, (3, 1, 40), generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(RotaryTable(rotary, 1024)(x, positions), rotary(x, positions))
+
+
+@pytest.mark.parametrize("name", [*HYBRIDS, "llama", "phi3"])
+def test_the_plan_counts_the_cache_that_the_engine_has(name):
+    wide = {"linear_key_head_dim": 16} if name.startswith("qwen3.5") else {}  # or the engine pads its states
+    model = tiny_model(EXACT[name][0], **EXACT[name][1] | wide)
+    shape, decoder = model_shape(model.config), Decoder(Policy(model, Backend(stock, True, LogitTransform())))
+    assert (4 * shape.cached, 4 * shape.states) == (decoder.row_bytes, decoder.state_bytes)
+
+
 def test_a_leak_that_no_flag_announces_is_found():
     def mix_in_the_previous_token(_, __, output):
         return output + 1e-7 * torch.nn.functional.pad(output, (0, 0, 1, -1))
@@ -217,10 +252,11 @@ def test_positions_that_skip_padding_tokens_are_refused():
         policy_of(tiny_model("roberta", is_decoder=True))
 
 
-def test_sparse_attention_that_chooses_other_keys_when_it_decodes_is_refused():
+def test_sparse_attention_that_chooses_other_keys_when_it_decodes_is_refused(caplog):
     """With few index heads many scores are 0, and transformers breaks the ties by the length of the row."""
     options = LATENT | {"index_head_dim": 16, "index_topk": 12}
     assert not policy_of(tiny_model("deepseek_v32", index_n_heads=32, **options)).backend.packed
+    assert "its " in caplog.text and "Error" not in caplog.text
     with pytest.raises(InputError, match=r"DeepseekV32ForCausalLM.*decoded logits"):
         policy_of(tiny_model("deepseek_v32", index_n_heads=2, **options))
 
@@ -261,5 +297,5 @@ def test_a_vision_tower_that_text_never_reaches_does_not_count():
 
     model.outside_the_decoder = torch.nn.Softsign()
     model.get_decoder().layers[0].mlp.register_forward_hook(lambda _, __, output: model.outside_the_decoder(output))
-    with pytest.raises(InputError, match="no exact kernel covers its Softsign"):
+    with pytest.raises(InputError, match="no exact kernel covers the `softsign` in its Softsign"):
         policy_of(model, kernels="exact")

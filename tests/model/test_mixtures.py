@@ -133,9 +133,9 @@ def test_of_experts_with_equal_scores_the_first_is_chosen(tied_router):
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        (lambda scores: scores.exp(), "covers the `exp` in its MixtralTopKRouter"),
+        (lambda scores: scores.erf(), "covers the `erf` in its MixtralTopKRouter"),
         (lambda scores: scores.add(scores, alpha=0.1), "covers the `add`"),
-        (lambda scores: scores + 0 * scores.sum(0), "MixtralTopKRouter reduces something else"),
+        (lambda scores: scores + 0 * scores.sum(0), "MixtralTopKRouter sums over something else"),
     ],
 )
 def test_a_router_with_other_arithmetic_runs_on_stock_operations(change, reason, monkeypatch):

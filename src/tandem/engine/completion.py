@@ -13,7 +13,7 @@ from tandem.errors import Diverged
 from tandem.kernels import Draws, Penalties
 from tandem.model.loading import decode
 from tandem.model.policy import Backend
-from tandem.types import FinishReason, Request, Sampling, Turn, keyed_seed
+from tandem.types import FinishReason, Request, Sampling, Tokens, Turn, keyed_seed
 
 SMALLEST_TOP_P = 1e-30  # it keeps the likeliest token, while a smaller one could round to 0 and keep none
 
@@ -44,6 +44,7 @@ class Completion:
         self.request = request
         self.index = request.first_sample + index
         self.tokens = list(request.context.ids)  # the prompt, and then `ids`
+        self.whole = Tokens(self.tokens, request.context.images)  # it grows with `tokens`
         self.shared_length = len(self.tokens) - request.offset - 1  # of the start that it has in common with its group
         self.shared_prompt = request.context.key(stop=self.shared_length)
         self.ids: list[int] = []

@@ -14,6 +14,7 @@ from tandem.engine.completion import Completion, Stops, advance
 from tandem.kernels import PAGE_SIZE, runs_on_device
 from tandem.kernels.compact import ROUNDED, raw, stored
 from tandem.kernels.graphs import Graphs, first_wait, free_bytes
+from tandem.kernels.segments import FIRST_SLOT
 from tandem.model.cache import Cache
 from tandem.model.fixed_inputs import length_bucket
 from tandem.model.packing import PackedBatch
@@ -46,13 +47,18 @@ class Decoder:
             advance(decoding, logits, self.policy.backend, stops)
         return 1
 
-    def grow(self, pages: int, keep: int) -> None:
+    def grow_pages(self, pages: int, keep: int) -> None:
         """Enlarge the cache to so many pages. The first `keep` of them keep their contents."""
-        if self.cache.rows > pages * PAGE_SIZE:  # it was kept from earlier requests
-            return
-        self._forget_recordings()
-        # One row more, which is the start of a page that the idle slots of a recorded step write to.
-        self.cache.grow_rows(pages * PAGE_SIZE + 1, keep * PAGE_SIZE)
+        if self.cache.rows <= pages * PAGE_SIZE:  # it may have been kept from earlier requests
+            self._forget_recordings()
+            # One row more, which is the start of a page that the idle slots of a recorded step write to.
+            self.cache.grow_rows(pages * PAGE_SIZE + 1, keep * PAGE_SIZE)
+
+    def grow_states(self, states: int, keep: int) -> None:
+        """Enlarge the cache to so many recurrent states. The first `keep` of them keep their contents."""
+        if self.cache.slots < FIRST_SLOT + states:
+            self._forget_recordings()
+            self.cache.grow_slots(FIRST_SLOT + states, FIRST_SLOT + keep)
 
     def clear(self, spare_bytes: float = 0) -> None:
         """Free the cache, and all that was made from the weights. A subclass may keep up to `spare_bytes` of it."""
@@ -63,24 +69,35 @@ class Decoder:
         if self.policy.device.type == "cuda":
             torch.cuda.empty_cache()
 
-    def budget_pages(self, config: GeneratorConfig) -> int:
-        """The pages that the cache may have. On a GPU that depends on what is free, so ask after a `clear`."""
+    def budget(self, config: GeneratorConfig) -> float:
+        """Return the bytes that the cache may have. On a GPU that depends on what is free, so ask after a `clear`."""
         device = self.policy.device
         if config.cache_gb is None and device.type == "cuda":
-            budget = (free_bytes(device) + self._kept_bytes - self.policy.rounded.nbytes) * SHARE_OF_FREE_MEMORY
-        else:
-            budget = (config.cache_gb or CPU_CACHE_GB) * 2**30
-        return max(0, int(min(budget / self.row_bytes, MAX_CACHE_ROWS)) - 1) // PAGE_SIZE
+            return (free_bytes(device) + self._kept_bytes - self.policy.rounded.nbytes) * SHARE_OF_FREE_MEMORY
+        return (config.cache_gb or CPU_CACHE_GB) * 2**30
+
+    def pages_in(self, nbytes: float) -> int:
+        """Count the pages that fit into so many bytes."""
+        return max(0, int(min(nbytes / max(1, self.row_bytes), MAX_CACHE_ROWS)) - 1) // PAGE_SIZE
+
+    @property
+    def row_bytes(self) -> int:
+        """What one token takes in the cache."""
+        return self._measured[0]
+
+    @property
+    def state_bytes(self) -> int:
+        """What one sequence takes in the cache, besides its tokens."""
+        return self._measured[1]
 
     @functools.cached_property
-    def row_bytes(self) -> int:
-        """What one token takes in the cache, measured on a trial pass."""
+    def _measured(self) -> tuple[int, int]:
         packed = PackedBatch()
         packed.extend([0], own_start=0)
         cache = Cache(self.cache.kernels)
         self.policy.decode(packed, cache)
         self.policy.tokens_processed -= 1
-        return cache.bytes_per_token
+        return cache.bytes_per_token, cache.bytes_per_sequence
 
     def _forget_recordings(self) -> None:
         """Drop the recorded steps, which hold the addresses of the cache and of the rounded weights."""

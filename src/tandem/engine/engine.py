@@ -10,7 +10,11 @@ import torch
 from tandem.config.generator import GeneratorConfig
 from tandem.engine.completion import Completion, Stops, advance
 from tandem.engine.decoder import Decoder, decoder_for
+from tandem.engine.pages import PagePool
 from tandem.engine.scheduler import Scheduler
+from tandem.engine.states import FEWEST_STATES
+from tandem.kernels import PAGE_SIZE
+from tandem.kernels.segments import FIRST_SLOT
 from tandem.model.packing import pages_for
 from tandem.model.policy import Policy
 from tandem.system import status
@@ -46,11 +50,12 @@ class Engine:
         self.stops = stops
         self.config = config
         self.decoder = decoder or decoder_for(policy)
-        self.scheduler = Scheduler(config.max_batch_size, self.decoder.LOOKAHEAD, self.decoder.slots)
-        self.budget: int | None = None  # in pages; measured at the first step after a `clear`
+        self.scheduler = self._new_scheduler()
+        self.budget: float | None = None  # in bytes; measured at the first step after a `clear`
         self._requests: dict[Ticket, list[Completion]] = {}
         self._tickets = itertools.count()
         self._most_pages = 0  # what the requests since the last `clear` would take if no sample ended early
+        self._most_states = 0
         self._counts = EngineCounts()
         self._warned_of_budget = False
 
@@ -88,9 +93,9 @@ class Engine:
         """
         self._requests.clear()
         self.decoder.clear(spare_bytes)
-        self.scheduler = Scheduler(self.config.max_batch_size, self.decoder.LOOKAHEAD, self.decoder.slots)
+        self.scheduler = self._new_scheduler()
         self.budget = None
-        self._most_pages = 0
+        self._most_pages = self._most_states = 0
 
     def take_counts(self) -> EngineCounts:
         """The passes and preemptions since the last call."""
@@ -98,8 +103,13 @@ class Engine:
         self._counts = EngineCounts()
         return counts
 
+    def _new_scheduler(self) -> Scheduler:
+        sizes = self.config.max_batch_size, self.decoder.LOOKAHEAD, self.decoder.slots
+        return Scheduler(*sizes, recurrent=self.policy.is_recurrent)
+
     def _enqueue(self, siblings: list[Completion]) -> None:
         self.scheduler.add(siblings)
+        self._most_states += len(siblings) + 1  # and one for the snapshot of their context
         for completion in siblings:
             # Only the first needs pages for the whole prompt.
             shared_pages = max(0, pages_for(completion.shared_length) - 1) if completion is not siblings[0] else 0
@@ -123,12 +133,24 @@ class Engine:
         status.count_tokens("generating", sampled * self.policy.mesh.dp_size)
 
     def _size_cache(self) -> None:
-        """The cache is as large as the requests could need, up to its budget. It at least doubles when it grows."""
+        """Make the cache as large as the requests could need, up to its budget."""
         if self.budget is None:
-            self.budget = self.decoder.budget_pages(self.config)
-        size = self.scheduler.pool.size
-        if size < min(self._most_pages, self.budget):
-            self._grow_cache(min(max(self._most_pages, 2 * size), self.budget))
+            self.budget = self.decoder.budget(self.config)
+        room = self.budget
+        if self.scheduler.states and self._most_states:
+            room = self._size_states(self.scheduler.states.pool, self.budget)
+        if pages := _grown(self.scheduler.pool.size, self._most_pages, self.decoder.pages_in(room)):
+            self._grow_cache(pages)
+
+    def _size_states(self, pool: PagePool, budget: float) -> float:
+        """Divide the budget between states and pages as the requests would use them. Returns the pages' bytes."""
+        state, page = self.decoder.state_bytes, self.decoder.row_bytes * PAGE_SIZE
+        share = self._most_states * state / (self._most_states * state + self._most_pages * page)
+        limit = int(min(share * budget, budget - self.scheduler.pool.size * page) / state) - FIRST_SLOT
+        if states := _grown(pool.size, max(FEWEST_STATES, self._most_states), max(FEWEST_STATES, limit)):
+            self.decoder.grow_states(states, keep=pool.touched)
+            pool.size = states
+        return min((1 - share) * budget, budget - (FIRST_SLOT + pool.size) * state) if page else budget
 
     def _exceed_budget(self, completion: Completion) -> None:
         longest = pages_for(len(completion.tokens) + completion.tokens_left)
@@ -141,7 +163,7 @@ class Engine:
             )
 
     def _grow_cache(self, pages: int) -> None:
-        self.decoder.grow(pages, keep=self.scheduler.pool.touched)
+        self.decoder.grow_pages(pages, keep=self.scheduler.pool.touched)
         self.scheduler.pool.size = pages
 
 
@@ -177,3 +199,8 @@ class UnpackedEngine(Engine):
 def engine_for(policy: Policy, stops: Stops, config: GeneratorConfig) -> Engine:
     """The engine that can run this policy."""
     return Engine(policy, stops, config) if policy.backend.packed else UnpackedEngine(policy, stops, config)
+
+
+def _grown(size: int, wanted: int, limit: int) -> int | None:
+    """Return the next size of a part of the cache, which at least doubles if it may. None if it need not grow."""
+    return min(max(wanted, 2 * size), limit) if size < min(wanted, limit) else None

@@ -11,7 +11,7 @@ from tandem.types import Tokens
 
 @dataclass(eq=False)
 class Page:
-    """Room for the keys and values of `PAGE_SIZE` positions of a sequence."""
+    """Room for the keys and values of `PAGE_SIZE` positions of a sequence, or for one recurrent state."""
 
     number: int
     users: int = 0
@@ -31,6 +31,9 @@ class PagePool:
     def available(self) -> int:
         """How many times `take` can be called."""
         return self.size - self.touched + len(self._unused)
+
+    def __contains__(self, prefix: bytes) -> bool:
+        return prefix in self._by_prefix
 
     def take(self) -> Page:
         """An empty page, with one user. Cached contents are overwritten only when there is no other room."""

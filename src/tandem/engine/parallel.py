@@ -60,7 +60,7 @@ class RankEngine:
         self._is_awake = True
         if self.mesh.tensor.size > 1 and self.engine.policy.backend.packed:
             # The ranks of an engine must schedule alike, though their free memory differs.
-            self.engine.budget = min(self.mesh.from_ranks(self.engine.decoder.budget_pages(self.engine.config)))
+            self.engine.budget = min(self.mesh.from_ranks(self.engine.decoder.budget(self.engine.config)))
 
     def clear(self, spare_bytes: float = 0) -> None:
         """As `Engine.clear`."""

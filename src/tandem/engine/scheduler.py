@@ -7,9 +7,10 @@ from collections.abc import Iterable
 from tandem.engine.completion import Completion
 from tandem.engine.drafting import draft
 from tandem.engine.pages import Page, PagePool, PageTable
+from tandem.engine.states import StateSlots
 from tandem.kernels import PAGE_SIZE
+from tandem.kernels.segments import Segment
 from tandem.model.packing import PackedBatch, pages_for
-from tandem.types import Tokens
 
 PREFILL_TOKENS = 2048  # prompt tokens in one pass, which bounds its activations
 
@@ -21,12 +22,13 @@ class Scheduler:
     is computed again later. Its tokens stay, and its randomness is keyed, so the result is the same.
     """
 
-    def __init__(self, max_batch_size: int, lookahead: int = 1, slots: int = 1) -> None:
-        """`lookahead` and `slots` are those of the `Decoder`."""
+    def __init__(self, max_batch_size: int, lookahead: int = 1, slots: int = 1, *, recurrent: bool = False) -> None:
+        """`lookahead` and `slots` are those of the `Decoder`. `recurrent` says whether the model has such layers."""
         self.max_batch_size = max_batch_size
         self.lookahead = lookahead
-        self.slots = slots
+        self.slots = 1 if recurrent else slots  # no drafts then, because a wrong guess would spoil the state
         self.pool = PagePool()
+        self.states = StateSlots() if recurrent else None
         self.waiting: deque[Completion] = deque()
         self.running: dict[Completion, PageTable] = {}  # the oldest first
         self.preemptions = 0
@@ -45,7 +47,7 @@ class Scheduler:
         self._retire_finished()
         self._grow_or_preempt()
         self._fill_idle_slots()
-        batch = _Pass()
+        batch = _Pass(self.states)
         for completion, table in self.running.items():
             batch.add(completion, table)
         while self.waiting and batch.prefill_room and len(self.running) < self.max_batch_size:
@@ -70,15 +72,24 @@ class Scheduler:
     def _retire_finished(self) -> None:
         while self._copied_from:
             self.pool.release(self._copied_from.pop())
+        if self.states:
+            self.states.begin_pass()
         for completion in [completion for completion in self.running if completion.finish_reason]:
-            self.running.pop(completion).release()
+            self._release(completion)
         self._crowded &= bool(self.running)
+
+    def _release(self, completion: Completion) -> None:
+        table = self.running.pop(completion)
+        table.release()
+        if self.states:
+            ran_on = self.lookahead > 1 and completion.finish_reason  # a burst does not stop where a sample does
+            self.states.release(completion, None if ran_on else table.length)
 
     def _grow_or_preempt(self) -> None:
         for completion, table in list(self.running.items()):
             while completion in self.running and not table.reserve(self._rows_needed(completion)):
-                youngest, its_table = self.running.popitem()
-                its_table.release()
+                youngest = next(reversed(self.running))
+                self._release(youngest)
                 self.waiting.appendleft(youngest)
                 self.preemptions += bool(self.running)  # one that ran alone gets a larger cache instead
                 self._crowded = True
@@ -97,15 +108,20 @@ class Scheduler:
 
     def _start_next(self, batch: "_Pass") -> bool:
         completion = self.waiting[0]
-        known = len(completion.tokens) - 1  # the last token must run, for its logits
-        table = PageTable(self.pool, Tokens(completion.tokens, completion.request.context.images))
-        table.share_full_pages(known)
-        if not table.reserve(self._rows_needed(completion), leave=len(self.running) if self._crowded else 0):
+        # The last token must run, for its logits.
+        for known in self.states.cached_lengths(completion) if self.states else [len(completion.tokens) - 1]:
+            table = PageTable(self.pool, completion.whole)
+            table.share_full_pages(known)
+            has_room = table.reserve(self._rows_needed(completion), leave=len(self.running) if self._crowded else 0)
+            source, count = (has_room and table.find_partial_page(known)) or (None, 0)
+            self._copied_from += [source] if source else []
+            if not has_room or not self.states or table.length == known:
+                break
+            table.release()  # the snapshot has outlived the keys and values before it
+        if not has_room or (self.states and not self.states.start(completion, known)):
             table.release()
             return False
-        if partial := table.find_partial_page(known):
-            source, count = partial
-            self._copied_from.append(source)
+        if source:
             batch.packed.copy_rows(source.number, table.pages[table.length // PAGE_SIZE].number, count)
         self.running[self.waiting.popleft()] = table
         batch.add(completion, table)
@@ -115,7 +131,8 @@ class Scheduler:
 class _Pass:
     """One forward pass while it is being laid out."""
 
-    def __init__(self) -> None:
+    def __init__(self, states: StateSlots | None) -> None:
+        self.states = states
         self.packed = PackedBatch()
         self.decoding: list[Completion] = []
         self.prefill_room = PREFILL_TOKENS
@@ -140,8 +157,11 @@ class _Pass:
             shared = self._prompt_rows[completion.shared_prompt]
         first_page, skipped = divmod(len(shared), PAGE_SIZE)
         own_start = self.packed.add_pages(numbers[first_page:]) + skipped
-        self.packed.extend(ids + completion.draft, own_start=own_start, done=table.length - len(shared), shared=shared)
-        table.extend_to(table.length + len(ids))
+        whole = Segment(table.length, table.length + len(ids))
+        for start, stop, source, target in self.states.segments(completion, *whole[:2]) if self.states else [whole]:
+            tokens, done = completion.tokens[start:stop] + completion.draft, start - len(shared)
+            self.packed.extend(tokens, own_start=own_start, done=done, shared=shared, source=source, target=target)
+        table.extend_to(whole.stop)
         if decodes:
             self.packed.outputs += range(len(self.packed) - 1 - len(completion.draft), len(self.packed))
             self.decoding.append(completion)

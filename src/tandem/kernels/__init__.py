@@ -3,6 +3,7 @@
 from tandem.kernels.interface import (
     KEY_SEGMENT,
     PAGE_SIZE,
+    STATE_TILE,
     Activation,
     CacheWrite,
     Draws,
@@ -12,6 +13,7 @@ from tandem.kernels.interface import (
     KeySpans,
     LogitTransform,
     Penalties,
+    Recurrence,
     fuses,
     runs_on_device,
 )
@@ -19,6 +21,7 @@ from tandem.kernels.interface import (
 __all__ = [
     "KEY_SEGMENT",
     "PAGE_SIZE",
+    "STATE_TILE",
     "Activation",
     "CacheWrite",
     "Draws",
@@ -28,6 +31,7 @@ __all__ = [
     "KeySpans",
     "LogitTransform",
     "Penalties",
+    "Recurrence",
     "fuses",
     "runs_on_device",
 ]

@@ -6,16 +6,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tandem.errors import Unsupported
 from tandem.kernels import stock
 from tandem.kernels.interface import PAGE_SIZE, KeySpans, compute_type
 from tandem.kernels.stock import (
     activate,
     adamw,
+    causal_conv,
+    elementwise,
     embed,
     expert_linear,
     gated_linear,
     gradient_norm,
     linear,
+    linear_attention,
     new_cache,
     new_gradient,
     norm,
@@ -38,11 +42,14 @@ __all__ = [
     "activate",
     "adamw",
     "attention",
+    "causal_conv",
+    "elementwise",
     "embed",
     "expert_linear",
     "gated_linear",
     "gradient_norm",
     "linear",
+    "linear_attention",
     "new_cache",
     "new_gradient",
     "norm",
@@ -56,13 +63,21 @@ __all__ = [
 ]
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor, spans: KeySpans, scale: float, softcap: float) -> Tensor:
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    spans: KeySpans,
+    scale: float,
+    softcap: float,
+    sinks: Tensor | None = None,
+) -> Tensor:
     """Attend from each query to the keys of its spans, with PyTorch's FlashAttention."""
     dtype, size = compute_type(value), query.shape[2]
     if dtype == torch.float32:  # only in start-up checks
-        return stock.attention(query, key, value, spans, scale, softcap)
-    if softcap or size % 8 or size > 256 or value.shape[2] != size:
-        raise ValueError("FlashAttention takes no soft cap, and only one head size, a multiple of 8 up to 256")
+        return stock.attention(query, key, value, spans, scale, softcap, sinks)
+    if softcap or sinks is not None or size % 8 or size > 256 or value.shape[2] != size:
+        raise Unsupported("FlashAttention takes no soft cap, no sinks, and one head size, a multiple of 8 up to 256")
     query, key, value = (tensor.to(dtype).transpose(0, 1) for tensor in (query, key, value))
     if spans.resident:
         return _decode(query, key, value, spans, scale)

@@ -9,11 +9,14 @@ import torch
 from torch import Tensor
 
 from tandem.kernels.routes import Routes
+from tandem.kernels.segments import Segments
 
 Activation = Literal["silu", "gelu", "gelu_tanh"]
+Elementwise = Literal["sigmoid", "tanh", "exp", "log", "softplus"]
 T = TypeVar("T")
 
 PAGE_SIZE = 64  # rows in a page of the KV cache
+STATE_TILE = 16
 KEY_SEGMENT = 512  # exact attention on a GPU sums this many keys apart from the rest, so a long sequence can be split
 
 
@@ -110,6 +113,20 @@ class Heads(NamedTuple):
     eps: float = 0.0
 
 
+class Recurrence(NamedTuple):
+    """The inputs of the gated delta rule or of Mamba-2. Both sizes are multiples of `STATE_TILE`.
+
+    For each token, a head's state S fades by `exp(log_decay)`. It then gains the outer product of the key and
+    `beta * value`, or under the delta rule `beta * (value - key @ S)`. The output is `query @ S`.
+    """
+
+    query: Tensor  # [tokens, key heads, key size]; neighbouring heads share a key head
+    key: Tensor
+    value: Tensor  # [tokens, heads, value size]
+    log_decay: Tensor  # [tokens, heads]
+    beta: Tensor
+
+
 class CacheWrite(NamedTuple):
     """One layer's cache, and where the tokens of a pass go in it."""
 
@@ -133,6 +150,9 @@ class Kernels(Protocol):
 
     def activate(self, x: Tensor, kind: Activation) -> Tensor: ...
 
+    def elementwise(self, x: Tensor, kind: Elementwise) -> Tensor:
+        """One of the functions whose bits in PyTorch depend on an element's place in its tensor."""
+
     def gated_linear(self, gate: Tensor, up: Tensor, kind: Activation, weight: Tensor, bias: Tensor | None) -> Tensor:
         """`linear(activate(gate) * up)`"""
 
@@ -149,9 +169,23 @@ class Kernels(Protocol):
         """The rotary embedding of [heads, rows, size], by angles of [rows, size]. It pairs the two halves of a head."""
 
     def attention(
-        self, query: Tensor, key: Tensor, value: Tensor, spans: KeySpans, scale: float, softcap: float
-    ) -> Tensor:
-        """Inputs are [heads, rows, size]; the result is [queries, heads, size]."""
+        self, query: Tensor, key: Tensor, value: Tensor, spans: KeySpans, scale: float, softcap: float,
+        sinks: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
+        """Inputs are [heads, rows, size]; the result is [queries, heads, size].
+
+        A head's sink is one more score in each of its softmaxes, with no value.
+        """
+
+    def causal_conv(self, inputs: Tensor, taps: Tensor, weight: Tensor) -> Tensor:
+        """Each token's sum over j of `inputs[taps[token, j]] * weight[j]`. Inputs are [rows, channels]."""
+
+    def linear_attention(self, inputs: Recurrence, segments: Segments, states: Tensor, delta: bool) -> Tensor:
+        """Run each segment from its source slot of `states`, and leave its last state in its target slot.
+
+        `states` is float32 [slots, heads, key size, value size], and each set of kernels orders a head's numbers in its
+        own way. The result has the shape of the values.
+        """
 
     def token_logprobs(self, logits: Tensor, tokens: Tensor, transform: LogitTransform, temperature: float) -> Tensor:
         """The log-probability of one token for each row. May overwrite `logits`."""

@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tandem.kernels.chunked import linear_attention as linear_attention
 from tandem.kernels.compact import operand, raw
-from tandem.kernels.interface import Activation, Draws, KeySpans, LogitTransform, Penalties, compute_type
+from tandem.kernels.interface import Activation, Draws, Elementwise, KeySpans, LogitTransform, Penalties, compute_type
 from tandem.kernels.routes import Routes
 
 EXACT = False
@@ -39,6 +40,11 @@ def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, center: boo
 def activate(x: Tensor, kind: Activation) -> Tensor:
     """Apply an activation function."""
     return F.silu(x) if kind == "silu" else F.gelu(x, approximate="tanh" if kind == "gelu_tanh" else "none")
+
+
+def elementwise(x: Tensor, kind: Elementwise) -> Tensor:
+    """Apply a function to each element."""
+    return F.softplus(x) if kind == "softplus" else getattr(x, kind)()
 
 
 def gated_linear(gate: Tensor, up: Tensor, kind: Activation, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -97,16 +103,26 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return x * cos + torch.cat([-high, low], dim=-1) * sin
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor, spans: KeySpans, scale: float, softcap: float) -> Tensor:
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    spans: KeySpans,
+    scale: float,
+    softcap: float,
+    sinks: Tensor | None = None,
+) -> Tensor:
     """Attend from each query to the keys of its spans, through a mask."""
     outputs = []
     masks = spans.derived(_block_masks, query.device)
     for queries, (rows, visible) in zip(query.split(QUERY_BLOCK, dim=1), masks, strict=True):
         keys, values = key[:, rows], value[:, rows]
-        if softcap:
+        if softcap or sinks is not None:
             keys, values = (tensor.repeat_interleave(len(query) // len(key), dim=0) for tensor in (keys, values))
             scores = LogitTransform(scale, softcap)(queries @ keys.mT).masked_fill(~visible, -torch.inf)
-            outputs.append(scores.softmax(-1) @ values)
+            if sinks is not None:
+                scores = torch.cat([scores, sinks[:, None, None].expand(-1, scores.shape[1], 1)], dim=-1)
+            outputs.append(scores.softmax(-1)[..., : len(rows)] @ values)
         else:
             batch = (queries[None], keys[None], values[None])
             outputs.append(F.scaled_dot_product_attention(*batch, visible, scale=scale, enable_gqa=True)[0])
@@ -124,6 +140,12 @@ def _visible_rows(bounds: Tensor) -> tuple[Tensor, Tensor]:
     open_spans = (starts.flatten().bincount(minlength=size) - stops.flatten().bincount(minlength=size)).cumsum(0)
     rows = open_spans.nonzero()[:, 0]
     return rows, ((starts[..., None] <= rows) & (rows < stops[..., None])).any(1)
+
+
+def causal_conv(inputs: Tensor, taps: Tensor, weight: Tensor) -> Tensor:
+    """Weigh each token's inputs, channel by channel, and add them from the earliest on."""
+    terms = (inputs[rows] * factors for rows, factors in zip(taps.unbind(1), weight, strict=True))
+    return functools.reduce(torch.add, terms).to(inputs.dtype)
 
 
 def token_logprobs(logits: Tensor, tokens: Tensor, transform: LogitTransform, temperature: float) -> Tensor:

@@ -15,10 +15,12 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from tandem.errors import Unsupported
 from tandem.kernels import CacheWrite, KeySpans, fuses
+from tandem.model.arithmetic import not_intercepted
 from tandem.model.deferred import pending_rotation
 from tandem.model.forward_pass import ForwardPass, current_pass
 
 IMPLEMENTATION = "tandem"
+CACHED = "tandem_cached"  # the attribute in which keys carry their values, and the cache that both went into
 HARMLESS_TENSORS = {"position_ids", "cache_position"}
 
 
@@ -29,7 +31,14 @@ class SpanMask:
     forward: ForwardPass
     spans: KeySpans
 
+    def __getitem__(self, index: tuple[slice, ...]) -> "SpanMask":
+        """Gemma 4 cuts its masks to the tokens whose logits are wanted, which here are all."""
+        if any(part not in (slice(None), slice(0, None)) for part in index):
+            raise Unsupported("it takes a part of its attention mask")
+        return self
 
+
+@not_intercepted()
 def _make_mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **options: Any) -> SpanMask | None:
     if local_size == 0:  # Qwen2-MoE asks for this when it has no window, and gives it to no layer
         return None
@@ -49,6 +58,7 @@ def _is_causal(mask_function: Callable[..., Tensor], window: int | None, rows: T
     return torch.equal(mask_function(index[0], index[0], index[:, None], index), expected)
 
 
+@not_intercepted()
 def _attend(
     module: nn.Module,
     query: Tensor,
@@ -57,6 +67,7 @@ def _attend(
     attention_mask: SpanMask,
     scaling: float | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,  # the sinks
     **options: Any,
 ) -> tuple[Tensor, None]:
     if not isinstance(attention_mask, SpanMask):
@@ -65,13 +76,13 @@ def _attend(
         if isinstance(option, Tensor) and name not in HARMLESS_TENSORS:
             raise Unsupported(f"its attention takes an extra input, `{name}`")
     forward = attention_mask.forward
-    query, key, value = _attention_inputs(forward, module, query, key, value[0])
+    query, key, value = _attention_inputs(forward, module, query, key, value)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
 
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if forward.all_rows:
             key, value = forward.all_rows(key), forward.all_rows(value)
-        return forward.kernels.attention(query, key, value, attention_mask.spans, scale, softcap or 0.0)[None]
+        return forward.kernels.attention(query, key, value, attention_mask.spans, scale, softcap or 0.0, s_aux)[None]
 
     if forward.all_rows and torch.is_grad_enabled():  # gather again for the backward pass, rather than keep them all
         return checkpoint(attend, query, key, value, use_reentrant=False, preserve_rng_state=False), None
@@ -83,6 +94,10 @@ def _attention_inputs(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the queries, and every key and value that the layer has once the new ones are in the cache."""
     layer = forward.layer(getattr(module, "layer_idx", None))
+    earlier_value, *cached = vars(key).get(CACHED, [None])
+    if earlier_value is value:  # this layer shares the keys and values of an earlier one
+        return query[0], cached[0], cached[1]
+    given_key, given_value, value = key, value, value[0]
 
     def room_for(key: Tensor) -> CacheWrite | None:
         if forward.cache is None:
@@ -98,10 +113,11 @@ def _attention_inputs(
         if cache := room_for(key):
             key = cache.keys.index_copy_(1, cache.rows, key.to(cache.keys.dtype))
             value = cache.values.index_copy_(1, cache.rows, value)
+            vars(given_key)[CACHED] = given_value, key, value
     if forward.copies is not None:  # after the write, because a row may be new in this very pass
         targets, sources = forward.copies
-        for cached in (key, value):
-            cached.index_copy_(1, targets, cached.index_select(1, sources))
+        for part in (key, value):
+            part.index_copy_(1, targets, part.index_select(1, sources))
     return query, key, value
 
 

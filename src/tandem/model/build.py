@@ -19,6 +19,7 @@ from tandem.model.gpu_support import compute_dtype
 from tandem.model.parallel_policy import ParallelPolicy
 from tandem.model.policy import Backend, Policy
 from tandem.model.quantization import quantize, quantized_by
+from tandem.model.recurrent import is_recurrent
 from tandem.model.selfcheck import choose_backend
 from tandem.model.sharding.lazy import load_lazily
 from tandem.model.sharding.limits import check_offload, check_quantized, check_tensor_degree
@@ -70,6 +71,11 @@ def start_policy(config: Config, model: Any = None, *, serving: bool = False, fr
         architecture = loading.load_architecture(config.model) if model is None else model.config
         check_tensor_degree(key, layout.tensor, config.model.name, architecture)
         model = load_lazily(config.model) if model is None else model
+        if layout.sequence > 1 and any(map(is_recurrent, model.modules())):
+            raise InputError(
+                f"trainer.parallel.sequence: {config.model.name} has recurrent layers, which read their tokens in "
+                "order and so cannot be divided by tokens. Set it to 1; trainer.parallel.shard divides any model."
+            )
         earlier = sharded_weights_of(model)
         model = earlier.model if earlier else _adapted(config, model)
         if quantized_by(model) and not serving:
@@ -151,7 +157,7 @@ def _choose_backend(config: Config, trial: Any, mesh: Mesh) -> Backend:
         if mesh.sequence.size > 1 and not backend.packed:
             raise InputError(
                 f"trainer.parallel.sequence: {config.model.name} ({trial.config.model_type}) runs unpacked, on its own "
-                "attention or recurrence, which cannot be divided by tokens. Set it to 1."
+                "attention, which cannot be divided by tokens. Set it to 1."
             )
     if len(set(mesh.from_ranks(repr((backend.kernels.EXACT, backend.packed, backend.transform, backend.dtype))))) > 1:
         message = "The ranks found different ways to run the model. Give them the same software and kind of device."

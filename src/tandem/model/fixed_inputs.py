@@ -4,13 +4,16 @@ import torch
 from torch import Tensor
 
 from tandem.kernels import PAGE_SIZE, KeySpans
+from tandem.kernels.segments import SPARE_SLOT, ZERO_SLOT, Level, Segments
 from tandem.model.cache import Cache
 from tandem.model.forward_pass import ForwardPass
 from tandem.model.packing import PackedBatch, pages_for
 from tandem.model.policy import Policy
 
 SHORTEST_BUCKET = 1024
-POSITION, CACHE_ROW, SHARED_START, SHARED_STOP, OWN_START, OWN_STOP = range(6)  # the columns of `places`
+POSITION, CACHE_ROW, SHARED_START, SHARED_STOP, OWN_START, OWN_STOP, SOURCE, TARGET = range(
+    8
+)  # the columns of `places`
 
 
 def length_bucket(position: int, context: int | None) -> int:
@@ -29,7 +32,7 @@ class FixedInputs:
         entries = size * (pages_for(max_length) + 1) + 1
         self.pages = torch.full((entries,), cache.rows // PAGE_SIZE, device=policy.device)
         spare = (entries - 1) * PAGE_SIZE
-        self.idle = torch.tensor([0, cache.rows - 1, 0, 0, spare, spare + 1])
+        self.idle = torch.tensor([0, cache.rows - 1, 0, 0, spare, spare + 1, ZERO_SLOT, SPARE_SLOT])
         self.places = self.idle.repeat(size, 1).to(policy.device)
         self.ids = torch.zeros(size, dtype=torch.int64, device=policy.device)
 
@@ -48,17 +51,26 @@ class FixedInputs:
         """Run the model on what the slots hold."""
         bounds = self.places[:, SHARED_START : OWN_STOP + 1]
         spans = KeySpans(bounds, resident=True, max_length=self.max_length, pages=self.pages)
-        forward = ForwardPass(self.policy.backend.kernels, spans, self.places[:, CACHE_ROW], self.cache)
+        segments = self._segments() if self.policy.is_recurrent else None
+        forward = ForwardPass(self.policy.backend.kernels, spans, self.places[:, CACHE_ROW], self.cache, segments)
         return self.policy.decode_resident(self.ids, self.places[:, POSITION], forward)
 
+    def _segments(self) -> Segments:
+        size = len(self.ids)
+        starts = torch.arange(size, device=self.ids.device)[:, None]
+        table = torch.cat([starts, starts + 1, self.places[:, SOURCE:]], dim=1)
+        return Segments([Level(table, [1] * size)], size, self.cache.slots)
+
     def _places(self, packed: PackedBatch, steps: list[int]) -> Tensor:
-        tokens = zip(packed.positions, packed.rows, packed.bounds, strict=True)
-        first = torch.tensor([(position, row, *bounds) for position, row, bounds in tokens])
+        states = [(source, target) for start, stop, source, target in packed.segments for _ in range(start, stop)]
+        tokens = zip(packed.positions, packed.rows, packed.bounds, states, strict=True)
+        first = torch.tensor([(position, row, *bounds, *slots) for position, row, bounds, slots in tokens])
         ahead = torch.arange(max(steps))[:, None, None]
         running = ahead < torch.tensor(steps)[:, None]
         grown = first.repeat(len(ahead), 1, 1)
         grown[..., [POSITION, CACHE_ROW, OWN_STOP]] += ahead * running
         grown[..., CACHE_ROW] = packed.spans().cache_rows(grown[..., CACHE_ROW])
+        grown[1:, :, SOURCE] = first[:, TARGET]
         places = self.idle.repeat(len(ahead), len(self.ids), 1)
         places[:, : len(packed)] = grown.where(running, self.idle)
         return places

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from tandem.kernels import Kernels, KeySpans
+from tandem.kernels.segments import Segments
 from tandem.model.cache import Cache, Layer
 
 
@@ -20,6 +21,7 @@ class ForwardPass:
     spans: KeySpans
     rows: Tensor
     cache: Cache | None
+    segments: Segments | None = None  # for a model with recurrent layers
     all_rows: Callable[[Tensor], Tensor] | None = None  # where other ranks have the other tokens' keys and values
     copies: Tensor | None = None  # [2, count]: cache rows, and the rows that they are copied from
     calls: Counter[int | None] = field(default_factory=Counter)  # by the layer's index

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tandem.kernels import PAGE_SIZE, KeySpans
+from tandem.kernels.segments import FIRST_SLOT, SPARE_SLOT, ZERO_SLOT, Segment
 from tandem.types import TrainRow, Tree, flatten, select
 
 
@@ -26,12 +27,21 @@ class PackedBatch:
     outputs: list[int] = field(default_factory=list)  # the tokens whose next token is predicted
     pages: list[int] = field(default_factory=list)  # as in KeySpans; none without a paged cache
     copies: dict[int, int] = field(default_factory=dict)  # cache rows, and the rows that they are copied from
+    segments: list[Segment] = field(default_factory=list)  # one for each `extend`
 
     def __len__(self) -> int:
         return len(self.ids)
 
-    def extend(self, ids: Sequence[int], *, own_start: int, done: int = 0, shared: range = range(0)) -> None:
-        """Add tokens to a branch. It follows the rows `shared`, and has `done` tokens in the rows from `own_start`."""
+    def extend(
+        self, ids: Sequence[int], *, own_start: int, done: int = 0, shared: range = range(0),
+        source: int = ZERO_SLOT, target: int = SPARE_SLOT,
+    ) -> None:  # fmt: skip
+        """Add tokens to a branch. It follows the rows `shared`, and has `done` tokens in the rows from `own_start`.
+
+        Recurrent layers carry their state through these tokens, from the slot `source` to the slot `target`.
+        """
+        if ids:
+            self.segments.append(Segment(len(self), len(self) + len(ids), source, target))
         for offset, token in enumerate(ids, done):
             self.ids.append(token)
             self.positions.append(len(shared) + offset)
@@ -57,12 +67,12 @@ class PackedBatch:
 def pack(trees: Iterable[Tree]) -> PackedBatch:
     """Lay the trees out, with an output for each sampled token, in order."""
     packed = PackedBatch()
-    for tree in trees:
+    for slot, tree in enumerate(trees, FIRST_SLOT):
         trunk = range(len(packed), len(packed) + len(tree[0].prompt))
-        packed.extend(tree[0].prompt.ids, own_start=trunk.start)
+        packed.extend(tree[0].prompt.ids, own_start=trunk.start, target=slot)
         for row in tree:
             start = len(packed)
-            packed.extend(row.ids[:-1], own_start=start, shared=trunk)  # the last token predicts nothing
+            packed.extend(row.ids[:-1], own_start=start, shared=trunk, source=slot)  # the last token predicts nothing
             packed.outputs += row.where_sampled([trunk[-1], *range(start, len(packed))])
     return packed
 

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,14 +13,16 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tandem.errors import Unsupported
 from tandem.kernels import Kernels, LogitTransform, runs_on_device
+from tandem.kernels.segments import Segments
 from tandem.model.attention import IMPLEMENTATION
 from tandem.model.cache import Cache
 from tandem.model.exact.experts import expert_forwards
 from tandem.model.exact.substitutes import Forward, exact_forwards
-from tandem.model.forward_pass import ForwardPass, running
+from tandem.model.forward_pass import ForwardPass, current_pass, running
 from tandem.model.loading import context_length
 from tandem.model.lora import original_layers
 from tandem.model.packing import PackedBatch, micro_batches, pack, sampled_ids
+from tandem.model.recurrent import is_recurrent, recurrent_forwards
 from tandem.model.rounding import RoundedWeights
 from tandem.model.sharding.weights import ShardedWeights
 from tandem.ranks.mesh import Mesh
@@ -49,6 +51,7 @@ class Backend:
     packed: bool  # otherwise each sample is a sequence of its own, with the attention and cache of `transformers`
     transform: LogitTransform
     dtype: torch.dtype = torch.float32
+    inexact: tuple[type, ...] = field(default=(), compare=False)  # modules whose own code needs exact arithmetic
 
 
 class Policy:
@@ -65,16 +68,13 @@ class Policy:
         self.context = context_length(model.config)
         self.tokens_processed = 0
         self.rounded = RoundedWeights(model, backend.dtype, backend.kernels)
-        forwards = exact_forwards(model, backend.kernels, self.context) if backend.kernels.EXACT else {}
-        if (
-            runs_on_device(backend.kernels) and not backend.kernels.EXACT
-        ):  # their own code would wait, or copy the experts
-            forwards = expert_forwards(model, backend.kernels)
+        self.is_recurrent = backend.packed and any(map(is_recurrent, model.modules()))
+        forwards = _substitutes(model, backend, self.context)
         if not adapters:  # peft's own switch also freezes them, which FSDP would remember
             forwards |= original_layers(model)
         if activation_checkpointing:
             layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-            forwards |= {layer: self._recomputed(layer.forward) for layer in layers}
+            forwards |= {layer: self._recomputed(forwards.get(layer, layer.forward)) for layer in layers}
         self._forwards = forwards
         self._modules = list(model.modules())
         self._is_installed = False
@@ -182,7 +182,8 @@ class Policy:
         spans = packed.spans()
         rows = spans.cache_rows(torch.tensor(packed.rows)).to(self.device)
         copies = torch.tensor([[*packed.copies], [*packed.copies.values()]]).to(self.device) if packed.copies else None
-        forward = ForwardPass(self.backend.kernels, spans, rows, cache, all_rows, copies)
+        segments = Segments.of(packed.segments, self.device) if self.is_recurrent else None
+        forward = ForwardPass(self.backend.kernels, spans, rows, cache, segments, all_rows, copies)
         with running(forward):
             hidden = self._forward(packed.ids, position_ids=self._tensor(packed.positions)[None])
         if not forward.calls:
@@ -198,8 +199,11 @@ class Policy:
         if getattr(self.model.config, "output_router_logits", False):  # for a router loss, which nothing would use
             inputs["output_router_logits"] = False
         # Given no mask, transformers would guess from the positions where sequences start.
+        mask = torch.ones_like(ids[None])
+        if self.is_recurrent:  # it searches a mask of two axes for padding, which a recorded step cannot do
+            mask = mask[None]
         with self._installed(), self._head_inputs() as hidden:
-            self.model(input_ids=ids[None], attention_mask=torch.ones_like(ids[None]), use_cache=False, **inputs)
+            self.model(input_ids=ids[None], attention_mask=mask, use_cache=False, **inputs)
         return hidden[0][0]
 
     def _tensor(self, integers: list[int]) -> Tensor:
@@ -248,13 +252,23 @@ class Policy:
     def _recomputed(self, forward: Forward) -> Forward:
         """Wrap `forward` in activation checkpointing: it keeps only its inputs, and the backward pass runs it again."""
 
-        def installed(*inputs: Any, **options: Any) -> Any:
-            with self._installed():
+        def installed(own_pass: ForwardPass | None, *inputs: Any, **options: Any) -> Any:
+            with self._installed(), running(own_pass):
                 return forward(*inputs, **options)
 
         def run(*inputs: Any, **options: Any) -> Any:
             if not torch.is_grad_enabled():
                 return forward(*inputs, **options)
-            return checkpoint(functools.partial(installed, **options), *inputs, use_reentrant=False)
+            return checkpoint(functools.partial(installed, current_pass.get(), **options), *inputs, use_reentrant=False)
 
         return run
+
+
+def _substitutes(model: Any, backend: Backend, context: int | None) -> dict[nn.Module, Forward]:
+    """Find the `forward` that each module has on this backend, where that is not its own."""
+    if backend.kernels.EXACT:
+        return exact_forwards(model, backend.kernels, context, backend.inexact)
+    recurrent = recurrent_forwards(model) if backend.packed else {}
+    # On a GPU the experts' own code would make the host wait, or copy the experts.
+    forwards = expert_forwards(model, backend.kernels) if runs_on_device(backend.kernels) else {}
+    return forwards | {layer: functools.partial(method, layer) for layer, method in recurrent.items()}

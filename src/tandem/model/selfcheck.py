@@ -3,12 +3,14 @@
 import logging
 import os
 import textwrap
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 
 from tandem.config.model import ModelConfig
@@ -22,6 +24,7 @@ from tandem.model.trials import (
     transformers_logits,
     trial_policy,
     weights_to_watch,
+    with_inexact_modules,
 )
 from tandem.system import status
 from tandem.system.heavy_imports import heavy_imports
@@ -108,7 +111,8 @@ def _exact_kernels(on_gpu: bool, dtype: torch.dtype, obstacles: list[str]) -> Ke
 def _first_that_passes(model: Any, watched: list[Tensor], backends: list[Backend], obstacles: list[str]) -> Backend:
     for backend in backends:
         try:
-            with _trial():
+            with _trial(packed=backend.packed):
+                backend = with_inexact_modules(model, backend) if backend.kernels.EXACT else backend
                 check_against_transformers(trial_policy(model, replace(backend, dtype=torch.float32)))
                 if runs_on_device(backend.kernels):
                     with status.doing("compiling and checking the GPU kernels"):
@@ -120,8 +124,8 @@ def _first_that_passes(model: Any, watched: list[Tensor], backends: list[Backend
 
 
 @contextmanager
-def _trial() -> Iterator[None]:
-    """Any error of the model's, or of a compiler's, is an answer. A lack of memory says nothing about the model."""
+def _trial(*, packed: bool = False) -> Iterator[None]:
+    """Turn any error of the model's, or of a compiler's, into `Unsupported`. A lack of memory is not the model's."""
     try:
         yield
     except (Unsupported, TandemError, MemoryError, torch.OutOfMemoryError):
@@ -133,7 +137,20 @@ def _trial() -> Iterator[None]:
                 f'The GPU cannot be used after the start-up check: {reason}. Try model.kernels = "stock", and if that '
                 'fails too, model.dtype = "float32".'
             ) from error
+        if packed and (part := _failing_part(error)):
+            reason = f"its {part} needs one sample at a time, with the masks and the cache of transformers"
         raise Unsupported(reason) from error
+
+
+def _failing_part(error: Exception) -> str | None:
+    """Name the module whose own code raised an error. None if it was raised in Tandem's code, or in a compiler."""
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package == "transformers" and isinstance(module := frame.f_locals.get("self"), torch.nn.Module):
+            return type(module).__name__
+        if package not in ("torch", "transformers") and frame.f_code.co_name != "__torch_function__":
+            return None
+    return None
 
 
 def _cuda_still_works() -> bool:
@@ -174,12 +191,15 @@ def _find_logit_transform(model: Any) -> LogitTransform:
 
 @contextmanager
 def _probing(model: Any) -> Iterator[None]:
-    """No dropout, no gradients for the weights, and a float32 that is not TF32."""
+    """Turn off dropout, the weights' gradients, TF32, and the advice of `transformers` on kernels that no run uses."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     model.eval().requires_grad_(False)
     try:
         with without_tf32():
             yield
     finally:
+        transformers.logging.set_verbosity(verbosity)
         for parameter in trainable:
             parameter.requires_grad_(True)

@@ -12,6 +12,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from tandem.errors import Unsupported
 from tandem.kernels import KEY_SEGMENT, PAGE_SIZE, Draws, runs_on_device, stock
 from tandem.kernels.graphs import Graphs, Step, first_wait
+from tandem.kernels.segments import FIRST_SLOT
+from tandem.model.arithmetic import inexact_modules
 from tandem.model.cache import Cache
 from tandem.model.exact.experts import experts_of
 from tandem.model.expert_trials import fixed_routing, small_mixture
@@ -52,6 +54,14 @@ def transformers_logits(model: Any, row: TrainRow) -> Tensor:
     """Compute the logits for a row's tokens with the unmodified model."""
     ids = torch.tensor([row.prompt.ids + row.ids[:-1]], device=model.device)
     return model(input_ids=ids, use_cache=False).logits[0, len(row.prompt) - 1 :].float()
+
+
+@torch.no_grad()
+def with_inexact_modules(model: Any, backend: Backend) -> Backend:
+    """Tell an exact backend which modules do arithmetic between their children, as a pass on stock operations shows."""
+    policy = Policy(model, Backend(stock, True, backend.transform))
+    tree = _random_tree(policy, SHORT_PROMPT)
+    return replace(backend, inexact=inexact_modules(model, lambda: policy.hidden_states([tree])))
 
 
 def check_against_transformers(policy: Policy) -> None:
@@ -223,17 +233,19 @@ def _decode_packed(policy: Policy, trunk: list[int], steps: list[tuple[int, ...]
     count = len(steps[0])
     shared_pages = pages_for(len(trunk))
     pages = [*reversed(range(shared_pages + count))]  # out of order, as in a cache that has been in use
-    cache = Cache(policy.backend.kernels, len(pages) * PAGE_SIZE + 1)
+    cache = Cache(policy.backend.kernels, len(pages) * PAGE_SIZE + 1, FIRST_SLOT + 1 + count)
     max_length = min((shared_pages + 1) * PAGE_SIZE, policy.context or 2**20)
     inputs = FixedInputs(policy, cache, GRAPH_SLOTS if replayed else count, max_length)
     resident_step = None
     for done, tokens in enumerate(steps):
         packed = PackedBatch(pages=pages)
         if not done:
-            packed.extend(trunk, own_start=0)
+            packed.extend(trunk, own_start=0, target=FIRST_SLOT)
         for index, token in enumerate(tokens):
             packed.outputs.append(len(packed))
-            packed.extend([token], own_start=(shared_pages + index) * PAGE_SIZE, done=done, shared=range(len(trunk)))
+            own_start, slot = (shared_pages + index) * PAGE_SIZE, FIRST_SLOT + 1 + index
+            source = slot if done else FIRST_SLOT
+            packed.extend([token], own_start=own_start, done=done, shared=range(len(trunk)), source=source, target=slot)
         if not done or not runs_on_device(policy.backend.kernels):
             logits = policy.decode(packed, cache)
         else:

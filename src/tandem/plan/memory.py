@@ -19,6 +19,8 @@ RUNTIME_ON_CPU = 0.6 * GIB  # Python, PyTorch, transformers and the compiled ker
 RUNTIME_ON_GPU = 1.25 * GIB  # an allowance for the CUDA context, NCCL and the allocator's slack
 RUNTIME_OF_OTHER_ENGINES = 2 * GIB  # on a GPU; they also capture graphs for many batch sizes
 MICRO_BATCH_SIZES = (16384, 12288, 8192, 6144, 4096, 3072, 2048, 1536, 1024, 512)  # more would be no faster
+KEPT_BY_RECURRENCE = 5  # what a recurrent layer keeps for its gradient, as a multiple of its width
+CHUNKED_GRADIENT = 11  # the same for the float32 temporaries of its backward pass on a GPU
 SHARE_FOR_ACTIVATIONS = 0.6  # of what the weights and their state leave; the rest covers all that is not counted here
 
 
@@ -31,17 +33,18 @@ class Memory:
     weights: float = 0
     optimizer: float = 0
     reference: float = 0
+    teacher: float = 0
     gradients: float = 0  # these three are the update's
     activations: float = 0
     buffers: float = 0  # rounded or gathered weights, gradients on their way, and a cache that is kept
     generator: float = 0  # these two are generation's: its copy of the weights and its activations
-    kv_cache: float = 0
+    kv_cache: float = 0  # with the states of recurrent layers
     host: float = 0  # offloaded, and so no part of the peak
 
     @property
     def lasting(self) -> float:
         """The part that is held all through the training."""
-        return self.runtime + self.weights + self.optimizer + self.reference
+        return self.runtime + self.weights + self.optimizer + self.reference + self.teacher
 
     @property
     def peak(self) -> float:
@@ -119,7 +122,7 @@ class Estimate:
         """What each of so many engines decodes, with the cache in this memory."""
         rollout = self.config.rollout
         samples = math.ceil(rollout.prompts_per_step / engines) * rollout.group_size
-        each = self._row_bytes * (rollout.max_new_tokens + self.shape.prompt_tokens / rollout.group_size)
+        each = self._cache_bytes(1 / rollout.group_size, 1)
         room = int(memory.kv_cache / each + 1e-6)
         return Decoding(samples, max(1, min(samples, room, self.config.generator.max_batch_size)))
 
@@ -152,6 +155,7 @@ class Estimate:
             "gradients": trained,
             "optimizer": 2 * trained,
             "reference": reference if config.algorithm.beta and not config.lora else 0,
+            "teacher": self._teacher(frozen),
         }
         start_up = self._start_up(state["weights"], alone=self.layout.processes == 1)
         if shard > 1:  # its first pass has each gathered weight twice for a moment
@@ -159,6 +163,16 @@ class Estimate:
         if config.trainer.cpu_offload and self.on_gpu:
             state = {"host": sum(state.values())}
         return Memory(self.runtime, start_up, buffers=self._buffers(), **state)
+
+    def _teacher(self, frozen: float) -> float:
+        """Count the teacher's weights. The starting model is there already under adapters, or as a fixed reference."""
+        config = self.config
+        if teacher := self.shape.teacher:
+            tensor = self.layout.tensor
+            parameters = teacher.undivided + (teacher.parameters - teacher.undivided) / tensor
+            return teacher.stored_bytes * parameters / self.layout.shard
+        is_there = config.lora or (config.algorithm.beta and not config.algorithm.sync_ref_model)
+        return frozen if config.teacher and not is_there else 0
 
     def _start_up(self, weights: float, *, alone: bool) -> float:
         """One process checks the model itself. Each of several checks a copy of one layer and both ends."""
@@ -210,9 +224,11 @@ class Estimate:
         """Whether the built-in engine beside the trainer can read the trainer's own weights."""
         return self.layout.shard == 1 and self.layout.tensor == self.config.generator.parallel.tensor
 
-    @property
-    def _row_bytes(self) -> float:
-        return 2 * self.shape.layers * self.shape.key * self.number / self.config.generator.parallel.tensor
+    def _cache_bytes(self, prompts: float, samples: int) -> float:
+        """Count the cache for so many prompts, and so many samples at full length. Each has a recurrent state."""
+        tokens = prompts * self.shape.prompt_tokens + samples * self.config.rollout.max_new_tokens
+        row = self.shape.cached * self.number / self.config.generator.parallel.tensor
+        return tokens * row + (prompts + samples) * FLOAT * self.shape.states
 
     def _generating(self, memory: Memory, copy: float, engines: int, *, shared: bool) -> Memory:
         """The memory with that of generation, for one of so many engines."""
@@ -221,20 +237,19 @@ class Estimate:
         rollout = self.config.rollout
         dealt = math.ceil(rollout.prompts_per_step / engines) * rollout.group_size
         samples = min(dealt, generator.max_batch_size)
-        prompt_tokens = math.ceil(samples / rollout.group_size) * shape.prompt_tokens
-        tokens = min(PREFILL_TOKENS, prompt_tokens) + samples
+        prompts = math.ceil(samples / rollout.group_size)
+        tokens = min(PREFILL_TOKENS, prompts * shape.prompt_tokens) + samples
         layer = FLOAT * 4 * shape.hidden + self.number * 3 * shape.intermediate
         model = copy + tokens * layer + 2 * self.number * samples * shape.vocabulary
 
-        wanted = self._row_bytes * (prompt_tokens + samples * rollout.max_new_tokens)
+        wanted = self._cache_bytes(prompts, samples)
         if fraction := self._reserved_fraction(shared):  # vLLM and SGLang take all of their share
             cache = fraction * self._whole(memory, shared) - model - (0 if shared else memory.lasting)
         elif self.on_gpu and (generator.cache_gb is None or generator.spec.reserves_memory):
             cache = min(wanted, SHARE_OF_FREE_MEMORY * (self.capacity - memory.lasting - copy))
         else:
             cache = min(wanted, (generator.cache_gb or CPU_CACHE_GB) * GIB)
-        least = self._row_bytes * (shape.prompt_tokens + rollout.max_new_tokens)
-        return replace(memory, generator=model, kv_cache=max(least, cache))
+        return replace(memory, generator=model, kv_cache=max(self._cache_bytes(1, 1), cache))
 
     def _reserved_fraction(self, shared: bool) -> float | None:
         is_known = self.on_gpu and self.capacity < math.inf
@@ -265,14 +280,16 @@ class Estimate:
         if not self.on_gpu:  # there, what one stage has freed is seldom the size that the next one needs
             return kept + 2 * tokens * layer + (1 if self.on_cpu_kernels else 2) * FLOAT * logits
         in_the_head = logits * (2 * self.number if self.is_exact else 3 * FLOAT) + 2 * FLOAT * tokens * shape.hidden
-        return kept + max(tokens * layer * (recomputes + 0.6), in_the_head)
+        in_a_layer = layer * (recomputes + 0.6) + FLOAT * CHUNKED_GRADIENT * max(shape.recurrent, default=0)
+        return kept + max(tokens * in_a_layer, in_the_head)
 
     def _layer_activations(self) -> float:
         """What one layer keeps of one token."""
         shape = self.shape
         tensor = self.layout.tensor
         has_adapters = self.config.lora is not None
-        attention = 2 * shape.query + 2 * shape.key
+        attending = max(0, shape.layers - len(shape.recurrent)) * (2 * shape.query + 2 * shape.key)
+        attention = (attending + KEPT_BY_RECURRENCE * sum(shape.recurrent)) / shape.layers  # the mean of both kinds
         if shape.routes:  # a gate and its activation apart, and each expert's output; `tensor` divides none of it
             experts = 5 * shape.intermediate + (shape.routes + 2) * shape.hidden
             return 2 * FLOAT * shape.hidden + self.number * (experts + attention / tensor)

@@ -11,7 +11,7 @@ from tandem.launch.hardware import Hardware
 from tandem.model.gpu_support import as_run_here
 from tandem.model.lora import has_adapters
 from tandem.plan.memory import Estimate
-from tandem.plan.shape import model_shape
+from tandem.plan.shape import model_shape, with_teacher
 
 
 def micro_batch_tokens(config: Config, architecture: Any, model: Any = None) -> int:
@@ -24,4 +24,4 @@ def micro_batch_tokens(config: Config, architecture: Any, model: Any = None) -> 
     if model is not None and has_adapters(model):
         config = config.model_copy(update={"lora": LoraConfig(rank=model.active_peft_config.r)})
     gpu = Hardware(("0",), 1, torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory)
-    return Estimate(as_run_here(config), shape, gpu).micro_batch_tokens
+    return Estimate(as_run_here(config), with_teacher(shape, config), gpu).micro_batch_tokens

@@ -9,7 +9,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from tandem.config.locations import check_model
-from tandem.config.model import LoraConfig
+from tandem.config.model import LoraConfig, ModelConfig
 from tandem.config.schema import Config
 from tandem.config.sources import locations
 from tandem.data import Encoder, MixedPrompts, open_mix, prompt_limit
@@ -18,6 +18,8 @@ from tandem.errors import InputError
 from tandem.model import loading
 from tandem.model.exact.experts import experts_of
 from tandem.model.lora import EXPERT_STACKS
+from tandem.model.recurrent import is_recurrent, state_size
+from tandem.model.towers import towers_of
 
 ASSUMED_PROMPT_TOKENS = 512
 PROMPTS_MEASURED = 256
@@ -41,6 +43,11 @@ class ModelShape:
     vocabulary: int
     routes: int  # how many experts a token goes to in a layer; 0 in a dense model
     stacks: list[tuple[str, int, int]]  # as `linears`, for stacks of experts: the inputs and outputs of all together
+    towers: int  # the parameters that text never passes through
+    cached: int  # the keys and values of one token, in all layers
+    states: int  # the float32 numbers that the recurrent layers keep for one sequence
+    recurrent: list[int]  # the width of each recurrent layer's queries, keys and values together
+    teacher: "ModelShape | None" = None  # if it is another model
     prompt_tokens: int = ASSUMED_PROMPT_TOKENS  # the longest
     prompt_basis: str = "assumed"
 
@@ -52,7 +59,7 @@ class ModelShape:
     @property
     def layer(self) -> float:
         """The parameters of one layer."""
-        return (self.parameters - self.ends) / self.layers
+        return (self.parameters - self.ends - self.towers) / self.layers
 
     def adapted(self, lora: LoraConfig | None) -> list[tuple[str, int, int]]:
         """List the linear layers that get adapters."""
@@ -75,14 +82,23 @@ class ModelShape:
 
 def read_shape(config: Config) -> ModelShape:
     """Measure the model and a few of the prompts. It loads no weights."""
-    check_model("model.name", config.model.name, config.model.revision)
-    architecture = loading.load_architecture(config.model)
-    shape = model_shape(architecture)
-    if shape is None:
-        raise InputError(f"model.name: {config.model.name} is not a causal language model. Choose one.")
-    context = config.generator.usable_context(loading.context_length(architecture))
+    shape = _named_shape("model.name", config.model)
+    context = config.generator.usable_context(loading.context_length(shape.architecture))
     prompt_tokens, prompt_basis = _longest_prompt(config, context)
-    return replace(shape, prompt_tokens=prompt_tokens, prompt_basis=prompt_basis)
+    return replace(with_teacher(shape, config), prompt_tokens=prompt_tokens, prompt_basis=prompt_basis)
+
+
+def with_teacher(shape: ModelShape, config: Config) -> ModelShape:
+    """Add the teacher's sizes, if it is another model."""
+    return replace(shape, teacher=config.teacher_model and _named_shape("teacher.name", config.teacher_model))
+
+
+def _named_shape(key: str, model: ModelConfig) -> ModelShape:
+    check_model(key, model.name, model.revision)
+    shape = model_shape(loading.load_architecture(model))
+    if shape is None:
+        raise InputError(f"{key}: {model.name} is not a causal language model. Choose one.")
+    return shape
 
 
 def model_shape(architecture: Any) -> ModelShape | None:
@@ -92,14 +108,22 @@ def model_shape(architecture: Any) -> ModelShape | None:
     except ValueError:
         return None
     text = model.config.get_text_config()
+    layers = text.num_hidden_layers
+    text = text.per_layer_config[0] if getattr(text, "is_heterogeneous", False) else text
     embedding = model.get_input_embeddings()
     head = model.get_output_embeddings()
     vocabulary, hidden = head.weight.shape
     heads = getattr(text, "num_attention_heads", None) or 1
     head_size = getattr(text, "head_dim", None) or hidden // heads
     mlp = getattr(text, "moe_intermediate_size", None) or getattr(text, "intermediate_size", None) or 4 * hidden
-    routes = getattr(text, "num_experts_per_tok", None) or 0
+    routes = getattr(text, "num_experts_per_tok", None) or getattr(text, "top_k_experts", None) or 0
+    key = (getattr(text, "num_key_value_heads", None) or heads) * head_size
     weights = list(model.parameters())
+    towers = nn.ModuleList(towers_of(model).values())
+    outside = {head, *towers.modules()}
+    modules = {name: module for name, module in model.named_modules() if module not in outside}
+    recurrent = [module for module in modules.values() if is_recurrent(module)]
+    attention = [_cached_by(module, 2 * key) for module in modules.values() if hasattr(module, "is_causal")]
     return ModelShape(
         architecture=architecture,
         parameters=sum(weight.numel() for weight in weights),
@@ -108,13 +132,13 @@ def model_shape(architecture: Any) -> ModelShape | None:
         stored_bytes=head.weight.itemsize,
         linears=[
             (name, *(module.weight.shape if isinstance(module, Conv1D) else module.weight.shape[::-1]))
-            for name, module in model.named_modules()
-            if isinstance(module, nn.Linear | Conv1D) and module is not head
+            for name, module in modules.items()
+            if isinstance(module, nn.Linear | Conv1D)
         ],
-        layers=text.num_hidden_layers,
+        layers=layers,
         hidden=hidden,
         query=heads * head_size,
-        key=(getattr(text, "num_key_value_heads", None) or heads) * head_size,
+        key=key,
         intermediate=(max(mlp) if isinstance(mlp, list) else mlp) * max(1, routes),
         vocabulary=vocabulary,
         routes=routes,
@@ -124,7 +148,20 @@ def model_shape(architecture: Any) -> ModelShape | None:
             for name, weight in experts.named_parameters(recurse=False)
             if weight.ndim == 3
         ],
+        towers=sum(weight.numel() for weight in towers.parameters()),
+        cached=sum(attention) if attention or recurrent else 2 * key * layers,
+        states=sum(map(state_size, recurrent)),
+        recurrent=[
+            sum(part.in_channels for part in each.modules() if isinstance(part, nn.Conv1d)) for each in recurrent
+        ],
     )
+
+
+def _cached_by(attention: Any, usual: int) -> int:
+    """Count the numbers that an attention layer caches for a token."""
+    if getattr(attention, "is_kv_shared_layer", False):
+        return 0
+    return 2 * attention.k_proj.out_features if isinstance(getattr(attention, "k_proj", None), nn.Linear) else usual
 
 
 def _longest_prompt(config: Config, context: int | None) -> tuple[int, str]:

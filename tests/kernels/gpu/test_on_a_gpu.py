@@ -61,7 +61,7 @@ from tandem.kernels import PAGE_SIZE
 from tests.support import engine_of, policy_of, tiny_model
 model = tiny_model(hidden_size=768, num_key_value_heads=6, num_hidden_layers=8).cuda()
 decoder = engine_of(policy_of(model, kernels="stock")).decoder
-size = decoder.budget_pages(GeneratorConfig()) * PAGE_SIZE * decoder.row_bytes
+size = decoder.pages_in(decoder.budget(GeneratorConfig())) * PAGE_SIZE * decoder.row_bytes
 free = torch.cuda.mem_get_info()[0]
 print(torch.empty(size, dtype=torch.uint8, device=cuda).nbytes / free)
 """

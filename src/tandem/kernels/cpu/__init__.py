@@ -1,12 +1,15 @@
 """Exact float32 kernels for the CPU. No result depends on batch shape, thread count or instruction set."""
 
 from tandem.kernels.cpu.activation import activate
+from tandem.kernels.cpu.convolution import causal_conv
+from tandem.kernels.cpu.elementwise import elementwise
 from tandem.kernels.cpu.embedding import embed
 from tandem.kernels.cpu.experts import expert_linear
 from tandem.kernels.cpu.linear_layers import gated_linear, linear
 from tandem.kernels.cpu.memory import new_cache, new_gradient, release_memory
 from tandem.kernels.cpu.normalization import norm
 from tandem.kernels.cpu.optimizer import adamw, gradient_norm
+from tandem.kernels.cpu.recurrence import linear_attention
 from tandem.kernels.cpu.rotary import rotate
 from tandem.kernels.cpu.routing import router_softmax
 from tandem.kernels.cpu.sampling import sample
@@ -21,11 +24,14 @@ __all__ = [
     "activate",
     "adamw",
     "attention",
+    "causal_conv",
+    "elementwise",
     "embed",
     "expert_linear",
     "gated_linear",
     "gradient_norm",
     "linear",
+    "linear_attention",
     "new_cache",
     "new_gradient",
     "norm",

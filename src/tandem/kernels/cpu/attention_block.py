@@ -110,8 +110,8 @@ def sum_of_rows(runs: Runs, matrix: HeadRows, weights: Pointer, sums: Pointer) -
 
 
 @compiled
-def to_weights(runs: Runs, products: Pointer, slopes: Pointer, scale: float, softcap: float) -> tuple[int, Vec]:
-    """Turn products into unnormalized softmax weights in place. Returns the number of keys and each lane's total.
+def to_weights(runs: Runs, products: Pointer, slopes: Pointer, scale: float, softcap: float) -> tuple[int, Vec, Vec]:
+    """Turn products into unnormalized softmax weights in place. Returns the keys' number, the peaks and the totals.
 
     With a soft cap, its derivative goes to `slopes`.
     """
@@ -135,4 +135,4 @@ def to_weights(runs: Runs, products: Pointer, slopes: Pointer, scale: float, sof
         store(products + at, weight)
         rounded = total + weight
         total, lost = rounded, lost + ((total - rounded) + weight)  # or a long tail of small weights would vanish
-    return keys, total + lost
+    return keys, peak, total + lost

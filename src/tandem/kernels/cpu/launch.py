@@ -4,6 +4,7 @@ import ctypes
 import functools
 import hashlib
 import inspect
+import re
 import struct
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -32,10 +33,6 @@ COUNTER = 8  # integers from one count to the next, so that each has a cache lin
 _integers = types.CPointer(types.int64)
 _NUMBA_TYPES = {Floats: floats, Weights: floats, Integers: _integers, int: types.int64, float: types.float64}
 _OPTIONS = {"error_model": "numpy", "_nrt": False}  # a kernel can neither raise nor allocate
-
-# Numba's cache notices changes to a function's own file only, so the cached names carry a digest of all of them.
-_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-_DIGEST = hashlib.sha256(_SOURCES).hexdigest()[:10]
 
 compiled = register_jitable(**_OPTIONS)
 inlined = register_jitable(forceinline=True, **_OPTIONS)
@@ -92,12 +89,22 @@ class Kernel:
         # Globals rather than a closure, because Numba cannot cache a closure over functions.
         names = {"__name__": __name__, "body": compiled(self.body), "unpack": unpack, "_finish": _finish}
         entry = FunctionType(_entry_template.__code__, names)
-        entry.__qualname__ = f"{Path(self.body.__code__.co_filename).stem}{self.body.__name__}_{_DIGEST}"
+        # Numba's cache notices changes to this file only, so the name carries a digest of all that the body uses.
+        file = Path(self.body.__code__.co_filename)
+        digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(_with_imports(file)))).hexdigest()
+        entry.__qualname__ = f"{file.stem}{self.body.__name__}_{digest[:10]}"
         signature = types.void(types.int64, types.int64, types.voidptr)
         try:
             return numba.cfunc(signature, cache=True, pipeline_class=_AnnouncedCompiler, **_OPTIONS)(entry)
         except (RuntimeError, OSError):  # there is nowhere to write the cache
             return numba.cfunc(signature, pipeline_class=_AnnouncedCompiler, **_OPTIONS)(entry)
+
+
+@functools.cache
+def _with_imports(file: Path) -> set[Path]:
+    """Return a file of kernels, and the files of this folder that it imports, directly or not."""
+    names = re.findall(rf"^from {__package__}\.(\w+) import", file.read_text(encoding="utf-8"), re.MULTILINE)
+    return {file}.union(*(_with_imports(Path(__file__).with_name(f"{name}.py")) for name in names))
 
 
 def _entry_template(first: int, stop: int, block: Any) -> None:

@@ -157,6 +157,23 @@ def spare_lanes(builder: Any) -> Any:
     return cgutils.alloca_once(builder, ir.FloatType(), size=LANES)
 
 
+@instruction(floats())
+def spare_tile(builder: Any) -> Any:
+    """Room for LANES vectors on the caller's stack."""
+    return cgutils.alloca_once(builder, ir.FloatType(), size=LANES * LANES)
+
+
+@instruction(vec(floats))
+def lane_sums(builder: Any, tile: Any) -> Any:
+    """Sum the lanes of each of LANES vectors, in a third of the operations of a `lane_sum` for each."""
+    vectors = [emit_load(builder, builder.gep(tile, [INT32(row * LANES)])) for row in range(LANES)]
+    even, odd = (list(range(first, 2 * LANES, 2)) for first in (0, 1))
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [builder.fadd(emit_shuffle(builder, a, b, even), emit_shuffle(builder, a, b, odd)) for a, b in pairs]
+    return vectors[0]
+
+
 @instruction(types.void(floats, types.int64, floats, types.int64))
 def transpose_8x8(builder: Any, source: Any, source_stride: Any, target: Any, target_stride: Any) -> None:
     """Transpose a block of 8 x 8 floats in registers."""

@@ -20,19 +20,29 @@ from tandem.kernels.cpu.attention_block import (
     to_weights,
 )
 from tandem.kernels.cpu.launch import Floats, Integers, Kernel, Thread, ceil_div, compiled, next_task
+from tandem.kernels.cpu.matmul import column_sums
 from tandem.kernels.cpu.memory import empty, workspace
-from tandem.kernels.cpu.simd import LANES, Pointer, fma, load, splat, store
+from tandem.kernels.cpu.simd import LANES, Pointer, Vec, fma, load, spare_lanes, splat, store
 from tandem.kernels.cpu.tile import ADD, TILE_ROWS, narrow_tile
-from tandem.kernels.cpu.vectors import clear, copy, transpose
+from tandem.kernels.cpu.vectors import clear, copy, exp, transpose
 from tandem.kernels.interface import PAGE_SIZE, KeySpans, differentiable
 
 PARTS = 4  # separate sums of a key's gradient; fixed, so that threads do not change the total
 NO_PAGES = torch.zeros(1, dtype=torch.int64, device="cpu")
+NO_SINKS = torch.zeros(1, dtype=torch.float32, device="cpu")
 
 Heads = tuple[Pointer, int, int]  # queries or outputs of one key head: the first element, row stride and head stride
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor, spans: KeySpans, scale: float, softcap: float) -> Tensor:
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    spans: KeySpans,
+    scale: float,
+    softcap: float,
+    sinks: Tensor | None = None,
+) -> Tensor:
     """Attend from each query to the keys of its spans."""
     fits = key.shape[:2] == value.shape[:2] and query.shape[2] == key.shape[2] and len(query) % len(key) == 0
     key_rows = key.shape[1] if spans.resident else spans.key_rows
@@ -41,15 +51,21 @@ def attention(query: Tensor, key: Tensor, value: Tensor, spans: KeySpans, scale:
     if spans.pages is not None and len(spans.pages) * PAGE_SIZE > MAX_KEY_ROWS:
         raise TandemError("Too many long samples decode at once for the CPU kernels. Lower generator.max_batch_size.")
     query, key, value = (tensor if tensor.stride(2) == 1 else tensor.contiguous() for tensor in (query, key, value))
-    run = _Attention.apply if differentiable(query, key, value) else _attend
-    return run(query, key, value, spans, scale, softcap)
+    run = _Attention.apply if differentiable(query, key, value, sinks) else _attend
+    return run(query, key, value, None if sinks is None else sinks.contiguous(), spans, scale, softcap)
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, spans: KeySpans, scale: float, softcap: float) -> Tensor:
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, spans: KeySpans, scale: float, softcap: float
+) -> Tensor:
     output = empty(query.shape[1], len(query), value.shape[2])
     pages = (NO_PAGES, 0) if spans.pages is None else (spans.pages, 1)
-    _forward(*_operands(query, key, value, spans), scale, softcap, *pages, output)
+    _forward(*_operands(query, key, value, spans), scale, softcap, *_optional(sinks), *pages, output)
     return output
+
+
+def _optional(sinks: Tensor | None) -> tuple[Tensor, bool]:
+    return (NO_SINKS, False) if sinks is None else (sinks, True)
 
 
 def _bounds(spans: KeySpans) -> Tensor:
@@ -69,20 +85,23 @@ def _operands(query: Tensor, key: Tensor, value: Tensor, spans: KeySpans) -> tup
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, *settings: Any) -> Tensor:
-        ctx.save_for_backward(query, key, value)
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, *settings: Any) -> Tensor:
+        ctx.save_for_backward(query, key, value, sinks)
         ctx.settings = settings
-        return _attend(query, key, value, *settings)
+        return _attend(query, key, value, sinks, *settings)
 
     @staticmethod
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
-        (query, key, value), (spans, scale, softcap) = ctx.saved_tensors, ctx.settings
+        (query, key, value, sinks), (spans, scale, softcap) = ctx.saved_tensors, ctx.settings
         operands = _operands(query, key, value, spans)
         d_query = empty(query.shape[1], len(query), query.shape[2])
         parts = empty(PARTS, 2, *key.shape[:2], operands[-2])
-        _backward(*operands, scale, softcap, d_output.contiguous(), d_query, parts, key.shape[1])
+        by_query = empty(*d_query.shape[:2])  # the sinks' gradients
+        gradients = d_output.contiguous(), d_query, by_query, parts
+        _backward(*operands, scale, softcap, *_optional(sinks), *gradients, key.shape[1])
         d_key, d_value = functools.reduce(Tensor.add_, parts)
-        return d_query.transpose(0, 1), d_key[..., : key.shape[2]], d_value[..., : value.shape[2]], None, None, None
+        d_inputs = d_query.transpose(0, 1), d_key[..., : key.shape[2]], d_value[..., : value.shape[2]]
+        return *d_inputs, None if sinks is None else column_sums(by_query), None, None, None
 
 
 @compiled
@@ -107,6 +126,15 @@ def _scatter(
         copy(rows + lane * width, 0, heads[0] + token * heads[1] + head * heads[2], 0, 1, size)
 
 
+@compiled
+def _sink_weights(sinks: Pointer, first: int, group: int, peak: Vec) -> Vec:
+    """Return the softmax weight of each lane's sink, beside that of 1 for its highest score."""
+    lanes = spare_lanes()
+    for lane in range(LANES):
+        lanes[lane] = sinks[(first + lane) % group]
+    return exp(load(lanes) - peak)
+
+
 @Kernel
 def _forward(
     thread: Thread,
@@ -114,7 +142,7 @@ def _forward(
     value: Floats, value_head: int, value_row: int,
     bounds: Integers, tokens: int, key_heads: int, group: int, key_size: int, value_size: int,
     space: Floats, width: int, keys_space: int, scale: float, softcap: float,
-    pages: Integers, is_paged: int, output: Floats,
+    sinks: Floats, has_sinks: int, pages: Integers, is_paged: int, output: Floats,
 ) -> None:  # fmt: skip
     space = space + thread[0] * (RUNS_SPACE + 4 * width * LANES + 3 * keys_space)
     rows = space + RUNS_SPACE
@@ -133,7 +161,9 @@ def _forward(
         stored = runs_in_cache(runs, pages, weights + 2 * keys_space) if is_paged else runs
         _gather(queries, first, count, group, key_size, width, rows, lanes)
         dot_with_rows(stored, (key + head * key_head, key_row, key_size), lanes, weights)
-        _, total = to_weights(runs, weights, weights + keys_space, scale, softcap)
+        _, peak, total = to_weights(runs, weights, weights + keys_space, scale, softcap)
+        if has_sinks:
+            total += _sink_weights(sinks + head * group, first, group, peak)
         sum_of_rows(stored, (value + head * value_head, value_row, value_size), weights, lanes)
         for at in range(0, value_size * LANES, LANES):
             store(lanes + at, load(lanes + at) / total)
@@ -147,7 +177,7 @@ def _backward(
     value: Floats, value_head: int, value_row: int,
     bounds: Integers, tokens: int, key_heads: int, group: int, key_size: int, value_size: int,
     space: Floats, width: int, keys_space: int, scale: float, softcap: float,
-    d_output: Floats, d_query: Floats, parts: Floats, key_rows: int,
+    sinks: Floats, has_sinks: int, d_output: Floats, d_query: Floats, d_sinks: Floats, parts: Floats, key_rows: int,
 ) -> None:  # fmt: skip
     space = space + thread[0] * (RUNS_SPACE + 4 * width * LANES + 3 * keys_space)
     query_rows = space + RUNS_SPACE
@@ -173,17 +203,23 @@ def _backward(
             runs = find_runs(bounds, first, count, group, space)
             _gather(queries, first, count, group, key_size, width, query_rows, lanes)
             dot_with_rows(runs, keys, lanes, weights)
-            visible, total = to_weights(runs, weights, slopes, scale, softcap)
+            visible, peak, total = to_weights(runs, weights, slopes, scale, softcap)
+            sink = _sink_weights(sinks + head * group, first, group, peak) if has_sinks else splat(0.0)
             _gather(d_outputs, first, count, group, value_size, width, d_output_rows, lanes)
             dot_with_rows(runs, values, lanes, d_scores)
 
-            expected, inverse = splat(0.0), 1.0 / total
+            expected, inverse = splat(0.0), 1.0 / (total + sink)
             for at in range(0, visible * LANES, LANES):
                 store(weights + at, load(weights + at) * inverse)
                 expected = fma(load(weights + at), load(d_scores + at), expected)
             for at in range(0, visible * LANES, LANES):
                 d_score = load(weights + at) * (load(d_scores + at) - expected) * scale
                 store(d_scores + at, d_score * load(slopes + at) if softcap else d_score)
+            if has_sinks:
+                store(lanes, 0.0 - sink * inverse * expected)
+                for lane in range(count):
+                    token, own = divmod(first + lane, group)
+                    d_sinks[(token * key_heads + head) * group + own] = lanes[lane]
 
             _add_to_rows(runs, weights, d_output_rows, count, width, d_value)
             _add_to_rows(runs, d_scores, query_rows, count, width, d_key)

@@ -19,7 +19,8 @@ from tandem.kernels.cpu.memory import FLOAT, MemoryPool, taking_from
 FIXED_SHAPE = {
     *("embedding", "index_select", "index_copy_", "index", "cat", "stack", "dropout"),
     *("copy_", "zero_", "contiguous", "reshape", "to", "_to_copy", "type_as", "expand_as"),
-    *("arange", "empty", "ones", "ones_like", "zeros", "zeros_like", "new_empty"),
+    *("arange", "empty", "ones", "ones_like", "zeros", "zeros_like", "new_empty", "new_zeros", "new_ones", "full"),
+    *("constant_pad_nd", "pad", "repeat", "unflatten", "__or__", "__and__", "masked_fill"),
     *("sort", "searchsorted", "max", "amax", "gather", "scatter", "scatter_", "concat", "flatten"),  # routers use these
 }
 ALWAYS_VIEWS = {"view", "transpose", "numpy_T", "squeeze", "unsqueeze", "select", "slice"}
@@ -89,6 +90,7 @@ class Tape:
         constant = name == "lift_fresh" and self._pool.chunk_of(result) is None  # from `torch.tensor`
         by_mask = name == "index" and any(index.dtype in (torch.bool, torch.uint8) for index in inputs[1:])
         fixed = name in FIXED_SHAPE or operation is torch.ops.aten.repeat_interleave.self_int
+        fixed |= name == "where" and len(args) == 3
         known = fixed or (isinstance(result, Tensor) and torch.Tag.pointwise in operation.tags)
         if is_view and not constant and (known or len(inputs) == 1):
             return result

@@ -2,10 +2,12 @@
 
 from tandem.kernels.gpu.activation import activate, gated, gated_linear
 from tandem.kernels.gpu.attention import attention
+from tandem.kernels.gpu.elementwise import elementwise
 from tandem.kernels.gpu.embedding import embed
 from tandem.kernels.gpu.expert_matmul import expert_linear
 from tandem.kernels.gpu.matmul import linear, linears
 from tandem.kernels.gpu.normalization import norm
+from tandem.kernels.gpu.recurrence import causal_conv, linear_attention
 from tandem.kernels.gpu.rotary import attention_inputs
 from tandem.kernels.gpu.routing import router_softmax, weighted_sum
 from tandem.kernels.gpu.sampling import sample
@@ -22,12 +24,15 @@ __all__ = [
     "adamw",
     "attention",
     "attention_inputs",
+    "causal_conv",
+    "elementwise",
     "embed",
     "expert_linear",
     "gated",
     "gated_linear",
     "gradient_norm",
     "linear",
+    "linear_attention",
     "linears",
     "new_cache",
     "new_gradient",

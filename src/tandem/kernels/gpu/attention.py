@@ -11,6 +11,7 @@ from tandem.kernels.gpu.attention_forward import attend, merge_segments
 from tandem.kernels.gpu.attention_gradient import key_gradients, query_gradients, readers
 from tandem.kernels.gpu.attention_tiles import FAR
 from tandem.kernels.gpu.common import launch
+from tandem.kernels.gpu.elementwise import elementwise
 from tandem.kernels.interface import KEY_SEGMENT, KeySpans, compute_type, differentiable
 
 ENOUGH_PROGRAMS = 256  # with fewer, tiles are left partly empty to make more of them
@@ -19,16 +20,24 @@ MERGE_LANES = 16
 GRADIENT_LANES = 32  # a program that sums the gradients of keys and of values has few registers left
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor, spans: KeySpans, scale: float, softcap: float) -> Tensor:
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    spans: KeySpans,
+    scale: float,
+    softcap: float,
+    sinks: Tensor | None = None,
+) -> Tensor:
     """Attend from each query to the keys of its spans."""
     fits = key.shape[:2] == value.shape[:2] and query.shape[2] == key.shape[2] and len(query) % len(key) == 0
     if not fits or len(spans.bounds) != query.shape[1] or (not spans.resident and spans.key_rows > key.shape[1]):
         raise ValueError(f"queries {tuple(query.shape)} and keys {tuple(key.shape)} do not fit their spans")
     rounded = (tensor.to(compute_type(value)) for tensor in (query, key, value))
     query, key, value = (tensor if tensor.stride(2) == 1 else tensor.contiguous() for tensor in rounded)
-    if differentiable(query, key, value):
-        return _Attention.apply(query, key, value, spans, scale, softcap)
-    return _attend(query, key, value, spans, scale, softcap)[0]
+    if differentiable(query, key, value, sinks):
+        return _Attention.apply(query, key, value, sinks, spans, scale, softcap)
+    return _attend(query, key, value, sinks, spans, scale, softcap)[0]
 
 
 def tiling(width: int, dtype: torch.dtype) -> dict[str, int]:
@@ -84,7 +93,7 @@ def _walk(spans: KeySpans, device: torch.device) -> tuple[Tensor, int]:
 
 
 def _attend(
-    query: Tensor, key: Tensor, value: Tensor, spans: KeySpans, scale: float, softcap: float
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, spans: KeySpans, scale: float, softcap: float
 ) -> tuple[Tensor, Tensor]:
     heads, tokens, _ = query.shape
     settings = _settings(query, value, softcap) | {"SEGMENT": KEY_SEGMENT}
@@ -110,20 +119,24 @@ def _attend(
             merge_segments, (triton.cdiv(tokens * heads, MERGE_LANES),),
             *_walk(spans, device), tokens * heads, output, log_totals, *sums, segments, LANES=MERGE_LANES, **sizes,
         )  # fmt: skip
-    return output, log_totals
+    if sinks is None:
+        return output, log_totals
+    share = elementwise(log_totals - sinks, "sigmoid")  # of each softmax, what its sink leaves to the keys
+    return output.mul_(share[..., None]), log_totals
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
-        output, log_totals = _attend(query, key, value, *options)
-        ctx.save_for_backward(query, key, value, output, log_totals)
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, *options: Any) -> Tensor:
+        output, log_totals = _attend(query, key, value, sinks, *options)
+        log_totals = log_totals if sinks is None else log_totals.logaddexp(sinks)
+        ctx.save_for_backward(query, key, value, sinks, output, log_totals)
         ctx.options = options
         return output
 
     @staticmethod
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
-        (query, key, value, output, log_totals), (spans, scale, softcap) = ctx.saved_tensors, ctx.options
+        (query, key, value, sinks, output, log_totals), (spans, scale, softcap) = ctx.saved_tensors, ctx.options
         operands, settings, device = _operands(query, key, value), _settings(query, value, softcap), query.device
         d_query, d_key, d_value = (x.new_empty(x.shape[1], len(x), x.shape[2]) for x in (query, key, value))
         by_lane = d_output.contiguous(), log_totals, torch.empty_like(log_totals)
@@ -138,4 +151,5 @@ class _Attention(torch.autograd.Function):
             *operands, spans.derived(_bounds, device), ranges, rows, scale, *by_lane, d_key, d_value,
             **settings | {"LANES": min(settings["LANES"], GRADIENT_LANES)},
         )  # fmt: skip
-        return d_query.transpose(0, 1), d_key.transpose(0, 1), d_value.transpose(0, 1), None, None, None
+        d_sinks = None if sinks is None else -((sinks - log_totals).exp() * by_lane[2]).sum(0)
+        return d_query.transpose(0, 1), d_key.transpose(0, 1), d_value.transpose(0, 1), d_sinks, None, None, None

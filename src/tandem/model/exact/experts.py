@@ -13,8 +13,9 @@ from torch import Tensor, nn
 
 from tandem.kernels import Kernels
 from tandem.kernels.routes import Routes
-from tandem.model.exact.routing import run_exactly, with_attributes
+from tandem.model.arithmetic import RouterArithmetic
 from tandem.model.forward_pass import replay_length
+from tandem.model.patching import with_attributes
 
 INTERFACE = ("has_gate", "has_bias", "is_transposed", "down_proj")
 ROUTER = re.compile(r"(Router|Gate|Gating)$")  # the end of its class's name
@@ -53,7 +54,7 @@ def _run_routing(kernels: Kernels, wrapped: nn.Module, /, *inputs: Any, **option
     for adapter in _adapters(wrapped):
         change = kernels.linear(adapter.second, adapter.first.T, None) * adapter.scale
         module = with_attributes(module, {adapter.name: getattr(module, adapter.name).to(change.dtype) + change})
-    return run_exactly(kernels, module, type(module).forward, *inputs, **options)
+    return RouterArithmetic.run(kernels, module, type(module).forward, *inputs, **options)
 
 
 def _run_experts(
@@ -77,7 +78,7 @@ def _run_experts(
     def own(method: Callable[..., Tensor], x: Tensor, *more: Tensor) -> Tensor:
         """The model's own code, which takes one row for each route."""
         inputs = (x.flatten(0, 1), *more)
-        rows = run_exactly(kernels, experts, method, *inputs) if kernels.EXACT else method(experts, *inputs)
+        rows = RouterArithmetic.run(kernels, experts, method, *inputs) if kernels.EXACT else method(experts, *inputs)
         return rows.view(*top_k_index.shape, rows.shape[1])
 
     if experts.has_gate:

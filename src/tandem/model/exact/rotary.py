@@ -1,8 +1,6 @@
 """Rotary embeddings: the rotation by a kernel, and on a CPU the angles from a table."""
 
-import inspect
 from collections.abc import Callable
-from types import CellType, FunctionType
 from typing import Any
 
 import torch
@@ -10,8 +8,10 @@ from torch import Tensor, nn
 
 from tandem.errors import Unsupported
 from tandem.kernels import Kernels, fuses, stock
+from tandem.model.arithmetic import not_intercepted
 from tandem.model.deferred import deferred_rotation
 from tandem.model.forward_pass import replay_length
+from tandem.model.patching import global_used_by, with_globals
 from tandem.system.threads import one_thread
 
 ROTATION = "apply_rotary_pos_emb"  # what the attention of nearly every model calls it
@@ -26,31 +26,41 @@ class RotaryTable:
         self.module = module
         self.context = context
         self.tables: dict[str, list[Tensor]] = {}
+        self.axes: dict[str, Tensor] = {}  # for positions on several axes, the one that each column follows
 
     def __call__(self, x: Tensor, position_ids: Tensor, *kind: Any, **named_kind: Any) -> tuple[Tensor, ...]:
-        tables = self.tables.setdefault(repr((kind, named_kind)), [])  # some models have one for each kind of layer
+        def compute(positions: Tensor) -> Any:
+            with one_thread():
+                every_axis = positions.expand(*position_ids.shape[:-1], -1)
+                return type(self.module).forward(self.module, x, every_axis, *kind, **named_kind)
+
+        name = repr((kind, named_kind))  # some models have a table for each kind of layer
+        tables = self.tables.setdefault(name, [])
         needed = replay_length() or int(position_ids.max()) + 1
         while (start := len(tables[0]) if tables else 0) < needed:
             stop = min(start + self.BLOCK, self.context or start + self.BLOCK)
             if stop <= start:
                 raise ValueError(f"position {needed - 1} is past the model's context of {self.context}")
-            with one_thread():
-                block = type(self.module).forward(self.module, x, torch.arange(start, stop)[None], *kind, **named_kind)
+            block = compute(torch.arange(start, stop))
             if not isinstance(block, tuple) or block[0].shape[:2] != (1, stop - start):
                 raise Unsupported(f"no exact kernel covers its {type(self.module).__name__}")
             tables[:] = [torch.cat([*tables[index : index + 1], part[0]]) for index, part in enumerate(block)]
-        return tuple(table[position_ids] for table in tables)
+        if position_ids.ndim == 2:
+            return tuple(table[position_ids] for table in tables)
+        if name not in self.axes:  # a step along one axis gives a sine to that axis's columns alone
+            _, sines = compute(torch.eye(len(position_ids), dtype=torch.int64)[:, None])
+            self.axes[name] = sines[0].abs().argmax(0)
+        by_column = position_ids[self.axes[name], 0].T
+        return tuple(table.gather(0, by_column)[None] for table in tables)
 
 
 def with_fused_rotation(forward: Any, kernels: Kernels) -> Callable[..., Any] | None:
     """Copy an attention's `forward` so that it calls the kernel. None unless its own rotation gives the same bits."""
-    inner = inspect.unwrap(forward)
-    if not isinstance(inner, FunctionType) or ROTATION not in inner.__code__.co_names:
-        return None
-    original = inner.__globals__.get(ROTATION)
+    original = global_used_by(forward, ROTATION)
     if original is None or not _pairs_halves(original):
         return None
 
+    @not_intercepted()
     def rotation(*inputs: Any, **options: Any) -> Any:
         if options or not _fits_the_kernel(inputs):
             return original(*inputs, **options)
@@ -62,7 +72,7 @@ def with_fused_rotation(forward: Any, kernels: Kernels) -> Callable[..., Any] | 
             return original(*inputs)
         return tuple(kernels.rotate(x.squeeze(0), cos[0], sin[0])[None] for x in (query, key))
 
-    return _with_global(forward, ROTATION, rotation)
+    return with_globals(forward, {ROTATION: rotation})
 
 
 def _pairs_halves(rotation: Any) -> bool:
@@ -82,17 +92,3 @@ def _fits_the_kernel(inputs: tuple[Any, ...]) -> bool:
     same = (1, *query.shape[2:]) == (1, *key.shape[2:]) == cos.shape == sin.shape
     one_row = query.shape[0] == key.shape[0] == 1 and len(query.shape) == 4  # only `shape` leaves a norm deferred
     return same and one_row and not (cos.requires_grad or sin.requires_grad)
-
-
-def _with_global(function: Any, name: str, value: Any) -> FunctionType:
-    """Through its decorators. The model's own module stays as it is, for other threads may be using it."""
-    names = function.__globals__
-    cells = function.__closure__
-    if wrapped := getattr(function, "__wrapped__", None):
-        inner = CellType(_with_global(wrapped, name, value))
-        cells = cells and tuple(inner if cell == CellType(wrapped) else cell for cell in cells)
-    else:
-        names = names | {name: value}
-    copy = FunctionType(function.__code__, names, function.__name__, function.__defaults__, cells)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
