@@ -73,10 +73,9 @@ def test_the_gradient_is_the_plain_one_whatever_the_micro_batch(model_type, chec
         assert metrics["grad_norm"] == pytest.approx(float(gradient_of(plain).norm()), rel=1e-5)
 
 
-@pytest.mark.parametrize("model_type", ["llama", "lfm2"], ids=["packed", "unpacked"])
+@pytest.mark.parametrize("model_type", ["llama", "bloom"], ids=["packed", "unpacked"])
 def test_tokens_that_were_not_sampled_get_no_logits_no_loss_and_no_part_in_the_gap(model_type):
-    options = {"layer_types": ["conv", "full_attention"]} if model_type == "lfm2" else {}
-    model, groups = tiny_model(model_type, **options), random_trees(0, SHAPES)
+    model, groups = tiny_model(model_type), random_trees(0, SHAPES)
     plain, learner = copy.deepcopy(model).double(), learner_of(model, algorithm__mismatch_correction="none")
     assert learner.backend.packed == (model_type == "llama")
     for sample, logprobs in learner.logprobs(groups, 0.8).items():
