@@ -60,7 +60,8 @@ def python_tests(
     """1 where the answer's code passes all the row's tests, else 0. None where the row has no tests."""
     require(type(time_limit) in (int, float) and 0 < time_limit < math.inf, "time_limit", "seconds above 0", time_limit)
     require(type(memory_mb) is int and memory_mb >= 64, "memory_mb", "a whole number from 64", memory_mb)
-    cells = [cells_of(name, completions, kwargs) for name in (column if column and type(column) is list else [column])]
+    names: list[Any] = column if column and isinstance(column, list) else [column]
+    cells = [cells_of(name, completions, kwargs) for name in names]
     check_sandbox()
     jobs = []
     for index, completion in enumerate(completions):
@@ -69,7 +70,8 @@ def python_tests(
         jobs.append((find_code(text_of(completion), row.get("prompts"), bool(tests.source)), tests))
     distinct = list(dict.fromkeys(jobs))
     with ThreadPoolExecutor(CORES) as threads:
-        found = dict(zip(distinct, threads.map(lambda job: _score(*job, time_limit, memory_mb), distinct), strict=True))
+        results = threads.map(lambda job: _score(job[0], job[1], time_limit, memory_mb), distinct)
+        found = dict(zip(distinct, results, strict=True))
     scores = [found[job] for job in jobs]
     report("python_tests", scores, kwargs, **({"no_tests": scores.count(None)} if None in scores else {}))
     return [None if score is None else float(score == 1) for score in scores]

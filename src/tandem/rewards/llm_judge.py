@@ -68,7 +68,8 @@ def judge(
     settings = {"model": model} | (request or {})
     asked = endpoint.ask([settings | {"messages": [{"role": "user", "content": text}]} for text in distinct])
     outages = [answer.fault for answer in asked if answer.is_outage]
-    if outages and all(answer.text is None for answer in asked) and RUNNING.get(None):
+    in_a_run = RUNNING.get(None) is not None  # TRL's own trainer could not save first
+    if in_a_run and outages and all(answer.text is None for answer in asked):
         raise TandemError(f"The judge is down ({outages[-1]}). Check its endpoint, and run the same command again.")
     answers = list(map(dict(zip(distinct, asked, strict=True)).__getitem__, questions))
     in_brackets = "[[" in prompt_template or "\\boxed" in prompt_template

@@ -29,10 +29,11 @@ def read_score(reply: str, score_range: tuple[float, float] | None = None, in_br
         verdict = "1" if answer[1].lower() == "yes" else "0"
     lines = [OWN_LINE.fullmatch(line) for line in verdict.split("\n")]
     # A last line that holds only the score outranks what the prose before it mentions.
-    found = lines if lines[-1] else [*LABELLED.finditer(verdict)] or [ALONE.fullmatch(verdict)]
-    if in_brackets and not any(found):
-        found = [*BRACKETED.finditer(verdict)]
-    matches = [match for match in found if match]
+    matches = list(filter(None, lines)) if lines[-1] else list(LABELLED.finditer(verdict))
+    if not matches and (alone := ALONE.fullmatch(verdict)):
+        matches = [alone]
+    if not matches and in_brackets:
+        matches = list(BRACKETED.finditer(verdict))
     if len({float(match["score"]) for match in matches}) != 1:
         return None
     lowest, highest = score_range or ANY_SCALE
