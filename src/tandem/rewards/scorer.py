@@ -81,6 +81,11 @@ class Scorer:
         """Each reward's factor in the total, by name."""
         return {entry.name: entry.weight for entry in self._entries}
 
+    @property
+    def import_path(self) -> list[str]:
+        """The folders in which the rewards look for modules, with any that their files have added."""
+        return [folder for entry in self._entries for folder in entry.runner.signature.import_path]
+
     def compute_like(self, policy: ModelConfig) -> None:
         """Have reward models on a GPU compute in the type that the policy does."""
         for entry in self._entries:

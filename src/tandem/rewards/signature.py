@@ -1,6 +1,7 @@
 """Which keywords a reward function takes."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +18,7 @@ class Signature:
     required: tuple[str, ...] = ()
     takes_any: bool = True
     bound: tuple[str, ...] = ()  # set by a partial; a column of the same name must not replace them
+    import_path: tuple[str, ...] = ()  # `sys.path` where the function was loaded
 
     @classmethod
     def of(cls, function: Callable[..., Any]) -> Self:
@@ -30,6 +32,7 @@ class Signature:
             required=tuple(parameter.name for parameter in named if parameter.default is parameter.empty),
             takes_any=any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters),
             bound=tuple(function.keywords) if isinstance(function, partial) else (),
+            import_path=tuple(sys.path),
         )
 
     def takes(self, name: str) -> bool:
