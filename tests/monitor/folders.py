@@ -89,7 +89,13 @@ def troubled_lines(step):
     def episode(group, calls, **changes):
         results = [[f"<s>tool:{call['result']}</s>", False] for call in calls if call["shown"]]
         spans = [["call()", True], *results]
-        return {"group": group, "reward": 0, "advantage": 0, "spans": spans, "tool_calls": calls} | changes
+        return {
+            "group": group,
+            "reward": 0,
+            "advantage": 0,
+            "spans": spans,
+            **({"tool_calls": calls} if calls else {}),
+        } | changes
 
     def call(status, result, shown=True):
         return {"name": "add", "status": status, "result": result, "shown": shown}

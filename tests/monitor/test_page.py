@@ -632,6 +632,28 @@ def test_a_real_runs_episodes_are_marked_as_they_were_trained(tmp_path, monkeypa
     assert chart(page, "tools/call_frequency").is_visible()
 
 
+def test_a_real_runs_failed_calls_are_all_shown_even_one_whose_result_did_not_fit(tmp_path, monkeypatch, show):
+    def lookup(key: str) -> str:
+        """Looks a key up.
+
+        Args:
+            key: The key.
+        """
+        raise KeyError("x" * 900 if key == "long" else key)
+
+    stage = Stage(tmp_path, (tmp_path / "model", save_model(tmp_path / "model", "plain")), monkeypatch)
+    rows = [{"prompt": [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Look it up."}]}]
+    stage.run(['lookup("short")', 'lookup("long")', "Done."], rows=rows, tools=[lookup])
+    page = show(stage.result.run_dir)
+    click_point(page, "tools/failure_frequency", 0)
+    arrives_at(page, "step=1&group=0&show=callfailed")
+    assert stage.metrics["tools/call_frequency"] * stage.metrics["tools/failure_frequency"] == 2
+    assert "4 tool calls failed, in 2 episodes" in page.inner_text("#samples .counts")
+    assert ["never read" in notice for notice in lines(page, ".sought .notice")] == [False, True] * 2
+    assert ["short" in error for error in lines(page, ".episode .error")] == [True] * 2
+    assert lines(page, ".message")[-1] == "user Look it up." and "role" not in page.inner_text("#samples .group")
+
+
 def test_what_a_model_or_a_user_wrote_stays_text(tmp_path, show):
     def samples(step):
         texts = {"prompt": HOSTILE, "source": HOSTILE, "completion": HOSTILE + "\x00\x1b[2J\u202e\ud800"}

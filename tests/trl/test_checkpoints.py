@@ -10,6 +10,8 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from tandem import InputError
 from tandem.system.interrupts import Interrupted
+from tests.resume.test_pinning import FIRST, SECOND, publish  # noqa: F401
+from tests.support import save_tiny_model
 from tests.trl.cases import ROWS, spread
 
 FOUR = {"max_steps": 4, "save_steps": 1, "learning_rate": 0.01}
@@ -94,6 +96,19 @@ def test_a_rewards_counters_are_no_change_and_an_option_may_change(make_trainer,
     assert [message for message in caplog.messages if "change" in message] == [
         "Going on with a change to optimizer.lr: 0.01 is now 0.5."
     ]
+
+
+def test_a_resume_does_not_take_a_new_commit_of_the_model_unasked(make_trainer, model_dir, tmp_path, publish):  # noqa: F811
+    options = {"beta": 0.1, "save_steps": 1}
+    publish("someone/tiny", FIRST, model_dir)
+    whole = make_trainer(options, model="someone/tiny")
+    whole.train()
+    publish("someone/tiny", SECOND, save_tiny_model(tmp_path / "other", seed=1))
+    with pytest.raises(InputError, match=f'changed on the Hub.*"revision": "{FIRST}"'):
+        make_trainer(options, model="someone/tiny").train(tmp_path / "out/checkpoint-1")
+    resumed = make_trainer(options | {"model_init_kwargs": {"revision": FIRST}}, model="someone/tiny")
+    resumed.train(tmp_path / "out/checkpoint-1")
+    assert same_weights(resumed.model, whole.model)
 
 
 def test_a_checkpoint_that_cannot_be_resumed_is_named_and_nothing_moves(make_trainer, tmp_path):

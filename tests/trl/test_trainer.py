@@ -95,6 +95,18 @@ def test_adapters_are_saved_alone_and_merged(make_trainer, model_dir, tmp_path):
         make_trainer(model=frozen, processing_class=tiny_tokenizer()).train()
 
 
+def test_the_scripts_model_stops_where_it_was_trained_to_stop(make_trainer, tmp_path):
+    model, tokenizer = tiny_model(), tiny_tokenizer()
+    model.config.eos_token_id = model.generation_config.eos_token_id = 9
+    chats = [{"prompt": [{"role": "user", "content": "why"}]}] * 2
+    trainer = make_trainer({"max_steps": 1}, model=model, processing_class=tokenizer, train_dataset=chats)
+    trainer.train()
+    trainer.save_model()
+    saved = [transformers.GenerationConfig.from_pretrained(tmp_path / "out" / name) for name in (".", "checkpoint-1")]
+    for settings in (trainer.model.generation_config, *saved):
+        assert set(settings.eos_token_id) == {9, tokenizer.eos_token_id}
+
+
 def test_the_seed_decides_the_samples_and_earlier_runs_are_kept(make_trainer, tmp_path):
     for seed in (1, 1, 2):
         make_trainer({"seed": seed}).train()
@@ -174,6 +186,7 @@ class Clipper(transformers.TrainerCallback):
         ({}, {"model": "./absent"}, "model: there is no folder"),
         ({}, {"model": tiny_model()}, "processing_class: is required"),
         ({}, {"peft_config": peft.PromptTuningConfig(task_type="CAUSAL_LM")}, "peft_config: .*PromptTuningConfig"),
+        ({}, {"peft_config": peft.LoraConfig(layer_replication=[(0, 2), (1, 2)])}, "peft_config: .*layer_replication"),
         ({}, {"callbacks": [print]}, "callbacks: "),
         ({}, {"callbacks": [Clipper]}, "callbacks: Clipper.on_pre_optimizer_step"),
         ({}, {"train_dataset": None}, "train_dataset: is required"),

@@ -28,10 +28,11 @@ RESUME = "resume"  # in a checkpoint-N: Tandem's own checkpoint, and the run's r
 class OutputDir(RunFolder):
     """A run folder that also has `checkpoint-N` folders, and resumes from whichever checkpoint a script names."""
 
-    def __init__(self, config: Config, resume_from: Any) -> None:
+    def __init__(self, config: Config, resume_from: Any, *, has_newest_commit: bool) -> None:
         """`resume_from` is a checkpoint's folder, True for the newest, or anything false to begin anew."""
         super().__init__(config, restart=not resume_from, accept_changes=True)
         self._resume_from = resume_from
+        self._has_newest_commit = has_newest_commit  # the model is the hub's latest, as the script names no revision
         self._checkpoint: Checkpoint | None = None
         self._continues_this_run = False
         self.saved_state: dict[str, Any] = {}  # the `TrainerState` of the checkpoint, where it has one
@@ -43,10 +44,16 @@ class OutputDir(RunFolder):
         if not self._resume_from:
             return None
         self._checkpoint, chosen = self._choose()
-        record = Record.read(chosen / "run.json" if chosen.name == RESUME else chosen.parents[1] / "run.json")
+        record = Record.read(chosen / "run.json" if chosen.name == RESUME else chosen.parents[1] / "run.json", identity)
         self._continues_this_run = self._record.exists() and Record.read(self._record).id == record.id
         if self._continues_this_run:
-            record = Record.read(self._record)
+            record = Record.read(self._record, identity)
+        first, now = record.identity.config.model, identity.config.model
+        if self._has_newest_commit and first.name == now.name and first.revision not in (now.revision, "main"):
+            raise InputError(
+                f"model: {now.name} has changed on the Hub since this run began. To go on with the run's own model, "
+                f'pass model_init_kwargs={{"revision": "{first.revision}"}}.'
+            )
         # After a kill there may be no trainer_state.json. That of the checkpoint before still knows the best model.
         earlier = [folder for folder in self._numbered() if _number(folder) <= self._checkpoint[0]["global_step"]]
         beside = [chosen.parent] if chosen.name == RESUME else earlier[-1:] if self._continues_this_run else []

@@ -3,12 +3,13 @@
 import copy
 import os
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-from tandem.config.locations import check_model
+from tandem.config.locations import check_model, is_hub_name
 from tandem.config.schema import Config
 from tandem.errors import InputError
 from tandem.model import loading, lora
@@ -18,6 +19,7 @@ from tandem.model.quantization import check_bitsandbytes, quantize, quantized_by
 from tandem.model.reference import frozen_copy
 from tandem.model.sharding.lazy import load_lazily
 from tandem.rewards.scorer import Reward
+from tandem.run.pinning import commit_of
 from tandem.trl.config import GRPOConfig
 from tandem.trl.generation import as_dict
 from tandem.trl.translate import asks_for_bfloat16
@@ -32,6 +34,14 @@ def name_of(model: Any) -> str:
     if not isinstance(model, torch.nn.Module) or not hasattr(model, "config"):
         raise InputError(f"model: should be a name, a folder or a transformers model, not {model!r:.60}.")
     return getattr(model.config, "name_or_path", "") or type(model).__name__
+
+
+def newest_commit(model: Any, args: GRPOConfig) -> str | None:
+    """Find the commit to pin a model to, if the script gives a hub name and no revision."""
+    is_on_hub = isinstance(model, str) and is_hub_name(model) and not Path(model).exists()
+    if not is_on_hub or as_dict(args, "model_init_kwargs").get("revision"):
+        return None
+    return commit_of("model", model, None, cache_first=False)
 
 
 def load_policy(model: Any, tokenizer: Any, peft_config: Any, config: Config) -> tuple[Any, Any]:

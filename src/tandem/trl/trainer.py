@@ -102,6 +102,7 @@ class GRPOTrainer:
         # A built-in server can run the trainer's model only if the config describes the whole model.
         self._servable = peft_config is None and not isinstance(model, torch.nn.Module)
         self._four_bits = models.quantization(model, self.args, quantization_config)
+        self._commit = models.newest_commit(model, self.args)
         config = self._config()
         transformers.set_seed(self.args.seed % 2**32)  # for rewards that draw random numbers
         self.train_dataset = train_dataset
@@ -182,7 +183,7 @@ class GRPOTrainer:
             if rows < (prompts := batching(self.args).prompts):
                 logger.warning(f"train_dataset has {rows} rows and a batch takes {prompts}, so prompts repeat in it.")
             sized = replace(inputs, config=self._config(rows))  # the run's length depends on the rows
-            folder = OutputDir(sized.config, resume_from_checkpoint)
+            folder = OutputDir(sized.config, resume_from_checkpoint, has_newest_commit=bool(self._commit))
 
             def schedule(run: "RunControls") -> Training:
                 self._training = Training(self, folder, rows, run)
@@ -364,6 +365,8 @@ class GRPOTrainer:
 
     def _config(self, rows: int = 0) -> Config:
         config = ranks.fit_to_launcher(native_config(self.args, self._name, rows))
+        if self._commit:
+            config = config.with_model(revision=self._commit)
         if self._four_bits:
             config = config.with_model(quantize="nf4")
         if config.generator.spec.native and not self._servable:

@@ -159,7 +159,7 @@ class Browser {
     const samples = groups.flatMap((group) => group.samples);
     const having = (word) => samples.filter(TROUBLES[word][1]).length;
     const calls = counted(samples.flatMap(failedCalls).length, "tool call");
-    const isUnrecorded = ABOUT_TOOLS.includes(place.show) && samples.every((sample) => sample.calls === undefined);
+    const isUnrecorded = ABOUT_TOOLS.includes(place.show) && samples.some((each) => each.branches && !each.faults);
     const sentences = [
       `${counted(groups.length, "group")}: ${count("passed")} ${all}passed, ${count("failed")} ${all}failed.`,
       having("callfailed") ? `${calls} failed, in ${counted(having("callfailed"), "episode")}.` : "",

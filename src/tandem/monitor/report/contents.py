@@ -83,9 +83,11 @@ def _sample(line: dict[str, Any]) -> dict[str, Any]:
         sample["completion"] = line.get("completion") or ""
     if any("token_texts" in branch for branch in branches):
         sample["shades"] = [_shades(branch) for branch in branches]
-    if "tool_calls" in line:
-        sample["calls"] = len(line["tool_calls"])
-        sample["faults"] = [call for call in line["tool_calls"] if call["status"] != "ok" or not call["shown"]]
+    calls = line.get("tool_calls", [])
+    # Earlier releases did not list an episode's calls, so there the number is known only if it is 0.
+    if calls or ("spans" in line and not any(each.get("role") == "tool" for each in line.get("messages") or ())):
+        sample["calls"] = len(calls)
+        sample["faults"] = [call for call in calls if call["status"] != "ok" or not call["shown"]]
     if _is_chat(line.get("chat")):
         sample["chat"] = _shown(line["chat"])
     for name in ("columns", "extras"):
