@@ -19,12 +19,11 @@ def add_up(
     for sample in samples_of(groups):
         _record(sample, rewards, scores.get(sample, {}), on_failure)
     batch = _intact(samples_of(groups))
+    in_batch = [scores[sample] for sample in batch]
     for group in groups:
-        peers = _intact(group.samples)
-        for sample in peers:
-            _add_total(
-                sample, rewards, scores[sample], [scores[peer] for peer in peers], [scores[one] for one in batch]
-            )
+        in_group = [scores[sample] for sample in _intact(group.samples)]
+        for sample in _intact(group.samples):
+            _add_total(sample, rewards, scores[sample], in_group, in_batch)
     for group in groups:
         for sample in group.samples:
             if sample.failure is not None and not sample.skipped:
