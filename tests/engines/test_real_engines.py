@@ -184,7 +184,7 @@ def nccl_of(engine, url):
 
 def converse(engine, url, model):
     norm = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).model.norm.weight.detach()
-    link, recorder = Link(url, 2, "gloo", 600.0), conversation.Recorder(private=model)
+    link, recorder = Link(url, 2, "gloo", 600.0, engine == "vllm"), conversation.Recorder(private=model)
     threading.Thread(target=lambda: eventually(lambda: link.group, 600).broadcast(norm, 0).wait(), daemon=True).start()
     found = asyncio.run(
         conversation.converse(conversation.engine_of(engine, url, TOKEN, recorder), model, link.invitation)

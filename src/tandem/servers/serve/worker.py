@@ -1,6 +1,7 @@
 """Owns the server's model. All work on it happens on the one thread that calls `run`."""
 
 import logging
+import traceback
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from math import inf, prod
@@ -59,7 +60,7 @@ class ServerWorker:
             except TandemError as error:
                 self._driver.reset(error)
             except Exception as error:
-                logger.exception("The engine failed.")
+                logger.error(f"The engine failed:\n{traceback.format_exc()}")
                 self._driver.reset(Rejection(500, f"The engine failed: {error!r}"))
 
     async def submit(self, method: Callable[..., None], *arguments: Any) -> None:
