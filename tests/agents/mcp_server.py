@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 from mcp.server.mcpserver import MCPServer
@@ -23,12 +24,12 @@ def fetch() -> CallToolResult:
 
 
 @server.tool()
-def crash(unless: str) -> str:
-    """Exits, unless that file is there. It makes the file if it can."""
+def crash(unless: str, freezes: bool = False) -> str:
+    """Exits or freezes, unless that file is there. It makes the file if it can."""
     if not Path(unless).exists():
         if Path(unless).parent.exists():
             Path(unless).touch()
-        os._exit(1)
+        os.kill(os.getpid(), signal.SIGSTOP if freezes else signal.SIGKILL)
     return "alive"
 
 

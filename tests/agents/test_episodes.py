@@ -395,8 +395,13 @@ def test_rewards_see_the_revision_and_not_the_draft(stage, way):
     assert "first draft" in sample.prompt.content[0]["content"]
 
 
-def test_the_order_in_which_separate_chats_finish_changes_nothing(stage):
-    example = [SURE, {"role": "assistant", "content": "Yes"}, {"role": "user", "content": "And now?"}]
+@pytest.mark.parametrize("question", ["Are you sure?", "What is 3 times 4?"])
+def test_the_order_in_which_separate_chats_finish_changes_nothing(stage, question):
+    example = [
+        {"role": "user", "content": question},
+        {"role": "assistant", "content": "Yes"},
+        {"role": "user", "content": "And now?"},
+    ]
 
     def outcome(late):
         async def agent(episode):

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tandem import InputError, TandemError
+from tandem.rollout.agents import mcp_tools
 from tests.agents.scripts import call
 
 SERVER = f"mcp:{sys.executable} {Path(__file__).with_name('mcp_server.py')}"
@@ -17,8 +18,8 @@ def results_of(sample):
     return [message["content"] for message in sample.messages if message["role"] == "tool"]
 
 
-def crash(unless):
-    return call("crash", json.dumps({"unless": str(unless)}))
+def crash(unless, freezes=False):
+    return call("crash", json.dumps({"unless": str(unless), "freezes": freezes}))
 
 
 def test_the_model_reads_each_kind_of_result_and_the_server_gets_only_named_variables(stage, monkeypatch, caplog):
@@ -33,8 +34,10 @@ def test_the_model_reads_each_kind_of_result_and_the_server_gets_only_named_vari
 
 
 @pytest.mark.slow
-def test_an_exit_leaves_no_trace_in_the_samples(stage, tmp_path):
-    samples = stage.run([crash(tmp_path / "crashed"), "Done."], tools=[SERVER])
+@pytest.mark.parametrize("freezes", [False, True])
+def test_a_dead_server_leaves_no_trace_in_the_samples(stage, tmp_path, monkeypatch, freezes):
+    monkeypatch.setattr(mcp_tools, "ANSWER_SECONDS", 1)
+    samples = stage.run([crash(tmp_path / "crashed", freezes), "Done."], tools=[SERVER], rollout__tool_timeout=3)
     assert [(results_of(sample), sample.failure, sample.skipped) for sample in samples] == [(["alive"], None, None)] * 2
 
 

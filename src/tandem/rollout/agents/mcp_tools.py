@@ -19,7 +19,8 @@ from tandem.rollout.agents.tools import Tool
 logger = logging.getLogger(__name__)
 
 START_SECONDS = 120.0
-LOG_TAIL_BYTES = 1000
+ANSWER_SECONDS = 60.0  # after a call has timed out
+LOG_TAIL_CHARS = 1000
 
 
 class McpServer:
@@ -53,6 +54,21 @@ class McpServer:
                 if not is_up.done():
                     raise self._not_started(holder, log)
 
+    async def check(self) -> None:
+        """Take the server for dead if it does not even list its tools any more."""
+        if (client := self._client) is not None:
+            try:
+                await asyncio.wait_for(client.list_tools(cache_mode="bypass"), ANSWER_SECONDS)
+            except Exception:
+                self._lose(client)
+
+    def _lose(self, client: Any) -> None:
+        if self._client is client:
+            self._client = None
+            self.exits += 1
+            if self.exits == 1:
+                logger.warning(f"{self.key}: the MCP server has died. It restarts, and its episodes are played again.")
+
     async def _hold(self, log: IO[Any], is_up: "asyncio.Future[None]") -> None:
         """Keep the client open. One and the same task must enter it and leave it."""
         from mcp import Client, StdioServerParameters
@@ -85,7 +101,7 @@ class McpServer:
             said = said.replace(value, "...") if len(value) > 3 and not value.startswith("-") else said
         kind, when = (TandemError, " again") if self.exits else (InputError, "")
         return kind(
-            f"{self.key}: the MCP server did not start{when}: {said[-LOG_TAIL_BYTES:].strip()}\n"
+            f"{self.key}: the MCP server did not start{when}: {said[-LOG_TAIL_CHARS:].strip()}\n"
             "Try its command by itself, and name the variables that it needs in rollout.mcp_env."
         )
 
@@ -103,9 +119,7 @@ class McpServer:
         try:
             result = await client.call_tool(name, arguments)
         except ConnectionClosedError:
-            if self._client is client:
-                self._client = None
-                self.exits += 1
+            self._lose(client)
             raise exited from None
         texts = list(map(self._text_of, result.content))
         if not _is_among(result.structured_content, texts):

@@ -204,13 +204,11 @@ class AgentRunner:
                 environment, messages = await self._reset(factory, episode, call, stack, random_lock)
             loop = ToolLoop(trajectory, self._tools, self.config, call)
             outcome.tool_calls = loop.records
-            try:
-                await loop.play(messages, environment)
-            except PlayAgain as error:
-                self._notices.warn("The server is restarted, and the episodes that used it are played again", error)
-                raise
+            await loop.play(messages, environment)
+            if any(record["status"] == "timeout" for record in loop.records):
+                await gather(server.check() for server in self._servers)
             if loop.records and exits != [server.exits for server in self._servers]:
-                raise PlayAgain("An MCP server has lost its state.")
+                raise PlayAgain("An MCP server has exited or hung.")
             for name, failure in loop.errors:
                 what = f"The tool {name} failed, as the model was told; tools/failure_frequency counts that"
                 self._notices.warn(what, failure)

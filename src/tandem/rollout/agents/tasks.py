@@ -9,12 +9,15 @@ from weakref import WeakKeyDictionary
 
 Place = tuple[int, ...]  # places compare as if each task had run to its end when it was started
 
+tick = itertools.count().__next__  # a clock that tells only what came first
+
 
 @dataclass
 class _Node:
     owner: object
     place: Place
     counter: Iterator[int] = field(default_factory=itertools.count)
+    started: int = field(default_factory=tick)
 
 
 _nodes: WeakKeyDictionary["asyncio.Task[Any] | None", _Node] = WeakKeyDictionary()
@@ -38,6 +41,12 @@ def next_place(task: "asyncio.Task[Any] | None") -> Place:
     """Return the place of what a task does now. It is empty for a task that is not tracked."""
     node = _nodes.get(task) if task else None
     return (*node.place, next(node.counter)) if node else ()
+
+
+def comes_after(place: Place, ended: int) -> bool:
+    """Whether a call was the running task's own or a descendant's, or ended before that task began."""
+    node = _nodes.get(task) if (task := running_task()) else None
+    return node is None or place[: len(node.place)] == node.place or ended < node.started
 
 
 async def cancel_all(owner: object) -> None:

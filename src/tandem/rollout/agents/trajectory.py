@@ -20,7 +20,7 @@ from tandem.data.replies import Reply, read_reply
 from tandem.errors import InputError, Skip
 from tandem.rollout.agents.chat_format import MARK, ChatFormat, Options
 from tandem.rollout.agents.messages import call_ids_in, is_same, normalized
-from tandem.rollout.agents.tasks import Place, next_place, running_task
+from tandem.rollout.agents.tasks import Place, comes_after, next_place, running_task, tick
 from tandem.rollout.agents.tools import schema_of
 from tandem.types import Generator, Message, Prompt, Request, Sampling, Tokens, Turn, keyed_seed
 
@@ -87,7 +87,7 @@ class GroupContext:
 
 @dataclass(eq=False)
 class ChatTurn:
-    """One call of the model. Its last two fields are set when the reply has come."""
+    """One call of the model. Its last four fields are set when the reply has come."""
 
     context: Tokens
     is_first: bool  # its chat is the row's own prompt
@@ -102,6 +102,8 @@ class ChatTurn:
     number: int = 0  # decides its randomness, and its order among turns that are otherwise alike
     place: Place = ()  # in the agent's program
     caller: "asyncio.Task[Any] | None" = None  # None for a call through the endpoint
+    ended: int = 0  # by `tick`
+    handed_out: Message | None = None  # the copy of its reply that the agent got
     sampled: Turn = field(init=False, repr=False)
     reply: Reply = field(init=False, repr=False)
 
@@ -206,9 +208,17 @@ class Trajectory:
         return normalized(self.group.messages) if self.group.messages else []
 
     def _continued(self, history: list[Message], messages: Sequence[Any]) -> ChatTurn | None:
-        """Find the latest turn whose chat and reply a history begins with."""
+        """Find the latest turn whose chat and reply a history begins with.
+
+        A call that ran side by side with this one may match by chance. It must not count, or timing would.
+        """
         for length in range(len(history) - 1, 0, -1):
-            found = [turn for turn in self._turns.get(length, ()) if all(map(is_same, turn.history, history))]
+            found = [
+                turn
+                for turn in self._turns.get(length, ())
+                if not turn.caller or turn.handed_out is messages[length - 1] or comes_after(turn.place, turn.ended)
+                if all(map(is_same, turn.history, history))
+            ]
             if found:  # replies that were sampled side by side may differ only in their reasoning
                 named = call_ids_in(messages[length:])
                 start = history[:length]
@@ -326,6 +336,7 @@ class Trajectory:
             self._fault = fault
             raise
         turn.history.append(turn.reply.message)
+        turn.ended = tick()
         with self._lock:
             self._turns[len(turn.history)].append(turn)
         return turn
@@ -335,7 +346,7 @@ def reply_of(turn: ChatTurn | None) -> Message:
     """Make the message that an agent gets: a copy, with ids on its tool calls."""
     if turn is None:
         return {"role": "assistant", "content": ""}
-    reply = copy.deepcopy(turn.reply.message)
+    reply = turn.handed_out = copy.deepcopy(turn.reply.message)
     for index, call in enumerate(reply.get("tool_calls", [])):
         call["id"] = turn.call_id(index)
     return reply
