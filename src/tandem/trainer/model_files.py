@@ -4,7 +4,6 @@
 version 4 misses the `rope_theta`. So the original files are kept, with only what has changed written into them.
 """
 
-import copy
 import filecmp
 import json
 import shutil
@@ -37,7 +36,9 @@ def save_config(model: Any, config: Any, folder: Path, dtype: torch.dtype) -> No
     if original.get("model_type") == config.model_type:
 
         def meaning(text: Settings) -> Settings:
-            return _lasting(json.loads(type(config).from_dict(copy.deepcopy(text)).to_json_string(use_diff=False)))
+            _write(folder / "config.json", text)
+            read = type(config).from_json_file(folder / "config.json")
+            return _lasting(json.loads(read.to_json_string(use_diff=False)))
 
         kept = _with_changes(original, meaning(original), meaning(settings))
         settings = kept if meaning(kept) == meaning(settings) else settings  # an old key may override a changed one
