@@ -42,6 +42,8 @@ class GeneratorConfig(Section):
     """The longest prompt and completion together; prompts and episodes keep within it. Unset: the model's context."""
     max_batch_size: Count = 512
     """The most samples that decode together."""
+    cuda_graphs: bool = True
+    """Whether the built-in engine replays its decode steps from CUDA graphs on a GPU. It changes speed only."""
     parallel: GeneratorLayout = GeneratorLayout()
 
     @property
