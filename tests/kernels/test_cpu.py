@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from tandem.kernels import KeySpans, LogitTransform, cpu, stock
 from tandem.kernels.compact import compact, widened
 from tandem.kernels.cpu.matmul import matmul
-from tandem.kernels.nf4 import NF4, encode_blocks
 from tandem.system.threads import threads
+from tests.kernels.formats import in_fewer_bits
 from tests.support import relative_error
 
 seeds = st.integers(0, 2**16)
@@ -58,15 +58,15 @@ def test_long_products_keep_their_bits_in_every_storage_order(rows):
             assert torch.equal(matmul(left, right), expected)
 
 
-@pytest.mark.parametrize("kind", [torch.bfloat16, torch.float16, "nf4"])
+@pytest.mark.parametrize("kind", [torch.bfloat16, torch.float16, "nf4", "fp8", "mxfp4"])
 @settings(max_examples=12)
 @given(seeds, st.sampled_from([1, 9, 33, 300]), st.integers(1, 700), st.integers(1, 1100), st.integers(1, 3))
 @example(0, 288, 60, 2500, 2)  # several slabs
 @example(0, 2, 1, 1, 1)
 def test_a_weight_in_fewer_bits_gives_the_bits_of_its_float32_values(kind, seed, rows, outputs, depth, count):
-    depth += -depth % 64 if kind == "nf4" else 0
+    depth += -depth % {"nf4": 64, "fp8": 32, "mxfp4": 32}.get(kind, 1)
     x, dy, weight = randn(seed, (rows, depth), (rows, outputs), (outputs, depth))
-    narrow = NF4.of(*encode_blocks(weight), outputs) if kind == "nf4" else weight.to(kind)
+    narrow = in_fewer_bits(weight, kind)
     with threads(count):
         assert torch.equal(matmul(x, compact(narrow).T), matmul(x, widened(narrow).T))
         assert torch.equal(matmul(dy, compact(narrow)), matmul(dy, widened(narrow)))

@@ -13,9 +13,14 @@ from safetensors.torch import load_file
 
 from tandem.config.model import LoraConfig, ModelConfig
 from tandem.errors import InputError
+from tandem.kernels.compact import stored
+from tandem.kernels.quantized import Quantized
 from tandem.model import loading, lora
 from tandem.model.base import with_lora
+from tandem.model.build import whole_model
+from tandem.model.policy import Policy
 from tandem.model.quantization import quantize
+from tandem.model.selfcheck import choose_backend
 from tandem.model.sharding.lazy import load_lazily
 from tandem.model.sharding.placeholders import weights_of
 from tandem.run.export import export_checkpoint
@@ -24,13 +29,24 @@ from tandem.trainer.learner import Learner
 from tests.model import checkpoints
 from tests.model.checkpoints import edit_json, read_json
 from tests.model.test_adapter_folders import IDS, save_adapter
-from tests.support import padded_logprobs, random_trees, save_tiny_model, slow, tiny_model, tiny_tokenizer, train
+from tests.support import (
+    gradient_of,
+    padded_logprobs,
+    random_trees,
+    save_tiny_model,
+    slow,
+    tiny_model,
+    tiny_tokenizer,
+    train,
+)
 
 TREES = random_trees(0, [(5, [9, 4])])
 LORA = {"lora__rank": 2}
 NF4 = LORA | {"model__quantize": "nf4"}
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+FP8_EXPERTS = partial(checkpoints.fp8, model_type="qwen3_moe", **EXPERTS)
 plain = partial(save_tiny_model, **checkpoints.WIDE)
 
 
@@ -146,12 +162,7 @@ def test_an_adapter_fits_a_multimodal_checkpoint_whichever_class_it_was_made_on(
     [
         (checkpoints.fp8, transformers.FineGrainedFP8Config),
         (partial(checkpoints.fp8, block=None), transformers.FineGrainedFP8Config),
-        (
-            partial(
-                checkpoints.fp8, model_type="qwen3_moe", num_experts=3, num_experts_per_tok=2, moe_intermediate_size=32
-            ),
-            transformers.FineGrainedFP8Config,
-        ),
+        (FP8_EXPERTS, transformers.FineGrainedFP8Config),
         (checkpoints.mxfp4, transformers.Mxfp4Config),
     ],
     ids=["fp8", "one scale", "fp8 experts", "mxfp4"],
@@ -164,11 +175,27 @@ def test_a_quantized_checkpoint_has_the_values_that_transformers_decodes(tmp_pat
         assert all(torch.equal(read(name).float(), weight) for name, weight in expected.named_parameters())
 
 
+@pytest.mark.parametrize("start", [FP8_EXPERTS, checkpoints.mxfp4], ids=["fp8", "mxfp4"])
+def test_a_frozen_quantized_base_stays_in_its_own_bits_and_computes_as_decoded(tmp_path, start):
+    config = ModelConfig(name=start(tmp_path))
+    policies = []
+    for load in (load_lazily, loading.load_model):
+        model = with_lora(load(config), LoraConfig(rank=2), 0)
+        torch.manual_seed(0)
+        model = as_if_trained(whole_model(model))
+        policies.append(Policy(model, choose_backend(model, config)))
+    logprobs = [policy.logprobs(TREES, 1.0) for policy in policies]
+    torch.autograd.backward([values.sum() for values in logprobs])
+    assert torch.equal(*logprobs) and torch.equal(*(gradient_of(policy.model) for policy in policies))
+    stacks = [weight for weight in policies[0].model.parameters() if weight.ndim == 3]
+    assert stacks and all(isinstance(stored(weight), Quantized) for weight in stacks)
+
+
 def test_the_last_fp8_block_of_a_row_may_be_short(tmp_path):
     name = "model.layers.0.mlp.down_proj.weight"
-    stored = load_file(checkpoints.fp8(tmp_path, block=(64, 64)) / "model.safetensors")
+    saved = load_file(checkpoints.fp8(tmp_path, block=(64, 64)) / "model.safetensors")
     weight = loading.load_model(ModelConfig(name=tmp_path)).get_parameter(name)
-    assert torch.equal(weight, stored[name].float() * stored[f"{name}_scale_inv"][0, [0] * 64 + [1] * 32])
+    assert torch.equal(weight, saved[name].float() * saved[f"{name}_scale_inv"][0, [0] * 64 + [1] * 32])
 
 
 def test_saved_files_keep_the_form_that_older_readers_need(tmp_path):

@@ -21,6 +21,8 @@ from tandem.model.sharding.weights import local
 from tandem.ranks import commands
 from tandem.trainer import export
 from tandem.types import flatten
+from tests.model import checkpoints
+from tests.model.test_checkpoints import reloaded
 from tests.ranks.pool import flat, learner_of, on_every_rank
 from tests.ranks.test_gradients import FIVE_PROMPTS, layout_name
 from tests.support import padded_logprobs, random_trees, save_tiny_model, tiny_model, tiny_tokenizer, updates
@@ -122,6 +124,27 @@ def test_a_saved_model_is_an_ordinary_folder(ranks, tied, tmp_path, monkeypatch,
             learner.save_adapter(tmp_path / "adapter")
             base = transformers.AutoModelForCausalLM.from_pretrained(tied)
             assert_computes_the_same(peft.PeftModel.from_pretrained(base, tmp_path / "adapter"), learner)
+
+
+@pytest.mark.parametrize(
+    ("start", "layout", "adapters"),
+    [
+        (checkpoints.fp8, {"tensor": 2}, {"lora__rank": 2}),
+        (checkpoints.fp8, {"shard": 2}, {}),
+        (checkpoints.mxfp4, {"shard": 2}, {"lora__rank": 2}),
+        (checkpoints.multimodal, {"shard": 2}, {"lora__rank": 2}),
+    ],
+)
+def test_a_published_checkpoint_is_trained_and_saved_over_ranks(ranks, tmp_path, start, layout, adapters):
+    folder = start(tmp_path / "start")
+    with ranks(2):
+        learner = trained(folder, layout, **adapters)
+        learner.save_model(tmp_path / "out")
+        assert_computes_the_same(reloaded(tmp_path / "out"), learner)
+        if adapters:
+            learner.save_adapter(tmp_path / "adapter")
+            assert_computes_the_same(reloaded(tmp_path / "adapter"), learner)
+            assert not list(tmp_path.glob("base-*"))
 
 
 def test_experts_are_published_as_their_checkpoint_has_them(ranks, tmp_path):

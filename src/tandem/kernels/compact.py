@@ -1,4 +1,4 @@
-"""Float32 weights that are stored in fewer bits: in 16, or as NF4.
+"""Float32 weights that are stored in fewer bits: in 16, or quantized.
 
 The exact kernels read the stored form, and widen it a tile at a time. To all other code, such as `transformers`, peft
 or a user's script, it is a float32 tensor: each operation widens the one weight that it reads, for as long as it runs.
@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._pytree import tree_map_only
 
-from tandem.kernels.nf4 import NF4
+from tandem.kernels.quantized import Quantized
 
 aten = torch.ops.aten
-Stored = Tensor | NF4
+Stored = Tensor | Quantized
 HALF_TYPES = (torch.bfloat16, torch.float16)
 LOOKUPS = (aten.embedding.default, aten.index.Tensor, aten.index_select.default)  # they widen only what they pick
 ROUNDED = "tandem_rounded"  # the attribute in which a float32 parameter may carry its copy in the compute type
@@ -132,9 +132,13 @@ class Compact(Tensor):
 
     def _values(self) -> Tensor:
         stored = self._memory.stored
-        if isinstance(stored, NF4):
-            return self._view_of(stored.decode(self.dtype))
-        return self._view_of(stored).to(self.dtype)
+        if not isinstance(stored, Quantized):
+            return self._view_of(stored).to(self.dtype)
+        # Only the rows that this view spans, as when code takes one expert of a stack at a time.
+        first, offset = divmod(self.storage_offset(), stored.columns)
+        last = offset + sum((size - 1) * step for size, step in zip(self.shape, self.stride(), strict=True))
+        rows = stored.words.flatten(0, -2)[first : first + max(0, last) // stored.columns + 1]
+        return with_raw(stored, rows).decode(self.dtype).as_strided(self.shape, self.stride(), offset)
 
     def _plain(self) -> Tensor:
         """Widen the stored values for good, and return them."""
@@ -142,17 +146,17 @@ class Compact(Tensor):
         if not memory.is_plain:
             with torch.inference_mode(False):
                 old = memory.stored
-                memory.stored = old.decode(self.dtype) if isinstance(old, NF4) else old.to(self.dtype, copy=True)
+                memory.stored = old.decode(self.dtype) if isinstance(old, Quantized) else old.to(self.dtype, copy=True)
             memory.is_plain = True
         return self._values()
 
 
 def compact(stored: Stored) -> Tensor:
     """Return a float32 tensor with these values, without a copy if they are contiguous."""
-    if isinstance(stored, NF4):
-        layout = _layout((len(stored.words), stored.columns))
+    if isinstance(stored, Quantized):
+        layout = _layout((*stored.words.shape[:-1], stored.columns))
         memory = _Memory(replace(stored, transposed=False))
-        return Compact(memory, layout.T if stored.transposed else layout, torch.float32)
+        return Compact(memory, layout.mT if stored.transposed else layout, torch.float32)
     if stored.dtype not in HALF_TYPES:
         return stored
     return Compact(_Memory(stored.detach().contiguous()), _layout(stored.shape), torch.float32)
@@ -165,10 +169,11 @@ def stored(weight: Stored) -> Stored:
     whole = weight._memory.stored
     if weight.dtype == torch.float32 and isinstance(whole, Tensor):
         return weight._view_of(whole)
-    if weight.dtype == torch.float32 and isinstance(whole, NF4):
-        if weight.shape == whole.shape and weight.stride() == (whole.columns, 1):
+    if weight.dtype == torch.float32 and isinstance(whole, Quantized):
+        steps = (whole.columns * whole.shape[-2], whole.columns, 1)[-len(whole.shape) :]
+        if weight.shape == whole.shape and weight.stride() == steps:
             return whole
-        if weight.shape == whole.T.shape and weight.stride() == (1, whole.columns):
+        if weight.shape == whole.T.shape and weight.stride() == (*steps[:-2], 1, whole.columns):
             return whole.T
     return weight._values()
 
@@ -181,25 +186,25 @@ def operand(weight: Tensor, dtype: torch.dtype) -> Stored:
         offset = weight.storage_offset() - owner.storage_offset()
         return rounded if owner is weight else rounded.as_strided(weight.shape, weight.stride(), offset)
     values = stored(weight)
-    return values if isinstance(values, NF4) or values.itemsize <= dtype.itemsize else values.to(dtype)
+    return values if isinstance(values, Quantized) or values.itemsize <= dtype.itemsize else values.to(dtype)
 
 
 def widened(weight: Stored) -> Tensor:
     """Return a weight as a plain tensor, in float32 if it was stored in fewer bits."""
     values = stored(weight)
-    if isinstance(values, NF4):
+    if isinstance(values, Quantized):
         return values.decode()
     return values.float() if values.dtype in HALF_TYPES else values
 
 
 def raw(values: Stored) -> Tensor:
     """Return the tensor that holds stored values. Its rows are those of the layer's outputs."""
-    return values.words if isinstance(values, NF4) else values
+    return values.words if isinstance(values, Quantized) else values
 
 
 def with_raw(values: Stored, tensor: Tensor) -> Stored:
     """Return stored values of the same kind that are held by another tensor: a copy, or some of the rows."""
-    return replace(values, words=tensor) if isinstance(values, NF4) else tensor
+    return replace(values, words=tensor) if isinstance(values, Quantized) else tensor
 
 
 def _layout(shape: Any, like: Tensor | None = None) -> Tensor:

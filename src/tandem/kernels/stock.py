@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tandem.kernels.chunked import linear_attention as linear_attention
-from tandem.kernels.compact import operand, raw
+from tandem.kernels.compact import operand
 from tandem.kernels.interface import Activation, Draws, Elementwise, KeySpans, LogitTransform, Penalties, compute_type
 from tandem.kernels.routes import Routes
 
@@ -58,7 +58,9 @@ def expert_linear(x: Tensor, weight: Tensor, routes: Routes) -> Tensor:
     tokens, k = routes.choices.shape
     x = x.to(compute_type(x))
     if routes.resident:
-        return _through_every_expert(x, raw(operand(weight, x.dtype)).to(x.dtype), routes.choices)
+        values = operand(weight, x.dtype)
+        stack = values.to(x.dtype) if isinstance(values, Tensor) else values.decode(x.dtype)
+        return _through_every_expert(x, stack, routes.choices)
     weight = weight.to(x.dtype)
     rows = x.expand(-1, k, -1)[routes.order // k, routes.order % k]
     if x.is_cuda and weight.shape[1] % 8 == weight.shape[2] % 8 == 0:  # it needs rows on 16-byte boundaries

@@ -17,6 +17,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from tandem.config.adapters import base_of, lineage
 from tandem.config.model import ModelConfig
 from tandem.errors import InputError
+from tandem.kernels.compact import widened
 from tandem.model.loaded import loaded, sources_of
 from tandem.model.merging import NF4_NOTE, merge_adapter, round_to_nf4, saved_vocabulary
 from tandem.model.storage import Storage, store_weights
@@ -151,7 +152,8 @@ def _load_as_stored(config: ModelConfig, architecture: Any, **options: Any) -> t
 def _load_decoded(config: ModelConfig, architecture: Any, **options: Any) -> tuple[Any, dict[str, Any]]:
     """Load an FP8 or MXFP4 checkpoint as a plain model."""
     files = WeightFiles(config)
-    tensors = {name: files.read(name, options.get("device_map", "cpu")) for name in files.names}
+    is_lazy = options.get("device_map") == "meta"
+    tensors = {name: files.like(name) if is_lazy else widened(files.read(name)).contiguous() for name in files.names}
     model, report = type(empty_model(architecture)).from_pretrained(
         None, config=architecture, state_dict=tensors, generation_config=_generation_config(config), **options
     )

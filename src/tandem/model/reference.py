@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from tandem.kernels.compact import HALF_TYPES, compact, raw, stored
-from tandem.kernels.nf4 import NF4
+from tandem.kernels.quantized import Quantized
 from tandem.model.build import placed_like
 from tandem.model.lora import has_adapters
 from tandem.model.parallel_policy import ParallelPolicy
@@ -53,7 +53,7 @@ def frozen_copy(model: Any) -> Any:
             return lazy_parameter(weight, read)
         values = stored(in_fewest_bits(weight))
         # Nothing writes to the memory of a compact weight, so the copy can share it.
-        is_fixed = isinstance(values, NF4) or (values is not weight and values.dtype in HALF_TYPES)
+        is_fixed = isinstance(values, Quantized) or (values is not weight and values.dtype in HALF_TYPES)
         return nn.Parameter(compact(values if is_fixed else raw(values).detach().clone()), requires_grad=False)
 
     return copy_modules(model, copied).requires_grad_(False)

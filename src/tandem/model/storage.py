@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from tandem.kernels.compact import HALF_TYPES, Compact, Stored, compact, raw, stored, widened, with_raw
 from tandem.kernels.nf4 import BLOCK, NF4, decode_blocks, encode_blocks
+from tandem.kernels.quantized import MXFP4, Quantized
 from tandem.model.lora import has_adapters
 from tandem.model.rounding import LINEAR_LAYERS, multiplied_weights
 
@@ -36,17 +37,25 @@ class StorageTypes:
             name for name, places in self.places.items() if any(isinstance(owner, nn.Embedding) for owner, _ in places)
         }
 
+    def storable(self, name: str, weight: Tensor, *, sharded: bool = False) -> Stored:
+        """Return a weight's values as they are stored, or decoded if they may not stay quantized, as under FSDP."""
+        values = stored(weight)
+        if isinstance(values, Quantized) and (sharded or name not in self.multiplied or not self._may_stay(name)):
+            return values.decode(torch.bfloat16 if isinstance(values, MXFP4) else torch.float32)  # both are exact
+        return values
+
     def dtype(self, name: str, values: Stored) -> torch.dtype | None:
-        """The type in which to store these values of a weight. None keeps them as they are."""
-        storage = self.storage
-        trained = self.weight(name).requires_grad
-        is_matrix = name in self.multiplied or name in self._embeddings
-        may_stay = is_matrix and (storage.compact == "all" or (storage.compact == "frozen" and not trained))
-        if isinstance(values, NF4):
-            return None if may_stay else torch.float32
-        if not values.is_floating_point() or (may_stay and values.dtype in HALF_TYPES):
+        """The type in which to store what `storable` returned. None keeps it as it is."""
+        if isinstance(values, Quantized):
+            return None
+        if not values.is_floating_point() or (self._may_stay(name) and values.dtype in HALF_TYPES):
             return values.dtype
-        return storage.rounded_to if name in self.multiplied else torch.float32
+        return self.storage.rounded_to if name in self.multiplied else torch.float32
+
+    def _may_stay(self, name: str) -> bool:
+        rule = self.storage.compact
+        is_matrix = name in self.multiplied or name in self._embeddings
+        return is_matrix and (rule == "all" or (rule == "frozen" and not self.weight(name).requires_grad))
 
     def weight(self, name: str) -> nn.Parameter:
         """The parameter as it is now."""
@@ -84,10 +93,8 @@ def store_weights(
     """Convert a model's weights one at a time, into memory of their own. Without a `device`, each stays on its own."""
     types = StorageTypes(model, storage)
     for name, places in types.places.items():
-        values = stored(read(types.weight(name)))
+        values = types.storable(name, read(types.weight(name)))
         dtype = types.dtype(name, values)
-        if isinstance(values, NF4) and dtype:
-            values = widened(values)
         tensor = raw(values)
         mapped = not tensor.untyped_storage().resizable()  # a view of the file, which someone may overwrite
         tensor = tensor.to(device or tensor.device, dtype, copy=mapped).contiguous()
@@ -118,7 +125,8 @@ def nf4_layers(model: Any) -> list[Any]:
 def in_nf4(read: Callable[[], Tensor], is_transposed: bool, device: torch.device) -> Tensor:
     """Read a matrix and quantize it. GPT-2 keeps its matrices as [inputs, outputs], and blocks run along the inputs."""
     weight = read().to(device)
-    weight = widened(weight).T if is_transposed else weight
+    weight = widened(weight) if is_transposed or isinstance(stored(weight), Quantized) else weight
+    weight = weight.T if is_transposed else weight
     matrix = nf4_matrix(*encode_blocks(weight), weight.shape)
     return matrix.T if is_transposed else matrix
 

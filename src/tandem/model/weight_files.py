@@ -1,4 +1,4 @@
-"""Reads the tensors of a checkpoint one at a time, by their names in its files. FP8 and MXFP4 ones are decoded."""
+"""Reads the tensors of a checkpoint one at a time, by their names in its files."""
 
 import json
 from pathlib import Path
@@ -11,10 +11,12 @@ from transformers.utils import cached_file
 
 from tandem.config.model import ModelConfig
 from tandem.errors import InputError
+from tandem.kernels.compact import compact
+from tandem.kernels.quantized import FP8, MXFP4
 
 QUANTIZATIONS = ("fp8", "mxfp4")
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-FP4_LEVELS = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # and then their negatives
+SMALLEST_BLOCK = 32  # that the kernels decode
 
 
 def file_of(config: ModelConfig, name: str) -> Path | None:
@@ -35,43 +37,43 @@ class WeightFiles:
             scales = ("_scales", "_scale_inv", "activation_scale", "input_scale")
             self.names = [key.removesuffix("_blocks") for key in self._paths if not key.endswith(scales)]
 
-    def read(self, name: str, device: str = "cpu") -> Tensor:
-        """Read one tensor. It may be a view of the file, of which only what is used takes memory."""
-        if name not in self._paths:
-            return _from_mxfp4(self._stored(f"{name}_blocks", device), self._stored(f"{name}_scales", device))
-        values = self._stored(name, device)
+    def read(self, name: str) -> Tensor:
+        """Read one tensor. It may be a view of the file, of which only what is used takes memory, or be compact."""
+        if name not in self._paths:  # [experts, outputs, inputs / 32, 16] bytes stand for [experts, inputs, outputs]
+            codes = self._stored(f"{name}_blocks").flatten(2)
+            return compact(MXFP4.packed(codes, self._stored(f"{name}_scales"), MXFP4.BLOCK).T)
+        values = self._stored(name)
         if self._quantization and values.itemsize == 1:
-            if not values.is_floating_point() or f"{name}_scale_inv" not in self._paths:
+            if values.dtype != torch.float8_e4m3fn or f"{name}_scale_inv" not in self._paths:
                 raise InputError(f"model.name: {name} is neither FP8 with scales nor MXFP4. Choose another checkpoint.")
-            block = self._quantization.get("weight_block_size")
-            return _from_fp8(values, self._stored(f"{name}_scale_inv", device), block)
+            return _in_fp8(values, self._stored(f"{name}_scale_inv"), self._quantization.get("weight_block_size"))
         return values
 
-    def _stored(self, key: str, device: str) -> Tensor:
+    def like(self, name: str) -> Tensor:
+        """Return a tensor of the same shape on the meta device, without reading any values."""
+        if name in self._paths:
+            return torch.empty(self._stored(name).shape, device="meta")
+        experts, outputs, blocks = self._stored(f"{name}_scales").shape
+        return torch.empty(experts, blocks * MXFP4.BLOCK, outputs, device="meta")
+
+    def _stored(self, key: str) -> Tensor:
         path = self._paths[key]
         if path.suffix != ".safetensors":
-            return load_state_dict(str(path))[key].to(device)
+            return load_state_dict(str(path))[key]
         with safe_open(path, "pt") as file:
-            return file.get_tensor(key).to(device)
+            return file.get_tensor(key)
 
 
-def _from_fp8(values: Tensor, scales: Tensor, block: list[int] | None) -> Tensor:
-    """Multiply by one scale for each block, or by one for the whole matrix. The last blocks may be cut short."""
+def _in_fp8(codes: Tensor, scales: Tensor, block: list[int] | None) -> Tensor:
+    """Join codes with one scale for each block, or one for each matrix. The last blocks may be cut short."""
     scales = (scales.float() - 127).exp2() if scales.dtype == torch.uint8 else scales.float()
-    if block and scales.ndim > 1:
-        for dim, size in zip((-2, -1), block, strict=True):
-            scales = scales.repeat_interleave(size, dim).narrow(dim, 0, values.shape[dim])
-    return values.float() * scales
-
-
-def _from_mxfp4(blocks: Tensor, scales: Tensor) -> Tensor:
-    """Decode [experts, outputs, inputs / 32, 16] bytes into [experts, inputs, outputs]. bfloat16 holds them exactly."""
-    levels = torch.tensor([*FP4_LEVELS, *(-level for level in FP4_LEVELS)], dtype=torch.bfloat16, device=blocks.device)
-    pairs = torch.cartesian_prod(levels, levels).flip(1)  # the low half of a byte comes first
-    stack = pairs.new_empty(len(blocks), blocks.shape[2] * 32, blocks.shape[1])
-    for matrix, codes, exponents in () if stack.is_meta else zip(stack, blocks, scales, strict=True):
-        matrix.copy_((pairs[codes.int()].flatten(2) * (exponents.float() - 127).exp2()[..., None]).flatten(1).T)
-    return stack
+    *_, rows, columns = codes.shape
+    if not block or scales.ndim < 2:
+        block, scales = [rows, 1 << (columns - 1).bit_length()], scales.reshape(*codes.shape[:-2], 1, 1)
+    scales = scales.repeat_interleave(block[0], -2)[..., :rows, :]
+    if columns % SMALLEST_BLOCK == 0 and block[1] >= SMALLEST_BLOCK and block[1].bit_count() == 1:
+        return compact(FP8.packed(codes, scales, block[1]))
+    return codes.float() * scales.repeat_interleave(block[1], -1)[..., :columns]
 
 
 def _weight_files(config: ModelConfig) -> list[Path]:

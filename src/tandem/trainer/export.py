@@ -76,8 +76,8 @@ def save_model(
             earlier.unlink()
     # A file of frozen weights is new memory, for they are stored in fewer bits.
     file_bytes = FILE_BYTES // 8 if has_adapters(model) or quantized_by(model) else FILE_BYTES
-    tensors = itertools.chain(checkpoint_tensors(model, weights or weights_of(model)), unused.items())
-    Shards(like, file_bytes).save(tensors, folder)
+    own = checkpoint_tensors(model, weights or weights_of(model))
+    Shards(like, file_bytes).save(itertools.chain(own, ((name, widened(one)) for name, one in unused.items())), folder)
 
 
 def save_settings(model: Any, tokenizer: Any, folder: Path, weights: WeightReader | None = None) -> None:

@@ -19,6 +19,7 @@ from triton.runtime.jit import JITFunction
 from tandem.kernels import CacheWrite, Draws, Heads, KeySpans, LogitTransform, gpu
 from tandem.kernels.compact import compact
 from tandem.kernels.nf4 import NF4, encode_blocks
+from tandem.kernels.quantized import FP8, MXFP4
 from tandem.kernels.routes import Routes
 
 
@@ -32,6 +33,9 @@ def launch_all(dtype, hidden, head_size, softcap, kind, center):
     spans = KeySpans(torch.tensor([[0, 0, 0, row + 1] for row in range(rows)]))
     logits, gate = tensor(1, 151936, dtype=dtype), tensor(rows, hidden, dtype=dtype)
     quantized = compact(NF4.of(*encode_blocks(torch.zeros(64, hidden)), 64))
+    codes = torch.zeros(4, 64, hidden, dtype=torch.uint8)
+    fp8 = FP8.packed(codes[0], torch.zeros(64, hidden // 128), 128)
+    mxfp4 = MXFP4.packed(codes[..., ::2], codes[..., ::32], MXFP4.BLOCK)
     with torch.autocast("cpu", enabled=dtype == torch.bfloat16):
         gpu.linear(x[:1], weight, bias)
         paged = KeySpans(spans.bounds, resident=True, pages=torch.arange(5))
@@ -49,6 +53,8 @@ def launch_all(dtype, hidden, head_size, softcap, kind, center):
             gpu.weighted_sum(gpu.expert_linear(x[:, None], experts, routes), tensor(rows, 2)),
             gpu.router_softmax(tensor(rows, 128, dtype=dtype)),
             *gpu.linears(x, [quantized] * 2, [bias] * 2),
+            gpu.linear(x, compact(fp8), bias),
+            gpu.expert_linear(x[:, None], compact(mxfp4), routes),
             gpu.gated_linear(gate, gate, kind, weight, bias),
             gpu.norm(x, tensor(hidden), bias, 1e-6, center),
             *gpu.attention_inputs(query, key, heads[2].to(dtype), *angles, None)[:2],

@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 from tandem.kernels import Draws, LogitTransform, Penalties, gpu, stock
 from tandem.kernels.compact import compact, stored, widened
 from tandem.kernels.gpu import matmul, softmax
-from tandem.kernels.nf4 import NF4, encode_blocks
+from tandem.kernels.quantized import Quantized
+from tests.kernels.formats import in_fewer_bits
 from tests.kernels.gpu.comparing import both_types, compare
 from tests.support import relative_error
 
@@ -42,21 +43,18 @@ def test_linear_in_every_tiling_and_past_a_band_of_tiles(dtype):
     same_bits_in_any_batch(lambda rows: gpu.linear(rows, weight, None), x[: matmul.FEW_ROWS + 5], dtype)
 
 
-def in_fewer_bits(weight, kind):
-    return compact(NF4.of(*encode_blocks(weight), len(weight)) if kind == "nf4" else weight.to(kind))
-
-
 @both_types
-@pytest.mark.parametrize("kind", [torch.bfloat16, torch.float16, "nf4"])
+@pytest.mark.parametrize("kind", [torch.bfloat16, torch.float16, "nf4", "fp8", "mxfp4"])
 def test_a_weight_in_fewer_bits_gives_the_bits_of_its_float32_values(dtype, kind):
-    weight = in_fewer_bits(torch.randn(70, 128), kind)
+    depth = 128 if kind == "nf4" else 160  # its last tile and block are cut short
+    weight = compact(in_fewer_bits(torch.randn(70, depth), kind))
     for rows in (3, matmul.FEW_ROWS + 1)[: 1 + (dtype == torch.bfloat16)]:
-        x = torch.randn(rows, 128, requires_grad=True)
+        x = torch.randn(rows, depth, requires_grad=True)
         with torch.autocast("cpu", enabled=dtype == torch.bfloat16):
             outputs = [gpu.linear(x, values, None) for values in (weight, widened(weight))]
         assert torch.equal(*outputs)
         assert torch.equal(*(torch.autograd.grad(y.square().sum(), x)[0] for y in outputs))
-    assert isinstance(stored(weight), NF4) or stored(weight).dtype == kind
+    assert isinstance(stored(weight), Quantized) or stored(weight).dtype == kind
 
 
 @pytest.mark.parametrize(
@@ -64,7 +62,9 @@ def test_a_weight_in_fewer_bits_gives_the_bits_of_its_float32_values(dtype, kind
 )
 def test_layers_that_share_an_input_take_one_launch(kinds, launches, monkeypatch):
     x = torch.randn(1, 5, 64, requires_grad=True)
-    weights = [in_fewer_bits(torch.randn(size, 64), kind) for size, kind in zip((130, 1, 64), kinds, strict=True)]
+    weights = [
+        compact(in_fewer_bits(torch.randn(size, 64), kind)) for size, kind in zip((130, 1, 64), kinds, strict=True)
+    ]
     biases = [torch.randn(len(weight)) for weight in weights]
     leaves = [x, *(tensor.requires_grad_() for tensor in (*weights, *biases))]
     with torch.autocast("cpu"):

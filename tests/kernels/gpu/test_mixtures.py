@@ -7,11 +7,12 @@ import torch
 
 from tandem.errors import InputError
 from tandem.kernels import flash, gpu
-from tandem.kernels.compact import compact
+from tandem.kernels.compact import compact, widened
 from tandem.kernels.gpu import expert_matmul
 from tandem.model import expert_trials, selfcheck, trials
 from tandem.types import Request, Sampling, Tokens
 from tests import support
+from tests.kernels.formats import in_fewer_bits
 from tests.kernels.gpu.comparing import both_types, compare
 from tests.kernels.gpu.simulation import Recording
 from tests.kernels.gpu.test_models import SMALLEST, _less_to_interpret, gap, generate  # noqa: F401
@@ -40,11 +41,14 @@ def test_a_route_has_the_same_bits_in_any_batch_and_tiling():
 
 
 @both_types
-@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16])
-def test_frozen_experts_in_16_bits_give_the_bits_of_their_float32_values(dtype, stored):
-    x, weight, routes = torch.randn(3, 1, 20), torch.randn(2, 9, 20).to(stored), random_routes(0, 3, 2, 2)
+@pytest.mark.parametrize("kind", [torch.bfloat16, torch.float16, "fp8", "mxfp4"])
+def test_frozen_experts_in_fewer_bits_give_the_bits_of_their_float32_values(dtype, kind):
+    x, routes = torch.randn(3, 1, 96, requires_grad=True), random_routes(0, 3, 2, 2)
+    weight = in_fewer_bits(torch.randn(2, 9, 96), kind, block=32)
     with torch.autocast("cpu", enabled=dtype == torch.bfloat16):
-        assert torch.equal(*(gpu.expert_linear(x, form, routes) for form in (compact(weight), weight.float())))
+        outputs = [gpu.expert_linear(x, form, routes) for form in (compact(weight), widened(weight))]
+    assert torch.equal(*outputs)
+    assert torch.equal(*(torch.autograd.grad(y.square().sum(), x)[0] for y in outputs))
 
 
 def test_a_second_gradient_is_added_in_place():

@@ -1,5 +1,6 @@
 """The linear layers of a mixture of experts: the exact matrix product, once for each expert on the rows that it got."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -7,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tandem.kernels.compact import raw, stored
+from tandem.kernels.compact import raw, stored, with_raw
 from tandem.kernels.cpu.matmul import matmul
 from tandem.kernels.cpu.memory import empty
 from tandem.kernels.cpu.tape import run_afresh
 from tandem.kernels.interface import accumulates_in_place, differentiable
+from tandem.kernels.quantized import Quantized
 from tandem.kernels.routes import Routes
 from tandem.kernels.stock import weighted_sum
 
@@ -24,14 +26,16 @@ def expert_linear(x: Tensor, weight: Tensor, routes: Routes) -> Tensor:
 
 def _forward(x: Tensor, weight: Tensor, routes: Routes) -> Tensor:
     y = empty(*routes.choices.shape, weight.shape[1])
-    run_afresh(_multiply, x, raw(stored(weight)), routes.order, routes.starts, y)
+    values = stored(weight)
+    multiply = functools.partial(_multiply, values if isinstance(values, Quantized) else None)
+    run_afresh(multiply, x, raw(values), routes.order, routes.starts, y)
     return y
 
 
-def _multiply(x: Tensor, weight: Tensor, order: Tensor, starts: Tensor, y: Tensor) -> None:
+def _multiply(form: Quantized | None, x: Tensor, weight: Tensor, order: Tensor, starts: Tensor, y: Tensor) -> None:
     inputs = _by_expert(x, order)
-    outputs = empty(len(order), weight.shape[1])
-    matrices = weight.mT
+    outputs = empty(len(order), y.shape[2])
+    matrices = (weight if form is None else with_raw(form, weight)).mT
     for expert, rows in _rows_of_experts(starts):
         matmul(inputs[rows], matrices[expert], out=outputs[rows])
     y.flatten(0, 1).index_copy_(0, order, outputs)

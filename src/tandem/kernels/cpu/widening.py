@@ -1,4 +1,4 @@
-"""Turns a block of a 16-bit or NF4 matrix into float32, with PyTorch's bits, for a product to read from the cache."""
+"""Turns a block of a 16-bit or quantized matrix into float32, with PyTorch's bits, for a product to read."""
 
 from typing import Any
 
@@ -26,9 +26,11 @@ from tandem.kernels.cpu.simd import (
     store,
     vec,
 )
-from tandem.kernels.nf4 import BLOCK, CODES_PER_WORD, LEVELS, NF4
+from tandem.kernels.nf4 import BLOCK, LEVELS, NF4
+from tandem.kernels.quantized import MXFP4, Quantized
 
-FLOAT32, BFLOAT16, FLOAT16, FOUR_BITS = range(4)
+FLOAT32, BFLOAT16, FLOAT16, IN_NF4, IN_MXFP4, IN_FP8 = range(6)  # to the last, the logarithm of its block is added
+MXFP4_BLOCK = MXFP4.BLOCK
 KINDS = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
 CONVERTS_FLOAT16 = any(feature in FEATURES for feature in ("+f16c", "+neon"))
 
@@ -39,9 +41,10 @@ Lines = tuple[Pointer, int, int, int]
 
 def describe(matrix: Stored) -> tuple[Tensor, int, int, int]:
     """Return what a kernel needs to read a matrix: its memory, its kind, its row stride and its column stride."""
-    if isinstance(matrix, NF4):
+    if isinstance(matrix, Quantized):
         strides = (1, matrix.words.stride(0)) if matrix.transposed else (matrix.words.stride(0), 1)
-        return matrix.words, FOUR_BITS, *strides
+        kinds: dict[type, int] = {NF4: IN_NF4, MXFP4: IN_MXFP4}
+        return matrix.words, kinds.get(type(matrix), IN_FP8 + matrix.block.bit_length() - 1), *strides
     matrix = matrix if 1 in matrix.stride() else matrix.contiguous()
     return matrix, KINDS.get(matrix.dtype, FLOAT32), matrix.stride(0), matrix.stride(1)
 
@@ -49,22 +52,33 @@ def describe(matrix: Stored) -> tuple[Tensor, int, int, int]:
 @compiled
 def line_bytes(matrix: Lines) -> int:
     """The distance from one line to the next."""
-    return matrix[2] * (FLOAT if matrix[1] == FOUR_BITS else 2)
+    return matrix[2] * (FLOAT if matrix[1] >= IN_NF4 else 2)
 
 
 @compiled
 def widen(matrix: Lines, first: int, lines: int, start: int, count: int, target: Pointer) -> None:
-    """Write `count` values of each line, as [lines, count]. In NF4, `start` and `count` are whole vectors."""
+    """Write `count` values of each line, as [lines, count]. If quantized, `start` and `count` are whole vectors."""
     source, kind, stride, length = matrix
     whole = count // LANES * LANES
     for line in range(lines):
         row = target + line * count
         origin = (first + line) * stride
-        if kind == FOUR_BITS:
-            scales = source + (origin + length // CODES_PER_WORD)
+        codes = source + origin
+        if kind == IN_NF4:
+            scales = codes + length // 8
             for at in range(0, count, LANES):
                 index = start + at
-                store(row + at, _levels(source + (origin + index // CODES_PER_WORD)) * scales[index // BLOCK])
+                store(row + at, _nf4_levels(codes + index // 8) * scales[index // BLOCK])
+        elif kind == IN_MXFP4:
+            scales = codes + length // 8
+            for at in range(0, count, LANES):
+                index = start + at
+                store(row + at, _mxfp4_levels(codes + index // 8) * _power_of_two(scales, index // MXFP4_BLOCK))
+        elif kind >= IN_FP8:
+            scales = codes + length // 4
+            for at in range(0, count, LANES):
+                index = start + at
+                store(row + at, _fp8_levels(codes + index // 4) * scales[index >> (kind - IN_FP8)])
         elif kind == BFLOAT16:
             for at in range(0, whole, LANES):
                 _from_bfloat16(source, origin + start + at, row + at)
@@ -107,30 +121,55 @@ _one_from_bfloat16 = _define_widening(BFLOAT16, 1)
 _one_from_float16 = _define_widening(FLOAT16, 1)
 
 
+@instruction(types.float32(floats, types.int64))
+def _power_of_two(builder: Any, exponents: Any, index: Any) -> Any:
+    """The float whose exponent is the byte at this index."""
+    byte = builder.load(builder.gep(builder.bitcast(exponents, cgutils.voidptr_t), [index]))
+    return builder.bitcast(builder.shl(builder.zext(byte, INT32), INT32(23)), ir.FloatType())
+
+
 @instruction(vec(floats))
-def _levels(builder: Any, source: Any) -> Any:
-    """The levels of the LANES codes at this address."""
+def _fp8_levels(builder: Any, source: Any) -> Any:
+    """The LANES floats of 8 bits at this address."""
+    codes, integers = (ir.VectorType(item, LANES) for item in (ir.IntType(8), INT32))
+    bits = builder.sext(builder.load(builder.bitcast(source, codes.as_pointer()), align=1, typ=codes), integers)
+    in_place = builder.and_(builder.shl(bits, integers(20)), integers(0x7F << 20 | 1 << 31))
+    return builder.fmul(builder.bitcast(in_place, VECTOR), VECTOR(2.0**120))  # the exponents' biases differ by 120
+
+
+@instruction(vec(floats))
+def _nf4_levels(builder: Any, source: Any) -> Any:
+    return _emit_levels(builder, source, "nf4_levels", LEVELS, [4, 0])
+
+
+@instruction(vec(floats))
+def _mxfp4_levels(builder: Any, source: Any) -> Any:
+    return _emit_levels(builder, source, "mxfp4_levels", MXFP4.LEVELS, [0, 4])
+
+
+def _emit_levels(builder: Any, source: Any, name: str, values: tuple[float, ...], shifts: list[int]) -> Any:
+    """The levels of the LANES codes of 4 bits at this address. `shifts` says where a byte has its two."""
     pairs = ir.VectorType(ir.IntType(8), HALF)
     integers = ir.VectorType(INT32, LANES)
     loaded = builder.load(builder.bitcast(source, pairs.as_pointer()), align=1, typ=pairs)
     doubled = builder.zext(emit_shuffle(builder, loaded, loaded, [lane // 2 for lane in range(LANES)]), integers)
-    codes = builder.and_(builder.lshr(doubled, integers([4, 0] * HALF)), integers(15))
+    codes = builder.and_(builder.lshr(doubled, integers(shifts * HALF)), integers(15))
 
     def permute(name: str, table: Any, indices: Any) -> Any:
         signature = ir.FunctionType(table.type, [table.type, indices.type])
         return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), [table, indices])
 
     if "+avx512f" in FEATURES:
-        return permute("llvm.x86.avx512.permvar.sf.512", VECTOR(list(LEVELS)), codes)
+        return permute("llvm.x86.avx512.permvar.sf.512", VECTOR(list(values)), codes)
     if "+avx2" in FEATURES:
         halves = []
         for first in (0, HALF):
             own = emit_shuffle(builder, codes, codes, [*range(first, first + HALF)])
-            low = permute("llvm.x86.avx2.permps", HALF_VECTOR(list(LEVELS[:HALF])), own)
-            high = permute("llvm.x86.avx2.permps", HALF_VECTOR(list(LEVELS[HALF:])), own)
+            low = permute("llvm.x86.avx2.permps", HALF_VECTOR(list(values[:HALF])), own)
+            high = permute("llvm.x86.avx2.permps", HALF_VECTOR(list(values[HALF:])), own)
             halves.append(builder.select(builder.icmp_unsigned("<", own, own.type(HALF)), low, high))
         return emit_shuffle(builder, halves[0], halves[1], [*range(LANES)])
-    table = cgutils.global_constant(builder, "nf4_levels", ir.ArrayType(ir.FloatType(), LANES)(list(LEVELS)))
+    table = cgutils.global_constant(builder, name, ir.ArrayType(ir.FloatType(), LANES)(list(values)))
     levels = VECTOR(None)
     for lane in map(INT32, range(LANES)):
         level = builder.load(builder.gep(table, [INT32(0), builder.extract_element(codes, lane)]))

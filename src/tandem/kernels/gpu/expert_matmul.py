@@ -13,8 +13,10 @@ from torch import Tensor
 
 from tandem.kernels.compact import operand, raw
 from tandem.kernels.gpu.common import Scalar, dot, launch
+from tandem.kernels.gpu.dequantize import decode, decoded_tile, format_of
 from tandem.kernels.gpu.matmul import BAND, FLOAT32, LARGE, SMALL
 from tandem.kernels.interface import accumulates_in_place, compute_type, differentiable
+from tandem.kernels.quantized import Quantized
 from tandem.kernels.routes import Routes
 
 FEW_ROUTES = 128  # for the average expert
@@ -34,7 +36,9 @@ def _tiling(x: Tensor, routes: Routes) -> dict[str, int]:
 
 
 def _forward(x: Tensor, weight: Tensor, routes: Routes) -> Tensor:
-    weight = raw(operand(weight, x.dtype))
+    stack = operand(weight, x.dtype)
+    if isinstance(stack, Quantized) and stack.transposed:  # as in the backward pass; a tile is decoded along rows
+        stack = decode(stack, x.dtype)
     experts, columns, terms = weight.shape
     tokens, k = routes.choices.shape
     y = x.new_empty(tokens, k, columns)
@@ -42,8 +46,9 @@ def _forward(x: Tensor, weight: Tensor, routes: Routes) -> Tensor:
     tiles = tokens * k // tile["ROWS"] + min(experts, tokens * k)  # each expert's last tile may be nearly empty
     launch(
         _multiply, (tiles * triton.cdiv(columns, tile["COLUMNS"]),),
-        x, weight, y, routes.order, routes.starts, tiles, columns, terms, *weight.stride(),
-        ROUTES_PER_ROW=k // x.shape[1], EXPERTS=experts, LANES=triton.next_power_of_2(experts), **tile,
+        x, raw(stack), y, routes.order, routes.starts, tiles, columns, terms, *raw(stack).stride(),
+        ROUTES_PER_ROW=k // x.shape[1], EXPERTS=experts, LANES=triton.next_power_of_2(experts),
+        **format_of(stack), **tile,
     )  # fmt: skip
     return y
 
@@ -101,7 +106,7 @@ def _find_tile(
 def _multiply(
     x: tl.tensor, weight: tl.tensor, y: tl.tensor, order: tl.tensor, starts: tl.tensor,
     tiles: Scalar, columns: Scalar, terms: Scalar, weight_expert: Scalar, weight_column: Scalar, weight_term: Scalar,
-    ROUTES_PER_ROW: tl.constexpr, EXPERTS: tl.constexpr, LANES: tl.constexpr,
+    ROUTES_PER_ROW: tl.constexpr, EXPERTS: tl.constexpr, LANES: tl.constexpr, FORMAT: tl.constexpr, BLOCK: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, TERMS: tl.constexpr,
 ) -> None:  # fmt: skip
     band_size = BAND * ((columns + COLUMNS - 1) // COLUMNS)
@@ -113,20 +118,26 @@ def _multiply(
         return
     place = (first + tl.arange(0, ROWS))[:, None]
     route = tl.load(order + place, place < stop, 0)
-    column = (within // height * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
+    own = (within // height * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)
+    column = own[None, :]
     term = tl.arange(0, TERMS)
 
     lefts = x + route // ROUTES_PER_ROW * terms + term[None, :]
-    rights = weight + expert.to(tl.int64) * weight_expert + column * weight_column + term[:, None] * weight_term
+    matrix = weight + expert.to(tl.int64) * weight_expert
+    rights = matrix + column * weight_column + term[:, None] * weight_term
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for done in range(0, terms, TERMS):
         left = tl.load(lefts, (place < stop) & (term[None, :] < terms - done), 0.0)
-        right = tl.load(rights, (column < columns) & (term[:, None] < terms - done), 0.0)
-        if right.dtype != left.dtype:
-            right = right.to(tl.float32).to(left.dtype)
+        if FORMAT != "plain":
+            values = decoded_tile(matrix + own * weight_column, own < columns, terms, done, TERMS, FORMAT, BLOCK)
+            right = tl.trans(values.to(left.dtype))
+        else:
+            right = tl.load(rights, (column < columns) & (term[:, None] < terms - done), 0.0)
+            if right.dtype != left.dtype:
+                right = right.to(tl.float32).to(left.dtype)
+            rights += TERMS * weight_term
         total = dot(left, right, total)
         lefts += TERMS
-        rights += TERMS * weight_term
     tl.store(y + route * columns + column, total, (place < stop) & (column < columns))
 
 

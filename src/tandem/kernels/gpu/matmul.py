@@ -14,9 +14,9 @@ from torch import Tensor
 
 from tandem.kernels.compact import Stored, operand, raw
 from tandem.kernels.gpu.common import Scalar, dot, launch
-from tandem.kernels.gpu.dequantize import decode, decoded_tile
+from tandem.kernels.gpu.dequantize import decode, decoded_tile, format_of
 from tandem.kernels.interface import accumulates_in_place, compute_type, differentiable
-from tandem.kernels.nf4 import NF4
+from tandem.kernels.quantized import Quantized
 
 # A decode step needs small tiles to occupy the device. Both 16-bit tilings take the same steps along the sum.
 FEW_ROWS = 256
@@ -51,9 +51,10 @@ def _forward(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | Non
         if weight.shape[1] != x.shape[1]:
             raise ValueError(f"cannot multiply {tuple(x.shape)} by the transpose of {tuple(weight.shape)}")
         matrix = operand(weight, x.dtype)
-        if isinstance(matrix, NF4) and matrix.transposed:
+        if isinstance(matrix, Quantized) and matrix.transposed:
             matrix = decode(matrix, x.dtype)
-        kind = type(matrix), raw(matrix).dtype, raw(matrix).stride(), None if bias is None else bias.dtype
+        bias_type = None if bias is None else bias.dtype
+        kind = *format_of(matrix).values(), raw(matrix).dtype, raw(matrix).stride(), bias_type
         alike.setdefault(kind, []).append((matrix, None if bias is None else bias.contiguous(), out))
     for layers in alike.values():
         _multiply(x, *zip(*layers, strict=True))
@@ -67,7 +68,7 @@ def _multiply(x: Tensor, matrices: tuple[Stored, ...], biases: tuple[Any, ...], 
     launch(
         _matmul, (triton.cdiv(len(x), tile["ROWS"]) * tiles_across,),
         x, tuple(map(raw, matrices)), None if biases[0] is None else biases, outputs, widths,
-        *x.shape, *x.stride(), *raw(matrices[0]).stride(), QUANTIZED=isinstance(matrices[0], NF4), **tile,
+        *x.shape, *x.stride(), *raw(matrices[0]).stride(), **format_of(matrices[0]), **tile,
     )  # fmt: skip
 
 
@@ -89,7 +90,7 @@ class _Linears(torch.autograd.Function):
         for index, (weight, dy) in enumerate(zip(ctx.weights, incoming, strict=True), start=1):
             if needed[0]:
                 matrix = operand(weight, dy.dtype)
-                matrix = decode(matrix, dy.dtype) if isinstance(matrix, NF4) else matrix.to(dy.dtype)
+                matrix = decode(matrix, dy.dtype) if isinstance(matrix, Quantized) else matrix.to(dy.dtype)
                 dx = dy @ matrix if dx is None else dx.addmm_(dy, matrix)
             d_weights.append(_weight_gradient(dy, x, weight) if needed[index] else None)
             d_biases.append(dy.sum(0, dtype=torch.float32) if needed[index + len(incoming)] else None)
@@ -124,7 +125,7 @@ def _adds_mixed_products(device: torch.device) -> bool:
 def _matmul(
     x: tl.tensor, matrices: tl.tuple, biases: tl.tuple, outputs: tl.tuple, widths: tl.tuple,
     rows: Scalar, terms: Scalar, x_row: Scalar, x_term: Scalar, matrix_row: Scalar, matrix_term: Scalar,
-    QUANTIZED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TERMS: tl.constexpr,
+    FORMAT: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TERMS: tl.constexpr,
 ) -> None:  # fmt: skip
     """The tiles of all the layers' outputs lie side by side, and each program computes one."""
     tiles_across = 0
@@ -159,8 +160,9 @@ def _matmul(
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for done in range(0, terms, TERMS):
         left = tl.load(lefts, (row < rows) & (term[None, :] < terms - done), 0.0)
-        if QUANTIZED:
-            right = tl.trans(decoded_tile(matrix + own * matrix_row, own < columns, terms, done, TERMS).to(left.dtype))
+        if FORMAT != "plain":
+            values = decoded_tile(matrix + own * matrix_row, own < columns, terms, done, TERMS, FORMAT, BLOCK)
+            right = tl.trans(values.to(left.dtype))
         else:
             right = tl.load(rights, (column < columns) & (term[:, None] < terms - done), 0.0)
             if right.dtype != left.dtype:

@@ -6,11 +6,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
 
 from tandem.config.adapters import base_of
 from tandem.config.model import ModelConfig
 from tandem.errors import InputError
+from tandem.kernels.compact import Compact, Stored, compact, raw, stored, widened, with_raw
+from tandem.kernels.quantized import FP8
 from tandem.model import loading
 from tandem.model.sharding.placeholders import lazy_parameter
 from tandem.model.weight_files import WeightFiles
@@ -38,10 +47,10 @@ def load_lazily(config: ModelConfig) -> Any:
     for name, weight in model.named_parameters(remove_duplicate=False):
         aliases.setdefault(weight, []).append(name)
     for weight, names in aliases.items():
-        stored = next((name for name in names if name in files), None)
-        if stored is None:
+        found = next((name for name in names if name in files), None)
+        if found is None:
             raise InputError(f"model.name: the files of {config.name} lack {names[0]}. Choose a complete model.")
-        lazy = lazy_parameter(weight, functools.partial(files.read, stored))
+        lazy = lazy_parameter(weight, functools.partial(files.read, found))
         for name in names:
             _assign(model, name, lazy)
     return model
@@ -94,10 +103,29 @@ class Parameters:
         if pattern is None:
             return {first: self._shapes[first] if device == "meta" else self._files.read(key)}
         converter = copy.deepcopy(self._converters[pattern])
+        read = self._files.like if device == "meta" else self._files.read
+        parts = {key: read(key) for key, _ in self._sources[first]}
+        # Quantized experts are joined as they are, since each row has its own scales.
+        form = stored(parts[key])
+        is_joined = all(type(step) in (MergeModulelist, Concatenate) for step in converter.operations)
+        stays = is_joined and all(_is_like(form, stored(part)) for part in parts.values())
+        stays = stays and self._shapes[first].shape[-1] == form.shape[-1]
         for key, pattern in self._sources[first]:
-            converter.add_tensor(first, key, pattern, self._files.read(key, device))
+            part = parts.pop(key)
+            converter.add_tensor(first, key, pattern, raw(stored(part)) if stays else _plain(part))
         made = converter.convert(first, model=self._model, config=self._model.config)
-        return {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in made.items()}
+        made = {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in made.items()}
+        return {name: compact(with_raw(form, tensor)) for name, tensor in made.items()} if stays else made
+
+
+def _is_like(form: Stored, other: Stored) -> bool:
+    return (
+        isinstance(form, FP8) and isinstance(other, FP8) and (form.columns, form.block) == (other.columns, other.block)
+    )
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    return widened(tensor) if isinstance(tensor, Compact) else tensor
 
 
 def _assign(model: Any, name: str, tensor: Tensor) -> None:

@@ -73,7 +73,7 @@ class ShardedWeights:
         root = _Root(self.model)
         for unit in (*_layers(self.model), root):
             own = [names.pop(weight) for weight in unit.parameters() if weight in names]
-            wholes = {name: stored(weights(name)) for name in own}
+            wholes = {name: types.storable(name, weights(name), sharded=self.mesh.shard.size > 1) for name in own}
             for name in own:
                 self._put(name, self._room_for(name, wholes[name], types.dtype(name, wholes[name])))
             if self.mesh.shard.size > 1:
