@@ -26,10 +26,14 @@ from tandem.model.sharding.placeholders import weights_of
 from tandem.run.export import export_checkpoint
 from tandem.trainer import export
 from tandem.trainer.learner import Learner
+from tandem.types import tree_of
 from tests.model import checkpoints
 from tests.model.checkpoints import edit_json, read_json
 from tests.model.test_adapter_folders import IDS, save_adapter
+from tests.servers.servers import on_a_thread
+from tests.servers.test_pool import REQUEST, pool_of
 from tests.support import (
+    generate,
     gradient_of,
     padded_logprobs,
     random_trees,
@@ -126,6 +130,17 @@ def test_all_that_a_run_saves_has_the_trainers_logprobs_and_stop_tokens(project,
         ends = transformers.GenerationConfig.from_pretrained(path).eos_token_id
         assert {*ends} == stops if isinstance(ends, list) else {ends} == stops
         assert loading.stop_token_ids(model, loading.load_tokenizer(ModelConfig(name=path))) == stops
+
+
+@pytest.mark.slow
+def test_a_server_gets_a_scripts_multimodal_model_without_its_tower(project):
+    start = checkpoints.multimodal(project.parent / "tiny")
+    model = as_if_trained(reloaded(start))
+    with on_a_thread(project) as (url, _), pool_of(project, url, model) as generator:
+        generator.publish(0)
+        tree = tree_of(generate(generator, [REQUEST])[0])
+    for row, expected in zip(tree, padded_logprobs(model, [tree], 1.0), strict=True):
+        assert (torch.tensor(row.logprobs["sampler"]) - expected).abs().max() < 1e-4
 
 
 def test_a_multimodal_model_is_saved_with_its_class_and_all_its_tensors(tmp_path):

@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from tandem.config.adapters import base_of, lineage
 from tandem.config.model import ModelConfig
-from tandem.errors import InputError
+from tandem.errors import InputError, TandemError, if_out_of_memory
 from tandem.kernels.compact import widened
 from tandem.model.loaded import loaded, sources_of
 from tandem.model.merging import NF4_NOTE, merge_adapter, round_to_nf4, saved_vocabulary
@@ -225,14 +225,13 @@ def _as_list(ids: Any) -> list[int]:
 
 @contextmanager
 def _reading(config: ModelConfig, part: str) -> Iterator[None]:
+    doing = f"{'loading' if _is_on_disk(config, part) else 'downloading'} the {part} of {config.name}"
     try:
-        with status.doing(f"{'loading' if _is_on_disk(config, part) else 'downloading'} the {part} of {config.name}"):
+        with status.doing(doing), if_out_of_memory(doing, "`tandem plan` shows what fits."):
             yield
-    except (MemoryError, InputError):
+    except TandemError:
         raise
     except Exception as error:  # a damaged folder can fail anywhere in transformers and tokenizers
-        if "allocate memory" in str(error):
-            raise
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise InputError(f"model.name: cannot load the {part} of {config.name}: {cause}") from error
 

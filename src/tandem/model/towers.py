@@ -24,6 +24,11 @@ def towers_of(model: Any) -> dict[str, nn.Module]:
     return {} if model.config.get_text_config() is model.config else dict(outside(model, ""))
 
 
+def tower_prefixes(model: Any) -> tuple[str, ...]:
+    """Return how the names of the towers' weights begin, with and without peft's wrapper."""
+    return tuple(f"{prefix}{path}." for path in towers_of(model) for prefix in ("", PEFT_PREFIX))
+
+
 def tower_pattern(model: Any) -> str | None:
     """Return a regular expression for the paths in the towers, as peft's `exclude_modules` takes it."""
     paths = "|".join(map(re.escape, towers_of(model)))

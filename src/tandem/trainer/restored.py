@@ -17,7 +17,7 @@ from tandem.model.merging import MERGED_MARK
 from tandem.model.quantization import quantize
 from tandem.model.sharding.lazy import load_lazily
 from tandem.model.sharding.placeholders import weights_of
-from tandem.model.towers import PEFT_PREFIX, from_text_only, towers_of
+from tandem.model.towers import from_text_only, tower_prefixes
 from tandem.trainer import export
 from tandem.trainer.state import SavedWeights
 
@@ -46,7 +46,7 @@ class RestoredModel:
         # Runs of earlier releases may have trained the text-only class, or have adapters on a tower.
         self._saved_as = {from_text_only(self._model, name): name for name in self._trained.shapes}
         weights = dict(self._model.named_parameters())
-        towers = tuple(f"{prefix}{path}." for path in towers_of(self._model) for prefix in ("", PEFT_PREFIX))
+        towers = tower_prefixes(self._model)
         for name, saved in self._saved_as.items():
             shape = self._trained.shapes[saved]
             fits = weights[name].shape == shape if name in weights else name.startswith(towers)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from tandem.config.schema import Config
 from tandem.errors import InputError
+from tandem.model.towers import tower_prefixes
 from tandem.servers.clients.base import Version
 from tandem.servers.clients.commands import sends_adapter
 from tandem.servers.fleet import Fleet
@@ -90,11 +91,12 @@ def _nccl_obstacle(replica: Replica) -> str | None:
 
 def _for_builtin(config: Config, learner: "Learner", replicas: list[Replica]) -> WeightBuckets:
     """A model from Python may have adapters or frozen weights that the config, and so the server, knows nothing of."""
-    expected = learner.weight_shapes("trained")
+    towers = tower_prefixes(learner.policy.model)  # a server's are frozen, and text never reaches them
+    weights = WeightBuckets(learner, "trained", "float32", towers)
+    if config.lora is None and weights.all_shapes != replicas[0].description.shapes:
+        weights = WeightBuckets(learner, "merged", "float32", towers)
+    expected = weights.all_shapes
     mode = (config.model.kernels, config.model.dtype)
-    as_trained = config.lora is not None or expected == replicas[0].description.shapes
-    if not as_trained:
-        expected = learner.weight_shapes("merged")
     for replica in replicas:
         theirs = replica.description.mode or ()
         shapes = replica.description.shapes or {}
@@ -109,7 +111,7 @@ def _for_builtin(config: Config, learner: "Learner", replicas: list[Replica]) ->
             f"model: the server at {replica.url} does not run the trainer's model: {difference}. Give it the same "
             "[model] and [lora]."
         )
-    return WeightBuckets(learner, "trained" if as_trained else "merged", "float32")
+    return weights
 
 
 def _take_adapters(fleet: Fleet) -> bool:

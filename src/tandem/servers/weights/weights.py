@@ -34,22 +34,28 @@ class Transport(Protocol):
 class WeightBuckets:
     """The weights that the servers get, divided into buckets of at most BUCKET_BYTES."""
 
-    def __init__(self, learner: Learner, kind: WeightKind, dtype: str) -> None:
+    def __init__(self, learner: Learner, kind: WeightKind, dtype: str, without: tuple[str, ...] = ()) -> None:
+        """`without` has the beginnings of the names that are not sent."""
         self.learner = learner
         self.kind = kind
         self.dtype = dtype
-        shapes = learner.weight_shapes(kind)
+        self.without = without
+        shapes = {name: shape for name, shape in learner.weight_shapes(kind).items() if not name.startswith(without)}
+        self.all_shapes = shapes
         like = {name: torch.empty(shape, dtype=getattr(torch, dtype), device="meta") for name, shape in shapes.items()}
         self._shards = Shards(like, BUCKET_BYTES)
         self.shapes: list[Shapes] = [{name: shapes[name] for name in names} for names in self._shards.names]
 
     def buckets(self, device: str) -> Iterator[dict[str, Tensor]]:
         """Yield the present weights, a bucket at a time. Each is emptied when the next is asked for."""
-        return self._shards.fill(self.learner.weights(self.kind), device)
+        return self._shards.fill(self._weights(), device)
 
     def save(self, folder: Path) -> None:
         """Write the present weights as safetensors files, one for each bucket."""
-        self._shards.save(self.learner.weights(self.kind), folder)
+        self._shards.save(self._weights(), folder)
+
+    def _weights(self) -> Iterator[tuple[str, Tensor]]:
+        return (entry for entry in self.learner.weights(self.kind) if not entry[0].startswith(self.without))
 
 
 class Disk:
