@@ -242,6 +242,13 @@ def test_saved_files_keep_the_form_that_older_readers_need(tmp_path):
     assert transformers.AutoTokenizer.from_pretrained(out).encode("a<new>") == tokenizer.encode("a<new>")
 
 
+def test_a_config_with_an_infinite_value_is_saved(tmp_path):
+    start = save_tiny_model(tmp_path / "start", "mamba2", num_heads=6, head_dim=16, n_groups=1, state_size=16)
+    export.save_model(loading.load_model(ModelConfig(name=start)), tiny_tokenizer(), tmp_path / "out")
+    assert read_json(tmp_path / "out/config.json") == read_json(start / "config.json")
+    assert "Infinity" in (start / "config.json").read_text()
+
+
 def test_an_adapter_names_the_revision_that_a_script_loaded(tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
     repository = tmp_path / "models--someone--tiny"
