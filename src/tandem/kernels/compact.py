@@ -135,10 +135,10 @@ class Compact(Tensor):
         if not isinstance(stored, Quantized):
             return self._view_of(stored).to(self.dtype)
         # Only the rows that this view spans, as when code takes one expert of a stack at a time.
-        first, offset = divmod(self.storage_offset(), stored.columns)
+        first, offset = divmod(int(self.storage_offset()), stored.columns)
         last = offset + sum((size - 1) * step for size, step in zip(self.shape, self.stride(), strict=True))
         rows = stored.words.flatten(0, -2)[first : first + max(0, last) // stored.columns + 1]
-        return with_raw(stored, rows).decode(self.dtype).as_strided(self.shape, self.stride(), offset)
+        return replace(stored, words=rows).decode(self.dtype).as_strided(self.shape, self.stride(), offset)
 
     def _plain(self) -> Tensor:
         """Widen the stored values for good, and return them."""

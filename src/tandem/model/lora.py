@@ -45,7 +45,7 @@ def aim_at_text_model(settings: Any, model: Any) -> None:
 def _expert_paths(model: Any) -> dict[str, str]:
     """Map each path by which a stack of the text model's experts can be named to the stack's own."""
     text = set(model.get_decoder().parameters())
-    paths = {}
+    paths: dict[str, str] = {}
     for name, weight in model.named_parameters():
         owner, _, stack = name.rpartition(".")
         if weight in text and weight.ndim == 3 and owner.endswith(".experts") and stack in EXPERT_STACKS:
