@@ -60,6 +60,15 @@ def test_a_run_of_an_earlier_release_is_told_what_differs(tmp_path, caplog):
     assert caplog.text.count("on_timeout") == caplog.text.count("rollout.on_failure") == 1
 
 
+def test_a_finished_run_of_format_1_may_have_a_newer_report(tmp_path, caplog):
+    run = copy_of("format-1-8a08b22", tmp_path) / "run"
+    shutil.copytree(run / "best", run / "model")
+    finished = {"finished_step": 4, "crc32": checksums(run, ["model"]) | {"report.html": 0}}
+    (run / "run.json").write_text(json.dumps(json.loads((run / "run.json").read_text()) | finished))
+    tandem.train(run.with_name("config.toml"))
+    assert "holds a finished run" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("file", "named"),
     [("play.py", "rollout.agent.*rewards.0"), ("rows.jsonl", "data.train"), ("tiny/model.safetensors", "model.name")],

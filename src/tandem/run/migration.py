@@ -45,7 +45,9 @@ def upgrade_record(values: dict[str, Any], now: Identity | None) -> dict[str, An
     run, algorithm = config["run"], config["algorithm"]
     steps = run.get("steps") or values["finished_step"] or 1  # only a rate that decays depends on it
     updates = run.get("updates") or steps * algorithm["iterations"] * algorithm["updates_per_batch"]
-    values = values | {"started": started, "phases": [{"after_step": 0, "max_steps": updates, "config": config}]}
+    phases = [{"after_step": 0, "max_steps": updates, "config": config}]
+    of_models = {file: crc for file, crc in values.get("crc32", {}).items() if "/" in file}  # and not of the report
+    values = values | {"started": started, "phases": phases, "crc32": of_models}
     if now is None:
         return values
     values["notices"] = list(_take_new_settings(config, now))
