@@ -25,6 +25,7 @@ PLAY = """
 async def play(episode):
     messages = list(episode.messages)
     first = await episode.chat(messages, max_tokens=6)
+    episode.reward(float(first["content"].count("a")))
     if (kind := sum(first["content"].encode()) % 12) == 1:
         raise ValueError("it fails")
     first = first if kind % 2 else {"role": "assistant", "content": "rewritten"}

@@ -92,6 +92,16 @@ def test_a_file_that_named_code_imports_is_watched(folder, key, value, monkeypat
     assert list(identity(folder, settings).changes_from(before)) == [f"{key.removesuffix('.function')} (deep.py)"]
 
 
+def test_a_reward_may_find_its_helper_by_a_path_and_a_name_of_its_own(folder):
+    (folder / "rewards.py").write_text(
+        f"import importlib, sys\nsys.path.insert(0, {str(folder / 'lib')!r})\n"
+        "def count_of_a(completions, **_): return [importlib.import_module('deep').VALUE] * len(completions)\n"
+    )
+    before = identity(folder)
+    replace(folder / "lib/deep.py", "1", "2")
+    assert list(identity(folder).changes_from(before)) == ["rewards.0 (deep.py)"]
+
+
 def test_a_scripts_function_is_watched_however_it_is_wrapped(folder):
     def digests():
         command = [sys.executable, "-B", folder / "script.py"]

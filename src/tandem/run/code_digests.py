@@ -10,7 +10,7 @@ import shlex
 import sys
 import sysconfig
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -44,15 +44,20 @@ def command_files(command: str) -> list[Path]:
     return files + [file for module in modules for file in _module_files(f"{module}.__main__", _search_path())]
 
 
-def file_digests(key: str, files: Iterable[Path], but: Iterable[Path] = ()) -> dict[str, str]:
-    """Digest these files and all that they import, as far as they are the user's, each under `key (its name)`."""
+def file_digests(
+    key: str, files: Iterable[Path], but: Iterable[Path] = (), import_path: Sequence[str] = ()
+) -> dict[str, str]:
+    """Digest these files and all that they import, as far as they are the user's, each under `key (its name)`.
+
+    Those in `but` are left out. `import_path` is the `sys.path` of another process that runs them.
+    """
     found: set[Path] = set()
     waiting = list(files)
     while waiting:
         file = waiting.pop().resolve()
         if file not in found and _is_users(file):
             found.add(file)
-            waiting += _imported_files(file) if file.suffix == ".py" else []
+            waiting += _imported_files(source_of(file), file.parent, import_path) if file.suffix == ".py" else []
     found -= {file.resolve() for file in but}
     names = sorted({file.name for file in found})  # not paths, so that a project may move
     return {f"{key} ({name})": digest(sorted(source_of(file) for file in found if file.name == name)) for name in names}
@@ -91,7 +96,7 @@ class _Walk:
             self.files.append(file)
         elif _is_in_main(value):
             yield (source := _source(value))
-            self.files += _files_of_imports(textwrap.dedent(source), None)
+            self.files += _imported_files(textwrap.dedent(source), None)
 
     def _references(self, value: Any) -> Iterable[Any]:
         if isinstance(value, tuple):
@@ -166,21 +171,20 @@ def _is_users(file: Path) -> bool:
     return not is_installed and not any(map(file.is_relative_to, NOT_THE_USERS))
 
 
-def _imported_files(file: Path) -> list[Path]:
-    return _files_of_imports(source_of(file), file.parent)
-
-
-def _files_of_imports(source: str | bytes, folder: Path | None) -> list[Path]:
+def _imported_files(source: str | bytes, folder: Path | None, import_path: Sequence[str] = ()) -> list[Path]:
     """Find what the import statements in a source name, also those inside functions. Nothing is imported."""
     try:
         tree = ast.parse(source)
     except (SyntaxError, ValueError):
         return []
-    places = [str(folder)] * bool(folder) + _search_path()
+    places = [*[str(folder)] * bool(folder), *import_path, *_search_path()]
     files: list[Path] = []
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             files += [file for alias in node.names for file in _module_files(alias.name, places)]
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("import_module"):
+            names = [str(each.value) for each in node.args[:1] if isinstance(each, ast.Constant)]
+            files += [file for name in names for file in _module_files(name, places)]
         elif isinstance(node, ast.ImportFrom):
             package = Path(folder or ".", *[".."] * (node.level - 1)).resolve()
             for alias in node.names:

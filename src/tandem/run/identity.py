@@ -74,7 +74,7 @@ class Identity:
         if adapters := getattr(inputs.supplied.model, "active_peft_config", None):
             digests["lora.peft_config"] = digest(getattr(adapters, name, None) for name in ADAPTER_SETTINGS)
         for index, reward in enumerate(rewards):
-            digests |= _reward_digests(f"rewards.{index}", reward)
+            digests |= _reward_digests(f"rewards.{index}", reward, inputs.scorer.import_path)
         return cls(config, digests)
 
     def changes_from(self, earlier: "Identity") -> dict[str, str]:
@@ -203,7 +203,7 @@ def _agent_digests(inputs: Inputs) -> dict[str, str]:
     return digests
 
 
-def _reward_digests(key: str, reward: RewardConfig | Reward) -> dict[str, str]:
+def _reward_digests(key: str, reward: RewardConfig | Reward, import_path: Sequence[str] = ()) -> dict[str, str]:
     """Digest a reward's weight, sources and arguments, and its code or model. A built-in one goes by its name."""
     head: list[Any] = [reward.weight, *([] if reward.sources is None else [sorted(reward.sources)])]
     if isinstance(reward, Reward) and reward.on_timeout != "worst":  # that of a config is a setting
@@ -221,7 +221,7 @@ def _reward_digests(key: str, reward: RewardConfig | Reward) -> dict[str, str]:
     files = [file] if (file := file_of(place)) else []
     is_python_object = isinstance(reward, Reward) and not isinstance(reward.function, str)
     own = {f"{key} (from Python)" if is_python_object else key: digest([*head, call, *map(source_of, files)])}
-    return own | file_digests(key, files, but=files)
+    return own | file_digests(key, files, but=files, import_path=import_path)
 
 
 def _as_named(function: Any) -> RewardConfig | None:

@@ -4,6 +4,7 @@ The keys are part of the checkpoint format: `weight.NAME`, `exp_avg.NAME` and `e
 and `reference.NAME` with `algorithm.sync_ref_model`.
 """
 
+import logging
 import pickle
 import sys
 import warnings
@@ -23,6 +24,8 @@ from tandem.errors import TandemError
 from tandem.model.towers import from_text_only
 from tandem.ranks import channel
 from tandem.trainer.optimizer import Optimizer
+
+logger = logging.getLogger(__name__)
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 # All that the index of a checkpoint is made of, by the top-level package of each.
@@ -85,10 +88,14 @@ def load(optimizer: Optimizer, folder: Path, updates_done: int) -> None:
     """Read the trained weights and their moments, whatever layout saved them. Every rank must call it."""
     reader = _Reader(folder)
     rows = _rows(optimizer)
-    for key in reader.index.state_dict_metadata:  # the model may have been saved in its text-only class
+    saved = reader.index.state_dict_metadata
+    for key in saved:  # the model may have been saved in its text-only class
         kind, _, name = key.partition(".")
         if (own := f"{kind}.{from_text_only(optimizer.sharded.skeleton, name)}") in rows:
             rows[key] = rows.pop(own)
+    if untrained := [key for key in rows.keys() - saved.keys() if ".experts." in key and ".lora_" in key]:
+        logger.warning("The checkpoint has no adapters for the model's experts. They are trained from now on.")
+        rows = {key: shard for key, shard in rows.items() if key not in untrained}
     try:
         _transfer(dcp.load, _group(optimizer), storage_reader=reader, planner=_LoadPlanner(rows))
     except OSError as error:
@@ -186,8 +193,8 @@ class _LoadPlanner(dcp.DefaultLoadPlanner):
         saved: dict[str, Any] = self.metadata.state_dict_metadata
         items = []
         for key, rows in self.rows.items():
-            if key not in saved and (key.startswith("reference.") or (".experts." in key and ".lora_" in key)):
-                continue  # a reference that has not moved so far, or an adapter that has not been trained so far
+            if key.startswith("reference.") and key not in saved:
+                continue  # it has not moved so far
             if key not in saved or saved[key].size != rows.whole_shape:
                 raise ValueError(f"It holds no {key} of shape {tuple(rows.whole_shape)}.")
             items += create_read_items_for_chunk_list(key, saved[key], [rows.chunk])
