@@ -52,3 +52,16 @@ def test_the_best_model_is_kept(project):
     train(project, python={"rewards": reward, **data, **harder}, run__steps=5)
     assert json.loads((best / "eval.json").read_text())["step"] == 5
     assert json.loads((result.run_dir / "previous/1/best/eval.json").read_text())["step"] == 2
+
+
+def test_the_few_samples_that_an_outage_leaves_never_choose_the_best_model(project):
+    def flaky(completions, answer, trainer_state, **_):
+        is_down = trainer_state.step == 1
+        if is_down and any(answer):
+            raise tandem.Skip("down")
+        return [1.0 if is_down else 0.5] * len(completions)
+
+    settings = {"data__eval": project.with_name("rows.jsonl"), "run__steps": 1}
+    result = train(project, python={"rewards": [flaky]}, **settings)
+    assert [line["eval/reward"] for line in result.metrics if line["kind"] == "eval"] == [0.5, 1.0]
+    assert json.loads((result.run_dir / "best/eval.json").read_text())["step"] == 0

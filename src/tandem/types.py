@@ -167,8 +167,12 @@ class Group:
     samples: list[Episode]
 
     def rewards_differ(self, name: str | None = None) -> bool:
-        """Whether the samples differ in the reward of this name, or in their total. Equal rewards teach nothing."""
-        return len({sample.rewards.get(name) if name else sample.reward for sample in self.samples} - {None}) > 1
+        """Whether the samples differ in the reward of this name, or in their total. Equal rewards teach nothing.
+
+        The total also decides where the named reward does not apply.
+        """
+        named = {sample.rewards.get(name) for sample in self.samples} - {None} if name else None
+        return len(named or {sample.reward for sample in self.samples} - {None}) > 1
 
 
 @dataclass

@@ -11,6 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tandem
 from tandem.algorithm.advantages import Advantages
+from tandem.algorithm.updates import updates_of
+from tandem.cli import main
 from tandem.config.schema import AlgorithmConfig
 from tandem.trainer.learner import Learner
 from tandem.types import Episode, Group, Prompt, Tokens, TrainRow, Turn
@@ -117,6 +119,13 @@ def test_a_run_with_a_teacher_resumes_with_the_same_bytes(project, settings):
     assert weights(train(project, **settings)) == weights(train(project, "whole", **settings))
 
 
+@pytest.mark.slow
+def test_a_teacher_and_groups_of_one_work_with_a_server_and_can_be_replayed(project):
+    teacher = save_tiny_model(project.with_name("teacher"), seed=1)
+    result = train(project, teacher__name=teacher, rewards=[], rollout__group_size=1, generator__placement="separate")
+    assert main(["replay", str(result.run_dir), "--step", "2"]) == 0
+
+
 def test_a_teacher_with_other_tokens_is_refused_before_any_weights_load(project):
     teacher = save_tiny_model(project.with_name("teacher"))
     file = teacher / "tokenizer.json"
@@ -141,7 +150,7 @@ def test_what_cannot_work_is_refused_by_name(settings, key):
         tandem.load_config({"model": {"name": "tiny"}}, settings)
 
 
-def episode(rewards, **fields):
+def episode(rewards, /, **fields):
     """With two sampled tokens in each turn, and one that was not sampled after it."""
     turns = []
     for reward in rewards:
@@ -180,6 +189,24 @@ def test_a_failed_episode_has_no_turn_that_ranks_above_another_episodes(rewards)
     failed = episode(rewards[0], reward=min(0, *(other.reward for other in others)), failure="ValueError")
     own, *rest = by_turn([failed, *others])
     assert all(ours <= theirs for other in rest for ours, theirs in zip(own, other, strict=False))
+
+
+def test_an_outage_moves_no_weight_although_another_episode_has_failed():
+    def is_skipped(*samples):
+        by_turn(list(samples), advantage="episode")
+        return updates_of([Group(PROMPT, list(samples))], AlgorithmConfig(), 8, version=0)[0].is_skipped
+
+    down = {"reward": None, "skipped": "the judge is down"}
+    assert is_skipped(episode([0.0], **down), episode([0.0], failure="ValueError"))
+    assert not is_skipped(episode([0.0], **down), episode([1.0]), episode([0.0], failure="ValueError"))
+
+
+def test_the_total_decides_about_resampling_where_the_named_reward_does_not_apply():
+    def group(*scores):
+        return Group(PROMPT, [episode([float(total)], rewards={"right": each}) for total, each in enumerate(scores)])
+
+    assert group(None, None).rewards_differ("right") and group(0.0, 1.0).rewards_differ("right")
+    assert not group(1.0, 1.0).rewards_differ("right")
 
 
 def test_a_researchers_function_gives_the_advantages(tmp_path):

@@ -28,7 +28,7 @@ class Update:
     episode_lengths: dict[TrainRow, int]  # the loss tokens of the whole episode that a row is from
     index: int  # among the updates of its step
     lags: bool  # the batch was sampled by the weights of an earlier step
-    is_skipped: bool  # so are all its samples, as in an outage, and it must move no weight
+    is_skipped: bool  # an outage has left it nothing to learn from, so it must move no weight
 
     @property
     def is_on_policy(self) -> bool:
@@ -54,7 +54,9 @@ def updates_of(groups: Sequence[Group], config: AlgorithmConfig, max_new_tokens:
             advantaged_samples=max(1, advantaged),
             entropy_tokens=own_tokens,
         )
-        is_skipped = all(sample.skipped for sample in part)
+        scored = [sample for sample in part if not sample.skipped]
+        # An episode that failed never reached the rewards, so it does not show that they were up.
+        is_skipped = len(scored) < len(part) and not advantaged and all(sample.failure for sample in scored)
         trees = trees_of(Group(group.prompt, [each for each in group.samples if each in part]) for group in groups)
         return Update(trees, size, {row: lengths[each] for each in part for row in each.rows}, index, lags, is_skipped)
 

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 
 from tandem.config.schema import EvalConfig
 from tandem.run.checksums import checksums
@@ -13,11 +14,12 @@ from tandem.run.folder import RunFolder
 from tandem.system.digest import digest
 from tandem.system.storage import write_folder
 from tandem.trainer.learner import Learner
-from tandem.types import Generator, Group, Metrics, ServersLost, TrainerState
+from tandem.types import Generator, Group, Metrics, ServersLost, TrainerState, samples_of
 
 logger = logging.getLogger(__name__)
 
 SCORING = {"samples", "temperature", "top_p", "top_k", "max_new_tokens", "reward"}
+COMPARABLE = 0.1  # the most by which two evaluations may differ in their share of skipped samples
 
 
 @dataclass
@@ -49,8 +51,16 @@ class Evaluator:
         deciding = self.config.deciding_metric
         if deciding not in metrics:  # the names of episodes' own rewards are not known beforehand
             logger.warning(f"eval.reward: no sample has a reward named {self.config.reward!r}. Check the name.")
+        skipped = fmean(bool(sample.skipped) for sample in samples_of(groups))
         if self.config.keep_best and metrics.get(deciding) is not None:
-            self._keep_if_best({"step": state.step, **metrics, "conditions": self._conditions(groups)})
+            self._keep_if_best(
+                {
+                    "step": state.step,
+                    **metrics,
+                    "conditions": self._conditions(groups),
+                    **({"skipped": skipped} if skipped else {}),
+                }
+            )
         return groups, metrics
 
     def _conditions(self, groups: list[Group]) -> str:
@@ -58,6 +68,13 @@ class Evaluator:
         settings = self.config.model_dump(include=SCORING, exclude_none=True)
         prompts = ((group.prompt.ids, group.prompt.columns) for group in groups)
         return digest([self.folder.record.revision, sorted(settings.items()), *prompts])
+
+    def _is_better(self, line: Metrics, best: Metrics) -> bool:
+        """Compare two evaluations. The few samples that an outage has left never outweigh a whole evaluation."""
+        more_skipped = line.get("skipped", 0.0) - best.get("skipped", 0.0)
+        if abs(more_skipped) > COMPARABLE:
+            return more_skipped < 0
+        return line[self.config.deciding_metric] > best[self.config.deciding_metric]
 
     def _keep_if_best(self, line: Metrics) -> None:
         def write(path: Path) -> None:
@@ -72,6 +89,6 @@ class Evaluator:
             aside = folder.rename(self.folder.next_aside() / "best")
             logger.warning(f"The evaluation has changed, so the best model so far is now {aside}.")
             best = None
-        if best is None or line[self.config.deciding_metric] > best[self.config.deciding_metric]:
+        if best is None or self._is_better(line, best):
             self.check.require_sound(line["step"])
             write_folder(folder, write)

@@ -8,6 +8,7 @@ from typing import Any
 from tandem.algorithm.advantages import assign_loss_masks
 from tandem.algorithm.updates import Update
 from tandem.config.adapters import ADAPTER_CONFIG
+from tandem.config.files import load_config
 from tandem.config.model import ModelConfig
 from tandem.config.schema import Config
 from tandem.errors import InputError, TandemError
@@ -32,8 +33,10 @@ class Repeater:
     def __init__(self, run: StoredRun, config: Config, max_steps: int) -> None:
         """`config` and `max_steps` are those under which the run took these steps."""
         if config.has_token_advantages:  # they are stored, so neither the teacher nor the user's function is needed
-            algorithm = config.algorithm.model_copy(update={"advantage": "turn"})
-            config = config.model_copy(update={"teacher": None, "algorithm": algorithm})
+            by_turn = {"algorithm.advantage": "turn", "algorithm.multi_objective_aggregation": "sum_then_normalize"}
+            config = load_config(
+                config, {"teacher": None, "rollout.group_size": max(2, config.rollout.group_size), **by_turn}
+            )
         self.run = run
         self.config = config
         self.state = TrainerState(max_steps=max_steps)

@@ -126,6 +126,10 @@ class Session:
         evaluates = self.eval_prompts and (schedule or self.config.run.eval_every)
         if self.config.optimizer.follows_evaluations and not evaluates:
             raise InputError("optimizer.schedule: this one follows evaluations. Set data.eval and run.eval_every.")
+        if self.config.rollout.group_size == 1 and any(self.inputs.scorer.weights.values()):
+            logger.warning(
+                "rollout.group_size is 1, so only the teacher is learnt from. Raise it to learn from rewards."
+            )
         if self.config.algorithm.sync_ref_model and self.learner.has_adapters:
             raise InputError(
                 "algorithm.sync_ref_model: cannot be used with LoRA, whose reference has no weights of its own. "

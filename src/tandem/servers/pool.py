@@ -165,7 +165,9 @@ class ServerPool:
         generator = ours.generator
         if not generator.spec.native:
             generator = generator.model_copy(update={"max_context_tokens": self._context})
-        config = Config(model=ours.model, lora=ours.lora, rollout=ours.rollout, generator=generator, run=run)
+        config = Config(
+            model=ours.model, lora=ours.lora, teacher=ours.teacher, rollout=ours.rollout, generator=generator, run=run
+        )
         try:
             check_model("model.name", config.model.name, config.model.revision)
             # vLLM and SGLang would hold such a checkpoint quantized, and could not take the trainer's weights.
