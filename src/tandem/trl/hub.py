@@ -18,7 +18,10 @@ logger = logging.getLogger(__name__)
 
 # Copies of the weights, and records that hold the user's data or paths.
 NOT_UPLOADED = [
-    *(f"{name}/*" for name in ("checkpoints", "model", "adapter", "best", "previous", "rollouts", "evals", "servers")),
+    *(
+        f"{name}/*"
+        for name in ("checkpoints", "model", "adapter", "best", "previous", "rollouts", "evals", "servers", "slurm")
+    ),
     f"{MODEL_SETTINGS}/*",
     *("checkpoint-*", "base-*", "wandb/*", "run.json", "run.lock", "config*.toml", "report.html", "_*", ".*"),
 ]
