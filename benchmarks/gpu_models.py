@@ -25,6 +25,7 @@ SHAPES = {
     "0.6B": ("qwen3", (151936, 1024, 3072, 28, 16, 8, 128)),  # Qwen3-0.6B's
     "7B": ("llama", (152064, 3584, 18944, 28, 28, 4, 128)),  # Qwen2.5-7B's; its own type would replace the tokenizer
     "experts": ("qwen3_moe", (151936, 1024, 3072, 12, 16, 8, 128)),
+    "hybrid": ("qwen3_5_text", (248320, 1024, 3584, 24, 8, 2, 256)),  # about Qwen3.5-0.8B's
 }
 
 
@@ -36,6 +37,11 @@ def architecture(name: str, tiny: bool, **settings: Any) -> Any:
         experts = (4, 2, 16) if tiny else (32, 8, 512)
         settings |= dict(zip(("num_experts", "num_experts_per_tok", "moe_intermediate_size"), experts, strict=True))
     settings |= dict(zip(KEYS, TINY if tiny else sizes, strict=True))
+    if name == "hybrid":
+        heads, size = (1, 16) if tiny else (16, 128)
+        settings |= {"linear_num_key_heads": heads, "linear_num_value_heads": heads}
+        settings |= {"linear_key_head_dim": size, "linear_value_head_dim": size}
+        settings |= {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]} if tiny else {}
     return transformers.AutoConfig.for_model(
         model_type, dtype="bfloat16", pad_token_id=PAD, eos_token_id=END, max_position_embeddings=8192, **settings
     )
@@ -90,14 +96,15 @@ def write_countdown_model(folder: Path, config: Any, longest: int) -> None:
 
 def _weight(name: str, shape: torch.Size, config: Any, numbers: torch.Tensor, codes: torch.Tensor) -> torch.Tensor:
     if len(shape) == 1:
-        return torch.zeros(shape) if name.endswith("bias") else torch.ones(shape)
+        adds_one = config.model_type == "qwen3_5_text" and "linear_attn.norm" not in name  # as most of its norms do
+        return torch.zeros(shape) if name.endswith("bias") or adds_one else torch.ones(shape)
     weight = torch.randn(shape).mul_(0.02)
     if "embed_tokens" in name:
         return weight.add_(codes[numbers], alpha=EMBEDDING_SCALE)
     if "lm_head" in name:  # a token is likely after the code of the number above its own
         weight.add_(codes[numbers + 1], alpha=SURE_LOGIT / config.hidden_size)
         weight[PAD] = 0
-    elif "o_proj" in name or "down_proj" in name:
+    elif "o_proj" in name or "out_proj" in name or "down_proj" in name:
         weight /= math.sqrt(2 * config.num_hidden_layers)
     return weight
 

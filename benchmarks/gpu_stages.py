@@ -270,6 +270,7 @@ STAGES = {
     "LoRA": partial(time_shape, "7B", "LoRA", LORA),
     "NF4": partial(time_shape, "7B", "NF4", LORA | {"model.quantize": "nf4"}),
     "experts": partial(time_shape, "experts", "experts", {}),
+    "hybrid": partial(time_shape, "hybrid", "hybrid", {}),
     "resume": check_resume,
     "ranks": partial(check_two_gpus, "sharded", {"trainer.parallel.shard": 2}),
     "server": partial(

@@ -1,6 +1,7 @@
 """Times a GRPO step of 4 GSM8K prompts x 8 samples in float32: on exact kernels, on stock ones and on TRL, in turn."""
 
 import argparse
+import tempfile
 import zlib
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,6 +21,7 @@ class Workload:
     new_tokens: int
     trl_micro_batch: int  # about 1,400 tokens, which was fastest in trials on two cores
     lora_rank: int | None = None
+    is_hybrid: bool = False  # a random model in Qwen3.5's layout takes the place of `--model`
 
 
 WORKLOADS = {
@@ -27,7 +29,24 @@ WORKLOADS = {
     "long": Workload(MOST_EXAMPLES, 64, 2),
     "uneven": Workload(0, 512, 2),
     "lora": Workload(0, 64, 8, lora_rank=16),
+    "hybrid": Workload(0, 64, 8, is_hybrid=True),
 }
+# Qwen3.5-0.8B at half its width and a third of its depth: 68M parameters with SmolLM2's vocabulary.
+HYBRID = {"hidden_size": 512, "intermediate_size": 1792, "num_hidden_layers": 8, "tie_word_embeddings": True}
+HYBRID |= {"num_attention_heads": 4, "num_key_value_heads": 1, "linear_num_key_heads": 8, "linear_num_value_heads": 8}
+
+
+def write_hybrid(folder: str, tokenizer_name: str) -> str:
+    """Save a random model with three gated delta layers to each attention layer, and another model's tokenizer."""
+    import torch
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_name)
+    tokens = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
+    torch.manual_seed(0)
+    transformers.Qwen3_5ForCausalLM(transformers.Qwen3_5TextConfig(**HYBRID, **tokens)).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
 
 
 def varied(completion_ids: list[list[int]], **_: Any) -> list[float]:
@@ -82,11 +101,14 @@ def main() -> None:
     print("| Work | Trainer | s/step | Generating | Tokens generated | Tokens processed | Peak GB | Speed | Floor |")
     print("|---|---|--:|--:|--:|--:|--:|--:|--:|", flush=True)
     rates = []
+    folder = tempfile.TemporaryDirectory()
     for name in arguments.workloads:
         workload, sizes = WORKLOADS[name], arguments.trl_micro_batches
         rows = WARM_UP + prompts(arguments.data, workload.worked_examples, arguments.steps * PROMPTS)
         work = Work(arguments.model, rows, varied, 1 + arguments.steps, PROMPTS, GROUP_SIZE, workload.new_tokens, 1e-6)
         work = replace(work, lora_rank=workload.lora_rank)
+        if workload.is_hybrid:
+            work = replace(work, model=in_fresh_process(write_hybrid, folder.name, arguments.model))
         before = in_fresh_process(best_rate)
         results = {f"Tandem, {kernels}": in_fresh_process(run_tandem, work, kernels) for kernels in arguments.kernels}
         rates.append(max(before, in_fresh_process(best_rate)))
@@ -95,6 +117,7 @@ def main() -> None:
         fastest = min(map(seconds_per_token, trl.values()), default=None)
         for trainer, measurement in (results | trl).items():
             print(table_row(name, trainer, measurement, fastest, rates[-1]), flush=True)
+    folder.cleanup()
     print(f"\nThe best matrix product, in GFLOP/s: {', '.join(f'{rate / 1e9:.0f}' for rate in rates)}")
 
 

@@ -43,6 +43,7 @@ class Operations:
         named.impl("equal", self._equal, "CUDA")
         named.impl("nonzero", self._nonzero, "CUDA")
         named.impl("_grouped_mm", self._grouped_product, "CUDA")
+        named.impl("_conv_depthwise2d", self._depthwise_convolution, "CUDA")
         named.impl("record_stream", lambda *_: None, "CUDA")
         JITFunction.run = lambda kernel, *arguments, **options: self._launch(kernel, arguments, options)
 
@@ -141,6 +142,12 @@ class Operations:
         result = left.new_empty(*groups, *left.shape[:-1], right.shape[-1], dtype=out_dtype or left.dtype)
         self.device.multiply("_grouped_mm", None, [left, right, result])
         return result
+
+    def _depthwise_convolution(self, x, weight, _, bias, stride, padding, dilation):
+        """The meta device knows only the general convolution."""
+        return self._run(
+            aten.convolution.default, x, weight, bias, stride, padding, dilation, False, [0, 0], x.shape[1]
+        )
 
     @staticmethod
     def _bytes(tensors):

@@ -33,7 +33,7 @@ def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, center: boo
     """Apply RMS norm or, with `center`, layer norm."""
     if center:
         return F.layer_norm(x, weight.shape, weight, bias, eps)
-    normed = F.rms_norm(x, weight.shape, weight, eps)
+    normed = F.rms_norm(x.to(weight.dtype), weight.shape, weight, eps)
     return normed if bias is None else normed + bias
 
 
@@ -128,7 +128,7 @@ def attention(
         else:
             batch = (queries[None], keys[None], values[None])
             outputs.append(F.scaled_dot_product_attention(*batch, visible, scale=scale, enable_gqa=True)[0])
-    return torch.cat(outputs, dim=1).transpose(0, 1)
+    return torch.cat(outputs, dim=1).transpose(0, 1).contiguous()  # as models expect
 
 
 def _block_masks(spans: KeySpans, device: torch.device) -> list[list[Tensor]]:

@@ -157,7 +157,10 @@ class ExactArithmetic(_Interceptor):
     def gelu(self, x: Tensor, approximate: str = "none") -> Tensor:
         return self.kernels.activate(x, "gelu" if approximate == "none" else "gelu_tanh")
 
-    def sum(self, x: Tensor, dim: int | None = None, keepdim: bool = False, keepdims: bool = False) -> Tensor:
+    def sum(
+        self, x: Tensor, dim: int | None = None, keepdim: bool = False, keepdims: bool = False, dtype: Any = None
+    ) -> Tensor:
+        """Always in float32."""
         total = self._row_sums(self._rows(x, dim).float())
         return total.view(*x.shape[:-1], 1) if keepdim or keepdims else total.view(x.shape[:-1])
 

@@ -58,9 +58,11 @@ def _convolution(conv: Any, x: Tensor, _cache: None, layer_idx: int, activation:
         channels, _, width = conv.weight.shape
         table, taps, latest = segments.taps(width)
         states = _states(forward, layer_idx, width - 1, channels)
-        inputs = torch.cat([x.squeeze(0).T, states[table[:, 2]].flatten(0, 1).to(x.dtype)])
+        inputs = torch.cat([x.squeeze(0).T, states.index_select(0, table[:, 2]).flatten(0, 1).to(x.dtype)])
         if forward.cache:
-            states.index_copy_(0, table[:, 3], inputs[latest].float())
+            states.index_copy_(
+                0, table[:, 3], inputs.index_select(0, latest.flatten()).view(-1, width - 1, channels).float()
+            )
         y = forward.kernels.causal_conv(inputs, taps, conv.weight.squeeze(1).T.contiguous())
     y = y if conv.bias is None else y + conv.bias
     return (ACT2FN[activation](y) if activation else y).T[None]

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from types import SimpleNamespace
+from typing import get_args
 
 import torch
 import triton
@@ -16,11 +17,13 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
-from tandem.kernels import CacheWrite, Draws, Heads, KeySpans, LogitTransform, gpu
+from tandem.kernels import CacheWrite, Draws, Heads, KeySpans, LogitTransform, Recurrence, gpu
 from tandem.kernels.compact import compact
+from tandem.kernels.interface import Elementwise
 from tandem.kernels.nf4 import NF4, encode_blocks
 from tandem.kernels.quantized import FP8, MXFP4
 from tandem.kernels.routes import Routes
+from tandem.kernels.segments import Segment, Segments
 
 
 def launch_all(dtype, hidden, head_size, softcap, kind, center):
@@ -49,6 +52,13 @@ def launch_all(dtype, hidden, head_size, softcap, kind, center):
         gpu.sample(logits, transform, Draws(*torch.ones(3, 1), torch.ones(1, dtype=torch.int64)))
         routes, experts = Routes(torch.zeros(rows, 2, dtype=torch.int64), 4), tensor(4, hidden, hidden)
         gpu.expert_linear(x[:16, None], experts.to(dtype), Routes(routes.choices[:16], 4))
+        segments = Segments.of([Segment(0, rows)], torch.device("cpu"))
+        recurrence = Recurrence(*(tensor(rows, count, 128, dtype=dtype) for count in (2, 2, 4)), *tensor(2, rows, 4))
+        for delta in (True, False):
+            gpu.linear_attention(recurrence, segments, torch.empty(2, 4, 128, 128), delta)
+        gpu.causal_conv(gate, segments.taps(4)[1], tensor(4, hidden))
+        for function in get_args(Elementwise):
+            gpu.elementwise(gate, function)
         outputs = [
             gpu.weighted_sum(gpu.expert_linear(x[:, None], experts, routes), tensor(rows, 2)),
             gpu.router_softmax(tensor(rows, 128, dtype=dtype)),

@@ -27,6 +27,7 @@ from tandem.model.sharding.placeholders import copy_modules
 from tandem.types import Request, Sampling, Tokens, flatten
 from tests import support
 from tests.kernels.gpu.simulation import Recording
+from tests.model.hybrids import HYBRIDS
 from tests.support import engine_of, gradient_of, largest_gap, policy_of, random_trees, relative_error, tiny_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("simulated_gpu")]
@@ -34,6 +35,10 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("simulated_gpu")]
 SMALLEST = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
 SMALLEST |= {"num_key_value_heads": 1, "head_dim": 16}
 GEMMA2 = {"sliding_window": 4, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}
+DELTA = HYBRIDS["qwen3.5"][1] | {"num_hidden_layers": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+MAMBA2 = HYBRIDS["nemotron-h"][1] | {"hybrid_override_pattern": "M*", "num_hidden_layers": 2, "mamba_num_heads": 2}
+SHARED_KEYS = HYBRIDS["shared keys"][1] | {"num_hidden_layers": 2, "num_kv_shared_layers": 1}
+SHARED_KEYS |= {"layer_types": ["full_attention"] * 2}
 PASSED = set()
 
 
@@ -95,6 +100,12 @@ def test_two_steps_of_training_in_bfloat16_have_no_gap(tmp_path, extra):
         ("gemma2", GEMMA2, "float32", gpu, 1e-5),
         ("gpt2", {"head_dim": None}, "bfloat16", gpu, 0.03),
         ("mistral", {"sliding_window": 4}, "bfloat16", flash, 0.03),
+        ("qwen3_5_text", DELTA, "float32", gpu, 1e-5),
+        ("qwen3_5_text", DELTA, "bfloat16", gpu, None),
+        ("qwen3_5_text", DELTA, "bfloat16", flash, None),
+        ("nemotron_h", MAMBA2, "bfloat16", gpu, 0.03),
+        ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 2, "sliding_window": 4}, "float32", gpu, 1e-5),
+        ("gemma4_text", SHARED_KEYS, "float32", gpu, 1e-5),
     ],
 )
 def test_a_model_matches_transformers_and_its_own_generator(model_type, options, dtype, kernels, tolerance):
@@ -102,9 +113,16 @@ def test_a_model_matches_transformers_and_its_own_generator(model_type, options,
     plain, policy = copy.deepcopy(model), policy_of(model, dtype=dtype, kernels="auto" if kernels.EXACT else "stock")
     assert policy.backend.kernels is kernels
     groups = random_trees(0, [(7, [5, 1, 3]), (1, [4])])
-    groups[0].prompt.ids[4:] = [9, 0, 9]  # the padding token's embedding gets no gradient, and a repeated one two
+    groups[0][0].prompt.ids[4:] = [9, 0, 9]  # the padding token's embedding gets no gradient, and a repeated one two
     expected, logprobs = torch.cat(support.padded_logprobs(plain, groups, 0.7)), policy.logprobs(groups, 0.7)
     torch.autograd.backward([expected.sum(), logprobs.sum()])
+    if tolerance is None:  # it is more sensitive to rounding, so the measure is that of transformers itself
+        rounded = copy.deepcopy(plain)
+        rounded.zero_grad()
+        with torch.autocast("cpu", torch.bfloat16):
+            total = torch.cat(support.padded_logprobs(rounded, groups, 0.7)).sum()
+        total.backward()
+        tolerance = 2 * relative_error(gradient_of(rounded), gradient_of(plain))
     assert relative_error(logprobs.detach(), expected.detach()) < tolerance
     assert relative_error(gradient_of(model), gradient_of(plain)) < tolerance
 
@@ -300,12 +318,16 @@ def test_the_rehearsal_of_gpu_check(monkeypatch, capsys):
 
     flags = ["--tiny", "--one-process", "--only"]  # other processes would not have the simulation
     monkeypatch.setattr(gpu_check.Workload, "dtype", "bfloat16")
-    status, table = gpu_check.main([*flags, "kernels", "exact", "stock", "TRL", "resume"]), capsys.readouterr().out
+    status, table = (
+        gpu_check.main([*flags, "kernels", "exact", "stock", "TRL", "resume", "hybrid"]),
+        capsys.readouterr().out,
+    )
     assert status == 0, table
     for row in (
         "exact | gpu |",
         "stock | flash |",
         "| Gap, exact | 0 |",
+        "| Gap, hybrid | 0 |",
         "1 + 1 | identical |",
         "| Time, TRL / exact |",
     ):
