@@ -90,7 +90,8 @@ def read_shape(config: Config) -> ModelShape:
 
 def with_teacher(shape: ModelShape, config: Config) -> ModelShape:
     """Add the teacher's sizes, if it is another model."""
-    return replace(shape, teacher=config.teacher_model and _named_shape("teacher.name", config.teacher_model))
+    teacher = config.teacher_model
+    return replace(shape, teacher=_named_shape("teacher.name", teacher)) if teacher else shape
 
 
 def _named_shape(key: str, model: ModelConfig) -> ModelShape:
