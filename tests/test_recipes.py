@@ -13,7 +13,7 @@ from tests.support import save_tiny_model, tiny_tokenizer
 
 RECIPES = Path(__file__).parents[1] / "recipes"
 MODELS = ["qwen2.5-1.5b", "qwen3-0.6b", "llama-3.1-8b", "llama-3.1-70b", "smollm2-135m"]
-MODELS += ["qwen2.5-7b-lora", "qwen2.5-7b-nf4"]
+MODELS += ["qwen2.5-7b-lora", "qwen2.5-7b-nf4", "qwen3.5-4b-lora"]
 ARCHITECTURES = {"qwen2.5": "qwen2", "qwen3": "qwen3"}
 # In the shape of GSM8K: a worked solution with calculator notes, and the result after ####.
 ROWS = [
