@@ -184,7 +184,7 @@ def _watched_device(gpu):
     def new_cache(like, *shape):
         cache = like.new_empty(shape)
         device.caches.add(cache.untyped_storage().data_ptr())
-        caches.append(shape[1])
+        caches.append(shape[1])  # for a recurrent state that is a small number, and not of tokens
         return cache
 
     wrap(Session, "__init__", start_up)

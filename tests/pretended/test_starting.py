@@ -1,5 +1,6 @@
 """What a run chooses and says when it starts on a GPU."""
 
+import contextlib
 import json
 import logging
 
@@ -13,7 +14,7 @@ from tandem.model.loading import prepare
 from tandem.model.selfcheck import choose_backend
 from tandem.rewards.model import RewardModel
 from tests.pretended import run
-from tests.pretended.cuda import pretend
+from tests.pretended.cuda import Graph, pretend
 from tests.pretended.device import Gpu
 from tests.support import SMALL, tiny_model, tiny_tokenizer
 
@@ -52,6 +53,22 @@ def test_the_micro_batch_follows_the_gpus_memory_and_a_resumed_run_keeps_it(tmp_
     assert record["config"]["trainer"]["micro_batch_tokens"] == small
     assert tandem.load_config(tmp_path / "config.toml").trainer.micro_batch_tokens == "auto"
     assert tokens(80) == small
+
+
+def train_with_failing_captures(file):
+    def capturing(*_):
+        raise RuntimeError("CUDA error: operation failed due to a previous error during capture")
+
+    Graph.capturing = contextlib.contextmanager(lambda *_: (yield capturing()))
+    return run.train(file, Gpu())
+
+
+def test_a_run_goes_on_without_graphs_if_a_capture_fails_or_they_are_off(tmp_path):
+    file = run.write_config(tmp_path, "qwen3-0.6b", BRIEF | {"rollout.max_new_tokens": 4}, num_hidden_layers=1)
+    failed = run.in_a_fork(train_with_failing_captures, file)
+    overrides = BRIEF | {"rollout.max_new_tokens": 4, "generator.cuda_graphs": False}
+    for report in (failed, run.count("qwen3-0.6b", overrides, num_hidden_layers=1)):
+        assert report.config.model.kernels == "exact" and report.metrics and "graph" not in report.sections
 
 
 def batches_of_a_reward_model(texts, dtype):

@@ -159,7 +159,7 @@ class BurstDecoder(Decoder):
         with self.policy.rounded.decoding():
             if (size, max_length) not in self._slots:
                 self._addresses = _addresses(self.policy)
-                graphs = self._graphs if self._can_capture else None
+                graphs = self._graphs if self.policy.backend.cuda_graphs and self._can_capture else None
                 self._slots[size, max_length] = Slots(self.policy, self.cache, size, max_length, graphs)
             outcomes = self._slots[size, max_length].run(packed, decoding)
         for completion, tokens in zip(decoding, outcomes, strict=True):

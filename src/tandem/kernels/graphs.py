@@ -1,6 +1,7 @@
 """CUDA graphs: a step's hundreds of kernels, recorded once and then started with one call."""
 
 import functools
+import logging
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
@@ -11,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+logger = logging.getLogger(__name__)
 
 Step = Callable[[], None]
 aten = torch.ops.aten
@@ -25,6 +28,8 @@ _with_collectives: "weakref.WeakSet[torch.cuda.CUDAGraph]" = weakref.WeakSet()
 class Graphs:
     """They share their memory, so a step must leave its results in tensors that were there before it."""
 
+    failed = False  # after one failed capture, this process tries no more
+
     def __init__(self, device: torch.device, *, collectives: bool = False) -> None:
         self.device = device
         self.collectives = collectives
@@ -32,7 +37,7 @@ class Graphs:
 
     def run_and_capture(self, step: Step) -> Step:
         """Run the step once, which also compiles and loads its kernels. Returns a function that runs it again."""
-        if self.device.type != "cuda":
+        if self.device.type != "cuda" or Graphs.failed:
             step()
             return step
         main, side, graph = torch.cuda.current_stream(self.device), _capture_stream(self.device), torch.cuda.CUDAGraph()
@@ -41,8 +46,19 @@ class Graphs:
             step()
         main.wait_stream(side)
         # Other threads may go on using the GPU, as NCCL's watchdog does.
-        with torch.cuda.graph(graph, pool=self._pool, stream=side, capture_error_mode="thread_local"):
-            step()
+        capture = torch.cuda.graph(graph, pool=self._pool, stream=side, capture_error_mode="thread_local")
+        try:
+            with torch.cuda.stream(main), capture:  # a capture that fails would leave its own stream current
+                step()
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            Graphs.failed = True
+            logger.warning(
+                f"Decoding runs without CUDA graphs, and so slower: a capture failed ({str(error).splitlines()[0]}). "
+                "If the GPU reports more errors, set generator.cuda_graphs = false."
+            )
+            return step
         self._pool = graph.pool()
         if self.collectives:
             _with_collectives.add(graph)

@@ -7,10 +7,20 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from tandem.kernels.chunked import linear_attention as linear_attention
 from tandem.kernels.compact import operand
-from tandem.kernels.interface import Activation, Draws, Elementwise, KeySpans, LogitTransform, Penalties, compute_type
+from tandem.kernels.interface import (
+    Activation,
+    Draws,
+    Elementwise,
+    KeySpans,
+    LogitTransform,
+    Penalties,
+    compute_type,
+    differentiable,
+)
 from tandem.kernels.routes import Routes
 
 EXACT = False
@@ -115,19 +125,23 @@ def attention(
     sinks: Tensor | None = None,
 ) -> Tensor:
     """Attend from each query to the keys of its spans, through a mask."""
-    outputs = []
-    masks = spans.derived(_block_masks, query.device)
-    for queries, (rows, visible) in zip(query.split(QUERY_BLOCK, dim=1), masks, strict=True):
+
+    def attend(queries: Tensor, key: Tensor, value: Tensor, rows: Tensor, visible: Tensor) -> Tensor:
         keys, values = key[:, rows], value[:, rows]
-        if softcap or sinks is not None:
-            keys, values = (tensor.repeat_interleave(len(query) // len(key), dim=0) for tensor in (keys, values))
-            scores = LogitTransform(scale, softcap)(queries @ keys.mT).masked_fill(~visible, -torch.inf)
-            if sinks is not None:
-                scores = torch.cat([scores, sinks[:, None, None].expand(-1, scores.shape[1], 1)], dim=-1)
-            outputs.append(scores.softmax(-1)[..., : len(rows)] @ values)
-        else:
+        if not softcap and sinks is None:
             batch = (queries[None], keys[None], values[None])
-            outputs.append(F.scaled_dot_product_attention(*batch, visible, scale=scale, enable_gqa=True)[0])
+            return F.scaled_dot_product_attention(*batch, visible, scale=scale, enable_gqa=True)[0]
+        keys, values = (tensor.repeat_interleave(len(query) // len(key), dim=0) for tensor in (keys, values))
+        scores = LogitTransform(scale, softcap)(queries @ keys.mT).masked_fill(~visible, -torch.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks[:, None, None].expand(-1, scores.shape[1], 1)], dim=-1)
+        return scores.softmax(-1)[..., : len(rows)] @ values
+
+    # On a GPU every block would keep its weights for the backward pass, which grow with the square of the length.
+    recomputes = query.is_cuda and differentiable(query, key, value)
+    run = functools.partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=False) if recomputes else attend
+    blocks = zip(query.split(QUERY_BLOCK, dim=1), spans.derived(_block_masks, query.device), strict=True)
+    outputs = [run(queries, key, value, *mask) for queries, mask in blocks]
     return torch.cat(outputs, dim=1).transpose(0, 1).contiguous()  # as models expect
 
 

@@ -62,7 +62,7 @@ def start_policy(config: Config, model: Any = None, *, serving: bool = False, fr
             stays_narrow = config.lora or config.model.quantize or serving or frozen
             model = load_lazily(config.model) if stays_narrow else loading.load_model(config.model)
         model = whole_model(_adapted(config, model, loading.training_device()), storage)
-        return Policy(model, choose_backend(model, config.model), **options)
+        return Policy(model, choose_backend(model, config.model, config.generator.cuda_graphs), **options)
 
     mesh = mesh_of(layout)
     key = f"{section}.parallel.tensor"
@@ -153,7 +153,7 @@ def check_tensor_plan(key: str, name: str, trial: Any, backend: Backend, mesh: M
 
 def _choose_backend(config: Config, trial: Any, mesh: Mesh) -> Backend:
     with channel.agreed():
-        backend = choose_backend(loading.prepare(trial), config.model)
+        backend = choose_backend(loading.prepare(trial), config.model, config.generator.cuda_graphs)
         if mesh.sequence.size > 1 and not backend.packed:
             raise InputError(
                 f"trainer.parallel.sequence: {config.model.name} ({trial.config.model_type}) runs unpacked, on its own "

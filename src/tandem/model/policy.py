@@ -51,6 +51,7 @@ class Backend:
     packed: bool  # otherwise each sample is a sequence of its own, with the attention and cache of `transformers`
     transform: LogitTransform
     dtype: torch.dtype = torch.float32
+    cuda_graphs: bool = True
     inexact: tuple[type, ...] = field(default=(), compare=False)  # modules whose own code needs exact arithmetic
 
 

@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from types import FrameType
 from typing import Any
 
 import torch
@@ -32,9 +33,15 @@ from tandem.types import TrainRow, Tree, flatten
 
 logger = logging.getLogger(__name__)
 
+SLOW_IN_FOUR_BITS = " They decode every 4-bit matrix for every token, so generation will be many times slower."
+NO_COMPILER = (
+    "model.kernels: the exact GPU kernels need a C compiler and Python's headers, with which Triton builds its "
+    'launcher. Install them, as by `apt-get install gcc python3-dev`, or set it to "stock" to run without exactness.'
+)
+
 
 @status.doing("checking the model against transformers")
-def choose_backend(model: Any, config: ModelConfig) -> Backend:
+def choose_backend(model: Any, config: ModelConfig, cuda_graphs: bool = True) -> Backend:
     """Try exact kernels, then stock ones, then stock ones without packing. Says once what was given up, and why."""
     on_gpu = next(model.parameters()).is_cuda
     is_old_gpu = on_gpu and is_before_ampere()
@@ -44,7 +51,7 @@ def choose_backend(model: Any, config: ModelConfig) -> Backend:
     obstacles: list[str] = []
     try:
         with _probing(model), _trial():
-            plain = Backend(stock, True, _find_logit_transform(model), dtype)
+            plain = Backend(stock, True, _find_logit_transform(model), dtype, cuda_graphs)
             backends = [plain, replace(plain, packed=False)]
             if as_on_gpu and dtype == torch.bfloat16 and not is_old_gpu:
                 backends.insert(0, replace(plain, kernels=flash))
@@ -66,6 +73,7 @@ def choose_backend(model: Any, config: ModelConfig) -> Backend:
             f"{config.name} runs {'' if backend.packed else 'unpacked, '}on stock operations: "
             f"{'; '.join(dict.fromkeys(obstacles))}. "
             "Results will vary with batch shape and threads; logprob_gap/max reports the difference."
+            + (SLOW_IN_FOUR_BITS if config.quantize else "")
         )
     return backend
 
@@ -91,7 +99,7 @@ def _old_gpu_notice(backend: Backend) -> str:
 
 
 def _exact_kernels(on_gpu: bool, dtype: torch.dtype, obstacles: list[str]) -> Kernels | None:
-    """Imported only here: Numba is slow to load, and a CPU needs no Triton."""
+    """Import the exact kernels, only now: Numba is slow to load, and a CPU needs no Triton."""
     if on_gpu:
         try:
             from tandem.kernels import gpu
@@ -131,20 +139,23 @@ def _trial(*, packed: bool = False) -> Iterator[None]:
     except (Unsupported, TandemError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        if any(frame.f_globals.get("__name__") == "triton.runtime.build" for frame in frames):
+            raise InputError(NO_COMPILER) from error
         reason = f"a trial pass raised {textwrap.shorten(repr(error), 300)}"
         if not _cuda_still_works():
             raise TandemError(
                 f'The GPU cannot be used after the start-up check: {reason}. Try model.kernels = "stock", and if that '
                 'fails too, model.dtype = "float32".'
             ) from error
-        if packed and (part := _failing_part(error)):
+        if packed and (part := _failing_part(frames)):
             reason = f"its {part} needs one sample at a time, with the masks and the cache of transformers"
         raise Unsupported(reason) from error
 
 
-def _failing_part(error: Exception) -> str | None:
+def _failing_part(frames: list[FrameType]) -> str | None:
     """Name the module whose own code raised an error. None if it was raised in Tandem's code, or in a compiler."""
-    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+    for frame in reversed(frames):
         package = frame.f_globals.get("__name__", "").partition(".")[0]
         if package == "transformers" and isinstance(module := frame.f_locals.get("self"), torch.nn.Module):
             return type(module).__name__
@@ -176,9 +187,8 @@ def _find_logit_transform(model: Any) -> LogitTransform:
         return given[0].expand_as(output).clone()
 
     with head.register_forward_hook(substitute):
-        logits = model(input_ids=torch.zeros(1, 2, dtype=torch.int64, device=model.device), use_cache=False).logits[
-            0, 0
-        ]
+        ids = torch.zeros(1, 2, dtype=torch.int64, device=model.device)
+        logits = model(input_ids=ids, use_cache=False).logits[0, 0]
     if not given:
         raise Unsupported("it does not call its language-model head")
     slope = float(logits[0]) * 2.0**20

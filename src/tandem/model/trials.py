@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tandem.errors import Unsupported
@@ -20,6 +20,7 @@ from tandem.model.expert_trials import fixed_routing, small_mixture
 from tandem.model.fixed_inputs import FixedInputs
 from tandem.model.packing import PackedBatch, pages_for, sampled_ids
 from tandem.model.policy import Backend, Policy
+from tandem.model.rounding import RoundedWeights
 from tandem.types import Tokens, TrainRow, Tree
 
 TOLERANCE = 1e-4  # on the relative error of the logits; float32 rounding is about 1e-6
@@ -38,8 +39,7 @@ def trial_policy(model: Any, backend: Backend) -> Policy:
 
 def weights_to_watch(model: Any) -> list[Tensor]:
     """The smaller trained weights of the first layer that has any, with at least one matrix if it has one."""
-    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)] or [model]
-    trained = ([weight for weight in layer.parameters() if weight.requires_grad] for layer in layers)
+    trained = ([weight for weight in layer.parameters() if weight.requires_grad] for layer in _layers(model))
     chosen: list[Tensor] = []
     for weight in sorted(next(filter(None, trained), []), key=Tensor.numel):
         has_matrix = any(other.ndim > 1 for other in chosen)
@@ -47,6 +47,11 @@ def weights_to_watch(model: Any) -> list[Tensor]:
             break
         chosen.append(weight)
     return chosen
+
+
+def _layers(model: Any) -> list[nn.Module]:
+    decoder = model.get_decoder()
+    return [module for module in decoder.modules() if isinstance(module, GradientCheckpointingLayer)] or [decoder]
 
 
 @torch.no_grad()
@@ -85,7 +90,7 @@ def check_on_device(policy: Policy, watched: Sequence[Tensor]) -> None:
     That covers the logits, the gradients of the embeddings and of the `watched` weights, and replayed decode steps.
     """
     tree = _random_tree(policy, DEVICE_PROMPT)
-    with fixed_routing(policy.model):
+    with fixed_routing(policy.model), _adapters_in_effect(policy.model):
         _check_against_float32(policy, tree, watched)
     if experts_of(policy.model):
         _check_experts(policy, tree)
@@ -118,24 +123,54 @@ def _check_against_float32(policy: Policy, tree: Tree, watched: Sequence[Tensor]
     found = _logits_and_gradients(policy, tree, watched)
     for name in expected:
         _compare(name, found[name], expected[name], "float32", limits[name])
-    decoded = _decode(policy, tree, replayed=True)
+    # One layer reads rounded copies of its weights from here on, as all do in a run. More might not fit.
+    copies = RoundedWeights(_layers(policy.model)[0], policy.backend.dtype, policy.backend.kernels)
+    with copies.decoding():
+        decoded = _decode(policy, tree, replayed=True)
     _compare("decoded logits", decoded, expected["logits"], "float32", limits["logits"])
     _same_bits(policy, "decoding and a whole forward pass", decoded, found["logits"])
     if policy.backend.kernels.EXACT:
-        for name, again in _logits_and_gradients(policy, tree, watched).items():
+        with copies.training():
+            second = _logits_and_gradients(policy, tree, watched)
+        for name, again in second.items():
             _same_bits(policy, f"the {name} of two passes", found[name], again)
-        _check_sampler(policy, decoded[:SAMPLE_TOKENS])
+        _check_sampler(policy, decoded)
 
 
 def _check_sampler(policy: Policy, logits: Tensor) -> None:
+    """Check the draw itself, because a wrong token with its right log-probability would show no gap."""
     kernels = policy.backend.kernels
     transform = policy.backend.transform
-    ones = torch.ones(SAMPLE_TOKENS)
-    draws = Draws(torch.tensor([0.13, 0.41, 0.63, 0.93]), ones * 0.7, ones, torch.tensor([1, 3, 3, 3]))
-    tokens, logprobs, _ = kernels.sample(logits.clone(), transform, draws)
-    if not torch.equal(tokens, stock.sample(logits, transform, draws)[0]):
-        raise Unsupported("the sampler chose other tokens than PyTorch does")
+    rows, size = logits.shape
+    # A few likely tokens all over the vocabulary, so that rounding cannot move a draw to the next token.
+    peaked = torch.full((rows, size), -30.0)
+    peaked[:, torch.linspace(0, size - 1, rows).long()] = torch.arange(rows).sin()
+    peaked = (peaked / transform.scale).to(logits)
+    ones = torch.ones(rows)
+    plain = Draws((torch.arange(rows) + 0.5) / rows, ones * 0.7, ones, torch.zeros(rows, dtype=torch.int64))
+    for draws in (
+        replace(plain, filtered=False),
+        replace(plain, top_p=ones * 0.7),
+        replace(plain, top_k=plain.top_k + 3),
+    ):
+        if not torch.equal(*(each.sample(peaked.clone(), transform, draws)[0] for each in (kernels, stock))):
+            raise Unsupported("the sampler chose other tokens than PyTorch does")
+    tokens, logprobs, _ = kernels.sample(logits.clone(), transform, plain)
     _same_bits(policy, "sampling and scoring", logprobs, kernels.token_logprobs(logits.clone(), tokens, transform, 0.7))
+
+
+@contextmanager
+def _adapters_in_effect(model: Any) -> Iterator[None]:
+    """Give new adapters random values for the block. Their zeros would hide any fault in their products."""
+    new = [weight.detach() for name, weight in model.named_parameters() if "lora_B" in name and not weight.any()]
+    generator = torch.Generator().manual_seed(0)
+    try:
+        for weight in new:
+            weight.copy_(torch.randn(weight.shape, generator=generator) * 0.02)
+        yield
+    finally:
+        for weight in new:
+            weight.zero_()
 
 
 def _random_tree(policy: Policy, prompt_tokens: int) -> Tree:
@@ -250,7 +285,7 @@ def _decode_packed(policy: Policy, trunk: list[int], steps: list[tuple[int, ...]
             logits = policy.decode(packed, cache)
         else:
             with torch.inference_mode():
-                resident_step = resident_step or _resident_step(inputs, logits, replayed)
+                resident_step = resident_step or _resident_step(inputs, logits, replayed and policy.backend.cuda_graphs)
                 inputs.load(packed)
                 resident_step()
         yield logits.clone()

@@ -8,14 +8,13 @@ from tandem.config.model import LoraConfig
 from tandem.config.schema import Config
 from tandem.config.trainer import CPU_MICRO_BATCH_TOKENS
 from tandem.launch.hardware import Hardware
-from tandem.model.gpu_support import as_run_here
 from tandem.model.lora import has_adapters
 from tandem.plan.memory import Estimate
 from tandem.plan.shape import model_shape, with_teacher
 
 
 def micro_batch_tokens(config: Config, architecture: Any, model: Any = None) -> int:
-    """The number for a run in this process, before its model is loaded. `model` is one that Python has supplied."""
+    """Find the number for a run on the kernels that `config` names. `model` is one that Python has supplied."""
     if config.trainer.micro_batch_tokens != "auto" or not torch.cuda.is_available():
         return config.trainer.token_budget
     shape = model_shape(architecture)
@@ -24,4 +23,4 @@ def micro_batch_tokens(config: Config, architecture: Any, model: Any = None) -> 
     if model is not None and has_adapters(model):
         config = config.model_copy(update={"lora": LoraConfig(rank=model.active_peft_config.r)})
     gpu = Hardware(("0",), 1, torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory)
-    return Estimate(as_run_here(config), with_teacher(shape, config), gpu).micro_batch_tokens
+    return Estimate(config, with_teacher(shape, config), gpu).micro_batch_tokens

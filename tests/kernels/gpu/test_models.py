@@ -6,12 +6,14 @@ import math
 import sys
 import warnings
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
 import tandem.kernels
+from tandem.config.model import LoraConfig
 from tandem.engine import burst
 from tandem.engine.decoder import Decoder
 from tandem.engine.driver import LocalGenerator
@@ -22,7 +24,10 @@ from tandem.kernels.compact import stored
 from tandem.kernels.graphs import Graphs, first_wait
 from tandem.kernels.nf4 import NF4
 from tandem.model import selfcheck, trials
+from tandem.model.base import with_lora
 from tandem.model.build import start_policy
+from tandem.model.fixed_inputs import FixedInputs
+from tandem.model.rounding import RoundedWeights
 from tandem.model.sharding.placeholders import copy_modules
 from tandem.types import Request, Sampling, Tokens, flatten
 from tests import support
@@ -251,7 +256,7 @@ def test_a_wait_that_only_cuda_reports_is_seen(monkeypatch):
 
 def varying_with_the_batch(x, weight, bias, linear=gpu.linear):
     y = linear(x, weight, bias)
-    return y * 1.01 if y.dtype == torch.bfloat16 and x[..., 0].numel() == 1 else y
+    return y * 1.01 if y.dtype == torch.bfloat16 and x[..., 0].numel() == trials.GRAPH_SLOTS else y
 
 
 def with_a_wrong_gradient(x, weight, bias, linear=gpu.linear):
@@ -280,6 +285,65 @@ def test_kernels_that_fail_on_this_device_are_left_with_the_reason(broken, reaso
     with caplog.at_level(logging.WARNING, "tandem"):
         assert policy_of(tiny_model("llama", **SMALLEST), dtype="bfloat16").backend.kernels is flash
     assert reason in caplog.text
+
+
+def with_mixed_up_slots(patch):
+    load = FixedInputs.load
+
+    def mixed_up(inputs, *arguments):
+        places = load(inputs, *arguments)
+        inputs.places[1] = inputs.places[0]
+        return places
+
+    patch.setattr(FixedInputs, "load", mixed_up)
+
+
+def with_a_wrong_unfiltered_draw(patch, sample=gpu.sample):
+    def mirrored(logits, transform, draws):
+        return sample(logits, transform, draws if draws.filtered else replace(draws, uniform=1 - draws.uniform))
+
+    patch.setattr(gpu, "sample", mirrored)
+
+
+def with_a_wrong_second_product(patch, linear=gpu.linear):
+    def negated(x, weight, bias):
+        y = linear(x, weight, bias)
+        return -y if weight.shape[1] == 2 and y.dtype == torch.bfloat16 else y
+
+    patch.setattr(gpu, "linear", negated)
+
+
+def with_stale_rounded_copies(patch, refresh=RoundedWeights.refresh):
+    patch.setattr(RoundedWeights, "refresh", lambda rounded: refresh(rounded) or rounded._copies[0][2].mul_(1.1))
+
+
+@pytest.mark.parametrize(
+    ("plant", "reason"),
+    [
+        (with_mixed_up_slots, "decoded logits"),
+        (with_a_wrong_unfiltered_draw, "chose other tokens"),
+        (with_a_wrong_second_product, "came out"),
+        (with_stale_rounded_copies, "decoded logits|different bits"),
+    ],
+)
+def test_a_planted_fault_is_found_at_start_up(plant, reason, monkeypatch):
+    model = tiny_model("llama", **SMALLEST)
+    if plant is with_a_wrong_second_product:
+        model = with_lora(model, LoraConfig(rank=2), 0)
+    monkeypatch.setattr(selfcheck, "check_against_transformers", lambda _: None)
+    plant(monkeypatch)
+    with pytest.raises(InputError, match=reason):
+        policy_of(model, dtype="bfloat16", kernels="exact")
+    assert not any(weight.any() for name, weight in model.named_parameters() if "lora_B" in name)
+
+
+def test_a_missing_compiler_is_named_and_does_not_cost_exactness_by_accident(monkeypatch):
+    from triton.runtime.build import compile_module_from_src
+
+    monkeypatch.setenv("CC", "false")
+    monkeypatch.setattr(gpu, "linear", lambda *_: compile_module_from_src("#error", "launcher"))
+    with pytest.raises(InputError, match="apt-get install gcc python3-dev"):
+        policy_of(tiny_model("llama", **SMALLEST))
 
 
 def test_a_graph_that_replays_stale_inputs_fails_the_start_up_check(monkeypatch, caplog):
