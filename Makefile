@@ -32,7 +32,7 @@ test-slurm: setup  ## needs root, and Debian's slurm-wlm, munge and iproute2
 	TANDEM_TEST_SLURM=1 $(BIN)/pytest --quiet tests/launch/test_real_slurm.py tests/launch/test_slurm_gpus.py
 
 gpu-check:  ## installs nothing: without a .venv it takes the machine's own PyTorch
-	PYTHONPATH=src $(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check.py
+	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check.py
 
 lint: setup
 	$(BIN)/ruff check .

@@ -89,12 +89,13 @@ class Session:
         teacher_weight = config.teacher.weight if config.teacher else 0.0
         self.advantages = Advantages(config.algorithm, inputs.scorer.weights, teacher_weight)
         hints = self._checked_teacher()
-        config = config.with_micro_batch_tokens(micro_batch_tokens(config, architecture, supplied.model))
         inputs.scorer.compute_like(config.model)
         with if_out_of_memory("loading the model", "Raise trainer.parallel.shard; `tandem plan` shows what fits."):
             self.learner = Learner(
                 config, self.tokenizer, supplied.model, supplied.reference_model, self._end_of_turn()
             )
+        # Only now, because stock operations need more memory than the exact kernels.
+        self.learner.set_micro_batch_tokens(micro_batch_tokens(self.learner.config, architecture, supplied.model))
         self.config = self.learner.config
         self.teacher = TokenScorer(self.learner, "teacher", prompt_for=hints) if config.teacher else None
 

@@ -65,6 +65,11 @@ class Learner:
         loading.add_stop_tokens(self.policy.model, self.stops.token_ids)  # for a script that holds the model
         self.has_adapters = lora.has_adapters(self._skeleton)
 
+    def set_micro_batch_tokens(self, tokens: int) -> None:
+        """Tell every rank what `trainer.micro_batch_tokens` has come to."""
+        self.config = self.config.with_micro_batch_tokens(tokens)
+        self.ranks.call(Worker.set_micro_batch_tokens, tokens)
+
     def begin_training(self, total_updates: int) -> None:
         """Make the optimizer, and fix the KL reference at the present weights."""
         self.ranks.call(Worker.begin_training, total_updates)

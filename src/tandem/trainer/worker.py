@@ -44,6 +44,9 @@ class Worker:
         elif config.teacher:
             self.models["teacher"] = reference_for(self.policy, reference_model, offload=config.trainer.cpu_offload)
 
+    def set_micro_batch_tokens(self, tokens: int) -> None:
+        self.config = self.config.with_micro_batch_tokens(tokens)
+
     def begin_training(self, total_updates: int) -> None:
         config = self.config
         algorithm = config.algorithm
