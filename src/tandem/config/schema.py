@@ -288,7 +288,7 @@ class Config(Section):
         """The settings with which to load a teacher that is another model."""
         if not (self.teacher and self.teacher.name):
             return None
-        kernels = "stock" if self.model.kernels == "stock" else "auto"
+        kernels: Literal["stock", "auto"] = "stock" if self.model.kernels == "stock" else "auto"
         return ModelConfig(
             name=self.teacher.name, revision=self.teacher.revision, dtype=self.model.dtype, kernels=kernels
         )

@@ -6,7 +6,7 @@ import logging
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
@@ -30,6 +30,13 @@ class GRPOConfig(Options):
     """Configures a `GRPOTrainer`, as TRL's class of the same name does. docs/trl.md says what each option becomes."""
 
     _batch_is_one_update = False
+
+    if TYPE_CHECKING:  # the inherited options that are filled in below
+        output_dir: str | None = None
+        eval_steps: float | None = None
+        metric_for_best_model: str | None = None
+        greater_is_better: bool | None = None
+        per_device_train_batch_size: int = 8
 
     def __new__(cls, *_: Any, **options: Any) -> Self:
         known = inspect.signature(cls.__init__).parameters

@@ -71,9 +71,9 @@ def _redacted(args: Options) -> Options:
     for option in fields(args):
         value = getattr(args, option.name)
         if isinstance(value, dict) or not (option.name in known or isinstance(value, int | float | None)):
-            vars(shown)[option.name] = HIDDEN
+            setattr(shown, option.name, HIDDEN)
         elif isinstance(value, str) and "://" in value:
-            vars(shown)[option.name] = redact_urls(value)
+            setattr(shown, option.name, redact_urls(value))
     return shown
 
 

@@ -108,7 +108,7 @@ class RewardWorker:
 
     def _cause_of_death(self) -> str:
         self.close()
-        status = self._child.close()
+        status = self._child.close() or 0
         if status - 128 not in signal.valid_signals():
             return f"The process exited with status {status}."
         hint = " It may have run out of memory." if status - 128 == signal.SIGKILL else ""
