@@ -124,7 +124,5 @@ def test_weights_that_the_hubs_cache_lacks_are_said_to_be_downloading(tmp_path, 
     monkeypatch.setattr(loading.AutoModelForCausalLM, "from_pretrained", lambda *_, **__: 1 / 0)
     with pytest.raises(tandem.InputError, match="weights"):
         loading.load_model(ModelConfig(name="some/model", revision="0" * 40))
-    assert [activity.text for activity in heard] == [
-        "loading the config of some/model",
-        f"{verb} the weights of some/model",
-    ]
+    *before, last = (activity.text for activity in heard)
+    assert (set(before), last) == ({"loading the config of some/model"}, f"{verb} the weights of some/model")

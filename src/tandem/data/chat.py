@@ -123,17 +123,21 @@ class ChatRenderer:
     def _types_shown(self, role: str) -> list[type]:
         """The types of content that the template shows for a role: text, a list of parts, both or neither."""
         if role not in self._content_types:
-            shown: list[type] = []
-            for kind in (str, list):
-                chat = [_with_texts({"role": role}, ["Hello", "there"], kind)]
-                if role != "user":
-                    question = self._fitted(_QUESTION)
-                    chat = [question, *chat, question] if role == "assistant" else [*chat, question]
-                with suppress(InputError):
-                    self._require_texts(chat, {})
-                    shown.append(kind)
-            self._content_types[role] = shown
+            # One that shows only the first part of a list is given text instead, if it takes that.
+            self._content_types[role] = self._try_types(role, ["Hello", "there"]) or self._try_types(role, ["Hello"])
         return self._content_types[role]
+
+    def _try_types(self, role: str, texts: list[str]) -> list[type]:
+        shown: list[type] = []
+        for kind in (str, list):
+            chat = [_with_texts({"role": role}, texts, kind)]
+            if role != "user":
+                question = self._fitted(_QUESTION)
+                chat = [question, *chat, question] if role == "assistant" else [*chat, question]
+            with suppress(InputError):
+                self._require_texts(chat, {})
+                shown.append(kind)
+        return shown
 
     def _find_repair(self, messages: list[Message], options: Mapping[str, Any]) -> _Repair | None:
         """What a chat of this shape needs for the template to show all of it. Raises InputError if nothing helps."""

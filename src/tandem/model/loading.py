@@ -113,8 +113,8 @@ def load_model(config: ModelConfig, **options: Any) -> Any:
                 add_stop_tokens(model, _as_list(generation.eos_token_id))
             return merge_adapter(model, config)
     architecture = load_architecture(config)
+    load = _load_decoded if is_quantized_checkpoint(config) else _load_as_stored
     with _reading(config, "weights"), _without_progress_bars():
-        load = _load_decoded if is_quantized_checkpoint(config) else _load_as_stored
         model, report = load(
             config,
             architecture,

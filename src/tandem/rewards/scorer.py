@@ -33,7 +33,7 @@ READ_CONCLUSIONS = (math_answer, exact_match, python_tests)
 TANDEMS_OWN = re.compile(
     r"step|epoch|loss|kl|entropy|grad_norm|learning_rate|step_time|num_tokens|tokens_processed|resampled_groups"
     r"|reward(_std|_before_resampling)?|frac_reward_(zero_std|none)|cispo_clip_ratio|rewards/.*/(mean|std|timeouts)"
-    r"|rewards/.*/skipped|teacher/kl"
+    r"|rewards/.*/skipped|teacher/kl|kind|position|updates|weights_checksum"
     r"|(completions|clip_ratio|logprob_gap|time|eval)/.*|engine/(passes|preemptions)|episodes/(turns|fork_rate|failed)"
     r"|tools/(call_frequency|failure_frequency|timeouts)|pass@\d+|vespo/phi_seq_mean|sources/.*/(prompts|reward)"
     r"|policy_loss|entropy_coef"
