@@ -15,7 +15,7 @@ from tandem.rewards.maths.notation import as_latex, has_words, normalize, split_
 from tandem.rewards.text import conclusion
 
 # It quotes completions, and warns that its own time-outs are off. The pool's deadline replaces those.
-logging.getLogger("math_verify").setLevel(logging.CRITICAL)  # it logs each answer that it cannot parse
+logging.getLogger("math_verify").setLevel(logging.CRITICAL)
 
 # Its own removal of units would also take the i from 7 - i, and the ab from 2ab.
 LATEX = LatexExtractionConfig(
