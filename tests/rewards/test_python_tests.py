@@ -17,6 +17,7 @@ from tandem.rewards.code_tests import find_code
 from tandem.rewards.scorer import Reward
 
 DOUBLE = "def double(x):\n    return 2 * x\n"
+CASE = "import unittest\nclass T(unittest.TestCase):\n    def test(self): assert double(2) == 4\n"
 
 
 def scores(answers, options=None, **row):
@@ -86,11 +87,34 @@ def test_codecontests_in_a_run(make_groups, score):
         "class TestIt:\n    def test_it(self): assert double(2) == 4",
         "import unittest\nclass T(unittest.TestCase):\n    def test(self): assert double(2) == 4\nunittest.main()",
         json.dumps(["assert double(2) == 4"]),
+        ["double(2) == 4"],
+        "async def test_it(): assert double(2) == 4",
+        "def test_it(): assert double(2) == 4\ntry: test_it()\nexcept Exception: print('failed')\nexit()",
+        CASE + "    def setUp(self): super(T, self).setUp()",
+        CASE + "unittest.TextTestRunner().run(T('test'))",
+        CASE.replace("def", "async def"),
     ],
 )
 def test_tests_that_are_only_defined_are_run(tests):
     main = "if __name__ == '__main__':\n    input()"
     assert scores([DOUBLE + main, "double = abs"], tests=tests) == [1, 0]
+
+
+def test_a_test_that_has_passed_is_not_run_again():
+    tests = CASE.replace("double(2) == 4", "count() == 1") + "def test_it(): assert count() == 0\n"
+    tests += "test_it()\nunittest.main()"
+    assert scores(["import itertools\ncount = itertools.count().__next__"], tests=tests) == [1]
+
+
+def test_an_answers_coroutines_can_be_awaited():
+    tests = "async def test_it(): assert await double(2) == 4"
+    assert scores(["async " + DOUBLE, "async def double(x): return x"], tests=tests) == [1, 0]
+
+
+@pytest.mark.parametrize("name", ["solution", "sum"])
+def test_apps_calls_the_answers_function_whatever_its_name(name):
+    cell = {"fn_name": name, "inputs": [[[1, 2]]], "outputs": [3]}
+    assert scores([f"def {name}(x): return x[0] + x[1]", "pass"], tests=cell) == [1, 0]
 
 
 def test_what_crosses_between_the_tests_and_the_code():
@@ -160,6 +184,8 @@ def test_equal_programs_run_once(monkeypatch):
     ("cell", "message"),
     [
         ("assert (", "not valid Python"),
+        ("print(f(1) == 2)", "check nothing"),
+        ("def main(): assert f(1) == 2", "check nothing"),
         ("def check(f): assert f()", "`entry_point`"),
         ({"inputs": ["1"], "outputs": []}, "as many of each"),
     ],

@@ -16,10 +16,12 @@ from tandem.rewards.builtin import cells_of, require
 from tandem.rewards.calls import report
 from tandem.rewards.outcome import TIMED_OUT, Score
 from tandem.rewards.text import THINKING_CLOSES, THINKING_OPENS, Reply, conclusion, text_of
+from tandem.system.confined.checker import is_bare_comparison
 from tandem.system.sandbox import CORES, check_sandbox, run_python, run_tests
 
 FENCED = re.compile(r"^[ \t]*```[ \t]*(\w*)[^\n]*\n(.*?)(?:```[ \t\r]*$|\Z)", re.MULTILINE | re.DOTALL)
 DEFINITION = re.compile(r"^\s*(?:async +)?(?:def|class) ", re.MULTILINE)
+CHECKING = re.compile(r"_?(assert|fail|raises|exit)")  # starts the name of a function that can fail a test
 TOLERANCE = 1e-5  # for an expected output with a decimal point
 # APPS's problems with an `fn_name`. Its own checker supplies such imports, and allows for results wrapped in a list.
 APPS_IMPORTS = """import bisect, collections, functools, heapq, itertools, math
@@ -31,7 +33,7 @@ CALLS = (
     + """
 import json, solution
 cases = json.loads({cases!r})
-function = getattr(Solution(), {name!r}) if hasattr(solution, "Solution") else {name}
+function = getattr(solution.Solution() if hasattr(solution, "Solution") else solution, {name!r})
 for arguments, expected in zip(cases["inputs"], cases["outputs"], strict=True):
     result = json.loads(json.dumps(function(*arguments), default=list))
     assert expected in (result, [result])
@@ -101,13 +103,7 @@ def read_tests(cells: Sequence[Any], row: Mapping[str, Any]) -> Tests:
         return Tests("", exchanges)
     source = "\n".join([*map(str, _parts(row.get("test_imports")) + _parts(row.get("test_setup_code"))), source])
     entry_point = row.get("entry_point") or ""
-    try:
-        nodes = list(ast.walk(ast.parse(source)))
-    except (SyntaxError, ValueError) as error:
-        raise InputError(f"The tests are not valid Python ({error}): {source!r:.200}") from None
-    defines_check = any(isinstance(node, ast.FunctionDef) and node.name == "check" for node in nodes)
-    if defines_check and not entry_point and not any(getattr(node, "id", "") == "check" for node in nodes):
-        raise InputError("The tests define `check` but never call it. Name the function in a column `entry_point`.")
+    _check_source(source, entry_point)
     stub = APPS_IMPORTS if source.startswith(APPS_IMPORTS) else ""
     prompt = row.get("prompt") or row.get("prompts")
     if entry_point and isinstance(prompt, str) and f"def {entry_point}(" in prompt:
@@ -115,6 +111,26 @@ def read_tests(cells: Sequence[Any], row: Mapping[str, Any]) -> Tests:
             ast.parse(prompt)
             stub = prompt
     return Tests(source, exchanges, entry_point, stub)
+
+
+def _check_source(source: str, entry_point: str) -> None:
+    """Refuse tests that no answer could pass, or that any would."""
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError) as error:
+        raise InputError(f"The tests are not valid Python ({error}): {source!r:.200}") from None
+    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} | ({"check"} if entry_point else set())
+    functions = [node for node in tree.body if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)]
+    idle = [node for node in functions if node.name not in used and not node.name.startswith("test")]
+    if any(node.name == "check" for node in idle):
+        raise InputError("The tests define `check` but never call it. Name the function in a column `entry_point`.")
+    if not any(_can_fail(node) for statement in tree.body if statement not in idle for node in ast.walk(statement)):
+        raise InputError(f"The tests check nothing. Use `assert`, at the top or in a `test_` function: {source!r:.200}")
+
+
+def _can_fail(node: ast.AST) -> bool:
+    name = getattr(node, "id", "") or getattr(node, "attr", "")
+    return isinstance(node, ast.Assert | ast.Raise) or is_bare_comparison(node) or bool(CHECKING.match(name))
 
 
 def _parts(cell: Any) -> list[str | tuple[str, str]]:

@@ -4,12 +4,16 @@ import ast
 import builtins
 import os
 import sys
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from importlib import import_module
-from types import FunctionType
+from types import CoroutineType, FunctionType, GeneratorType
 from typing import Any
 
 from tandem.system.confined.remote import Channel
+
+_passed: set[str] = set()  # the names of tests
 
 
 def check(namespace: dict[str, Any], descriptor: int, helpers: str, tests: str, entry_point: str) -> None:
@@ -29,33 +33,102 @@ def check(namespace: dict[str, Any], descriptor: int, helpers: str, tests: str, 
         with suppress(ImportError):
             namespace[name] = import_module(name)
     wanted = ((used | imported) - namespace.keys() - vars(builtins).keys()) | {entry_point}
-    solution = sys.modules["solution"] = type(sys)("solution")
-    vars(solution).update({name: lookup(name) for name in sorted(wanted) if name in names})
-    namespace.update({name: value for name, value in vars(solution).items() if not name.startswith("__")})
+    offered = {name for name in names if not name.startswith("__")}
+    found = {name: lookup(name) for name in sorted(wanted & offered)}
+    namespace.update(found, __passing__=_passing)
 
+    def attribute(name: str) -> Any:
+        if name not in offered:
+            raise AttributeError(name)
+        return lookup(name)
+
+    sys.modules["solution"] = type(sys)("solution")
+    vars(sys.modules["solution"]).update(found, __getattr__=attribute)
+
+    if "unittest" in helpers + tests:
+        _watch_test_cases()
+    _instrument(tree)
     try:
         exec(compile(tree, "<tests>", "exec"), namespace)
     except SystemExit as end:  # unittest.main() ends so
-        os._exit(bool(end.code))
-    _run_uncalled(namespace, used, entry_point)
+        if end.code:
+            os._exit(1)
+    _run_the_rest(namespace, used, entry_point)
     os._exit(0)
 
 
-def _run_uncalled(namespace: dict[str, Any], used: set[str], entry_point: str) -> None:
-    """Run the tests that the source only defines: HumanEval's `check`, `test_` functions and unittest's classes."""
+def is_bare_comparison(node: ast.AST) -> bool:
+    """Whether this is a statement such as `f(1) == 2`, which can only be meant as an assertion."""
+    match node:
+        case ast.Expr(ast.Compare() | ast.UnaryOp(ast.Not())):
+            return True
+        case ast.Expr(ast.BoolOp(values=values)):
+            return is_bare_comparison(ast.Expr(values[-1]))
+    return False
+
+
+def _instrument(tree: ast.Module) -> None:
+    """Turn bare comparisons into assertions, and have each test function note that it has passed."""
+    owners = {child: f"{node.name}." for node in tree.body if isinstance(node, ast.ClassDef) for child in node.body}
+    nodes: list[Any] = list(ast.walk(tree))
+    for node in nodes:
+        for _, body in ast.iter_fields(node):
+            if isinstance(body, list):
+                body[:] = [ast.Assert(one.value) if is_bare_comparison(one) else one for one in body]
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node.name.startswith("test"):
+            note = ast.parse(f"__passing__({owners.get(node, '') + node.name!r})", mode="eval").body
+            node.body = [ast.With([ast.withitem(note)], node.body)]
+    ast.fix_missing_locations(tree)
+
+
+@contextmanager
+def _passing(name: str) -> Iterator[None]:
+    yield
+    _passed.add(name)
+
+
+def _watch_test_cases() -> None:
+    """Make a failure in unittest final, whoever runs the test and whatever becomes of the result."""
+    unittest = import_module("unittest")
+    run = unittest.TestCase.run
+
+    def watched(case: Any, result: Any = None) -> Any:
+        method = getattr(case, case._testMethodName)
+        if import_module("inspect").iscoroutinefunction(method) and not hasattr(case, "asyncSetUp"):
+            setattr(case, case._testMethodName, partial(_run_to_its_end, method))  # unittest would not await it
+        result = run(case, result)
+        if not result.wasSuccessful():
+            os._exit(1)
+        _passed.add(case.id())
+        return result
+
+    unittest.TestCase.run = watched
+
+
+def _run_the_rest(namespace: dict[str, Any], used: set[str], entry_point: str) -> None:
+    """Run the tests that have not passed yet: HumanEval's `check`, `test_` functions and classes of tests."""
+    unittest = sys.modules.get("unittest")
     for name, value in list(namespace.items()):
-        if name in used or not isinstance(value, FunctionType | type) or value.__module__ != "__main__":
+        if not isinstance(value, FunctionType | type) or value.__module__ != "__main__":
             continue
-        if name == "check" and entry_point:
-            value(namespace[entry_point])
-        elif isinstance(value, FunctionType) and name.startswith("test"):
-            value()
-        elif (
-            (unittest := sys.modules.get("unittest"))
-            and isinstance(value, type)
-            and issubclass(value, unittest.TestCase)
-        ):
-            assert unittest.defaultTestLoader.loadTestsFromTestCase(value).run(unittest.TestResult()).wasSuccessful()
-        elif isinstance(value, type) and name.startswith("Test"):
-            for method in [method for method in dir(value) if method.startswith("test")]:
-                getattr(value(), method)()
+        if isinstance(value, FunctionType):
+            is_helper = name in used and value.__code__.co_argcount
+            if name == "check" and entry_point and not is_helper:
+                _run_to_its_end(value, namespace[entry_point])
+            elif name.startswith("test") and name not in _passed and not is_helper:
+                _run_to_its_end(value)
+        elif unittest and issubclass(value, unittest.TestCase):
+            cases = [one for one in unittest.defaultTestLoader.loadTestsFromTestCase(value) if one.id() not in _passed]
+            assert unittest.TestSuite(cases).run(unittest.TestResult()).wasSuccessful()
+        elif name.startswith("Test"):
+            for method in dir(value):
+                if method.startswith("test") and f"{name}.{method}" not in _passed:
+                    _run_to_its_end(getattr(value(), method))
+
+
+def _run_to_its_end(test: Callable[..., Any], *arguments: Any) -> None:
+    result = test(*arguments)
+    if isinstance(result, CoroutineType):
+        import_module("asyncio").run(result)
+    elif isinstance(result, GeneratorType):
+        list(result)

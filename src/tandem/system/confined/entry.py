@@ -35,6 +35,7 @@ def _load(role: str) -> Callable[..., None]:
     """Import what the role needs, while Tandem's own files can still be read."""
     if role == "program":
         return _run_program
+    sys.set_int_max_str_digits(0)  # integers cross the channel as text
     if role == "checker":
         from tandem.system.confined.checker import check
 

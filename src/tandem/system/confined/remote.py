@@ -9,12 +9,12 @@ import builtins
 import json
 import operator
 import os
-import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Collection
 from functools import partialmethod
 from importlib import import_module
+from types import CoroutineType
 from typing import Any
 
 SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset, deque, bytes, bytearray)}
@@ -25,6 +25,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "call": operator.call, "iter": iter, "next": next, "getattr": getattr, "setattr": setattr, "len": len, "bool": bool,
     "getitem": operator.getitem, "setitem": operator.setitem, "str": str, "repr": repr,
     "instancecheck": lambda kind, value: isinstance(value, kind),
+    "run": lambda coroutine: import_module("asyncio").run(coroutine),
 }  # fmt: skip
 
 
@@ -43,7 +44,7 @@ class Remote:
         return self._ask("getattr", name)
 
 
-for _operation in OPERATIONS.keys() - {"getattr"}:
+for _operation in OPERATIONS.keys() - {"getattr", "run"}:
     setattr(Remote, f"__{_operation}__", partialmethod(Remote._ask, _operation))
 
 
@@ -125,7 +126,7 @@ class Channel:
             return ["range", [value.start, value.stop, value.step]]
         number = self._numbers.setdefault(id(value), len(self._numbers))
         self._lent[number] = value
-        return ["mine", number]
+        return ["coroutine" if kind is CoroutineType else "mine", number]
 
     def _decode(self, encoded: Any) -> Any:
         match encoded:
@@ -135,6 +136,8 @@ class Channel:
                 return self._lent[number]
             case ["mine", int(number)]:
                 return self._borrowed.setdefault(number, Remote(self, number))
+            case ["coroutine", int(number)]:
+                return _awaited(Remote(self, number))
             case ["dict", pairs]:
                 return {self._decode(key): self._decode(item) for key, item in pairs}
             case ["array", [items, dtype]]:
@@ -149,6 +152,10 @@ class Channel:
         return SEQUENCES[name](map(self._decode, items))
 
 
+async def _awaited(coroutine: Remote) -> Any:
+    return coroutine._ask("run")
+
+
 def _refill(original: Any, contents: Any) -> None:
     """Repeat here what a function did to its argument, such as sorting it in place."""
     if isinstance(original, dict | set):
@@ -159,6 +166,3 @@ def _refill(original: Any, contents: Any) -> None:
         original.extend(contents)
     elif type(original).__module__ == "numpy":
         original[...] = contents
-
-
-sys.set_int_max_str_digits(0)  # JSON writes integers as text
