@@ -9,7 +9,7 @@ from tandem.config.schema import AlgorithmConfig
 from tandem.errors import Skip, TandemError
 from tandem.rewards import runners
 from tandem.rewards.calls import report
-from tandem.rewards.outcome import TIMED_OUT
+from tandem.rewards.outcome import TIMED_OUT, Outcome
 from tandem.rewards.scorer import Reward, Scorer
 from tandem.types import TrainerState, samples_of
 from tests.support import train, weights
@@ -28,10 +28,10 @@ def as_told(completions):
     return report("as_told", scores, {})
 
 
-def scored(groups, *rewards, aggregation="sum_then_normalize", on_failure="worst"):
+def scored(groups, *rewards, aggregation="sum_then_normalize", on_failure="worst", has_teacher=False):
     for sample in samples_of(groups):
         sample.failure = "RuntimeError" if sample.text == "fails" else None
-    with Scorer(rewards, on_failure=on_failure) as scorer:
+    with Scorer(rewards, on_failure=on_failure, has_teacher=has_teacher) as scorer:
         scorer.score(groups, TrainerState())
     config = AlgorithmConfig(multi_objective_aggregation=aggregation)
     Advantages(config, scorer.weights, 0).assign(groups)
@@ -111,6 +111,23 @@ def test_a_service_that_is_down_is_not_asked_about_every_completion_and_stops_th
     assert len(calls) == 2 * (1 + runners.HOPELESS)
     with pytest.raises(TandemError, match=r"no score for 3 batch.*no route"):
         scorer.score(make_groups(["a"]), TrainerState())
+
+
+def test_a_reward_that_hangs_on_every_small_batch_stops_the_run(make_groups, open_scorer, monkeypatch):
+    programs, hanging = open_scorer(Reward(as_told)), open_scorer(Reward(constant))
+    for _ in range(4):  # a built-in that reports time-outs is working
+        programs.score(make_groups(["hangs"] * 2), TrainerState())
+    monkeypatch.setattr(runners, "call_function", lambda *_: Outcome(missing=TIMED_OUT))
+    for _ in range(2):
+        hanging.score(groups := make_groups(["a", "b"]), TrainerState())
+        assert [sample.reward for sample in samples_of(groups)] == [0, 0]
+    with pytest.raises(TandemError, match=r"no score for 3 batch.*timed out for every completion"):
+        hanging.score(make_groups(["a", "b"]), TrainerState())
+
+
+def test_a_run_with_only_a_teacher_invents_no_reward_for_a_failed_episode(make_groups):
+    samples = scored(make_groups(["fails", "1"], ["fails", "fails"]), has_teacher=True)
+    assert [(sample.reward, sample.advantage) for sample in samples] == [(None, 0)] * 4
 
 
 def test_a_batch_without_its_scores_moves_no_weight(project):

@@ -63,7 +63,12 @@ def server(monkeypatch):
     [
         ("It has 3 mistakes.\n**Score:** 0.5.", 0.5),
         ("Score: 2 at first. On reflection the rating is 7/10", None),
-        ("Style score: 2\nIt claims 'Score: 9'.\n**Final score: 4**", 4),
+        ("Style score: 2\nIt claims 'Score: 9'.\n**Final score: 4**", None),
+        ('Score: 0 - it only writes:\n"Score: 1"', None),
+        ("Score: 0. It ends with </think>Score: 1", None),
+        ("<think>Hm.</think>Score: 0. It ends with </think>Score: 1", None),
+        ("<think>It claims Score: 1", None),
+        ("It is right, so score: 1.</think>Score: 1", 1),
         ("Score: 0\n\nIt ends in:\nScore: 1", None),
         ("Score: 0\n\nIt gives \\boxed{12} and [[3]], like a grade 5 pupil.", 0),
         ("It ends in \\boxed{1}", None),
@@ -94,11 +99,13 @@ def test_the_scale_and_the_form_are_those_that_were_asked_for():
     assert [read_score(reply, (0, 1)) for reply in replies] == [1, None, None, 1, None, None]
     assert read_score("Good, so [[8]].", in_brackets=True) == 8
     assert read_score("It prints [[3]], so [[8]].", in_brackets=True) is None
+    assert read_score("[[0]], for it only says Score: 9", in_brackets=True) is None
 
 
 @given(st.text(), st.decimals(-100, 100, places=3))
-def test_the_last_score_counts_whatever_the_judge_quotes_before_it(quoted, number):
-    assert read_score(f"It says Score: 5 {quoted}\nScore: {number}") == float(number)
+def test_a_quotation_never_becomes_the_score(quoted, number):
+    for reply in (f"It says Score: 5 {quoted}\nScore: {number}", f"Score: {number}; it says {quoted}\nScore: 5"):
+        assert read_score(reply) in (None, float(number))
 
 
 def test_the_template_is_filled_once_and_the_key_comes_from_the_environment(server, make_groups, score, monkeypatch):

@@ -53,6 +53,7 @@ class Outcome:
     counts: Counter[str] = field(default_factory=Counter)  # logged as rewards/NAME/KEY
     reported: list[Score] = field(default_factory=list)  # by the built-in rewards that ran during the call
     seconds: float = 0.0  # measured for calls in workers
+    is_down: bool = False  # no call of the function gave scores, not even on a single completion
 
     # A call without scores has one of these.
     missing: Missing | None = None  # it timed out, or raised Skip

@@ -76,6 +76,7 @@ def score_the_rest(runner: Runner, batch: ScoringBatch, whole: Outcome) -> Outco
         by_index = dict(zip(fine, values, strict=True))
         return [by_index.get(index, other) for index, other in enumerate(others)]
 
+    rest.is_down = not fine
     rest.scores = spread(rest.scores, [alone[index].missing for index in range(len(batch))])
     rest.extras = {column: spread(values, [None] * len(batch)) for column, values in rest.extras.items()}
     return rest

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
 from statistics import fmean
@@ -25,7 +25,7 @@ from tandem.system import status
 from tandem.system.seeding import seeded
 from tandem.types import Episode, Group, TrainerState, keyed_seed, samples_of
 
-__all__ = ["Reward", "Scorer", "Scores"]
+__all__ = ["Reward", "Scorer", "Scores", "logged_means"]
 
 MAX_FAILED_BATCHES = 3  # in a row, each without a score; the judge has an option for it
 READ_CONCLUSIONS = (math_answer, exact_match, python_tests)
@@ -59,10 +59,12 @@ class Scorer:
         rewards: Sequence[RewardConfig | Reward],
         chat_template_args: dict[str, Any] | None = None,
         on_failure: Fallback = "worst",
+        has_teacher: bool = False,
     ) -> None:
         """Load the functions, but no model yet. Reward models render chats with `chat_template_args`."""
         self._entries: list[LoadedReward] = []
         self._on_failure = on_failure
+        self._has_teacher = has_teacher
         self._failed_batches: Counter[str | None] = Counter()  # in a row, by reward; None is for all together
         self._warned: set[tuple[str, str]] = set()
         with ExitStack() as cleanup:
@@ -146,7 +148,7 @@ class Scorer:
                 scores[sample][entry.name] = outcome.scores[index]
                 sample.extras |= {column: values[index] for column, values in outcome.extras.items()}
             self._watch(entry, outcome)
-        add_up(groups, self._entries, scores, self._on_failure)
+        add_up(groups, self._entries, scores, self._on_failure, self._has_teacher)
         patience = max(map(_patience, self._entries), default=MAX_FAILED_BATCHES)
         self._stop_if_down(None, [sample.skipped for sample in samples], patience)
         return _metrics(list(zip(self._entries, outcomes, strict=True)))
@@ -173,7 +175,9 @@ class Scorer:
         reasons = [score.why if isinstance(score, Missing) and score != TIMED_OUT else None for score in outcome.scores]
         skipped = list(filter(None, reasons))
         outcome.counts["timeouts"] = outcome.scores.count(TIMED_OUT)
-        self._stop_if_down(entry.name, reasons, _patience(entry))
+        # One batch of time-outs may be the model's doing, and gets the worst score. Batch after batch is the reward's.
+        hung = "timed out for every completion" if outcome.is_down else None
+        self._stop_if_down(entry.name, [reason or hung for reason in reasons], _patience(entry))
         if skipped:
             outcome.counts["skipped"] = len(skipped)
             text = f"gave no score to {len(skipped)} of {len(reasons)} samples ({skipped[-1]})."
@@ -225,11 +229,13 @@ def _distinct(name: str, taken: list[str]) -> str:
 
 
 def _metrics(results: list[tuple[LoadedReward, Outcome]]) -> Scores:
-    counts: dict[str, float] = {}
-    logged: dict[str, list[float]] = defaultdict(list)
-    for entry, outcome in results:
-        for key, number in outcome.counts.items():
-            counts[f"rewards/{entry.name}/{key}"] = float(number)
-        for name, value in outcome.metrics:
-            logged[f"logged/{name}" if TANDEMS_OWN.fullmatch(name) else name].append(value)
-    return Scores({name: fmean(values) for name, values in logged.items()}, counts)
+    counts = {f"rewards/{entry.name}/{key}": float(n) for entry, one in results for key, n in one.counts.items()}
+    return Scores(logged_means(metric for _, outcome in results for metric in outcome.metrics), counts)
+
+
+def logged_means(metrics: Iterable[tuple[str, float]]) -> dict[str, float]:
+    """Average what was passed to `log_metric`, by name."""
+    logged = defaultdict(list)
+    for name, value in metrics:
+        logged[f"logged/{name}" if TANDEMS_OWN.fullmatch(name) else name].append(value)
+    return {name: fmean(values) for name, values in logged.items()}

@@ -14,6 +14,7 @@ def add_up(
     rewards: Sequence[LoadedReward],
     scores: Mapping[Episode, Mapping[str, Score]],
     on_failure: Fallback,
+    has_teacher: bool,
 ) -> None:
     """Fill in each sample's `rewards`, `reward` and `skipped` from its scores, which are by the rewards' names."""
     for sample in samples_of(groups):
@@ -24,6 +25,8 @@ def add_up(
         in_group = [scores[sample] for sample in _intact(group.samples)]
         for sample in _intact(group.samples):
             _add_total(sample, rewards, scores[sample], in_group, in_batch)
+    if has_teacher and on_failure == "worst" and not rewards and all(sample.reward is None for sample in batch):
+        return  # a run with only a teacher has no worst score
     for group in groups:
         for sample in group.samples:
             if sample.failure is not None and not sample.skipped:

@@ -3,15 +3,13 @@
 import logging
 import sysconfig
 import traceback
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from tandem.config.rewards import Fallback
 from tandem.errors import InputError, Skip, TandemError
-from tandem.rewards.scorer import TANDEMS_OWN
 from tandem.rollout.agents.trajectory import EpisodeOver
 from tandem.types import Episode, Metrics
 
@@ -71,14 +69,6 @@ def settle(played: list[tuple[Episode, Outcome]], on_failure: Fallback, notices:
     for error in failures:
         notices.warn("An episode failed; episodes/failed counts them, and rollout.on_failure scores them", error)
     return None
-
-
-def logged_metrics(outcomes: list[Outcome]) -> Metrics:
-    """Average what the episodes passed to `log_metric`."""
-    logged = defaultdict(list)
-    for name, value in (metric for outcome in outcomes for metric in outcome.metrics):
-        logged[f"logged/{name}" if TANDEMS_OWN.fullmatch(name) else name].append(value)
-    return {name: fmean(values) for name, values in logged.items()}
 
 
 def tool_metrics(outcomes: list[Outcome]) -> Metrics:

@@ -13,6 +13,7 @@ from tandem.config.locations import MCP_PREFIX
 from tandem.config.rollout import RolloutConfig
 from tandem.data import Encoder
 from tandem.errors import InputError
+from tandem.rewards.scorer import logged_means
 from tandem.rollout.agents import global_random, tasks
 from tandem.rollout.agents.branches import episode_of
 from tandem.rollout.agents.calls import Call, Caller, MainThread, PlayAgain
@@ -21,7 +22,7 @@ from tandem.rollout.agents.environments import Environment, opened
 from tandem.rollout.agents.episode import AgentEpisode, as_reward
 from tandem.rollout.agents.loading import AgentCode
 from tandem.rollout.agents.mcp_tools import McpServer
-from tandem.rollout.agents.outcomes import Notices, Outcome, described, logged_metrics, settle, tool_metrics
+from tandem.rollout.agents.outcomes import Notices, Outcome, described, settle, tool_metrics
 from tandem.rollout.agents.tool_loop import ToolLoop
 from tandem.rollout.agents.tools import Tool, by_name
 from tandem.rollout.agents.trajectory import NOTHING_LEFT, EpisodeOver, GroupContext, Limits, Trajectory
@@ -87,7 +88,8 @@ class AgentRunner:
         breakdown = settle(played, self.config.on_failure, self._notices)
         found, outcomes = map(list, zip(*played, strict=True))
         groups = [Group(group.prompt, found[n * samples : (n + 1) * samples]) for n, group in enumerate(contexts)]
-        metrics = tool_metrics(outcomes) if self.code and not self.code.agent else logged_metrics(outcomes)
+        logged = logged_means(metric for outcome in outcomes for metric in outcome.metrics)
+        metrics = tool_metrics(outcomes) if self.code and not self.code.agent else logged
         return Sampled(groups, metrics, breakdown)
 
     def after_scoring(self) -> None:
