@@ -54,6 +54,15 @@ def test_toml_and_yaml_as_editors_save_them(tmp_path, name, text, encoding, newl
     assert config == load_config(write(tmp_path, "a.toml", TOML))
 
 
+@pytest.mark.parametrize(
+    ("text", "warns"),
+    [("End with #### 4", True), ("#### 4", True), ("Say # 4", False), ("Say it # 4", True), ("'Say it' # 4", False)],
+)
+def test_text_that_a_yaml_comment_cuts_is_reported(tmp_path, caplog, text, warns):
+    load_config(write(tmp_path, "a.yaml", f"model: {{name: m}}\ndata:\n  system_prompt: {text}\n"))
+    assert ("`system_prompt` ends at its `#`" in caplog.text) == warns
+
+
 def test_paths_follow_the_file_and_overrides_follow_the_working_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     config = load_config(write(tmp_path / "sub", "job.toml", TOML), {"data.eval": "test.jsonl"})

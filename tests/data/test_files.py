@@ -31,6 +31,7 @@ LAYOUTS = {
     "semicolons.csv": 'prompt;answer\n"Café ""Zoë"",\nhow much?";007\n"Half; of 5 €";2.50',
     "tabs.tsv": 'prompt\tanswer\n"Café ""Zoë"",\nhow much?"\t007\nHalf; of 5 €\t2.50\n',
     "title.csv": "Prompt\nExported,2 May,by me\n\n" + CSV,
+    "title-with-year.csv": "Report,2024\n" + CSV,
     "blank-rows.csv": CSV.replace("007\n", "007\n\n  \n,\n") + ",\n",
     "index.csv": ',prompt,answer,\n0,"Café ""Zoë"",\nhow much?",007,\n1,Half; of 5 €,2.50\n',
     "joined.csv": CSV.replace("007\n", "007\n\ufeffprompt,answer\n"),
@@ -110,6 +111,8 @@ MISTAKES = [
     ("a.csv", "", "has no rows"),
     ("a.csv", b"PK\x03\x04\x14\x00\x81\x8d", "a.csv, line 1: this is not valid utf-8"),
     ("a.csv", "prompt\né\n".encode() + "é\n".encode("cp1252"), "a.csv, line 3: this is not valid utf-8.*data.encoding"),
+    ("a.csv", b"prompt\n" + b"What is two and two?\n" * 40 + RUSSIAN, "a.csv, line 43: this is not valid utf-8"),
+    ("a.csv", "prompt,answer\na,1\nTotal,1\n,\n", "a.csv, line 3: the last row looks like totals"),
     ("a.csv", RUSSIAN, "a.csv, line 2: this is not valid utf-8"),
     ("a.jsonl", JSONL + '{"prompt": "cut', "a.jsonl: the JSON that starts on line 3 is not valid"),
     ("a.jsonl", JSONL + "7\n", "a.jsonl, line 3: 7 is not a row"),
@@ -146,6 +149,21 @@ def test_a_named_encoding(read, write):
     assert read(path, encoding="cp1251") == [{"prompt": "Сколько"}]
     with pytest.raises(InputError, match=r"not valid russian text.*data\.encoding"):
         read(path, encoding="russian")
+
+
+def test_an_encoding_of_seven_bits(read, write):
+    assert read(write("a.csv", "prompt\n日本".encode("iso2022_jp")), encoding="iso2022_jp") == [{"prompt": "日本"}]
+
+
+def test_formulas_in_windows_1252(read, write):
+    formula = "2·3÷4±1=½+¼+x²+y³"
+    assert read(write("a.csv", f"prompt\n{formula}".encode("cp1252"))) == [{"prompt": formula}]
+
+
+def test_rows_with_a_role_are_no_chat(read, write):
+    rows = [{"role": "teacher", "prompt": "a"}, {"role": "pupil", "prompt": "b"}]
+    for name, content in [("a.json", rows), ("a.jsonl", rows), ("a.json", {"data": rows})]:
+        assert read(write(name, json.dumps(content))) == rows
 
 
 def test_a_guessed_encoding_is_announced(read, write, caplog):
@@ -188,7 +206,7 @@ def test_a_split_of_bare_texts_is_not_passed_over(read, write):
 
 def test_a_title_that_is_not_read_is_reported(read, write, caplog):
     assert read(write("a.csv", "My questions\nprompt\na\nprompt\nb\n")) == [{"prompt": "a"}, {"prompt": "b"}]
-    assert "the header is on line 2" in caplog.text
+    assert "the header is on line 2" in caplog.text and "1 row(s) repeat the header" in caplog.text
 
 
 VALUES = st.recursive(

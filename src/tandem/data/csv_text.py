@@ -3,6 +3,7 @@
 import csv
 import io
 import logging
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +15,8 @@ from tandem.errors import InputError
 logger = logging.getLogger(__name__)
 
 _HEADER_LINES = 50  # how far down the header may be
+_COLUMN_NAME = re.compile(r"(?!\d)[^\s:?!]*( [^\s:?!]+){0,2}")
+_TOTALS = re.compile(r"(grand )?totals?:?")
 
 
 def read_csv(text: str, name: str, field: PromptField, separator: str) -> Iterator[Record]:
@@ -31,6 +34,7 @@ def read_csv(text: str, name: str, field: PromptField, separator: str) -> Iterat
     reader = csv.reader(lines[top + 1 :], delimiter=separator, skipinitialspace=padded, strict=True)
     chat_columns = [] if field.template else [column for column in names if not field.missing([column])]
     where = f"{name}, line {top + 2}"
+    repeats, totals = [], None
     try:
         for cells in reader:
             words = [cell.strip().lower() for cell in cells]
@@ -38,13 +42,20 @@ def read_csv(text: str, name: str, field: PromptField, separator: str) -> Iterat
                 raise csv.Error(f"cells in this row: {len(cells)}, in the header: {width}")
             if words[:width] != labels and sorted(words[:width]) == sorted(labels):
                 raise InputError(f"{where}: the header comes again in another order. Split the file here.")
-            if any(words) and words[:width] != labels:  # files joined with `cat` have a header each
+            if words[:width] == labels:  # files joined with `cat` have a header each
+                repeats.append(where)
+            elif any(words):
+                totals = where if _TOTALS.fullmatch(words[0]) else None
                 row = {column: cell for column, cell in zip(names, cells, strict=False) if column}
                 yield where, row | {column: _parse_chat(row[column], where) for column in chat_columns}
             where = f"{name}, line {top + 2 + reader.line_num}"
     except csv.Error as error:
         fix = 'Put a cell that holds a separator, quote or line break in double quotes, and write " inside it as "".'
         raise InputError(f"{where}: {error}. {fix}") from None
+    if totals:
+        raise InputError(f"{totals}: the last row looks like totals. Remove it, or move it up if it is data.")
+    if repeats:
+        logger.warning("%d row(s) repeat the header and are not read (the first: %s).", len(repeats), repeats[0])
 
 
 def _find_header(lines: list[str], name: str, field: PromptField, usual: str) -> tuple[int, str, list[str]]:
@@ -54,7 +65,7 @@ def _find_header(lines: list[str], name: str, field: PromptField, usual: str) ->
             cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))
         ]
         for index, line in enumerate(lines)
-        for separator in usual + ",;\t|"
+        for separator in dict.fromkeys(usual + ",;\t|")
     }
     widths = {place: sum(map(bool, names)) for place, names in readings.items()}
     if not any(widths.values()):
@@ -69,6 +80,7 @@ def _find_header(lines: list[str], name: str, field: PromptField, usual: str) ->
     above = [widths[index, separator] for index in range(top)]
     # The lines above could be a table too, and this one a row in which a cell happens to be a column's name.
     is_table = set(above) == {len(names)} and sum(above) > 1
+    is_table = is_table and all(map(_COLUMN_NAME.fullmatch, readings[0, separator]))
     if is_table or (top - matches[0][0] > 1 and all(above)):
         raise InputError(
             f"{name}: the header could be line 1 or line {top + 1}. If it is the later one, remove the lines above it. "

@@ -18,11 +18,20 @@ def read_json(text: str, name: str, request: DataRequest) -> list[Record]:
     """The rows of an array, of an object that wraps them, or of values one after another."""
     records = list(_json_values(text, name))
     only = records[0][1] if len(records) == 1 else None
-    if isinstance(only, list) and not is_chat(only):
+    if isinstance(only, list) and (_is_named_json(name) or not _is_chat(only, request)):
         return numbered(only, name)
     if isinstance(only, dict) and (wrapped := _wrapped_rows(only, name, request)):
         return numbered(*unwrap(wrapped, name, request))
     return records
+
+
+def _is_named_json(name: str) -> bool:
+    return name.lower().endswith((".json", ".json.gz"))
+
+
+def _is_chat(items: list[Any], request: DataRequest) -> bool:
+    """Rows may have a column `role` too, but messages have no prompt."""
+    return is_chat(items) and bool(request.field.missing(items[0]))
 
 
 def _json_values(text: str, name: str) -> Iterator[Record]:
@@ -50,7 +59,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _wrapped_rows(value: dict[str, Any], name: str, request: DataRequest) -> dict[str, Any]:
     """The splits or the columns in a file's only object. Empty if that object is itself a row."""
-    lists = {key: item for key, item in value.items() if isinstance(item, list) and not is_chat(item)}
+    lists = {key: item for key, item in value.items() if isinstance(item, list) and not _is_chat(item, request)}
     tables = [key for key, item in lists.items() if item and isinstance(item[0], dict)]
     if request.field.missing(value):
         return {key: item for key, item in value.items() if key in (*tables, *request.split_names)}
@@ -61,6 +70,6 @@ def _wrapped_rows(value: dict[str, Any], name: str, request: DataRequest) -> dic
         isinstance(item, dict) and list(item) == list(index) and "".join(item).isdecimal() for item in value.values()
     ):
         return {key: list(column.values()) for key, column in value.items()}
-    if name.lower().endswith((".json", ".json.gz")) and any(not request.field.missing(value[key][0]) for key in tables):
+    if _is_named_json(name) and any(not request.field.missing(value[key][0]) for key in tables):
         raise InputError(f"{name}: its object has a prompt, and also wraps rows that have one. Save just the rows.")
     return {}
