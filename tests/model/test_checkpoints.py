@@ -242,6 +242,25 @@ def test_saved_files_keep_the_form_that_older_readers_need(tmp_path):
     assert transformers.AutoTokenizer.from_pretrained(out).encode("a<new>") == tokenizer.encode("a<new>")
 
 
+def test_a_saved_model_is_replaced_only_by_a_whole_one(tmp_path, monkeypatch):
+    model, out = loading.load_model(ModelConfig(name=save_tiny_model(tmp_path / "start"))), tmp_path / "out"
+    with monkeypatch.context() as patch:
+        patch.setattr(export, "FILE_BYTES", 10_000)
+        export.save_model(model, tiny_tokenizer(), out)
+    (out / "notes.txt").write_text("mine")
+    before = {file.name: file.read_bytes() for file in out.iterdir()}
+    assert "model.safetensors.index.json" in before
+
+    def full_disk(name):
+        raise OSError("No space left on device")
+
+    with pytest.raises(OSError, match="No space"):
+        export.save_model(model, tiny_tokenizer(), out, full_disk, dtype=torch.bfloat16)
+    assert {file.name: file.read_bytes() for file in out.iterdir()} == before
+    export.save_model(model, tiny_tokenizer(), out)
+    assert [file.name for file in out.glob("model*")] == ["model.safetensors"] and (out / "notes.txt").exists()
+
+
 def test_a_config_with_an_infinite_value_is_saved(tmp_path):
     start = save_tiny_model(tmp_path / "start", "mamba2", num_heads=6, head_dim=16, n_groups=1, state_size=16)
     export.save_model(loading.load_model(ModelConfig(name=start)), tiny_tokenizer(), tmp_path / "out")

@@ -32,6 +32,7 @@ from tandem.system.digest import digest
 from tandem.system.storage import write_folder
 from tandem.trainer import model_files
 from tandem.trainer.adapter_base import has_weights_of, without_adapters
+from tandem.trainer.replacing import replacing
 from tandem.trainer.shards import Shards, save_tensors
 from tandem.trainer.stacking import can_stack, stacked
 
@@ -39,6 +40,7 @@ logger = logging.getLogger(__name__)
 
 FILE_BYTES = 5 * 10**9
 BASE_NAME = "base.txt"  # among the settings, the path of the saved frozen weights
+WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
 OLD_BUFFERS = (".attn.bias", ".attention.bias", ".masked_bias", ".inv_freq", ".position_ids")  # no reader needs them
 
 
@@ -70,14 +72,13 @@ def save_model(
     like = checkpoint_shapes(model)
     unused = _unused_tensors(model, like)
     like = {name: one.to("meta", dtype if one.is_floating_point() else None) for name, one in (like | unused).items()}
-    _save_description(model, tokenizer, folder, dtype)
-    for earlier in folder.iterdir():
-        if re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?", earlier.name):
-            earlier.unlink()
     # A file of frozen weights is new memory, for they are stored in fewer bits.
     file_bytes = FILE_BYTES // 8 if has_adapters(model) or quantized_by(model) else FILE_BYTES
     own = checkpoint_tensors(model, weights or weights_of(model))
-    Shards(like, file_bytes).save(itertools.chain(own, ((name, widened(one)) for name, one in unused.items())), folder)
+    tensors = itertools.chain(own, ((name, widened(one)) for name, one in unused.items()))
+    with replacing(folder, [*WEIGHT_FILES, *_tokenizer_files(tokenizer)]) as new:
+        _save_description(model, tokenizer, new, dtype)
+        Shards(like, file_bytes).save(tensors, new)
 
 
 def save_settings(model: Any, tokenizer: Any, folder: Path, weights: WeightReader | None = None) -> None:
@@ -138,16 +139,22 @@ def save_adapter(
 
     by_class = {"base_model_class": kind.__name__, "parent_library": kind.__module__}  # for peft's AutoPeftModel
     settings.inference_mode = True
-    settings.save_pretrained(str(folder), auto_mapping_dict=None if settings.task_type else by_class)
     tensors = {name: tensor.to(dtype).contiguous() for name, tensor in adapter.weights.items()}
-    save_tensors(tensors, folder / "adapter_model.safetensors")
-    model_files.save_generation_config(without_wrapper(model), folder)
-    (folder / NF4_NOTE).unlink(missing_ok=True)
-    if record.quantized_by and base in record.sources:
-        how = 'BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")'
-        (folder / NF4_NOTE).write_text(f"This adapter belongs to its base model as loaded with {how}.\n")
-    if tokenizer is not None:
-        model_files.save_tokenizer(model, tokenizer, folder)
+    with replacing(folder, [NF4_NOTE, *_tokenizer_files(tokenizer)]) as new:
+        settings.save_pretrained(str(new), auto_mapping_dict=None if settings.task_type else by_class)
+        save_tensors(tensors, new / "adapter_model.safetensors")
+        model_files.save_generation_config(without_wrapper(model), new)
+        if record.quantized_by and base in record.sources:
+            how = 'BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")'
+            (new / NF4_NOTE).write_text(f"This adapter belongs to its base model as loaded with {how}.\n")
+        if tokenizer is not None:
+            model_files.save_tokenizer(model, tokenizer, new)
+
+
+def _tokenizer_files(tokenizer: Any) -> list[str]:
+    if tokenizer is None:
+        return []
+    return [*model_files.VOCABULARY_FILES, *tokenizer.vocab_files_names.values(), model_files.SPECIAL_TOKENS]
 
 
 def _base_of_adapter(model: Any, weights: WeightReader, tokenizer: Any, bases: Path, portable: bool) -> Source | None:

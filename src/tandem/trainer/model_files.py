@@ -66,8 +66,6 @@ def save_tokenizer(model: Any, tokenizer: Any, folder: Path) -> None:
         kept, resaved = Path(temporary), Path(temporary, "resaved")
         _copy([*vocabulary, TOKENIZER_CONFIG, SPECIAL_TOKENS], source, kept)
         _copy(["config.json"], folder, kept)  # it has a say in which class reads the others
-        for name in (*vocabulary, SPECIAL_TOKENS):
-            (folder / name).unlink(missing_ok=True)
         tokenizer.save_pretrained(folder)
         original, settings = _read(kept / TOKENIZER_CONFIG), _read(folder / TOKENIZER_CONFIG)
         if "auto_map" in original:  # its class is the checkpoint's own code, which is not to be run here
