@@ -110,7 +110,8 @@ def test_each_field_is_honoured_or_refused_by_name(stage_for, caplog):
             other = ask(tools=TOOLS, parallel_tool_calls=False, extra_body={"chat_template_kwargs": THINKS_NOT})
             assert [len(each.choices[0].message.tool_calls) for each in (usual, other)] == [2, 1]
             assert other.usage.prompt_tokens - usual.usage.prompt_tokens == len(stage.encode("<think>\n\n</think>\n\n"))
-            for name, value in {"logprobs": True, "tool_choice": "required", "guided_regex": "a+"}.items():
+            refused = {"logprobs": True, "tool_choice": "required", "guided_regex": "a+", "enable_thinking": False}
+            for name, value in refused.items():
                 with pytest.raises(openai.BadRequestError, match=f"{name}: .*not supported"):
                     ask(extra_body={name: value})
             for length in (5000, 500_000):

@@ -65,3 +65,17 @@ def test_a_server_that_does_not_start_is_named_without_its_arguments(stage, tmp_
     with pytest.raises(InputError, match=r"(?s)rollout.tools.0: the MCP server did not start.*unknown") as caught:
         stage.run(["a"], tools=[f"mcp:{sys.executable} {tmp_path}/server.py --key sk-ONE --token=sk-TWO"])
     assert "sk-" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("result", "texts", "is_among"),
+    [
+        (42, ["done"], False),
+        (42, ["42"], True),
+        ("42", ["42"], True),
+        ([1, "a"], ["1", "a"], True),
+        ([1], ["a"], False),
+    ],
+)
+def test_a_wrapped_result_is_left_out_only_if_the_text_has_it(result, texts, is_among):
+    assert mcp_tools._is_among({"result": result}, texts) == is_among

@@ -15,6 +15,8 @@ OVERRIDDEN |= {"presence_penalty", "frequency_penalty", "repetition_penalty"}
 WITHOUT_EFFECT = {"user", "safety_identifier", "metadata", "store", "service_tier", "priority", "request_id"}
 WITHOUT_EFFECT |= {"prompt_cache_key", "prompt_cache_retention", "cache_salt"}
 USUAL_VALUES = {"add_generation_prompt": True, "skip_special_tokens": True, "modalities": ["text"]}
+USUAL_VALUES |= dict.fromkeys(["logprobs", "top_logprobs", "echo", "ignore_eos", "min_tokens"], False)
+USUAL_VALUES |= dict.fromkeys(["continue_final_message", "include_stop_str_in_output", "use_beam_search"], False)
 
 _FREELY = "is not supported, because the model must be trained on what it samples freely."
 FORCED_CALL = (
@@ -74,6 +76,7 @@ class ChatRequest(BaseModel):
         if self.response_format not in (None, {"type": "text"}):
             raise InputError(FORCED_FORMAT)
         for name, value in (self.model_extra or {}).items():
-            is_idle = value is None or (value == USUAL_VALUES[name] if name in USUAL_VALUES else not value)
+            is_idle = value in (None, [], {}, USUAL_VALUES.get(name))
             if not is_idle and name not in OVERRIDDEN | WITHOUT_EFFECT:
-                raise InputError(f"{name}: this field is not supported. Remove it from the request.")
+                fix = "Remove it, or move it into chat_template_kwargs if it is for the chat template."
+                raise InputError(f"{name}: this field is not supported. {fix}")

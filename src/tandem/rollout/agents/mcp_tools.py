@@ -142,5 +142,9 @@ class McpServer:
 
 def _is_among(structured: Any, texts: list[str]) -> bool:
     """Whether the text has a result's structured content too. Servers wrap a plain value as `{"result": value}`."""
-    is_wrapped = isinstance(structured, dict) and structured.keys() == {"result"}
-    return structured is None or any(is_wrapped or parse_literal(text) == structured for text in texts)
+    value = structured["result"] if isinstance(structured, dict) and structured.keys() == {"result"} else structured
+    readings = [(text, parse_literal(text)) for text in texts]
+    if structured is None or any(structured in both or value in both for both in readings):
+        return True
+    is_one_each = isinstance(value, list) and 0 < len(value) == len(texts)  # a list comes as a text for each item
+    return is_one_each and all(item in both for item, both in zip(value, readings, strict=True))
