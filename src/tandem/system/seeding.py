@@ -3,9 +3,16 @@
 import random
 import sys
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from operator import attrgetter
+from typing import Any
 
-LIBRARIES = ("random", "numpy", "torch")
+_STATES = {  # each library's functions that get and set the state
+    "random": ("getstate", "setstate"),
+    "numpy": ("random.get_state", "random.set_state"),
+    "torch": ("get_rng_state", "set_rng_state"),
+}
+LIBRARIES = tuple(_STATES)
 
 
 def seed_libraries(seed: int, libraries: Collection[str] = LIBRARIES) -> None:
@@ -22,11 +29,20 @@ def seed_libraries(seed: int, libraries: Collection[str] = LIBRARIES) -> None:
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed the libraries inside the block. Afterwards, the caller's own draws on the CPU go on where they were."""
-    with ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        if numpy := sys.modules.get("numpy"):
-            stack.callback(numpy.random.set_state, numpy.random.get_state())
-        if torch := sys.modules.get("torch"):
-            stack.callback(torch.set_rng_state, torch.get_rng_state())
+    before = save_states()
+    try:
         seed_libraries(seed)
         yield
+    finally:
+        restore_states(before)
+
+
+def save_states(libraries: Collection[str] = LIBRARIES) -> dict[str, Any]:
+    """Return the state of the global generator of each of the libraries that this process has loaded."""
+    return {name: attrgetter(_STATES[name][0])(sys.modules[name])() for name in libraries if name in sys.modules}
+
+
+def restore_states(states: dict[str, Any]) -> None:
+    """Put back what `save_states` returned."""
+    for name, state in states.items():
+        attrgetter(_STATES[name][1])(sys.modules[name])(state)

@@ -9,31 +9,29 @@ from typing import Any
 import numpy as np
 
 from tandem.rollout.agents.calls import Call
+from tandem.system.seeding import restore_states, save_states
+
+LIBRARIES = ("random", "numpy")
 
 
 def fingerprint() -> bytes:
     """Return bytes that change whenever the global generator of `random` or of NumPy is used."""
-    return pickle.dumps((random.getstate(), np.random.get_state()))
+    return pickle.dumps(save_states(LIBRARIES))
 
 
 def with_own_state(call: Call, seed: int, lock: asyncio.Lock) -> Call:
     """Make an episode's calls hold the lock, and go on from the state in which its last call left the generators."""
-    own = random.Random(seed).getstate(), np.random.RandomState(seed).get_state()
+    own = {"random": random.Random(seed).getstate(), "numpy": np.random.RandomState(seed).get_state()}
 
     async def isolated(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
         nonlocal own
         async with lock:
-            others = _exchange(own)
+            others = save_states(LIBRARIES)
+            restore_states(own)
             try:
                 return await call(function, *arguments, **keywords)
             finally:
-                own = _exchange(others)
+                own = save_states(LIBRARIES)
+                restore_states(others)
 
     return isolated
-
-
-def _exchange(state: tuple[Any, Any]) -> tuple[Any, Any]:
-    before = random.getstate(), np.random.get_state()
-    random.setstate(state[0])
-    np.random.set_state(state[1])
-    return before
