@@ -106,7 +106,7 @@ def open_inputs(config: Config, supplied: Supplied, needs: Needs) -> Iterator[In
     if supplied.model is None:
         check_model("model.name", config.model.name, config.model.revision)
     read_chat_template(config.data)
-    with Scorer(rewards, config.data.chat_template_args, config.rollout.on_failure) as scorer:
+    with Scorer(rewards, config.data.chat_template_args, config.rollout.on_failure, bool(config.teacher)) as scorer:
         inputs = Inputs(config, supplied, train_rows, eval_rows, scorer, code, needs)
         _check_rewards(inputs)
         yield inputs
