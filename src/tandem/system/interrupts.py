@@ -107,9 +107,11 @@ def caught() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    # nohup ignores SIGHUP, and a script may have its own use for SIGUSR1.
-    unclaimed = [number for number in (signal.SIGHUP, signal.SIGUSR1) if signal.getsignal(number) == signal.SIG_DFL]
-    wanted = [signal.SIGINT, signal.SIGTERM, *unclaimed]
+    wanted = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        wanted.append(signal.SIGHUP)
+    if signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL:  # a script may have its own use for it
+        wanted.append(signal.SIGUSR1)
     handlers = {number: signal.signal(number, _watch.receive) for number in wanted}
     try:
         with ExitStack() as streams:
