@@ -15,7 +15,7 @@ from harness import machine
 from step_time import WORKLOADS
 
 ROOT = Path(__file__).resolve().parents[1]
-FULL_TRAINING = [name for name, workload in WORKLOADS.items() if not workload.lora_rank]
+FULL_TRAINING = [name for name, workload in WORKLOADS.items() if not (workload.lora_rank or workload.is_hybrid)]
 # It runs in the benchmarks folder of either side, so each drives its own code through its own harness.
 MEASURE = """
 import json, pathlib, sys
@@ -37,7 +37,7 @@ def measure(root: Path, *arguments: object) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="GSM8K's train.jsonl, or the folder that holds it")
-    parser.add_argument("commit", nargs="?", default="0a958cc", help="default: %(default)s, the first release")
+    parser.add_argument("commit", nargs="?", default="8a08b22", help="default: %(default)s, the last release")
     parser.add_argument("--workloads", nargs="+", choices=FULL_TRAINING, default=FULL_TRAINING)
     parser.add_argument("--steps", type=int, default=1, help="timed steps, after one that warms up")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep the commit's files and compiled kernels here")

@@ -12,7 +12,12 @@ SHORT = {"run__steps": 2, "algorithm__beta": 0.1, "model__kernels": "exact"}
 def project_of(folder, name):
     model_type, options = HYBRIDS[name]
     wide = {"hidden_size": 64, "num_attention_heads": 4} if name == "qwen3.5" else {}  # as NF4 needs
-    return write_project(folder, model_type, **options | wide)
+    project = write_project(folder, model_type, **options | wide)
+    # A random model may never write an "a", and then the usual reward gives no gradient.
+    reward = "def varied(completions, **_):\n    return [sum(map(ord, text)) % 5 for text in completions]\n"
+    project.with_name("rewards.py").write_text(reward)
+    project.write_text(project.read_text().replace("count_of_a", "varied"))
+    return project
 
 
 def assert_no_gap(result):
