@@ -21,6 +21,8 @@ def differences(expected: Path, actual: Path) -> list[str]:
         name = file.relative_to(expected)
         if name.parts[0] == "servers":  # their logs
             continue
+        if name.parts[-2:] == ("adapter", "README.md"):  # peft's empty model card, which only 8a08b22 and earlier kept
+            continue
         if not (actual / name).is_file():
             found.append(f"{name} is missing")
         elif file.name not in NOT_COMPARED and (place := _first_change(_contents(file), _contents(actual / name))):
@@ -41,6 +43,10 @@ def _contents(file):
     values = json.loads(file.read_text())
     if file.name == "state.json":  # the batches' form may differ; a run that resumes from them shows them in rollouts/
         return {name: values[name] for name in COUNTERS} | {"batches": len(values["batches"])}
+    if file.name == "tokenizer_config.json":  # these say how it was loaded, and only earlier releases saved them
+        return {name: value for name, value in values.items() if name not in ("is_local", "local_files_only")}
+    if file.name == "adapter_config.json" and isinstance(values["target_modules"], list):
+        return values | {"target_modules": sorted(values["target_modules"])}  # earlier releases wrote any order
     if file.name == "eval.json":
         return _steady(values) | {"crc32": None, "conditions": None}
     return values

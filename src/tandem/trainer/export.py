@@ -139,6 +139,8 @@ def save_adapter(
 
     by_class = {"base_model_class": kind.__name__, "parent_library": kind.__module__}  # for peft's AutoPeftModel
     settings.inference_mode = True
+    if isinstance(settings.target_modules, set):  # its order would change with each process
+        settings.target_modules = sorted(settings.target_modules)
     tensors = {name: tensor.to(dtype).contiguous() for name, tensor in adapter.weights.items()}
     with replacing(folder, [NF4_NOTE, *_tokenizer_files(tokenizer)]) as new:
         settings.save_pretrained(str(new), auto_mapping_dict=None if settings.task_type else by_class)
