@@ -19,6 +19,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 STEPS = 6
+NOT_OF_THE_TRAINING = ("config.json", "tokenizer.json", "tokenizer_config.json", "config.toml")
 STOP_STEP = 3
 TINY = {"run.steps": STEPS, "run.threads": 1}
 KL = {"algorithm.beta": 0.1}
@@ -183,6 +184,8 @@ def verdict(case: str, old_runs: Path, new_runs: Path) -> str:
     found = differences(old_runs / whole, new_runs / case)
     if case in RESUMED:  # it keeps the checkpoint of its stop instead of an earlier one
         found = [each for each in found if not each.startswith("checkpoints/") or f"{STEPS:06d}" in each]
+    if case == "quickstart":  # 8a08b22 rewrote the starting model's files, and each side has its own copy of the recipe
+        found = [each for each in found if Path(each.split()[0]).name not in NOT_OF_THE_TRAINING]
     weights = [each for each in found if ".safetensors" in each]
     return f"{len(found)} files: {'; '.join([*dict.fromkeys(weights + found)][:4])}" if found else "identical"
 
