@@ -4,6 +4,7 @@ Programs aim only at the test's own files, processes and loopback servers, and e
 """
 
 import ast
+import contextlib
 import os
 import shutil
 import signal
@@ -195,16 +196,19 @@ def test_a_runaway_program_is_stopped(trainer, code, message):
 
 
 def test_waiting_for_a_core_is_not_held_against_a_program(trainer):
-    """It shares one core with a busy process, and so computes for at most half of its 1.5 seconds."""
+    """It shares one core with three busy processes, and so computes for about a quarter of its 1.5 seconds."""
     core = [min(os.sched_getaffinity(0))]
     code = "import time; start = time.monotonic()\nwhile time.monotonic() < start + 1.5: pass"
-    with subprocess.Popen([sys.executable, "-c", "import time\nwhile time.process_time() < 10: pass"]) as rival:
-        psutil.Process(rival.pid).cpu_affinity(core)
+    busy = [sys.executable, "-c", "import time\nwhile time.process_time() < 10: pass"]
+    with contextlib.ExitStack() as stack:
+        for _ in range(3):  # Linux may share a core equally among sessions, and the program has its own
+            rival = stack.enter_context(subprocess.Popen(busy, start_new_session=True))
+            stack.callback(rival.kill)
+            psutil.Process(rival.pid).cpu_affinity(core)
         trainer.start("run_python", code, time_limit=1)
         program = program_of(trainer)
         program.cpu_affinity(core)
         result = ast.literal_eval(trainer.process.stdout.readline())
-        rival.kill()
     assert (result["exit_code"], result["timed_out"]) == (0, False)
 
 
