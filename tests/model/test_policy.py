@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tandem.config.model import ModelConfig
-from tandem.model import policy as policy_module
+from tandem.model import head
 from tandem.model.loading import load_model, prepare
 from tandem.model.packing import deal, micro_batches, pack
 from tandem.model.policy import Policy
@@ -80,8 +80,8 @@ def test_chunks_and_activation_checkpointing_change_memory_alone(monkeypatch, ke
 
     logprobs, gradient, saved = run(whole)
     for limit in ("LOGITS_AT_ONCE", "STOCK_LOGITS_AT_ONCE"):
-        monkeypatch.setattr(policy_module, limit, 7 * model.config.vocab_size)
-    monkeypatch.setattr(policy_module, "MIN_CHUNK_ROWS", 1)
+        monkeypatch.setattr(head, limit, 7 * model.config.vocab_size)
+    monkeypatch.setattr(head, "MIN_CHUNK_ROWS", 1)
     lean_logprobs, lean_gradient, lean_saved = run(Policy(model, whole.backend, activation_checkpointing=True))
     assert (lean_logprobs - logprobs).abs().max() <= (0 if kernels == "exact" else 1e-5)
     assert relative_error(lean_gradient, gradient) < 1e-6

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from tandem import load_config
-from tandem.model import policy
+from tandem.model import head
 from tandem.ranks import commands
 from tandem.trainer.learner import Learner
 from tandem.trainer.worker import Worker
@@ -129,7 +129,7 @@ def _join(job, rank):
 
 def serve(rank, line):
     os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK_INTERFACE
-    vars(policy).update(SMALL_CHUNKS)
+    vars(head).update(SMALL_CHUNKS)
     while job := line.recv():
         models = _join(job, rank)
         for _ in range(job["sessions"]):

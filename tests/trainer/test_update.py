@@ -10,11 +10,13 @@ from hypothesis import strategies as st
 
 from tandem import TandemError, load_config
 from tandem.config.schema import OptimizerConfig
+from tandem.model import head
 from tandem.model.lora import add_adapters
 from tandem.model.packing import pack
 from tandem.model.reference import reference_for
 from tandem.trainer.learner import Learner
 from tandem.trainer.schedule import Schedule
+from tandem.trainer.update import Trainer
 from tandem.trl.models import reference as own_reference
 from tandem.types import TrainRow, flatten, select
 from tests.support import (
@@ -113,6 +115,39 @@ def test_entropy_options_do_not_depend_on_the_micro_batch(loss):
         (metrics,) = updates(learner_of(model, trainer__micro_batch_tokens=budget, **settings), groups)
         found.append((gradient_of(model), metrics))
     assert relative_error(found[0][0], found[1][0]) < 1e-5 and found[0][1] == pytest.approx(found[1][1], rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("settings", "gap", "is_once"),
+    [
+        ({}, 0.0, True),
+        ({"algorithm__importance_sampling_level": "sequence", "algorithm__entropy_coef": 0.3}, 0.0, True),
+        ({"algorithm__loss": "vespo", "algorithm__beta": 0.1}, 0.0, True),
+        ({"algorithm__iterations": 2, "algorithm__epsilon": 0.01, "algorithm__beta": 0.1}, 0.0, True),
+        ({"kernels": "stock", "algorithm__mismatch_correction": "token_truncate"}, 0.3, True),
+        ({"algorithm__iterations": 2, "algorithm__importance_sampling_level": "sequence"}, 0.0, False),
+        ({"algorithm__beta": 0.1}, 0.3, False),  # the prediction is wrong
+    ],
+)
+def test_the_head_runs_once_and_gives_the_gradient_that_recomputing_it_does(settings, gap, is_once, monkeypatch):
+    for name in ("LOGITS_AT_ONCE", "STOCK_LOGITS_AT_ONCE", "MIN_CHUNK_ROWS"):
+        monkeypatch.setattr(head, name, 10)
+
+    def run():
+        model, groups, rows = tiny_model(tie_word_embeddings=True), random_trees(0, SHAPES), []
+        learner = learner_of(model, optimizer__lr=0.01, **settings)
+        for sample, logprobs in learner.logprobs(groups, 0.8).items():
+            sample.logprobs["sampler"] = [value - gap for value in logprobs]
+        with model.lm_head.register_forward_hook(lambda _, __, logits: rows.append(logits[..., 0].numel())):
+            metrics = updates(learner, groups)
+        assert metrics[0]["logprob_gap/max"] == pytest.approx(gap, abs=1e-5 * gap)
+        return gradient_of(model), sum(rows) / len(metrics) / metrics[0]["logprob_gap/tokens"]
+
+    gradient, passes = run()
+    monkeypatch.setattr(Trainer, "_expected_gradient", lambda *_: None)
+    expected, more_passes = run()
+    assert (passes == 1) == is_once and more_passes > 1.8
+    assert relative_error(gradient, expected) <= (1e-5 if gap else 0)
 
 
 def test_the_gap_is_measured_and_not_copied():

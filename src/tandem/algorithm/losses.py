@@ -83,6 +83,12 @@ def policy_loss(loss: Loss, inputs: LossInputs, config: AlgorithmConfig) -> tupl
     return losses[mask].sum(), {name: values.detach().where(mask, 0) for name, values in statistics.items()}
 
 
+def is_tokenwise(config: AlgorithmConfig) -> bool:
+    """Whether each token's gradient follows from its own scores, whatever those of the other tokens are."""
+    by_sequence = config.importance_sampling_level == "sequence" or config.off_policy_mask_threshold is not None
+    return config.loss in LOSSES and config.loss != "vespo" and not by_sequence
+
+
 def entropy_threshold(entropies: list[float], top_share: float) -> float:
     """Find the lowest entropy that is at or above the quantile `1 - top_share`."""
     rank = round((1 - top_share) * (len(entropies) - 1), 6)  # a whole number must not be missed through rounding

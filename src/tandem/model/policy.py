@@ -19,6 +19,7 @@ from tandem.model.cache import Cache
 from tandem.model.exact.experts import expert_forwards
 from tandem.model.exact.substitutes import Forward, exact_forwards
 from tandem.model.forward_pass import ForwardPass, current_pass, running
+from tandem.model.head import ExpectedGradient, Scoring, logit_rows
 from tandem.model.loading import context_length
 from tandem.model.lora import original_layers
 from tandem.model.packing import PackedBatch, micro_batches, pack, sampled_ids
@@ -28,19 +29,7 @@ from tandem.model.sharding.weights import ShardedWeights
 from tandem.ranks.mesh import Mesh
 from tandem.types import Tokens, TrainRow, Tree, flatten
 
-# All the logits of a batch never exist together. Every chunk but the last is computed twice.
-LOGITS_AT_ONCE, MIN_CHUNK_ROWS = 2**25, 128
-STOCK_LOGITS_AT_ONCE = 8_000_000  # under 32 MiB, the system's allocator reuses a chunk's memory for the next
-GPU_LOGITS_AT_ONCE = 2**28  # each chunk writes a whole gradient of the head
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
-
-ScoreKernel = Callable[[Tensor, Tensor, LogitTransform, float], Tensor]  # `token_logprobs` or `token_scores`
-
-
-def logit_rows(vocabulary: int, *, on_gpu: bool, exact: bool) -> int:
-    """How many rows of logits are computed at once."""
-    at_once = GPU_LOGITS_AT_ONCE if on_gpu else LOGITS_AT_ONCE if exact else STOCK_LOGITS_AT_ONCE
-    return max(MIN_CHUNK_ROWS, at_once // vocabulary)
 
 
 @dataclass(frozen=True)
@@ -94,13 +83,17 @@ class Policy:
         if logprobs.requires_grad:
             logprobs.backward(torch.zeros_like(logprobs))
 
-    def logprobs(self, trees: Sequence[Tree], temperature: float) -> Tensor:
+    def logprobs(self, trees: Sequence[Tree], temperature: float, expected: ExpectedGradient | None = None) -> Tensor:
         """The log-probability of every sampled token, in order, from one forward pass."""
-        return self._scored(trees, temperature, self.backend.kernels.token_logprobs)
+        return self._scored(
+            trees, Scoring(self.backend.kernels.token_logprobs, self.backend.transform, temperature, expected)
+        )
 
-    def scores(self, trees: Sequence[Tree], temperature: float) -> Tensor:
+    def scores(self, trees: Sequence[Tree], temperature: float, expected: ExpectedGradient | None = None) -> Tensor:
         """[tokens, 2]: the same, and beside each the entropy of the distribution that it was drawn from."""
-        return self._scored(trees, temperature, self.backend.kernels.token_scores)
+        return self._scored(
+            trees, Scoring(self.backend.kernels.token_scores, self.backend.transform, temperature, expected)
+        )
 
     def row_logprobs(self, trees: Sequence[Tree], temperature: float, budget: int) -> dict[TrainRow, list[float]]:
         """The log-probabilities of each row's sampled tokens, from forward passes of at most `budget` tokens."""
@@ -163,19 +156,13 @@ class Policy:
             found |= {row: part.tolist() for row, part in zip(rows, parts, strict=True)}
         return found
 
-    def _scored(self, trees: Sequence[Tree], temperature: float, kernel: ScoreKernel) -> Tensor:
-        return self._score_tokens(self.hidden_states(trees), sampled_ids(trees), temperature, kernel)
+    def _scored(self, trees: Sequence[Tree], scoring: Scoring) -> Tensor:
+        return self._score_tokens(self.hidden_states(trees), sampled_ids(trees), scoring)
 
-    def _score_tokens(self, hidden: Tensor, tokens: Tensor, temperature: float, kernel: ScoreKernel) -> Tensor:
-        def score_chunk(hidden: Tensor, tokens: Tensor) -> Tensor:
-            return kernel(self.head(hidden), tokens, self.backend.transform, temperature)
-
+    def _score_tokens(self, hidden: Tensor, tokens: Tensor, scoring: Scoring) -> Tensor:
         vocabulary = self.model.config.get_text_config().vocab_size
         rows = logit_rows(vocabulary, on_gpu=hidden.is_cuda, exact=self.backend.kernels.EXACT)
-        sizes = [len(part) for part in reversed(tokens.split(rows))]
-        *chunks, last = zip(hidden.split(sizes), tokens.to(self.device).split(sizes), strict=True)
-        with self._installed():  # the last chunk's gradient comes first, so it is a full one, whose logits stay
-            return torch.cat([*(self._recomputed(score_chunk)(*chunk) for chunk in chunks), score_chunk(*last)])
+        return scoring.run(self.logits, hidden, tokens.to(self.device), rows)
 
     def _forward_packed(
         self, packed: PackedBatch, cache: Cache | None, all_rows: Callable[[Tensor], Tensor] | None = None

@@ -9,7 +9,7 @@ from tandem.engine.decoder import CPU_CACHE_GB, SHARE_OF_FREE_MEMORY
 from tandem.engine.scheduler import PREFILL_TOKENS
 from tandem.kernels.graphs import KEPT_SHARE, KEPT_WITH_PEAK_SHARE
 from tandem.launch.hardware import GIB, Hardware
-from tandem.model.policy import logit_rows
+from tandem.model.head import logit_rows
 from tandem.model.trials import DEVICE_PROMPT
 from tandem.plan.shape import ModelShape
 

@@ -1,7 +1,8 @@
 """Computes the gradient of one optimizer update, a micro-batch at a time."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
 
@@ -10,10 +11,11 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from tandem.algorithm.custom_loss import loss_for
-from tandem.algorithm.losses import LossInputs, entropy_threshold, mismatch_weights, policy_loss
+from tandem.algorithm.losses import LossInputs, entropy_threshold, is_tokenwise, mismatch_weights, policy_loss
 from tandem.algorithm.updates import Update, affects_gradient
 from tandem.config.schema import AlgorithmConfig
 from tandem.errors import NotFinite
+from tandem.model.head import ExpectedGradient
 from tandem.model.policy import Policy
 from tandem.ranks.channel import together
 from tandem.system import status
@@ -21,6 +23,7 @@ from tandem.system.threads import one_thread
 from tandem.types import Metrics, TrainRow, Tree, flatten, select
 
 Masks = dict[TrainRow, list[bool]]
+LossResult = tuple[Tensor, float, dict[str, float]]  # the gradient of the scores, the loss, and the statistics' sums
 
 
 @dataclass
@@ -109,21 +112,53 @@ class Trainer:
 
     def _micro_batch(self, trees: list[Tree], update: Update, high_entropy: Masks | None) -> Tally:
         rows = flatten(trees)
-        if self.config.entropy_coef or self.config.has_custom_loss:
-            scores = self.policy.scores(trees, self.temperature)
-        else:
-            scores = self.policy.logprobs(trees, self.temperature)[:, None]
-        with one_thread():
-            flat = scores.detach().to("cpu", torch.float64).requires_grad_()
-            loss, statistics = policy_loss(self.loss, self._inputs(rows, flat, update, high_entropy), self.config)
-            gradient = torch.autograd.grad(loss, flat)[0] if torch.is_grad_enabled() else None
-            sums = {name: float(values.sum()) for name, values in statistics.items()}
-        generated = [logprob for row in rows for logprob in row.logprobs["sampler"]]
-        gap = (flat.detach()[:, 0] - torch.tensor(generated, dtype=torch.float64)).abs().max()
-        if gradient is not None:
+        with_entropy = bool(self.config.entropy_coef or self.config.has_custom_loss)
+        generated = torch.tensor([value for row in rows for value in row.logprobs["sampler"]], dtype=torch.float64)
+        loss_at = functools.partial(self._loss_at, rows, update, high_entropy)
+        guess = torch.stack([generated, torch.ones_like(generated)][: 1 + with_entropy], dim=1)
+
+        score = self.policy.scores if with_entropy else self.policy.logprobs
+        scores = score(trees, self.temperature, self._expected_gradient(loss_at, guess, update)).view_as(guess)
+        found = scores.detach().to("cpu", torch.float64)
+        gradient, loss, sums = loss_at(found)
+        if torch.is_grad_enabled():
             scores.backward(gradient.to(scores))
-        status.count_tokens("updating", len(flat) * self.policy.mesh.dp_size)  # other ranks do about as much
-        return Tally(float(loss.detach()), sums, [float(gap)], len(flat))
+        status.count_tokens("updating", len(found) * self.policy.mesh.dp_size)  # other ranks do about as much
+        return Tally(loss, sums, [float((found[:, 0] - generated).abs().max())], len(found))
+
+    def _expected_gradient(
+        self, loss_at: Callable[[Tensor], LossResult], guess: Tensor, update: Update
+    ) -> ExpectedGradient | None:
+        """Predict the gradient of a chunk of scores before the other chunks are known. None if that would often fail.
+
+        `guess` holds the generator's log-probabilities. A wrong prediction costs time, and the head corrects it.
+        """
+
+        @functools.cache
+        def at_guess() -> Tensor:
+            return loss_at(guess)[0].to(self.policy.device, torch.float32)
+
+        def at_own_scores(chunk: slice, scores: Tensor) -> Tensor:
+            guess[chunk] = scores.view_as(guess[chunk])
+            return loss_at(guess)[0][chunk]
+
+        if update.is_on_policy and self.is_exact and not self.config.has_custom_loss:  # that may read the entropies
+            return lambda chunk, _: at_guess()[chunk]
+        weighs_sequences = not self.is_exact and self.config.mismatch_correction.startswith("sequence")
+        # Waiting for each chunk's scores would cost a GPU about as much as computing the chunk again.
+        return (
+            at_own_scores
+            if is_tokenwise(self.config) and not weighs_sequences and self.policy.device.type == "cpu"
+            else None
+        )
+
+    @torch.enable_grad()
+    def _loss_at(self, rows: list[TrainRow], update: Update, high_entropy: Masks | None, scores: Tensor) -> LossResult:
+        with one_thread():
+            scores = scores.detach().requires_grad_()
+            loss, statistics = policy_loss(self.loss, self._inputs(rows, scores, update, high_entropy), self.config)
+            sums = {name: float(values.sum()) for name, values in statistics.items()}
+            return torch.autograd.grad(loss, scores)[0], float(loss.detach()), sums
 
     def _inputs(self, rows: list[TrainRow], scores: Tensor, update: Update, high_entropy: Masks | None) -> LossInputs:
         """Pad what the loss needs. `scores` has each token's log-probability, and its entropy where that is needed."""
