@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
 from tandem.kernels import Draws, LogitTransform, Penalties, cpu, stock
+from tests.kernels.draws import check_never_drawn
 
 both = pytest.mark.parametrize("kernels", [cpu, stock], ids=["exact", "stock"])
 
@@ -104,3 +105,9 @@ def test_entropy_and_its_gradient(kernels, seed, size, transform):
     torch.autograd.backward([scores, expected], [incoming, incoming.double()])
     assert (scores - expected).abs().max() < 1e-5 and (ours.grad - plain.grad).abs().max() < 1e-5
     assert torch.equal(scores[:, 0], kernels.token_logprobs(logits * 2, tokens, transform, 0.7))
+
+
+@both
+@pytest.mark.parametrize("temperature", [0.0, 50.0])
+def test_the_token_for_images_is_never_drawn_but_keeps_its_share(kernels, temperature):
+    check_never_drawn(kernels, temperature)

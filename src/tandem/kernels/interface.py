@@ -34,6 +34,7 @@ class KeySpans:
     before_window: "KeySpans | None" = None  # which still says each key's position in its sequence
     max_length: int = 0  # a promise in place of `longest`, for resident spans
     pages: Tensor | None = None  # int64 page numbers, beside `bounds`
+    ahead: Tensor | None = None  # [queries]: the keys of each own span that follow the query; a window spares them
     _derived: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
@@ -61,6 +62,12 @@ class KeySpans:
             bounds, self.resident, window, self.before_window or self, min(window, self.max_length), self.pages
         )
 
+    def looking_ahead(self, ahead: Tensor) -> "KeySpans":
+        """Let each query also see so many of the keys that follow its own, as the tokens of an image may."""
+        bounds = torch.cat([self.bounds[:, :3], self.bounds[:, 3:] + ahead[:, None]], dim=1)
+        whole = self.before_window and self.before_window.looking_ahead(ahead)
+        return KeySpans(bounds, window=self.window, before_window=whole, pages=self.pages, ahead=ahead)
+
     def derived(self, build: Callable[..., T], *arguments: Any) -> T:
         """`build(self, *arguments)`, worked out once for all the layers."""
         if (build, arguments) not in self._derived:
@@ -74,6 +81,7 @@ class LogitTransform:
 
     scale: float = 1.0
     softcap: float = 0.0  # 0: no cap
+    never_drawn: int = -1  # the token that stands for images. It keeps its share of the softmax, as under top-k
 
     def __call__(self, logits: Tensor) -> Tensor:
         logits = logits * self.scale

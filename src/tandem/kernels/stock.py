@@ -1,7 +1,8 @@
 """PyTorch's own operations: the fallback, and the reference that exact kernels are tested against."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -191,8 +192,10 @@ def sample(logits: Tensor, transform: LogitTransform, draws: Draws) -> tuple[Ten
     logprobs = scores = (logits / divisor).log_softmax(-1)
     weights = logprobs.exp()
     entropy = torch.special.entr(weights).sum(-1)
-    if draws.penalties:
-        scores = (penalized(logits, draws.penalties) / divisor).log_softmax(-1)
+    if draws.penalties or transform.never_drawn >= 0:
+        logits = penalized(logits, draws.penalties) if draws.penalties else logits
+        with without_token(logits, transform.never_drawn):
+            scores = (logits / divisor).log_softmax(-1)
         weights = scores.exp()
     if draws.filtered:
         lowest = _lowest_kept(weights, top_p, top_k).maximum(min_p * weights.amax(-1, keepdim=True))
@@ -210,6 +213,19 @@ def penalized(logits: Tensor, penalties: Penalties) -> Tensor:
     padded = F.pad(logits, (0, 1))  # a column for the tokens that have an embedding but no logit
     seen = padded.gather(1, tokens)
     return padded.scatter_(1, tokens, torch.where(seen < 0, seen * factor, seen / factor))[:, :-1]
+
+
+@contextmanager
+def without_token(logits: Tensor, token: int) -> Iterator[None]:
+    """Set one token's logits to -inf for the length of the block. A token of -1 stands for none."""
+    if token < 0:
+        yield
+        return
+    column = logits[:, token]
+    kept = column.clone()
+    column.fill_(-torch.inf)
+    yield
+    column.copy_(kept)
 
 
 def _lowest_kept(weights: Tensor, top_p: Tensor, top_k: Tensor) -> Tensor:

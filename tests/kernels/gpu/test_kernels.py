@@ -14,6 +14,7 @@ from tandem.kernels import Draws, LogitTransform, Penalties, gpu, stock
 from tandem.kernels.compact import compact, stored, widened
 from tandem.kernels.gpu import matmul, softmax
 from tandem.kernels.quantized import Quantized
+from tests.kernels.draws import check_never_drawn
 from tests.kernels.formats import in_fewer_bits
 from tests.kernels.gpu.comparing import both_types, compare
 from tests.support import relative_error
@@ -179,3 +180,8 @@ def test_the_sampler_at_the_edges():
     )
     assert tokens[:3].tolist() == [1, 2, 1] and tokens.min() >= 0 and tokens.max() < 4
     assert logprobs.isfinite().tolist() == [True, True, True, False, False]
+
+
+@pytest.mark.parametrize("temperature", [0.0, 50.0])
+def test_the_token_for_images_is_never_drawn_but_keeps_its_share(temperature):
+    check_never_drawn(gpu, temperature)

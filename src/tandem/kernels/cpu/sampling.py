@@ -26,7 +26,8 @@ def sample(logits: Tensor, transform: LogitTransform, draws: Draws) -> tuple[Ten
     seen = penalties.tokens.expand(rows, -1).contiguous()
     results = torch.empty(rows, dtype=torch.int64), logits.new_empty(rows), logits.new_empty(rows)
     sizes = rows, size, seen.shape[1]
-    _sample(logits.contiguous(), *settings, seen, *results, workspace(size), *sizes, transform.scale, transform.softcap)
+    options = transform.scale, transform.softcap, transform.never_drawn
+    _sample(logits.contiguous(), *settings, seen, *results, workspace(size), *sizes, *options)
     return results
 
 
@@ -36,7 +37,7 @@ def _sample(
     logits: Floats, uniform: Floats, temperature: Floats, top_p: Floats, top_k: Integers, min_p: Floats,
     penalty: Floats, seen: Integers,
     tokens: Integers, logprobs: Floats, entropies: Floats, space: Floats,
-    rows: int, size: int, seen_count: int, scale: float, softcap: float,
+    rows: int, size: int, seen_count: int, scale: float, softcap: float, never_drawn: int,
 ) -> None:  # fmt: skip
     weights = space + thread[0] * size
     start, stop = share(rows, 1, thread)
@@ -50,8 +51,8 @@ def _sample(
             write(weights + at, size - at, values)
             surprise = fma(values, below_peak(row, at, size, peak), surprise)
         entropies[index] = math.log(total) - lane_sum(surprise) / total
-        if penalty[index] != 1:
-            _penalized_weights(row, weights, size, penalty[index], seen, index * seen_count, seen_count)
+        if penalty[index] != 1 or never_drawn >= 0:
+            _penalized_weights(row, weights, size, penalty[index], seen, index * seen_count, seen_count, never_drawn)
 
         lowest = 1.0 if greedy else SMALLEST_WEIGHT  # the likeliest token has a weight of exactly 1
         if not greedy and 0 < top_k[index] < size:
@@ -67,14 +68,17 @@ def _sample(
 
 @compiled
 def _penalized_weights(
-    scores: Pointer, weights: Pointer, size: int, penalty: float, seen: Integers, first: int, count: int
-) -> None:
+    scores: Pointer, weights: Pointer, size: int, penalty: float, seen: Integers, first: int, count: int,
+    never_drawn: int,
+) -> None:  # fmt: skip
     """The scores stay as they are, for the log-probability. A penalty does the same before and after a temperature."""
     copy(scores, size, weights, size, 1, size)
     for place in range(first, first + count):
         token = seen[place]
         if 0 <= token < size:
             weights[token] = scores[token] * penalty if scores[token] < 0 else scores[token] / penalty
+    if never_drawn >= 0:
+        weights[never_drawn] = -math.inf
     peak = peak_of(weights, size)
     for at in range(0, size, LANES):
         write(weights + at, size - at, weights_at(weights, at, size, peak))

@@ -8,7 +8,7 @@ from torch import Tensor
 from tandem.kernels.gpu.common import Scalar, aligned, launch
 from tandem.kernels.gpu.softmax import peak_of, row_settings, row_statistics, scores_at
 from tandem.kernels.interface import Draws, LogitTransform
-from tandem.kernels.stock import penalized
+from tandem.kernels.stock import penalized, without_token
 
 # Thresholds are held as the bits of a float32, which for positive numbers rise with the number.
 SMALLEST_BITS = tl.constexpr(0x00800000)
@@ -23,9 +23,13 @@ def sample(logits: Tensor, transform: LogitTransform, draws: Draws) -> tuple[Ten
         for setting in (draws.uniform, draws.temperature, draws.top_p, draws.top_k, draws.min_p)
     )
 
-    def draw(logits: Tensor, transform: LogitTransform) -> Tensor:
+    def draw(logits: Tensor, pending: LogitTransform) -> Tensor:
+        if pending.softcap and transform.never_drawn >= 0:  # the cap would make -inf finite
+            logits, pending = pending(logits.float()), LogitTransform()
         tokens = logits.new_empty(len(logits), dtype=torch.int64)
-        launch(_draw, (len(logits),), logits, uniform, temperature, *filters, tokens, **row_settings(logits, transform))
+        settings = row_settings(logits, pending)
+        with without_token(logits, transform.never_drawn):
+            launch(_draw, (len(logits),), logits, uniform, temperature, *filters, tokens, **settings)
         return tokens
 
     tokens = draw(logits, transform)
