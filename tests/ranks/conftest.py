@@ -1,6 +1,6 @@
 import pytest
 
-from tandem.model import policy
+from tandem.model import head
 from tests.ranks.pool import LOOPBACK_INTERFACE, SMALL_CHUNKS, Pool
 from tests.support import save_tiny_model
 
@@ -19,7 +19,7 @@ def followers():
 def ranks(followers, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK_INTERFACE)
     for name, value in SMALL_CHUNKS.items():
-        monkeypatch.setattr(policy, name, value)
+        monkeypatch.setattr(head, name, value)
     return followers.ranks
 
 
