@@ -20,6 +20,8 @@ def page() -> str:
         if "." not in key:
             heading = f"[[{key}]]" if key == "rewards" else f"[{key}]"
             lines += ["", f"## `{heading}`", "", "| Key | Default | Range | Meaning |", "|---|---|---|---|"]
+        elif key.startswith("data.eval."):
+            continue  # its sources have the same keys as those of data.train
         elif not (isinstance(field.annotation, type) and issubclass(field.annotation, Section)):
             cells = (f"`{key.partition('.')[2]}`", default(field), bounds(field), field.description + choices(field))
             lines.append(f"| {' | '.join(cells)} |")
@@ -46,7 +48,7 @@ def number(value: float) -> str:
 
 def choices(field: Any) -> str:
     options = typing.get_args(field.annotation) if typing.get_origin(field.annotation) is typing.Literal else ()
-    return f" One of {', '.join(f'`{option}`' for option in options)}." if len(options) > 1 else ""
+    return f" The choices are {', '.join(f'`{option}`' for option in options)}." if len(options) > 1 else ""
 
 
 if __name__ == "__main__":

@@ -29,25 +29,25 @@ class ClusterConfig(Section):
     """The machines and their devices."""
 
     generator_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
-    """The share of the GPUs that generates, rounded down but at least one. Without GPUs, the share of the cores."""
+    """This share of the GPUs generates, rounded down but at least one. Without GPUs, it is a share of the cores."""
     generator_devices: Annotated[list[SmallCountOrZero], Field(min_length=1)] | None = None
-    """The GPUs that generate, counted from 0 within `CUDA_VISIBLE_DEVICES`."""
+    """These GPUs generate. They are counted from 0 within `CUDA_VISIBLE_DEVICES`."""
     nodes: SmallCount | None = None
-    """The number of machines. Unset: those of `[slurm]`, torchrun, Kubeflow or SkyPilot, or else one."""
+    """The run has this many machines. By default Slurm, torchrun, Kubeflow or SkyPilot says, or there is one."""
     generator_nodes: SmallCountOrZero = 0
-    """How many of them generate. They are the last ones."""
+    """This many of the machines generate instead of training. They are the last ones."""
     head: Annotated[str, AfterValidator(_address)] | None = None
-    """Where the others reach node 0, as `"host:port"`; the port is 29400 if left out. Unset: what the platform says."""
+    """The other machines reach node 0 at this `"host:port"`. The port defaults to 29400."""
     node_rank: SmallCountOrZero | None = None
-    """This machine's number, from 0. Unset: what the platform says."""
+    """This is the machine's own number, from 0. torchrun, Kubeflow and SkyPilot can set it for you."""
     join_timeout: Seconds = 300.0
-    """Seconds that nodes wait for each other at the start, and that a run waits for a generator node to return."""
+    """Machines wait this many seconds for each other at the start, and for a lost generator node to return."""
     rank_timeout: Annotated[float, Field(ge=1, le=3e7)] = RANK_TIMEOUT
-    """Seconds that the ranks wait for one that makes no progress, before the run ends and names it."""
+    """The run ends if a rank makes no progress for this many seconds."""
     gpus_per_node: Annotated[int, Field(ge=0, le=1024)] | None = None
-    """The GPUs of each machine, to plan for, to ask Slurm for, and to require of a cluster. Unset: all that it has."""
+    """Each machine has this many GPUs, for `tandem plan`, Slurm and clusters. By default they are counted."""
     memory_gb: Gibibytes | None = None
-    """For `tandem plan`, the GiB of each GPU, or of a machine without any. Unset: what is found."""
+    """`tandem plan` assumes this many GiB for each GPU, or for a machine without one. By default it looks."""
 
 
 def minutes_of(limit: str) -> float:
@@ -89,16 +89,16 @@ class SlurmConfig(Section):
     """The job that runs on a Slurm cluster."""
 
     trainer_nodes: SmallCount = 1
-    """Nodes that train."""
+    """This many nodes train."""
     generator_nodes: SmallCountOrZero = 0
-    """Nodes that generate."""
+    """This many more nodes generate."""
     partition: Line | None = None
-    """Unset: the cluster's default."""
+    """The job runs in this partition. By default Slurm chooses."""
     account: Line | None = None
-    """Unset: your default."""
+    """The job is charged to this account. By default Slurm chooses."""
     time: TimeLimit | None = None
-    """The time limit as text, such as `"4:00:00"`. Near it the job saves and requeues. Unset: the partition's."""
+    """The job has this time limit, such as `"4:00:00"`. Near the limit it saves and requeues itself."""
     setup: list[str] = []
-    """Shell lines that run first, as they are written, such as `"module load cuda"`."""
+    """These shell commands run before Tandem starts, such as `"module load cuda"`."""
     options: list[Annotated[Line, AfterValidator(_option)]] = []
-    """More options for `sbatch`, such as `"--qos=high"`. Each takes the place of Tandem's own of that name."""
+    """These options go to `sbatch`, such as `"--qos=high"`. They replace Tandem's own of the same name."""

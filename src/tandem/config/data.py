@@ -12,39 +12,39 @@ class DataConfig(Section):
     """Where the rows come from, and how each becomes a prompt."""
 
     train: Sources | None = None
-    """A file, a folder, a hub name, a [function](data.md#data-that-changes), or a list of such sources to mix."""
+    """Train on this file, folder, hub data set or [function](data.md#data-that-changes), or on a list of them."""
     eval: Sources | None = None
-    """Held-out data, in the same forms. Each source of a list is scored by itself too."""
+    """Evaluate on this held-out data. It has the same forms and keys as `train`."""
     subset: str | None = None
-    """The configuration of a hub data set, such as `main` for `openai/gsm8k`."""
+    """Use this configuration of a hub data set, such as `main` for `openai/gsm8k`."""
     train_split: str = "train"
-    """The split to train on, where `train` has several."""
+    """Train on this split, if `train` has several."""
     eval_split: str = "test"
-    """The split to evaluate on, where `eval` has several."""
+    """Evaluate on this split, if `eval` has several."""
     train_revision: str | None = None
-    """The branch, tag or commit of `train`, where it is a hub data set. Unset: its main branch."""
+    """Use this branch, tag or commit if `train` is a hub data set. The default is its main branch."""
     eval_revision: str | None = None
-    """The same for `eval`."""
+    """Use this branch, tag or commit if `eval` is a hub data set. The default is its main branch."""
     encoding: str | None = None
-    """The encoding of text files that are not UTF-8. Unset: UTF-16, UTF-32 and Windows-1252 are detected."""
+    """Read text files in this encoding if they are not Unicode. The default is Windows-1252, with a warning."""
     prompt_column: str = "prompt"
-    """The column that holds the prompt: text, or a list of chat messages."""
+    """This column holds the prompt, as text or as a list of chat messages."""
     prompt_template: str | None = None
-    """Builds the prompt from columns instead, as in `"Solve: {question}"`."""
+    """Build the prompt from columns with this [template](data.md#templates), such as `"Solve: {question}"`."""
     system_prompt: str | None = None
-    """A system message for every prompt that has none."""
+    """Add this system message to every prompt that has none."""
     chat: Literal["auto"] | bool = "auto"
-    """Whether text becomes a user turn; `auto` says yes where the tokenizer has a chat template."""
+    """If true, a text prompt becomes a user's message. With `auto` it does if the tokenizer has a chat template."""
     chat_template: LocalPath | None = None
-    """A Jinja file whose template replaces the tokenizer's, also in the saved models."""
+    """Use the chat template in this Jinja file instead of the tokenizer's. The saved models get it too."""
     chat_template_args: dict[str, Any] = {}
-    """Extra variables for the chat template, such as `enable_thinking = false`."""
+    """Pass these variables to the chat template, such as `enable_thinking = false`."""
     shuffle: bool = True
-    """Visit the rows in a new seeded order each epoch."""
+    """If true, each epoch visits the rows in a new order, which depends on `run.seed`."""
     max_prompt_tokens: Threshold | None = None
-    """The longest prompt. Unset: the model's context less `rollout.max_new_tokens`."""
+    """A prompt may have this many tokens. The default is the model's context minus `rollout.max_new_tokens`."""
     overlong: Literal["drop", "truncate", "error"] = "drop"
-    """What happens to longer prompts, which are counted before step 1. `truncate` keeps their end."""
+    """This says what happens to a longer prompt. `truncate` keeps its end."""
 
     @field_validator("train", "eval")
     @classmethod

@@ -12,38 +12,38 @@ class GeneratorLayout(Section):
     """How generation is divided among servers and devices."""
 
     replicas: SmallCount = 1
-    """Servers that share the work."""
+    """This many servers share the work. At 1, Tandem starts as many as the generator's GPUs can hold."""
     tensor: SmallCount = 1
-    """Devices that divide the matrices of each one."""
+    """Each server divides its matrices among this many devices."""
 
 
 class GeneratorConfig(Section):
     """The engine that samples, and where it runs."""
 
     engine: Literal["builtin", "vllm", "sglang"] = "builtin"
-    """Only the built-in engine is bit-exact with the trainer."""
+    """This engine generates the samples. Only the built-in one matches the trainer bit for bit."""
     placement: Literal["auto", "shared", "separate"] = "auto"
-    """`shared`: on the trainer's devices. `separate`: servers on their own, which Tandem starts."""
+    """With `shared`, generation uses the trainer's devices. With `separate`, it gets servers on other devices."""
     urls: list[str] = []
-    """Running servers to attach to instead."""
+    """Generate on these servers, which you have started yourself."""
     weight_sync: Literal["auto", "disk", "broadcast", "http"] = "auto"
-    """How weights reach the servers: a shared folder, `torch.distributed`, or, for the built-in engine, HTTP."""
+    """This says [how the weights reach the servers](engines.md#weights)."""
     python: Program | None = None
-    """The interpreter that runs the servers, so that an engine can have its own environment. Unset: the trainer's."""
+    """Start the servers with this Python interpreter. The default is the trainer's."""
     args: list[str] = []
-    """More flags for the vLLM or SGLang servers that Tandem starts. They come after its own."""
+    """Add these flags to the command of each vLLM or SGLang server that Tandem starts."""
     timeout: Seconds = 1800.0
-    """Seconds that a server may take to start, to answer one request, or to take new weights."""
+    """A server may take this many seconds to start, to answer a request, or to take new weights."""
     cache_gb: Gibibytes | None = None
-    """The KV cache's budget in GiB; it changes speed only. Unset: 2 on a CPU, most of what is free on a GPU."""
+    """The KV cache may take this many GiB. The default is 2 on a CPU, and most of the free memory on a GPU."""
     memory_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
-    """vLLM's share of each GPU, or SGLang's of what is free on it. Unset: 0.3 beside the trainer, else its choice."""
+    """vLLM takes this share of a GPU, and SGLang of its free memory. On the trainer's GPUs the default is 0.3."""
     max_context_tokens: Count | None = None
-    """The longest prompt and completion together; prompts and episodes keep within it. Unset: the model's context."""
+    """A prompt and its completion may have this many tokens together. The default is the model's context."""
     max_batch_size: Count = 512
-    """The most samples that decode together."""
+    """At most this many samples are generated at the same time."""
     cuda_graphs: bool = True
-    """Whether the built-in engine replays its decode steps from CUDA graphs on a GPU. It changes speed only."""
+    """If true, the built-in engine uses CUDA graphs on a GPU. This changes only the speed."""
     parallel: GeneratorLayout = GeneratorLayout()
 
     @property

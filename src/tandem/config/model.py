@@ -16,17 +16,17 @@ class ModelConfig(Section):
     """The model to train."""
 
     name: Location
-    """A hub name or a folder, of a model or of a LoRA adapter."""
+    """Train this model or LoRA adapter. Give a hub name or a folder."""
     revision: str = "main"
-    """The hub branch, tag or commit."""
+    """Use this branch, tag or commit of a model on the hub."""
     base_revision: str | None = None
-    """For an adapter, the hub branch, tag or commit of the whole model under it. Unset: the one that it names."""
+    """If `name` is an adapter, use this revision of its base model. The default is the one that it names."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The compute type; `auto` is float32 on a CPU and bfloat16 on a GPU. Trained weights stay float32."""
     quantize: Literal["nf4"] | None = None
-    """With `[lora]`, hold the frozen linear layers in 4 bits (QLoRA). Unset: in the checkpoint's own type."""
+    """Set this to `nf4` to hold the frozen linear layers in 4 bits (QLoRA). It needs `[lora]`."""
     kernels: Literal["auto", "exact", "stock"] = "auto"
-    """`auto` takes the exact kernels where they cover the model and pass the start-up check."""
+    """`auto` uses the exact kernels [if it can](models.md#which-models-are-exact), and otherwise PyTorch's own."""
 
     def dtype_on(self, *, gpu: bool) -> str:
         """The compute type on this kind of device, with `auto` resolved."""
@@ -39,11 +39,11 @@ class LoraConfig(Section):
     """Trains low-rank adapters instead of the weights."""
 
     rank: SmallCount = 16
-    """The rank of each adapter."""
+    """Each adapter has this rank."""
     alpha: Positive | None = None
-    """Adapters are scaled by `alpha / rank`. Unset: twice the rank."""
+    """An adapter's output is scaled by `alpha / rank`. The default is twice the rank."""
     target_modules: list[str] | None = None
-    """Names of the layers to adapt. Unset or `all-linear`: every linear layer but the output head."""
+    """Adapt the layers with these names. The default, `all-linear`, is every linear layer but the output head."""
 
     @field_validator("target_modules", mode="before")
     @classmethod

@@ -14,23 +14,23 @@ class RewardConfig(Section):
     """One reward function or reward model."""
 
     function: Code | None = None
-    """A built-in name, `file.py:name` or `package.module:name`."""
+    """Call this function. Give a built-in reward's name, `file.py:name` or `package.module:name`."""
     model: Location | None = None
-    """In place of a function: a sequence-classification model, by hub name or folder."""
+    """Use this sequence-classification model instead of a function. Give a hub name or a folder."""
     revision: str = "main"
-    """For `model`: the hub branch, tag or commit."""
+    """Use this branch, tag or commit of the reward model."""
     weight: Bounded = 1.0
-    """Its factor in the total reward."""
+    """The score is multiplied by this in the total reward."""
     name: str | None = None
-    """Its name in metrics. Unset: the function's or the model's."""
+    """The reward has this name in the metrics. The default is the name of the function or the model."""
     args: dict[str, Any] = {}
-    """Extra keywords for the function."""
+    """Pass these keyword arguments to the function."""
     sources: Annotated[list[str], Field(min_length=1)] | None = None
-    """The names of the sources, of training and of evaluation, whose rows it scores. Unset: all."""
+    """Score only the rows of the data sources with these names. By default all rows are scored."""
     timeout: Seconds = 60.0
-    """Seconds a call may take."""
+    """A call of the function may take this many seconds."""
     on_timeout: Fallback = "worst"
-    """The score of a completion that times out: `"worst"` in its group, a number, or `"skip"` to leave it out."""
+    """A completion that times out gets this score: its group's `"worst"`, a number, or none with `"skip"`."""
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:

@@ -21,49 +21,49 @@ class RolloutConfig(Section):
     """How a step's samples are drawn."""
 
     prompts_per_step: Count = 8
-    """Prompts in one step's batch."""
+    """Each step takes this many prompts."""
     group_size: Annotated[int, Field(ge=1, le=2**16)] = 8
-    """Samples for each prompt: at least 2, unless there is a `[teacher]`."""
+    """Each prompt gets this many samples. It must be at least 2, unless there is a `[teacher]`."""
     max_new_tokens: Count = 512
-    """The longest completion. In an episode it bounds all the turns of a chat, with the results between them."""
+    """A completion may have this many tokens. In an episode, all the turns and results of a chat count."""
     temperature: Temperature = 1.0
-    """Divides the logits, in generator and trainer alike. For 0, see `eval.temperature` and `generate --greedy`."""
+    """Sample and train at this temperature. For greedy answers, use `eval.temperature` or `generate --greedy`."""
     top_p: Probability = 1.0
-    """Sample from the likeliest tokens that together have this probability."""
+    """Sample only from the likeliest tokens that together have this probability."""
     top_k: CountOrZero = 0
-    """Sample from this many of the likeliest tokens; 0 is all of them."""
+    """Sample only from this many of the likeliest tokens. 0 means all of them."""
     min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
-    """Leave out tokens whose probability is below this share of the likeliest one's. Evaluation does so too."""
+    """Leave out tokens whose probability is below this share of the likeliest one's, also in evaluation."""
     repetition_penalty: Annotated[float, Field(ge=1e-6, le=1e6)] = 1.0
-    """Above 1, makes the tokens of the prompt and of the completion so far less likely. In evaluation too."""
+    """Above 1, this makes tokens less likely if the prompt or the completion has them, also in evaluation."""
     stop: list[Annotated[str, Field(min_length=1)]] = []
-    """Texts that end a completion, besides the model's stop tokens. They stay in the completion."""
+    """These texts end a completion, as the model's stop tokens do. They stay in the completion."""
     resample_rounds: CountOrZero = 0
-    """How many times in a step the groups whose rewards are all equal are replaced with new prompts."""
+    """Replace groups whose rewards are all equal with new prompts, up to this many times in a step."""
     resample_by: str | None = None
-    """The name of the one reward that decides whether a group's rewards are all equal. Unset: the total."""
+    """The reward with this name decides whether a group is replaced. By default the total reward does."""
     max_lag: SmallCountOrZero = 0
-    """Step k trains on samples from the weights of step `k - 1 - max_lag`, so servers generate during the update."""
+    """Samples may come from weights this many steps old, so servers can [work ahead](engines.md#generating-ahead)."""
     agent: Code | None = None
-    """Your own `async def play(episode)`, as `file.py:name` or `package.module:name`. See [Agents](agents.md)."""
+    """This [agent](agents.md#your-own-agent) plays each episode. Give `file.py:name` or `package.module:name`."""
     tools: list[Code] = []
-    """What the model may call: functions, named in the same way, MCP servers, as `mcp:COMMAND`, and `python`."""
+    """The model may call these tools. Each is `file.py:name`, `package.module:name`, `mcp:COMMAND` or `python`."""
     mcp_env: list[str] = []
-    """The names of the environment variables that MCP servers get, besides PATH, HOME and the like."""
+    """Pass these environment variables to MCP servers, which otherwise get only PATH, HOME and a few more."""
     environment: Code | None = None
-    """A class with `reset` and either tools as methods, as in TRL, or a Gymnasium-style `step` on text."""
+    """Each episode plays against a new instance of this [environment class](agents.md#environments)."""
     environment_api: Literal["gymnasium", "trl"] | None = None
-    """Which of those two it is. Unset: Gymnasium's if it has a method `step`."""
+    """The class is in the style of `gymnasium` or of `trl`. By default it is Gymnasium's if it has a `step`."""
     on_failure: Fallback = "worst"
-    """The reward of an episode whose agent or environment raises: its group's `worst`, a number, or `skip` for none."""
+    """An episode that raises an error gets this reward: its group's `"worst"`, a number, or none with `"skip"`."""
     max_turns: Count = 100
-    """The most replies of the model in one episode."""
+    """The model may reply this many times in one episode."""
     tool_timeout: Seconds = 60.0
-    """Seconds that one call of a tool or an environment may take."""
+    """A call of a tool or an environment may take this many seconds."""
     max_result_chars: Count = 20_000
-    """A longer tool result or observation is cut to this length, with a note."""
+    """A tool's result or an observation is cut after this many characters."""
     max_concurrent_episodes: Count = 512
-    """The most episodes that are played at once, and so the most environments that are open. It changes speed only."""
+    """At most this many episodes are played at the same time. This changes only the speed."""
 
     @model_validator(mode="after")
     def _one_way_to_play(self) -> Self:

@@ -45,59 +45,59 @@ class AlgorithmConfig(Section):
     """The loss and the advantages."""
 
     loss: Code = "dapo"
-    """A [loss](algorithm.md#losses) by its name in TRL, or your own as `file.py:name` or `package.module:name`."""
+    """Train with this [loss](algorithm.md#losses). Give its name in TRL, or your own as `file.py:name`."""
     advantage: Code = "episode"
-    """One [advantage](algorithm.md#advantages) for each `episode` or each `turn`, or your own as `file.py:name`."""
+    """Compute one [advantage](algorithm.md#advantages) for each `episode` or each `turn`, or call `file.py:name`."""
     beta: NonNegative = 0.0
-    """The weight of the KL penalty. At 0 no reference model is loaded."""
+    """The KL penalty has this weight. At 0, no reference model is loaded."""
     sync_ref_model: bool = False
-    """Move the KL reference towards the policy from time to time. It needs `beta`, and does not work with LoRA."""
+    """If true, the KL reference follows the model. This needs `beta`, and does not work with LoRA."""
     ref_model_mixup_alpha: Annotated[float, Field(ge=0, le=1)] = 0.6
-    """The policy's share in the reference's new weights."""
+    """Each time it moves, the reference goes this share of the way towards the model."""
     ref_model_sync_steps: Threshold = 512
-    """Optimizer updates between those moves."""
+    """The reference moves after every so many optimizer updates."""
     iterations: SmallCount = 1
-    """Passes over each batch of samples (mu)."""
+    """Each batch of samples is trained on this many times."""
     updates_per_batch: Count = 1
-    """Optimizer updates in each pass."""
+    """Each pass over a batch is split into this many optimizer updates."""
     epsilon: NonNegative = 0.2
-    """The ratio is clipped below at `1 - epsilon`."""
+    """The ratio of new to old probability is clipped below at `1 - epsilon`."""
     epsilon_high: NonNegative | None = None
-    """The ratio is clipped above at `1 + epsilon_high`; unset: `epsilon`. For `cispo`, the cap itself; unset: 5."""
+    """The ratio is clipped above at 1 plus this, by default `epsilon`. For `cispo` it is the cap, by default 5."""
     delta: Positive | None = None
-    """A cap on the ratio that also holds for negative advantages."""
+    """The ratio is capped at this, even where the advantage is negative."""
     importance_sampling_level: Literal["token", "sequence"] = "token"
-    """`sequence` gives each sample one ratio (GSPO)."""
+    """With `token`, each token has its own ratio. With `sequence`, each sample has one, as in GSPO."""
     mismatch_correction: Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask", "none"] = (
         "token_truncate"
     )
-    """Where generator and trainer are not bit-exact, each token or sample is weighted by their ratio."""
+    """If generator and trainer differ, each token or each sample is weighted by the ratio of their probabilities."""
     mismatch_cap: Positive = 3.0
-    """A larger weight is truncated to this, or masked to 0."""
+    """If that weight is larger than this, `truncate` lowers it to this and `mask` sets it to 0."""
     scale_rewards: Literal["group", "batch", "none"] = "group"
-    """Whose standard deviation divides the advantages."""
+    """Advantages are divided by the standard deviation of the rewards in the group, in the batch, or not at all."""
     multi_objective_aggregation: Literal["sum_then_normalize", "normalize_then_sum"] = "sum_then_normalize"
-    """`normalize_then_sum` standardizes each reward in its group, then their sum in the batch, whatever the above."""
+    """This says whether [several rewards](algorithm.md#several-rewards) are added or standardized first."""
     mask_truncated_completions: bool = False
-    """Leave samples that reached `max_new_tokens` out of the loss."""
+    """If true, samples that were cut off at `max_new_tokens` are left out of the loss."""
     use_bias_correction_kl: bool = True
-    """Multiply the KL estimate by the ratio."""
+    """If true, the KL estimate is multiplied by the ratio of new to old probability."""
     sapo_temperature_pos: Temperature = 1.0
-    """The `sapo` gate's temperature for positive advantages."""
+    """The `sapo` loss uses this temperature for positive advantages."""
     sapo_temperature_neg: Temperature = 1.05
-    """The `sapo` gate's temperature for the others."""
+    """The `sapo` loss uses this temperature for all other advantages."""
     vespo_k_pos: NonNegative = 2.0
-    """The power of the ratio in `vespo`'s weight, for advantages of 0 or more."""
+    """The `vespo` loss raises the ratio to this power for advantages of 0 or more."""
     vespo_lambda_pos: NonNegative = 3.0
-    """How fast that weight falls at large ratios."""
+    """This says how fast the `vespo` weight falls at large ratios, for advantages of 0 or more."""
     vespo_k_neg: NonNegative = 3.0
-    """`vespo_k_pos` for negative advantages."""
+    """The `vespo` loss raises the ratio to this power for negative advantages."""
     vespo_lambda_neg: NonNegative = 2.0
-    """`vespo_lambda_pos` for negative advantages."""
+    """This says how fast the `vespo` weight falls at large ratios, for negative advantages."""
     entropy_coef: Annotated[float, Field(ge=-1e30, le=1e30)] = 0.0
-    """The weight of a bonus for the mean entropy of an update's tokens."""
+    """The loss gives a bonus of this weight for the mean entropy of the tokens."""
     top_entropy_quantile: Annotated[float, Field(ge=0, le=1)] = 1.0
-    """Train on this share of an update's tokens, those of highest entropy. Below 1 it costs one more forward pass."""
+    """Train only on this share of the tokens, those with the highest entropy. It costs one more forward pass."""
     off_policy_mask_threshold: NonNegative | None = None
     """Drop a sample with a negative advantage once its mean log-probability has fallen by more than this."""
 
@@ -144,38 +144,38 @@ class TeacherConfig(Section):
     """A frozen model to [distil](algorithm.md#a-teacher) from, on the policy's own samples."""
 
     name: Location | None = None
-    """A hub name or a folder, of a model with the same tokens. Unset: the model as it was before training."""
+    """This model is the [teacher](algorithm.md#a-teacher). The default is the model as it was before training."""
     revision: str = "main"
-    """The hub branch, tag or commit."""
+    """Use this branch, tag or commit of a teacher on the hub."""
     weight: Annotated[float, Field(ge=-1e12, le=1e12)] = 1.0
-    """Each token's advantage gains this times the teacher's log-probability minus the sampler's."""
+    """A token's advantage gains this number times the teacher's log-probability minus the model's."""
     hint_column: str | None = None
-    """A column of text that only the teacher reads, after the prompt."""
+    """The teacher alone reads the text in this column, after the prompt."""
 
 
 class OptimizerConfig(Section):
     """AdamW and its schedule."""
 
     lr: NonNegative = 1e-6
-    """AdamW's peak learning rate."""
+    """AdamW uses this learning rate at the peak of the schedule."""
     schedule: ScheduleName = "constant"
-    """The rate after warm-up, as in `transformers`; `linear` and `cosine` fall to 0 at the end of the run."""
+    """After the warm-up, the learning rate follows this [schedule](algorithm.md#learning-rate-schedules)."""
     schedule_args: dict[str, Any] = {}
-    """The keywords of the [schedule](algorithm.md#learning-rate-schedules), such as `min_lr_rate = 0.1`."""
+    """Pass these keyword arguments to the schedule, such as `min_lr_rate = 0.1`."""
     schedule_metric: str = "eval/reward"
-    """The metric that `reduce_lr_on_plateau` and `greedy` follow."""
+    """The schedules `reduce_lr_on_plateau` and `greedy` follow this metric."""
     warmup_steps: ThresholdOrZero = 0
-    """Optimizer updates over which the rate rises from 0."""
+    """The learning rate rises from 0 over this many optimizer updates."""
     beta1: Decay = 0.9
-    """Decay of the mean gradient."""
+    """AdamW's running mean of the gradient decays by this factor."""
     beta2: Decay = 0.999
-    """Decay of the mean squared gradient."""
+    """AdamW's running mean of the squared gradient decays by this factor."""
     eps: Positive = 1e-8
-    """Added to the denominator."""
+    """AdamW adds this to its denominator."""
     weight_decay: NonNegative = 0.0
-    """Applies to matrices, not to biases and norms."""
+    """AdamW applies this weight decay to matrices, but not to biases and norms."""
     max_grad_norm: NonNegative = 1.0
-    """The gradient is clipped to this norm; 0 turns clipping off."""
+    """The gradient is clipped to this norm. 0 turns clipping off."""
 
     @property
     def follows_evaluations(self) -> bool:
@@ -195,23 +195,23 @@ class EvalConfig(Section):
     """How held-out prompts are sampled and scored."""
 
     samples: SmallCount = 1
-    """Samples for each held-out prompt."""
+    """Each held-out prompt gets this many samples."""
     temperature: Annotated[float, Field(ge=0, le=1e6)] = 0.0
-    """0 takes the likeliest token."""
+    """Evaluate at this temperature. 0 always takes the likeliest token."""
     top_p: Probability | None = None
-    """Unset: `rollout.top_p`."""
+    """Evaluation uses this in place of `rollout.top_p`."""
     top_k: CountOrZero | None = None
-    """Unset: `rollout.top_k`."""
+    """Evaluation uses this in place of `rollout.top_k`."""
     max_new_tokens: Count | None = None
-    """Unset: `rollout.max_new_tokens`."""
+    """Evaluation uses this in place of `rollout.max_new_tokens`."""
     max_prompts: Threshold | None = None
-    """Evaluate on the first rows of each source only. Unset: all of them."""
+    """Evaluate only on this many rows from the start of each source. By default all rows are used."""
     reward: str | None = None
-    """The name of the one reward whose unweighted score decides pass@k and `best/`. Unset: the total."""
+    """The reward with this name decides pass@k and `best/`, without its weight. By default the total does."""
     pass_reward: Annotated[float, Field(ge=-1e30, le=1e30)] = 1.0
     """For pass@k, a sample passes if its reward is at least this."""
     keep_best: bool = True
-    """Keep the model with the highest mean reward in `best/`."""
+    """If true, the model with the best evaluation is kept in `best/`."""
 
     @property
     def deciding_metric(self) -> str:
@@ -230,27 +230,27 @@ class RunConfig(Section):
     """The run's folder, length, seed and records."""
 
     dir: LocalPath | None = None
-    """The run folder. Unset: `runs/` and the config file's name."""
+    """The run is written to this folder. The default is `runs/` followed by the name of the config file."""
     steps: Steps | None = None
-    """The length of the run in steps. Set at most one of `steps`, `epochs` and `updates`; none means one epoch."""
+    """Train for this many steps. Set only one of `steps`, `epochs` and `updates`. The default is one epoch."""
     epochs: Annotated[float, Field(ge=1e-6, le=1e9)] | None = None
-    """The length in passes over the data. A step may span the end of an epoch."""
+    """Train for this many passes over the data."""
     updates: Steps | None = None
-    """The length in optimizer updates. The last step may be cut short."""
+    """Train for this many optimizer updates. The last step may be cut short."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    """Decides the data order, the samples and the initial LoRA weights."""
+    """This seed decides the order of the data, the samples and the initial LoRA weights."""
     eval_every: Threshold | None = None
-    """Steps between evaluations. With `data.eval` there is always one before the first step and after the last."""
+    """Evaluate after every so many steps. With `data.eval`, Tandem always evaluates at the start and the end."""
     checkpoint_every: Threshold = 10
-    """Steps between checkpoints. There is also one at the end, and on Ctrl-C, SIGTERM or SIGHUP."""
+    """Write a checkpoint after every so many steps. One is also written when the run ends or is stopped."""
     keep_checkpoints: ThresholdOrZero = 2
-    """Older ones are deleted. With 0 none is written, and a run that is stopped starts over."""
+    """Keep this many of the newest checkpoints. With 0 none is written, so a stopped run starts over."""
     report_to: list[Literal["tensorboard", "wandb"]] = []
-    """Where else the metrics go: `tensorboard`, `wandb`."""
+    """Also send the metrics to these trackers, which may be `tensorboard` and `wandb`."""
     save_rollouts: bool = True
-    """Write every sample to `rollouts/`, and those of evaluations to `evals/`."""
+    """If true, every sample is written to `rollouts/` or `evals/`. Rebuilding a step needs these files."""
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
-    """CPU threads. They change the speed, never the result. Unset: PyTorch's choice."""
+    """The trainer uses this many CPU threads. By default PyTorch chooses."""
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:

@@ -18,21 +18,21 @@ class SourceConfig(Section):
     """One of several sources of data."""
 
     source: Location
-    """A file, a folder, a hub name, or a function as `file.py:name`."""
+    """Read this file, folder, hub data set or function."""
     name: str = ""
-    """Its name in metrics and in a reward's `sources`. Unset: the source's last part, without its ending."""
+    """The source has this name in metrics and in a reward's `sources`. The default is the name of its file."""
     weight: Annotated[float, Field(ge=1e-9, le=1e9)] = 1.0
-    """Its share of the training prompts is in proportion to this, whatever its size. Evaluation ignores it."""
+    """The source's share of the training prompts is in proportion to this. Evaluation ignores it."""
     split: str | None = None
-    """Unset: `data.train_split` or `data.eval_split`."""
+    """Use this split in place of `data.train_split` or `data.eval_split`."""
     revision: str | None = None
-    """Unset: `data.train_revision` or `data.eval_revision`."""
+    """Use this revision in place of `data.train_revision` or `data.eval_revision`."""
     subset: str | None = None
-    """Unset: `data.subset`."""
+    """Use this configuration in place of `data.subset`."""
     prompt_column: str | None = None
-    """Unset: `data.prompt_column`, or `data.prompt_template` if that is set."""
+    """Take the prompt from this column, in place of `data.prompt_column` or `data.prompt_template`."""
     prompt_template: str | None = None
-    """Unset: `data.prompt_template`."""
+    """Build the prompt with this template, in place of `data.prompt_template`."""
 
     @model_validator(mode="before")
     @classmethod

@@ -11,13 +11,13 @@ class TrainerLayout(Section):
     """How the trainer is divided among ranks."""
 
     replicas: SmallCount = 1
-    """Data-parallel copies of the model."""
+    """This many copies of the model each train on a share of the samples."""
     shard: SmallCount = 1
-    """Data-parallel ranks that divide the weights, gradients and optimizer state (FSDP2, like ZeRO-3)."""
+    """This many ranks divide the weights, gradients and optimizer state among them, as in FSDP2 or ZeRO-3."""
     tensor: SmallCount = 1
-    """Ranks that divide each layer's matrices."""
+    """This many ranks divide each layer's matrices among them."""
     sequence: SmallCount = 1
-    """Ranks that divide the tokens of each micro-batch."""
+    """This many ranks divide the tokens of each micro-batch among them."""
 
     @property
     def processes(self) -> int:
@@ -29,11 +29,11 @@ class TrainerConfig(Section):
     """The trainer's use of memory and devices."""
 
     micro_batch_tokens: Count | Literal["auto"] = "auto"
-    """Tokens in one forward pass; a sample is never split. `auto` is 1,536 on a CPU, and fits a GPU's total memory."""
+    """A forward pass takes this many tokens, or one longer sample. `auto` is 1,536 on a CPU, and what fits on a GPU."""
     activation_checkpointing: bool = False
-    """Recompute each layer in the backward pass: far less memory for about a third more arithmetic."""
+    """If true, the backward pass recomputes each layer. That saves much memory, for a third more arithmetic."""
     cpu_offload: bool = False
-    """With `parallel.shard`, keep the weights, gradients and optimizer state in host memory."""
+    """If true, the weights, gradients and optimizer state stay in host memory. This needs `parallel.shard`."""
     parallel: TrainerLayout = TrainerLayout()
 
     @property
