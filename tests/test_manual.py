@@ -1,4 +1,4 @@
-"""Follows each how-to as a reader would, on a tiny model, and checks the links between the pages."""
+"""Follows each how-to as a reader would, on a tiny model, and checks the links and the table of what callbacks get."""
 
 import json
 import re
@@ -12,11 +12,12 @@ from pathlib import Path
 
 import pytest
 
+import tandem
 from tandem.cli import main
 from tandem.system.network import free_port
 from tests import preloaded
 from tests.rewards.test_judge import Handler
-from tests.support import save_tiny_model
+from tests.support import save_tiny_model, train, write_project
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```$', re.MULTILINE | re.DOTALL)
@@ -111,3 +112,22 @@ def test_each_link_leads_to_a_page_and_a_heading():
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append(f"{page.name}: {name}#{anchor}")
     assert not broken
+
+
+def test_a_callback_gets_each_field_that_the_manual_lists(tmp_path):
+    received = {}
+
+    class Keep(tandem.Callback):
+        def on_step(self, state, metrics, groups):
+            group = groups[0]
+            sample = group.samples[0]
+            received.update(state=state, group=group, prompt=group.prompt, sample=sample, turn=sample.turns[0])
+
+    train(write_project(tmp_path), run__steps=1, python={"callbacks": [Keep()]})
+    table = (ROOT / "docs/monitoring.md").read_text().split("| Object | Field |")[1].split("\n\n")[0]
+    listed = {}
+    for row in table.splitlines()[2:]:
+        name, fields = (re.findall(r"\w+", cell) for cell in row.split("|")[1:3])
+        listed.setdefault(name[-1] if name else list(listed)[-1], []).extend(fields)
+    assert listed.keys() == received.keys()
+    assert not [(name, field) for name in listed for field in listed[name] if not hasattr(received[name], field)]
