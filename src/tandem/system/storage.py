@@ -87,6 +87,7 @@ def write_folder(path: Path, write: Callable[[Path], object]) -> None:
     old = _beside(path, "old")
     try:
         with writing(path):
+            recover(path)  # an earlier write may have been killed
             partial.mkdir(parents=True)
             write(partial)
             for file in (*partial.rglob("*"), partial):
