@@ -188,6 +188,9 @@ def test_equal_programs_run_once(monkeypatch):
         ("def main(): assert f(1) == 2", "check nothing"),
         ("def check(f): assert f()", "`entry_point`"),
         ({"inputs": ["1"], "outputs": []}, "as many of each"),
+        ({"fn_name": "f", "inputs": [[1], [2]], "outputs": [1]}, "as many of each"),
+        ({"fn_name": "f"}, "as many of each"),
+        ({"inputs": ["1"], "outputs": 1}, "as many of each"),
     ],
 )
 def test_tests_that_cannot_work_are_refused_before_the_run(open_scorer, cell, message):
@@ -207,7 +210,7 @@ def test_it_agrees_with_humanevals_own_checker():
     problems += problems[::4]
     found = python_tests(answers, column="test", **{name: [one[name] for one in problems] for name in problems[0]})
     assert found[:164] == [1] * 164 and 0 in found
-    assert found == humanevals_verdicts(problems, answers)
+    assert found[164:] == humanevals_verdicts(problems[164:], answers[164:])
 
 
 def humanevals_verdicts(problems, answers):

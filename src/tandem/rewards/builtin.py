@@ -64,7 +64,7 @@ def length_penalty(
     completion_ids: Sequence[Sequence[int]], *, max_tokens: int = 512, free_tokens: int = 0, **kwargs: Any
 ) -> list[float]:
     """0 up to `free_tokens`, then falling in a straight line to -1 at `max_tokens` and beyond."""
-    require(type(free_tokens) is int and free_tokens >= 0, "free_tokens", "a whole number from 0", free_tokens)
+    require_whole_number("free_tokens", free_tokens, least=0)
     is_above = type(max_tokens) is int and max_tokens > free_tokens
     require(is_above, "max_tokens", f"a whole number above `free_tokens` ({free_tokens})", max_tokens)
     return [max(-1.0, min(0.0, (free_tokens - len(ids)) / (max_tokens - free_tokens))) for ids in completion_ids]
@@ -72,7 +72,7 @@ def length_penalty(
 
 def judge_each(pool: RewardPool, pairs: list[tuple[str, str]], timeout: float) -> list[Score]:
     """Score (text, reference) pairs in workers, each under its own deadline."""
-    require(type(timeout) in (int, float) and 0 < timeout < math.inf, "timeout", "seconds above 0", timeout)
+    require_seconds("timeout", timeout)
     scores: dict[tuple[str, str], Score] = {}
     unjudged = list(dict.fromkeys(pairs))
     # A worker may be killed from outside, so a crash gets a second try. An answer that uses up its worker's memory or
@@ -92,7 +92,7 @@ def close_workers() -> None:
 
 
 def split_column(column: str, columns: Collection[str]) -> tuple[str, list[str]]:
-    """The column that a name such as `reward_model.ground_truth` means, and the keys inside it."""
+    """Split a name such as `reward_model.ground_truth` into its column and the keys inside that column."""
     first, *path = column.split(".")
     return (first, path) if column not in columns and first in columns else (column, [])
 
@@ -124,3 +124,13 @@ def require(holds: bool, option: str, expected: str, value: Any) -> None:
     """Raise InputError for an option that is not as expected."""
     if not holds:
         raise InputError(f"`{option}` must be {expected}, not {value!r:.60}")
+
+
+def require_seconds(option: str, value: Any) -> None:
+    """Raise InputError unless an option is a finite number above 0."""
+    require(type(value) in (int, float) and 0 < value < math.inf, option, "seconds above 0", value)
+
+
+def require_whole_number(option: str, value: Any, least: int) -> None:
+    """Raise InputError unless an option is a whole number of at least `least`."""
+    require(type(value) is int and value >= least, option, f"a whole number from {least}", value)

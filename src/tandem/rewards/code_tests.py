@@ -5,14 +5,14 @@ import json
 import math
 import re
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from tandem.errors import InputError
-from tandem.rewards.builtin import cells_of, require
+from tandem.rewards.builtin import cells_of, require_seconds, require_whole_number
 from tandem.rewards.calls import report
 from tandem.rewards.outcome import TIMED_OUT, Score
 from tandem.rewards.text import THINKING_CLOSES, THINKING_OPENS, Reply, conclusion, text_of
@@ -43,7 +43,7 @@ for arguments, expected in zip(cases["inputs"], cases["outputs"], strict=True):
 
 @dataclass(frozen=True)
 class Tests:
-    """All that one row's answers must pass."""
+    """The tests that one row's answers must pass."""
 
     source: str = ""  # Python that calls the answer's code
     exchanges: tuple[tuple[str, str], ...] = ()  # standard inputs, each with the output that it must give
@@ -60,8 +60,8 @@ def python_tests(
     **kwargs: Any,
 ) -> list[float | None]:
     """1 where the answer's code passes all the row's tests, else 0. None where the row has no tests."""
-    require(type(time_limit) in (int, float) and 0 < time_limit < math.inf, "time_limit", "seconds above 0", time_limit)
-    require(type(memory_mb) is int and memory_mb >= 64, "memory_mb", "a whole number from 64", memory_mb)
+    require_seconds("time_limit", time_limit)
+    require_whole_number("memory_mb", memory_mb, least=64)
     names: list[Any] = column if column and isinstance(column, list) else [column]
     cells = [cells_of(name, completions, kwargs) for name in names]
     check_sandbox()
@@ -150,13 +150,15 @@ def _parts(cell: Any) -> list[str | tuple[str, str]]:
         if not isinstance(cell, dict):
             return _parts(cell) if isinstance(cell, list) else [text]
     if isinstance(cell, Mapping):
-        inputs, outputs = (cell.get(f"{key}s", cell.get(key)) for key in ("input", "output"))
-        if name := cell.get("fn_name"):
+        inputs: Any = cell.get("inputs", cell.get("input"))
+        outputs: Any = cell.get("outputs", cell.get("output"))
+        are_paired = isinstance(inputs, Sized) and isinstance(outputs, Sized) and len(inputs) == len(outputs)
+        if are_paired and (name := cell.get("fn_name")):
             cases = text or json.dumps({"inputs": inputs, "outputs": outputs}, default=lambda array: array.tolist())
             return [CALLS.format(cases=cases, name=name)] if len(inputs) else []
         if isinstance(inputs, str) and outputs is not None:
             return [(inputs, _lines(outputs))]
-        if inputs is not None and outputs is not None and len(inputs) == len(outputs):
+        if are_paired:
             return [(_lines(given), _lines(wanted)) for given, wanted in zip(inputs, outputs, strict=True)]
     raise InputError(
         'Tests must be Python source, a list of statements, or {"inputs": [...], "outputs": [...]} with as many of '

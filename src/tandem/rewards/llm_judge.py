@@ -1,7 +1,6 @@
 """The built-in reward `judge`: a language model behind an OpenAI-compatible endpoint scores each completion."""
 
 import json
-import math
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 from tandem.data.columns import cell, plain
 from tandem.data.template import Template
 from tandem.errors import InputError, TandemError
-from tandem.rewards.builtin import require
+from tandem.rewards.builtin import require, require_seconds, require_whole_number
 from tandem.rewards.calls import RUNNING, report
 from tandem.rewards.outcome import Missing, Score
 from tandem.rewards.text import Reply, text_of
@@ -53,11 +52,10 @@ def judge(
     require(
         isinstance(request, dict | None), "request", "a table, such as { max_tokens = 256 }", type(request).__name__
     )
-    require(type(concurrency) is int and concurrency > 0, "concurrency", "a whole number from 1", concurrency)
     require(type(retries) is int and 0 <= retries <= 1000, "retries", "a whole number from 0 to 1000", retries)
-    is_count = type(max_failed_batches) is int and max_failed_batches > 0
-    require(is_count, "max_failed_batches", "a whole number from 1", max_failed_batches)
-    require(type(timeout) in (int, float) and 0 < timeout < math.inf, "timeout", "seconds above 0", timeout)
+    require_whole_number("concurrency", concurrency, least=1)
+    require_whole_number("max_failed_batches", max_failed_batches, least=1)
+    require_seconds("timeout", timeout)
     bounds = _bounds(score_range) if score_range is not None else (0.0, 1.0) if prompt_template == TEMPLATE else None
     endpoint = Endpoint(url, api_key_env, concurrency, retries, timeout)
     questions = _questions(parse_template(prompt_template), completions, {**kwargs, **(columns_apart or {})})
@@ -71,7 +69,8 @@ def judge(
     in_a_run = RUNNING.get(None) is not None  # TRL's own trainer could not save first
     if in_a_run and outages and all(answer.text is None for answer in asked):
         raise TandemError(f"The judge is down ({outages[-1]}). Check its endpoint, and run the same command again.")
-    answers = list(map(dict(zip(distinct, asked, strict=True)).__getitem__, questions))
+    by_question = dict(zip(distinct, asked, strict=True))
+    answers = [by_question[question] for question in questions]
     in_brackets = "[[" in prompt_template or "\\boxed" in prompt_template
     scores: list[Score] = []
     for answer in answers:
@@ -117,7 +116,7 @@ def _questions(template: Template, completions: Sequence[Reply], keywords: dict[
 
 
 def _as_text(chat: Reply) -> str:
-    """Text and a single message as they are; a longer chat with the role before each message."""
+    """Render a prompt or a completion for the judge. In a chat of several messages, each starts with its role."""
     if isinstance(chat, str):
         return chat
     texts = []
