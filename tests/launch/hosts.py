@@ -15,9 +15,11 @@ import tempfile
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 SUBNET = "192.0.2"  # reserved for documentation
 DEBIAN_HOSTS = "127.0.0.1 localhost\n127.0.1.1 {name}\n::1 localhost ip6-localhost ip6-loopback\n"
+SHORT_WAIT = "TANDEM_TEST_SHORT_WAIT"  # names a constant of seconds that the script sets to 1
 UNSHARE = ["unshare", "--net", "--uts", "--mount"]
 
 
@@ -94,5 +96,7 @@ def _move_to(pid):
 
 if __name__ == "__main__":
     _move_to(sys.argv[1])
+    if constant := os.environ.get(SHORT_WAIT):
+        mock.patch(constant, 1).start()
     sys.argv = sys.argv[2:]
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

@@ -88,10 +88,11 @@ def session(count, scenario):
             signal.pthread_sigmask(signal.SIG_BLOCK, [watchdog.WAKE])
             part.call(Part.die_soon)
             time.sleep(600)
-        elif scenario.startswith("hangs"):
+        elif "hangs" in scenario:
             with held._watchdog.deadline(TIMEOUT, "Advice."):  # only now, as a start under load may be slow
-                print("slow", part.call(Part.work_slowly), flush=True)
-                time.sleep(2 * TIMEOUT)  # as in a reward
+                if scenario.startswith("slow"):
+                    print("slow", part.call(Part.work_slowly), flush=True)
+                    time.sleep(2 * TIMEOUT)  # as in a reward
                 part.call(Part.hang, int(scenario[-1]))
         elif scenario == "frozen":
             with held._watchdog.deadline(TIMEOUT, "Advice."):

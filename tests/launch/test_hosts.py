@@ -98,13 +98,15 @@ def test_a_node_with_a_run_folder_of_its_own_is_named(project, network):
     (project.parent / "run").mkdir()
     network[1].run("mount", "-t", "tmpfs", "none", project.parent / "run")
     with Nodes(project, 2, hosts=network) as nodes:
-        for node in [nodes.start(0), nodes.start(1)]:
+        impatient = {hosts.SHORT_WAIT: "tandem.launch.preflight.SECONDS_TO_APPEAR"}
+        for node in [nodes.start(0), nodes.start(1, **impatient)]:
             node.ends(2, "node 1 (node1, 192.0.2.2) does not see the run folder")
 
 
 def test_the_wrong_interface_is_named(project, network):
     with Nodes(project, 2, hosts=network) as nodes:
-        started = [nodes.start(0), nodes.start(1, GLOO_SOCKET_IFNAME="ib9")]
+        impatient = {hosts.SHORT_WAIT: "tandem.launch.watchdog.SECONDS_TO_LEAVE"}  # rank 0 is stuck in native code
+        started = [nodes.start(0, **impatient), nodes.start(1, GLOO_SOCKET_IFNAME="ib9")]
         wait_until(lambda: not any(node.process.is_alive() for node in started))
         for node in started:
             assert node.process.exitcode == 1

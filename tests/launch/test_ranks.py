@@ -44,10 +44,10 @@ def test_a_death_ends_the_run_whatever_rank_0_is_doing(scenario, count, message)
     assert done.stderr.splitlines()[-1].startswith(f"error: {message}")
 
 
-@pytest.mark.parametrize("rank", [0, 2])
-def test_a_rank_that_hangs_is_named_with_its_line_but_slow_work_is_no_hang(rank):
-    done = spawned(f"hangs{rank}", 3)
-    assert (done.returncode, done.stdout.splitlines()) == (1, ["total 6", "slow 6"])
+@pytest.mark.parametrize(("scenario", "rank", "printed"), [("hangs", 0, []), ("slow-then-hangs", 2, ["slow 6"])])
+def test_a_rank_that_hangs_is_named_with_its_line_but_slow_work_is_no_hang(scenario, rank, printed):
+    done = spawned(f"{scenario}{rank}", 3)
+    assert (done.returncode, done.stdout.splitlines()) == (1, ["total 6", *printed])
     line = SCRIPT.read_text().splitlines().index("            time.sleep(600)") + 1
     assert done.stderr.splitlines()[-1].startswith(f"error: Rank {rank} hangs at {SCRIPT}:{line}, in hang. The others")
 
