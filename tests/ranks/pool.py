@@ -98,7 +98,7 @@ class Pool:
                 yield _join(job, 0)
             finally:
                 commands.dismiss()
-                if commands.channel.world().out_of_step:
+                if commands.channel.world().out_of_sync:
                     self.close()
                 else:
                     endings = [line.recv() for line in lines]

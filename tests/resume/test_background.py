@@ -94,5 +94,5 @@ def test_a_container_s_limit_counts(tmp_path, monkeypatch):
         folder.mkdir(exist_ok=True)
         for name, text in ((limit, "1000\n"), (usage, "900\n"), ("memory.stat", f"anon 5\n{cache} 200\n")):
             (folder / name).write_text(text)
-    assert set(memory._room_in_cgroups()) == {300}
+    assert set(memory._cgroups()) == {(1000, 700)}
     assert memory.spare_bytes() <= 300

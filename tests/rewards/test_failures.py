@@ -108,7 +108,7 @@ def test_a_service_that_is_down_is_not_asked_about_every_completion_and_stops_th
     scorer = open_scorer(Reward(down))
     for _ in range(2):
         assert scorer.score(make_groups(["a"] * 50), TrainerState()).counts["rewards/down/skipped"] == 50
-    assert len(calls) == 2 * (1 + runners.HOPELESS)
+    assert len(calls) == 2 * (1 + runners.TRIAL_COMPLETIONS)
     with pytest.raises(TandemError, match=r"no score for 3 batch.*no route"):
         scorer.score(make_groups(["a"]), TrainerState())
 

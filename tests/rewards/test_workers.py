@@ -201,7 +201,7 @@ def test_stuck_calls_overlap(tmp_path, in_file):
 
 
 def test_a_function_that_never_answers_is_given_up(tmp_path, in_file, make_groups, score, monkeypatch):
-    monkeypatch.setattr(runners, "HOPELESS", 2)
+    monkeypatch.setattr(runners, "TRIAL_COMPLETIONS", 2)
     source = """
         import time
         def reward(log):
@@ -233,7 +233,7 @@ def test_the_clock_runs_again_after_an_import(in_file, make_groups, score):
     ("fault", "message"),
     [
         ("os._exit(3)", "crashed its worker process on data.jsonl, line 2.*status 3"),
-        ("os.kill(os.getpid(), 9)", "crashed its worker process on data.jsonl, line 2.*signal 9.*memory"),
+        ("os.kill(os.getpid(), 9)", "crashed its worker process on data.jsonl, line 2.*SIGKILL.*memory"),
         ("1 / 0", r"raised ZeroDivisionError on data.jsonl, line 2.*mine.py\", line 4.*1 / 0"),
         ("sys.exit(0)", "raised SystemExit on data.jsonl, line 2"),
     ],

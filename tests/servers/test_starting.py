@@ -168,5 +168,5 @@ def test_a_failed_start_shows_a_cause_that_a_long_traceback_follows(tmp_path):
     script = "print('ValueError: no room for the cache', *['in a frame'] * 50, 'RuntimeError: see above', sep='\\n')"
     with closing(ServerProcess(Command([sys.executable, "-c", script], {}), None, tmp_path / "log")) as server:
         server.wait()
-        lines = [line.strip() for line in server.last_words().splitlines()]
+        lines = [line.strip() for line in server.log_tail().splitlines()]
     assert lines[:2] == ["ValueError: no room for the cache", "..."] and len(lines) < 20

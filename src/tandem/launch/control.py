@@ -26,7 +26,7 @@ Message = dict[str, Any]
 
 
 def own_secret() -> str:
-    """The secret that others must know to join this process: the user's token, or else one that it has made up."""
+    """Return the secret that others need to join this process: the user's token, or else a random one."""
     return given_token() or _made_up_secret()
 
 
@@ -98,7 +98,7 @@ class ControlListener:
         self.port: int = self._listener.getsockname()[1]
         self.marker = marker
         self.arrivals: queue.SimpleQueue[tuple[ControlSocket, Message]] = queue.SimpleQueue()  # with their greetings
-        self.last_refused: str | None = None  # the address of one who had another secret
+        self.last_refused: str | None = None  # the address of the last caller that had the wrong secret
         self.is_closed = False
         threading.Thread(target=self._accept, name="control listener", daemon=True).start()
 
@@ -168,7 +168,7 @@ def _made_up_secret() -> str:
 
 
 def _secret_in(name: object) -> str | None:
-    """Read a listener's secret file. A stranger may have named it, so it must be one that no other user can read."""
+    """Read the secret file that a listener names. It is trusted only if this user owns it and no other can read it."""
     file = Path(str(name))
     with contextlib.suppress(OSError, ValueError):
         if file.name.startswith(SECRET_FILE) and appears(file):
@@ -179,7 +179,7 @@ def _secret_in(name: object) -> str | None:
 
 
 def _proof(secret: str, role: str, context: list[Any]) -> str:
-    """The role and the port are part of it, so that it cannot be sent back, or relayed from another port."""
+    """Sign a handshake. The role and the port are signed too, so a proof cannot be reflected or relayed."""
     return hmac.new(secret.encode(), json.dumps([role, *context]).encode(), "sha256").hexdigest()
 
 

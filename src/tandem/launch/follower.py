@@ -63,7 +63,7 @@ def _serve(control: ControlSocket, rank: int, local_rank: int, store: Any, model
             control.send(ready=True)
             orders = control.receive()
             if "size" not in orders:
-                _obey(control, orders)
+                _leave(control, orders)
                 return
             watcher.start()
             if threading.current_thread() is threading.main_thread():
@@ -80,7 +80,7 @@ def _serve(control: ControlSocket, rank: int, local_rank: int, store: Any, model
             )
             commands.follow(*models)
         except BaseException as error:
-            # It reports and stays, so that no other rank fails before rank 0 knows the cause.
+            # Report the error and stay alive, so that no other rank fails before rank 0 knows the cause.
             control.send(**pack_error(error), traceback="".join(traceback.format_exception(error)).rstrip()[-20_000:])
             if not watcher.ident:
                 watcher.start()
@@ -93,10 +93,10 @@ def _exit_unless_dismissed(control: ControlSocket) -> None:
             from tandem.ranks.progress import measure
 
             control.send(progress=asdict(measure()))
-    _obey(control, message)
+    _leave(control, message)
 
 
-def _obey(control: ControlSocket, message: dict[str, Any]) -> None:
+def _leave(control: ControlSocket, message: dict[str, Any]) -> None:
     if message.get("dismissed"):
         return
     # A launcher ends every rank when one exits, and rank 0 may not have printed the error yet.

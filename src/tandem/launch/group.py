@@ -90,7 +90,7 @@ def _launcher_store(launcher: Launcher) -> dist.Store:
 
 @contextmanager
 def using_device(gpu: int | None, thread_count: int | None) -> Iterator[None]:
-    """Run on this GPU, with so many CPU threads.
+    """Run the block on this GPU, and with this number of CPU threads.
 
     `gpu` counts within CUDA_VISIBLE_DEVICES, which every rank of a machine sees whole.
     """
@@ -155,7 +155,7 @@ def _naming_the_network() -> Iterator[None]:
 
 
 def _keep_buffers_off_the_heap() -> None:
-    """glibc fails to reuse the buffers of each layer's collectives, and would hold more than sharding saves."""
+    """Have glibc map large buffers separately. On the heap, those of collectives would undo what sharding saves."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2 * 2**20)
         ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 64 * 2**20)

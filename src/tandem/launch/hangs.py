@@ -11,16 +11,16 @@ MOST_NAMED = 4
 
 
 class HangDetector:
-    """Is shown the ranks at intervals. It adds those up and reads no clock, so a suspended run does not hang."""
+    """Detects a hang from regular samples of the ranks. It reads no clock, so a suspended run does not hang."""
 
     def __init__(self, name_of: Callable[[int], str]) -> None:
         self._name_of = name_of
         self._last: dict[int, Progress] = {}
-        self._silent = Counter[int]()  # the number of looks in a row, by rank
+        self._silent = Counter[int]()  # the number of samples in a row, by rank
         self._stuck = Counter[int]()
 
     def observe(self, ranks: Mapping[int, "Progress | None"], interval: float, limit: float) -> str | None:
-        """Take one look, with None for a rank that has not answered. Describes the hang once it has lasted `limit`."""
+        """Take one sample, with None for a rank that has not answered. Describe a hang once it has lasted `limit`."""
         answers = {rank: progress for rank, progress in ranks.items() if progress}
         uses_files = any(now.file_mib != self._last.get(rank, now).file_mib for rank, now in answers.items())
         may_wait = uses_files or answers[0].place is None

@@ -1,4 +1,4 @@
-"""How other machines join rank 0: each of a cluster's nodes, or of a launcher's ranks, connects and reports."""
+"""Lets a cluster's nodes, or a launcher's ranks, connect to rank 0 and report on their machines."""
 
 import contextlib
 import queue
@@ -26,7 +26,7 @@ class Peer:
 
     @classmethod
     def of(cls, control: ControlSocket, greeting: Message) -> "Peer":
-        """Make it from the message that `introduce` sent."""
+        """Make a peer from the message that `introduce` sent."""
         return cls(control, greeting["node"], NodeReport(**greeting["report"]))
 
     @property
@@ -62,7 +62,7 @@ def gather(
             peer = Peer.of(control, greeting)
             if (earlier := peers.get(greeting["number"])) and not earlier.control.has_hung_up():
                 clashes.append(f"{earlier.name} and {peer.name} have the same cluster.node_rank. Give each its own.")
-                turn_away(control, InputError(clashes[-1]))
+                reject(control, InputError(clashes[-1]))
             else:
                 peers[greeting["number"]] = peer
     late = [absence.format(", ".join(missing))] if missing else []
@@ -74,7 +74,7 @@ def gather(
         raise TandemError(late[0])
 
 
-def turn_away(control: ControlSocket, error: TandemError) -> None:
-    """Tell a node why it has no part in the run, and hang up."""
+def reject(control: ControlSocket, error: TandemError) -> None:
+    """Send a node the error that keeps it out of the run, and close its connection."""
     control.send(end=pack_error(error))
     control.close()

@@ -45,7 +45,7 @@ class Launcher:
 
     @property
     def control_host(self) -> str:
-        """Where rank 0 listens for the others."""
+        """The host on which rank 0 listens for the other ranks."""
         return LOOPBACK if self.local_size == self.size else self.host
 
     def inspect(self, marker: str | None) -> preflight.NodeReport:
@@ -56,7 +56,7 @@ class Launcher:
 
     @classmethod
     def find(cls) -> Self | None:
-        """Read it from the environment. None unless a launcher started this process as one of several ranks."""
+        """Read the launcher's variables. Returns None unless it started this process as one of several ranks."""
         if "RANK" not in os.environ or world_size() <= 1:
             return None
         if os.environ.get(OWNER, str(os.getpid())) != str(os.getpid()):
@@ -105,14 +105,16 @@ def claim_rank() -> None:
 
 @contextmanager
 def no_launcher() -> Iterator[None]:
-    """Within the block, this process is a node that starts its own ranks, whatever started it."""
+    """Hide the launcher's variables within the block, so that this process can start ranks of its own."""
     before = os.environ.get(OWNER)
     os.environ[OWNER] = "none"
     try:
         yield
     finally:
-        del os.environ[OWNER]
-        os.environ.update({} if before is None else {OWNER: before})
+        if before is None:
+            del os.environ[OWNER]
+        else:
+            os.environ[OWNER] = before
 
 
 def fit_to_launcher(config: Config) -> Config:
@@ -167,7 +169,7 @@ def _take_dimensions(config: Config) -> None:
 
 
 def _sharding() -> tuple[str, bool]:
-    """The kind of sharding that accelerate's config names, if any, and whether it offloads to the CPU."""
+    """Return the kind of sharding that accelerate's config names, if any, and whether it offloads to the CPU."""
     if _is_on("ACCELERATE_USE_FSDP"):
         named = {os.environ.get(f"FSDP_{key}", "").upper() for key in ("SHARDING_STRATEGY", "RESHARD_AFTER_FORWARD")}
         hybrid = named & {"4", "5", "HYBRID_SHARD", "HYBRID_SHARD_ZERO2"}
@@ -184,11 +186,7 @@ def zero_sharding(config: dict[str, Any] | str | os.PathLike[str]) -> tuple[str,
 
     Under accelerate's DeepSpeed mode, accelerate's own settings fill in what it leaves out.
     """
-    try:
-        values = config if isinstance(config, dict) else dict(json.loads(Path(config).read_bytes()))
-    except (OSError, TypeError, ValueError) as error:
-        raise InputError(f"deepspeed: cannot read {config}: {error}. Name a JSON file.") from None
-    zero = values.get("zero_optimization") or {}
+    zero = read_json_settings("deepspeed", config).get("zero_optimization") or {}
     is_accelerates = _is_on("ACCELERATE_USE_DEEPSPEED")
     stage = str(zero.get("stage", "auto" if is_accelerates else 0))
     stage = os.environ.get("ACCELERATE_DEEPSPEED_ZERO_STAGE", "2") if stage == "auto" else stage
@@ -198,6 +196,14 @@ def zero_sharding(config: dict[str, Any] | str | os.PathLike[str]) -> tuple[str,
         for part in ("param", "optimizer")
     }
     return "" if stage == "0" else f"ZeRO-{stage}", bool(targets & {"cpu", "nvme"})
+
+
+def read_json_settings(option: str, given: dict[str, Any] | str | os.PathLike[str]) -> dict[str, Any]:
+    """Read the value of an option that is either a dict or the path of a JSON file."""
+    try:
+        return given if isinstance(given, dict) else dict(json.loads(Path(given).read_bytes()))
+    except (OSError, TypeError, ValueError) as error:
+        raise InputError(f"{option}: cannot read {given}: {error}. Give a dict, or name a JSON file.") from None
 
 
 def _is_on(name: str) -> bool:

@@ -1,11 +1,9 @@
 """Starts the ranks of a trainer or a server, or joins those that the user's launcher started."""
 
 import socket
-from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
-from types import TracebackType
-from typing import Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from tandem.config.cluster import RANK_TIMEOUT
 from tandem.errors import InputError
@@ -19,23 +17,14 @@ from tandem.system.heavy_imports import heavy_imports
 from tandem.system.network import LOOPBACK, is_loopback_address, listen
 from tandem.types import DeviceAssignment
 
+if TYPE_CHECKING:
+    from tandem.launch.cluster.head import Head
+
 __all__ = ["Ranks", "claim_rank", "fit_to_launcher", "follow", "is_follower"]
 
-# Without progress, while the ranks form their group and run a first collective.
+# How long the ranks may make no progress while they form their group and run a first collective.
 SECONDS_TO_CONNECT = 60
 SECONDS_TO_CONNECT_MACHINES = 180
-
-
-class OtherNodes(Protocol):
-    """The rest of a cluster, as rank 0 sees it."""
-
-    ranks_per_node: int
-
-    def start(self, on_rank: Callable[[int, ControlSocket, str], None]) -> None:
-        """Have them start their ranks. `on_rank` gets each rank, its socket and its node's name."""
-
-    def end(self, error: BaseException | None) -> None:
-        """Tell them that the run has ended."""
 
 
 def is_follower() -> bool:
@@ -55,14 +44,14 @@ class Ranks:
         count: int,
         assignment: DeviceAssignment,
         timeout: float = RANK_TIMEOUT,
-        nodes: OtherNodes | None = None,
+        head: "Head | None" = None,
         shared_folder: Path | None = None,
     ) -> None:
-        """A rank hangs if others wait `timeout` seconds for it. A launcher's machines must see the `shared_folder`."""
+        """`timeout` is how long ranks may wait for another. A launcher's machines must all see `shared_folder`."""
         self.count = count
         self.assignment = assignment
         self._timeout = timeout
-        self._nodes = nodes
+        self._head = head
         self._shared_folder = shared_folder
         claim_rank()
         self._launcher = Launcher.find()
@@ -77,8 +66,8 @@ class Ranks:
             raise InputError(f"The launcher started {launcher.size} processes, and this needs {self.count}.")
         if self.count > 1 and not launcher:
             self._spawn()  # first, so that they import PyTorch while this process does
-        if self._nodes:
-            self._nodes.start(self._watchdog.add if self._watchdog else lambda *_: None)
+        if self._head:
+            self._head.start(self._watchdog.add if self._watchdog else lambda *_: None)
         with heavy_imports():
             from tandem.launch import group
 
@@ -89,7 +78,7 @@ class Ranks:
         watchdog = self._watchdog
         assert watchdog is not None
         watchdog.wait_until_ready(self.count)
-        # The sockets of other machines show this one's address. Its name would not: it may resolve to loopback here.
+        # Take this machine's address from the other machines' sockets, because its name may resolve to loopback here.
         addresses = (control.own_address for control in watchdog.controls.values())
         address = next((found for found in addresses if found and not is_loopback_address(found)), LOOPBACK)
         port = None
@@ -108,7 +97,7 @@ class Ranks:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: Any, error: BaseException | None, trace: TracebackType | None) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         try:
             if self._watchdog:
                 self._watchdog.leaving = True
@@ -133,8 +122,8 @@ class Ranks:
         cause = None
         if watchdog:
             watchdog.leaving = True
-            may_be_an_echo = isinstance(error, Exception) and not isinstance(error, InputError)
-            cause = watchdog.error(wait=0.5 if may_be_an_echo else 0)
+            may_be_a_side_effect = isinstance(error, Exception) and not isinstance(error, InputError)
+            cause = watchdog.error(wait=0.5 if may_be_a_side_effect else 0)
             watchdog.close(abort=error is not None or cause is not None)
         if failure := error or cause:
             with suppress(RuntimeError):  # from a broken group
@@ -150,9 +139,9 @@ class Ranks:
         return [visible.index(device) for device in self.assignment.devices]
 
     def _spawn(self) -> None:
-        nodes = self._nodes
-        self._watchdog = watchdog = Watchdog(self._timeout, nodes.end if nodes else None)
-        for rank in range(1, nodes.ranks_per_node if nodes else self.count):
+        head = self._head
+        self._watchdog = watchdog = Watchdog(self._timeout, head.end if head else None)
+        for rank in range(1, head.ranks_per_node if head else self.count):
             ours, theirs = socket.socketpair()
             with theirs:
                 watchdog.processes[rank] = follower.spawn(theirs, rank, rank, own_secret())

@@ -17,7 +17,7 @@ from tandem.errors import InputError, TandemError
 from tandem.launch.control import ControlSocket, Message
 from tandem.launch.hangs import HangDetector
 from tandem.ranks.failures import unpack_error
-from tandem.system.child import Child
+from tandem.system.child import Child, describe_exit
 from tandem.system.interrupts import on_second_ctrl_c
 from tandem.system.terminal import printable
 
@@ -25,12 +25,13 @@ logger = logging.getLogger(__name__)
 
 WAKE = signal.SIGURG  # ignored by default, so a late one does no harm
 SECONDS_TO_LEAVE = 20
-SECONDS_TO_OBEY = 2  # for the main thread to act on a second Ctrl-C by itself
+SECONDS_TO_REACT = 2  # for the main thread to act on a second Ctrl-C by itself
+MEMORY_ADVICE = "If memory ran out, `tandem plan` suggests a layout that fits"
 HANG_ADVICE = "Run the same command again to resume. If that is only slow work, raise cluster.rank_timeout."
 
 
-def look_interval(timeout: float) -> float:
-    """The seconds between two signs of life, where silence for `timeout` is a fault."""
+def heartbeat_interval(timeout: float) -> float:
+    """Return the seconds between two heartbeats, where silence for `timeout` seconds is a fault."""
     return min(5.0, timeout / 10)
 
 
@@ -41,18 +42,8 @@ def reap(processes: Iterable[Child]) -> None:
         process.close()
 
 
-def fate_of(status: int | None) -> str:
-    """Say how a rank's process has ended, from the status that `Child.wait` gave."""
-    if status is None:
-        return "died, or its machine cannot be reached"
-    if status - 128 == signal.SIGKILL:
-        return "was killed by SIGKILL. If memory ran out, `tandem plan` suggests a layout that fits"
-    is_signal = status - 128 in set(signal.Signals)
-    return f"was killed by {signal.Signals(status - 128).name}" if is_signal else f"exited with status {status}"
-
-
 class RankLost(BaseException):
-    """Unwinds rank 0 from wherever it is. Nothing can be saved without the other ranks, so nothing catches it."""
+    """Stops rank 0's main thread when another rank is lost. Nothing catches it, since the run cannot be saved."""
 
 
 class Watchdog:
@@ -62,7 +53,7 @@ class Watchdog:
         """`timeout` is the seconds after which a rank that others wait for counts as hanging."""
         self.controls: dict[int, ControlSocket] = {}
         self.processes: dict[int, Child] = {}  # of those that rank 0 started
-        self.leaving = False  # the main thread is on its way out already
+        self.leaving = False  # the main thread is ending the run already, and must not be interrupted
         self._patience = timeout, HANG_ADVICE
         self._on_failure = on_failure
         self._machines: dict[int, str] = {}  # of the ranks that are not on this one
@@ -77,7 +68,7 @@ class Watchdog:
         self._on_main_thread = threading.current_thread() is threading.main_thread()
         self._handler = signal.signal(WAKE, self._unwind) if self._on_main_thread else None
         self._listening = contextlib.ExitStack()
-        self._listening.enter_context(on_second_ctrl_c(self._give_up))
+        self._listening.enter_context(on_second_ctrl_c(self._stop_waiting))
 
     def add(self, rank: int, control: ControlSocket, machine: str | None = None) -> None:
         """Start to watch a rank."""
@@ -101,7 +92,7 @@ class Watchdog:
 
     @contextlib.contextmanager
     def deadline(self, seconds: float, advice: str) -> Iterator[None]:
-        """Within the block, end a hang after so many seconds at most, with this advice."""
+        """Within the block, treat a wait of `seconds` as a hang, and report it with this advice."""
         usual = self._patience
         self._patience = min(seconds, usual[0]), advice
         try:
@@ -157,7 +148,7 @@ class Watchdog:
         while True:
             for rank in answered:  # and no others, or a frozen rank's socket would fill up
                 self.controls[rank].send(ping=True)
-            interval = look_interval(self._patience[0])
+            interval = heartbeat_interval(self._patience[0])
             if self._closed.wait(interval):
                 return
             answers = {rank: self._answers.pop(rank, None) for rank in self.controls}
@@ -168,9 +159,9 @@ class Watchdog:
                 self._stop(f"{hang} {advice}", log=True)
                 return
 
-    def _give_up(self) -> None:
-        """Free a main thread that waits for a frozen rank, and so cannot hear Ctrl-C."""
-        if not self._closed.wait(SECONDS_TO_OBEY):
+    def _stop_waiting(self) -> None:
+        """End the run after a second Ctrl-C, if the main thread waits for a frozen rank and cannot react itself."""
+        if not self._closed.wait(SECONDS_TO_REACT):
             self._stop("A second Ctrl-C ended the wait for the other ranks. The last checkpoint stands.", log=False)
 
     def _stop(self, reason: str, *, log: bool) -> None:
@@ -199,7 +190,7 @@ class Watchdog:
         name = self._name(rank)
         if not report:
             status = self.processes[rank].wait(5) if rank in self.processes else None
-            logger.error(message := f"{name} {fate_of(status)}.")
+            logger.error(message := f"{name} {describe_exit(status, MEMORY_ADVICE)}.")
             return TandemError(message)
         if isinstance(mistake := unpack_error(report, after=f" ({name})" * (rank in self._machines)), InputError):
             return mistake

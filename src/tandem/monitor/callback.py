@@ -1,4 +1,4 @@
-"""How the loop tells others what it does. The progress display and the trackers are callbacks too."""
+"""The callbacks through which the loop reports its events. The progress display and the trackers are callbacks too."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ from tandem.types import Group, Metrics, TrainerState
 
 
 class Callback:
-    """Is told of a run's events. Override those you need.
+    """Receives the events of a run. Override the methods that you need.
 
     Set `state.should_stop` to end the run early; its model is still saved.
     """
@@ -21,7 +21,7 @@ class Callback:
         """After each step, with its line of metrics.jsonl and its samples."""
 
     def on_eval(self, state: TrainerState, metrics: Metrics, groups: list[Group]) -> None:
-        """The same after each evaluation."""
+        """After each evaluation, with its line of metrics.jsonl and its samples."""
 
     def on_end(self, state: TrainerState) -> None:
         """After the last step and evaluation, before the model is saved."""

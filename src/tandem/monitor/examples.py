@@ -72,7 +72,7 @@ def _answers(groups: Iterable[tuple[tuple[str, str], list[tuple[float | None, st
 
 
 def _evenly(items: list[tuple[str, str]], count: int) -> list[tuple[str, str]]:
-    """The middle one of each of `count` equal parts."""
+    """Pick `count` items that are spread evenly: the middle one of each equal part."""
     count = min(count, len(items))
     return [items[len(items) * (2 * part + 1) // (2 * count)] for part in range(count)]
 

@@ -1,4 +1,4 @@
-"""A line for each step, a live bar with what is happening where there is a terminal, and the outcome."""
+"""Prints a line for each step and the run's outcome. On a terminal, a live bar also shows what is happening."""
 
 import time
 from collections.abc import Iterator
@@ -91,9 +91,10 @@ class Progress(Callback):
         if state.step == self.first_step:
             self.started = time.monotonic()
         sources = filter(None, dict.fromkeys(group.prompt.source_name for group in groups))
+        pass_rates = [name for name in metrics if name.startswith("eval/pass@")]
         parts = [
             *_results(metrics, groups, "eval/"),
-            *(f"{name[5:]} {number(value)}" for name, value in metrics.items() if name.startswith("eval/pass@")),
+            *(f"{name.removeprefix('eval/')} {number(metrics[name])}" for name in pass_rates),
             *(f"{printable(name)} {number(metrics[f'eval/{name}/reward'])}" for name in sources),
             f"length {metrics['eval/completions/mean_length']:.1f}",
         ]
@@ -118,7 +119,7 @@ class Progress(Callback):
             self.console.print(labelled("Curves and samples are in ", printable(str(report))))
 
     def _answers_at(self, step: int, run_dir: Path) -> Answers:
-        """A resumed run finds the evaluations of its earlier starts in its folder."""
+        """Return the answers of the evaluation at a step. A resumed run reads the earlier ones from evals/."""
         if step in self.answers:
             return self.answers[step]
         name = step_files(run_dir / "evals").get(step)
@@ -145,7 +146,7 @@ def _results(metrics: Metrics, groups: list[Group], prefix: str = "") -> Iterato
 
 
 def _reward_change(evaluations: list[Metrics]) -> str:
-    """The first and the last reward, and the best if it was another. Each has the decimals that tell them apart."""
+    """Format the first, the last and the best reward, with enough decimals to tell them apart."""
     scored = (line for line in reversed(evaluations) if line["eval/reward"] is not None)
     best = max(scored, key=lambda line: line["eval/reward"], default=evaluations[-1])
     rewards = [line["eval/reward"] for line in (evaluations[0], evaluations[-1], best)]

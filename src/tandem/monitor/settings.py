@@ -1,4 +1,4 @@
-"""A run's settings as the report and the trackers show them: by dotted key, and with the free-form ones hidden."""
+"""Reads a run's settings for the report and the trackers: by dotted key, and with the free-form ones hidden."""
 
 import json
 import tomllib
@@ -24,7 +24,7 @@ def read_config(file: Path) -> dict[str, Any]:
 
 
 def shown(key: str, value: Any) -> bool | float | str:
-    """A setting's value as a number or as text, with what may be secret hidden."""
+    """Return a setting's value as a number or as text, with what may be secret hidden."""
     value = redact(key, value)
     is_plain = isinstance(value, str) or numbers({key: value})
     return value if is_plain else json.dumps(value, ensure_ascii=False, default=str)

@@ -42,7 +42,7 @@ class Warnings(Callback):
     """Watches the metrics, and logs a warning the first time that each kind of trouble shows."""
 
     def __init__(self, exact: bool, dtype: str = "float32", history: Iterable[Metrics] = ()) -> None:
-        """`exact`: generator and trainer should agree bit for bit. `history`: metrics.jsonl, after a resume."""
+        """`exact` says that generator and trainer should agree bit for bit. `history` is a resumed run's metrics."""
         self.exact = exact
         self.gap_limit = GAP_LIMITS[dtype]
         self.said: set[str] = set()
@@ -73,7 +73,7 @@ class Warnings(Callback):
         self.gap.add(gap_of(line))
 
     def _window(self, steps: int, state: TrainerState) -> list[Metrics]:
-        """The latest lines, or none until there are enough. A shorter run is judged whole."""
+        """Return the latest `steps` lines, or none until there are enough. A shorter run is judged whole."""
         steps = min(steps, state.total_steps or steps)
         return list(self.lines)[-steps:] if len(self.lines) >= steps else []
 
@@ -90,11 +90,7 @@ class Warnings(Callback):
                 "rollout.group_size or rollout.resample_rounds. The files in rollouts/ have the scored samples.",
             )
         if (share := fmean(line["completions/clipped_ratio"] for line in lines)) > 0.5:
-            masked = (
-                " and masked out of the loss"
-                if not all(any(row.loss_mask) for sample in samples for row in sample.rows)
-                else ""
-            )
+            masked = "" if all(any(row.loss_mask) for row in rows) else " and masked out of the loss"
             yield (
                 "truncated",
                 f"most samples are truncated{masked} ({share:.0%} in {_last(lines)}), so their answers are cut off. "

@@ -1,4 +1,4 @@
-"""Python objects between all the ranks, over a process group that never times out."""
+"""Sends Python objects between the ranks, over a process group that never times out."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,25 +14,25 @@ from tandem.ranks.failures import pack_error, unpack_error
 
 Error = TypeVar("Error", bound=BaseException)
 
-PATIENCE = timedelta(days=365)  # for every collective: it is the watchdog that ends a wait, as it can name the cause
+PATIENCE = timedelta(days=365)  # for every collective; the watchdog ends a long wait, as it can name the cause
 
 
 @dataclass
 class World:
-    """What lasts as long as the default process group."""
+    """The state that belongs to one default process group, and is dropped with it."""
 
     default_group: Any
     group: Any
     meshes: dict[tuple[int, ...], Any] = field(default_factory=dict)
     objects: set[int] = field(default_factory=set)  # the handles of those that the other ranks have now
-    out_of_step: bool = False  # a command broke off on this rank, so the others cannot be reached
+    out_of_sync: bool = False  # a command broke off on this rank, so the others cannot be reached
 
 
 _world: World | None = None
 
 
 def world() -> World:
-    """The state of the present process group. The first call forms a group, so every rank must make it."""
+    """Return the state of the present process group. The first call forms a group, so every rank must make it."""
     global _world
     if _world is None or _world.default_group is not dist.group.WORLD:
         _world = World(dist.group.WORLD, dist.new_group(backend="gloo", timeout=PATIENCE))
@@ -40,7 +40,7 @@ def world() -> World:
 
 
 def announce(value: Any = None) -> Any:
-    """Rank 0's value, on every rank."""
+    """Broadcast rank 0's value, and return it on every rank."""
     box = [value]
     dist.broadcast_object_list(box, 0, world().group)
     return value if dist.get_rank() == 0 else box[0]
@@ -52,14 +52,14 @@ def announce_tensor(tensor: Tensor) -> None:
 
 
 def exchange(value: Any) -> list[Any]:
-    """Every rank's value, on every rank."""
+    """Gather every rank's value, and return the list on every rank."""
     values: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(values, value, world().group)
     return values
 
 
 def together(error: Error) -> Error:
-    """Mark an error as one that every rank raises at the same point. The ranks stay in step after it."""
+    """Mark an error as one that every rank raises at the same point. The ranks stay in sync after it."""
     vars(error)["on_every_rank"] = True
     return error
 
@@ -71,7 +71,10 @@ def is_shared(error: BaseException) -> bool:
 
 @contextmanager
 def agreed() -> Iterator[None]:
-    """If the block fails in a foreseen way on any rank, it fails on all. In it, no rank may wait for one that fails."""
+    """Raise a TandemError or an OSError of the block on every rank, if any rank has one.
+
+    The block must hold no collective that a failing rank would miss.
+    """
     try:
         yield
     except (TandemError, OSError) as error:

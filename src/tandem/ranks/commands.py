@@ -31,14 +31,14 @@ _one_at_a_time = threading.Lock()
 
 @dataclass(frozen=True)
 class _Handle:
-    """In a command, it stands for the object that each rank has behind a `Mirrored`."""
+    """Stands in a command for the object that each rank has behind a `Mirrored`."""
 
     number: int
 
 
 @dataclass(frozen=True)
 class _TensorToFollow:
-    """In a command, it stands for a tensor that is broadcast after it, from device to device."""
+    """Stands in a command for a tensor, which is broadcast after the command, from device to device."""
 
     shape: torch.Size
     dtype: torch.dtype
@@ -56,7 +56,7 @@ class _Command:
 
 
 class Mirrored(Generic[Local]):
-    """Rank 0's hold on an object of which each rank has its own. With one rank, calls go straight to the object."""
+    """Rank 0's handle on an object that each rank has a copy of. With one rank, calls go straight to the object."""
 
     def __init__(self, ranks: int, kind: type[Local], *arguments: Any, **supplied: Any) -> None:
         """Make the object on every rank. An argument that is itself `Mirrored` arrives as that rank's own object.
@@ -98,7 +98,7 @@ class Mirrored(Generic[Local]):
                 return
             tensors = [value for value in command.arguments if isinstance(value, Tensor)]
             command.arguments = list(map(_for_travel, command.arguments))
-            with interrupts.deferred(), _in_step():
+            with interrupts.deferred(), _in_sync():
                 command.forget = [_forgotten.pop() for _ in range(len(_forgotten))]
                 channel.announce(command)
                 for tensor in tensors:
@@ -127,7 +127,7 @@ def follow(model: Any = None, reference_model: Any = None) -> None:
 def dismiss() -> None:
     """On rank 0: let `follow` return on the others. Does nothing once a command has broken off, or a rank is gone."""
     if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
-        with interrupts.deferred(), suppress(TandemError, RuntimeError), _in_step():
+        with interrupts.deferred(), suppress(TandemError, RuntimeError), _in_sync():
             channel.world().objects.clear()
             channel.announce(None)
             dist.barrier(channel.world().group)
@@ -170,21 +170,21 @@ def _check_supplied(names: list[str], supplied: dict[str, Any]) -> None:
 
 
 @contextmanager
-def _in_step() -> Iterator[None]:
+def _in_sync() -> Iterator[None]:
     with _one_at_a_time, progress.working():
         world = channel.world()
-        if world.out_of_step:
+        if world.out_of_sync:
             raise TandemError("The other ranks cannot be reached, because an earlier command broke off.")
         try:
             yield
         except BaseException as error:
-            world.out_of_step = not channel.is_shared(error)
+            world.out_of_sync = not channel.is_shared(error)
             raise
 
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """Rank 0 gives the same warnings."""
+    """Hide Tandem's warnings on this rank, because rank 0 logs the same ones."""
     logger = logging.getLogger("tandem")
     level = logger.level
     logger.setLevel(logging.ERROR)

@@ -30,11 +30,11 @@ class Axis:
         return range(min(count, self.index * width), min(count, (self.index + 1) * width))
 
     def stack(self, tensor: Tensor) -> Tensor:
-        """Every rank's tensor, along a new first dimension. Its gradient is summed over the ranks."""
+        """Gather every rank's tensor along a new first dimension. Its gradient is summed over the ranks."""
         return _AllGather.apply(tensor, self) if tensor.numel() else tensor.expand(self.size, *tensor.shape)
 
     def gather(self, tensor: Tensor, dim: int, count: int) -> Tensor:
-        """The whole, from each rank's `chunk(count)` along `dim`."""
+        """Join each rank's `chunk(count)` along `dim` into the whole tensor."""
         if self.size == 1:
             return tensor
         dim %= tensor.ndim
@@ -54,7 +54,7 @@ class Axis:
 
 @dataclass(frozen=True)
 class Mesh:
-    """Ranks that differ only in `sequence` and `tensor` are one data-parallel (dp) rank, with the same samples."""
+    """This rank's place on each axis. Ranks that differ only in `sequence` and `tensor` are one data-parallel rank."""
 
     replicas: Axis = Axis()
     shard: Axis = Axis()
@@ -83,7 +83,7 @@ class Mesh:
         return self.shard.size * self.tensor.size > 1
 
     def from_ranks(self, value: Any) -> list[Any]:
-        """A value of each rank, on every rank."""
+        """Gather one value from each rank, and return the list on every rank."""
         return channel.exchange(value) if self.ranks > 1 else [value]
 
     def from_dp_ranks(self, value: Any) -> list[Any]:
@@ -91,7 +91,7 @@ class Mesh:
 
 
 def mesh_of(layout: TrainerLayout) -> Mesh:
-    """Over the whole default process group. Every rank must ask."""
+    """Return the mesh of this layout over the default process group. Every rank must call it."""
     sizes, known = tuple(getattr(layout, name) for name in AXES), channel.world().meshes
     if sizes not in known:
         device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")

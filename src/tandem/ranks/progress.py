@@ -1,4 +1,4 @@
-"""What this rank is doing, so that one that hangs can be told from those that wait for it."""
+"""Measures what this rank is doing, so that a rank that hangs can be told from those that wait for it."""
 
 import contextlib
 import sys
@@ -39,7 +39,7 @@ def working() -> Iterator[None]:
 
 
 def measure() -> Progress:
-    """Look at this rank, from any thread."""
+    """Sample the stack of this rank's working thread. Any thread may call it."""
     global _last_line
     innermost = sys._current_frames().get(_working_thread or 0)
     if innermost is None:

@@ -79,7 +79,7 @@ def _require_column(name: str, column: str, rows: CheckedData, fix: str) -> None
 
 
 def _readability(golds: dict[int, str], timeout: float) -> dict[int, bool]:
-    """For each row that there is time to check, whether its gold answer can be read."""
+    """Tell for each row whether its gold answer can be read. Rows beyond `MOST_FORMULAS` formulas are left out."""
     formulas = list(dict.fromkeys(gold for gold in golds.values() if not PLAIN_NUMBER.search(gold)))
     tried = [formulas[index] for index in _spread(len(formulas), MOST_FORMULAS)]
     scores = judge_each(MATH_WORKERS, [("", gold) for gold in tried], timeout)

@@ -31,7 +31,7 @@ class Answer:
 
     text: str | None = None
     fault: str = ""
-    is_outage: bool = False  # the fault has nothing to do with the question, and may pass
+    is_outage: bool = False  # the fault is the endpoint's and not the question's, so a retry may help
 
 
 class Endpoint:
@@ -46,7 +46,7 @@ class Endpoint:
         self._timeout = timeout
         self._defaults: dict[str, Any] = {"temperature": 0}
         self._not_before = 0.0  # a pause that the endpoint asks for holds for all requests
-        self._given_up: list[Answer] = []  # since the last reply
+        self._given_up: list[Answer] = []  # the questions that ran out of retries since the last reply
 
     def ask(self, requests: list[dict[str, Any]]) -> list[Answer]:
         """Post each request. Raises TandemError if the endpoint refuses the key, the account or the model."""
@@ -125,7 +125,7 @@ class Endpoint:
 
 
 def _reply_in(response: httpx.Response) -> str | None:
-    """The assistant's text, which is empty if it was cut short. None if this is no chat completion."""
+    """Return the assistant's text, which is empty if it was cut short, or None if this is no chat completion."""
     with suppress(ValueError, LookupError, TypeError, AttributeError):
         choice = response.json()["choices"][0]
         if choice.get("finish_reason") in ("length", "content_filter"):

@@ -89,7 +89,7 @@ class RewardModel:
         return self._tokenizer(text=[text], return_tensors="pt", add_special_tokens=False)
 
     def _score_in_batches(self, texts: list[Any], device: Any) -> list[float]:
-        """A batch's shape follows from the length of any one of its texts, so the others cannot change its score."""
+        """Score texts in padded batches. A text's length alone decides its batch's shape, and so its score's bits."""
         import torch
         import torch.nn.functional as F
 
@@ -112,7 +112,7 @@ class RewardModel:
         return [score for _, score in sorted(zip(order, scores.tolist(), strict=True))]
 
     def _batch_shape(self, length: int) -> tuple[int, int]:
-        """Rows and columns. Every row gets some padding, because a batch without any would take other kernels."""
+        """Choose a batch's rows and width. Every row gets some padding, or the batch would take other kernels."""
         step = max(SHORTEST_ROW, 1 << length.bit_length() >> 2)
         width = min((length // step + 1) * step, self._context or sys.maxsize)
         if self._pad_id is None or width <= length:

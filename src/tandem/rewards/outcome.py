@@ -31,7 +31,7 @@ class RewardFailure:
     what: str  # completes "The reward 'name' ..."
     detail: str = ""
     index: int | None = None  # the completion at fault, where that is known
-    mark: str | None = None  # of an exception or crash; equal for the same fault, so that its row can be searched for
+    mark: str | None = None  # identifies an exception or a crash, so that the row that causes it can be searched for
 
     @classmethod
     def of(cls, error: BaseException) -> Self:
@@ -95,7 +95,7 @@ class Outcome:
                 self.failure = RewardFailure(f"passed a list of {len(logged)} to log_extra({column!r})", advice)
 
     def _reported_as_missing(self, index: int, count: int) -> Missing | None:
-        """Why a built-in had no score for this completion, if the built-ins were called on all of them in order."""
+        """Return why a built-in had no score for this completion, if the built-ins were called on the whole batch."""
         reports = [] if len(self.reported) % count else self.reported[index::count]
         return next((report for report in reports if isinstance(report, Missing)), None)
 
@@ -112,7 +112,7 @@ def _score(value: Any) -> float | None:
 
 
 def _plain(value: Any) -> Any:
-    """The value in a form that can cross a pipe and be written as JSON."""
+    """Convert a value to a form that can cross a pipe and be written as JSON."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, Mapping):

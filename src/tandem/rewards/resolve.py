@@ -77,7 +77,7 @@ def load_reward(
 
 
 def as_config(name: str) -> RewardConfig:
-    """What a name means when Python passes it."""
+    """Turn a reward's name from Python into its config: a built-in, a function in a file, or else a reward model."""
     is_builtin = name in BUILTINS and not Path(name, "config.json").is_file()  # a reward model may be called judge
     return RewardConfig(function=name) if is_builtin or ":" in name else RewardConfig(model=name)
 

@@ -1,4 +1,4 @@
-"""The two places where a reward runs, this process or workers with a deadline, and what follows a call that fails."""
+"""Runs a reward in this process or in workers with a deadline, and finds the completions behind a failed call."""
 
 import random
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from tandem.rewards.signature import Signature
 from tandem.rewards.workers.pool import RewardPool
 from tandem.system.seeding import seeded
 
-HOPELESS = 16  # if so many completions, picked at random, all get no score, the reward is down
+TRIAL_COMPLETIONS = 16  # if this many completions, picked at random, all get no score, the reward is down
 
 
 class InProcess:
@@ -23,7 +23,7 @@ class InProcess:
         self.signature = Signature.of(function)
 
     def start(self, batches: list[ScoringBatch], extra_seconds: float = 0.0) -> list[Pending]:
-        """Call it on each batch. An async function only gets ready, so that several can run together."""
+        """Call the function on each batch. An async one is only prepared, so that `finish` can run several together."""
         pending = []
         for batch in batches:
             with seeded(batch.seed):
@@ -83,7 +83,7 @@ def score_the_rest(runner: Runner, batch: ScoringBatch, whole: Outcome) -> Outco
 
 
 def find_culprit(runner: Runner, batch: ScoringBatch, failure: RewardFailure) -> RewardFailure:
-    """Add to an exception or a crash the first completion that causes it alone, if there is one."""
+    """Find the first completion that causes the same exception or crash alone, and add its index to the failure."""
     for index in range(len(batch)) if failure.mark else ():
         (alone,) = finish(runner.start([batch.select([index])]))
         if alone.failure and alone.failure.mark == failure.mark:
@@ -95,7 +95,7 @@ def _try_alone(runner: Runner, batch: ScoringBatch) -> dict[int, Outcome]:
     # Neighbours tend to hang together, and a run of them must not pass for a reward that is down.
     order = random.Random(0).sample(range(len(batch)), len(batch))
     alone: dict[int, Outcome] = {}
-    for indices in (order[:HOPELESS], order[HOPELESS:]):
+    for indices in (order[:TRIAL_COMPLETIONS], order[TRIAL_COMPLETIONS:]):
         alone |= zip(indices, finish(runner.start([batch.select([index]) for index in indices])), strict=True)
         if all(outcome.missing for outcome in alone.values()):
             break

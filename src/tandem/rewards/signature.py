@@ -41,7 +41,7 @@ class Signature:
 
 
 def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter] | None:
-    """A decorator's own parameters or, where it just passes everything on, those of the function inside."""
+    """List a function's parameters. For a decorator that just passes everything on, list those of the one inside."""
     parameters = None
     for follow_wrapped in (False, True):
         try:

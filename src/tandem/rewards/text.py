@@ -1,4 +1,4 @@
-"""The text inside completions and gold answers."""
+"""Reads the text inside completions and gold answers."""
 
 import json
 import math
@@ -20,7 +20,7 @@ QUOTED_LIST = re.compile(r"""\[\s*(?:(?:"[^"]*"|'[^']*')\s*,?\s*)+\]""")
 
 
 def text_of(completion: Reply) -> str:
-    """A completion's text, which for a message list is that of the assistant's last message."""
+    """Return a completion's text. For a list of messages, that is the text of the assistant's last one."""
     if isinstance(completion, str):
         return completion
     # What a tool returned is not the model's answer.
@@ -33,7 +33,7 @@ def text_of(completion: Reply) -> str:
 
 
 def conclusion(text: str) -> str:
-    """What follows the thinking or, where that has `<answer>` tags, what the last pair holds.
+    """Return what follows the thinking or, where that has `<answer>` tags, what the last pair holds.
 
     It is empty if the thinking never ends, because a guess along the way is no answer.
     """
@@ -46,7 +46,7 @@ def conclusion(text: str) -> str:
 
 
 def gold_values(cell: Any) -> list[Any]:
-    """The values in a cell of gold answers, which may be a list, an array or a record. Missing ones are left out."""
+    """List the values in a cell of gold answers, which may be a list, an array or a record, without missing ones."""
     if hasattr(cell, "tolist"):
         cell = cell.tolist()
     if isinstance(cell, Mapping):
@@ -57,7 +57,7 @@ def gold_values(cell: Any) -> list[Any]:
 
 
 def gold_text(value: Any) -> str:
-    """One gold value as a person would write it; empty for a missing one."""
+    """Write one gold value as a person would. A missing one gives empty text."""
     if isinstance(value, float):
         # A spreadsheet turns 18 into 18.0, and Python writes 0.00001 with an exponent.
         return format(Decimal(str(value)).normalize(), "f") if math.isfinite(value) else ""
@@ -65,7 +65,7 @@ def gold_text(value: Any) -> str:
 
 
 def gold_formula(cell: Any) -> str:
-    """A cell of gold answers as one text for `math_answer`. A list, or its printed form, holds an answer's parts."""
+    """Join a cell of gold answers into one text for `math_answer`. A list holds the parts of one answer."""
     if isinstance(cell, list | tuple) and len(cell) > 1 and not any(isinstance(item, str) for item in cell):
         return f"[{', '.join(map(gold_formula, cell))}]"  # numbers keep their order
     texts = []
@@ -89,7 +89,7 @@ def spells(text: str, value: Any) -> bool:
 
 
 def field_of(cell: Any, path: list[str]) -> Any:
-    """The value at a path of keys inside a cell; None where there is none."""
+    """Return the value at a path of keys inside a cell, or None where there is none."""
     for key in path:
         cell = cell.get(key) if isinstance(cell, Mapping) else None
     return cell

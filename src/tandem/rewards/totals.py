@@ -81,7 +81,7 @@ def _add_total(
 def _score_as_failed(
     sample: Episode, rewards: Sequence[LoadedReward], peers: Sequence[Episode], on_failure: Fallback
 ) -> None:
-    """Give it the worst total, and each reward's worst too, for `normalize_then_sum` and the rewards' own metrics."""
+    """Give a failed sample the worst total. Each reward gets its worst score too, for `normalize_then_sum`."""
     weights = {reward.name: reward.weight for reward in rewards}
     applying = {reward.name for reward in rewards if reward.scores(sample.prompt.source_name)}
     for name in weights | {name: None for peer in peers for name in peer.rewards}:
@@ -97,5 +97,5 @@ def _numbers(samples: Iterable[Mapping[str, Score]], name: str) -> list[float]:
 
 
 def _worst(scores: Iterable[float], weight: float) -> float:
-    """The score that adds least to a total, or 0 if that adds less."""
+    """Return the score that adds least to a total, or 0 if that adds less."""
     return min([0.0, *scores], key=lambda score: weight * score)

@@ -6,18 +6,18 @@ from concurrent.futures import Future, wait
 
 
 class BackgroundWrite:
-    """A write that has begun. It does not keep the process alive: one that is cut short is as after a kill."""
+    """Runs a write on a daemon thread. If the process exits first, the write is cut short as by a kill."""
 
     def __init__(self, write: Callable[[], None]) -> None:
         self._outcome: Future[None] = Future()
         threading.Thread(target=self._run, args=(write,), name="tandem-checkpoint", daemon=True).start()
 
     def has_ended(self, within: float | None) -> bool:
-        """Wait so many seconds for it to end, well or badly. None waits for as long as it takes."""
+        """Wait up to `within` seconds, or without limit for None, and return whether the write has ended."""
         return bool(wait([self._outcome], within).done)
 
     def raise_if_failed(self) -> None:
-        """Raise the error that ended it, if any."""
+        """Raise the write's error, if it had one."""
         self._outcome.result()
 
     def _run(self, write: Callable[[], None]) -> None:

@@ -42,16 +42,16 @@ class Checkpoints:
 
     def remove_old(self) -> None:
         """Delete all but the newest `keep`, which always includes the one just written, and any that is being read."""
-        for old in self._all()[: -max(1, self.keep)]:
+        for old in list(self.by_step().values())[: -max(1, self.keep)]:
             if not is_in_use(old):
                 remove(old)
 
     def newest(self, before: float = math.inf) -> Checkpoint | None:
-        """The newest intact checkpoint, of a step below `before`. Damaged ones are renamed, not deleted."""
+        """Open the newest intact checkpoint of a step below `before`. Damaged ones are renamed, not deleted."""
         for leftover in list(self.path.glob(".step-*.*")):
             recover(self.path / leftover.stem.removeprefix("."))
         damaged: dict[Path, str] = {}
-        for folder in reversed([folder for folder in self._all() if _step_of(folder) < before]):
+        for folder in reversed([folder for step, folder in self.by_step().items() if step < before]):
             if fault := fault_of(folder):
                 damaged[folder] = fault
                 continue
@@ -68,11 +68,8 @@ class Checkpoints:
 
     def by_step(self) -> dict[int, Path]:
         """The folder of each kept checkpoint, the oldest first."""
-        return {_step_of(folder): folder for folder in self._all()}
-
-    def _all(self) -> list[Path]:
-        numbered = (path for path in self.path.glob("step-*") if path.name.removeprefix("step-").isdecimal())
-        return sorted(numbered, key=_step_of)
+        numbered = ((folder.name.removeprefix("step-"), folder) for folder in self.path.glob("step-*"))
+        return dict(sorted((int(step), folder) for step, folder in numbered if step.isdecimal()))
 
 
 def read_checkpoint(folder: Path) -> Checkpoint:
@@ -86,10 +83,6 @@ def open_intact(folder: Path) -> Checkpoint:
     """Open a checkpoint in which `fault_of` has found nothing."""
     version = json.loads((folder / MANIFEST).read_text())["format"]
     return upgrade_state(json.loads((folder / STATE).read_text()), version, folder), folder / TENSORS
-
-
-def _step_of(folder: Path) -> int:
-    return int(folder.name.removeprefix("step-"))
 
 
 def fault_of(folder: Path) -> str | None:

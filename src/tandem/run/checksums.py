@@ -9,7 +9,7 @@ Checksums = dict[str, int]  # by the file's path within some folder
 
 
 def checksums(root: Path, names: Iterable[str] = (".",)) -> Checksums:
-    """The checksums of these files within `root`, and of all files in these folders. Missing ones are left out."""
+    """Compute the checksums of these files and folders within `root`. Missing ones are left out."""
     found = (path for name in names for path in (root / name, *(root / name).rglob("*")))
     files = sorted(path for path in found if path.is_file())
     with ThreadPoolExecutor(8) as pool:

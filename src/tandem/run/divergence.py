@@ -10,7 +10,7 @@ LARGEST_SOUND_WEIGHT = 65504.0  # the largest number in float16
 
 
 class DivergenceCheck:
-    """Checks the learner's weights. Make it while they are still those of the starting model."""
+    """Checks the learner's weights. Create it before training, because the starting weights set its limit."""
 
     def __init__(self, learner: Learner) -> None:
         self.learner = learner

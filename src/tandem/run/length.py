@@ -1,4 +1,4 @@
-"""Resumes a run whose length has changed so that it ends as a fresh run of that length would, or says why not."""
+"""Chooses the checkpoint for a run whose length has changed, so that it ends as a fresh run of that length would."""
 
 from tandem.errors import InputError
 from tandem.run.checkpoints import Checkpoint
@@ -7,7 +7,7 @@ from tandem.types import TrainerState
 
 
 def checkpoint_for_length(newest: Checkpoint, folder: RunFolder, state: TrainerState) -> Checkpoint:
-    """The checkpoint that a run of `state`'s length passes through. Raises InputError if none is kept."""
+    """Return the newest checkpoint that a run of `state`'s length passes through. Raises InputError if none is kept."""
     values, _ = newest
     step = values["step"]
     updates = values["global_step"]

@@ -90,7 +90,7 @@ def upgrade_rollout(line: dict[str, Any]) -> dict[str, Any]:
 
 
 def position_after(line: Metrics, run_dir: Path) -> int:
-    """Count the prompts that were taken up to a step. Format 1 has that only in epochs, whose size a checkpoint has."""
+    """Count the prompts that were taken up to a step. Format 1 logs only epochs, and a checkpoint gives their size."""
     if "position" in line:
         return line["position"]
     for file in run_dir.glob("checkpoints/step-*/state.json"):
@@ -150,7 +150,7 @@ def _upgrade_batch(stored: Stored) -> Stored:
 
 
 def _weights_digest(model: ModelConfig) -> str:
-    """Format 1's digest of a model, which covers the last megabyte of each weight file."""
+    """Compute format 1's digest of a model, which covers the last megabyte of each weight file."""
 
     def ends(folder: Path) -> Iterator[bytes]:
         patterns = ("*.safetensors", "pytorch_model*.bin", *["adapter_model.bin"] * bool(adapter_folder(str(folder))))

@@ -1,4 +1,4 @@
-"""How long a sequence the servers must be able to hold."""
+"""Works out how long a sequence the servers must be able to hold."""
 
 import logging
 
@@ -10,7 +10,7 @@ logger = logging.getLogger(__name__)
 
 
 def needed_context(config: Config, model_context: int | None, *, episodes: bool) -> int | None:
-    """The longest prompt and completion that the config allows together. None if only the model limits them."""
+    """Return the most tokens that the config allows a prompt and its completion, or None if only the model does."""
     limits = [config.generator.max_context_tokens]
     if config.data.max_prompt_tokens and not episodes:  # tools and agents add to a prompt
         new_tokens = max(config.rollout.max_new_tokens, config.eval.max_new_tokens or 0)
@@ -21,7 +21,7 @@ def needed_context(config: Config, model_context: int | None, *, episodes: bool)
 
 
 def warn_of_short_contexts(config: Config, needed: int | None, replicas: list[Replica]) -> None:
-    """Say at the start that a server may have to cut a completion short, which would stop the run."""
+    """Warn at the start if a server may have to cut a completion short, which would stop the run."""
     least = needed or config.rollout.max_new_tokens + 1
     for replica in replicas:
         if (context := replica.description.context) and context < least:

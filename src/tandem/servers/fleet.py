@@ -1,4 +1,4 @@
-"""The servers of a run, driven from ordinary threads."""
+"""Drives the servers of a run from ordinary threads."""
 
 import asyncio
 import concurrent.futures
@@ -19,7 +19,9 @@ from tandem.types import Request, ServersLost, Turn
 
 Result = TypeVar("Result")
 
-ATTACH_SECONDS, RETURN_SECONDS = 30.0, 10.0  # how long a server that Tandem did not start may be silent
+# How long a server that Tandem did not start may be silent: at the start of a run, and after a failure.
+ATTACH_SECONDS = 30.0
+RETURN_SECONDS = 10.0
 MAX_SETBACKS = 3  # in a row, after which a server is given up
 
 
@@ -47,7 +49,7 @@ class Fleet:
         return self._loop.submit(work)
 
     def on_all(self, work: Work[Result]) -> dict[Replica, Result | None]:
-        """Do the same on every server. Returns the results of those that are still up afterwards."""
+        """Do this work on every server. Returns the results of those that are still up afterwards."""
         calls = {replica: self.submit(replica.run(work)) for replica in self.up}
         results = {replica: call.result() for replica, call in calls.items()}
         return {replica: result for replica, result in results.items() if replica.is_up}
@@ -61,7 +63,7 @@ class Fleet:
             self.submit(calls[call].admit()).result()
 
     def revive(self) -> None:
-        """Admit the servers that have come back. Others are waited for only if there is nothing else to work with."""
+        """Restart the servers that have failed, and admit those that are back. It waits only while none is up."""
         for replica in self.replicas:
             if not replica.is_up and replica not in self._returning and replica.setbacks < MAX_SETBACKS:
                 self._returning[replica] = self.submit(replica.come_up(RETURN_SECONDS))
@@ -124,13 +126,13 @@ class Fleet:
 
 
 async def generate(client: ServerClient, request: Request) -> list[Turn]:
-    """Ask one server. A refusal that any other would repeat ends the run."""
+    """Send a request to one server. A refusal that any other server would repeat ends the run."""
     try:
         samples = await client.generate(request)
     except Refused as refusal:
         if refusal.status >= 500 or refusal.status in (408, 429):
             raise
-        raise TandemError(f"The server at {client.connection.url} {refusal}") from None  # as any other would
+        raise TandemError(f"The server at {client.connection.url} {refusal}") from None
     if len(samples) != request.samples:
         raise ServerFailed(f"gave {len(samples)} samples in place of {request.samples}")
     return samples

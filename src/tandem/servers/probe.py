@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 TEXT = "purple seven, said the kettle to nobody: 4 of 19 maps quietly disagree with an otter about whether some"
 PROMPT_TOKENS = 24
 TOKENS = 8
-MEANING_LIMITS = {"float32": 0.01, "bfloat16": 0.3}
+SAMPLING_LIMITS = {"float32": 0.01, "bfloat16": 0.3}
 DRIFT = 5  # times the rounding error
 
 
@@ -47,21 +47,26 @@ class Probe:
         room = config.generator.usable_context(learner.policy.context) or PROMPT_TOKENS + TOKENS
         self.tokens = min(TOKENS, room // 2)
         self.prompt = learner.stops.tokenizer.encode(TEXT)[: min(PROMPT_TOKENS, room - self.tokens)] or [0]
-        self._first_seen = WeakKeyDictionary[ServerClient, list[Answer]]()  # its present answers, when they were new
-        self._understood = WeakSet[ServerClient]()
+        self._first_seen = WeakKeyDictionary[
+            ServerClient, list[Answer]
+        ]()  # each server's answers, as they were first seen
+        self._sampling_checked = WeakSet[ServerClient]()
 
     def check(self, fleet: Fleet) -> float | None:
         """Probe every server that is up, and return the largest gap. Raises TandemError if one is wrong."""
         answers = self._ask(fleet, Sampling(min(2, self.tokens) if self.exact else self.tokens, temperature=0.0))
         for client, found in answers.items():
             self._first_seen[client] = [self._judge(client, answer) for answer in found]
-        if not self.config.generator.spec.native and any(client not in self._understood for client in answers):
-            self._check_meaning(fleet)
-            self._understood.update(answers)
+        if not self.config.generator.spec.native and any(client not in self._sampling_checked for client in answers):
+            self._check_sampling(fleet)
+            self._sampling_checked.update(answers)
         return max((gap for found in answers.values() for answer in found for gap in answer.gaps), default=None)
 
     def _judge(self, client: ServerClient, answer: Answer) -> Answer:
-        """A small update hides within the limit. But a server that missed it repeats its answer to the last bit."""
+        """Raise TandemError if an answer is too far from the trainer's, or stale. Returns it as it was first seen.
+
+        A small update stays within the limit, but a server that has missed it repeats its answer to the last bit.
+        """
         first = next((old for old in self._first_seen.get(client, []) if old.logprobs == answer.logprobs), answer)
         limit = 0.0 if self.exact else GAP_LIMITS[self.config.model.dtype]
         if first is not answer and answer.error > DRIFT * first.error + (0 if self.exact else 1e-6):
@@ -79,15 +84,18 @@ class Probe:
             f"{client.connection.url} {evidence}"
         )
 
-    def _check_meaning(self, fleet: Fleet) -> None:
-        """With settings like the run's, but so strong that a wrong meaning cannot pass for rounding."""
+    def _check_sampling(self, fleet: Fleet) -> None:
+        """Check that log-probabilities are taken after the temperature and before top-k.
+
+        The settings are stronger than the run's, so that a wrong order cannot pass for rounding.
+        """
         rollout = self.config.rollout
         temperature = 1.0 if rollout.temperature == 1 else 0.5
         sampling = Sampling(self.tokens, temperature, top_k=2 if filters_in_use(rollout) else 0)
         if sampling == Sampling(self.tokens):
             return
         for client, found in self._ask(fleet, sampling).items():
-            if any(answer.error > MEANING_LIMITS[self.config.model.dtype] for answer in found):
+            if any(answer.error > SAMPLING_LIMITS[self.config.model.dtype] for answer in found):
                 raise InputError(
                     f"rollout: the log-probabilities of the server at {client.connection.url} are not those after the "
                     "temperature and before top-p and top-k. Start it with `tandem serve` and this config."

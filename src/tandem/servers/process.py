@@ -14,15 +14,7 @@ from tandem.system.child import Child
 from tandem.system.network import LOOPBACK, TOKEN_VARIABLE, reserve_port, url_of
 
 # With these of torchrun's, a server would take itself for one of the trainer's ranks.
-LAUNCHER_VARIABLES = (
-    "RANK",
-    "LOCAL_RANK",
-    "WORLD_SIZE",
-    "LOCAL_WORLD_SIZE",
-    "GROUP_RANK",
-    "MASTER_ADDR",
-    "MASTER_PORT",
-)
+LAUNCHER_VARIABLES = re.compile(r"(LOCAL_|GROUP_)?RANK|(LOCAL_)?WORLD_SIZE|MASTER_(ADDR|PORT)|TORCHELASTIC_.*")
 TAIL_BYTES = 2**16
 TAIL_LINES = 12
 SECONDS_TO_COPY = 2.0
@@ -34,26 +26,26 @@ class ManagedServer(Protocol):
 
     @property
     def name(self) -> str:
-        """Where it runs, to follow "The server"."""
+        """Where the server runs. In messages, it follows the words "The server"."""
 
     async def start(self) -> str:
-        """Start it anew, and return its URL. It may not be ready yet."""
+        """Start the server anew, and return its URL. It may not be ready yet."""
 
-    def last_words(self) -> str | None:
-        """The end of its log, if it has ended."""
+    def log_tail(self) -> str | None:
+        """Return the end of the server's log if it has ended, and otherwise None."""
 
     def dismiss(self) -> None:
-        """Begin to end it, without waiting."""
+        """Begin to end the server, without waiting."""
 
     def close(self) -> None:
-        """End it."""
+        """End the server, and wait until it has gone."""
 
 
 class LocalServer:
     """A `ManagedServer` on this machine. It keeps one port through all its starts."""
 
     def __init__(self, command: Callable[[int], Command], token: str, log: Path, host: str = LOOPBACK) -> None:
-        """`command` is given the port."""
+        """`command` builds the server's command for the port that is reserved here."""
         port, self._reservation = reserve_port(host)
         self._url = url_of(host, port)
         self.command = command(port)
@@ -72,8 +64,8 @@ class LocalServer:
             await asyncio.to_thread(self._process.close)
         return self.launch()
 
-    def last_words(self) -> str | None:
-        return self._process.last_words() if self._process and self._process.has_ended() else None
+    def log_tail(self) -> str | None:
+        return self._process.log_tail() if self._process and self._process.has_ended() else None
 
     def dismiss(self) -> None:
         if self._process:
@@ -92,11 +84,7 @@ class ServerProcess:
         """Without a `log`, its output goes to this process's."""
         self._log = log
         self._is_dismissed = False
-        variables = {
-            name: value
-            for name, value in os.environ.items()
-            if name not in LAUNCHER_VARIABLES and not name.startswith("TORCHELASTIC_")
-        }
+        variables = {name: value for name, value in os.environ.items() if not LAUNCHER_VARIABLES.fullmatch(name)}
         variables |= command.variables | {TOKEN_VARIABLE: token or "", "PYTHONUNBUFFERED": "1"}
         # Only its owner may read the log, because engines print their arguments.
         descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600) if log else os.dup(1)
@@ -115,8 +103,8 @@ class ServerProcess:
         """Whether the server has ended."""
         return self._child.has_ended()
 
-    def last_words(self) -> str:
-        """The last lines that the server logged, after the exception that came before them, indented for a message."""
+    def log_tail(self) -> str:
+        """Return the last lines of the log, and the last exception before them, indented for a message."""
         assert self._log is not None
         self._copier.join(SECONDS_TO_COPY)
         with self._log.open("rb") as log:

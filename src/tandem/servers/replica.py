@@ -1,4 +1,4 @@
-"""One server through its life: coming up, working, failing and coming back. Its coroutines share one event loop."""
+"""Starts one server, watches its health, and takes it out of use when it fails. Its coroutines share one event loop."""
 
 import asyncio
 import logging
@@ -36,7 +36,7 @@ class Replica:
         self._tasks: set[asyncio.Task[Any]] = set()
 
     def report(self) -> str:
-        """Say what went wrong with it."""
+        """Say what went wrong with the server."""
         return f"The server {self.managed.name if self.managed else f'at {self.url}'} {self.failure}"
 
     async def come_up(self, patience: float) -> bool:
@@ -50,21 +50,21 @@ class Replica:
                 self.url = await self.managed.start()
             self.client = self._connect(self.url)
             await self._until_healthy(patience)
-            self.description = await self._understood(lambda client: client.describe())
+            self.description = await self._call(lambda client: client.describe())
         except ServersLost as absence:  # no setback, as its node may come back at any time
             self.failure = str(absence)
             return False
         except ServerFailed as failure:
             if self.managed or not self.failure:
                 self.failure = str(failure)
-                self.setbacks = self.setbacks + 1
+                self.setbacks += 1
             if self.managed:
                 self.managed.dismiss()
             return False
         return True
 
     async def admit(self) -> None:
-        """Put it to use, and start to watch its health."""
+        """Put the server to use, and start to watch its health."""
         self.is_up = True
         self._watcher = asyncio.create_task(self._watch())
 
@@ -72,7 +72,7 @@ class Replica:
         """Do some work on the server. Returns None if the server fails, which takes it out of use."""
         if not self.is_up:
             return None
-        task = asyncio.create_task(self._understood(work))
+        task = asyncio.create_task(self._call(work))
         self._tasks.add(task)
         try:
             await asyncio.wait([task])
@@ -85,12 +85,12 @@ class Replica:
             self._tasks.discard(task)
 
     async def fail(self, reason: str) -> None:
-        """Take it out of use, cancel its work and, if Tandem started it, end it."""
+        """Take the server out of use, cancel its work and, if Tandem started it, end it."""
         if not self.is_up:
             return
         self.is_up = False
         self.failure = reason
-        self.setbacks = self.setbacks + 1
+        self.setbacks += 1
         logger.warning(self.report())
         for task in (*self._tasks, self._watcher):
             task.cancel()
@@ -117,7 +117,7 @@ class Replica:
             await asyncio.sleep(0.25)
 
     async def _watch(self) -> None:
-        """A long request says nothing of a server's health, so a frozen or vanished one would cost a whole deadline."""
+        """Ping the server while it works. Otherwise a frozen one would be noticed only at a request's deadline."""
         connection = self.client.connection
         try:
             while True:
@@ -129,10 +129,10 @@ class Replica:
             await self.fail(str(failure))
 
     def _check_process(self) -> None:
-        if self.managed and (last_words := self.managed.last_words()) is not None:
-            raise ServerFailed(f"has ended:\n{last_words}")
+        if self.managed and (log_tail := self.managed.log_tail()) is not None:
+            raise ServerFailed(f"has ended:\n{log_tail}")
 
-    async def _understood(self, work: Work[Result]) -> Result:
+    async def _call(self, work: Work[Result]) -> Result:
         try:
             return await work(self.client)
         except (AttributeError, LookupError, TypeError) as error:

@@ -1,4 +1,4 @@
-"""The way in which Tandem starts a rank, a server or a reward's worker: as a child that cannot outlive its parent.
+"""Starts a rank, a server or a reward's worker as a child process that cannot outlive its parent.
 
 Each runs under a supervisor, because a process that is stuck in C code notices nothing, and one that is killed cleans
 up nothing. The supervisor is this file, run as a script.
@@ -25,8 +25,18 @@ SECONDS_TO_CLEAN_UP = 3.0
 
 
 def python_path() -> str:
-    """The PYTHONPATH with which a child imports what this process does."""
+    """Return the PYTHONPATH with which a child imports the same modules as this process."""
     return os.pathsep.join(path or os.curdir for path in sys.path)
+
+
+def describe_exit(status: int | None, memory_advice: str) -> str:
+    """Say how a process has ended, from the status that `Child.wait` gave. The advice is added after a SIGKILL."""
+    if status is None:
+        return "died, or its machine cannot be reached"
+    if status - 128 == signal.SIGKILL:
+        return f"was killed by SIGKILL. {memory_advice}"
+    is_signal = status - 128 in set(signal.Signals)
+    return f"was killed by {signal.Signals(status - 128).name}" if is_signal else f"exited with status {status}"
 
 
 class Child:

@@ -1,4 +1,4 @@
-"""JSON and digests of users' values, which are the same in every process."""
+"""Writes users' values as JSON and as digests, which are the same in every process."""
 
 import hashlib
 import json

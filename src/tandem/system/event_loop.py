@@ -3,7 +3,7 @@
 import asyncio
 import os
 import threading
-from collections.abc import Coroutine, Iterable
+from collections.abc import Collection, Coroutine, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -76,17 +76,18 @@ async def gather(works: Iterable[Coroutine[Any, Any, Result]]) -> list[Result]:
     try:
         return await asyncio.gather(*tasks)
     finally:
-        for task in tasks:
-            if not task.cancelling():  # a second time would interrupt its clean-up
-                task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await _cancel(tasks)
 
 
 async def _wind_down(last: Coroutine[Any, Any, Any] | None) -> None:
-    tasks = asyncio.all_tasks() - {asyncio.current_task()}
-    for task in tasks:
-        if not task.cancelling():
-            task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)
+    await _cancel(asyncio.all_tasks() - {asyncio.current_task()})
     if last is not None:
         await last
+
+
+async def _cancel(tasks: Collection[asyncio.Task[Any]]) -> None:
+    """Cancel the tasks, and wait until they have ended."""
+    for task in tasks:
+        if not task.cancelling():  # a second time would interrupt its clean-up
+            task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

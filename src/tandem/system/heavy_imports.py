@@ -8,14 +8,14 @@ from contextlib import contextmanager
 
 @contextmanager
 def heavy_imports() -> Iterator[None]:
-    """Pause the garbage collector, which would go often over the million objects that PyTorch and transformers make."""
+    """Pause the garbage collector, which would often scan the million objects that PyTorch and transformers make."""
     was_enabled = gc.isenabled()
     modules = len(sys.modules)
     gc.disable()
     try:
         yield
     finally:
-        # File the new objects as old without a look at them, unless that would thaw others. Counting those is slow.
+        # Move the new objects to the oldest generation without a scan, unless the program has frozen others itself.
         if len(sys.modules) > modules and not gc.get_freeze_count():
             gc.freeze()
             gc.unfreeze()

@@ -79,7 +79,7 @@ class _Output:
 
 
 def _restore_defaults() -> None:
-    """A process that a reward forks must die when the reward terminates it."""
+    """Restore the default signal handlers in a fork, so that a reward can terminate a process that it has forked."""
     for number in STOP_SIGNALS:
         if signal.getsignal(number) == _watch.receive:
             signal.signal(number, signal.SIG_DFL)
@@ -90,7 +90,7 @@ def _restore_defaults() -> None:
 os.register_at_fork(after_in_child=_restore_defaults)
 
 
-def has_come() -> bool:
+def was_signalled() -> bool:
     """Whether a signal has asked the run to end, even if it is being held back."""
     return _watch.received is not None
 
@@ -103,7 +103,7 @@ def raise_if_received() -> None:
 
 @contextmanager
 def caught() -> Iterator[None]:
-    """Turn the first signal in the block into `Interrupted`. A second Ctrl-C does not wait for anything."""
+    """Turn the first signal in the block into `Interrupted`. A second Ctrl-C raises KeyboardInterrupt at once."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

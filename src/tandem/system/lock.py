@@ -17,13 +17,13 @@ logger = logging.getLogger(__name__)
 _held: set[IO[str]] = set()
 
 
-def _let_go() -> None:
-    """A forked child would otherwise keep the lock after its parent is killed."""
+def _close_in_child() -> None:
+    """Close the locks in a forked child, which would otherwise keep them after its parent is killed."""
     while _held:
         _held.pop().close()
 
 
-os.register_at_fork(after_in_child=_let_go)
+os.register_at_fork(after_in_child=_close_in_child)
 
 
 @contextmanager
@@ -65,14 +65,15 @@ def in_use(folder: Path, kind: int = fcntl.LOCK_SH) -> Iterator[None]:
             descriptor = os.open(folder, os.O_RDONLY)
             release.callback(os.close, descriptor)
             fcntl.flock(descriptor, kind)
-        except OSError as error:
-            if isinstance(error, BlockingIOError):
-                raise
+        except BlockingIOError:
+            raise
+        except OSError:  # the folder is gone, or its file system has no locks
+            pass
         yield
 
 
 def is_in_use(folder: Path) -> bool:
-    """Whether any process is within `in_use` of this folder."""
+    """Whether any process has marked this folder with `in_use`."""
     with suppress(BlockingIOError), in_use(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
         return False
     return True

@@ -1,4 +1,4 @@
-"""How much of the host's memory this process can still take, and giving back what it no longer uses."""
+"""Measures how much of the host's memory this process can still take, and frees what it no longer uses."""
 
 import ctypes
 import resource
@@ -24,7 +24,7 @@ def spare_bytes() -> int:
     """The memory that would be left if this process grew again to the most that it has ever held."""
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     regrowth = max(0, peak - psutil.Process().memory_info().rss)
-    return min([psutil.virtual_memory().available, *_room_in_cgroups()]) - regrowth
+    return min([psutil.virtual_memory().available, *(limit - used for limit, used in _cgroups())]) - regrowth
 
 
 def trim_heap() -> None:
@@ -33,12 +33,8 @@ def trim_heap() -> None:
         _malloc_trim(0)
 
 
-def _room_in_cgroups() -> list[int]:
-    return [limit - used for limit, used in _cgroups()]
-
-
 def _cgroups() -> list[tuple[int, int]]:
-    """Each limit that a container or a Slurm job puts on this process, and how much of it is used."""
+    """List each limit that a container or a Slurm job puts on this process, with how much of it is used."""
     found = []
     try:
         lines = Path("/proc/self/cgroup").read_text().splitlines()

@@ -31,7 +31,7 @@ def is_loopback(host: str) -> bool:
 
 
 def is_loopback_address(host: str) -> bool:
-    """Whether this means loopback on every machine. A machine's own name does not, even if it resolves to that here."""
+    """Whether this is "localhost" or a loopback address. Unlike `is_loopback`, it resolves no names."""
     try:
         return host == "localhost" or ipaddress.ip_address(host).is_loopback
     except ValueError:

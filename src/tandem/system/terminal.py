@@ -1,4 +1,4 @@
-"""Prints text as text. Prompts and completions may hold markup or escape codes, and neither may take effect."""
+"""Prints prompts and completions safely: any markup or escape codes in them are shown, and take no effect."""
 
 import json
 import logging
@@ -46,7 +46,7 @@ def excerpt(text: str, length: int = 160) -> str:
 
 
 def transcript(sample: Episode) -> Text:
-    """An episode's tokens as text, with those that are trained between marks, and in bold where that shows."""
+    """Show an episode's tokens as text. Those that are trained are between marks, and in bold on a terminal."""
     text = Text()
     for number, spans in enumerate(sample.spans or []):
         text.append("\n[fork: the history was rewritten]\n" if number else "", "dim")
@@ -68,7 +68,7 @@ def question(prompt: Prompt) -> str:
 
 
 def message_text(message: Message) -> str:
-    """A message as a person reads it: its text, a mark such as [image] for any other part, and its tool calls."""
+    """Render a message for a reader: its text, a mark such as [image] for any other part, and its tool calls."""
     content = message.get("content") or ""
     parts = content if isinstance(content, list) else [content]
     texts = [part.get("text") or f"[{part.get('type')}]" if isinstance(part, dict) else part for part in parts]

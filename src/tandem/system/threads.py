@@ -8,7 +8,7 @@ import torch
 
 @contextmanager
 def threads(count: int | None) -> Iterator[None]:
-    """Run PyTorch on so many threads within the block. None leaves the number as it is."""
+    """Run PyTorch on this number of threads within the block. None leaves the number as it is."""
     before = torch.get_num_threads()
     torch.set_num_threads(count or before)
     try:

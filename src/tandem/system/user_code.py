@@ -11,7 +11,7 @@ from tandem.errors import InputError, did_you_mean
 
 
 def load_object(target: str, modules: dict[str, ModuleType] | None = None) -> Any:
-    """The object that `target` names. A file is run anew, unless it is among the `modules` of earlier calls."""
+    """Load the object that `target` names. A file is run anew, unless it is among the `modules` of earlier calls."""
     source, _, name = target.rpartition(":")
     if not source or not name:
         raise InputError(f"{target!r} names nothing. Write 'file.py:name' or 'package.module:name'.")

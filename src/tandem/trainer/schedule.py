@@ -43,7 +43,7 @@ class Schedule:
         return config.lr * factors[config.schedule]
 
     def observe(self, score: float) -> None:
-        """Tell a schedule that follows evaluations of the next one."""
+        """Pass an evaluation's score to a schedule that follows evaluations."""
         self._scheduler.step(score)
 
     def _new_scheduler(self) -> Any:
@@ -53,7 +53,7 @@ class Schedule:
         return transformers.get_scheduler(config.schedule, stand_in, config.warmup_steps, self.total_updates, arguments)
 
     def _try_out(self) -> None:
-        """Most arguments are first used late in a run, which is no time to find a mistake in one."""
+        """Try the schedule at a few updates now, because most of its arguments are first used late in a run."""
         self._scheduler = self._new_scheduler()
         last = self.total_updates - 1
         for done in (0, min(self.config.warmup_steps, last), last // 2, last):

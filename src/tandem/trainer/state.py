@@ -115,7 +115,7 @@ class SavedWeights:
         self._files.set_up_storage_reader(self._files.index, True)
 
     def read(self, name: str) -> Tensor:
-        """One whole weight, by its parameter's name."""
+        """Read one whole weight, by its parameter's name."""
         whole = torch.empty(self.shapes[name], dtype=torch.float32)
         planner = _LoadPlanner({f"weight.{name}": LocalShard(whole, 0, whole.shape)})
         planner.set_up_planner({}, self._files.index, True)

@@ -32,7 +32,7 @@ class Accelerator:
 
     @contextmanager
     def leading(self) -> Iterator[None]:
-        """For a call of the trainer: the other ranks follow this one, which alone runs rewards and callbacks."""
+        """Mark a call of the trainer. The other ranks follow this one, which alone runs rewards and callbacks."""
         before = self._is_alone
         self._is_alone = True
         try:
@@ -47,7 +47,7 @@ class Accelerator:
 
     @property
     def state(self) -> Self:
-        """The same object, which has what scripts read of the state."""
+        """This object itself, since it has all that scripts read of accelerate's state."""
         return self
 
     @property
@@ -91,13 +91,13 @@ class Accelerator:
 
     @contextmanager
     def split_between_processes(self, inputs: Any, **_: Any) -> Iterator[Any]:
-        """Yield all the inputs, where this process is the only one that runs the block."""
+        """Yield all the inputs. It is refused unless this process is the only one that runs the block."""
         if not self._is_alone:
             raise InputError("accelerator.split_between_processes: do the work under accelerator.is_main_process.")
         yield inputs
 
     def gather(self, values: Any, **_: Any) -> Any:
-        """Return the values, where this process has them all."""
+        """Return the values as they are. It is refused unless this process has them all."""
         if not self._is_alone:
             raise InputError("accelerator.gather: only rank 0 has results. Use them under accelerator.is_main_process.")
         return values

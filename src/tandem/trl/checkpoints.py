@@ -13,7 +13,7 @@ from typing import Any
 
 from tandem.config.schema import Config
 from tandem.errors import InputError
-from tandem.run.checkpoints import Checkpoint, read_checkpoint
+from tandem.run.checkpoints import TENSORS, Checkpoint, read_checkpoint
 from tandem.run.folder import RunFolder
 from tandem.run.identity import Identity
 from tandem.run.record import Record
@@ -38,7 +38,7 @@ class OutputDir(RunFolder):
         self.saved_state: dict[str, Any] = {}  # the `TrainerState` of the checkpoint, where it has one
 
     def earlier_run(self, identity: Identity) -> Record | None:
-        """The run that the chosen checkpoint belongs to. Its rewards may differ, since they often keep counters."""
+        """Return the run that the chosen checkpoint belongs to. Its rewards may differ, as they often keep counts."""
         self.restart = True
         super().earlier_run(identity)  # for its checks of the folder
         if not self._resume_from:
@@ -73,7 +73,7 @@ class OutputDir(RunFolder):
     def begin(
         self, identity: Identity, earlier: Record | None, from_python: list[str], started: datetime.datetime, step: int
     ) -> None:
-        """Begin as any run does, once the checkpoints that it will not pass through are out of the way."""
+        """Move aside the checkpoints that this run will not pass through, and then begin as any run does."""
         if earlier is not None and self._continues_this_run:
             self._set_aside_later_checkpoints()
         elif earlier is not None:
@@ -81,7 +81,7 @@ class OutputDir(RunFolder):
         super().begin(identity, earlier, from_python, started, step)
 
     def folder_of(self, update: int) -> Path:
-        """Where the checkpoint after so many updates goes."""
+        """Return the folder for the checkpoint after this number of updates."""
         return self.path / f"checkpoint-{update}"
 
     def write_checkpoint(self, update: int, write: Callable[[Path], None], step: int | None) -> None:
@@ -89,22 +89,21 @@ class OutputDir(RunFolder):
 
         def write_all(folder: Path) -> None:
             write(folder)
-            if step is not None and (own := self.checkpoints.path / f"step-{step:06d}").is_dir():
+            if step is not None and (own := self.checkpoints.by_step().get(step)):
                 shutil.copytree(own, folder / RESUME, copy_function=_link_or_copy)
                 shutil.copy(self._record, folder / RESUME)
 
-        storage.recover(self.folder_of(update))
         storage.write_folder(self.folder_of(update), write_all)
 
     def remove_old_checkpoints(self, limit: int | None, newest: Path, best: str | None) -> None:
-        """Keep `limit` of them, and always the newest and the best."""
+        """Remove `checkpoint-N` folders until `limit` are left. The newest and the best always stay."""
         folders = [folder for folder in self._numbered() if _number(folder) <= _number(newest)]
         spare = [folder for folder in folders[:-1] if str(folder) != best]
         for folder in spare[: max(0, len(folders) - limit) if limit else 0]:
             storage.remove(folder)
 
     def _choose(self) -> tuple[Checkpoint, Path]:
-        """The checkpoint to resume from, and the folder that Tandem's own part of it is in."""
+        """Choose the checkpoint to resume from. Returns it with the folder that holds Tandem's own part of it."""
         if self._resume_from is True:
             newest = self.checkpoints.newest()
             last = [folder for folder in self._numbered() if (folder / RESUME).is_dir()][-1:]
@@ -118,7 +117,7 @@ class OutputDir(RunFolder):
         else:
             raise InputError(f"resume_from_checkpoint: should be True or a folder, not {self._resume_from!r:.60}.")
         for folder in (path / RESUME, path):
-            if (folder / "tensors").is_dir():
+            if (folder / TENSORS).is_dir():
                 return read_checkpoint(folder), folder
         newest = self.checkpoints.newest()  # with save_only_model, the state is only there
         if newest and path.is_dir() and path == self.folder_of(newest[0]["global_step"]).resolve():
@@ -135,7 +134,7 @@ class OutputDir(RunFolder):
         assert self._checkpoint is not None
         values = self._checkpoint[0]
         later = [folder for folder in self._numbered() if _number(folder) > values["global_step"]]
-        later += [folder for folder in self.checkpoints.path.glob("step-*") if _number(folder) > values["step"]]
+        later += [folder for step, folder in self.checkpoints.by_step().items() if step > values["step"]]
         if later:
             aside = self.next_aside()
             for folder in later:
@@ -143,7 +142,7 @@ class OutputDir(RunFolder):
             logger.warning(f"The checkpoints after update {values['global_step']} are now in {aside}.")
 
     def _contents(self) -> list[str]:
-        """A checkpoint that was copied here from another run stays, if it is the one to resume."""
+        """List all that moves aside with a run. A `checkpoint-N` that is being resumed stays, whoever wrote it."""
         in_use = self._checkpoint[1].resolve().parents if self._checkpoint else ()
         return [folder.name for folder in self._numbered() if folder.resolve() not in in_use] + super()._contents()
 
@@ -152,7 +151,7 @@ class OutputDir(RunFolder):
 
 
 def _number(folder: Path) -> int:
-    found = re.fullmatch(r"[a-z]+-(\d+)", folder.name)
+    found = re.fullmatch(r"checkpoint-(\d+)", folder.name)
     return int(found[1]) if found else 0
 
 
@@ -164,7 +163,7 @@ def _link_or_copy(source: str, target: str) -> None:
 
 
 def _with_permitted_changes(before: Identity, now: Identity) -> Identity:
-    """The earlier identity, with the present value of whatever a script may change without a warning."""
+    """Return the earlier identity, with the present value of whatever a script may change without a warning."""
     free: tuple[str, ...] = ("rewards.", "rollout.")
     config = before.config
     if "lora.peft_config" not in before.digests:  # the checkpoint has the weights, and is often passed as `model` too

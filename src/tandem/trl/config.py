@@ -98,7 +98,7 @@ class GRPOConfig(Options):
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """A batch that the script did not size itself follows the sizes that it sets later."""
+        """Set an option. Unless the script has sized the generation batch itself, that follows the update's size."""
         if name in BATCH and self._batch_is_one_update:
             self._batch_is_one_update = False
             self.__dict__.update(dict.fromkeys(BATCH))
@@ -111,7 +111,7 @@ class GRPOConfig(Options):
         self.__dict__.update(generation_batch_size=completions, steps_per_generation=steps)
 
     def _fit_one_group(self) -> None:
-        """In Unsloth's notebooks, a batch of one means one prompt with all its completions."""
+        """Raise a batch size of 1 to a whole group, which is what it means in Unsloth's notebooks."""
         steps = self.gradient_accumulation_steps
         group = self.num_generations
         if self.per_device_train_batch_size != 1 or self.generation_batch_size or self.steps_per_generation:

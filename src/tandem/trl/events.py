@@ -1,4 +1,4 @@
-"""What `transformers` callbacks see, and the log and evaluations that they steer."""
+"""Calls the `transformers` callbacks of a script, and keeps their state."""
 
 import json
 from dataclasses import asdict
@@ -102,5 +102,5 @@ class Events(CallbackHandler):
 
 
 def _plain(value: Any) -> Any:
-    """Callbacks log tensors and NumPy's numbers too."""
+    """Convert what JSON cannot hold, such as the tensors and NumPy numbers that callbacks log."""
     return value.tolist() if hasattr(value, "tolist") else str(value)

@@ -1,4 +1,4 @@
-"""TRL's `generation_kwargs`, which go to `transformers` or vLLM there, and take the place of its own options."""
+"""Translates TRL's options for sampling. As in TRL, `generation_kwargs` override the others."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any

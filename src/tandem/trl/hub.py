@@ -23,7 +23,7 @@ NOT_UPLOADED = [
         for name in ("checkpoints", "model", "adapter", "best", "previous", "rollouts", "evals", "servers", "slurm")
     ),
     f"{MODEL_SETTINGS}/*",
-    *("checkpoint-*", "base-*", "wandb/*", "run.json", "run.lock", "config*.toml", "report.html", "_*", ".*"),
+    *("checkpoint-*", "base-*", "wandb/*", "run.json", "config*.toml", "report.html", "_*", ".*"),
 ]
 
 
@@ -109,7 +109,7 @@ class Hub:
 
 @contextmanager
 def only_warning() -> Iterator[None]:
-    """For the uploads that `push_to_hub=True` makes by itself, none of which is worth a run."""
+    """Turn a failed upload into a warning. It is for those that `push_to_hub=True` makes without being asked."""
     try:
         yield
     except _UploadFailed as error:

@@ -1,12 +1,10 @@
 """Turns `fsdp` and `deepspeed` into Tandem's own sharding over the launcher's processes."""
 
-import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from tandem.errors import InputError
-from tandem.launch.launcher import Launcher, zero_sharding
+from tandem.launch.launcher import Launcher, read_json_settings, zero_sharding
 from tandem.trl.options import Options
 
 
@@ -36,12 +34,8 @@ def notices(args: Options) -> Iterator[str]:
 
 
 def _fsdp(args: Options) -> str:
-    """What is asked for, in the words of `fsdp`."""
-    given = args.fsdp_config or {}
-    try:
-        given = given if isinstance(given, dict) else dict(json.loads(Path(given).read_bytes()))
-    except (OSError, TypeError, ValueError) as error:
-        raise InputError(f"fsdp_config: cannot be read: {error}. Pass a dict or a JSON file.") from None
+    """Join `fsdp` and `fsdp_config` into one text, in the words of `fsdp`, such as "hybrid_shard offload"."""
+    given = read_json_settings("fsdp_config", args.fsdp_config or {})
     config = {key.removeprefix("fsdp_"): value for key, value in given.items()}
     offload = "offload" if config.get("cpu_offload") or config.get("offload_params") else ""
     return f"{args.fsdp} {config.get('reshard_after_forward')} {offload}".lower()

@@ -46,14 +46,12 @@ def _guarded(name: str, callback: Any) -> Any:
 
     def call(method: Any, first: Any, *others: Any, **keywords: Any) -> Any:
         nonlocal has_failed
+        if has_failed:
+            return None
         if "logs" in keywords:
             keywords["logs"] = {key: value for key, value in keywords["logs"].items() if value is not None}
         try:
-            return (
-                None
-                if has_failed
-                else method(_redacted(first) if isinstance(first, Options) else first, *others, **keywords)
-            )
+            return method(_redacted(first) if isinstance(first, Options) else first, *others, **keywords)
         except Exception as error:  # no dashboard is worth a run
             has_failed = True
             logger.warning(f"report_to: {name} failed, and the run goes on without it: {error}")
@@ -65,7 +63,7 @@ def _guarded(name: str, callback: Any) -> Any:
 
 
 def _redacted(args: Options) -> Options:
-    """Copy the options, but hide each dict, and any but a number among those that a subclass has added."""
+    """Copy the options for a tracker. Dicts are hidden, and so are a subclass's own options, except for numbers."""
     known = {option.name for option in fields(Options)}
     shown = copy.copy(args)
     for option in fields(args):

@@ -1,4 +1,4 @@
-"""One call of `GRPOTrainer.train`. It follows Tandem's loop and keeps TRL's time, in which a step is one update."""
+"""Carries out one call of `GRPOTrainer.train`. It follows Tandem's loop, but counts updates as steps, as TRL does."""
 
 import logging
 import time
@@ -42,8 +42,9 @@ class Training(Callback):
         self._settings = _settings_of(trainer)
         self._unlogged: list[Metrics] = []
         self._losses: list[float] = []
-        self._step: int | None = None  # of Tandem's, unless the weights are ahead of it
+        self._step: int | None = None  # Tandem's last whole step; None while the weights are ahead of it
         self._updates_on_batch = 0
+        self._waiting = False  # the last update ends only in `on_step`
         self._evaluation_is_due = False
         self._checkpoint_is_due = False
 
@@ -191,7 +192,7 @@ class Training(Callback):
 
 
 def _settings_of(trainer: Any) -> dict[str, Any]:
-    """What a callback might change on the trainer, expecting the run to follow."""
+    """Collect the trainer's settings that a callback might change, in the belief that the run would follow."""
     options = {name: getattr(trainer, name) for name in MIRRORED if not name.startswith("log_")}
     rewards = {"reward_funcs": list(trainer.reward_funcs), "reward_weights": list(map(float, trainer.reward_weights))}
     return options | rewards

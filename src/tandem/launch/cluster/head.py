@@ -21,7 +21,7 @@ from tandem.launch.cluster.servers import NodeServer
 from tandem.launch.control import ControlListener, ControlSocket, Message
 from tandem.launch.joining import Peer
 from tandem.launch.layouts import count
-from tandem.launch.watchdog import look_interval
+from tandem.launch.watchdog import heartbeat_interval
 from tandem.ranks.failures import pack_error
 from tandem.system import status
 
@@ -40,7 +40,7 @@ class Head:
         self.training, generating = node_counts(self.config)
         self._size = self.training + generating
         self._report = membership.inspect(None, model_digests)
-        self._news: dict[str, Message] = {}  # of the servers
+        self._server_states: dict[str, Message] = {}  # the latest message about each start of a server
         self._ranks_connected = Counter[int]()  # by node
         self._on_rank: Callable[[int, ControlSocket, str], None] | None = None
         self._has_ended = threading.Event()
@@ -54,7 +54,7 @@ class Head:
             f"Node {{}} of {self._size} did not join within {timeout:g} s. Run the same command there, with its own "
             f"cluster.node_rank, and check that it can reach {address}; or raise cluster.join_timeout."
         )
-        threading.Thread(target=self._show_signs_of_life, name="head", daemon=True).start()
+        threading.Thread(target=self._send_heartbeats, name="head", daemon=True).start()
         with preflight.marker_in(Path(str(self.config.run.dir))) as marker:
             listener = cleanup.enter_context(contextlib.closing(self._listen(marker)))
             with status.doing(f"waiting for {count(self._size - 1, 'other node')} at {address}"):
@@ -83,7 +83,7 @@ class Head:
                 for node in self.nodes.values():
                     node.control.send(end=error and pack_error(error))
 
-    def see_off(self) -> None:
+    def wait_for_nodes_to_leave(self) -> None:
         """Wait briefly for the nodes to leave, so that they are free for another run when this process exits."""
         deadline = time.monotonic() + SECONDS_TO_LEAVE
         for node in list(self.nodes.values()):
@@ -125,7 +125,7 @@ class Head:
         servers = {rank: servers_on(plan.config, reports[rank].hardware) for rank in range(self.training, self._size)}
         patience = 0 if self.config.slurm else self.config.cluster.join_timeout  # nobody starts a job's node again
         remote = tuple(
-            partial(NodeServer, self.nodes, self._news, rank, index, assignment, patience)
+            partial(NodeServer, self.nodes, self._server_states, rank, index, assignment, patience)
             for rank, assignments in servers.items()
             for index, assignment in enumerate(assignments)
         )
@@ -136,7 +136,7 @@ class Head:
         logger.warning(f"Every node has {', '.join(map(' '.join, self._report.versions.items()))}.")
 
     def _admit_arrivals(self, listener: ControlListener) -> None:
-        """Once the run has begun, only the trainer nodes' ranks may connect, and generator nodes that come back."""
+        """Accept connections during the run: only the trainer nodes' ranks, and generator nodes that come back."""
         while not listener.is_closed:
             with contextlib.suppress(queue.Empty):
                 control, greeting = listener.arrivals.get(timeout=1)
@@ -146,28 +146,28 @@ class Head:
                         self._ranks_connected[rank] += 1
                         self._on_rank(greeting["rank"], control, self.nodes[rank].name)
                     elif self.training <= rank < self._size and not self._has_ended.is_set():
-                        self._take_back(Peer.of(control, greeting))
+                        self._readmit(Peer.of(control, greeting))
                     else:
                         control.close()
 
-    def _take_back(self, node: Peer) -> None:
+    def _readmit(self, node: Peer) -> None:
         earlier = self.nodes[node.node]
         found = preflight.faults({self._report.head_name: self._report, node.name: node.report})
         if len(node.report.gpus) < len(earlier.report.gpus):
             found.append(f"{node.name} has {node.report.devices}, and had {earlier.report.devices}.")
         if found:
             logger.warning(f"A generator node was turned away: {' '.join(found)}")
-            joining.turn_away(node.control, preflight.refusal(found))
+            joining.reject(node.control, preflight.refusal(found))
             return
         self.nodes[node.node] = node
-        joining.turn_away(earlier.control, TandemError(f"Its place is taken by {node.name}."))
+        joining.reject(earlier.control, TandemError(f"Its place is taken by {node.name}."))
         logger.warning(f"The generator's {node.name} is back.")
         threading.Thread(target=self._listen_to, args=(node,), daemon=True).start()
 
     def _listen_to(self, node: Peer) -> None:
         while message := node.control.receive():
             if "start" in message:
-                self._news[message["start"]] = message
+                self._server_states[message["start"]] = message
             elif not self._has_ended.is_set():
                 logger.warning(f"The trainer's {node.name} got {message['stop']}, so the run stops.")
                 os.kill(os.getpid(), signal.SIGTERM)
@@ -179,7 +179,7 @@ class Head:
             # A rank that will never connect gets the dead socket, so that it is reported as any lost rank is.
             self._on_rank(node.node * self.ranks_per_node + connected, node.control, node.name)
 
-    def _show_signs_of_life(self) -> None:
-        while not self._has_ended.wait(look_interval(self.config.cluster.rank_timeout)):
+    def _send_heartbeats(self) -> None:
+        while not self._has_ended.wait(heartbeat_interval(self.config.cluster.rank_timeout)):
             for node in list(self.nodes.values()):
                 node.control.send(alive=True)

@@ -1,4 +1,4 @@
-"""A node other than the head: it joins, reports, and runs the ranks or the servers that it is given."""
+"""A node other than the head. It joins, reports its hardware, and runs the ranks or servers that it is given."""
 
 import logging
 import queue
@@ -16,7 +16,7 @@ from tandem.launch.control import ControlSocket, Message
 from tandem.launch.layouts import count
 from tandem.ranks.failures import unpack_error
 from tandem.system import interrupts, status
-from tandem.system.child import Child
+from tandem.system.child import Child, describe_exit
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ POLL_SECONDS = 0.25
 
 
 class Member:
-    """Takes part in the head's run."""
+    """Starts and ends this node's ranks or servers, as the head says."""
 
     def __init__(self, membership: Membership, model_digests: Mapping[str, str]) -> None:
         self.membership = membership
@@ -39,7 +39,7 @@ class Member:
         """Return when the run has finished, or raise the error that ended it."""
         with status.doing(f"joining the head at {self.membership.address}"):
             head = self._join()
-        # Whoever ignores SIGTERM for this process signals the head too, which needs every node in order to save.
+        # A job that ignores SIGTERM here also signals the head, and the head needs every node in order to save.
         outlasts_sigterm = signal.getsignal(signal.SIGTERM) == signal.SIG_IGN
         with closing(head), interrupts.caught(), ExitStack() as cleanup:
             if outlasts_sigterm:
@@ -47,22 +47,22 @@ class Member:
             servers = cleanup.enter_context(closing(HostedServers(self.config, self.rank, head)))
             threading.Thread(target=self._receive, args=(head,), name="head", daemon=True).start()
             try:
-                error = self._obey(head, servers, cleanup)
+                error = self._follow_orders(head, servers, cleanup)
             except interrupts.Interrupted as signalled:
                 if not self._ranks:
                     raise  # the run can wait for this node to come back
                 head.send(stop=str(signalled))
-                error = self._obey(head, servers, cleanup)  # the head needs these ranks in order to save
+                error = self._follow_orders(head, servers, cleanup)  # the head needs these ranks in order to save
             if error:
                 for rank, process in self._ranks.items():
                     if (code := process.wait(0)) not in (None, 0, 1):
-                        logger.warning(f"Rank {rank} {watchdog.fate_of(code)}.")
+                        logger.warning(f"Rank {rank} {describe_exit(code, watchdog.MEMORY_ADVICE)}.")
                 raise unpack_error(error, before="From the head: ")
             watchdog.reap(self._ranks.values())
         logger.warning(f"The run has finished. Its results are in {self.config.run.dir}.")
 
     def _join(self) -> ControlSocket:
-        """Try until the head is there and takes this node."""
+        """Connect to the head, and try again until it accepts this node or `cluster.join_timeout` has passed."""
         membership = self.membership
         timeout = self.config.cluster.join_timeout
         deadline = time.monotonic() + timeout
@@ -98,7 +98,7 @@ class Member:
             self._inbox.put(message)
         self._inbox.put({})
 
-    def _obey(self, head: ControlSocket, servers: HostedServers, cleanup: ExitStack) -> Message | None:
+    def _follow_orders(self, head: ControlSocket, servers: HostedServers, cleanup: ExitStack) -> Message | None:
         """Carry out the head's messages until its run ends. Returns the error with which it did, if any."""
         address = self.membership.address
         silence = 0.0  # added up, because a clock would also count the time for which a job is suspended
@@ -120,7 +120,7 @@ class Member:
             if "ranks" in message:
                 self._start_ranks(message["ranks"], head.secret, cleanup)
             elif "server" in message:
-                servers.obey(message)
+                servers.carry_out(message)
         raise TandemError(
             f"Rank 0, on the head at {address}, is frozen, and has not answered for {silence:.0f} s "
             "(cluster.rank_timeout). End it, and run the same command on every node to resume."
@@ -134,7 +134,7 @@ class Member:
                 own = control.connect(self.membership.host, self._port, secret)
             except OSError as error:
                 raise TandemError(f"Rank {rank} cannot reach the head at {self.membership.address}: {error}") from None
-            own.receive()  # the marker, for which a rank has no use
+            own.receive()  # the marker of the shared folder, which only nodes check
             own.send(node=self.rank, rank=rank)
             self._ranks[rank] = cleanup.enter_context(closing(follower.spawn(own.connection, rank, local_rank, secret)))
             own.release()

@@ -27,7 +27,7 @@ TORCHRUN_PORT = 29500
 
 @dataclass(frozen=True)
 class Platform:
-    """What the variables of a scheduler or a launcher say."""
+    """The cluster as the environment variables of a scheduler or a launcher describe it."""
 
     name: str = ""
     nodes: int | None = None
@@ -43,7 +43,7 @@ class Membership:
     rank: int
     host: str  # the head's
     port: int
-    launcher: Launcher | None = None  # if its store has that port, in which the head then publishes its own
+    launcher: Launcher | None = None  # set if its store uses `port`; the head then publishes its own port there
     is_spare: bool = False  # torchrun started several processes here, and the first one stands for the node
 
     @property
@@ -52,7 +52,7 @@ class Membership:
         return join_address(self.host, self.port)
 
     def inspect(self, marker: str | None, model_digests: Mapping[str, str]) -> preflight.NodeReport:
-        """Report on this node. Settings travel as digests, since a reward's arguments may hold a key."""
+        """Describe this node for the head's checks. Settings are sent as digests, since they may hold a secret."""
         config = self.config
         report = preflight.inspect_node(marker, config.cluster.gpus_per_node)
         values = leaves(config.model_dump(exclude_none=True))
@@ -68,7 +68,7 @@ class Membership:
 
     @classmethod
     def find(cls, config: Config) -> Self | None:
-        """Return None for a run on one machine, or on ranks that the user's launcher has started."""
+        """Find this machine's place. Returns None on one machine, and on ranks that the user's launcher started."""
         cluster = config.cluster
         if config.slurm:
             return cls._in_a_job(config)
@@ -109,7 +109,7 @@ class Membership:
 
 
 def _launcher() -> Launcher | None:
-    """Kubeflow's PyTorchJob gives each pod a RANK too. With a token, such a pod is a node and not a rank."""
+    """Find the user's launcher. A Kubeflow pod has a RANK too, but with a token it counts as a node."""
     is_a_pod = "PET_NNODES" in os.environ and "LOCAL_RANK" not in os.environ
     return None if is_a_pod and given_token() else Launcher.find()
 
@@ -134,7 +134,7 @@ def _platform(launcher: Launcher | None) -> Platform:
 
 
 def _filled_in(config: Config, platform: Platform) -> tuple[int, int, str]:
-    """The number of nodes, this one's rank and the head's address. The config goes before the platform."""
+    """Return the number of nodes, this one's rank and the head's address. The config overrides the platform."""
     cluster = config.cluster
     nodes = cluster.nodes or platform.nodes
     rank = platform.node_rank if cluster.node_rank is None else cluster.node_rank

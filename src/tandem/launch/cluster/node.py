@@ -25,7 +25,7 @@ def take_part(
             return
         head = Head(membership, model_digests)
         with interrupts.caught(), ExitStack() as cleanup:
-            cleanup.callback(head.see_off)
+            cleanup.callback(head.wait_for_nodes_to_leave)
             cleanup.push(lambda _, error, __: head.end(error))
             with StatusLines(stderr=False):
                 head.gather(cleanup)

@@ -29,7 +29,7 @@ class NodeServer:
     """A `ManagedServer` on a generator node, as the head sees it."""
 
     nodes: Mapping[int, Peer]  # the head's own, in which a node that returns replaces the one that left
-    news: dict[str, Message]  # the latest that the nodes have said of each start of a server
+    states: dict[str, Message]  # the latest message about each start of a server
     rank: int
     index: int
     assignment: DeviceAssignment
@@ -41,13 +41,13 @@ class NodeServer:
 
     @property
     def name(self) -> str:
-        """Where it runs."""
+        """The node that the server runs on, for messages."""
         return f"on {self.nodes[self.rank].name}"
 
     async def start(self) -> str:
-        """Have its node start it anew, and return its URL."""
+        """Tell the node to start the server anew, and return the server's URL."""
         while left_at := (node := self.nodes[self.rank]).control.closed_at:
-            if (waited := time.monotonic() - left_at) > self.patience or interrupts.has_come():
+            if (waited := time.monotonic() - left_at) > self.patience or interrupts.was_signalled():
                 raise ServersLost(f"is gone with its node, which has not come back in {waited:.0f} s.")
             await asyncio.sleep(0.25)
         self._node = node
@@ -55,20 +55,20 @@ class NodeServer:
         settings = {"file": str(self.config_file), "token": self.token, **vars(self.assignment)}
         node.control.send(server=self.index, start=self._start, **settings)
         deadline = time.monotonic() + SECONDS_TO_ANSWER
-        while self._start not in self.news:
+        while self._start not in self.states:
             if node.control.closed_at or time.monotonic() > deadline:
                 raise ServerFailed("did not start, as its node does not answer.")
             await asyncio.sleep(0.05)
-        return str(self.news[self._start]["url"])
+        return str(self.states[self._start]["url"])
 
-    def last_words(self) -> str | None:
-        """The end of its log, if it has ended."""
+    def log_tail(self) -> str | None:
+        """Return the end of the server's log if it has ended, and otherwise None."""
         if self._node and self._node.control.closed_at:
             return "    Its node has left."
-        return self.news.get(self._start, {}).get("last_words")
+        return self.states.get(self._start, {}).get("log_tail")
 
     def dismiss(self) -> None:
-        """Have its node end it."""
+        """Tell the node to end the server."""
         if self._node:
             self._node.control.send(server=self.index)
 
@@ -83,9 +83,9 @@ class HostedServers:
         self._head = head
         self._logs = Path(str(config.run.dir)) / ("slurm" if config.slurm else "servers")
         self._name = preflight.hostname() if config.slurm else f"node{rank}"
-        self._running: dict[int, tuple[LocalServer, Message]] = {}  # with what the head was told of it
+        self._running: dict[int, tuple[LocalServer, Message]] = {}  # each with the message that announced it
 
-    def obey(self, order: Message) -> None:
+    def carry_out(self, order: Message) -> None:
         """End a server, and start it again if the order says so."""
         index = order["server"]
         if index in self._running:
@@ -94,17 +94,17 @@ class HostedServers:
             self._logs.mkdir(parents=True, exist_ok=True)
             log = self._logs / f"server-{self._name}-{index}.log"
             server = LocalServer(lambda port: self._command(order, port), order["token"], log, self._head.own_address)
-            news = {"start": order["start"], "url": server.launch()}
-            self._running[index] = server, news
-            self._head.send(**news)
+            state = {"start": order["start"], "url": server.launch()}
+            self._running[index] = server, state
+            self._head.send(**state)
             logger.warning(f"Starting a server {server.name}.")
 
     def report_ends(self) -> None:
         """Tell the head of the servers that have ended."""
-        for index, (server, news) in list(self._running.items()):
-            if (last_words := server.last_words()) is not None:
-                logger.warning(f"The server {server.name} has ended:\n{last_words}")
-                self._head.send(**news, last_words=last_words)
+        for index, (server, state) in list(self._running.items()):
+            if (log_tail := server.log_tail()) is not None:
+                logger.warning(f"The server {server.name} has ended:\n{log_tail}")
+                self._head.send(**state, log_tail=log_tail)
                 self._running.pop(index)[0].close()
 
     def close(self) -> None:
@@ -115,7 +115,7 @@ class HostedServers:
             server.close()
 
     def _command(self, order: Message, port: int) -> Command:
-        """Every engine runs under `tandem serve`, on the head's config but with this node's own interpreter."""
+        """Build the `tandem serve` command for a server, with the head's config but this node's own interpreter."""
         generator = self._config.generator
         own = self._config.model_copy(deep=True)
         own.generator.python = generator.python if generator.spec.native else sys.executable

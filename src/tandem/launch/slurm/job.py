@@ -17,7 +17,7 @@ from tandem.errors import InputError, TandemError
 from tandem.launch.cluster.membership import JOB_HEAD
 from tandem.launch.cluster.placement import node_counts
 from tandem.launch.slurm.script import seconds_to_save
-from tandem.launch.slurm.submission import ask, stamp_of
+from tandem.launch.slurm.submission import run_command, stamp_of
 from tandem.system.child import STOP_SIGNALS
 from tandem.system.network import LOOPBACK, TOKEN_VARIABLE, given_token, join_address
 from tandem.system.terminal import printable
@@ -51,7 +51,7 @@ def run_job(config: Config, arguments: list[str], *, borrowed: bool) -> int:
     for number in (*STOP_SIGNALS, signal.SIGALRM):
         signal.signal(number, stop)
     if borrowed:
-        left = ask("squeue", "--noheader", f"--jobs={job}", "--format=%L", required=False).strip()
+        left = run_command("squeue", "--noheader", f"--jobs={job}", "--format=%L", required=False).strip()
         with suppress(ValueError):  # UNLIMITED
             signal.alarm(max(1, int(minutes_of(left) * 60) - seconds_to_save(left)))
     if (status := srun.wait()) == 0:
@@ -62,21 +62,21 @@ def run_job(config: Config, arguments: list[str], *, borrowed: bool) -> int:
     if facts.get("JobState") != "RUNNING" or not (timed_out or facts.get("PreemptTime", "None") != "None"):
         return 2 if status == 2 else 1  # it failed, it was cancelled, or Slurm is requeueing it already
     if borrowed or facts.get("Requeue") != "1":
-        _say("the allocation is ending. The same `tandem train` goes on from the last checkpoint.")
+        _print_notice("the allocation is ending. The same `tandem train` goes on from the last checkpoint.")
     elif timed_out and set(checkpoints.glob("step-*")) == earlier and os.environ.get("SLURM_RESTART_COUNT", "0") != "0":
         raise TandemError("The time limit came before a step was done, so the job ends here. Raise slurm.time.")
     else:
-        _say(f"{'the time limit is near' if timed_out else 'pre-empted'}, so job {job} is requeued.")
-        ask("scontrol", "requeue", job)
+        _print_notice(f"{'the time limit is near' if timed_out else 'pre-empted'}, so job {job} is requeued.")
+        run_command("scontrol", "requeue", job)
     return 1
 
 
 def allocated_gpus(job: str) -> dict[str, int]:
-    """The number of GPUs that the job has on each of its nodes, however it asked for them.
+    """Count the GPUs that the job has on each of its nodes, however it asked for them.
 
     A whole node may come with more than were asked for on each, and those do not count.
     """
-    details = ask("scontrol", "--details", "show", "job", job)
+    details = run_command("scontrol", "--details", "show", "job", job)
     per_node = re.search(r"^ +TresPerNode=\S*?gpu(?::[\w.-]*?[a-zA-Z][\w.-]*)?[:=](\d+)(?:,|\s)", details, re.MULTILINE)
     found: dict[str, int] = {}
     for listing, resources in re.findall(r"^ +Nodes=(\S+) CPU_IDs=.* GRES(?:_IDX)?=(\S*)", details, re.MULTILINE):
@@ -108,7 +108,7 @@ def _start_srun(config: Config, job: str, arguments: list[str]) -> "subprocess.P
 
 
 def _gpus_each(job: str, nodes: list[str], wanted: int | None) -> int:
-    """Every node gets as many, although `--gpus` may have given some more."""
+    """Decide how many GPUs each node uses. It is the same number on all, even if `--gpus` gave some of them more."""
     allocated = allocated_gpus(job)
     if wanted is not None:  # if there are fewer, the nodes will say so
         return min(wanted, *(allocated.get(node, wanted) for node in nodes))
@@ -116,21 +116,21 @@ def _gpus_each(job: str, nodes: list[str], wanted: int | None) -> int:
     if min(gpus) < 0 or min(gpus) == 0 < max(gpus):
         raise InputError(f"cluster.gpus_per_node: set it, as Slurm shows no GPUs on {nodes[gpus.index(min(gpus))]}.")
     if min(gpus) < max(gpus):
-        _say(f"the nodes have {gpus} GPUs, so each uses {min(gpus)}. Ask with --gpus-per-node.")
+        _print_notice(f"the nodes have {gpus} GPUs, so each uses {min(gpus)}. Ask with --gpus-per-node.")
     return min(gpus)
 
 
 def _show(*thing: str) -> dict[str, str]:
-    """Return the fields of `scontrol show`. Where users' text imitates a later field, the first counts."""
-    return dict(reversed(re.findall(r"(\w+)=(\S*)", ask("scontrol", "show", *thing, required=False))))
+    """Return the fields of `scontrol show`. Of a repeated name the first counts, as later ones may be users' text."""
+    return dict(reversed(re.findall(r"(\w+)=(\S*)", run_command("scontrol", "show", *thing, required=False))))
 
 
 def _nodes_in(listing: str) -> list[str]:
     """Expand a list of nodes such as `n[1-3]`."""
-    return ask("scontrol", "show", "hostnames", listing).split()
+    return run_command("scontrol", "show", "hostnames", listing).split()
 
 
-def _say(text: str) -> None:
+def _print_notice(text: str) -> None:
     with suppress(OSError):  # the terminal may have gone
         print(f"slurm: {printable(text)}", file=sys.stderr, flush=True)
 

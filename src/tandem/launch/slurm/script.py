@@ -47,7 +47,7 @@ def batch_script(config: Config, arguments: Sequence[str] = ()) -> str:
 
 
 def seconds_to_save(limit: str | None) -> int:
-    """How long before this time limit the job stops, in order to save."""
+    """Return how many seconds before this time limit the job stops, in order to save."""
     minutes = minutes_of(limit) if limit else 0
     return int(min(600, max(30, minutes * 60 / 5))) if minutes else 300
 
@@ -74,6 +74,6 @@ def _options(config: Config, slurm: SlurmConfig, folder: Path) -> list[str]:
 
 
 def _directive(option: str) -> str:
-    """sbatch reads quotes as a shell does, but a backslash escapes even inside them."""
+    """Quote an option for an #SBATCH line. sbatch reads quotes as a shell does, but a backslash always escapes."""
     name, equals, value = option.partition("=")
     return name + equals + shlex.quote(value.replace("\\", "\\\\")) if equals else name

@@ -23,7 +23,7 @@ SECONDS_TO_SAVE = 3600  # after Ctrl-C, inside an allocation
 
 
 def should_submit(config: Config) -> bool:
-    """Whether to run this as a Slurm job: not where a launcher has started the ranks."""
+    """Whether to run this config as a Slurm job. It is not one if a launcher has started the ranks already."""
     return config.slurm is not None and Launcher.find() is None
 
 
@@ -40,7 +40,7 @@ def submit(config: Config, flags: list[str]) -> None:
     record = folder / "job-id"
     text = batch_script(config, [*flags, "--while-stamp", stamp_of(config)] if flags else [])
     earlier = record.read_text().strip() if record.exists() else None
-    if earlier and earlier != allocation and ask("squeue", "--noheader", f"--jobs={earlier}", required=False).strip():
+    if earlier and earlier != allocation and _is_queued_or_running(earlier):
         raise InputError(f"run.dir: job {earlier} is queued or running for {folder.parent}. Wait, or scancel it.")
     folder.mkdir(parents=True, exist_ok=True)
     write_text(folder / "config.toml", dump_config(config), private=True)
@@ -51,18 +51,18 @@ def submit(config: Config, flags: list[str]) -> None:
         write_text(record, f"{allocation}\n")
         _run_here(script)
     else:
-        job = ask("sbatch", "--parsable", str(script)).strip().rpartition("\n")[2].partition(";")[0]
+        job = run_command("sbatch", "--parsable", str(script)).strip().rpartition("\n")[2].partition(";")[0]
         write_text(record, f"{job}\n")
         logger.warning(f"Submitted job {job}. Its log is {folder / f'{job}.log'}, and `scancel {job}` stops it.")
 
 
 def stamp_of(config: Config) -> str:
-    """Return a mark that changes when a run begins or resumes in the folder, since that writes its config anew."""
+    """Return a stamp that changes whenever a run begins or resumes in the folder: the time of its config.toml."""
     file = Path(str(config.run.dir)) / "config.toml"
     return str(file.stat().st_mtime_ns) if file.exists() else "none"
 
 
-def ask(*command: str, required: bool = True) -> str:
+def run_command(*command: str, required: bool = True) -> str:
     """Run one of Slurm's commands and return what it prints. Unless it is `required`, a failure is an empty answer."""
     try:
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
@@ -74,6 +74,10 @@ def ask(*command: str, required: bool = True) -> str:
     if done.returncode and required:
         raise TandemError(f"{command[0]} failed: {done.stderr.strip()}")
     return "" if done.returncode else done.stdout
+
+
+def _is_queued_or_running(job: str) -> bool:
+    return bool(run_command("squeue", "--noheader", f"--jobs={job}", required=False).strip())
 
 
 def _run_here(script: Path) -> None:

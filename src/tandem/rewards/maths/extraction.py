@@ -37,7 +37,7 @@ FORMULA = re.compile(
 
 
 def marked_answer(text: str) -> str | None:
-    """What the last box holds, or what the last `####` marks, as in GSM8K. None if neither has the last word."""
+    """Return what the last box holds or the last `####` marks. None if there is neither, or the text corrects it."""
     _, mark, rest = text.rpartition("####")
     line, _, later = rest.strip().partition("\n")
     is_heading = later and re.search(r"[^\W\d]{3}.*\d|\d[.:] \w|^\D*$", line)
@@ -67,13 +67,13 @@ def _joins(gap: str) -> bool:
 
 
 def announced(text: str) -> str | None:
-    """What follows the last "the answer is", or the like in another language."""
+    """Return what follows the last "the answer is", or the like in another language."""
     announcements = list(ANNOUNCEMENT.finditer(text))
     return text[announcements[-1].end() :] if announcements else None
 
 
 def announced_formula(text: str) -> str | None:
-    """The formula that directly follows the last announcement which has one."""
+    """Return the last formula that directly follows words such as "the answer is"."""
     for announcement in reversed(list(ANNOUNCEMENT.finditer(text))[-MOST_ANNOUNCEMENTS:]):
         rest = text[announcement.end() :]
         rest = re.sub(r"\A(?:(?:about|approximately|exactly|therefore|thus|indeed|equal to),? )+", "", rest)
@@ -88,7 +88,7 @@ def announced_formula(text: str) -> str | None:
 
 
 def final_formula(prose: str) -> str:
-    """The formula that prose announces as its answer, or else its last one. Empty if it has none."""
+    """Return the formula that prose announces as its answer, or else its last one. Empty if it has none."""
     if "\n" in prose:
         prose = re.sub(r"(?m)^ ?[-*] ", "", prose)  # bullets
     if formula := announced_formula(prose):
@@ -101,7 +101,7 @@ def final_formula(prose: str) -> str:
 
 
 def only_formula(prose: str, is_gold: bool) -> str:
-    """The one formula of a phrase, or empty. In a gold answer, "is" must precede it: "multiples of 3" is not 3."""
+    """Return a phrase's only formula, or "". In a gold answer "is" must precede it: "multiples of 3" is not 3."""
     found = formulas(prose)
     if len(found) != 1 or (is_gold and not re.search(rf"(?:{IS}) ?\Z", prose[: found[0].start()])):
         return ""
@@ -109,7 +109,7 @@ def only_formula(prose: str, is_gold: bool) -> str:
 
 
 def formulas(prose: str) -> list[re.Match[str]]:
-    """Each stretch of mathematics in prose, whole, but for lone letters and what follows a "not"."""
+    """Find each stretch of mathematics in prose, except for lone letters and what follows a "not"."""
     return [
         match
         for match in FORMULA.finditer(prose)
@@ -134,12 +134,12 @@ def _tidy(match: re.Match[str]) -> str:
 
 
 def bare(span: str) -> str:
-    """The span without its delimiters and closing punctuation."""
+    """Strip a span of its delimiters and its closing punctuation."""
     return re.sub(r"\A\\approx |(?<!\.)[;, ]*\.?(?<!\.\.)\Z", "", DELIMITER.sub("", span).strip()).strip()
 
 
 def split_parts(formula: str) -> list[str]:
-    """The parts of an answer such as "x = 1 and y = 2" or "(a) 3 (b) 4"."""
+    """Split an answer such as "x = 1 and y = 2" or "(a) 3 (b) 4" into its parts."""
     separator = rf"(?:(?:[;\n]|,(?!\d)|{OR}|{AND}|(?<!\S)\((?:[a-d]|i+)\)(?= )) ?)+"
     parts, depth, start = [], 0, 0
     for match in re.finditer(rf"({separator})|([(\[{{]|\\begin)|[)\]}}]|\\end", formula):
@@ -152,7 +152,7 @@ def split_parts(formula: str) -> list[str]:
 
 
 def choice(span: str) -> tuple[str, str] | None:
-    """The letter that a span such as "(B) 12" begins with, and the rest of its line. None if it names several."""
+    """Split a span such as "(B) 12" into its letter and the rest of its line. None unless it names one letter."""
     line, _, later = span.strip().partition("\n")
     line = bare(line)
     bracketed = r"[(\[] ?([A-Ja-j]) ?[)\]](?![-+*/^(]| [-+*/=] )"
@@ -166,7 +166,7 @@ def choice(span: str) -> tuple[str, str] | None:
 
 
 def closing_choice(prose: str) -> str:
-    """The end of prose whose last sentence names one capital letter, from that letter on. Empty otherwise."""
+    """If the last sentence of prose names one capital letter, return it from that letter on. Otherwise return ""."""
     sentence = re.split(r"(?<!\b[A-J])[.!?] |\n(?!\(?[A-J][).:] )", bare(prose))[-1]
     letters = list(re.finditer(r"\(?(?<![a-zA-Z\d])[A-J](?![a-zA-Z\d'])(?<!I(?= ))", sentence))
     is_one = len(letters) == 1 and not DENIAL.search(sentence[: letters[0].start()])

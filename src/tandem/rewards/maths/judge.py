@@ -54,7 +54,7 @@ def judge(completions: list[str], reference: str) -> list[float | None]:
 
 
 def _gold_choice(span: str) -> tuple[str | None, str]:
-    """The letter of a gold answer such as "B" or "(B) 12", and its value."""
+    """Split a gold answer such as "B" or "(B) 12" into its letter, if it has one, and its value."""
     chosen = extraction.choice(span)
     if not chosen or "\n" in span or re.match(r"A: |\([a-z]\) .*\([a-z]\)", bare(span)):
         return None, span
@@ -62,7 +62,7 @@ def _gold_choice(span: str) -> tuple[str | None, str]:
 
 
 def _gold_words(span: str, reference: str) -> str | None:
-    """A gold answer in words, which must be yes, no or in `\\text`, so that a wrong column is still noticed."""
+    """Read a gold answer in words. Only yes, no, true, false and `\\text` count, so a wrong column is noticed."""
     words = bare(span).casefold()
     is_text = "\\text" in reference and re.fullmatch(r"[^\W\d]{2}(?:[^\W\d]|[ '-])*", words)
     return words if is_text or words in ("yes", "no", "true", "false") else None
@@ -96,7 +96,7 @@ def _is_right(text: str, letter: str | None, words: str | None, gold: _Answer | 
 
 
 def _read(span: str) -> _Answer | None:
-    """The values and units of a span, if it holds nothing else."""
+    """Read the values and units of a span. Returns None if it holds anything else."""
     if len(span) > LONGEST_ANSWER:
         return None
     parts = [split_unit(part) for part in extraction.split_parts(bare(span))]
@@ -125,7 +125,7 @@ def _agree(gold: _Answer, answer: _Answer) -> bool:
 
 
 def _percentages(expected: str, given: str) -> list[tuple[str, str]]:
-    """The pairs to compare where a side ends in %. Data sets write 12.5% as 12.5 or 0.125, but 0.5 is not 0.5%."""
+    """List the pairs to compare where a side ends in %. 12.5% may be written 12.5 or 0.125, but 0.5 is not 0.5%."""
 
     def as_fraction(value: str) -> str:
         return rf"\frac{{{value[:-1].rpartition('=')[2]}}}{{100}}" if value.endswith("%") else value
@@ -138,7 +138,7 @@ def _percentages(expected: str, given: str) -> list[tuple[str, str]]:
 
 
 def _side_to_compare(value: str, gold: _Answer) -> str:
-    """Of "9 * 2 = 18" or "1/3 ≈ 0.33", the side that is to be compared with this gold answer."""
+    """Pick the side of "9 * 2 = 18" or "1/3 ≈ 0.33" that is to be compared with this gold answer."""
     sides = value.split(r"\approx")
     if re.fullmatch(r"[-\d.%]+", gold.values[0]) and len(gold.values) == 1:
         working, _, result = sides[-1].rpartition("=")
@@ -149,7 +149,7 @@ def _side_to_compare(value: str, gold: _Answer) -> str:
 
 
 def _clock_time(answer: _Answer) -> str | None:
-    """As a ratio, 4:30 would equal 2:15."""
+    """Return the answer as a time of day, if it is one. Read as a ratio, 4:30 would equal 2:15."""
     match = CLOCK_TIME.fullmatch(", ".join(answer.values))
     return match[1] if match else None
 
@@ -162,7 +162,7 @@ def _parse(answer: _Answer, values: tuple[str, ...]) -> Any:
 
 @lru_cache(maxsize=1024)
 def _parse_latex(latex: str) -> Any:
-    """The whole formula as a sympy object, or None."""
+    """Parse a whole formula into a sympy object, or return None."""
     if re.fullmatch(r"-?\d+", latex):  # most answers, and far quicker
         return sympy.Integer(int(latex))
     found = parse(f"$${latex}$$", [LATEX], "no_fallback", "first_match", parsing_timeout=None)
@@ -186,7 +186,7 @@ def _equal(gold: Any, answer: Any) -> bool:
 
 
 def _numbers(value: Any) -> list[Any]:
-    """The real numbers that an answer consists of, as sympy floats, which do not underflow."""
+    """List the real numbers that an answer consists of, as sympy floats, which do not underflow."""
     if isinstance(value, sympy.Eq):
         return _numbers(value.rhs)
     if isinstance(value, sympy.Interval):

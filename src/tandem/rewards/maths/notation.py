@@ -67,7 +67,7 @@ def _greek(name: str) -> str:
 
 
 def _times_power_of_ten(number: str, exponent: int) -> str:
-    """As plain digits, because the parser would multiply inexact floats."""
+    """Write a number times a power of ten as plain digits, because the parser would multiply inexact floats."""
     return format(Decimal(f"{number}e{exponent}"), "f")
 
 
@@ -141,7 +141,7 @@ SPELLINGS: Spellings = [
 
 
 def normalize(text: str) -> str:
-    """The text, prose included, with one spelling for each piece of mathematics."""
+    """Rewrite a text, prose included, so that each piece of mathematics has one spelling."""
     text = unicodedata.normalize("NFKC", _respell(text, RAISED_AND_LOWERED))
     return _respell(text.translate(SIGNS), SPELLINGS).strip()
 
@@ -153,7 +153,7 @@ def _respell(text: str, spellings: Spellings) -> str:
 
 
 def as_latex(formula: str, is_typeset: bool) -> str:
-    """A normalized formula as the parser needs it. `is_typeset` says that it stood in a box or between delimiters."""
+    """Rewrite a normalized formula for the parser. `is_typeset` says that it stood in a box or between delimiters."""
 
     def scientific(match: re.Match[str]) -> str:
         could_be_euler = re.fullmatch(r"(?:[2-9]|\d\d+)e[-+][1-9]", match[0])
@@ -174,7 +174,7 @@ def as_latex(formula: str, is_typeset: bool) -> str:
 
 
 def split_unit(part: str) -> tuple[str, str]:
-    """The value, and the usual name of its unit or number base. That is empty if there is none, or none known."""
+    """Split a part into its value and the usual name of its unit or number base, which is "" if none is known."""
     if base := re.fullmatch(r"([\d.]+) ?_\{? ?(\d+) ?\}?", part):
         return base[1], f"base {base[2]}"
     match = WITH_UNIT.fullmatch(part)

@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 class RewardPool:
-    """The workers of one function: one, joined by others while calls are stuck, so that their deadlines overlap.
+    """The workers of one function. It keeps one, and starts more while calls are stuck, so their deadlines overlap.
 
     Any thread may use it.
     """
@@ -42,7 +42,7 @@ class RewardPool:
         sent_again: set[int] = set()
         patience = min(1.0, timeout / MOST_WORKERS)
 
-        def employ(worker: RewardWorker) -> None:
+        def start_next_call(worker: RewardWorker) -> None:
             busy[worker] = waiting.pop()
             worker.send(calls[busy[worker]], timeout)
 
@@ -50,7 +50,7 @@ class RewardPool:
             while busy or waiting:
                 all_stuck = all(time.monotonic() - worker.started > patience for worker in busy)
                 if waiting and all_stuck and len(busy) < MOST_WORKERS:
-                    employ(self._take())
+                    start_next_call(self._take())
                 wait([worker.replies for worker in busy], patience)
                 for worker, index in list(busy.items()):
                     outcome = worker.receive()
@@ -66,7 +66,7 @@ class RewardPool:
                         continue
                     outcomes[index] = outcome or outcomes[index]
                     if waiting and worker.is_open:
-                        employ(worker)
+                        start_next_call(worker)
                     else:
                         self._put_back(worker)
         finally:

@@ -38,7 +38,7 @@ def main(target: str, request_pipe: str, reply_pipe: str) -> None:
 
 
 def _keep_from_children(*pipes: Connection) -> None:
-    """Let the processes that a reward starts have neither the worker's pipes nor its deafness to signals."""
+    """Make sure that the processes which a reward starts inherit neither the worker's pipes nor its signal handlers."""
 
     def after_fork() -> None:
         for pipe in pipes:

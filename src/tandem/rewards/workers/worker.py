@@ -3,7 +3,6 @@
 import contextlib
 import os
 import pickle
-import signal
 import sys
 import threading
 import time
@@ -14,7 +13,7 @@ from tandem.errors import InputError
 from tandem.rewards.calls import RewardCall
 from tandem.rewards.outcome import Outcome, RewardFailure
 from tandem.rewards.signature import Signature
-from tandem.system.child import Child
+from tandem.system.child import Child, describe_exit
 
 IMPORT_SECONDS = 600.0  # for loading the function
 TRANSFER_SECONDS = 5.0  # a worker that takes longer to accept a call, or to finish a reply, is frozen
@@ -27,7 +26,7 @@ class RewardWorker:
     def __init__(self, target: str) -> None:
         """Load the function that `target` names. Raises InputError if that fails."""
         self.owner = os.getpid()
-        self.has_accepted = False  # the last call; if not, its end is no fault of that call
+        self.has_accepted = False  # the last call; a worker that dies before that is no fault of the call
         self.started = 0.0
         self.deadline = 0.0
         their_requests, self._requests = Pipe(duplex=False)  # one-way pipes are not sockets
@@ -65,7 +64,7 @@ class RewardWorker:
         self.deadline = self.started + TRANSFER_SECONDS
 
     def receive(self) -> Outcome | None:
-        """The call's outcome, or None while it runs."""
+        """Return the call's outcome, or None while it runs."""
         while self.replies.poll():
             try:
                 with self._killed_if_frozen():
@@ -87,7 +86,7 @@ class RewardWorker:
 
     @contextlib.contextmanager
     def _killed_if_frozen(self) -> Iterator[None]:
-        """A message that is larger than the pipe blocks until the other side moves, or dies."""
+        """Kill the worker if the block takes too long. A large message blocks until the worker reads it or dies."""
         timer = threading.Timer(TRANSFER_SECONDS, self._child.close)
         try:
             timer.start()
@@ -108,8 +107,4 @@ class RewardWorker:
 
     def _cause_of_death(self) -> str:
         self.close()
-        status = self._child.close() or 0
-        if status - 128 not in signal.valid_signals():
-            return f"The process exited with status {status}."
-        hint = " It may have run out of memory." if status - 128 == signal.SIGKILL else ""
-        return f"The process died of signal {status - 128} ({signal.strsignal(status - 128)}).{hint}"
+        return f"The process {describe_exit(self._child.wait(), 'It may have run out of memory')}."

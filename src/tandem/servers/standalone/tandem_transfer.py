@@ -16,7 +16,7 @@ ON_NCCL_ERROR = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 
 
 def address_towards(host: str) -> str:
-    """This machine's address as `host` sees it. Nothing is sent."""
+    """Return this machine's address as `host` sees it. Nothing is sent."""
     found = min(socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM), key=lambda found: found[0] != socket.AF_INET)
     with socket.socket(found[0], socket.SOCK_DGRAM) as route:
         route.connect(found[4])
@@ -24,7 +24,7 @@ def address_towards(host: str) -> str:
 
 
 def describe_nccl() -> dict[str, str]:
-    """This process's NCCL `build`, which both sides must share, and its `gpu`, which they must not. Empty on a CPU."""
+    """Name this process's NCCL `build`, which both sides must share, and its `gpu`, which they must not share."""
     if not (torch.cuda.is_available() and dist.is_nccl_available()):
         return {}
     build = ".".join(map(str, torch.cuda.nccl.version()))
@@ -34,7 +34,7 @@ def describe_nccl() -> dict[str, str]:
 
 
 def form_group(store: Any, name: str, rank: int, size: int, backend: str, address: str, seconds: float) -> Any:
-    """Apart from any default group. Its keys in the store are where SGLang looks for them."""
+    """Form a process group that is separate from the default one. Its keys are where SGLang looks for them."""
     c10d: Any = dist
     for prefix in (name, f"{name}/", "cuda/" if backend == "nccl" else "cpu/"):
         store = dist.PrefixStore(prefix, store)
@@ -67,9 +67,7 @@ def try_broadcast(group: Any, device: torch.device, seconds: float) -> None:
 class Receiver:
     """A server's end of the group."""
 
-    def __init__(
-        self, host: str, port: int, name: str, size: int, backend: str, seconds: float, trial: bool = False
-    ) -> None:
+    def __init__(self, host: str, port: int, name: str, size: int, backend: str, seconds: float, trial: bool) -> None:
         store = dist.TCPStore(host, port, is_master=False, timeout=JOIN_TIMEOUT)
         rank = store.add("receivers", 1)  # every worker behind a URL gets the same request, so they count themselves
         self.device = torch.device("cuda", torch.cuda.current_device()) if backend == "nccl" else torch.device("cpu")

@@ -49,7 +49,7 @@ for _operation in OPERATIONS.keys() - {"getattr", "run"}:
 
 
 class Channel:
-    """One end of the connection. If the other end breaks it, this process exits, so that no test can catch that."""
+    """One end of the connection. If the other end breaks the protocol, this process exits, so no test can catch it."""
 
     def __init__(self, descriptor: int, offered: Collection[str]) -> None:
         """`offered` are the operations that the other process may apply to this one's objects."""
@@ -67,7 +67,7 @@ class Channel:
         self._output.flush()
 
     def receive(self) -> tuple[str, Any]:
-        """Serve the other process until it sends something else than a request, and return that."""
+        """Answer the other process's requests until it sends another kind of message, and return that message."""
         while True:
             try:
                 kind, encoded = json.loads(self._stream.readline())
