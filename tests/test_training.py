@@ -231,7 +231,11 @@ def test_long_prompts_are_dropped_before_step_1_to_fit_the_context(tmp_path, cap
 
 @pytest.mark.parametrize(
     ("model_type", "settings"),
-    [("mixtral", {"model__kernels": "stock"}), ("mamba", {}), ("llama", {"model__dtype": "bfloat16"})],
+    [
+        ("mixtral", {"model__kernels": "stock"}),
+        ("mamba", {}),
+        ("llama", {"model__dtype": "bfloat16", "model__kernels": "stock"}),
+    ],
 )
 def test_a_model_on_stock_operations_trains_and_reports_its_gap(tmp_path, model_type, settings):
     result = train(

@@ -286,7 +286,8 @@ def test_broken_weights_stop_the_run():
 
 
 def test_bfloat16_rounds_each_matrix_once_and_follows_the_float32_weights():
-    policy, request, seen = policy_of(tiny_model(), dtype="bfloat16"), Request(Tokens([5, 6]), 2, 0, Sampling(6)), []
+    policy = policy_of(tiny_model(), dtype="bfloat16", kernels="stock")
+    request, seen = Request(Tokens([5, 6]), 2, 0, Sampling(6)), []
     engine, layer = engine_of(policy, stop_ids=()), policy.model.model.layers[0].mlp.down_proj
     master, before = layer.weight, contents(generate(engine, [request]))
     with layer.register_forward_hook(lambda *_: seen.append(layer.weight)):
@@ -301,7 +302,7 @@ def test_bfloat16_rounds_each_matrix_once_and_follows_the_float32_weights():
 
 
 def test_on_a_gpu_the_cache_takes_most_of_what_is_free_beside_the_rounded_weights(monkeypatch):
-    policy = policy_of(tiny_model(), dtype="bfloat16")
+    policy = policy_of(tiny_model(), dtype="bfloat16", kernels="stock")
     rounded = 2 * sum(layer.weight.numel() for layer in policy.model.modules() if isinstance(layer, torch.nn.Linear))
     decoder = engine_of(policy).decoder
 

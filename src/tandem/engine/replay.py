@@ -50,9 +50,10 @@ class Replays:
 
         if shape in self._tapes:
             return self._tapes[shape].replay()[: len(packed)]
-        if is_new or steps_left < WORTH_RECORDING:
-            return inputs.logits()[: len(packed)]
-        tape = self._tapes[shape] = Tape(inputs.logits, self._pool)
+        with self.policy.rounded.decoding():
+            if is_new or steps_left < WORTH_RECORDING:
+                return inputs.logits()[: len(packed)]
+            tape = self._tapes[shape] = Tape(inputs.logits, self._pool)
         self.obstacle = tape.obstacle
         return tape.result[: len(packed)]
 

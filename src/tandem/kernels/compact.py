@@ -178,14 +178,19 @@ def stored(weight: Stored) -> Stored:
     return weight._values()
 
 
-def operand(weight: Tensor, dtype: torch.dtype) -> Stored:
-    """Return what a product in the compute type `dtype` should read: the stored form, unless that is wider."""
+def narrowest(weight: Tensor, dtype: torch.dtype) -> Stored:
+    """Return a weight's copy in the compute type `dtype` if it carries one, or else its stored values."""
     owner = weight if hasattr(weight, ROUNDED) or weight._base is None else weight._base
     rounded = getattr(owner, ROUNDED, None)
-    if rounded is not None and rounded.dtype == dtype:
-        offset = weight.storage_offset() - owner.storage_offset()
-        return rounded if owner is weight else rounded.as_strided(weight.shape, weight.stride(), offset)
-    values = stored(weight)
+    if rounded is None or rounded.dtype != dtype:
+        return stored(weight)
+    offset = weight.storage_offset() - owner.storage_offset()
+    return rounded if owner is weight else rounded.as_strided(weight.shape, weight.stride(), offset)
+
+
+def operand(weight: Tensor, dtype: torch.dtype) -> Stored:
+    """Return what a product in the compute type `dtype` should read: the narrowest form, rounded if that is wider."""
+    values = narrowest(weight, dtype)
     return values if isinstance(values, Quantized) or values.itemsize <= dtype.itemsize else values.to(dtype)
 
 

@@ -32,6 +32,8 @@ class RoundedWeights:
         places = multiplied_weights(model) if dtype != torch.float32 else ()
         self._places = [(owner, name) for owner, name in places if with_experts or type(owner) in LINEAR_LAYERS]
         self._exact = kernels.EXACT
+        # Models cast activations to the type of a weight, and the exact CPU kernels keep them in float32.
+        self._replaced = () if kernels.EXACT and not runs_on_device(kernels) else LINEAR_LAYERS
         self._dtype = dtype
         self._copies: list[tuple[Any, str, Tensor]] | None = None
 
@@ -56,12 +58,12 @@ class RoundedWeights:
 
     @contextmanager
     def decoding(self) -> Iterator[None]:
-        """Put the copies in place of the weights, for any kernels, but without gradients."""
+        """Make any kernels read the copies in place of the weights, but without gradients."""
         if self._copies is None:
             self.refresh()
         copies = self._copies or []
-        layers = [(owner, owner.weight, copy) for owner, _, copy in copies if type(owner) in LINEAR_LAYERS]
-        with self._attached([place for place in copies if type(place[0]) not in LINEAR_LAYERS]):
+        layers = [(owner, owner.weight, copy) for owner, _, copy in copies if type(owner) in self._replaced]
+        with self._attached([place for place in copies if type(place[0]) not in self._replaced]):
             try:
                 for layer, _, copy in layers:
                     layer._parameters["weight"] = copy

@@ -19,6 +19,7 @@ from tandem.errors import InputError, TandemError, Unsupported
 from tandem.kernels import Kernels, LogitTransform, flash, runs_on_device, stock
 from tandem.model.gpu_support import compute_dtype, is_before_ampere, without_tf32
 from tandem.model.policy import Backend
+from tandem.model.product_trials import check_bfloat16_products
 from tandem.model.trials import (
     check_against_transformers,
     check_on_device,
@@ -56,7 +57,7 @@ def choose_backend(model: Any, config: ModelConfig, cuda_graphs: bool = True) ->
             if as_on_gpu and dtype == torch.bfloat16 and not is_old_gpu:
                 backends.insert(0, replace(plain, kernels=flash))
             wants_exact = config.kernels == "exact" or (config.kernels == "auto" and not is_old_gpu)
-            if wants_exact and (exact := _exact_kernels(as_on_gpu, dtype, obstacles)):
+            if wants_exact and (exact := _exact_kernels(as_on_gpu, obstacles)):
                 backends.insert(0, replace(plain, kernels=exact))
             backend = _first_that_passes(model, watched, backends, obstacles)
     except Unsupported as reason:
@@ -98,7 +99,7 @@ def _old_gpu_notice(backend: Backend) -> str:
     )
 
 
-def _exact_kernels(on_gpu: bool, dtype: torch.dtype, obstacles: list[str]) -> Kernels | None:
+def _exact_kernels(on_gpu: bool, obstacles: list[str]) -> Kernels | None:
     """Import the exact kernels, only now: Numba is slow to load, and a CPU needs no Triton."""
     if on_gpu:
         try:
@@ -107,9 +108,6 @@ def _exact_kernels(on_gpu: bool, dtype: torch.dtype, obstacles: list[str]) -> Ke
             obstacles.append(f"the exact GPU kernels need Triton ({error})")
             return None
         return gpu
-    if dtype != torch.float32:
-        obstacles.append("on a CPU the exact kernels are for float32")
-        return None
     with heavy_imports():
         from tandem.kernels import cpu
 
@@ -125,6 +123,8 @@ def _first_that_passes(model: Any, watched: list[Tensor], backends: list[Backend
                 if runs_on_device(backend.kernels):
                     with status.doing("compiling and checking the GPU kernels"):
                         check_on_device(trial_policy(model, backend), watched)
+                elif backend.kernels.EXACT and backend.dtype == torch.bfloat16:
+                    check_bfloat16_products(backend.kernels)
             return backend
         except Unsupported as reason:
             obstacles.append(str(reason))

@@ -1,4 +1,7 @@
-"""Exact float32 kernels for the CPU. No result depends on batch shape, thread count or instruction set."""
+"""Exact kernels for the CPU. No result depends on batch shape or thread count, nor in float32 on the processor.
+
+In bfloat16 only the matrix products change, by rounding their inputs. Every kernel's result is float32.
+"""
 
 from tandem.kernels.cpu.activation import activate
 from tandem.kernels.cpu.convolution import causal_conv

@@ -25,6 +25,8 @@ from tandem.system import status
 Floats = Annotated[Any, torch.float32]
 Integers = Annotated[Any, torch.int64]
 Weights = Annotated[Any, torch.float32, torch.bfloat16, torch.float16]  # another argument says which
+# A kernel is compiled apart for True and for False, which arrives as None. Numba drops what `is None` rules out.
+Switch = int | None
 
 # A kernel's first parameter: the thread's number, how many there are, and their counts of the tasks taken.
 Thread = tuple[int, int, Any]
@@ -54,13 +56,18 @@ class _AnnouncedCompiler(Compiler):
 class Kernel:
     """Runs `body(thread, *arguments)` once on each thread. The body takes its own part of the work."""
 
-    def __init__(self, body: Callable[..., None]) -> None:
+    def __init__(self, body: Callable[..., None], is_switched_on: bool = False) -> None:
         self.body = body
+        self.is_switched_on = is_switched_on
         self.kinds = [parameter.annotation for parameter in inspect.signature(body).parameters.values()][1:]
         self.dtypes = [getattr(kind, "__metadata__", ()) for kind in self.kinds]
         self.layout = struct.Struct("qq" + "".join("d" if kind is float else "q" for kind in self.kinds))
+        self.switched_on = Kernel(body, True) if Switch in self.kinds and not is_switched_on else None
 
     def __call__(self, *arguments: Any) -> None:
+        if self.switched_on and arguments[self.kinds.index(Switch)]:
+            self.switched_on(*arguments)
+            return
         words = []
         for argument, dtypes in zip(arguments, self.dtypes, strict=True):
             if dtypes and (argument.dtype not in dtypes or not argument.is_cpu):
@@ -82,7 +89,8 @@ class Kernel:
     @functools.cached_property
     def entry(self) -> Any:
         """The compiled function that PyTorch's threads call. It is compiled, or read from the cache, on first use."""
-        arguments = types.Tuple([types.int64, _integers, *(_NUMBA_TYPES[kind] for kind in self.kinds)])
+        known = _NUMBA_TYPES | {Switch: types.int64 if self.is_switched_on else types.none}
+        arguments = types.Tuple([types.int64, _integers, *(known[kind] for kind in self.kinds)])
         unpack = instruction(arguments(types.voidptr))(
             lambda builder, block: emit_load(builder, block, _llvm_type(arguments))
         )
@@ -92,7 +100,7 @@ class Kernel:
         # Numba's cache notices changes to this file only, so the name carries a digest of all that the body uses.
         file = Path(self.body.__code__.co_filename)
         digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(_with_imports(file)))).hexdigest()
-        entry.__qualname__ = f"{file.stem}{self.body.__name__}_{digest[:10]}"
+        entry.__qualname__ = f"{file.stem}{self.body.__name__}{'_on' * self.is_switched_on}_{digest[:10]}"
         signature = types.void(types.int64, types.int64, types.voidptr)
         try:
             return numba.cfunc(signature, cache=True, pipeline_class=_AnnouncedCompiler, **_OPTIONS)(entry)

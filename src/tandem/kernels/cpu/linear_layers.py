@@ -5,17 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tandem.kernels.compact import stored
+from tandem.kernels.compact import narrowest
 from tandem.kernels.cpu.activation import activation_backward, activation_forward
 from tandem.kernels.cpu.matmul import column_sums, matmul
 from tandem.kernels.cpu.memory import empty
 from tandem.kernels.cpu.normalization import smallest_form
-from tandem.kernels.interface import Activation, accumulates_in_place, differentiable
+from tandem.kernels.interface import Activation, accumulates_in_place, compute_type, differentiable
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Compute `x @ weight.T + bias`."""
-    return _Linear.apply(x, weight, bias) if differentiable(x, weight, bias) else _forward(x, weight, bias)
+    return (_Linear.apply if differentiable(x, weight, bias) else _forward)(x, weight, bias)
 
 
 def gated_linear(gate: Tensor, up: Tensor, kind: Activation, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -27,19 +27,21 @@ def gated_linear(gate: Tensor, up: Tensor, kind: Activation, weight: Tensor, bia
 
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     y = empty(*x.shape[:-1], len(weight))
-    matmul(x.reshape(-1, x.shape[-1]), stored(weight).T, out=y.view(-1, len(weight)))
+    dtype = compute_type(x)
+    matmul(x.reshape(-1, x.shape[-1]), narrowest(weight, dtype).T, out=y.view(-1, len(weight)), dtype=dtype)
     return y if bias is None else y.add_(bias)
 
 
-def _backward(dy: Tensor, x: Tensor, weight: Tensor, needed: tuple[bool, ...]) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, dy: Tensor, x: Tensor, needed: tuple[bool, ...]) -> tuple[Tensor | None, ...]:
+    weight, dtype = ctx.weight, ctx.dtype
     dy = dy.reshape(-1, len(weight)).contiguous()
     rows = x.reshape(-1, x.shape[-1])
-    dx = matmul(dy, weight).view(x.shape) if needed[0] else None
+    dx = matmul(dy, narrowest(weight, dtype), dtype=dtype).view(x.shape) if needed[0] else None
     d_weight = None
     if needed[1] and accumulates_in_place(weight):
-        matmul(dy.T, rows, out=weight.grad, add=True)
+        matmul(dy.T, rows, out=weight.grad, add=True, dtype=dtype)
     elif needed[1]:
-        d_weight = matmul(dy.T, rows)
+        d_weight = matmul(dy.T, rows, dtype=dtype)
     return dx, d_weight, column_sums(dy) if needed[2] else None
 
 
@@ -49,13 +51,14 @@ class _Linear(torch.autograd.Function):
         kept, ctx.restore = smallest_form(x)
         ctx.save_for_backward(*kept)
         ctx.weight = weight  # not through save_for_backward, whose copy under checkpointing has no `grad`
+        ctx.dtype = compute_type(x)
         return _forward(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         kept = ctx.saved_tensors
         needed = ctx.needs_input_grad
-        return _backward(dy, ctx.restore(*kept) if needed[1] else kept[0], ctx.weight, needed)
+        return _backward(ctx, dy, ctx.restore(*kept) if needed[1] else kept[0], needed)
 
 
 class _GatedLinear(torch.autograd.Function):
@@ -66,12 +69,13 @@ class _GatedLinear(torch.autograd.Function):
         ctx.save_for_backward(gate, up)
         ctx.kind = kind
         ctx.weight = weight
+        ctx.dtype = compute_type(gate)
         return _forward(activation_forward(gate, up, kind), weight, bias)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         gate, up = ctx.saved_tensors
         x = activation_forward(gate, up, ctx.kind)
-        dx, d_weight, d_bias = _backward(dy, x, ctx.weight, (True, *ctx.needs_input_grad[3:]))
+        dx, d_weight, d_bias = _backward(ctx, dy, x, (True, *ctx.needs_input_grad[3:]))
         assert dx is not None
         return *activation_backward(dx, gate, up, ctx.kind), None, d_weight, d_bias

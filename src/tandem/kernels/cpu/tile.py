@@ -12,7 +12,6 @@ from numba.core import cgutils
 
 from tandem.kernels.cpu.simd import (
     FEATURES,
-    HALF_VECTOR,
     LANES,
     VECTOR,
     emit_fma,
@@ -28,12 +27,12 @@ from tandem.kernels.cpu.simd import (
 OVERWRITE, ADD, CONTINUE = 0, 1, 2  # CONTINUE starts the chain from them
 
 # As many sums as fit the registers: 16 of AVX-512's 32, 12 of AVX2's 16, 24 of NEON's 32.
-TILE_ROWS, _WIDE_VECTORS = (8, 2) if "+avx512f" in FEATURES else (6, 1)
-WIDE = _WIDE_VECTORS * LANES
+TILE_ROWS, WIDE_VECTORS = (8, 2) if "+avx512f" in FEATURES else (6, 1)
+WIDE = WIDE_VECTORS * LANES
 UNROLL = 4
 
 
-def _define_tile(vectors: int, kind: Any = VECTOR) -> Any:
+def define_tile(vectors: int, kind: Any = VECTOR, fma: Any = emit_fma) -> Any:
     """`tile(a, a_row, a_step, b, b_step, c, c_row, rows, depth, mode, upcoming, pace)`
 
     c[i * c_row + j] = sum over k < depth of a[i * a_row + k * a_step] * b[k * b_step + j], for i < rows <= TILE_ROWS.
@@ -61,7 +60,7 @@ def _define_tile(vectors: int, kind: Any = VECTOR) -> Any:
             for i in range(TILE_ROWS):
                 a_value = emit_splat(builder, builder.load(at(a_rows[i], k, a_step)), kind)
                 for j in range(vectors):
-                    builder.store(emit_fma(builder, a_value, b_vectors[j], builder.load(sums[i, j])), sums[i, j])
+                    builder.store(fma(builder, a_value, b_vectors[j], builder.load(sums[i, j])), sums[i, j])
 
         for cell in cells:
             emit_prefetch(builder, outputs[cell])
@@ -88,6 +87,4 @@ def _define_tile(vectors: int, kind: Any = VECTOR) -> Any:
     return instruction(types.void(floats, i64, i64, floats, i64, floats, i64, i64, i64, i64, floats, i64))(emit)
 
 
-half_tile = _define_tile(1, HALF_VECTOR)  # HALF columns
-narrow_tile = _define_tile(1)  # LANES columns
-wide_tile = _define_tile(_WIDE_VECTORS)  # WIDE columns
+narrow_tile = define_tile(1)  # LANES columns

@@ -26,6 +26,7 @@ from tandem.kernels.cpu.simd import (
     store,
     vec,
 )
+from tandem.kernels.cpu.vectors import copy
 from tandem.kernels.nf4 import BLOCK, LEVELS, NF4
 from tandem.kernels.quantized import MXFP4, Quantized
 
@@ -50,9 +51,9 @@ def describe(matrix: Stored) -> tuple[Tensor, int, int, int]:
 
 
 @compiled
-def line_bytes(matrix: Lines) -> int:
+def stride_bytes(kind: int, stride: int) -> int:
     """The distance from one line to the next."""
-    return matrix[2] * (FLOAT if matrix[1] >= IN_NF4 else 2)
+    return stride * (2 if kind in (BFLOAT16, FLOAT16) else FLOAT)
 
 
 @compiled
@@ -64,7 +65,9 @@ def widen(matrix: Lines, first: int, lines: int, start: int, count: int, target:
         row = target + line * count
         origin = (first + line) * stride
         codes = source + origin
-        if kind == IN_NF4:
+        if kind == FLOAT32:
+            copy(codes + start, 0, row, 0, 1, count)
+        elif kind == IN_NF4:
             scales = codes + length // 8
             for at in range(0, count, LANES):
                 index = start + at

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from tandem.kernels import Kernels
+from tandem.kernels.interface import compute_type
 from tandem.kernels.routes import Routes
 from tandem.model.arithmetic import RouterArithmetic
 from tandem.model.forward_pass import replay_length
@@ -53,7 +54,8 @@ def _run_routing(kernels: Kernels, wrapped: nn.Module, /, *inputs: Any, **option
     module = _unwrapped(wrapped)
     for adapter in _adapters(wrapped):
         change = kernels.linear(adapter.second, adapter.first.T, None) * adapter.scale
-        module = with_attributes(module, {adapter.name: getattr(module, adapter.name).to(change.dtype) + change})
+        rounded = getattr(module, adapter.name).to(compute_type(change))  # as a server may hold it
+        module = with_attributes(module, {adapter.name: rounded + change})
     return RouterArithmetic.run(kernels, module, type(module).forward, *inputs, **options)
 
 
