@@ -16,13 +16,14 @@ import tandem
 from tandem.cli import main
 from tandem.system.network import free_port
 from tests import preloaded
+from tests.images.families import smolvlm
 from tests.rewards.test_judge import Handler
 from tests.support import save_tiny_model, train, write_project
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```$', re.MULTILINE | re.DOTALL)
 NUMBER = re.compile(r"\d+")
-MODEL = re.compile(r"HuggingFaceTB/SmolLM2-135M-Instruct|Qwen/Qwen2.5-7B-Instruct")
+MODEL = re.compile(r"HuggingFaceTB/SmolLM2-135M-Instruct|Qwen/Qwen2.5-7B-Instruct|HuggingFaceTB/SmolVLM-256M-Instruct")
 
 # What a reader has at the end of each page: a metric of its run, or a file.
 RESULTS = {
@@ -32,6 +33,7 @@ RESULTS = {
     "mixed-data": "eval/lists/reward",
     "sft-then-grpo": "eval/reward",
     "curriculum": "eval/rewards/correct/mean",
+    "images": "rewards/names_colour/mean",
     "code": "eval/rewards/python_tests/mean",
     "agent-frameworks": "rewards/play/mean",
     "text-games": "rewards/Game/mean",
@@ -75,7 +77,7 @@ def run_side_by_side(lines):
 @pytest.mark.slow
 @pytest.mark.parametrize("page", sorted((ROOT / "docs" / "how-to").glob("*.md")), ids=lambda page: page.stem)
 def test_a_how_to(page, tmp_path, monkeypatch, judge_address, capsys):
-    model = str(save_tiny_model(tmp_path / "tiny"))
+    model = str((smolvlm if page.stem == "images" else save_tiny_model)(tmp_path / "tiny"))
     monkeypatch.chdir(tmp_path)
     for language, title, text in BLOCK.findall(page.read_text()):
         if title:

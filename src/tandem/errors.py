@@ -49,6 +49,10 @@ class Skip(Exception):
     """
 
 
+class CannotShowImages(InputError):
+    """The model, its chat template or the generator takes no images. No sample is to blame for that."""
+
+
 class Unsupported(Exception):
     """A model cannot run in the way that was tried. The message is a clause, such as "it has recurrent layers"."""
 

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 from array import array
 from collections.abc import Callable, Coroutine, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypeVar
 
@@ -18,12 +18,34 @@ Spans = list[tuple[str, bool]]  # text in stretches, each with whether the model
 
 
 @dataclass(frozen=True)
+class ImageFile:
+    """An image in the bytes of its file. It is decoded only where its pixels are needed."""
+
+    digest: str
+    data: bytes = field(repr=False, compare=False)
+
+    @classmethod
+    def of(cls, data: bytes) -> "ImageFile":
+        """Name the bytes by their digest."""
+        return cls(hashlib.sha256(data).hexdigest()[:32], data)
+
+
+@dataclass(frozen=True)
 class Image:
-    """An image, which a run of placeholder tokens stands for."""
+    """An image in a sequence: the tokens from its first placeholder to its last."""
 
     start: int
     length: int
-    digest: str
+    file: ImageFile
+
+    @property
+    def stop(self) -> int:
+        """The position after its last placeholder."""
+        return self.start + self.length
+
+    def moved(self, distance: int) -> "Image":
+        """Return the same image, so many tokens later."""
+        return replace(self, start=self.start + distance)
 
 
 @dataclass(frozen=True)
@@ -36,14 +58,18 @@ class Tokens:
     def __len__(self) -> int:
         return len(self.ids)
 
-    def followed_by(self, ids: Sequence[int]) -> "Tokens":
-        """Return these tokens and then those."""
-        return Tokens([*self.ids, *ids], self.images)
+    def followed_by(self, ids: Sequence[int], images: Iterable[Image] = ()) -> "Tokens":
+        """Return these tokens and then those. The positions of `images` count from the first of `ids`."""
+        return Tokens([*self.ids, *ids], (*self.images, *(image.moved(len(self)) for image in images)))
+
+    def after(self, count: int) -> "Tokens":
+        """Return what follows the first `count` tokens."""
+        return Tokens(self.ids[count:], tuple(image.moved(-count) for image in self.images if image.start >= count))
 
     def key(self, start: int = 0, stop: int | None = None) -> bytes:
         """Identify the tokens from `start` to `stop`, and the images that begin among them."""
         stop = len(self) if stop is None else stop
-        images = [(image.start, image.digest) for image in self.images if start <= image.start < stop]
+        images = [(image.start, image.file.digest) for image in self.images if start <= image.start < stop]
         return repr(images).encode() + array("q", self.ids[start:stop]).tobytes()
 
     def starts_with(self, prefix: "Tokens") -> bool:
@@ -60,11 +86,12 @@ class Prompt:
     columns: dict[str, Any] = field(default_factory=dict)  # the row, for rewards
     where: str = ""  # the row's place, for messages: "train.jsonl, line 12"
     source_name: str = ""  # which entry of `data.train` or `data.eval` it is from
+    images: tuple[Image, ...] = ()
 
     @property
     def tokens(self) -> Tokens:
         """What the model reads."""
-        return Tokens(self.ids)
+        return Tokens(self.ids, self.images)
 
 
 @dataclass(eq=False)
@@ -100,6 +127,8 @@ class TrainRow:
     advantages: list[float] = field(default_factory=list)
     loss_mask: list[bool] = field(default_factory=list)  # by default all count
 
+    images: tuple[Image, ...] = ()  # among `ids`, such as a tool's; their positions count from the first of those
+
     def __post_init__(self) -> None:
         self.sampled = self.sampled or [True] * len(self.ids)
         self.loss_mask = self.loss_mask or [True] * self.length
@@ -108,6 +137,11 @@ class TrainRow:
     def length(self) -> int:
         """The number of sampled tokens."""
         return self.sampled.count(True)
+
+    @property
+    def whole(self) -> Tokens:
+        """The prompt and all that follows it."""
+        return self.prompt.followed_by(self.ids, self.images)
 
     def where_sampled(self, values: Iterable[T]) -> list[T]:
         """Given a value for each of `ids`, keep those of the sampled tokens."""
@@ -201,13 +235,13 @@ def rows_of(prompt: Tokens, turns: Sequence[Turn]) -> list[TrainRow]:
     for trained in trained_turns(turns):
         root = _path_to(trained[0])[0]
         start = prompt if root.context.starts_with(prompt) else root.context
-        ids = trained[-1].whole.ids[len(start) :]
-        sampled = [False] * len(ids)
+        rest = trained[-1].whole.after(len(start))
+        sampled = [False] * len(rest)
         for turn in trained:
             offset = len(turn.context) - len(start)
             sampled[offset : offset + len(turn.ids)] = [True] * len(turn.ids)
-        logprobs = [logprob for turn in trained for logprob in turn.logprobs]
-        rows.append(TrainRow(start, ids, sampled, trained[-1].weight_version, {"sampler": logprobs}))
+        logprobs = {"sampler": [logprob for turn in trained for logprob in turn.logprobs]}
+        rows.append(TrainRow(start, rest.ids, sampled, trained[-1].weight_version, logprobs, images=rest.images))
     return rows
 
 

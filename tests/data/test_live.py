@@ -151,7 +151,10 @@ def test_overlong_rows(stream):
         (lambda seed, state: None, r"data\.train, seed \d+: None is not a row"),
         (lambda seed, state: {"question": "a"}, "no column 'prompt'"),
         (lambda seed, state: "" if state.step else "a", r"seed \d+: the prompt is empty"),
-        (lambda seed, state: {"prompt": "a", "image": "a.png" * state.step}, r"seed \d+: the column 'image'"),
+        (
+            lambda seed, state: {"prompt": "a", "image": "a.png" * state.step},
+            r"seed \d+: in the column 'image', there is no image file",
+        ),
         ("/no/tasks.py:row", r"data\.train: there is no file"),
     ],
 )

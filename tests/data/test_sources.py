@@ -138,7 +138,7 @@ def test_a_hub_set(read, write, tmp_path, monkeypatch):
         ([[{"role": "user", "content": " "}]], "row 1: the prompt is empty"),
         ([{"prompt": 7}], "row 1: the prompt is 7"),
         ([[{"speaker": "human", "text": "a"}]], "row 1: message 1 of the prompt"),
-        ([[{"role": "user", "content": [{"type": "image"}]}]], "row 1: message 1 of the prompt"),
+        ([[{"role": "user", "content": [{"type": "audio"}]}]], "row 1: message 1 of the prompt"),
     ],
 )
 def test_mistakes(source, message):
@@ -207,7 +207,7 @@ WITH_IMAGES = [
 
 
 @pytest.mark.parametrize("row", WITH_IMAGES)
-def test_a_row_with_an_image_is_refused(read, row):
+def test_a_row_with_an_image_that_cannot_be_shown_is_refused(read, row):
     without = [{"prompt": "a", "image": None, "images": []}, {"prompt": "b", "image": ""}]
     assert len(read(without)) == 2
     with pytest.raises(InputError, match=r"data\.train, row 3: .*image"):

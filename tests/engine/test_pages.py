@@ -8,7 +8,7 @@ from tandem.engine import scheduler as scheduling
 from tandem.engine.completion import Completion, Stops
 from tandem.engine.pages import PagePool, PageTable, pages_for
 from tandem.kernels import PAGE_SIZE
-from tandem.types import Image, Request, Sampling, Tokens
+from tandem.types import Image, ImageFile, Request, Sampling, Tokens
 
 # A few long runs of equal tokens, so that sequences often agree for whole pages and for parts of them.
 SEQUENCES = st.lists(st.tuples(st.integers(0, 1), st.integers(1, 70)), min_size=1, max_size=3).map(
@@ -69,8 +69,10 @@ def test_cached_pages_are_overwritten_last_and_the_oldest_first():
 def test_equal_ids_that_stand_for_different_images_share_only_what_comes_before_the_image(start):
     scheduler, length = scheduling.Scheduler(max_batch_size=6), 2 * PAGE_SIZE + 20
     scheduler.pool.size = 20
-    for digest in ("cat", "dog", "cat"):
-        scheduler.add([Completion(Request(Tokens([7] * length, (Image(start, 9, digest),)), 1, 0, Sampling(1)), 0)])
+    for digest in (b"cat", b"dog", b"cat"):
+        scheduler.add(
+            [Completion(Request(Tokens([7] * length, (Image(start, 9, ImageFile.of(digest)),)), 1, 0, Sampling(1)), 0)]
+        )
     packed, _ = scheduler.schedule()
     assert packed.positions == [*range(length), *range(start, length), length - 1]
 

@@ -12,6 +12,7 @@ import pytest
 from tandem.cli import main
 from tandem.monitor import report
 from tests.agents.scripts import Stage, multiply, save_model
+from tests.images.families import picture
 from tests.monitor.folders import (
     episode_lines,
     read_lines,
@@ -51,7 +52,7 @@ def open_page(window):
     page, problems, opened = window.new_page(), [], []
     page.on("pageerror", problems.append)
     page.on("console", lambda message: problems.append(message.text))
-    page.on("request", lambda request: request.url in opened or problems.append(request.url))
+    page.on("request", lambda request: request.url.startswith(("data:", *opened)) or problems.append(request.url))
 
     def open_page(path, address=""):
         opened.append(path.as_uri())
@@ -726,3 +727,14 @@ def test_a_step_that_was_left_out_names_a_command_that_shows_it(tmp_path, show, 
     go_to(page, 33)
     assert main(shlex.split(page.inner_text("#samples code"))[1:]) == 0
     assert open_page(tmp_path / "step-33.html").inner_text(".prompt") == "question 33.0"
+
+
+def test_a_prompts_image_is_shown_as_a_thumbnail_and_a_deleted_one_as_a_note(tmp_path, show):
+    images = [{"start": 0, "length": 1, "file": name} for name in ("a.png", "gone.png")]
+    sample = sample_lines(1)[0] | {"images": images, "prompt_ids": [1]}
+    folder = write_run(tmp_path, 1, samples=lambda _: [sample])
+    (folder / "rollouts/images").mkdir()
+    picture(0, (640, 320)).save(folder / "rollouts/images/a.png")
+    page = show(folder)
+    assert page.locator(".thumbnails img").evaluate("image => image.decode().then(() => image.naturalWidth)") == 160
+    assert lines(page, ".thumbnails") == ["[image]"]

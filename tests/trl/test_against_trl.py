@@ -12,6 +12,7 @@ import trl
 
 import tandem
 from tandem.types import samples_of
+from tests.images import families
 from tests.support import relative_error, tiny_model, tiny_tokenizer
 from tests.trl.cases import ROWS, SMALL_RUN, spread
 
@@ -290,3 +291,15 @@ def test_updates_rates_logs_and_evaluations_fall_at_the_same_times(run_both, opt
     assert len(ours.weights) == len(theirs.weights) == updates
     assert timeline(ours) == timeline(theirs)
     assert ours.logged("learning_rate") == pytest.approx(theirs.logged("learning_rate"), rel=1e-12)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", [families.smolvlm, families.gemma3])
+def test_images_and_a_trained_tower(run_both, tmp_path, family):
+    folder = str(family(tmp_path / "vision"))
+    rows = [{"prompt": [{"role": "user", "content": "what?"}], "image": families.picture(n)} for n in range(6)]
+    options = BITING | {"max_completion_length": 8, "beta": 0.3, "max_steps": 2}
+    ours, theirs = run_both(options, rows, model=folder, processing_class=None)
+    assert [[prompt for prompt, _ in batch] for batch in ours.samples] == theirs.samples
+    assert max(relative_error(*pair) for pair in zip(ours.gradients, theirs.gradients, strict=True)) < TOLERANCE
+    assert set(ours.logged("logprob_gap/max")) == {0.0} and min(each.norm() for each in ours.gradients) > 1e-3

@@ -2,11 +2,15 @@
 
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
+from pathlib import Path
 
 from tandem.config.schema import Config
-from tandem.data import prompt_limit, render_prompt
+from tandem.data import prompt_limit
+from tandem.data.content import located, read_content, shown
 from tandem.errors import InputError
+from tandem.run.inputs import Supplied
 from tandem.run.start import open_sampler
+from tandem.system.images import read_image
 from tandem.system.terminal import printable, transcript
 from tandem.types import Prompt
 
@@ -14,6 +18,9 @@ from tandem.types import Prompt
 def add_arguments(parser: ArgumentParser) -> None:
     """Add the flags of `tandem generate`."""
     parser.add_argument("--prompt", required=True, metavar="TEXT", help="gets the system prompt and the chat template")
+    parser.add_argument(
+        "--image", action="append", default=[], metavar="FILE", help="goes before the text; may be repeated"
+    )
     parser.add_argument("--greedy", action="store_true", help="always take the likeliest token")
 
 
@@ -21,8 +28,11 @@ def run(config: Config, arguments: Namespace) -> None:
     """Sample one answer, and print it."""
     if not arguments.prompt.strip():
         raise InputError("--prompt is empty. Give it some text.")
-    with open_sampler(config, needs=None) as (session, sampler):
-        prompt = Prompt(render_prompt(arguments.prompt, session.tokenizer, config.data), arguments.prompt)
+    with located("--image"):
+        files = [read_image(name, Path()) for name in arguments.image]
+    with open_sampler(config, None, Supplied(images=files)) as (session, sampler):
+        tokens = session.encoder.tokens(shown(read_content(arguments.prompt), files))
+        prompt = Prompt(tokens.ids, arguments.prompt, images=tokens.images)
         limit = prompt_limit(config, session.context)
         if limit is not None and len(prompt.ids) > limit:
             raise InputError(

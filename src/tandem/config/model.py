@@ -27,6 +27,10 @@ class ModelConfig(Section):
     """Set this to `nf4` to hold the frozen linear layers in 4 bits (QLoRA). It needs `[lora]`."""
     kernels: Literal["auto", "exact", "stock"] = "auto"
     """`auto` uses the exact kernels [if it can](models.md#which-models-are-exact), and otherwise PyTorch's own."""
+    processor_args: dict[str, Any] = {}
+    """Settings for the image processor, such as its image size. They take the place of the model's own."""
+    train_vision: bool = False
+    """Whether the vision tower and its projector are trained too. With `[lora]`, they then get adapters."""
 
     def dtype_on(self, *, gpu: bool) -> str:
         """The compute type on this kind of device, with `auto` resolved."""

@@ -289,11 +289,10 @@ class Config(Section):
         if not (self.teacher and self.teacher.name):
             return None
         kernels: Literal["stock", "auto"] = "stock" if self.model.kernels == "stock" else "auto"
-        return ModelConfig(
-            name=self.teacher.name, revision=self.teacher.revision, dtype=self.model.dtype, kernels=kernels
-        )
+        shared = self.model.model_dump(include={"dtype", "processor_args"})
+        return ModelConfig(name=self.teacher.name, revision=self.teacher.revision, kernels=kernels, **shared)
 
-    def with_model(self, **settings: str) -> Self:
+    def with_model(self, **settings: str | bool) -> Self:
         """A copy with other values in `[model]`. A config is never changed once it has been checked."""
         return self.model_copy(update={"model": self.model.model_copy(update=settings)})
 

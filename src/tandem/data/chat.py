@@ -9,7 +9,7 @@ from functools import cached_property
 from itertools import count
 from typing import Any
 
-from tandem.data.messages import parse_literal, texts_of
+from tandem.data.messages import image_parts, joined, parse_literal, texts_of
 from tandem.errors import InputError
 from tandem.types import Message
 
@@ -114,7 +114,7 @@ class ChatRenderer:
         if message["role"] == "developer" and not self._types_shown("developer"):
             message = message | {"role": "system"}
         types = self._types_shown(message["role"]) or self._types_shown("user")[:1] or [str]
-        if "content" in message and type(message["content"]) not in types:
+        if "content" in message and type(message["content"]) not in types and not image_parts([message]):
             message = _with_texts(message, texts_of(message), types[0])
         if "tool_calls" in message and self._needs_parsed_arguments:
             message = message | {"tool_calls": list(map(_with_parsed_arguments, message["tool_calls"]))}
@@ -188,7 +188,13 @@ def _check_names(args: Mapping[str, Any], key: str) -> None:
 
 def _shape_of(message: Message) -> tuple[Any, ...]:
     arguments = (type(call.get("function", call).get("arguments")) for call in message.get("tool_calls", ()))
-    return message["role"], type(message.get("content")), len(texts_of(message)), *arguments
+    return (
+        message["role"],
+        type(message.get("content")),
+        len(texts_of(message)),
+        len(image_parts([message])),
+        *arguments,
+    )
 
 
 def _marked(message: Message, numbers: Iterator[int]) -> Message:
@@ -197,7 +203,11 @@ def _marked(message: Message, numbers: Iterator[int]) -> Message:
 
 
 def _with_texts(message: Message, texts: list[str], kind: type) -> Message:
-    """A copy of the message whose content is these texts, joined or as a list of parts."""
+    """A copy of the message whose content is these texts, joined or as a list of parts. Its images stay in place."""
+    if image_parts([message]):
+        remaining = iter(texts)
+        parts = [part | {"text": next(remaining)} if part["type"] == "text" else part for part in message["content"]]
+        return message | {"content": parts}
     return message | {"content": "".join(texts) if kind is str else [{"type": "text", "text": text} for text in texts]}
 
 
@@ -213,7 +223,7 @@ def _without_system(messages: list[Message]) -> Iterator[Message]:
         if message["role"] in ("system", "developer"):
             waiting.append("".join(texts_of(message)))
         elif waiting and message["role"] == "user":
-            yield {**message, "content": "\n\n".join([*filter(None, waiting), "".join(texts_of(message))])}
+            yield {**message, "content": joined(*(f"{text}\n\n" for text in waiting if text), message["content"])}
             waiting = []
         else:
             yield message

@@ -1,16 +1,20 @@
 """Finds the prompt in a row and checks it."""
 
 import reprlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tandem.config.data import DataConfig
 from tandem.data.columns import cell, cells, plain
+from tandem.data.image_columns import column_images, with_images
 from tandem.data.messages import (
+    image_parts,
+    images_of,
     is_absent,
     is_chat,
     is_empty,
@@ -22,7 +26,7 @@ from tandem.data.messages import (
 )
 from tandem.data.template import Template
 from tandem.errors import InputError, did_you_mean
-from tandem.types import Message
+from tandem.types import ImageFile, Message
 
 Content = str | list[Message]
 
@@ -35,6 +39,12 @@ class RowPrompt:
     options: dict[str, Any]  # the row's own arguments for the chat template, `tools` among them
     where: str  # the row's place, for messages
     had_reply: bool  # the chat ended with a reference reply, which `content` lacks
+    images: list[ImageFile]  # a chat has them among its parts too
+
+    @property
+    def shown(self) -> Content:
+        """The content with its images."""
+        return shown(self.content, self.images)
 
 
 class PromptField:
@@ -61,18 +71,20 @@ class PromptField:
             listed = ", ".join(map(repr, list(found)[:50])) or "none"
             raise InputError(f"{where}: no column {name!r}. Columns found: {listed}.{did_you_mean(name, found)} {fix}")
 
-    def read(self, row: Mapping[str, Any], where: str) -> RowPrompt:
-        """The prompt of the row that is at `where`."""
+    def read(self, row: Mapping[str, Any], where: str, folder: Path = Path()) -> RowPrompt:
+        """The prompt of the row that is at `where`. The paths of its images start in `folder`."""
         with located(where):
-            _refuse_images(row)
             options = template_options(row)
-            content = self._content(row)
-            had_reply = not isinstance(content, str) and is_reply(content[-1])
-            if not had_reply or options.get("continue_final_message", self._continues):
-                return RowPrompt(content, options, where, had_reply=False)
-            return RowPrompt(_without_reply(content), options, where, had_reply=True)  # type: ignore[arg-type]
+            content = self._content(row, folder)
+            images = column_images(row, folder)
+            if isinstance(content, str):  # it stays text for the rewards, like the prompts without images beside it
+                return RowPrompt(content, options, where, False, images)
+            chat: Any = with_images(content, images)
+            had_reply = is_reply(chat[-1]) and not options.get("continue_final_message", self._continues)
+            chat = _without_reply(chat) if had_reply else chat
+            return RowPrompt(chat, options, where, had_reply, images_of(chat))
 
-    def _content(self, row: Mapping[str, Any]) -> Content:
+    def _content(self, row: Mapping[str, Any], folder: Path) -> Content:
         if self.template:
             return read_content(self._fill(self.template, row))
         value = cell(row, self.columns[0])
@@ -80,7 +92,7 @@ class PromptField:
             value = [{"role": "user", "content": ""}]
         elif isinstance(value, str) and value.startswith("[") and value[1:32].lstrip().startswith("{"):
             value = chat if is_chat(chat := parse_literal(value)) and {"content", "value"} & set(chat[0]) else value
-        return read_content(value, may_be_empty=self.is_optional and not isinstance(value, str))
+        return read_content(value, self.is_optional and not isinstance(value, str), folder)
 
     def _fill(self, template: Template, row: Mapping[str, Any]) -> str:
         values = [cell(row, name) for name in self.columns]
@@ -103,23 +115,29 @@ def located(where: str) -> Iterator[None]:
         raise InputError(f"{where}: {error}") from None
 
 
-def read_content(value: Any, may_be_empty: bool = False) -> Content:
+def read_content(value: Any, may_be_empty: bool = False, folder: Path | None = None) -> Content:
     """The value as a prompt. Messages are copied, so that nothing downstream can change the data."""
     content: Content
     if isinstance(value, list | tuple | np.ndarray):
-        content = [read_message(message, number) for number, message in enumerate(value, 1)]
+        content = [read_message(message, number, folder) for number, message in enumerate(value, 1)]
     elif isinstance(value, str) or is_absent(value):
         content = "" if is_absent(value) else value
     else:
         raise InputError(f"the prompt is {reprlib.repr(value)}. It must be text or a list of chat messages.")
     text = text_of(content)
-    if not text.strip() and not (may_be_empty and content):
+    has_image = not isinstance(content, str) and image_parts(content)
+    if not text.strip() and not has_image and not (may_be_empty and content):
         raise InputError("the prompt is empty or missing. Fill it in or drop the row.")
     try:
         text.encode()
     except UnicodeEncodeError as error:
         raise InputError(f"the prompt has half of a character, {text[error.start]!r}. Remove it.") from None
     return content
+
+
+def shown(content: Content, images: Sequence[ImageFile]) -> Content:
+    """A prompt with its images. A chat has them already, and text becomes a chat to hold them."""
+    return with_images(content, images) if isinstance(content, str) else content
 
 
 def text_of(content: Content) -> str:
@@ -133,15 +151,6 @@ def _without_reply(chat: list[Message]) -> Content:
     if all(message["role"] == "system" for message in chat):
         raise InputError("the chat has no question before the assistant's reply. Add one or drop the row.")
     return read_content(chat)
-
-
-def _refuse_images(row: Mapping[str, Any]) -> None:
-    for name, value in row.items():
-        if plain(name) in ("image", "images") and not is_empty(value):
-            raise InputError(
-                f"the column {name!r} holds an image, and Tandem cannot show images to the model. Drop such rows, or "
-                "rename the column if the model is not meant to see it."
-            )
 
 
 def template_options(row: Mapping[str, Any]) -> dict[str, Any]:

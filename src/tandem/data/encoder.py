@@ -2,14 +2,18 @@
 
 import datetime
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from tandem.config.data import DataConfig
 from tandem.data.chat import ChatRenderer
 from tandem.data.content import Content, read_content
-from tandem.errors import InputError
-from tandem.types import Message
+from tandem.data.messages import image_parts, images_of
+from tandem.errors import CannotShowImages, InputError
+from tandem.types import ImageFile, Message, Tokens
+
+if TYPE_CHECKING:
+    from tandem.model.processor import Processor
 
 _WINDOW = 2**16  # characters; a tokenizer takes some hundred bytes of memory for each
 _MARGIN = 1024  # tokens after a cut in the text, which may differ from those of the whole text
@@ -18,8 +22,16 @@ _MARGIN = 1024  # tokens after a cut in the text, which may differ from those of
 class Encoder:
     """Gives a prompt its system message and its chat template, if it is to have them, and tokenizes it."""
 
-    def __init__(self, tokenizer: Any, config: DataConfig, started: datetime.datetime | None = None) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        config: DataConfig,
+        started: datetime.datetime | None = None,
+        processor: "Processor | None" = None,
+    ) -> None:
+        """Without a `processor` it encodes only text."""
         self.tokenizer = tokenizer
+        self.processor = processor
         self.chat = ChatRenderer(tokenizer, config.chat_template_args, started)
         self.system_prompt = config.system_prompt
         if config.chat is True and not self.chat.has_template:
@@ -40,11 +52,56 @@ class Encoder:
     def render(self, content: Content, options: Mapping[str, Any] | None = None) -> str:
         """The text that is tokenized. `options` are the row's arguments for the chat template."""
         if self.is_chat(content):
+            self.check_images(self.messages(content))
             return self.chat.text(self.messages(content), options)
         return f"{self.system_prompt}\n\n{content}" if self.system_prompt else str(content)
 
+    def tokens(self, content: Content, options: Mapping[str, Any] | None = None, limit: float = math.inf) -> Tokens:
+        """What the model reads of a prompt: as `encode`, but with its images."""
+        if isinstance(content, str) or not (files := images_of(content)):
+            return self.locate(self.encode(content, options, limit), [])
+        return self.locate(self._tokenize(self.expand(self.render(content, options), files), is_chat=True), files)
+
+    def shows_images(self) -> bool:
+        """Whether the run can show images to its model."""
+        return self.processor is not None and not self.processor.obstacle
+
+    def check_images(self, messages: list[Message]) -> None:
+        """Refuse messages with images, if the run cannot show any."""
+        if image_parts(messages) and not self.shows_images():
+            reason = self.processor.obstacle if self.processor else "its processor was not loaded."
+            raise CannotShowImages(f"an image cannot be shown to the model: {reason}")
+
+    def expand(self, text: str, files: Sequence[ImageFile]) -> str:
+        """Give each image of a rendered chat its placeholders."""
+        return self.processor.expand(text, files) if self.processor else text
+
+    def locate(self, ids: list[int], files: Sequence[ImageFile]) -> Tokens:
+        """Find the images among the ids of an expanded text."""
+        return self.processor.locate(ids, files) if self.processor else Tokens(ids)
+
+    def without(self, tokens: Tokens, cut: slice) -> Tokens:
+        """Leave out as many tokens as `cut` spans, from its start on. A prompt with images loses only plain text."""
+        if not tokens.images:
+            return Tokens(tokens.ids[: cut.start] + tokens.ids[cut.stop :])
+        markup = self.tokenizer.added_tokens_decoder
+        in_images = {place for image in tokens.images for place in range(image.start, image.stop)}
+        text = [
+            place
+            for place in range(cut.start, len(tokens))
+            if place not in in_images and tokens.ids[place] not in markup
+        ]
+        gone = set(text[: cut.stop - cut.start])
+        if len(gone) == len(text):
+            raise InputError(
+                "its images leave no room for its text. Raise data.max_prompt_tokens, or make the images smaller with "
+                "model.processor_args."
+            )
+        images = tuple(image.moved(-sum(place < image.start for place in gone)) for image in tokens.images)
+        return Tokens([token for place, token in enumerate(tokens.ids) if place not in gone], images)
+
     def encode(self, content: Content, options: Mapping[str, Any] | None = None, limit: float = math.inf) -> list[int]:
-        """The prompt's ids. Of one far longer than `limit` it gives only the end, which is still longer."""
+        """The ids of a prompt's text. Of one far longer than `limit` it gives only the end, which is still longer."""
         text = self.render(content, options)
         window = _WINDOW
         ids = self._tokenize(text[-window:], self.is_chat(content))

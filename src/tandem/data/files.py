@@ -38,6 +38,17 @@ def read_file(path: Path, name: str, request: DataRequest) -> list[Record]:
     return read_json(text, name, request)
 
 
+def holds_bytes(path: Path) -> bool:
+    """Whether a Parquet file holds the bytes of images."""
+    import pyarrow.parquet
+
+    try:
+        schema = pyarrow.parquet.read_schema(path)
+    except pyarrow.ArrowException:
+        return False  # reading it will say what is wrong
+    return any("binary" in str(column.type) and "image" in f"{column.name.lower()} {column.type}" for column in schema)
+
+
 def _read_parquet(path: Path, name: str) -> list[Record]:
     import pyarrow.parquet
 

@@ -47,6 +47,11 @@ class Mix:
     def __len__(self) -> int:
         return sum(part.size for part in self.parts)
 
+    @property
+    def has_images(self) -> bool:
+        """Whether any row that has been read has an image."""
+        return any(part.rows.image_digests for part in self.parts)
+
 
 def open_mix(
     given: Any, config: DataConfig, purpose: Purpose, needs_prompts: bool = True, start: RunStart | None = None

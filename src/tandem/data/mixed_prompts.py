@@ -72,18 +72,19 @@ class _LivePrompts(_NamedPrompts):
         row = as_row(value, self._rows.field.columns[0], where)
         prompt = self._rows.field.read(row, where)
         self._render(prompt)
-        ids = self._encode(prompt)
-        if len(ids) > self._limit:
+        tokens = self._encode(prompt)
+        if len(tokens) > self._limit:
             policy = self._part.settings.overlong
             if policy == "error":
                 raise InputError(f"{where}: the prompt is longer than {self._limit:,} tokens. {OVERLONG_FIX}")
             self._warn_once(where, f"this prompt and any later one of over {self._limit:,} tokens is {FATES[policy]}.")
             if policy == "drop":
                 return None
-        return self._named(Prompt(ids[-self._limit :], prompt.content, cells(row, spellings(row)), where))
+        return self._named(self._fitted(prompt, tokens, cells(row, spellings(row))))
 
     def _overlong_rows(self) -> Iterator[int]:
-        self._render(next(self._rows.prompts()))
+        self._render(first := next(self._rows.prompts()))
+        self._encode(first)
         return iter(())
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tandem.data.columns import Row
+from tandem.data.image_columns import undecoded
 from tandem.data.request import DataRequest
 from tandem.data.rows import Record, Rows
 from tandem.errors import InputError
@@ -20,7 +21,8 @@ def read_object(data: Any, name: str, request: DataRequest) -> Rows:
     """The rows in a list, a mapping, a frame, an Arrow table, a `datasets` set or any iterable."""
     data, name = unwrap(data, name, request)
     if is_a(data, "datasets", "Dataset"):  # it stays on the disk
-        return Rows(data.with_format(None), data.column_names, lambda index: f"{name}, row {index + 1}", request)
+        rows, names = data.with_format(None), data.column_names
+        return Rows(rows, names, lambda index: f"{name}, row {index + 1}", request, undecoded=undecoded(data))
     if is_a(data, "pyarrow", "Table"):
         data = data.to_pylist()
     elif is_a(data, "pandas", "DataFrame"):  # iterating over it would give its column names

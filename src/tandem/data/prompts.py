@@ -11,12 +11,13 @@ import numpy as np
 
 from tandem.config.data import DataConfig
 from tandem.config.schema import Config
+from tandem.data.columns import Row
 from tandem.data.content import RowPrompt, located, text_of
 from tandem.data.encoder import Encoder
 from tandem.data.request import Purpose
 from tandem.data.rows import Rows
 from tandem.errors import InputError
-from tandem.types import Prompt
+from tandem.types import Prompt, Tokens
 
 logger = logging.getLogger(__name__)
 
@@ -72,6 +73,7 @@ class Prompts(PromptSequence):
         self._rows = rows
         self._limit = max_tokens or sys.maxsize
         self._chat = config.chat
+        self._truncates = config.overlong == "truncate"
         self._warned: set[str] = set()
         overlong = list(self._overlong_rows())
         self.overlong = len(overlong)
@@ -84,31 +86,40 @@ class Prompts(PromptSequence):
 
     def prompt(self, index: int) -> Prompt:
         index = int(self._kept[index])
-        row = self._rows[index]
-        prompt = self._rows.field.read(row, self._rows.where(index))
-        ids = self._encode(prompt)[-self._limit :]  # the end holds the question and the assistant's header
-        return Prompt(ids, prompt.content, row, prompt.where)
+        prompt = self._rows.prompt(index)
+        return self._fitted(prompt, self._encode(prompt), self._rows[index])
 
-    def _encode(self, prompt: RowPrompt) -> list[int]:
+    def _encode(self, prompt: RowPrompt) -> Tokens:
         with located(prompt.where):
-            return self.encoder.encode(prompt.content, prompt.options, self._limit)
+            return self.encoder.tokens(prompt.shown, prompt.options, self._limit)
+
+    def _fitted(self, prompt: RowPrompt, tokens: Tokens, columns: Row) -> Prompt:
+        """Make the prompt, less its start if it is too long. The end holds the question and the assistant's header."""
+        if len(tokens) > self._limit:
+            with located(prompt.where):
+                tokens = self.encoder.without(tokens, slice(0, len(tokens) - self._limit))
+        return Prompt(tokens.ids, prompt.content, columns, prompt.where, images=tokens.images)
 
     def _overlong_rows(self) -> Iterator[int]:
         """Tokenizes every prompt, many at a time, and yields the rows that are too long."""
         tokenizer = self.encoder.tokenizer
         surely_fits = self._limit - tokenizer.num_special_tokens_to_add()
+        placeholder = self.encoder.processor and self.encoder.processor.placeholder
         prompts = enumerate(self._rows.prompts())
         while batch := dict(islice(prompts, _BATCH)):
             texts = [text if len(text) < _LONG_TEXT else "" for text in map(self._render, batch.values())]
             batch_ids = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
             for (index, prompt), ids in zip(batch.items(), batch_ids, strict=True):
-                if not 0 < len(ids) <= surely_fits and len(self._encode(prompt)) > self._limit:
+                is_plain = 0 < len(ids) <= surely_fits and not prompt.images and placeholder not in ids
+                if not is_plain and len(tokens := self._encode(prompt)) > self._limit:
+                    if self._truncates:
+                        self._fitted(prompt, tokens, {})  # it may refuse
                     yield index
 
     def _render(self, prompt: RowPrompt) -> str:
         """Renders a prompt, and warns where the chat template will not do what the user expects of it."""
         chat = self.encoder.chat
-        if self.encoder.is_chat(prompt.content):
+        if self.encoder.is_chat(prompt.shown):
             self.has_chats = True
             if chat.markup.search(self.encoder.system_prompt or ""):
                 self._warn_once("data.system_prompt", "it has chat markup, which the template adds again. Remove it.")
@@ -122,7 +133,7 @@ class Prompts(PromptSequence):
             if "tools" in prompt.options and not chat.shows_tools:
                 self._warn_once(prompt.where, "the row has tools, but the chat template does not show them.")
         with located(prompt.where):
-            return self.encoder.render(prompt.content, prompt.options)
+            return self.encoder.render(prompt.shown, prompt.options)
 
     def _warn_once(self, where: str, warning: str) -> None:
         if warning not in self._warned:

@@ -1,6 +1,7 @@
 """What a reader needs to know about the data it is asked for."""
 
 from collections.abc import Collection
+from pathlib import Path
 from typing import Literal
 
 from tandem.config.data import DataConfig
@@ -23,6 +24,7 @@ class DataRequest:
         self.purpose = purpose
         self.key = key or f"data.{purpose}"
         self.name = self.key  # for messages; the path is added where there is one
+        self.folder = Path()  # where the paths of images start, in rows that come from no file of their own
         self._split_key = f"{key}.split" if key and key[-1].isdecimal() else f"data.{purpose}_split"
         self.split = getattr(config, f"{purpose}_split")
         self.revision = getattr(config, f"{purpose}_revision")

@@ -4,6 +4,7 @@ import logging
 import reprlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from tandem.data.columns import Row, cell, cells, plain, spellings
@@ -22,10 +23,22 @@ class Rows:
     """The rows of one split, all with the same columns. Every row is checked now, so that none fails at step 500."""
 
     def __init__(
-        self, rows: Sequence[Row], names: Collection[str], where: Callable[[int], str], request: DataRequest
+        self,
+        rows: Sequence[Row],
+        names: Collection[str],
+        where: Callable[[int], str],
+        request: DataRequest,
+        folders: Sequence[Path] = (),
+        undecoded: Sequence[Row] | None = None,
     ) -> None:
-        """`names` are the columns that any row has, and `where` gives the place of a row for messages."""
-        self._rows = rows
+        """`names` are the columns that any row has, and `where` gives the place of a row for messages.
+
+        `folders` has the folder of each row's file. `undecoded` is the same rows, with images that are quicker to read.
+        """
+        self._columns_for_rewards = rows
+        self._rows = rows if undecoded is None else undecoded
+        self._folders = folders
+        self._request_folder = request.folder
         self.where = where
         self.field = request.field
         self.name = name = request.name
@@ -35,33 +48,45 @@ class Rows:
         if missing := self.field.missing(names):
             logger.warning(f"{name} has no column {missing[0]!r}, so the environment's reset gives the prompt.")
         self.columns = spellings(names)
-        self._warn_of_answers_in_prompts()
+        self.image_digests: list[str] = []
+        replies = []
+        for prompt in self.prompts():
+            self.image_digests += [file.digest for file in prompt.images]
+            replies += [prompt.where] * prompt.had_reply
+        self._warn_of_answers_in_prompts(replies)
 
     @classmethod
-    def of(cls, records: Sequence[Record], request: DataRequest) -> "Rows":
+    def of(cls, records: Sequence[Record], request: DataRequest, folders: Sequence[Path] = ()) -> "Rows":
         """Rows that are held in memory."""
         places = [where for where, _ in records]
         rows = [as_row(value, request.field.columns[0], where) for where, value in records]
-        return cls(rows, dict.fromkeys(name for row in rows for name in row), places.__getitem__, request)
+        return cls(rows, dict.fromkeys(name for row in rows for name in row), places.__getitem__, request, folders)
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __getitem__(self, index: int) -> Row:
-        return cells(self._rows[index], self.columns)
+        return cells(self._columns_for_rewards[index], self.columns)
 
     def blocks(self) -> Iterator[list[Row]]:
         """Every row as it was read. The size of a block is part of the digest that run folders keep."""
         rows = iter(self._rows)
-        while block := list(islice(rows, 1024)):
+        while block := list(islice(rows, 1 if self.image_digests else 1024)):
             yield block
 
     def prompts(self) -> Iterator[RowPrompt]:
         """The prompt of every row, in order."""
-        return (self.field.read(row, self.where(index)) for index, row in enumerate(self._rows))
+        return (self._read(row, index) for index, row in enumerate(self._rows))
 
-    def _warn_of_answers_in_prompts(self) -> None:
-        if replies := [prompt.where for prompt in self.prompts() if prompt.had_reply]:
+    def prompt(self, index: int) -> RowPrompt:
+        """The prompt of one row."""
+        return self._read(self._rows[index], index)
+
+    def _read(self, row: Row, index: int) -> RowPrompt:
+        return self.field.read(row, self.where(index), self._folders[index] if self._folders else self._request_folder)
+
+    def _warn_of_answers_in_prompts(self, replies: list[str]) -> None:
+        if replies:
             logger.warning(
                 f"{self.name}: {len(replies):,} of {len(self):,} chats end with the assistant's reply (the first: "
                 f"{replies[0]}). It is left out of the prompt, since it would give the answer away. For the model "

@@ -1,14 +1,15 @@
 """Reads a source that is named: a file, a folder or a hub data set."""
 
+import glob
 import re
 from pathlib import Path
 
 from tandem.config.locations import is_hub_name
-from tandem.data.files import read_file
+from tandem.data.files import file_format, holds_bytes, read_file
 from tandem.data.folders import files_of_split
 from tandem.data.objects import read_object
 from tandem.data.request import DataRequest
-from tandem.data.rows import Rows
+from tandem.data.rows import Record, Rows
 from tandem.errors import InputError, did_you_mean
 from tandem.system import status
 from tandem.system.redaction import redact_urls
@@ -30,7 +31,7 @@ def _read_path_or_name(location: str, request: DataRequest) -> Rows:
     if path.is_dir():
         return _read_folder(path, request)
     if path.exists():
-        return Rows.of(read_file(path, path.name, request), request)
+        return _read_files(path.parent, [Path(path.name)], request)
     # Asking the hub takes seconds, so what looks like a mistyped path is reported at once.
     if is_hub_name(location) and not path.parent.is_dir():
         return _load_dataset(location, request)
@@ -40,6 +41,7 @@ def _read_path_or_name(location: str, request: DataRequest) -> Rows:
 
 
 def _read_folder(folder: Path, request: DataRequest) -> Rows:
+    request.folder = folder
     if (folder / "dataset_dict.json").exists() or ((folder / "state.json").exists() and any(folder.glob("*.arrow"))):
         return _load_from_disk(folder, request)
     card = folder / "README.md"
@@ -47,8 +49,25 @@ def _read_folder(folder: Path, request: DataRequest) -> Rows:
         return _load_dataset(str(folder), request)  # the card says which files make each subset and split
     if request.config.subset and (folder / request.config.subset).is_dir():
         folder /= request.config.subset
-    files = files_of_split(folder, request)
-    return Rows.of([row for file in files for row in read_file(folder / file, file.as_posix(), request)], request)
+    return _read_files(folder, files_of_split(folder, request), request)
+
+
+def _read_files(folder: Path, files: list[Path], request: DataRequest) -> Rows:
+    """Read files into memory, unless they are Parquet files with images in them, which stay on the disk."""
+    if all(file_format(file) == ".parquet" and holds_bytes(folder / file) for file in files):
+        import datasets
+
+        request.folder = (folder / files[0]).parent
+        name = files[0].as_posix() if len(files) == 1 else folder.name
+        return read_object(
+            datasets.Dataset.from_parquet([glob.escape(str(folder / file)) for file in files]), name, request
+        )
+    records: list[Record] = []
+    folders: list[Path] = []
+    for file in files:
+        records += read_file(folder / file, file.as_posix(), request)
+        folders += [(folder / file).parent] * (len(records) - len(folders))
+    return Rows.of(records, request, folders)
 
 
 def _load_from_disk(folder: Path, request: DataRequest) -> Rows:

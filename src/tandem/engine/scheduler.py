@@ -142,10 +142,13 @@ class _Pass:
         """Lay out the tokens of a sample that are not cached yet, as far as there is room for them."""
         uncached = len(completion.tokens) - table.length
         decodes = uncached - 1 <= self.prefill_room
-        ids = completion.tokens[table.length : table.length + (uncached if decodes else self.prefill_room)]
-        if not ids:
+        count = uncached if decodes else self.prefill_room
+        if not count:
             return
-        self.prefill_room -= len(ids) - decodes
+        images = completion.whole.images
+        # A pass never ends inside an image, whose tokens may see each other.
+        end = max([table.length + count, *(image.stop for image in images if image.start < table.length + count)])
+        self.prefill_room = max(0, self.prefill_room - (end - table.length - decodes))
 
         # Siblings all read their prompt from the first one's pages, so that attention loads it once for them all.
         numbers = [page.number for page in table.pages]
@@ -157,10 +160,12 @@ class _Pass:
             shared = self._prompt_rows[completion.shared_prompt]
         first_page, skipped = divmod(len(shared), PAGE_SIZE)
         own_start = self.packed.add_pages(numbers[first_page:]) + skipped
-        whole = Segment(table.length, table.length + len(ids))
+        whole = Segment(table.length, end)
         for start, stop, source, target in self.states.segments(completion, *whole[:2]) if self.states else [whole]:
             tokens, done = completion.tokens[start:stop] + completion.draft, start - len(shared)
-            self.packed.extend(tokens, own_start=own_start, done=done, shared=shared, source=source, target=target)
+            self.packed.extend(
+                tokens, own_start=own_start, done=done, shared=shared, source=source, target=target, images=images
+            )
         table.extend_to(whole.stop)
         if decodes:
             self.packed.outputs += range(len(self.packed) - 1 - len(completion.draft), len(self.packed))

@@ -47,7 +47,9 @@ def _make_mask(mask_function: Callable[..., Tensor], local_size: int | None = No
     # The probe would make a resident step wait for the device, and the passes before it have made it already.
     if options.get("use_vmap") or not (forward.spans.resident or _is_causal(mask_function, local_size, forward.rows)):
         raise Unsupported("its attention is neither causal nor a sliding window")
-    return SpanMask(forward, forward.spans.within(local_size) if local_size else forward.spans)
+    spans = forward.spans.within(local_size) if local_size else forward.spans
+    ahead = forward.ahead.get("sliding_attention" if local_size else "full_attention")
+    return SpanMask(forward, spans if ahead is None else spans.looking_ahead(ahead))
 
 
 def _is_causal(mask_function: Callable[..., Tensor], window: int | None, rows: Tensor) -> bool:

@@ -12,11 +12,13 @@ from tandem.model.sharding.placeholders import reader_of, value_of
 from tandem.model.storage import Storage, store_weights
 
 
-def with_lora(model: Any, config: LoraConfig, seed: int, device: torch.device | None = None) -> Any:
-    """Add the adapters that `[lora]` describes."""
+def with_lora(
+    model: Any, config: LoraConfig, seed: int, device: torch.device | None = None, *, train_vision: bool = False
+) -> Any:
+    """Add the adapters that `[lora]` describes. Under `train_vision` the vision tower gets them too."""
     lora.check_targets(model, config.target_modules)
     settings = lora.peft_config(config)
-    lora.aim_at_text_model(settings, model)
+    lora.aim_targets(settings, model, train_vision)
     return with_adapters(model, settings, seed, device)
 
 

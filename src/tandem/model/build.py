@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from tandem.config.model import ModelConfig
 from tandem.config.schema import Config
 from tandem.config.trainer import TrainerLayout
 from tandem.errors import InputError, TandemError
@@ -16,16 +17,21 @@ from tandem.kernels.compact import raw, stored
 from tandem.model import loading, lora
 from tandem.model.base import with_lora
 from tandem.model.gpu_support import compute_dtype
+from tandem.model.image_inputs import Vision
+from tandem.model.loaded import loaded
 from tandem.model.parallel_policy import ParallelPolicy
 from tandem.model.policy import Backend, Policy
+from tandem.model.processor import Processor
 from tandem.model.quantization import quantize, quantized_by
 from tandem.model.recurrent import is_recurrent
-from tandem.model.selfcheck import choose_backend
+from tandem.model.selfcheck import choose_backend, obstacle_to_images
 from tandem.model.sharding.lazy import load_lazily
 from tandem.model.sharding.limits import check_offload, check_quantized, check_tensor_degree
 from tandem.model.sharding.placeholders import WeightReader, copy_modules, reader_of, value_of, weights_of
 from tandem.model.sharding.weights import ShardedWeights, sharded_weights_of
 from tandem.model.storage import Storage
+from tandem.model.tower import Tower
+from tandem.model.towers import frozen_towers
 from tandem.ranks import channel
 from tandem.ranks.mesh import Mesh, mesh_of
 from tandem.system import status
@@ -40,10 +46,13 @@ def portable(config: Config) -> Config:
     return Config.model_validate(config.model_dump(mode="json", include=SECTIONS, exclude_defaults=True))
 
 
-def start_policy(config: Config, model: Any = None, *, serving: bool = False, frozen: bool = False) -> Policy:
+def start_policy(
+    config: Config, model: Any = None, *, serving: bool = False, frozen: bool = False, images: bool = False
+) -> Policy:
     """Build this rank's policy, in the trainer's layout or in a server's. Every rank must call it.
 
-    A given `model` is changed in place. A `frozen` one only ever scores tokens, so it is stored compactly.
+    A given `model` is changed in place. A `frozen` one only ever scores tokens, so it is stored compactly. With
+    `images` it gets a `vision`, or else its processor's `obstacle` says why not.
     """
     section = "trainer"
     layout = config.trainer.parallel
@@ -62,7 +71,9 @@ def start_policy(config: Config, model: Any = None, *, serving: bool = False, fr
             stays_narrow = config.lora or config.model.quantize or serving or frozen
             model = load_lazily(config.model) if stays_narrow else loading.load_model(config.model)
         model = whole_model(_adapted(config, model, loading.training_device()), storage)
-        return Policy(model, choose_backend(model, config.model, config.generator.cuda_graphs), **options)
+        backend = choose_backend(model, config.model, config.generator.cuda_graphs)
+        sees = images and _passes_with_image(model, backend)
+        return with_vision(Policy(model, backend, **options), sees)
 
     mesh = mesh_of(layout)
     key = f"{section}.parallel.tensor"
@@ -84,6 +95,7 @@ def start_policy(config: Config, model: Any = None, *, serving: bool = False, fr
         _take_rank_zeros_weights(model)
     trial = trial_model(earlier.skeleton, earlier.whole) if earlier else trial_model(model, weights_of(model))
     backend = _choose_backend(config, trial, mesh)
+    sees = all(mesh.from_ranks(images and _passes_with_image(trial, backend)))
     check_tensor_plan(key, config.model.name, trial, backend, mesh)
     model.config._attn_implementation = trial.config._attn_implementation
     del trial
@@ -95,7 +107,21 @@ def start_policy(config: Config, model: Any = None, *, serving: bool = False, fr
         message = f"model.name: the logits of {config.model.name} are not finite, so its weights may be damaged."
         raise channel.together(InputError(message))
     policy.tokens_processed = 0
+    return with_vision(policy, sees)
+
+
+def with_vision(policy: Policy, sees: bool, *, adapters: bool = True) -> Policy:
+    """Let a policy run its vision tower, if it is to see images. Every rank must call it."""
+    if sees:
+        policy.vision = Vision(Tower(policy.sharded, policy.backend.dtype, adapters=adapters))
     return policy
+
+
+def processor_of(model: Any, config: ModelConfig) -> Processor:
+    """Return a model's processor. One that a script has loaded without any gets the one that the config names."""
+    record = loaded(model)
+    record.processor = record.processor or Processor(config, model.config)
+    return record.processor
 
 
 def whole_model(model: Any, storage: Storage | None = None) -> Any:
@@ -165,6 +191,12 @@ def _choose_backend(config: Config, trial: Any, mesh: Mesh) -> Backend:
     return backend
 
 
+def _passes_with_image(model: Any, backend: Backend) -> bool:
+    processor = loaded(model).processor
+    processor.obstacle = processor.obstacle or obstacle_to_images(model, backend)
+    return not processor.obstacle
+
+
 def _divided(model: Any, mesh: Mesh, backend: Backend, storage: Storage, offload: bool) -> ShardedWeights:
     sharded = sharded_weights_of(model)
     if sharded is None:
@@ -186,10 +218,27 @@ def _check_given(config: Config, model: Any, offload: bool) -> None:
 
 def _adapted(config: Config, model: Any, device: torch.device | None = None) -> Any:
     """Quantize the model and add adapters, where the config asks for what it does not have yet."""
+    processor_of(model, config.model)
+    _pause_towers(model, config.model.train_vision)
     model = quantize(model, config.model, loading.training_device())
     if not config.lora or lora.has_adapters(model):
         return model
-    return with_lora(model, config.lora, config.run.seed, device)
+    return with_lora(model, config.lora, config.run.seed, device, train_vision=config.model.train_vision)
+
+
+def _pause_towers(model: Any, train_vision: bool) -> None:
+    """Freeze the towers of a script's model until a run trains them. Weight decay would shrink them meanwhile."""
+    if lora.has_adapters(model):
+        return
+    record = loaded(model)
+    for name in record.paused:
+        model.get_parameter(name).requires_grad_(True)
+    weights = (
+        each for path, tower in frozen_towers(model, train_vision).items() for each in tower.named_parameters(path)
+    )
+    record.paused = [name for name, weight in weights if weight.requires_grad]
+    for name in record.paused:
+        model.get_parameter(name).requires_grad_(False)
 
 
 def _take_rank_zeros_weights(model: Any) -> None:

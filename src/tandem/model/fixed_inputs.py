@@ -63,7 +63,7 @@ class FixedInputs:
 
     def _places(self, packed: PackedBatch, steps: list[int]) -> Tensor:
         states = [(source, target) for start, stop, source, target in packed.segments for _ in range(start, stop)]
-        tokens = zip(packed.positions, packed.rows, packed.bounds, states, strict=True)
+        tokens = zip(self.policy.rotary_positions(packed), packed.rows, packed.bounds, states, strict=True)
         first = torch.tensor([(position, row, *bounds, *slots) for position, row, bounds, slots in tokens])
         ahead = torch.arange(max(steps))[:, None, None]
         running = ahead < torch.tensor(steps)[:, None]

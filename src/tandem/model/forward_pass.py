@@ -24,6 +24,7 @@ class ForwardPass:
     segments: Segments | None = None  # for a model with recurrent layers
     all_rows: Callable[[Tensor], Tensor] | None = None  # where other ranks have the other tokens' keys and values
     copies: Tensor | None = None  # [2, count]: cache rows, and the rows that they are copied from
+    ahead: dict[str, Tensor] = field(default_factory=dict)  # as in `ImageInputs`
     calls: Counter[int | None] = field(default_factory=Counter)  # by the layer's index
 
     def layer(self, index: int | None) -> Layer:

@@ -42,6 +42,8 @@ class LoadedModel:
     sources: list[Source]  # of the whole model. If a script loaded it, each revision that it may be, likeliest first
     merged: tuple[Adapter, ...] = ()  # the adapters that were then added into it
     quantized_by: str | None = None  # who chose its 4-bit weights: "tandem" or "bitsandbytes"
+    processor: Any = None  # its `Processor`
+    paused: list[str] = field(default_factory=list)  # the towers' weights that a run has frozen for its own length
     sharded: Any = None  # its `ShardedWeights`, once it is divided over ranks
     # The bases that saves have found for its adapter, each with the time at which its folder had last changed.
     adapter_bases: dict[bool, tuple[Source, int]] = field(default_factory=dict)

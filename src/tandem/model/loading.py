@@ -1,6 +1,7 @@
 """Reads Hugging Face model folders."""
 
 import copy
+import json
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -20,12 +21,11 @@ from tandem.errors import InputError, TandemError, if_out_of_memory
 from tandem.kernels.compact import widened
 from tandem.model.loaded import loaded, sources_of
 from tandem.model.merging import NF4_NOTE, merge_adapter, round_to_nf4, saved_vocabulary
+from tandem.model.processor import PROCESSOR_FILES, Processor
 from tandem.model.storage import Storage, store_weights
-from tandem.model.towers import towers_of
+from tandem.model.towers import frozen_towers, towers_of
 from tandem.model.weight_files import QUANTIZATIONS, WeightFiles, file_of
 from tandem.system import status
-
-PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
 
 def load_architecture(config: ModelConfig) -> Any:
@@ -91,6 +91,8 @@ def load_tokenizer(config: ModelConfig) -> Any:
         tokenizer = AutoTokenizer.from_pretrained(
             config.name, revision=config.revision, trust_remote_code=False, **options
         )
+        if file := file_of(config, "chat_template.json"):  # a processor's, which shows images where another may not
+            tokenizer.chat_template = json.loads(file.read_bytes())["chat_template"]
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # transformers makes up an empty one
         raise InputError(f"model.name: {config.name} has no tokenizer. Save the tokenizer in the same folder.")
     return tokenizer
@@ -103,7 +105,7 @@ def decode(tokenizer: Any, ids: list[int], **options: bool) -> str:
 
 
 def load_model(config: ModelConfig, **options: Any) -> Any:
-    """Load the model in float32, with any towers frozen. An adapter is merged into its base."""
+    """Load the model in float32, with its towers frozen unless it trains them. An adapter is merged into its base."""
     if base := base_of(config):
         model = load_model(base, **options)
         with _reading(config, "adapter"):
@@ -111,6 +113,7 @@ def load_model(config: ModelConfig, **options: Any) -> Any:
                 round_to_nf4(model)
             if generation := _generation_config(config):
                 add_stop_tokens(model, _as_list(generation.eos_token_id))
+            _take_own_processor(model, config)
             return merge_adapter(model, config)
     architecture = load_architecture(config)
     load = _load_decoded if is_quantized_checkpoint(config) else _load_as_stored
@@ -136,12 +139,26 @@ def load_model(config: ModelConfig, **options: Any) -> Any:
             f"model.name: {config.name} lacks {len(missing)} of the weights of a {type(model).__name__}, such as "
             f"{missing[0]}. Choose a complete causal language model."
         )
-    for tower in towers_of(model).values():
+    for tower in frozen_towers(model, config.train_vision).values():
         tower.requires_grad_(False)
     for name in (*PROCESSOR_FILES, "chat_template.json") if towers_of(model) else ():
         file_of(config, name)  # saves copy them
     loaded(model).sources = sources_of(config.name, config.revision)[:1]
+    loaded(model).processor = Processor(config, architecture)
     return model
+
+
+def take_saved_processor(model: Any, settings: Path | None) -> None:
+    """Give the model the processor that a run has saved among its settings, if there is one."""
+    if settings:
+        _take_own_processor(model, ModelConfig(name=str(settings)))
+
+
+def _take_own_processor(model: Any, config: ModelConfig) -> None:
+    """Let the processor in a folder without a whole model take the place of the whole model's."""
+    if towers_of(model) and any(file_of(config, name) for name in PROCESSOR_FILES):
+        loaded(model).processor = Processor(config, model.config)
+        loaded(model).processor.is_changed = True
 
 
 def _load_as_stored(config: ModelConfig, architecture: Any, **options: Any) -> tuple[Any, dict[str, Any]]:

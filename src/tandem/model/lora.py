@@ -28,9 +28,9 @@ def peft_config(config: LoraConfig) -> Any:
     )
 
 
-def aim_at_text_model(settings: Any, model: Any) -> None:
-    """Change peft's config so that its targets reach a mixture's experts, which peft may miss, and no tower."""
-    excluded = [tower_pattern(model)]
+def aim_targets(settings: Any, model: Any, train_vision: bool = False) -> None:
+    """Change peft's config so that its targets reach a mixture's experts, which peft may miss, and no frozen tower."""
+    excluded = [tower_pattern(model, train_vision)]
     if settings.target_modules == "all-linear" and model.config.model_type in FUSED_MIXERS:
         excluded.append(r".*\.out_proj")
     settings.exclude_modules = "|".join(filter(None, excluded)) or None

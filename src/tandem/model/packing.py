@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tandem.kernels import PAGE_SIZE, KeySpans
 from tandem.kernels.segments import FIRST_SLOT, SPARE_SLOT, ZERO_SLOT, Segment
-from tandem.types import TrainRow, Tree, flatten, select
+from tandem.types import Image, TrainRow, Tree, flatten, select
 
 
 def pages_for(tokens: int) -> int:
@@ -28,13 +28,14 @@ class PackedBatch:
     pages: list[int] = field(default_factory=list)  # as in KeySpans; none without a paged cache
     copies: dict[int, int] = field(default_factory=dict)  # cache rows, and the rows that they are copied from
     segments: list[Segment] = field(default_factory=list)  # one for each `extend`
+    images: list[tuple[Image, ...]] = field(default_factory=list)  # those of each token's sequence
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def extend(
         self, ids: Sequence[int], *, own_start: int, done: int = 0, shared: range = range(0),
-        source: int = ZERO_SLOT, target: int = SPARE_SLOT,
+        source: int = ZERO_SLOT, target: int = SPARE_SLOT, images: tuple[Image, ...] = (),
     ) -> None:  # fmt: skip
         """Add tokens to a branch. It follows the rows `shared`, and has `done` tokens in the rows from `own_start`.
 
@@ -44,6 +45,7 @@ class PackedBatch:
             self.segments.append(Segment(len(self), len(self) + len(ids), source, target))
         for offset, token in enumerate(ids, done):
             self.ids.append(token)
+            self.images.append(images)
             self.positions.append(len(shared) + offset)
             self.rows.append(own_start + offset)
             self.bounds.append((shared.start, shared.stop, own_start, own_start + offset + 1))
@@ -69,10 +71,11 @@ def pack(trees: Iterable[Tree]) -> PackedBatch:
     packed = PackedBatch()
     for slot, tree in enumerate(trees, FIRST_SLOT):
         trunk = range(len(packed), len(packed) + len(tree[0].prompt))
-        packed.extend(tree[0].prompt.ids, own_start=trunk.start, target=slot)
+        packed.extend(tree[0].prompt.ids, own_start=trunk.start, target=slot, images=tree[0].prompt.images)
         for row in tree:
             start = len(packed)
-            packed.extend(row.ids[:-1], own_start=start, shared=trunk, source=slot)  # the last token predicts nothing
+            inputs = row.ids[:-1]  # the last token predicts nothing
+            packed.extend(inputs, own_start=start, shared=trunk, source=slot, images=row.whole.images)
             packed.outputs += row.where_sampled([trunk[-1], *range(start, len(packed))])
     return packed
 

@@ -20,6 +20,7 @@ from tandem.model.exact.experts import expert_forwards
 from tandem.model.exact.substitutes import Forward, exact_forwards
 from tandem.model.forward_pass import ForwardPass, current_pass, running
 from tandem.model.head import ExpectedGradient, Scoring, logit_rows
+from tandem.model.image_inputs import Vision
 from tandem.model.loading import context_length
 from tandem.model.lora import original_layers
 from tandem.model.packing import PackedBatch, micro_batches, pack, sampled_ids
@@ -57,6 +58,7 @@ class Policy:
         self.device = next(model.parameters()).device
         self.context = context_length(model.config)
         self.tokens_processed = 0
+        self.vision: Vision | None = None  # in a run that may have images
         self.rounded = RoundedWeights(model, backend.dtype, backend.kernels)
         self.is_recurrent = backend.packed and any(map(is_recurrent, model.modules()))
         forwards = _substitutes(model, backend, self.context)
@@ -72,6 +74,11 @@ class Policy:
     @functools.cached_property
     def sharded(self) -> ShardedWeights:
         return ShardedWeights(self.model, self.mesh)
+
+    @property
+    def trains_tower(self) -> bool:
+        """Whether its images' features change in training."""
+        return self.vision is not None and self.vision.tower.is_trained
 
     def own_batches(self, trees: Sequence[Tree], budget: int) -> list[list[Tree]]:
         """The micro-batches that this rank runs. For an empty one, it calls `run_dummy_batch`."""
@@ -124,6 +131,10 @@ class Policy:
         with self._installed():
             return self.head(self._forward_packed(packed, cache))
 
+    def rotary_positions(self, packed: PackedBatch) -> list[int]:
+        """The positions that the model gets for tokens of text, which may fall behind their count after an image."""
+        return self.vision.rotary_positions(packed) if self.vision else packed.positions
+
     @torch.inference_mode()
     def decode_resident(self, ids: Tensor, positions: Tensor, forward: ForwardPass) -> Tensor:
         """Decode tokens that are already on the device, each with an output. It never waits for the device."""
@@ -172,8 +183,12 @@ class Policy:
         copies = torch.tensor([[*packed.copies], [*packed.copies.values()]]).to(self.device) if packed.copies else None
         segments = Segments.of(packed.segments, self.device) if self.is_recurrent else None
         forward = ForwardPass(self.backend.kernels, spans, rows, cache, segments, all_rows, copies)
+        inputs = {"position_ids": self._tensor(packed.positions)[None]}
+        if any(packed.images):
+            assert self.vision, "the run was started without images"
+            inputs, forward.ahead = self.vision.inputs(packed, self.device)
         with running(forward):
-            hidden = self._forward(packed.ids, position_ids=self._tensor(packed.positions)[None])
+            hidden = self._forward(packed.ids, **inputs)
         if not forward.calls:
             raise Unsupported("it does not use the attention interface of transformers")
         outputs = self._tensor(packed.outputs)  # rows repeat, and each way has a gradient of fixed order on its device

@@ -6,7 +6,8 @@ from torch import nn
 
 from tandem.kernels.compact import HALF_TYPES, compact, raw, stored
 from tandem.kernels.quantized import Quantized
-from tandem.model.build import placed_like
+from tandem.model.build import placed_like, with_vision
+from tandem.model.loaded import loaded
 from tandem.model.lora import has_adapters
 from tandem.model.parallel_policy import ParallelPolicy
 from tandem.model.policy import Policy
@@ -21,7 +22,12 @@ def reference_for(policy: Policy, model: Any = None, *, offload: bool = False, m
     One that `moves` towards the policy is stored in float32.
     """
     storage = Storage("none") if moves else Storage(rounded_to=policy.backend.dtype)
-    return _taken_from(policy, storage, offload) if model is None else placed_like(policy, model, storage, offload)
+    if model is not None:
+        loaded(model).processor = loaded(policy.model).processor
+        return with_vision(placed_like(policy, model, storage, offload), policy.vision is not None)
+    reference = _taken_from(policy, storage, offload)
+    reference.vision = policy.vision  # a frozen tower gives both the same features
+    return with_vision(reference, policy.trains_tower, adapters=False)
 
 
 def _taken_from(policy: Policy, storage: Storage, offload: bool) -> Policy:

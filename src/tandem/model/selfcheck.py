@@ -18,7 +18,9 @@ from tandem.config.model import ModelConfig
 from tandem.errors import InputError, TandemError, Unsupported
 from tandem.kernels import Kernels, LogitTransform, flash, runs_on_device, stock
 from tandem.model.gpu_support import compute_dtype, is_before_ampere, without_tf32
+from tandem.model.image_trial import check_with_image, image_arguments
 from tandem.model.policy import Backend
+from tandem.model.processor import image_token_of
 from tandem.model.product_trials import check_bfloat16_products
 from tandem.model.trials import (
     check_against_transformers,
@@ -52,7 +54,7 @@ def choose_backend(model: Any, config: ModelConfig, cuda_graphs: bool = True) ->
     obstacles: list[str] = []
     try:
         with _probing(model), _trial():
-            plain = Backend(stock, True, _find_logit_transform(model), dtype, cuda_graphs)
+            plain = Backend(stock, True, _without_images(_find_logit_transform(model), model), dtype, cuda_graphs)
             backends = [plain, replace(plain, packed=False)]
             if as_on_gpu and dtype == torch.bfloat16 and not is_old_gpu:
                 backends.insert(0, replace(plain, kernels=flash))
@@ -79,11 +81,24 @@ def choose_backend(model: Any, config: ModelConfig, cuda_graphs: bool = True) ->
     return backend
 
 
+@status.doing("checking the model with an image")
+def obstacle_to_images(model: Any, backend: Backend) -> str | None:
+    """Say why the model cannot be shown images on this backend. None if it can."""
+    try:
+        with _probing(model), _trial():
+            check_with_image(model, backend)
+    except Unsupported as reason:
+        return f"{type(model).__name__} cannot be run correctly with images: {reason}. Choose another model."
+    except InputError as error:
+        return str(error)
+    return None
+
+
 def transformers_logprobs(model: Any, trees: Sequence[Tree], temperature: float) -> dict[TrainRow, list[float]]:
     """Compute each row's log-probabilities with the unmodified model, run on that row alone."""
     found = {}
     for row in flatten(trees):
-        logprobs = (transformers_logits(model, row) / temperature).log_softmax(-1)
+        logprobs = (transformers_logits(model, row, **image_arguments(model, row.whole)) / temperature).log_softmax(-1)
         found[row] = row.where_sampled(logprobs[range(len(row.ids)), row.ids].tolist())
     return found
 
@@ -197,6 +212,13 @@ def _find_logit_transform(model: Any) -> LogitTransform:
     if logits.shape != given[0].shape or not torch.allclose(transform(given[0]), logits, rtol=1e-5, atol=1e-5):
         raise Unsupported("it changes its logits in a way that is neither a scale nor a soft cap")
     return transform
+
+
+def _without_images(transform: LogitTransform, model: Any) -> LogitTransform:
+    """Keep the placeholder for images out of every draw. Beside a real image, the model could not read it."""
+    placeholder = image_token_of(model.config)
+    has_logit = placeholder is not None and placeholder < model.config.get_text_config().vocab_size
+    return replace(transform, never_drawn=placeholder) if has_logit else transform
 
 
 @contextmanager

@@ -24,14 +24,24 @@ def towers_of(model: Any) -> dict[str, nn.Module]:
     return {} if model.config.get_text_config() is model.config else dict(outside(model, ""))
 
 
-def tower_prefixes(model: Any) -> tuple[str, ...]:
-    """Return how the names of the towers' weights begin, with and without peft's wrapper."""
-    return tuple(f"{prefix}{path}." for path in towers_of(model) for prefix in ("", PEFT_PREFIX))
+def frozen_towers(model: Any, train_vision: bool) -> dict[str, nn.Module]:
+    """Find the towers that are not trained: all of them, or under `train_vision` those for sound."""
+    return {path: tower for path, tower in towers_of(model).items() if "audio" in path or not train_vision}
 
 
-def tower_pattern(model: Any) -> str | None:
-    """Return a regular expression for the paths in the towers, as peft's `exclude_modules` takes it."""
-    paths = "|".join(map(re.escape, towers_of(model)))
+def tower_prefixes(model: Any, train_vision: bool = False) -> tuple[str, ...]:
+    """Return how the names of the frozen towers' weights begin, with and without peft's wrapper."""
+    return tuple(f"{prefix}{path}." for path in frozen_towers(model, train_vision) for prefix in ("", PEFT_PREFIX))
+
+
+def vision_prefixes(model: Any) -> tuple[str, ...]:
+    """The same for the vision tower and its projector."""
+    return tuple(set(tower_prefixes(model)) - set(tower_prefixes(model, train_vision=True)))
+
+
+def tower_pattern(model: Any, train_vision: bool = False) -> str | None:
+    """Return a regular expression for the paths in the frozen towers, as peft's `exclude_modules` takes it."""
+    paths = "|".join(map(re.escape, frozen_towers(model, train_vision)))
     return rf"({paths})(\..*)?" if paths else None
 
 

@@ -55,10 +55,10 @@ def _layers(model: Any) -> list[nn.Module]:
 
 
 @torch.no_grad()
-def transformers_logits(model: Any, row: TrainRow) -> Tensor:
+def transformers_logits(model: Any, row: TrainRow, **inputs: Any) -> Tensor:
     """Compute the logits for a row's tokens with the unmodified model."""
     ids = torch.tensor([row.prompt.ids + row.ids[:-1]], device=model.device)
-    return model(input_ids=ids, use_cache=False).logits[0, len(row.prompt) - 1 :].float()
+    return model(input_ids=ids, use_cache=False, **inputs).logits[0, len(row.prompt) - 1 :].float()
 
 
 @torch.no_grad()

@@ -10,6 +10,7 @@ from typing import Any
 
 from tandem.types import Metrics
 
+IMAGES = Path("rollouts/images")  # in a run folder; it has those of evals/ too
 STEP_FILE = re.compile(r"step-(\d+)\.jsonl")
 
 

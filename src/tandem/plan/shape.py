@@ -18,6 +18,7 @@ from tandem.errors import InputError
 from tandem.model import loading
 from tandem.model.exact.experts import experts_of
 from tandem.model.lora import EXPERT_STACKS
+from tandem.model.processor import Processor
 from tandem.model.recurrent import is_recurrent, state_size
 from tandem.model.towers import towers_of
 
@@ -170,7 +171,8 @@ def _longest_prompt(config: Config, context: int | None) -> tuple[int, str]:
     limit = prompt_limit(config, context)
     if data.train and all(Path(source).exists() for source in locations(data.train)):  # none needs a download
         try:
-            encoder = Encoder(with_chat_template(loading.load_tokenizer(config.model), data), data)
+            processor = Processor(config.model, loading.load_architecture(config.model))
+            encoder = Encoder(with_chat_template(loading.load_tokenizer(config.model), data), data, processor=processor)
             prompts = MixedPrompts(open_mix(data.train, data, "train"), encoder, limit)
         except InputError:
             pass  # a plan may come before the tokenizer or the data; `tandem check` reports those

@@ -1,6 +1,7 @@
 """The completions of one step, as the keywords of TRL's convention."""
 
 import copy
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -8,10 +9,13 @@ from typing import Any, Self
 from tandem.rewards.calls import LOGGERS, RewardCall
 from tandem.rewards.signature import Signature
 from tandem.rewards.text import THINKING_CLOSES
-from tandem.types import Episode, TrainerState
+from tandem.system.images import decode_image
+from tandem.types import Episode, ImageFile, TrainerState
 
 SUPPLIED = ("prompts", "completions", "completion_ids", "trainer_state", *LOGGERS)
 ENVIRONMENTS = "environments"  # supplied too, in a run that has them, to the rewards in its own process
+
+_decoded = functools.lru_cache(maxsize=8)(decode_image)  # the samples of a group follow each other
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,8 @@ class ScoringBatch:
 
 def copy_data(value: Any) -> Any:
     """Copy data, but not objects such as a client in a column. Unlike `deepcopy`, this parts the samples of a row."""
+    if isinstance(value, ImageFile):  # TRL gives rewards PIL images
+        return _decoded(value)
     if isinstance(value, dict):
         return {key: copy_data(item) for key, item in value.items()}
     if type(value) in (list, tuple):

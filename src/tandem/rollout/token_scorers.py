@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from tandem.data import Encoder
 from tandem.data.content import Content, template_options
+from tandem.data.messages import joined
 from tandem.errors import InputError, did_you_mean
 from tandem.trainer.learner import Learner
 from tandem.types import Episode, Group, Prompt, Tokens, select, trees_of
@@ -46,7 +47,7 @@ class Hints:
         if isinstance(content, str):
             hinted = f"{content}\n\n{hint}"
         else:
-            hinted = [*content[:-1], content[-1] | {"content": f"{content[-1]['content']}\n\n{hint}"}]
+            hinted = [*content[:-1], content[-1] | {"content": joined(content[-1]["content"], f"\n\n{hint}")}]
         plain, longer = (self.encoder.encode(each, template_options(asked.columns)) for each in (content, hinted))
         shared = sum(itertools.takewhile(bool, map(operator.eq, plain, longer)))
         kept = len(prompt) - (len(plain) - shared)

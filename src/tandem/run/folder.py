@@ -21,7 +21,7 @@ from tandem.run.identity import Identity
 from tandem.run.migration import upgrade_line
 from tandem.run.pinning import Commits, pin
 from tandem.run.record import Phase, Record
-from tandem.run.rollouts import json_line, samples_file, write_samples
+from tandem.run.rollouts import json_line, samples_file, write_images, write_samples
 from tandem.system import storage
 from tandem.types import Group, Metrics
 
@@ -219,6 +219,7 @@ class RunFolder:
 
     def _record_samples(self, folder: str, metrics: Metrics, groups: list[Group], tokenizer: Any = None) -> None:
         if self.config.run.save_rollouts:
+            write_images(self.path, groups)
             write_samples(samples_file(self.path / folder, metrics["step"]), groups, tokenizer)
         with storage.writing(self._metrics), self._metrics.open("a") as file:
             file.write(json_line(metrics))

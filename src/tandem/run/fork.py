@@ -11,7 +11,7 @@ from typing import Any
 from tandem.config.files import dump_config, load_config
 from tandem.config.schema import Config
 from tandem.errors import InputError
-from tandem.monitor.reading import step_files
+from tandem.monitor.reading import IMAGES, step_files
 from tandem.run import replay
 from tandem.run.checkpoints import TENSORS, Checkpoint, Checkpoints
 from tandem.run.folder import MODEL_SETTINGS
@@ -79,6 +79,8 @@ def _copy_records(run: StoredRun, step: int, folder: Path) -> None:
         for file in (file for saved, file in step_files(run.path / name).items() if saved <= step):
             (folder / name).mkdir(exist_ok=True)
             shutil.copy(run.path / name / file, folder / name)
+    if (run.path / IMAGES).is_dir():
+        shutil.copytree(run.path / IMAGES, folder / IMAGES)
     for earlier_config in run.path.glob("config-[0-9]*.toml"):
         shutil.copy(earlier_config, folder)
     if run.settings:

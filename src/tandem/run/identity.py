@@ -144,7 +144,7 @@ def _data_digests(mix: Mix) -> dict[str, str]:
 def _row_parts(part: Any) -> Iterable[Any]:
     """Yield a source's rows. Those that are made as training goes count by their code, and by what that reads."""
     if not (live := part.live):
-        return part.rows.blocks()
+        return chain(part.rows.blocks(), part.rows.image_digests)
     return chain([live.length if live.has_epochs else None, object_digests("data", live.code)], live.stored_rows)
 
 

@@ -23,7 +23,7 @@ from tandem.rollout.agents.loading import AgentCode, load_agent_code
 from tandem.servers.checks import check_generator, check_settings
 from tandem.system import status
 from tandem.system.storage import naming_a_full_disk
-from tandem.types import Placement, TrainerState
+from tandem.types import ImageFile, Placement, TrainerState
 
 Needs = Literal["train", "eval"] | None  # the data that a command cannot do without; with None, no data or reward
 NO_REWARD = 'rewards: at least one is required. Add [[rewards]] with function = "rewards.py:name".'
@@ -41,6 +41,7 @@ class Supplied:
     reference_model: Any = None
     agent_code: AgentCode | None = None
     rollout_func: Callable[[Any], Any] | None = None  # given the learner, it makes a `RolloutRunner`
+    images: Sequence[ImageFile] | None = None  # of `tandem generate`
 
     def names(self) -> list[str]:
         """The fields that are set."""
@@ -58,6 +59,11 @@ class Inputs:
     scorer: Scorer
     agent_code: AgentCode
     needs: Needs
+
+    @property
+    def has_images(self) -> bool:
+        """Whether the prompts that are known so far have any."""
+        return bool(self.supplied.images) or any(mix.has_images for mix in (self.train_rows, self.eval_rows) if mix)
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from tandem.model import loading
 from tandem.model.base import with_adapters
 from tandem.model.quantization import quantize
 from tandem.model.sharding.lazy import load_lazily
+from tandem.monitor.reading import IMAGES
 from tandem.rollout.metrics import average
 from tandem.rollout.token_scorers import TokenScorer
 from tandem.run.plateau import ScheduleFeed
@@ -41,7 +42,7 @@ class Repeater:
         self.config = config
         self.state = TrainerState(max_steps=max_steps)
         tokenizer = loading.load_tokenizer(ModelConfig(name=str(run.settings)) if run.settings else config.model)
-        self.learner = Learner(config, tokenizer, self._model_of_a_script())
+        self.learner = Learner(config, tokenizer, self._model_of_a_script(), images=(run.path / IMAGES).is_dir())
         self.learner.begin_training(max_steps)
         self._schedule = ScheduleFeed(self.learner, config.optimizer.schedule_metric, self.state, [])
         follows = config.optimizer.follows_evaluations
@@ -92,14 +93,20 @@ class Repeater:
                 )
 
     def _model_of_a_script(self) -> Any:
-        """Build the model with the adapters that a script gave it. None if the config describes the model."""
-        if self.config.lora or not (self.run.settings and (self.run.settings / ADAPTER_CONFIG).exists()):
+        """Build the model with the adapters and the processor that a script gave it. None if the config has all."""
+        settings = self.run.settings
+        is_alone = self.config.trainer.parallel.processes == 1
+        has_adapters = not self.config.lora and settings and (settings / ADAPTER_CONFIG).exists()
+        if not has_adapters and not (is_alone and settings and (self.run.path / IMAGES).is_dir()):
             return None
-        if self.config.trainer.parallel.processes > 1:
+        if not is_alone:
             raise InputError("--step: a script's adapters on several ranks cannot be repeated. Choose a checkpoint.")
-        import peft  # slow to import
-
-        adapters = peft.LoraConfig.from_pretrained(str(self.run.settings), inference_mode=False)
         device = loading.training_device()
         model = quantize(load_lazily(self.config.model), self.config.model, device)
+        loading.take_saved_processor(model, settings)
+        if not has_adapters:
+            return model
+        import peft  # slow to import
+
+        adapters = peft.LoraConfig.from_pretrained(str(settings), inference_mode=False)
         return with_adapters(model, adapters, self.config.run.seed, device)

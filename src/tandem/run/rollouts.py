@@ -1,17 +1,21 @@
 """The files in rollouts/ and evals/. They have a line for each sample, with all that an update needs of it."""
 
+import functools
 import itertools
 import json
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from tandem.errors import TandemError
+from tandem.monitor.reading import IMAGES
 from tandem.run.migration import upgrade_rollout
 from tandem.system import storage
 from tandem.system.digest import to_json
+from tandem.system.images import image_type
 from tandem.system.terminal import question
-from tandem.types import Episode, Group, Prompt, Spans, Tokens, TrainRow
+from tandem.types import Episode, Group, Image, ImageFile, Prompt, Spans, Tokens, TrainRow, samples_of
 
 LONGEST_COLUMN = 2000  # characters that are saved with the samples; a row may hold megabytes of test cases
 AS_IN_EPISODE = (
@@ -34,13 +38,25 @@ def write_samples(path: Path, groups: list[Group], tokenizer: Any = None) -> Non
     storage.write_text(path, "".join(map(json_line, lines)))
 
 
+def write_images(run_dir: Path, groups: list[Group]) -> None:
+    """Keep each image of these samples once, so that their step can be repeated whatever becomes of the data."""
+    rows = (row for sample in samples_of(groups) for row in sample.rows)
+    for file in {image.file for row in rows for image in (*row.prompt.images, *row.images)}:
+        path = run_dir / IMAGES / _name_of(file)
+        if not path.exists() or path.stat().st_size != len(file.data):  # a kill may have cut it short
+            with storage.writing(path):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(file.data)
+
+
 def read_samples(path: Path) -> list[Group]:
     """Rebuild the groups of a file. Their episodes have rows that are ready to train on, and no turns."""
     try:
         lines = [upgrade_rollout(json.loads(line)) for line in path.read_bytes().splitlines()]
         if not lines:
             raise ValueError("it is empty")
-        return [_group_of(list(own)) for _, own in itertools.groupby(lines, lambda line: line["group"])]
+        read = functools.cache(lambda name: ImageFile.of((path.parents[1] / IMAGES / Path(name).name).read_bytes()))
+        return [_group_of(list(own), read) for _, own in itertools.groupby(lines, lambda line: line["group"])]
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise TandemError(f"{path} cannot be read ({error!r:.200}). Restore it.") from None
 
@@ -67,7 +83,7 @@ def _columns(prompt: Prompt) -> dict[str, Any]:
 
 def _rollout(index: int, group: Group, sample: Episode, tokenizer: Any) -> dict[str, Any]:
     first = group.samples[0]
-    is_new_prompt = sample is first or sample.prompt.ids != first.prompt.ids
+    is_new_prompt = sample is first or sample.prompt.tokens != first.prompt.tokens
     main, *forks = sample.rows or [TrainRow(sample.prompt.tokens, [], logprobs={"sampler": []})]
     line = {
         "group": index,
@@ -106,6 +122,8 @@ def _asked(prompt: Prompt) -> dict[str, Any]:
 
 def _tokens(row: TrainRow, advantage: float, tokenizer: Any) -> dict[str, Any]:
     line = {"prompt_ids": row.prompt.ids, "completion_ids": row.ids, "logprobs": row.spread(row.logprobs["sampler"])}
+    if images := row.whole.images:
+        line["images"] = [{"start": each.start, "length": each.length, "file": _name_of(each.file)} for each in images]
     if "teacher" in row.logprobs:
         line["teacher_logprobs"] = row.spread(row.logprobs["teacher"])
     if any(value != advantage for value in row.advantages):
@@ -118,24 +136,31 @@ def _tokens(row: TrainRow, advantage: float, tokenizer: Any) -> dict[str, Any]:
     return line
 
 
+def _name_of(file: ImageFile) -> str:
+    return f"{file.digest}.{image_type(file)}"
+
+
 def _marked(row: TrainRow, spans: Spans) -> dict[str, Any]:
     return {"loss_mask": list(map(bool, row.spread(row.loss_mask))), "spans": spans}
 
 
-def _group_of(lines: list[dict[str, Any]]) -> Group:
+def _group_of(lines: list[dict[str, Any]], read: Callable[[str], ImageFile]) -> Group:
     first = lines[0]
 
     def prompt_of(line: dict[str, Any]) -> Prompt:
         asked = line if "prompt" in line else first
         content = asked.get("chat", asked["prompt"])
-        return Prompt(line["prompt_ids"], content, first["columns"], line["source"], line.get("source_name", ""))
+        images = _row_of(line, line, read).prompt.images
+        return Prompt(
+            line["prompt_ids"], content, first["columns"], line["source"], line.get("source_name", ""), images
+        )
 
     def episode_of(line: dict[str, Any]) -> Episode:
         parts = [line, *line.get("forks", [])]
         return Episode(
             prompt_of(line),
             turns=[],
-            rows=[_row_of(part, line) for part in parts],
+            rows=[_row_of(part, line, read) for part in parts],
             text=line["completion"],
             spans=[part["spans"] for part in parts] if "spans" in line else None,
             **{name: line[name] for name in AS_IN_EPISODE if name in line},
@@ -144,12 +169,15 @@ def _group_of(lines: list[dict[str, Any]]) -> Group:
     return Group(prompt_of(first), list(map(episode_of, lines)))
 
 
-def _row_of(part: dict[str, Any], line: dict[str, Any]) -> TrainRow:
+def _row_of(part: dict[str, Any], line: dict[str, Any], read: Callable[[str], ImageFile]) -> TrainRow:
     """Rebuild the row of a line, or of a `part` that is one of its forks."""
     sampled = [logprob is not None for logprob in part["logprobs"]]
     if len(sampled) != len(part["completion_ids"]):
         raise ValueError("a sample has not as many logprobs as completion_ids")
-    row = TrainRow(Tokens(part["prompt_ids"]), part["completion_ids"], sampled, line["weight_version"])
+    images = tuple(Image(each["start"], each["length"], read(each["file"])) for each in part.get("images", ()))
+    prompt = Tokens(part["prompt_ids"], tuple(image for image in images if image.start < len(part["prompt_ids"])))
+    later = tuple(image.moved(-len(prompt)) for image in images[len(prompt.images) :])
+    row = TrainRow(prompt, part["completion_ids"], sampled, line["weight_version"], images=later)
     for model, key in (("sampler", "logprobs"), ("teacher", "teacher_logprobs")):
         if key in part:
             row.logprobs[model] = row.where_sampled(part[key])

@@ -1,5 +1,6 @@
 """The second phase of a start: builds the parts of a run from its inputs, and hands each what it needs."""
 
+import copy
 import datetime
 import logging
 import math
@@ -16,6 +17,8 @@ from tandem.data import Encoder, Mix, MixedPrompts, PromptStream, prompt_limit, 
 from tandem.data.chat_file import with_chat_template
 from tandem.errors import InputError, if_out_of_memory
 from tandem.model import loading
+from tandem.model.build import processor_of
+from tandem.model.processor import Processor
 from tandem.model.teacher import check_teacher
 from tandem.monitor.callback import Callback, Callbacks
 from tandem.monitor.progress import Progress
@@ -46,6 +49,7 @@ from tandem.types import Batch, Generator, Group, Metrics, Placement, Prompt, Tr
 logger = logging.getLogger(__name__)
 
 EMPTY_PROMPT = Prompt([], [{"role": "user", "content": ""}])  # for an environment that sets the tasks itself
+NO_IMAGES = "the run was started without any."
 
 
 @dataclass(frozen=True)
@@ -78,7 +82,14 @@ class Session:
         self.context = config.generator.usable_context(loading.context_length(architecture))
         self.vocabulary = getattr(architecture.get_text_config(), "vocab_size", math.inf)
         self.started = started or datetime.datetime.now().astimezone()
-        self.encoder = Encoder(self.tokenizer, config.data, self.started)
+        own = (
+            Processor(config.model, architecture)
+            if supplied.model is None
+            else processor_of(supplied.model, config.model)
+        )
+        self.processor = copy.copy(own)  # its `obstacle` is this run's, and a script's model may have other runs
+        images = self._may_have_images()
+        self.encoder = Encoder(self.tokenizer, config.data, self.started, self.processor)
         self.train_prompts = self._prompts(inputs.train_rows, "train") or [EMPTY_PROMPT]
         self.eval_prompts = self._prompts(inputs.eval_rows, "eval")
         self.state = initial_state(config, len(self.train_prompts))
@@ -92,8 +103,11 @@ class Session:
         inputs.scorer.compute_like(config.model)
         with if_out_of_memory("loading the model", "Raise trainer.parallel.shard; `tandem plan` shows what fits."):
             self.learner = Learner(
-                config, self.tokenizer, supplied.model, supplied.reference_model, self._end_of_turn()
+                config, self.tokenizer, supplied.model, supplied.reference_model, self._end_of_turn(), images
             )
+        self.processor.obstacle = self.processor.obstacle or (self.learner.obstacle_to_images if images else NO_IMAGES)
+        if self.processor.obstacle and inputs.has_images:
+            raise InputError(f"The data has images, which cannot be shown to the model: {self.processor.obstacle}")
         # Only now, because stock operations need more memory than the exact kernels.
         self.learner.set_micro_batch_tokens(micro_batch_tokens(self.learner.config, architecture, supplied.model))
         self.config = self.learner.config
@@ -202,6 +216,25 @@ class Session:
         if rows is None:
             return ()
         return MixedPrompts(rows, self.encoder, prompt_limit(config, self.context, purpose))
+
+    def _may_have_images(self) -> bool:
+        """Whether the data has images, or code of the user's may bring some. If they cannot be shown, note why."""
+        inputs = self.inputs
+        config = inputs.config
+        if not config.generator.spec.native:
+            fix = 'Set generator.engine = "builtin".'
+            self.processor.obstacle = (
+                self.processor.obstacle or f"Tandem sends none to {config.generator.engine}. {fix}"
+            )
+        if inputs.supplied.rollout_func:
+            self.processor.obstacle = (
+                self.processor.obstacle or "a rollout_func makes only token ids. Use tools instead."
+            )
+        is_live = any(part.live for part in inputs.train_rows.parts) if inputs.train_rows else False
+        images = (inputs.has_images or is_live or bool(inputs.agent_code)) and not self.processor.obstacle
+        if config.model.train_vision and inputs.needs == "train" and not (images or inputs.has_images):
+            raise InputError("model.train_vision: this run shows the model no images. Remove it.")
+        return images
 
     def _open_runner(self, cleanup: ExitStack) -> AgentRunner:
         inputs = self.inputs

@@ -151,6 +151,7 @@ def save_adapter(
             (new / NF4_NOTE).write_text(f"This adapter belongs to its base model as loaded with {how}.\n")
         if tokenizer is not None:
             model_files.save_tokenizer(model, tokenizer, new)
+            model_files.save_processor(without_wrapper(model), new)
 
 
 def _tokenizer_files(tokenizer: Any) -> list[str]:
@@ -273,5 +274,6 @@ def _save_description(model: Any, tokenizer: Any, folder: Path, dtype: torch.dty
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     model_files.save_config(plain, config, folder, dtype)
     model_files.save_generation_config(plain, folder)
+    model_files.save_processor(plain, folder)
     if tokenizer is not None:
         model_files.save_tokenizer(plain, tokenizer, folder)

@@ -40,6 +40,7 @@ class SharedEngine(RankEngine):
             if degree == 1
             else ParallelPolicy(self._weights, trained.backend)
         )
+        policy.vision = trained.vision  # so that generation and training share each image's features
         worker.counted_policies.append(policy)
         super().__init__(engine_for(policy, Stops(frozenset(), None), config.generator), mesh)
         self.clear()

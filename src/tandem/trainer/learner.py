@@ -42,14 +42,17 @@ class Learner:
         model: Any = None,
         reference_model: Any = None,
         stop_ids: frozenset[int] = frozenset(),
+        images: bool = False,
     ) -> None:
         """`model` and `reference_model` replace what the config names. Other ranks pass theirs to `follow`.
 
-        `stop_ids` end a sample besides the model's own stop tokens.
+        `stop_ids` end a sample besides the model's own stop tokens. `images` says whether the run may have any.
         """
         self.tokenizer = tokenizer
         self.processes = config.trainer.parallel.processes
-        self.ranks = Mirrored(self.processes, Worker, portable(config), model=model, reference_model=reference_model)
+        supplied = {"model": model, "reference_model": reference_model}
+        self.ranks = Mirrored(self.processes, Worker, portable(config), images, **supplied)
+        self.obstacle_to_images = self.ranks.local.obstacle_to_images()
         self.policy = self.ranks.local.policy  # this rank's part
         self.backend = self.policy.backend
         self.config = config.with_model(  # with what `auto` came to on this machine
@@ -126,7 +129,7 @@ class Learner:
         """Store a model's log-probabilities in the rows. It reads `prompts`, if given, in place of the trees' own."""
         prompts = prompts or [tree[0].prompt for tree in trees]
         read = [
-            [TrainRow(prompt, row.ids, row.sampled) for row in tree]
+            [TrainRow(prompt, row.ids, row.sampled, images=row.images) for row in tree]
             for prompt, tree in zip(prompts, trees, strict=True)
         ]
         if not read:

@@ -5,6 +5,7 @@ version 4 misses the `rope_theta`. So the original files are kept, with only wha
 """
 
 import filecmp
+import inspect
 import json
 import shutil
 import tempfile
@@ -15,7 +16,7 @@ import torch
 from transformers import AutoTokenizer
 
 from tandem.model.loaded import loaded, sources_of
-from tandem.model.loading import PROCESSOR_FILES
+from tandem.model.processor import PROCESSOR_FILES
 
 Settings = dict[str, Any]
 
@@ -28,7 +29,7 @@ PASSING_KEYS = (*DTYPE_KEYS, "_name_or_path", "transformers_version", "is_local"
 
 
 def save_config(model: Any, config: Any, folder: Path, dtype: torch.dtype) -> None:
-    """Write `config` as the model's config.json, and copy the code and the processor's settings that go with it."""
+    """Write `config` as the model's config.json, and copy the code that goes with it."""
     source = _first_with("config.json", [source.folder for source in loaded(model).sources])
     original = _read(source / "config.json") if source else {}
     config.save_pretrained(folder)
@@ -46,7 +47,25 @@ def save_config(model: Any, config: Any, folder: Path, dtype: torch.dtype) -> No
     _write(folder / "config.json", _with_dtype(settings, name) | {"dtype": name})
     if source and source != folder.resolve():
         code = [path.name for path in source.glob("*.py")] if getattr(config, "auto_map", None) else []
-        _copy([*code, *PROCESSOR_FILES * (config.get_text_config() is not config)], source, folder)
+        _copy(code, source, folder)
+
+
+def save_processor(model: Any, folder: Path) -> None:
+    """Write the settings of the model's processor, with those that the run has changed."""
+    record = loaded(model)
+    source = _first_with("config.json", [source.folder for source in record.sources])
+    if source and source != folder.resolve() and model.config.get_text_config() is not model.config:
+        _copy(list(PROCESSOR_FILES), source, folder)
+    if not (record.processor and record.processor.is_changed and record.processor.placeholder is not None):
+        return
+    processor = record.processor.inner
+    images = json.loads(processor.image_processor.to_json_string())
+    _write(folder / "preprocessor_config.json", images | {"processor_class": type(processor).__name__})
+    file = folder / "processor_config.json"
+    settings = _read(file) if file.exists() else {}
+    arguments = inspect.signature(type(processor)).parameters
+    settings |= {name: value for name, value in vars(processor).items() if name in arguments and type(value) is int}
+    _write(file, settings | ({"image_processor": images} if "image_processor" in settings else {}))
 
 
 def save_generation_config(model: Any, folder: Path) -> None:

@@ -39,8 +39,9 @@ class RestoredModel:
         if settings and (settings / ADAPTER_CONFIG).exists():
             self._model = with_adapters(self._model, _peft_config(settings, has_own_base), seed=0)
         elif adapters:
-            self._model = with_lora(self._model, adapters, seed=0)
+            self._model = with_lora(self._model, adapters, seed=0, train_vision=start.train_vision)
         self._starting = weights_of(self._model)
+        loading.take_saved_processor(self._model, settings)
         if settings:
             lora.without_wrapper(self._model).generation_config = GenerationConfig.from_pretrained(settings)
         # Runs of earlier releases may have trained the text-only class, or have adapters on a tower.

@@ -12,11 +12,13 @@ from tandem.config.schema import Config
 from tandem.errors import InputError
 from tandem.model.build import start_policy
 from tandem.model.gap import is_exact
+from tandem.model.loaded import loaded
 from tandem.model.lora import has_adapters
 from tandem.model.quantization import quantized_by
 from tandem.model.reference import reference_for
 from tandem.model.selfcheck import transformers_logprobs
 from tandem.model.sharding.limits import NEEDS_ADAPTERS
+from tandem.model.tower import Tower
 from tandem.ranks.channel import together
 from tandem.system.memory import trim_heap
 from tandem.trainer import state
@@ -31,18 +33,22 @@ Logprobs = list[list[float]]  # of each row's sampled tokens, in the order of th
 class Worker:
     """One rank's part of the model, and of its training once that has begun."""
 
-    def __init__(self, config: Config, model: Any = None, reference_model: Any = None) -> None:
+    def __init__(self, config: Config, images: bool, model: Any = None, reference_model: Any = None) -> None:
         self.config = config
-        self.policy = start_policy(config, model)
+        self.policy = start_policy(config, model, images=images)
         self.counted_policies = [self.policy]  # whose tokens count as processed
         self.models = {"policy": self.policy}  # those that can score tokens, by name
         self._reference_model = reference_model
         self._is_skipped = False
         if teacher := config.teacher_model:
             frozen = config.model_copy(update={"model": teacher, "lora": None})
-            self.models["teacher"] = start_policy(frozen, frozen=True)
+            self.models["teacher"] = start_policy(frozen, frozen=True, images=images)
         elif config.teacher:
             self.models["teacher"] = reference_for(self.policy, reference_model, offload=config.trainer.cpu_offload)
+
+    def obstacle_to_images(self) -> str | None:
+        """Say why one of the models cannot be shown images. This one is not a command."""
+        return next(filter(None, (loaded(each.model).processor.obstacle for each in self.models.values())), None)
 
     def set_micro_batch_tokens(self, tokens: int) -> None:
         self.config = self.config.with_micro_batch_tokens(tokens)
@@ -75,10 +81,16 @@ class Worker:
     def backward(self, update: Update) -> Metrics:
         self._is_skipped = update.is_skipped
         self.optimizer.zero_gradients()
-        return self.trainer.backward(update) | {"grad_norm": self.optimizer.finish_gradients()}
+        metrics = self.trainer.backward(update)
+        for tower in self._changing_towers()[:1]:
+            tower.backward()
+        return metrics | {"grad_norm": self.optimizer.finish_gradients()}
 
     def optimizer_step(self) -> Metrics:
-        return self.optimizer.step(moves_weights=not self._is_skipped)
+        metrics = self.optimizer.step(moves_weights=not self._is_skipped)
+        for tower in self._changing_towers():
+            tower.take_new_weights()
+        return metrics
 
     def free_gradients(self) -> None:
         self.optimizer.free_gradients()
@@ -126,7 +138,15 @@ class Worker:
 
     def load_state(self, folder: Path, updates_done: int) -> None:
         state.load(self.optimizer, folder, updates_done)
+        for tower in self._changing_towers():
+            tower.take_new_weights()
 
     def release_memory(self) -> None:
         self.policy.backend.kernels.release_memory()
         self.policy.mesh.from_ranks(None)  # rank 0 returns only when all have
+
+    def _changing_towers(self) -> list[Tower]:
+        """List the policy's tower if it is trained, and then that of a reference which follows it."""
+        names = ["policy", "reference"] if self.optimizer.moving_reference else ["policy"]
+        visions = [self.models[name].vision for name in names] if self.policy.trains_tower else []
+        return [vision.tower for vision in visions if vision]

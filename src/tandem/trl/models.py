@@ -15,9 +15,12 @@ from tandem.errors import InputError
 from tandem.model import loading, lora
 from tandem.model.base import with_adapters
 from tandem.model.build import whole_model
+from tandem.model.loaded import loaded
+from tandem.model.processor import Processor
 from tandem.model.quantization import check_bitsandbytes, quantize, quantized_by
 from tandem.model.reference import frozen_copy
 from tandem.model.sharding.lazy import load_lazily
+from tandem.model.towers import vision_prefixes
 from tandem.rewards.scorer import Reward
 from tandem.run.pinning import commit_of
 from tandem.trl.config import GRPOConfig
@@ -66,11 +69,21 @@ def load_policy(model: Any, tokenizer: Any, peft_config: Any, config: Config) ->
 
     alone = config.trainer.parallel.processes == 1
     if by_name:  # lazily, so that each rank reads its own part, and a frozen base stays in its file's type
-        model = loading.load_model(config.model) if alone and peft_config is None else load_lazily(config.model)
+        whole = config.with_model(train_vision=True).model  # as in TRL, nothing is frozen unless the script does it
+        model = loading.load_model(whole) if alone and peft_config is None else load_lazily(whole)
+    if hasattr(tokenizer, "image_processor"):
+        loaded(model).processor = Processor(config.model, model.config, given=tokenizer)
     model = quantize(model, config.model, loading.training_device())
     if peft_config is not None:
         model = with_adapters(model, peft_config, config.run.seed, loading.training_device() if alone else None)
     return whole_model(model) if alone else model, tokenizer
+
+
+def trains_vision(model: Any) -> bool:
+    """Whether the script has left any of the vision tower's weights, or of its adapters, to be trained."""
+    prefixes = vision_prefixes(model)
+    trained = [name for name, weight in model.named_parameters() if weight.requires_grad]
+    return any(name.startswith(prefixes) for name in [*trained, *loaded(model).paused])
 
 
 def quantization(model: Any, args: GRPOConfig, given: Any) -> Any:
@@ -81,10 +94,10 @@ def quantization(model: Any, args: GRPOConfig, given: Any) -> Any:
             raise InputError("quantization_config: applies only to a model's name. Pass it to from_pretrained instead.")
         if quantized_by(model):  # by an earlier trainer
             return transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-        loaded = getattr(model.config, "quantization_config", None) if getattr(model, "is_quantized", False) else None
-        if loaded is not None:
-            check_bitsandbytes("model", loaded)
-        return loaded
+        own = getattr(model.config, "quantization_config", None) if getattr(model, "is_quantized", False) else None
+        if own is not None:
+            check_bitsandbytes("model", own)
+        return own
     if given and in_options:
         raise InputError("quantization_config: is also in model_init_kwargs. Keep one of the two.")
     settings = given or in_options

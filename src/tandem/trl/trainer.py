@@ -100,7 +100,8 @@ class GRPOTrainer:
         _refuse_unsupported(type(self), self.args, unsupported)
         self.accelerator = self.args.distributed_state
         # A built-in server can run the trainer's model only if the config describes the whole model.
-        self._servable = peft_config is None and not isinstance(model, torch.nn.Module)
+        is_custom = isinstance(model, torch.nn.Module) or hasattr(processing_class, "image_processor")
+        self._servable = peft_config is None and not is_custom
         self._four_bits = models.quantization(model, self.args, quantization_config)
         self._commit = models.newest_commit(model, self.args)
         config = self._config()
@@ -182,7 +183,10 @@ class GRPOTrainer:
             rows = len(inputs.train_rows or ()) or batching(self.args).prompts * self.args.max_steps
             if rows < (prompts := batching(self.args).prompts):
                 logger.warning(f"train_dataset has {rows} rows and a batch takes {prompts}, so prompts repeat in it.")
-            sized = replace(inputs, config=self._config(rows))  # the run's length depends on the rows
+            config = self._config(rows)  # the run's length depends on the rows
+            if inputs.train_rows and inputs.train_rows.has_images and models.trains_vision(self.model):
+                config = config.with_model(train_vision=True)
+            sized = replace(inputs, config=config)
             folder = OutputDir(sized.config, resume_from_checkpoint, has_newest_commit=bool(self._commit))
 
             def schedule(run: "RunControls") -> Training:

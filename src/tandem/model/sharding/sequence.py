@@ -32,6 +32,7 @@ class TokenSlice:
         self.packed = PackedBatch(
             ids=[whole.ids[token] for token in tokens],
             positions=[whole.positions[token] for token in tokens],
+            images=[whole.images[token] for token in tokens],
             rows=tokens,
             bounds=[whole.bounds[token] for token in tokens],
             outputs=rows[self.outputs].tolist(),

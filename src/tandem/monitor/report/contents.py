@@ -6,12 +6,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tandem.monitor.reading import lines_of, numbers, records, step_files
+from tandem.errors import InputError
+from tandem.monitor.reading import IMAGES, lines_of, numbers, records, step_files
 from tandem.monitor.report.blocks import Blocks
+from tandem.system.images import data_url, thumbnail
 from tandem.system.terminal import message_text
+from tandem.types import ImageFile
 
 LINES_PER_BLOCK = 200
 LATEST_STEPS = 10
+THUMBNAIL_SIDE = 160
+THUMBNAILS_PER_FILE = 256  # about 1.5 MB, since the first and the last file are in the page whatever its budget
 STRIDES = (10_000, 5000, 1000, 500, 100, 50, 10, 5, 1)
 SHOWN = ("group", "source", "prompt", "finish_reason", "reward", "rewards", "advantage", "failure", "skipped")
 
@@ -68,7 +73,22 @@ def _columns(lines: list[bytes]) -> dict[str, tuple[list[float], list[float]]]:
 
 
 def _samples(path: Path) -> list[dict[str, Any]]:
-    return list(map(_sample, records(lines_of(path))))
+    """Each image is with the first sample that has it. The others name it."""
+    samples = list(map(_sample, records(lines_of(path))))
+    seen: set[str] = set()
+    for sample in samples:
+        for name in sample.get("images", ()):
+            if name not in seen and len(seen) < THUMBNAILS_PER_FILE:
+                seen.add(name)
+                sample.setdefault("thumbnails", {})[name] = _thumbnail(path.parents[1] / IMAGES / Path(name).name)
+    return samples
+
+
+def _thumbnail(path: Path) -> str | None:
+    try:
+        return data_url(thumbnail(ImageFile.of(path.read_bytes()), THUMBNAIL_SIDE))
+    except (OSError, InputError):  # the user may have deleted the images to make room
+        return None
 
 
 def _sample(line: dict[str, Any]) -> dict[str, Any]:
@@ -83,6 +103,11 @@ def _sample(line: dict[str, Any]) -> dict[str, Any]:
         sample["completion"] = line.get("completion") or ""
     if any("token_texts" in branch for branch in branches):
         sample["shades"] = [_shades(branch) for branch in branches]
+    if images := [image["file"] for branch in branches for image in branch.get("images", ())]:
+        sample["images"] = list(dict.fromkeys(images))
+        sample["promptImages"] = [
+            each["file"] for each in line.get("images", ()) if each["start"] < len(line["prompt_ids"])
+        ]
     calls = line.get("tool_calls", [])
     # Earlier releases did not list an episode's calls, so there the number is known only if it is 0.
     if calls or ("spans" in line and not any(each.get("role") == "tool" for each in line.get("messages") or ())):

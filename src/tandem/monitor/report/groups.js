@@ -18,6 +18,11 @@ function textOrChat(value) {
   return Array.isArray(value) ? value.map(message) : visible(value);
 }
 const promptOf = ({ chat, prompt }) => html("div", { class: "text prompt" }, textOrChat(chat ?? prompt));
+function thumbnails(names, urls) {
+  const image = (name) =>
+    urls[name] ? html("img", { src: urls[name], alt: "An image that the model saw", title: name }) : note("[image]");
+  return names.length ? html("div", { class: "thumbnails" }, names.map(image)) : [];
+}
 const fields = (pairs = []) =>
   pairs.map(([name, value]) =>
     html("div", { class: "field" }, html("span", {}, `${visible(name)}: `), textOrChat(value)),
@@ -51,10 +56,10 @@ function troubleTags(samples) {
 
 // The samples of one prompt, with what the overview says of them.
 class Group {
-  constructor(samples, step, passReward) {
-    const { group: id, prompt, chat, source, columns } = samples[0];
+  constructor(samples, step, passReward, urls) {
+    const { group: id, prompt, chat, source, columns, promptImages: images = [] } = samples[0];
     const rewards = samples.map((sample) => sample.reward).filter(Number.isFinite);
-    Object.assign(this, { id, prompt, chat, source, columns, samples, step });
+    Object.assign(this, { id, prompt, chat, source, columns, images, urls, samples, step });
     this.reward = rewards.length ? mean(rewards.sort((a, b) => a - b)) : null; // sorted, so that equal sets agree
     this.spread = rewards.length ? rewards.at(-1) - rewards[0] : 0;
     this.passed = rewards.filter((reward) => reward >= passReward).length;
@@ -108,12 +113,13 @@ class Group {
 function groupsOf(samples, step, passReward) {
   const byGroup = new Map();
   for (const sample of samples) byGroup.set(sample.group, [...(byGroup.get(sample.group) ?? []), sample]);
-  return [...byGroup.values()].map((members) => new Group(members, step, passReward));
+  const urls = Object.assign({}, ...samples.map((sample) => sample.thumbnails));
+  return [...byGroup.values()].map((members) => new Group(members, step, passReward, urls));
 }
 
 // Pairs groups by their rows and not by their numbers, because the held-out data may change when a run resumes.
 function pairUp(groups, others) {
-  const row = (group) => JSON.stringify([group.prompt, group.columns]);
+  const row = (group) => JSON.stringify([group.prompt, group.columns, group.images]);
   const waiting = new Map(others.map((group) => [row(group), []]));
   for (const group of others) waiting.get(row(group)).push(group);
   for (const group of groups) group.before = waiting.get(row(group))?.shift() ?? null;
@@ -192,6 +198,7 @@ function sampleCards(group, kind, isSought, largest) {
       troubleNotices(sample, kind),
       prompt === undefined || (prompt === group.prompt && `${sample.chat}` === `${group.chat}`) ? [] : promptOf(sample),
       answer(sample, largest),
+      thumbnails((sample.images ?? []).filter((name) => !group.images.includes(name)), group.urls),
       fields(sample.extras?.filter(([name]) => name !== "timed_out")),
     );
   });
@@ -213,6 +220,7 @@ function groupCard(group, kind, filter, shade) {
   return [
     group.headline(),
     note(remarks.filter(Boolean).join(" · ")),
+    ...[thumbnails(group.images, group.urls)].flat(),
     ...(group.prompt === undefined ? [] : [promptOf(group)]),
     ...fields(group.columns),
     html("div", { class: "sides" }, [group.before, group].filter(Boolean).map(side)),

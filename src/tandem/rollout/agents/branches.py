@@ -23,7 +23,7 @@ def episode_of(trajectory: Trajectory, turns: list[ChatTurn]) -> Episode:
     asked = first.history[:-1]  # empty for the default agent, which leaves the prompt as it is
     known = sum(1 for _ in itertools.takewhile(bool, map(is_same, asked, last.history)))
     episode = Episode(
-        replace(prompt, ids=first.context.ids, content=asked) if asked else prompt,
+        replace(prompt, ids=first.context.ids, images=first.context.images, content=asked) if asked else prompt,
         [first.sampled, *(turn.sampled for turn in turns if turn is not first)],
         last.sampled.finish_reason,
         last.reply.text,

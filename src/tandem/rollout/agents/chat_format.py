@@ -3,13 +3,14 @@
 import json
 import logging
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from tandem.data import ChatRenderer
+from tandem.data.messages import images_of
 from tandem.data.replies import Reply, read_reply
 from tandem.errors import InputError
 from tandem.model.loading import decode
@@ -18,11 +19,12 @@ from tandem.rollout.agents.call_formats import CALL_FORMATS, THINKING_OPENERS, F
 from tandem.rollout.agents.messages import normalized, with_call_ids, with_json_arguments
 from tandem.rollout.agents.plain_calls import parse_plain_calls, with_listing, with_plain_calls
 from tandem.rollout.agents.tools import names_in
-from tandem.types import Message
+from tandem.types import ImageFile, Message
 
 logger = logging.getLogger(__name__)
 
 Options = Mapping[str, Any]  # arguments for the chat template, among them `tools`
+Expand = Callable[[str, Sequence[ImageFile]], str]
 
 BREAK = "\ufdd0"  # a character that Unicode reserves for a program's own use. Text is tokenized in pieces between them.
 MARK = "qxendxq"
@@ -55,7 +57,9 @@ class CallStyle:
 class ChatFormat:
     """Writes the context of each turn, and parses the model's replies. All messages here are normalized."""
 
-    def __init__(self, chat: ChatRenderer, stop_ids: frozenset[int]) -> None:
+    def __init__(self, chat: ChatRenderer, stop_ids: frozenset[int], expand: Expand = lambda text, _: text) -> None:
+        """`expand` gives the images of a rendered text their placeholders."""
+        self.expand = expand
         self.chat = chat
         self.tokenizer = chat.tokenizer
         self.stop_ids = stop_ids
@@ -171,7 +175,7 @@ class ChatFormat:
             return None
 
         end_of_turn = stop[0] if (stop := self._stop_text.search(ending)) else ""
-        rest = rest[len(ending) :]
+        rest = self.expand(rest[len(ending) :], images_of(added))
         if sampled[-1] not in self.stop_ids:  # it was cut short
             return self.encode((end_of_turn if "tool_calls" in reply else ending) + rest, after="\n")
         if not end_of_turn:  # the token that the model stops at may be the one that opens the next turn

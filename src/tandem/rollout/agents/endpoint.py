@@ -28,6 +28,7 @@ from tandem.system.event_loop import gather
 logger = logging.getLogger(__name__)
 
 MAX_BODY_BYTES = 2**22
+MAX_BODY_BYTES_WITH_IMAGES = 2**28
 
 
 @dataclass
@@ -83,10 +84,14 @@ class Endpoint:
             model = {"id": MODEL, "object": "model", "created": 0, "owned_by": "tandem"}
             return JSONResponse({"object": "list", "data": [model]})
         try:
-            body = b""
+            body = bytearray()
+            limit = (
+                MAX_BODY_BYTES_WITH_IMAGES if registration.trajectory.group.encoder.shows_images() else MAX_BODY_BYTES
+            )
             async for chunk in request.stream():
-                if len(body := body + chunk) > MAX_BODY_BYTES:
-                    return _error(413, f"The body is larger than {MAX_BODY_BYTES} bytes.")
+                body += chunk
+                if len(body) > limit:
+                    return _error(413, f"The body is larger than {limit} bytes.")
             chat = ChatRequest.model_validate_json(body)
             chat.check()
             for name in sorted(chat.overridden - self._overridden):
@@ -105,7 +110,7 @@ class Endpoint:
 
 
 def _answer(
-    registration: _Registration, chat: ChatRequest, body: bytes, request: Request
+    registration: _Registration, chat: ChatRequest, body: bytearray, request: Request
 ) -> "asyncio.Future[list[ChatTurn | None]]":
     """A request that is marked as a retry gets the first answer again. An equal body alone may ask for a new sample."""
     idempotency_key = request.headers.get("idempotency-key", "")

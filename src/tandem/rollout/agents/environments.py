@@ -1,4 +1,4 @@
-"""One interface to the two kinds of environment: TRL's, whose methods are tools, and Gymnasium's, on text."""
+"""One interface to the two kinds of environment: TRL's, whose methods are tools, and Gymnasium's."""
 
 import asyncio
 import inspect
@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from tandem.data.messages import is_absent, texts_of
+from tandem.data.content import Content
+from tandem.data.messages import is_absent, joined, read_message, texts_of
 from tandem.errors import InputError
 from tandem.rollout.agents.calls import Call
 from tandem.rollout.agents.episode import AgentEpisode, as_reward
-from tandem.rollout.agents.messages import is_text_parts
+from tandem.rollout.agents.messages import content_of
 from tandem.rollout.agents.tools import Tool
 from tandem.system.event_loop import shared_loop
 from tandem.types import Message, Turn
@@ -73,11 +74,11 @@ class Environment:
         messages = episode.messages or [{"role": "user", "content": ""}]
         if observation is None:
             return messages
-        earlier = "".join(texts_of(messages[-1]))
-        separator = "\n\n" if self._takes_steps and earlier else ""  # TRL has none
-        return [*messages[:-1], messages[-1] | {"content": earlier + separator + _text_of(observation)}]
+        last = read_message(messages[-1], len(messages))
+        separator = "\n\n" if self._takes_steps and any(texts_of(last)) else ""  # TRL has none
+        return [*messages[:-1], last | {"content": joined(last.get("content", ""), separator, _shown(observation))}]
 
-    async def step(self, action: str, turn: Turn) -> str | None:
+    async def step(self, action: str, turn: Turn) -> Content | None:
         """Answer a reply without tool calls, and credit its turn. Returns None if such a reply ends the episode."""
         if not self._takes_steps:
             return None
@@ -92,7 +93,7 @@ class Environment:
         turn.reward = as_reward(reward, f"{self.name}.step") or 0.0
         self._step_rewards.append(turn.reward)
         self._has_ended = any(endings)
-        return _text_of("" if observation is None else observation)
+        return _shown("" if observation is None else observation)
 
     async def reward(self) -> float | None:
         """Return the sum over the steps, or in TRL's style the result of `get_reward`."""
@@ -149,13 +150,8 @@ async def opened(factory: Callable[[], Any], call: Call, api: str | None) -> Asy
             await made.pop().close()
 
 
-def _text_of(observation: Any) -> str:
-    if is_text_parts(observation):
-        return "".join(part["text"] for part in observation)
-    parts = observation if isinstance(observation, list) else []
-    if any(isinstance(part, dict) and part.get("type") in ("image", "image_url", "audio") for part in parts):
-        raise InputError("an environment gave an observation that is not text. Images and audio are not supported.")
-    return str(_plain(observation))
+def _shown(observation: Any) -> Content:
+    return content_of(observation, lambda value: str(_plain(value)))
 
 
 def _plain(value: Any) -> Any:

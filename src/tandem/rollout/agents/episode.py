@@ -1,12 +1,12 @@
 """The `episode` that an agent is called with."""
 
-import copy
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from tandem.errors import InputError
 from tandem.rewards.batch import copy_data
+from tandem.rollout.agents.messages import for_clients
 from tandem.rollout.agents.trajectory import Trajectory, reply_of
 from tandem.types import Message
 
@@ -22,7 +22,7 @@ class AgentEpisode:
     ) -> None:
         """`serve` returns the trajectory's URL and key at the chat endpoint. `metrics` collects what is logged."""
         group = trajectory.group
-        self.messages = copy.deepcopy(group.messages)
+        self.messages = for_clients(group.messages)
         self.row = copy_data(group.prompt.columns)  # its own, as an environment may change a board or a list
         self.seed = group.seed % 2**31  # any library takes that much
         self._trajectory = trajectory

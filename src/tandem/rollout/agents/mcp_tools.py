@@ -1,6 +1,7 @@
 """The tools of an MCP server, which runs as a child process and is spoken to over stdio."""
 
 import asyncio
+import base64
 import functools
 import json
 import logging
@@ -8,13 +9,14 @@ import math
 import os
 import shlex
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import IO, Any
 
-from tandem.data.messages import parse_literal
+from tandem.data.messages import parse_literal, read_parts
 from tandem.errors import InputError, TandemError
 from tandem.rollout.agents.calls import PlayAgain
 from tandem.rollout.agents.tools import Tool
+from tandem.types import Message
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +28,7 @@ LOG_TAIL_CHARS = 1000
 class McpServer:
     """One server. Messages name it by its `key` in the config, because its command may hold a secret."""
 
-    def __init__(self, key: str, command: str, variables: Sequence[str]) -> None:
+    def __init__(self, key: str, command: str, variables: Sequence[str], shows_images: Callable[[], bool]) -> None:
         """Besides PATH, HOME and the like, it gets only the environment `variables` that are named."""
         if missing := [name for name in variables if name not in os.environ]:
             raise InputError(f"rollout.mcp_env: the variable {missing[0]} is not set. Set it, or remove its name.")
@@ -38,6 +40,7 @@ class McpServer:
         self._client: Any = None  # None while it is down
         self._holder: asyncio.Task[None] | None = None
         self._starting = asyncio.Lock()
+        self._shows_images = shows_images
         self._unshown: set[str] = set()
 
     async def start(self) -> None:
@@ -110,7 +113,7 @@ class McpServer:
         schema = {"type": "function", "function": function | {"parameters": described.input_schema}}
         return Tool(functools.partial(self._call, described.name), schema)
 
-    async def _call(self, name: str, /, **arguments: Any) -> str:
+    async def _call(self, name: str, /, **arguments: Any) -> list[Message]:
         from mcp.shared.exceptions import ConnectionClosedError
 
         exited = PlayAgain(f"{self.key}: the MCP server has exited.")
@@ -121,19 +124,23 @@ class McpServer:
         except ConnectionClosedError:
             self._lose(client)
             raise exited from None
-        texts = list(map(self._text_of, result.content))
-        if not _is_among(result.structured_content, texts):
-            texts.append(json.dumps(result.structured_content, ensure_ascii=False))
+        shown = list(map(self._shown, result.content))
+        if not _is_among(result.structured_content, [each for each in shown if isinstance(each, str)]):
+            shown.append(json.dumps(result.structured_content, ensure_ascii=False))
         if result.is_error:
-            raise RuntimeError("\n".join(texts))
-        return "\n".join(texts)
+            raise RuntimeError("\n".join(each for each in shown if isinstance(each, str)))
+        lines = [piece for each in shown for piece in ("\n", each)][1:] or [""]
+        return read_parts([each if isinstance(each, str) else {"type": "image", "image": each} for each in lines])
 
-    def _text_of(self, part: Any) -> str:
+    def _shown(self, part: Any) -> str | bytes:
+        """Return a part's text, or the file of its image."""
         if part.type == "resource_link":
             return " ".join(filter(None, [f"[{part.name}]({part.uri})", part.description]))
         body = getattr(part, "resource", part)
         if hasattr(body, "text"):
             return body.text
+        if self._shows_images() and (body.mime_type or "").startswith("image/"):
+            return base64.b64decode(body.blob if part.type == "resource" else body.data)
         if part.type not in self._unshown:
             self._unshown.add(part.type)
             logger.warning(f"{self.key}: a result has a binary part ({part.type}). The model gets only a note of it.")

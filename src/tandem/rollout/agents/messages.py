@@ -1,17 +1,20 @@
 """Brings an agent's messages to one form, so that a chat has the same tokens whichever client sent it."""
 
+import copy
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from tandem.data.messages import parse_literal, read_message, texts_of
+from tandem.data.content import Content
+from tandem.data.messages import are_parts, joined, parse_literal, read_message, read_parts
 from tandem.errors import InputError
 from tandem.rewards.text import THINKING_FIELDS
+from tandem.system.images import data_url, is_pil_image
 from tandem.types import Message
 
 
 def normalized(messages: Sequence[Any]) -> list[Message]:
-    """Copies with text for content, objects for arguments, a name on each result, and no call ids."""
+    """Copies with text for content that has no image, objects for arguments, a name on each result, and no call ids."""
     if isinstance(messages, str | dict) or not messages:
         raise InputError("messages: pass a list of messages, each with a role and a content.")
     found: list[Message] = []
@@ -22,7 +25,7 @@ def normalized(messages: Sequence[Any]) -> list[Message]:
             continue
         given = given.model_dump() if hasattr(given, "model_dump") else given
         read = read_message({"content": "", **_present(given)} if isinstance(given, dict) else given, number)
-        message = {"role": read["role"], "content": "".join(texts_of(read))}
+        message = {"role": read["role"], "content": joined(read.get("content", ""))}
         message |= {field: read[field] for field in ("name", *THINKING_FIELDS) if field in read}
         if given.get("tool_calls"):  # as given, because a null among the arguments is a value
             calls = [call.model_dump() if hasattr(call, "model_dump") else call for call in given["tool_calls"]]
@@ -47,13 +50,33 @@ def is_same(first: Message, second: Message) -> bool:
     """Whether two normalized messages say the same. Clients drop a reply's reasoning, and trim its text."""
     if first == second or not first["role"] == second["role"] == "assistant":
         return first == second
-    return first["content"].strip() == second["content"].strip() and first.get("tool_calls") == second.get("tool_calls")
+    return str(first["content"]).strip() == str(second["content"]).strip() and first.get("tool_calls") == second.get(
+        "tool_calls"
+    )
 
 
-def is_text_parts(value: Any) -> bool:
-    """Whether it is a list of content parts with text, and not just any list of objects."""
-    is_list = isinstance(value, list) and bool(value)
-    return is_list and all(isinstance(part, dict) and part.get("type") == "text" and "text" in part for part in value)
+def content_of(result: Any, write: Callable[[Any], str] = str) -> Content:
+    """Turn what a tool or an environment gives into a message's content. All but parts and images becomes text."""
+    if is_pil_image(result) or (type(result) in (list, tuple) and any(map(is_pil_image, result))):
+        items = [result] if is_pil_image(result) else result
+        result = [{"type": "image", "image": item} if is_pil_image(item) else item for item in items]
+        result = [item if isinstance(item, dict) else {"type": "text", "text": write(item)} for item in result]
+    if isinstance(result, list) and any(isinstance(part, dict) and part.get("type") == "audio" for part in result):
+        raise InputError("a result has audio, which is not supported.")
+    return joined(read_parts(result)) if are_parts(result) and result else write(result)
+
+
+def for_clients(messages: list[Message]) -> list[Message]:
+    """Copy messages, with their images as OpenAI's API takes them. `normalized` reads those back as they were."""
+
+    def sendable(part: Message) -> Message:
+        return {"type": "image_url", "image_url": {"url": data_url(part["image"])}} if "image" in part else part
+
+    copies = copy.deepcopy(messages)
+    for message in copies:
+        if isinstance(message.get("content"), list):
+            message["content"] = list(map(sendable, message["content"]))
+    return copies
 
 
 def with_call_ids(messages: list[Message]) -> list[Message]:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from tandem.data.messages import joined
 from tandem.types import Message
 
 INSTRUCTION = "To use a tool, write its call on a line of its own. The tools:"
@@ -25,7 +26,7 @@ def with_plain_calls(messages: list[Message], tools: Sequence[Any] | None, resul
     for before, message in zip([None, *messages], messages, strict=False):
         text = _written(message, result_role)
         if before and before["role"] == message["role"] == "tool" and result_role == "user":  # roles must alternate
-            text["content"] = f"{written.pop()['content']}\n{text['content']}"
+            text["content"] = joined(written.pop()["content"], "\n", text["content"])
         written.append(text)
     return with_listing(written, tools, INSTRUCTION)
 
@@ -36,7 +37,7 @@ def with_listing(messages: list[Message], tools: Sequence[Any] | None, heading: 
         return messages
     listing = "\n".join([heading, *(_described(tool.get("function", tool)) for tool in tools)])
     if messages and messages[0]["role"] == "system":
-        return [{"role": "system", "content": f"{messages[0]['content']}\n\n{listing}"}, *messages[1:]]
+        return [{"role": "system", "content": joined(messages[0]["content"], f"\n\n{listing}")}, *messages[1:]]
     return [{"role": "system", "content": listing}, *messages]
 
 
@@ -84,7 +85,7 @@ def _described(function: Message) -> str:
 def _written(message: Message, result_role: str) -> Message:
     if message["role"] == "tool":
         label = f"Result of {message.get('name') or 'the call'}: " if result_role != "tool" else ""
-        return {"role": result_role, "content": label + message["content"]}
+        return {"role": result_role, "content": joined(label, message["content"])}
     if "tool_calls" not in message:
         return message
     lines = [message["content"]] if message["content"] else []

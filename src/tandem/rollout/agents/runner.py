@@ -74,7 +74,7 @@ class AgentRunner:
         self, generator: Generator, seeded_prompts: Sequence[tuple[int, Prompt]], samples: int, sampling: Sampling
     ) -> Sampled:
         """Play `samples` episodes for each prompt."""
-        self._format = self._format or ChatFormat(self.encoder.chat, generator.stop_ids)
+        self._format = self._format or ChatFormat(self.encoder.chat, generator.stop_ids, self.encoder.expand)
         contexts = [
             GroupContext(prompt, seed, samples, sampling, generator, self.encoder, self._format, self.limits)
             for seed, prompt in seeded_prompts
@@ -115,7 +115,8 @@ class AgentRunner:
     async def _check(self) -> bool:
         for place, tool in enumerate(self.code.tools):
             if isinstance(tool, str):
-                server = McpServer(f"rollout.tools.{place}", tool.removeprefix(MCP_PREFIX), self.config.mcp_env)
+                command = tool.removeprefix(MCP_PREFIX)
+                server = McpServer(f"rollout.tools.{place}", command, self.config.mcp_env, self.encoder.shows_images)
                 await server.start()
                 self._servers.append(server)
                 self._tools += server.tools

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from tandem.config.rollout import RolloutConfig
+from tandem.data.content import Content
 from tandem.errors import Skip
 from tandem.rollout.agents.calls import Call, CallTimeout, PlayAgain
 from tandem.rollout.agents.environments import Environment
-from tandem.rollout.agents.messages import is_text_parts
+from tandem.rollout.agents.messages import content_of
 from tandem.rollout.agents.python_tool import python
 from tandem.rollout.agents.tools import Tool, by_name
 from tandem.rollout.agents.trajectory import ChatTooLong, ChatTurn, Trajectory
@@ -49,7 +50,7 @@ class ToolLoop:
                     return
                 messages = await self._results(turn, tools, environment)
             elif environment and (observation := await environment.step(reply["content"], turn.sampled)) is not None:
-                messages = [{"role": "user", "content": self._shortened(observation)}]
+                messages = [{"role": "user", "content": self._fitted(observation)}]
             else:
                 return
             if not turns_left or (environment and environment.is_done):
@@ -68,7 +69,7 @@ class ToolLoop:
             return [{"role": self.trajectory.group.format.notice_role, "content": str({"error": UNREADABLE})}]
         in_sequence = asyncio.Lock()  # it serves its waiters in order
 
-        async def result(name: str, arguments: dict[str, Any]) -> tuple[str, Record | None]:
+        async def result(name: str, arguments: dict[str, Any]) -> tuple[Content, Record | None]:
             tool = tools.get(name)
             if tool and tool in self.tools and inspect.iscoroutinefunction(tool.function):
                 return await self._run(self.call, tool, name, arguments)
@@ -82,18 +83,18 @@ class ToolLoop:
         results = await gather(result(function["name"], function["arguments"]) for function in functions)
         self.records += [record for _, record in results if record]
         return [
-            {"role": "tool", "name": function["name"], "content": self._shortened(text)}
-            for function, (text, _) in zip(functions, results, strict=True)
+            {"role": "tool", "name": function["name"], "content": self._fitted(content)}
+            for function, (content, _) in zip(functions, results, strict=True)
         ]
 
-    async def _run(self, call: Call, tool: Tool | None, name: str, arguments: dict[str, Any]) -> tuple[str, Record]:
+    async def _run(self, call: Call, tool: Tool | None, name: str, arguments: dict[str, Any]) -> tuple[Content, Record]:
         record = {"name": name, "status": "ok", "shown": False}
         try:
             if tool is None:
                 raise LookupError(f"Tool {name} not found.")
             if tool.function is python:  # the sandbox has its own limit, which does not count the wait for a core
                 return await python(**arguments), record
-            return _as_text(await call(tool.function, **copy.deepcopy(arguments))), record
+            return content_of(await call(tool.function, **copy.deepcopy(arguments))), record
         except (Skip, PlayAgain):
             raise
         except Exception as error:
@@ -102,11 +103,12 @@ class ToolLoop:
             status = "timeout" if isinstance(error, CallTimeout) else "failed"
             return str({"error": str(error)}), record | {"status": status, "result": self._shortened(str(error))}
 
+    def _fitted(self, content: Content) -> Content:
+        if isinstance(content, str):
+            return self._shortened(content)
+        return [part | {"text": self._shortened(part["text"])} if "text" in part else part for part in content]
+
     def _shortened(self, text: str) -> str:
         text = text.encode(errors="replace").decode()  # a lone surrogate would stop the tokenizer
         excess = len(text) - self.config.max_result_chars
         return text if excess <= 0 else f"{text[:-excess]}\n[{excess} more characters]"
-
-
-def _as_text(result: Any) -> str:
-    return "".join(str(part["text"]) for part in result) if is_text_parts(result) else str(result)

@@ -15,9 +15,10 @@ from typing import Any
 
 from tandem.config.data import DataConfig
 from tandem.data import Encoder
-from tandem.data.content import template_options
+from tandem.data.content import shown, template_options
+from tandem.data.messages import images_of
 from tandem.data.replies import Reply, read_reply
-from tandem.errors import InputError, Skip
+from tandem.errors import CannotShowImages, InputError, Skip
 from tandem.rollout.agents.chat_format import MARK, ChatFormat, Options
 from tandem.rollout.agents.messages import call_ids_in, is_same, normalized
 from tandem.rollout.agents.tasks import Place, comes_after, next_place, running_task, tick
@@ -65,7 +66,7 @@ class GroupContext:
     @cached_property
     def messages(self) -> list[Message]:
         """The prompt as a chat."""
-        return self.encoder.messages(self.prompt.content)
+        return self.encoder.messages(shown(self.prompt.content, [image.file for image in self.prompt.images]))
 
     @cached_property
     def options(self) -> Options:
@@ -164,7 +165,11 @@ class Trajectory:
             options["tools"] = list(map(schema_of, tools))
         history = [*(after.history if after else []), *normalized(messages)]
         with self._lock:
-            turn = self._plan(history, options, after or self._continued(history, messages))
+            try:
+                turn = self._plan(history, options, after or self._continued(history, messages))
+            except CannotShowImages as fault:
+                self._fault = fault
+                raise
             budget = group.sampling.max_new_tokens - turn.used
             room = int(min(budget, limits.context - len(turn.context)))
             if room < 1 <= budget:
@@ -230,6 +235,7 @@ class Trajectory:
         group, chat_format = self.group, self.group.format
         known = earlier.protected if earlier else []
         new = history[len(known) :]
+        group.encoder.check_images(new)
         truncates = earlier is None and group.limits.data.overlong == "truncate"
         if not truncates and chat_format.is_far_longer(str([new, options]), group.limits.context):
             raise ChatTooLong(group.limits.context)
@@ -239,7 +245,9 @@ class Trajectory:
             name: value if name != "tools" and value is group.options.get(name) else chat_format.as_text(value)
             for name, value in options.items()
         }
-        prompt = group.prompt.tokens if group.encoder.is_chat(group.prompt.content) else Tokens([])
+        prompt = (
+            group.prompt.tokens if group.encoder.is_chat(group.prompt.content) or group.prompt.images else Tokens([])
+        )
         is_first = bool(prompt) and history == self._given and options == group.options
         turn = ChatTurn(prompt, is_first, history, protected, options, earlier, cut=earlier.cut if earlier else None)
 
@@ -248,15 +256,16 @@ class Trajectory:
             added = chat_format.continuation(protected, len(known) - 1, earlier.sampled.ids, safe_options)
         if earlier and added is not None:
             turn.parent = earlier.sampled
-            turn.context = earlier.context.followed_by(earlier.sampled.ids + added)
+            turn.context = earlier.sampled.whole.followed_by(added, group.encoder.locate(added, images_of(new)).images)
             turn.offset = earlier.offset + len(earlier.sampled.ids) + len(added)
         elif not is_first or options.get("tools") or len(prompt) >= group.prompt_limit:
-            ids = chat_format.encode(chat_format.render(protected, safe_options))
+            files = images_of(protected)
+            ids = chat_format.encode(group.encoder.expand(chat_format.render(protected, safe_options), files))
+            turn.context = group.encoder.locate(ids, files)
             if all(message["role"] != "assistant" or message in self._given for message in history) and not earlier:
                 turn.cut = self._limit_prompt(ids, protected, safe_options)
-            if turn.cut:
-                del ids[turn.cut]
-            turn.context = Tokens(ids)
+            if turn.cut and turn.cut.stop > turn.cut.start:
+                turn.context = group.encoder.without(turn.context, turn.cut)
             turn.offset = len(turn.context) - len(prompt) if prompt and turn.context.starts_with(prompt) else 0
         if earlier:
             turn.used = earlier.used + max(len(earlier.sampled.ids), len(turn.context) - len(earlier.context))
@@ -295,7 +304,7 @@ class Trajectory:
 
     def _number(self, turn: ChatTurn, sampling: Sampling, stop: tuple[str, ...]) -> int:
         """Key a turn's randomness by what is asked, so that calls that run side by side may arrive in any order."""
-        key = keyed_seed(repr(turn.context.ids), sampling.max_new_tokens, *stop)
+        key = keyed_seed(repr(turn.context.ids), sampling.max_new_tokens, *stop, *map(repr, turn.context.images))
         repeat = self._repeats[key]
         self._repeats[key] += 1
         is_answer = turn.is_first and not repeat and sampling == self.group.sampling  # as the default agent's

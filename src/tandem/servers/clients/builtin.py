@@ -1,5 +1,6 @@
 """Speaks to `tandem serve`."""
 
+import base64
 import json
 from collections.abc import Awaitable
 from pathlib import Path
@@ -31,6 +32,11 @@ class BuiltinClient(ServerClient):
     async def generate(self, request: Request) -> list[Turn]:
         fields = vars(request.sampling) | {name: value for name, value in vars(request).items() if name != "sampling"}
         fields["prompt_ids"] = fields.pop("context").ids
+        if images := request.context.images:
+            fields["images"] = [
+                {"start": image.start, "length": image.length, "data": base64.b64encode(image.file.data).decode()}
+                for image in images
+            ]
         reply = await self._post("/generate", **fields)
         self.check_version(reply["version"])
         self._counts += EngineCounts(**reply["counts"])

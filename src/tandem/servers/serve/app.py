@@ -87,7 +87,10 @@ async def _info(worker: "ServerWorker", request: Request) -> dict[str, Any]:
 
 
 async def _generate(worker: "ServerWorker", request: Request) -> dict[str, Any]:
-    message = messages.Generate.model_validate_json(await _body(request, worker.max_json_bytes))
+    body = await _body(request, worker.max_request_bytes)
+    if body.count(b",") > worker.max_json_bytes // 2:  # the room for images is not for lists, which grow when parsed
+        raise Rejection(413, f"Besides its images, the body is larger than {worker.max_json_bytes} bytes.")
+    message = messages.Generate.model_validate_json(body)
     result = asyncio.ensure_future(worker.generate(message))
     hang_up = asyncio.ensure_future(request.receive())  # all that can follow the body
     await asyncio.wait([result, hang_up], return_when=asyncio.FIRST_COMPLETED)

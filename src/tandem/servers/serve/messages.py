@@ -3,13 +3,15 @@
 from dataclasses import fields
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Base64Bytes, BaseModel, ConfigDict, Field
 
-from tandem.types import Request, Sampling, Tokens
+from tandem.system.images import read_image
+from tandem.types import Image, Request, Sampling, Tokens
 
 MAX_SAMPLES = 2**14
 MAX_TOKENS = 2**24  # of all the samples of one request, each with its prompt
 MAX_JSON_BYTES = 2**24
+MAX_JSON_BYTES_WITH_IMAGES = 2**28
 MAX_STOPS = 1024
 BUCKET_BYTES = 2**27  # weights travel in parts of at most this size, but for a single larger tensor
 
@@ -32,10 +34,19 @@ class Message(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
 
+class PromptImage(Message):
+    """An image's file, and the tokens of the prompt from its first placeholder to its last."""
+
+    start: Annotated[int, Field(ge=0)]
+    length: Annotated[int, Field(ge=1)]
+    data: Base64Bytes
+
+
 class Generate(Message):
     """Asks for samples of one prompt."""
 
     prompt_ids: Annotated[list[TokenId], Field(min_length=1), FIRST_ERROR_ONLY]
+    images: Annotated[list[PromptImage], FIRST_ERROR_ONLY] = []
     max_new_tokens: Annotated[int, Field(ge=1)]
     samples: Annotated[int, Field(ge=1, le=MAX_SAMPLES)] = 1
     seed: Annotated[int, Field(ge=0, lt=2**64)] = 0
@@ -53,7 +64,10 @@ class Generate(Message):
     def to_request(self) -> Request:
         """The same request, as the engine takes it."""
         sampling = Sampling(**{field.name: getattr(self, field.name) for field in fields(Sampling)})
-        return Request(Tokens(self.prompt_ids), self.samples, self.seed, sampling, self.first_sample, self.offset)
+        context = Tokens(
+            self.prompt_ids, tuple(Image(one.start, one.length, read_image(one.data)) for one in self.images)
+        )
+        return Request(context, self.samples, self.seed, sampling, self.first_sample, self.offset)
 
 
 class Update(Message):

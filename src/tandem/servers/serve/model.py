@@ -11,7 +11,8 @@ from tandem.engine.engine import Steppable, engine_for
 from tandem.engine.parallel import ParallelEngine, RankEngine
 from tandem.errors import TandemError
 from tandem.model import loading
-from tandem.model.build import portable, start_policy
+from tandem.model.build import portable, start_policy, with_vision
+from tandem.model.loaded import loaded
 from tandem.ranks.commands import Mirrored
 
 
@@ -43,8 +44,12 @@ class ServedEngine(RankEngine):
 
     def __init__(self, config: Config) -> None:
         policy = start_policy(config, serving=True)
+        with_vision(policy, not loaded(policy.model).processor.obstacle)
         super().__init__(engine_for(policy, Stops(frozenset(), None), config.generator), policy.mesh)
 
     def assign(self, name: str, whole: Tensor) -> None:
         """Overwrite this rank's rows of a weight."""
-        self.engine.policy.sharded.assign(name, whole)
+        policy = self.engine.policy
+        policy.sharded.assign(name, whole)
+        if policy.vision:
+            policy.vision.tower.take_weight(name, whole)

@@ -1,5 +1,6 @@
 """Owns the server's model. All work on it happens on the one thread that calls `run`."""
 
+import asyncio
 import logging
 import traceback
 from collections.abc import Callable, Iterable
@@ -17,13 +18,15 @@ from tandem.config.schema import Config
 from tandem.engine.completion import Stops
 from tandem.engine.decoder import MAX_CACHE_ROWS
 from tandem.engine.driver import Driver
-from tandem.errors import TandemError
+from tandem.errors import InputError, TandemError
 from tandem.kernels.graphs import free_bytes
 from tandem.model import loading
+from tandem.model.loaded import loaded
 from tandem.servers.serve import messages
 from tandem.servers.serve.messages import Rejection
 from tandem.servers.serve.model import ServedModel
 from tandem.servers.standalone.tandem_transfer import Receiver, describe_nccl
+from tandem.types import Request
 
 logger = logging.getLogger(__name__)
 
@@ -51,6 +54,8 @@ class ServerWorker:
         # Parsed JSON takes many times its bytes, so a body has little more room than a prompt or the weights' names.
         needed = 12 * self._context + sum(len(name) + 128 for name in self._shapes)
         self.max_json_bytes = min(2**19 + needed, messages.MAX_JSON_BYTES)
+        self._processor = loaded(policy.model).processor
+        self.max_request_bytes = messages.MAX_JSON_BYTES_WITH_IMAGES if policy.vision else self.max_json_bytes
 
     def run(self) -> NoReturn:
         """Work on the model, for as long as the server lives."""
@@ -79,13 +84,14 @@ class ServerWorker:
             )
         if message.offset >= len(message.prompt_ids):
             raise Rejection(400, "offset: must be less than the number of prompt_ids.")
+        request = await asyncio.to_thread(self._checked, message)
         reply: dict[str, Any] = {}
 
         def admit() -> None:  # an update fails every request that is under way, so this version makes all the tokens
             self._check_version(message.version)
             reply["version"] = self.version
 
-        samples = await self._driver.generate(message.to_request(), admit)
+        samples = await self._driver.generate(request, admit)
         reply["samples"] = [{name: getattr(sample, name) for name in SAMPLE_FIELDS} for sample in samples]
         return reply | {"counts": vars(self._driver.take_counts())}
 
@@ -165,6 +171,20 @@ class ServerWorker:
         engine.stops = Stops(frozenset(message.stop_token_ids), engine.stops.tokenizer)
         self.version = message.version
         self._incoming = None
+
+    def _checked(self, message: messages.Generate) -> Request:
+        """Read a request's images. One that does not fit its tokens would fail the other requests of its pass."""
+        try:
+            request = message.to_request()
+            files = [image.file for image in request.context.images]
+            if files and self._processor.obstacle:
+                raise InputError(self._processor.obstacle)
+            found = self._processor.locate(request.context.ids, files)
+        except InputError as error:
+            raise Rejection(400, f"images: {error}") from None
+        if found != request.context or any(image.stop == len(found) for image in found.images):
+            raise Rejection(400, "images: each must span its placeholders, and the prompt must end with text.")
+        return request
 
     def _check_version(self, wanted: str | None) -> None:
         if self._incoming:

@@ -91,7 +91,7 @@ def _nccl_obstacle(replica: Replica) -> str | None:
 
 def _for_builtin(config: Config, learner: "Learner", replicas: list[Replica]) -> WeightBuckets:
     """A model from Python may have adapters or frozen weights that the config, and so the server, knows nothing of."""
-    towers = tower_prefixes(learner.policy.model)  # a server's are frozen, and text never reaches them
+    towers = tower_prefixes(learner.policy.model, config.model.train_vision)  # the frozen ones, which it has already
     weights = WeightBuckets(learner, "trained", "float32", towers)
     if config.lora is None and weights.all_shapes != replicas[0].description.shapes:
         weights = WeightBuckets(learner, "merged", "float32", towers)
