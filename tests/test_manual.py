@@ -14,9 +14,9 @@ import pytest
 
 import tandem
 from tandem.cli import main
-from tandem.system.network import free_port
 from tests import preloaded
 from tests.images.families import smolvlm
+from tests.launch.processes import free_port
 from tests.rewards.test_judge import Handler
 from tests.support import save_tiny_model, train, write_project
 

@@ -5,9 +5,8 @@ import sys
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from tandem.system.network import free_port
 from tests import preloaded
-from tests.launch.processes import wait_until, working_in
+from tests.launch.processes import free_port, wait_until, working_in
 
 TOKEN = "not-for-any-file"
 GATED_REWARD = """

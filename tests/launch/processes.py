@@ -10,10 +10,15 @@ from pathlib import Path
 
 import psutil
 
-from tandem.system.network import free_port
+from tandem.system.network import LOOPBACK, listen
 from tests import preloaded
 
 MARK = "TANDEM_TEST_MARK"
+
+
+def free_port():
+    with listen(LOOPBACK) as listener:
+        return listener.getsockname()[1]
 
 
 def marked(mark):

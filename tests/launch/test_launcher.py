@@ -11,8 +11,7 @@ from tandem.launch import devices, slurm
 from tandem.launch.hardware import Hardware
 from tandem.launch.launcher import OWNER, Launcher, claim_rank
 from tandem.launch.ranks import fit_to_launcher, is_follower
-from tandem.system.network import free_port
-from tests.launch.processes import run_alone, torchrun
+from tests.launch.processes import free_port, run_alone, torchrun
 
 pytestmark = pytest.mark.slow
 

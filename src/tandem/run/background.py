@@ -2,28 +2,20 @@
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 
 
-class BackgroundWrite:
-    """Runs a write on a daemon thread. If the process exits first, the write is cut short as by a kill."""
+def start_in_background(write: Callable[[], None]) -> Future[None]:
+    """Start a write on a daemon thread. If the process exits first, the write is cut short as by a kill."""
+    outcome: Future[None] = Future()
 
-    def __init__(self, write: Callable[[], None]) -> None:
-        self._outcome: Future[None] = Future()
-        threading.Thread(target=self._run, args=(write,), name="tandem-checkpoint", daemon=True).start()
-
-    def has_ended(self, within: float | None) -> bool:
-        """Wait up to `within` seconds, or without limit for None, and return whether the write has ended."""
-        return bool(wait([self._outcome], within).done)
-
-    def raise_if_failed(self) -> None:
-        """Raise the write's error, if it had one."""
-        self._outcome.result()
-
-    def _run(self, write: Callable[[], None]) -> None:
+    def run() -> None:
         try:
             write()
         except BaseException as error:
-            self._outcome.set_exception(error)
+            outcome.set_exception(error)
         else:
-            self._outcome.set_result(None)
+            outcome.set_result(None)
+
+    threading.Thread(target=run, name="tandem-checkpoint", daemon=True).start()
+    return outcome

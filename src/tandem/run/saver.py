@@ -6,13 +6,14 @@ No random state is among it: each sample's randomness is keyed, and the data's o
 import copy
 import logging
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 from tandem.errors import Diverged, NotFinite, OutOfMemory, TandemError
 from tandem.rollout.pipeline import Pipeline
-from tandem.run.background import BackgroundWrite
+from tandem.run.background import start_in_background
 from tandem.run.checkpoints import Checkpoint
 from tandem.run.divergence import DivergenceCheck
 from tandem.run.folder import RunFolder
@@ -73,7 +74,7 @@ class Saver:
         self.saved_step = state.step
         self._saved_stop = state.should_stop
         self._cut_short = False  # the run's length ended the last step before all its updates were made
-        self._writing: BackgroundWrite | None = None
+        self._writing: Future[None] | None = None
         self._is_abandoned = False
 
     def finish_step(self, updates: int) -> None:
@@ -115,7 +116,7 @@ class Saver:
             self.folder.flush()
             write = partial(self._write, copy.copy(state), to_json(values), failure)
             if in_background and (write_copy := self.learner.snapshot_state(MEMORY_SHARE * spare_bytes())):
-                self._writing = BackgroundWrite(partial(write, write_copy))
+                self._writing = start_in_background(partial(write, write_copy))
                 self.collect(within=GRACE)
             else:
                 write(self.learner.save_state)
@@ -124,9 +125,9 @@ class Saver:
     def collect(self, within: float | None) -> None:
         """Wait so many seconds for a background write, or with None until it ends. Raises its error if it failed."""
         with deferred():
-            if (writing := self._writing) and writing.has_ended(within):
+            if (writing := self._writing) and wait([writing], within).done:
                 self._writing = None
-                writing.raise_if_failed()
+                writing.result()
 
     @status.doing("saving a checkpoint")
     def _write(

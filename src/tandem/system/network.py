@@ -85,9 +85,3 @@ def reserve_port(host: str) -> tuple[int, socket.socket]:
     if sys.platform != "linux":  # elsewhere it would keep the server out too
         holder.close()
     return port, holder
-
-
-def free_port(host: str = LOOPBACK) -> int:
-    """Find a port that is free at this moment."""
-    with listen(host) as listener:
-        return int(listener.getsockname()[1])
