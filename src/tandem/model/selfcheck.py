@@ -217,8 +217,9 @@ def _find_logit_transform(model: Any) -> LogitTransform:
 def _without_images(transform: LogitTransform, model: Any) -> LogitTransform:
     """Keep the placeholder for images out of every draw. Beside a real image, the model could not read it."""
     placeholder = image_token_of(model.config)
-    has_logit = placeholder is not None and placeholder < model.config.get_text_config().vocab_size
-    return replace(transform, never_drawn=placeholder) if has_logit else transform
+    if placeholder is None or placeholder >= model.config.get_text_config().vocab_size:
+        return transform
+    return replace(transform, never_drawn=placeholder)
 
 
 @contextmanager
