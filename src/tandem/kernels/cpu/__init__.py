@@ -3,7 +3,7 @@
 In bfloat16 only the matrix products change, by rounding their inputs. Every kernel's result is float32.
 """
 
-from tandem.kernels.cpu.activation import activate
+from tandem.kernels.cpu.activation import activate, gated
 from tandem.kernels.cpu.convolution import causal_conv
 from tandem.kernels.cpu.elementwise import elementwise
 from tandem.kernels.cpu.embedding import embed
@@ -31,6 +31,7 @@ __all__ = [
     "elementwise",
     "embed",
     "expert_linear",
+    "gated",
     "gated_linear",
     "gradient_norm",
     "linear",

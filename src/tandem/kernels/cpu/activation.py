@@ -20,7 +20,12 @@ GELU_CUBIC = 0.044715 * GELU_LINEAR
 
 def activate(x: Tensor, kind: Activation) -> Tensor:
     """Apply an activation function."""
-    return _Activate.apply(x, kind) if differentiable(x) else activation_forward(x, None, kind)
+    return (_Activate.apply if differentiable(x) else activation_forward)(x, None, kind)
+
+
+def gated(gate: Tensor, up: Tensor, kind: Activation) -> Tensor:
+    """Compute `activation(gate) * up`."""
+    return (_Activate.apply if differentiable(gate, up) else activation_forward)(gate, up, kind)
 
 
 def activation_forward(x: Tensor, factor: Tensor | None, kind: Activation) -> Tensor:
@@ -45,14 +50,16 @@ def activation_backward(dy: Tensor, x: Tensor, factor: Tensor | None, kind: Acti
 
 class _Activate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, kind: Activation) -> Tensor:
-        ctx.save_for_backward(x)
+    def forward(ctx: Any, x: Tensor, factor: Tensor | None, kind: Activation) -> Tensor:
+        ctx.save_for_backward(x, factor)
         ctx.kind = kind
-        return activation_forward(x, None, kind)
+        return activation_forward(x, factor, kind)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
-        return activation_backward(dy, ctx.saved_tensors[0], None, ctx.kind)[0], None
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        x, factor = ctx.saved_tensors
+        dx, d_factor = activation_backward(dy, x, factor, ctx.kind)
+        return dx, None if factor is None else d_factor, None
 
 
 @inlined

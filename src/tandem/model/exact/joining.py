@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tandem.kernels import FusingKernels
+from tandem.kernels import FusingKernels, Kernels, fuses
 
 Forward = Callable[..., Any]
 
@@ -23,7 +23,7 @@ def with_joined_layers(
     model: nn.Module, kernels: FusingKernels, forwards: dict[nn.Module, Forward]
 ) -> dict[nn.Module, Forward]:
     """Return `forwards`, with those of the layers that can be joined, and of the modules that call them."""
-    forwards = forwards | {module: functools.partial(_adapted, module) for module in filter(_is_lora, model.modules())}
+    forwards = dict(forwards)
     taken: set[nn.Module] = set()
     for caller, layers in _candidates(model):
         if len(layers) > 1 and taken.isdisjoint(layers):
@@ -84,16 +84,25 @@ def _is_lora(module: Any) -> bool:
     return (kind.__module__, kind.__name__) == ("peft.tuners.lora.layer", "Linear") and not module.lora_variant
 
 
-def _adapted(layer: Any, x: Tensor) -> Tensor:
-    """What peft computes, without its copy of `x` in float32, which the product would only round again."""
+def adapter_forwards(model: nn.Module, kernels: Kernels) -> dict[nn.Module, Forward]:
+    """Find a `forward` for each linear layer with plain LoRA. It has the bits of peft's, with fewer temporaries."""
+    return {layer: functools.partial(_adapted, layer, fuses(kernels)) for layer in filter(_is_lora, model.modules())}
+
+
+def _adapted(layer: Any, in_few_launches: bool, x: Tensor) -> Tensor:
     if layer.disable_adapters or layer.merged:
         return type(layer).forward(layer, x)
     result = layer.base_layer(x)
     for name in layer.active_adapters:
         if name in layer.lora_A:
-            update = layer.lora_B[name](layer.lora_A[name](x))
+            narrow = layer.lora_A[name](x)
+            second = layer.lora_B[name]
             scaling = layer.scaling[name]
-            # Only with a power of two is it all the same whether `add` rounds its product.
-            is_exact = math.frexp(scaling)[0] == 0.5
-            result = torch.add(result, update, alpha=scaling) if is_exact else result + update * scaling
+            if math.frexp(scaling)[0] != 0.5:  # only a power of two gives the same bits wherever it is applied
+                result = result + second(narrow) * scaling
+            elif in_few_launches or second.bias is not None:
+                result = torch.add(result, second(narrow), alpha=scaling)
+            else:
+                update = second(narrow * scaling)
+                result = update.add_(result) if update._base is None else update + result  # a hook may give a view
     return result

@@ -16,7 +16,7 @@ from tandem.kernels import Activation, Kernels, fuses, runs_on_device, stock
 from tandem.model.arithmetic import ExactArithmetic
 from tandem.model.deferred import deferred_norm
 from tandem.model.exact.experts import expert_forwards
-from tandem.model.exact.joining import Forward, with_joined_layers
+from tandem.model.exact.joining import Forward, adapter_forwards, with_joined_layers
 from tandem.model.exact.rotary import RotaryTable, with_fused_rotation
 from tandem.model.recurrent import recurrent_forwards
 
@@ -48,6 +48,7 @@ def exact_forwards(
             forwards[module] = functools.partial(ExactArithmetic.run, kernels, module, method)
         elif rotating:
             forwards[module] = functools.partial(rotating, module)
+    forwards |= adapter_forwards(model, kernels)
     return with_joined_layers(model, kernels, forwards) if fuses(kernels) else forwards
 
 
@@ -75,14 +76,15 @@ def _substitute(module: Any, kernels: Kernels, context: int | None, inside_atten
     return None
 
 
-def _gated_mlp(module: Any, kernels: Kernels) -> Forward | None:
+def _gated_mlp(module: Any, kernels: Any) -> Forward | None:
     kind = _activation_kind(module.act_fn)
     down = module.down_proj
-    if kind and fuses(kernels):  # through the last layer's module, so that adapters and tensor parallelism round alike
-        return lambda x: down(kernels.gated(module.gate_proj(x), module.up_proj(x), kind))
-    if kind and type(down) is nn.Linear:
+    if not kind:
+        return None
+    if type(down) is nn.Linear and not fuses(kernels):
         return lambda x: kernels.gated_linear(module.gate_proj(x), module.up_proj(x), kind, down.weight, down.bias)
-    return None
+    # Through the last layer's module, so that adapters and tensor parallelism round alike.
+    return lambda x: down(kernels.gated(module.gate_proj(x), module.up_proj(x), kind))
 
 
 def _same_code(first: Any, second: Any) -> bool:
