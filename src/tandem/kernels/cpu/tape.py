@@ -24,6 +24,7 @@ FIXED_SHAPE = {
     *("sort", "searchsorted", "max", "amax", "gather", "scatter", "scatter_", "concat", "flatten"),  # routers use these
 }
 ALWAYS_VIEWS = {"view", "transpose", "numpy_T", "squeeze", "unsqueeze", "select", "slice"}
+WRITE_TO_OUT = {"add", "mul", "cat", "index_select"}  # frequent or large, so a replay spares them a temporary
 READERS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)  # they never reach the dispatcher
 
 _recording: ContextVar["Tape | None"] = ContextVar("recording", default=None)
@@ -105,7 +106,9 @@ class Tape:
             return result
         result = tree_map_only(Tensor, self._moved_to_pool, result)
         target = tree_map_only(Tensor, self._hold, result)
-        if isinstance(target, Tensor):
+        if name in WRITE_TO_OUT:
+            self._actions.append(functools.partial(getattr(torch, name), *args, **kwargs, out=target))
+        elif isinstance(target, Tensor):
             self._actions.append(lambda: target.copy_(again()))
         else:  # values and their indices
             self._actions.append(lambda: list(map(Tensor.copy_, target, again())))
