@@ -8,11 +8,12 @@ one with tools. The tools are async, which is TRL's faster way.
 import argparse
 import asyncio
 import importlib
+import itertools
 import tempfile
 import time
 from typing import Any
 
-from harness import MODEL, in_fresh_process, machine
+from harness import MODEL, add_dtypes, in_fresh_process, machine
 
 TURNS = 8
 QUESTION = "Order {} has not arrived. Find out where it is, who has it, and whether the customer should get a refund."
@@ -91,7 +92,7 @@ def script_trl(trainer: Any) -> None:
     trainer.model.generate = scripted
 
 
-def measure(library: str, arguments: argparse.Namespace) -> tuple[float, list[list[int]]]:
+def measure(library: str, dtype: str, arguments: argparse.Namespace) -> tuple[float, list[list[int]]]:
     """The step's seconds, and its episodes' tokens."""
     import datasets
     import transformers
@@ -123,7 +124,7 @@ def measure(library: str, arguments: argparse.Namespace) -> tuple[float, list[li
             shuffle_dataset=False,
             model_init_kwargs={"dtype": "float32"},
             use_cpu=True,
-            bf16=False,
+            bf16=dtype == "bfloat16",
             activation_checkpointing=False,
             save_strategy="no",
             report_to="none",
@@ -142,12 +143,20 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--prompts", type=int, default=1, help="each has 8 episodes")
     parser.add_argument("--trl-micro-batch", type=int, default=2)
+    add_dtypes(parser)
     arguments = parser.parse_args()
     print(machine(), end="\n\n")
-    (ours, episodes), (theirs, expected) = (in_fresh_process(measure, name, arguments) for name in ("tandem", "trl"))
-    assert sorted(episodes) == sorted(expected), "the two did different work"
+    seconds: dict[str, list[float]] = {"tandem": [], "trl": []}
+    expected = None
+    for library, dtype in itertools.product(seconds, arguments.dtypes):
+        taken, episodes = in_fresh_process(measure, library, dtype, arguments)
+        expected = expected or sorted(episodes)
+        assert sorted(episodes) == expected, "the trainers did different work"
+        seconds[library].append(taken)
+        print(f"{library} with bf16={dtype == 'bfloat16'}: {taken:.1f} s", flush=True)
+    ours, theirs = map(min, seconds.values())
     print(f"{len(episodes)} episodes of {TURNS} turns, with {sum(map(len, episodes))} tokens after their prompts")
-    print(f"Tandem {ours:.1f} s, TRL {theirs:.1f} s: {theirs / ours:.1f}x")
+    print(f"At their fastest, Tandem {ours:.1f} s and TRL {theirs:.1f} s: {theirs / ours:.1f}x")
 
 
 if __name__ == "__main__":

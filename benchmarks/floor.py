@@ -1,5 +1,6 @@
 """The least time that a step could take: its necessary arithmetic, at the best rate of a matrix product."""
 
+import functools
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -32,7 +33,7 @@ def _passes(weight: Any) -> int:
     return 4 if weight.requires_grad else 3
 
 
-def best_rate(repeats: int = 15) -> float:
+def best_rate(dtype: str = "float32", repeats: int = 15) -> float:
     """Operations per second in the fastest single product, of Tandem's or of PyTorch's, on matrices in the cache."""
     import torch
 
@@ -41,8 +42,10 @@ def best_rate(repeats: int = 15) -> float:
     rates = []
     for rows, depth, columns in SHAPES:
         a, b, c = torch.randn(rows, depth), torch.randn(depth, columns), torch.empty(rows, columns)
-        for multiply in (matmul, torch.mm) * repeats:
+        low_a, low_b, low_c = (matrix.to(getattr(torch, dtype)) for matrix in (a, b, c))
+        ours = functools.partial(matmul, a, low_b, out=c, dtype=low_b.dtype)
+        for multiply in (ours, functools.partial(torch.mm, low_a, low_b, out=low_c)) * repeats:
             started = time.perf_counter()
-            multiply(a, b, out=c)
+            multiply()
             rates.append(2 * rows * depth * columns / (time.perf_counter() - started))
     return max(rates)

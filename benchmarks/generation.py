@@ -1,18 +1,21 @@
 """Tokens per second of the built-in engine, `transformers` and llama.cpp, for 1, 8 and 32 samples of a GSM8K prompt.
 
 llama.cpp is timed by its own `llama-batched-bench`, on the same numbers of tokens. That feeds random tokens and samples
-none, which is in its favour. Its `convert_hf_to_gguf.py --outtype f32` makes the model's file.
+none, which is in its favour. Its `convert_hf_to_gguf.py --outtype f16` makes the model's file, or `bf16` for a
+processor with such instructions. The ratios are for Tandem's fastest compute type.
 """
 
 import argparse
+import functools
 import json
 import subprocess
 import time
 from collections.abc import Callable
 from pathlib import Path
 from statistics import median
+from typing import Any
 
-from harness import MODEL, generate_all, load_engine, machine
+from harness import MODEL, add_dtypes, generate_all, load_engine, machine
 from step_time import WORKLOADS, prompts
 
 from tandem.types import Request, Sampling, Tokens
@@ -50,16 +53,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="GSM8K's train.jsonl, or the folder that holds it")
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--gguf", type=Path, help="the same model in float32; needs llama-batched-bench on the PATH")
+    parser.add_argument("--gguf", type=Path, nargs="+", default=[], help="the same model; needs llama-batched-bench")
+    add_dtypes(parser)
     parser.add_argument("--repeats", type=int, default=3, help="prompts, of which the median counts")
     arguments = parser.parse_args()
     print(machine(), end="\n\n")
 
-    engine = load_engine(arguments.model)
+    engines = {dtype: load_engine(arguments.model, dtype) for dtype in arguments.dtypes}
+    engine = engines[arguments.dtypes[0]]
     chats = [row["prompt"] for row in prompts(arguments.data, 0, arguments.repeats)]
     ids = engine.stops.tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=True)["input_ids"]
 
-    def builtin(prompt: list[int], samples: int) -> int:
+    def builtin(engine: Any, prompt: list[int], samples: int) -> int:
         (group,) = generate_all(engine, [Request(Tokens(prompt), samples, len(prompt), Sampling(NEW_TOKENS))])
         return sum(len(sample.ids) for sample in group)
 
@@ -71,17 +76,18 @@ def main() -> None:
         ends = torch.isin(made, torch.tensor(sorted(engine.stops.token_ids))).long()
         return int((ends.cumsum(1) == ends).sum())  # up to the first end, without the padding after it
 
-    generators = {"Tandem": timed(builtin), "`transformers`": timed(plain)}
+    generators = {f"Tandem, {dtype}": timed(functools.partial(builtin, each)) for dtype, each in engines.items()}
+    generators["`transformers`, float32"] = timed(plain)
     for rate in generators.values():
         rate(ids[0], 1)  # to warm up
-    if arguments.gguf:
-        generators["llama.cpp"] = llama_cpp(arguments.gguf, torch.get_num_threads())
+    generators |= {f"llama.cpp, {file.name}": llama_cpp(file, torch.get_num_threads()) for file in arguments.gguf}
 
     print(f"| Samples | {' | '.join(generators)} |\n|--:|{'--:|' * len(generators)}")
     for samples in BATCH_SIZES:
         in_turn = [[rate(prompt, samples) for rate in generators.values()] for prompt in ids]
-        ours, *others = map(median, zip(*in_turn, strict=True))
-        cells = [f"{ours:.0f}", *(f"{theirs:.0f} ({ours / theirs:.2f}x)" for theirs in others)]
+        rates = [median(column) for column in zip(*in_turn, strict=True)]
+        ours, others = rates[: len(engines)], rates[len(engines) :]
+        cells = [*(f"{rate:.0f}" for rate in ours), *(f"{rate:.0f} ({max(ours) / rate:.2f}x)" for rate in others)]
         print(f"| {samples} | {' | '.join(cells)} |", flush=True)
 
 

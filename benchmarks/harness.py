@@ -1,5 +1,6 @@
 """Runs one piece of work on Tandem or on TRL, each in a process of its own, and measures both in the same way."""
 
+import argparse
 import json
 import os
 import platform
@@ -36,6 +37,7 @@ class Work:
     lora_rank: int | None = None  # of adapters on every linear layer
     snapshots: Path | None = None  # the model is saved here every `snapshot_every` steps, off the clock
     snapshot_every: int = 0
+    dtype: str = "float32"  # the compute type; both trainers keep float32 weights
 
 
 @dataclass
@@ -87,8 +89,8 @@ def generate_all(engine: Any, requests: list[Any], *, clear: bool = True) -> lis
     return [finished[ticket] for ticket in tickets]
 
 
-def load_engine(name: str) -> Any:
-    """A built-in engine on the exact kernels, in float32."""
+def load_engine(name: str, dtype: str = "float32") -> Any:
+    """A built-in engine on the exact kernels."""
     from tandem.config.generator import GeneratorConfig
     from tandem.config.model import ModelConfig
     from tandem.engine.completion import Stops
@@ -97,7 +99,7 @@ def load_engine(name: str) -> Any:
     from tandem.model.policy import Policy
     from tandem.model.selfcheck import choose_backend
 
-    config = ModelConfig(name=name, dtype="float32", kernels="exact")
+    config = ModelConfig(name=name, dtype=dtype, kernels="exact")
     model, tokenizer = loading.prepare(loading.load_model(config)), loading.load_tokenizer(config)
     stops = Stops(loading.stop_token_ids(model, tokenizer), tokenizer)
     return engine_for(Policy(model, choose_backend(model, config)), stops, GeneratorConfig())
@@ -127,7 +129,7 @@ def run_tandem(work: Work, kernels: str = "exact") -> Measurement:
     with tempfile.TemporaryDirectory() as folder:
         config = tandem.load_config(
             {
-                "model": {"name": work.model, "dtype": "float32", "kernels": kernels},
+                "model": {"name": work.model, "dtype": work.dtype, "kernels": kernels},
                 "lora": {"rank": work.lora_rank} if work.lora_rank else None,
                 "data": {"shuffle": False},
                 "rollout": {
@@ -149,7 +151,7 @@ def run_tandem(work: Work, kernels: str = "exact") -> Measurement:
 
 
 def run_trl(work: Work, micro_batch: int, **options: Any) -> Measurement:
-    """Without activation checkpointing or bfloat16, which are TRL's defaults but not the same work."""
+    """Without activation checkpointing, which is TRL's default but slower."""
     os.environ.pop("GOMP_SPINCOUNT", None)  # Tandem's setting, if the parent process has imported it
     import datasets
     import peft
@@ -186,7 +188,7 @@ def run_trl(work: Work, micro_batch: int, **options: Any) -> Measurement:
             seed=work.seed,
             model_init_kwargs={"dtype": torch.float32},
             use_cpu=not torch.cuda.is_available(),
-            bf16=False,
+            bf16=work.dtype == "bfloat16",
             activation_checkpointing=False,
             save_strategy="no",
             report_to="none",
@@ -216,6 +218,15 @@ def resident_bytes(field: str) -> int:
 
 def read_rows(path: Path) -> Rows:
     return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+
+
+def add_dtypes(parser: argparse.ArgumentParser) -> None:
+    """Add the compute types to try. By default bfloat16 is among them only if the processor has instructions for it."""
+    from llvmlite import binding
+
+    has_it = any(name.endswith("bf16") and is_on for name, is_on in binding.get_host_cpu_features().items())
+    both = ["float32", "bfloat16"]
+    parser.add_argument("--dtypes", nargs="+", choices=both, default=both[: 1 + has_it], help="the fastest counts")
 
 
 def machine() -> str:

@@ -26,14 +26,15 @@ def held_out(*overrides: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="*", default=[0, 1, 2])
-    seeds = parser.parse_args().seeds
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    arguments = parser.parse_args()
 
     print(machine(), end="\n\n")
     print("| Seed | Before | After | Largest gap | Whole command |\n|--:|--:|--:|--:|--:|")
-    for seed in seeds:
+    for seed in arguments.seeds:
         with tempfile.TemporaryDirectory() as folder:
             started = time.perf_counter()
-            tandem("train", "--run.seed", str(seed), "--run.dir", folder)
+            tandem("train", "--run.seed", str(seed), "--run.dir", folder, "--model.dtype", arguments.dtype)
             minutes = (time.perf_counter() - started) / 60
             lines = read_rows(Path(folder) / "metrics.jsonl")
         before, after = (line["eval/reward"] for line in lines if "eval/reward" in line)

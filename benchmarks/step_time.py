@@ -1,6 +1,8 @@
-"""Times a GRPO step of 4 GSM8K prompts x 8 samples in float32: on exact kernels, on stock ones and on TRL, in turn."""
+"""Times a GRPO step of 4 GSM8K prompts x 8 samples on Tandem and on TRL, in turn, and compares with TRL's fastest."""
 
 import argparse
+import math
+import sys
 import tempfile
 import zlib
 from dataclasses import dataclass, replace
@@ -9,7 +11,18 @@ from statistics import fmean
 from typing import Any
 
 from floor import best_rate
-from harness import MODEL, Measurement, Rows, Work, in_fresh_process, machine, read_rows, run_tandem, run_trl
+from harness import (
+    MODEL,
+    Measurement,
+    Rows,
+    Work,
+    add_dtypes,
+    in_fresh_process,
+    machine,
+    read_rows,
+    run_tandem,
+    run_trl,
+)
 
 PROMPTS, GROUP_SIZE, MOST_EXAMPLES = 4, 8, 4
 WARM_UP = [{"prompt": [{"role": "user", "content": "Say hello."}]}] * PROMPTS
@@ -71,7 +84,9 @@ def seconds_per_token(measurement: Measurement) -> float:
     return mean(measurement) / mean(measurement, "tokens_generated")
 
 
-def table_row(workload: str, name: str, measurement: Measurement, fastest_trl: float | None, rate: float) -> str:
+def table_row(
+    workload: str, name: str, measurement: Measurement, fastest_trl: float | None, rate: float = math.inf
+) -> str:
     seconds, floor = mean(measurement), mean(measurement, "operations") / rate
     cells = [
         workload,
@@ -92,7 +107,9 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="GSM8K's train.jsonl, or the folder that holds it")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
-    parser.add_argument("--kernels", nargs="+", choices=["exact", "stock"], default=["exact", "stock"])
+    parser.add_argument("--kernels", nargs="+", choices=["exact", "stock"], default=["exact"])
+    add_dtypes(parser)
+    parser.add_argument("--trl-dtypes", nargs="+", choices=["float32", "bfloat16"], help="by default the same")
     parser.add_argument("--steps", type=int, default=2, help="timed steps, after one that warms up")
     parser.add_argument("--trl-micro-batches", type=int, nargs="*", help="sizes to try; the fastest sets the ratio")
     arguments = parser.parse_args()
@@ -100,25 +117,36 @@ def main() -> None:
     print(machine(), end="\n\n")
     print("| Work | Trainer | s/step | Generating | Tokens generated | Tokens processed | Peak GB | Speed | Floor |")
     print("|---|---|--:|--:|--:|--:|--:|--:|--:|", flush=True)
-    rates = []
+    rates: dict[str, list[float]] = {dtype: [] for dtype in arguments.dtypes}
     folder = tempfile.TemporaryDirectory()
     for name in arguments.workloads:
         workload, sizes = WORKLOADS[name], arguments.trl_micro_batches
         rows = WARM_UP + prompts(arguments.data, workload.worked_examples, arguments.steps * PROMPTS)
         work = Work(arguments.model, rows, varied, 1 + arguments.steps, PROMPTS, GROUP_SIZE, workload.new_tokens, 1e-6)
         work = replace(work, lora_rank=workload.lora_rank)
+        print(f"Running {name}, whose rows come when every trainer has finished.", file=sys.stderr)
         if workload.is_hybrid:
             work = replace(work, model=in_fresh_process(write_hybrid, folder.name, arguments.model))
-        before = in_fresh_process(best_rate)
-        results = {f"Tandem, {kernels}": in_fresh_process(run_tandem, work, kernels) for kernels in arguments.kernels}
-        rates.append(max(before, in_fresh_process(best_rate)))
+        results = {}
+        for dtype in arguments.dtypes:
+            before = in_fresh_process(best_rate, dtype)
+            found = {each: in_fresh_process(run_tandem, replace(work, dtype=dtype), each) for each in arguments.kernels}
+            rates[dtype].append(max(before, in_fresh_process(best_rate, dtype)))
+            results |= {f"Tandem, {each}, {dtype}": (result, rates[dtype][-1]) for each, result in found.items()}
         sizes = [workload.trl_micro_batch] if sizes is None else sizes
-        trl = {f"TRL, micro-batch {size}": in_fresh_process(run_trl, work, size) for size in sizes}
+        trl = {
+            f"TRL, {dtype}, micro-batch {size}": in_fresh_process(run_trl, replace(work, dtype=dtype), size)
+            for dtype in arguments.trl_dtypes or arguments.dtypes
+            for size in sizes
+        }
         fastest = min(map(seconds_per_token, trl.values()), default=None)
-        for trainer, measurement in (results | trl).items():
-            print(table_row(name, trainer, measurement, fastest, rates[-1]), flush=True)
+        for trainer, (measurement, rate) in results.items():
+            print(table_row(name, trainer, measurement, fastest, rate), flush=True)
+        for trainer, measurement in trl.items():
+            print(table_row(name, trainer, measurement, fastest), flush=True)
     folder.cleanup()
-    print(f"\nThe best matrix product, in GFLOP/s: {', '.join(f'{rate / 1e9:.0f}' for rate in rates)}")
+    for dtype, own in rates.items():
+        print(f"\nThe best matrix product in {dtype}, in GFLOP/s: {', '.join(f'{rate / 1e9:.0f}' for rate in own)}")
 
 
 if __name__ == "__main__":
