@@ -76,8 +76,9 @@ class Estimate:
         self.on_gpu = bool(node.gpus)
         self.layout = config.trainer.parallel
         self.number = 2 if config.model.dtype_on(gpu=self.on_gpu) == "bfloat16" else FLOAT
-        self.is_exact = config.model.kernels != "stock" and (self.on_gpu or self.number == FLOAT)
+        self.is_exact = config.model.kernels != "stock"
         self.on_cpu_kernels = self.is_exact and not self.on_gpu
+        self.activation = FLOAT if self.on_cpu_kernels else self.number  # they round only what they multiply
         self.runtime = RUNTIME_ON_GPU if self.on_gpu else RUNTIME_ON_CPU
 
     def trainer(self, generates: bool) -> Memory:
@@ -227,7 +228,7 @@ class Estimate:
     def _cache_bytes(self, prompts: float, samples: int) -> float:
         """Count the cache for so many prompts, and so many samples at full length. Each has a recurrent state."""
         tokens = prompts * self.shape.prompt_tokens + samples * self.config.rollout.max_new_tokens
-        row = self.shape.cached * self.number / self.config.generator.parallel.tensor
+        row = self.shape.cached * self.activation / self.config.generator.parallel.tensor
         return tokens * row + (prompts + samples) * FLOAT * self.shape.states
 
     def _generating(self, memory: Memory, copy: float, engines: int, *, shared: bool) -> Memory:
@@ -239,8 +240,8 @@ class Estimate:
         samples = min(dealt, generator.max_batch_size)
         prompts = math.ceil(samples / rollout.group_size)
         tokens = min(PREFILL_TOKENS, prompts * shape.prompt_tokens) + samples
-        layer = FLOAT * 4 * shape.hidden + self.number * 3 * shape.intermediate
-        model = copy + tokens * layer + 2 * self.number * samples * shape.vocabulary
+        layer = FLOAT * 4 * shape.hidden + self.activation * 3 * shape.intermediate
+        model = copy + tokens * layer + 2 * self.activation * samples * shape.vocabulary
 
         wanted = self._cache_bytes(prompts, samples)
         if fraction := self._reserved_fraction(shared):  # vLLM and SGLang take all of their share
@@ -278,7 +279,9 @@ class Estimate:
         rows = logit_rows(shape.vocabulary, on_gpu=self.on_gpu, exact=self.on_cpu_kernels)
         logits = 0 if checking else min(tokens, rows) * shape.vocabulary
         if not self.on_gpu:  # there, what one stage has freed is seldom the size that the next one needs
-            return kept + 2 * tokens * layer + (1 if self.on_cpu_kernels else 2) * FLOAT * logits
+            return (
+                kept + 2 * tokens * layer + (1 if self.on_cpu_kernels and self.number == FLOAT else 2) * FLOAT * logits
+            )
         in_the_head = logits * (2 * self.number if self.is_exact else 3 * FLOAT) + 2 * FLOAT * tokens * shape.hidden
         in_a_layer = layer * (recomputes + 0.6) + FLOAT * CHUNKED_GRADIENT * max(shape.recurrent, default=0)
         return kept + max(tokens * in_a_layer, in_the_head)
@@ -292,7 +295,7 @@ class Estimate:
         attention = (attending + KEPT_BY_RECURRENCE * sum(shape.recurrent)) / shape.layers  # the mean of both kinds
         if shape.routes:  # a gate and its activation apart, and each expert's output; `tensor` divides none of it
             experts = 5 * shape.intermediate + (shape.routes + 2) * shape.hidden
-            return 2 * FLOAT * shape.hidden + self.number * (experts + attention / tensor)
+            return 2 * FLOAT * shape.hidden + self.activation * (experts + attention / tensor)
         if self.on_gpu and self.is_exact:
             inputs = (2 + 4 * has_adapters) * shape.hidden  # each adapter has a rounded copy of its own
             widths = attention + (3 + has_adapters) * shape.intermediate
@@ -300,7 +303,8 @@ class Estimate:
         fused = tensor == 1 and not has_adapters and self.config.model.kernels != "stock"
         norms = 2 if self.on_cpu_kernels and tensor == 1 else 4  # their inputs, and perhaps their outputs
         return (
-            FLOAT * norms * shape.hidden + self.number * (attention + (2 if fused else 4) * shape.intermediate) / tensor
+            FLOAT * norms * shape.hidden
+            + self.activation * (attention + (2 if fused else 4) * shape.intermediate) / tensor
         )
 
     def _buffers(self) -> float:
