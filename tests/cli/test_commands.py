@@ -150,6 +150,14 @@ def test_check_shows_the_evidence(project, capsys):
     assert not (project.parent / "run").exists()
 
 
+@pytest.mark.parametrize(("dtype", "advises"), [("auto", True), ("bfloat16", False)])
+def test_check_says_where_bfloat16_would_be_faster(project, capsys, monkeypatch, dtype, advises):
+    monkeypatch.setattr("tandem.cli.check.is_faster_in_bfloat16", lambda: True)
+    assert main(["check", str(project), "--model.dtype", dtype]) == 0
+    out = capsys.readouterr().out
+    assert "largest gap 0 " in out and ("faster in bfloat16" in out) == advises
+
+
 def test_check_takes_a_config_with_more_updates_than_it_has_samples(project, capsys):
     assert main(["check", str(project), "--rollout.prompts_per_step=8", "--algorithm.updates_per_batch=32"]) == 0
     assert capsys.readouterr().out.count("  reward ") == 16

@@ -15,10 +15,11 @@ from tandem.kernels.compact import compact, widened
 from tandem.kernels.cpu import bfloat16, simd
 from tandem.kernels.cpu.matmul import matmul
 from tandem.system.threads import threads
+from tandem.types import Request, Sampling, Tokens
 from tests.kernels.formats import in_fewer_bits
 from tests.kernels.test_cpu import randn, seeds
 from tests.model.test_hybrid_runs import SHORT, assert_no_gap, project_of
-from tests.support import policy_of, slow, steps, tiny_model, train, weights
+from tests.support import engine_of, generate, largest_gap, policy_of, slow, steps, tiny_model, train, weights
 
 
 @pytest.fixture(params=[False, slow(True)], ids=["rounded", "in pairs"], scope="module")
@@ -91,10 +92,22 @@ def test_the_start_up_check_finds_products_that_are_not_in_bfloat16(monkeypatch)
         policy_of(tiny_model(), dtype="bfloat16", kernels="exact")
 
 
+def test_decoding_reads_16_bit_copies_that_follow_the_weights(monkeypatch):
+    policy, read = policy_of(tiny_model(), dtype="bfloat16"), set()
+    engine, request = engine_of(policy, stop_ids=()), Request(Tokens([5, 6]), 2, 0, Sampling(16))
+    generate(engine, [request])
+    policy.model.lm_head.weight.data.neg_()
+    with monkeypatch.context() as patch:
+        spy = lambda a, b, **options: read.add(b.dtype) or matmul(a, b, **options)  # noqa: E731
+        patch.setattr("tandem.kernels.cpu.linear_layers.matmul", spy)
+        groups = generate(engine, [request])
+    assert read == {torch.bfloat16} and largest_gap(policy, groups, 1.0, 100) == 0
+
+
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("qwen3.5 with experts", {}),
+        slow("qwen3.5 with experts", {}),
         slow("qwen3.5", {"lora__rank": 3, "model__quantize": "nf4"}),
         slow("attention sinks", {"lora__rank": 2}),
     ],

@@ -30,7 +30,6 @@ def test_every_option_of_trl_is_known_and_has_its_default():
         ({}, "trainer.activation_checkpointing", True),
         ({"gradient_checkpointing": False}, "trainer.activation_checkpointing", False),
         ({"bf16": False}, "model.dtype", "float32"),
-        ({"bf16": False, "model_init_kwargs": {"torch_dtype": "bfloat16"}}, "model.dtype", "auto"),
         ({"model_init_kwargs": {"revision": "v2", "attn_implementation": "sdpa"}}, "model.revision", "v2"),
         ({"per_device_train_batch_size": 4, "gradient_accumulation_steps": 6}, "rollout.prompts_per_step", 3),
         ({"gradient_accumulation_steps": 2, "generation_batch_size": 48}, "algorithm.updates_per_batch", 3),
@@ -128,3 +127,11 @@ def test_the_docs_list_every_option_under_its_fate():
     assert {name: (ast.literal_eval(default), key) for name, default, key in rows} == {
         name: (OURS[name], key) for name, key in KEYS.items()
     }
+
+
+@pytest.mark.parametrize("options", [{"bf16": True}, {"bf16": False, "model_init_kwargs": {"torch_dtype": "bfloat16"}}])
+@pytest.mark.parametrize(("features", "dtype"), [("+avx512bf16,-sse4a", "bfloat16"), ("-avx512bf16,+sse4a", "auto")])
+def test_bf16_on_a_cpu_means_bfloat16_where_the_processor_has_it(options, features, dtype, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setattr("tandem.system.processor.features", lambda: features)
+    assert native_config(GRPOConfig(**options), "tiny").model.dtype == dtype

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from tandem import GRPOTrainer, InputError, load_config
+from tandem.system.processor import has_bfloat16
 from tests import preloaded
 from tests.support import tiny_model, tiny_tokenizer
 from tests.trl.cases import ROWS, spread
@@ -55,7 +56,7 @@ def logits(model):
 def test_a_typical_trl_script(model_dir, tmp_path):
     done = preloaded.run([sys.executable, "-c", SCRIPT, model_dir], cwd=tmp_path)
     assert done.returncode == 0, done.stderr
-    assert done.stderr.count("use_vllm") == done.stderr.count("computes in float32") == 1
+    assert done.stderr.count("use_vllm") == done.stderr.count("computes in float32") + has_bfloat16() == 1
     assert [line["step"] for line in read_lines(tmp_path / "out" / "metrics.jsonl")] == [1, 2, 3, 4]
     samples = read_lines(tmp_path / "out" / "rollouts" / "step-000001.jsonl")
     assert [sample["group"] for sample in samples] == [0] * 4 + [1] * 4

@@ -7,6 +7,7 @@ from tandem.config.schema import Config
 from tandem.errors import TandemError
 from tandem.model.gap import GAP_LIMITS
 from tandem.run.start import open_sampler
+from tandem.system.processor import is_faster_in_bfloat16
 from tandem.system.terminal import console, excerpt, labelled, number, printable, question, transcript
 from tandem.types import Group, Metrics, Tree, flatten, samples_of, trees_of
 
@@ -28,6 +29,7 @@ def run(config: Config, arguments: Namespace) -> None:
         agree = _show_agreement(session, trees_of(scored.groups))
         _show_groups(session, scored.groups)
         _show_summary(scored.groups, scored.metrics)
+        _show_faster_dtype(session)
     if not agree:
         raise TandemError('The log-probabilities disagree, so do not train this way. Try model.kernels = "stock".')
 
@@ -58,6 +60,14 @@ def _show_agreement(session: "Session", trees: list[Tree]) -> bool:
             f"  {name:<30}largest gap {max(gaps):<9.2g}{'ok' if verdicts[-1] else f'FAILED: above {allowed}'}"
         )
     return all(verdicts)
+
+
+def _show_faster_dtype(session: "Session") -> None:
+    resolved = session.config.model
+    on_exact_cpu_kernels = resolved.kernels == "exact" and session.learner.policy.device.type == "cpu"
+    if on_exact_cpu_kernels and resolved.dtype == "float32" and is_faster_in_bfloat16():
+        advice = 'this processor multiplies faster in bfloat16, which is exact too. Try model.dtype = "bfloat16".'
+        console().print(labelled("Speed: ", advice))
 
 
 def _show_groups(session: "Session", groups: list[Group]) -> None:

@@ -23,6 +23,7 @@ from tandem.model.sharding.lazy import load_lazily
 from tandem.model.towers import vision_prefixes
 from tandem.rewards.scorer import Reward
 from tandem.run.pinning import commit_of
+from tandem.system.processor import has_bfloat16
 from tandem.trl.config import GRPOConfig
 from tandem.trl.generation import as_dict
 from tandem.trl.translate import asks_for_bfloat16
@@ -157,8 +158,8 @@ def notices(model: Any, args: GRPOConfig, peft_config: Any, four_bits: Any) -> I
         yield f"peft_config: the model has no layer named {', '.join(absent)}, so only the other targets are trained."
     if quantized_by(model) == "tandem" and getattr(four_bits, "bnb_4bit_use_double_quant", False):
         yield "bnb_4bit_use_double_quant: the scales are not quantized, so a weight takes 4.5 bits and not 4.1."
-    if asks_for_bfloat16(args) and not torch.cuda.is_available():
-        yield "bf16: on a CPU, Tandem computes in float32."
+    if asks_for_bfloat16(args) and not torch.cuda.is_available() and not has_bfloat16():
+        yield "bf16: this CPU has no bfloat16 instructions, so Tandem computes in float32."
     rates = [module.p for module in model.modules() if isinstance(module, torch.nn.Dropout)]
     if not args.disable_dropout and (any(rates) or getattr(settings, "attention_dropout", None)):
         yield "Dropout is always off, lora_dropout included. Set disable_dropout=True to silence this."

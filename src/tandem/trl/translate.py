@@ -3,9 +3,12 @@
 import math
 from typing import Any, get_args
 
+import torch
+
 from tandem.config.files import load_config
 from tandem.config.schema import EVALUATED_SCHEDULES, Config, ScheduleName
 from tandem.errors import InputError, did_you_mean
+from tandem.system.processor import has_bfloat16
 from tandem.trl import generation, sharding, vllm
 from tandem.trl.batches import batching, total_updates, warmup_updates
 from tandem.trl.names import KEYS, naming_options
@@ -43,6 +46,12 @@ def asks_for_bfloat16(args: Options) -> bool:
     return bool(args.bf16) or str(loading.get("dtype", loading.get("torch_dtype"))).endswith("bfloat16")
 
 
+def _dtype(args: Options) -> str:
+    if asks_for_bfloat16(args):
+        return "auto" if torch.cuda.is_available() or not has_bfloat16() else "bfloat16"
+    return "auto" if args.bf16 is None or args.fp16 else "float32"
+
+
 def _converted(args: Options, rows: int) -> dict[str, Any]:
     batch = batching(args)
     updates = total_updates(args, rows)
@@ -56,7 +65,7 @@ def _converted(args: Options, rows: int) -> dict[str, Any]:
         "rollout.max_result_chars": MOST,
         "rollout.tool_timeout": MOST_SECONDS,
         "model.revision": generation.as_dict(args, "model_init_kwargs").get("revision") or "main",
-        "model.dtype": "auto" if args.bf16 is None or args.fp16 or asks_for_bfloat16(args) else "float32",
+        "model.dtype": _dtype(args),
         "data.chat": False,
         "data.overlong": "truncate",
         "data.chat_template_args": args.chat_template_kwargs or {},

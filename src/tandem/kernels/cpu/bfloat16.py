@@ -11,7 +11,6 @@ from numba.core import cgutils
 
 from tandem.kernels.cpu.launch import Switch, compiled, inlined
 from tandem.kernels.cpu.simd import (
-    FEATURES,
     INT32,
     LANES,
     VECTOR,
@@ -24,11 +23,9 @@ from tandem.kernels.cpu.simd import (
 )
 from tandem.kernels.cpu.vectors import read, write
 from tandem.kernels.cpu.widening import BFLOAT16, Lines, widen
+from tandem.system.processor import has_bfloat16
 
-HAS_INSTRUCTION = "+avx512bf16" in FEATURES
-# Only AMD has SSE4a. There the instruction doubles the rate of float32, but on Intel's server cores it halves it.
-IS_FASTER = HAS_INSTRUCTION and "+sse4a" in FEATURES
-
+HAS_INSTRUCTION = has_bfloat16()
 PIECE = LANES * LANES  # values of a line that are widened at once
 
 # A matrix of [depth, columns] as it is stored: the first element, the kind, the two strides and the two sizes.

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tandem.kernels.compact import Stored, stored
-from tandem.kernels.cpu.bfloat16 import IS_FASTER, Source, emit_pair_fma, read_block, terms_in
+from tandem.kernels.cpu.bfloat16 import Source, emit_pair_fma, read_block, terms_in
 from tandem.kernels.cpu.launch import (
     Floats,
     Kernel,
@@ -30,9 +30,10 @@ from tandem.kernels.cpu.simd import HALF, HALF_VECTOR, LANES, Pointer, copy_half
 from tandem.kernels.cpu.tile import ADD, OVERWRITE, TILE_ROWS, WIDE, WIDE_VECTORS, define_tile
 from tandem.kernels.cpu.vectors import clear, copy, transpose
 from tandem.kernels.cpu.widening import BFLOAT16, FLOAT32, describe, stride_bytes
+from tandem.system.processor import is_faster_in_bfloat16
 
 CHAIN = 256  # part of the result's definition; one long chain would round away the small terms of a long sum
-USES_PAIRS = IS_FASTER
+USES_PAIRS = is_faster_in_bfloat16()
 READY = -1  # the kind of a matrix that is stored in the form in which it is multiplied
 
 # These only set the speed.

@@ -8,16 +8,18 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import binding, ir
-from numba import config, types
+from llvmlite import ir
+from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_cast, models, overload, register_model
+
+from tandem.system.processor import features
 
 LANES = 16
 HALF = 8
 VECTOR, HALF_VECTOR = (ir.VectorType(ir.FloatType(), lanes) for lanes in (LANES, HALF))
 INT32 = ir.IntType(32)
-FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
+FEATURES = features()
 
 # Numba infers the types of compiled code; these names are for the reader.
 Vec = Any
