@@ -73,6 +73,8 @@ def attention(
     sinks: Tensor | None = None,
 ) -> Tensor:
     """Attend from each query to the keys of its spans, with PyTorch's FlashAttention."""
+    if spans.ahead is not None:
+        raise Unsupported("FlashAttention cannot let the tokens of an image see each other")
     dtype, size = compute_type(value), query.shape[2]
     if dtype == torch.float32:  # only in start-up checks
         return stock.attention(query, key, value, spans, scale, softcap, sinks)

@@ -49,6 +49,9 @@ def launch_all(dtype, hidden, head_size, softcap, kind, center):
         gpu.attention_inputs(query, key, heads[2].to(dtype), *angles, cache)
         few = KeySpans(spans.bounds[:16], resident=True, max_length=4096, pages=paged.pages)  # their keys are split
         gpu.attention(heads[0][:, :16].detach(), cache.keys, cache.values, few, 0.1, softcap)
+        gpu.linears(x[:16], [quantized] * 2, [bias] * 2)
+        gpu.linears(x[:16], [weight, tensor(8, hidden)], [None] * 2)  # with an adapter of rank 8
+        gpu.linear(x[:16], compact(fp8), bias)
         gpu.sample(logits, transform, Draws(*torch.ones(3, 1), torch.ones(1, dtype=torch.int64)))
         routes, experts = Routes(torch.zeros(rows, 2, dtype=torch.int64), 4), tensor(4, hidden, hidden)
         gpu.expert_linear(x[:16, None], experts.to(dtype), Routes(routes.choices[:16], 4))
@@ -108,7 +111,8 @@ def main(capability, *cases):
                 "spilled": spilled_bytes(compiled.asm["cubin"]),
                 "hopper_instructions": "wgmma" in ptx,
                 "asynchronous_loads": "cp.async" in ptx,
-                "tensor_cores": "mma" in ptx and ".bf16.bf16" in ptx,
+                "tensor_cores": "tcgen05.mma" in ptx or ("mma" in ptx and ".bf16.bf16" in ptx),
+                "narrow_stores": "st.global.b16" in ptx,
                 "atomics": "atom." in ptx or "\tred." in ptx,
             }
         )

@@ -7,7 +7,9 @@ import pytest
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from triton.runtime.interpreter import InterpreterBuilder
 
+from tandem.errors import Unsupported
 from tandem.kernels import PAGE_SIZE, KeySpans, flash, gpu
 from tandem.kernels.gpu.attention_gradient import readers
 from tandem.model.packing import PackedBatch, pack
@@ -129,6 +131,14 @@ def paged_step(packed, tokens, tensors, window, resident):
 
 
 @pytest.fixture
+def products(monkeypatch):
+    found = []
+    dot = InterpreterBuilder.create_dot
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", lambda *arguments: found.append(1) or dot(*arguments))
+    return found
+
+
+@pytest.fixture
 def grids(monkeypatch):
     found = []
     monkeypatch.setattr(module, "launch", lambda *a, launch=module.launch, **k: found.append(a[1]) or launch(*a, **k))
@@ -142,12 +152,54 @@ def test_keys_split_over_programs_give_the_bits_of_the_tree(small_tiles, grids, 
     tokens = [31, 32, 95, 98, 103, 105]  # on both sides of a segment's end, in the prompt and after it
     tensors = [tensor.to(dtype) for tensor in operands(len(packed), 2, 1, 16, 8)]
     tree = gpu.attention(*tensors, spans_of(packed, window), 0.3, 0.0)
+    monkeypatch.setattr(module, "ENOUGH_PROGRAMS", len(tokens) if resident else 1)  # siblings stay apart
     for splits in (1, 3):
         monkeypatch.setattr(module, "SPLIT_PROGRAMS", splits * len(tokens))
         grids.clear()
         assert torch.equal(gpu.attention(*paged_step(packed, tokens, tensors, window, resident)), tree[tokens])
         # A program for each query of a decode step, and otherwise for each sample's queries.
         assert grids[0] == (6 if resident else 4, 1, splits) and len(grids) == (1 if splits == 1 else 2)
+
+
+@both_types
+@settings(max_examples=5)
+@given(TREES, WINDOWS, st.sampled_from([1, 3, 18]), st.sampled_from([1, 64]))
+@example([(32, [3, 2]), (15, [4, 4])], 0, 3, 1)
+def test_siblings_that_read_their_prompt_together_get_the_bits_of_the_tree(
+    small_tiles, dtype, shapes, window, group, most
+):
+    packed = pack(random_trees(0, [(53, [20, 2, 5]), *shapes]))
+    tokens = [segment.stop - 1 for segment in packed.segments]
+    tensors = [tensor.to(dtype) for tensor in operands(len(packed), group, 1, 16, 8)]
+    tree = gpu.attention(tensors[0][:, tokens], *tensors[1:], *unpaged(packed, tokens, window))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(module, "SPLIT_PROGRAMS", most)
+        assert torch.equal(gpu.attention(*paged_step(packed, tokens, tensors, window, resident=True)), tree)
+
+
+def unpaged(packed, tokens, window):
+    return spans_of(PackedBatch(bounds=[packed.bounds[token] for token in tokens]), window), 0.3, 0.0
+
+
+def test_a_decode_step_reads_each_prompt_once(small_tiles, products):
+    packed = pack(random_trees(0, [(48, [2] * 8), (35, [2] * 5)]))
+    tokens = [token for token, (_, shared_stop, *_) in enumerate(packed.bounds) if shared_stop]
+    gpu.attention(*paged_step(packed, tokens, operands(len(packed), 2, 1, 16, 16), 0, resident=True))
+    assert len(products) == 2 * (3 + 2 + 13)  # two for each whole block of a prompt, and for each sample's own block
+
+
+@pytest.mark.parametrize("window", [0, 5])
+def test_tokens_that_see_the_rest_of_their_image(small_tiles, window):
+    packed = pack(random_trees(0, [(45, [4, 3])]))
+    ahead = torch.tensor([40 - token if 12 <= token <= 40 else 0 for token in range(len(packed))])
+    tensors = operands(len(packed), 2, 1, 16, 16)
+    spans = spans_of(packed, window).looking_ahead(ahead)
+    compare("attention", [*tensors, spans, 0.3, 0.0], torch.float32)
+    *paged, paged_spans, _, _ = paged_step(packed, range(len(packed)), tensors, window, resident=False)
+    found = gpu.attention(*paged, paged_spans.looking_ahead(ahead), 0.3, 0.0)
+    assert torch.equal(found, gpu.attention(*tensors, spans, 0.3, 0.0))
+    with pytest.raises(Unsupported, match="image"):
+        flash.attention(*tensors, spans, 0.3, 0.0)
 
 
 @pytest.mark.parametrize("window", [0, 3, 21])
@@ -158,18 +210,12 @@ def test_flash_attention_from_the_cache(window):
     assert relative_error(from_cache(flash, tensors, packed, tokens, 1, window), expected) < TOLERANCE[torch.bfloat16]
 
 
-def test_masked_blocks_are_skipped(small_tiles, monkeypatch):
-    from triton.runtime.interpreter import InterpreterBuilder
-
-    def products(groups):
-        packed, dot, count = pack(random_trees(0, [(16, [17, 17])] * groups)), InterpreterBuilder.create_dot, []
-        tensors = [tensor.requires_grad_() for tensor in operands(len(packed), 1, 1, 16, 16)]
-        with monkeypatch.context() as patch:
-            patch.setattr(InterpreterBuilder, "create_dot", lambda *a: count.append(1) or dot(*a))
-            gpu.attention(*tensors, packed.spans(), 1.0, 0.0).sum().backward()
-        return len(count)
-
-    assert [products(1), products(3)] == [5 * 9, 15 * 9]  # 5 of a group's 9 blocks are seen, at 2 + 3 + 4 products
+@pytest.mark.parametrize("groups", [1, 3])
+def test_masked_blocks_are_skipped(small_tiles, products, groups):
+    packed = pack(random_trees(0, [(16, [17, 17])] * groups))
+    tensors = [tensor.requires_grad_() for tensor in operands(len(packed), 1, 1, 16, 16)]
+    gpu.attention(*tensors, packed.spans(), 1.0, 0.0).sum().backward()
+    assert len(products) == groups * 5 * 9  # 5 of a group's 9 blocks are seen, at 2 + 3 + 4 products
 
 
 @given(TREES, WINDOWS)

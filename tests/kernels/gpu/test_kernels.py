@@ -77,6 +77,13 @@ def test_layers_that_share_an_input_take_one_launch(kinds, launches, monkeypatch
     assert all(relative_error(*pair) < 0.01 for pair in zip(*gradients, strict=True))
 
 
+@pytest.mark.parametrize(("rows", "format"), [(matmul.FEW_ROWS, "NF4"), (matmul.FEW_ROWS + 1, "plain")])
+def test_a_matrix_is_decoded_before_a_product_with_many_rows(rows, format, monkeypatch):
+    monkeypatch.setattr(matmul, "launch", Mock())
+    gpu.linear(torch.randn(rows, 64), compact(in_fewer_bits(torch.randn(8, 64), "nf4")), None)
+    assert matmul.launch.call_args.kwargs["FORMAT"] == format
+
+
 def test_weight_gradients_are_added_in_place():
     ids = torch.tensor([[3, 0, 3, 5]])
     gradients = []

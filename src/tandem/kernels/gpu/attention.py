@@ -9,12 +9,11 @@ from torch import Tensor
 
 from tandem.kernels.gpu.attention_forward import attend, merge_segments
 from tandem.kernels.gpu.attention_gradient import key_gradients, query_gradients, readers
-from tandem.kernels.gpu.attention_tiles import FAR
 from tandem.kernels.gpu.common import launch
 from tandem.kernels.gpu.elementwise import elementwise
 from tandem.kernels.interface import KEY_SEGMENT, KeySpans, compute_type, differentiable
 
-ENOUGH_PROGRAMS = 256  # with fewer, tiles are left partly empty to make more of them
+ENOUGH_PROGRAMS = 256  # to occupy a GPU; with fewer, tiles are left partly empty to make more of them
 SPLIT_PROGRAMS = 2048  # a decode step with fewer splits its keys, up to this many; some find no keys, and end at once
 MERGE_LANES = 16
 GRADIENT_LANES = 32  # a program that sums the gradients of keys and of values has few registers left
@@ -88,8 +87,25 @@ def _tiles(spans: KeySpans, group: int, filled: int, device: torch.device) -> Te
     return torch.tensor([*firsts, lanes], dtype=torch.int32, device=device)
 
 
-def _walk(spans: KeySpans, device: torch.device) -> tuple[Tensor, int]:
-    return (spans.before_window or spans).derived(_bounds, device), min(spans.window or FAR.value, FAR.value)
+def _sibling_tiles(spans: KeySpans, group: int, filled: int) -> Tensor:
+    """As `_tiles`, but each holds neighbours with one prompt. The device works them out, and those left are empty."""
+    prompts = spans.bounds[:, :2]
+    lane = torch.arange(len(prompts) * group, device=prompts.device).view(-1, group)
+    first_sibling = (lane[:, :1] * (prompts != prompts.roll(1, 0)).any(1, keepdim=True)).cummax(0).values
+    tiles_begun = ((lane - first_sibling) % filled == 0).flatten().cumsum(0)
+    tile = torch.arange(len(prompts) * triton.cdiv(group, filled) + 1, device=prompts.device)
+    return torch.searchsorted(tiles_begun, tile, right=True, out_int32=True)
+
+
+def _hidden(spans: KeySpans, device: torch.device) -> Tensor:
+    """How many keys at the start of each query's sequence lie before its window."""
+    if spans.before_window is None:
+        return torch.zeros(len(spans.bounds), dtype=torch.int32, device=device)
+    return (spans.bounds - spans.before_window.bounds)[:, ::2].sum(1).to(device, torch.int32)
+
+
+def _walk(spans: KeySpans, device: torch.device) -> tuple[Tensor, Tensor]:
+    return (spans.before_window or spans).derived(_bounds, device), spans.derived(_hidden, device)
 
 
 def _attend(
@@ -107,13 +123,22 @@ def _attend(
     log_totals = query.new_empty(tokens, heads, dtype=torch.float32)
     segments = 1 if spans.pages is None else triton.cdiv(whole.longest, KEY_SEGMENT)
     splits = max(1, min(segments, SPLIT_PROGRAMS // max(1, tokens * len(key))))
-    sums = [log_totals.new_empty(tokens, heads, segments, size) if splits > 1 else None for size in (value.shape[2], 2)]
-    launch(
-        attend, (len(tiles) - 1, len(key), splits),
-        *_operands(query, key, value), *_walk(spans, device), tokens * group, tiles, whole.derived(_pages, device),
-        scale, output, log_totals, *sums, segments, **settings,
-    )  # fmt: skip
-    if splits > 1:
+    # On a GPU with room for every program at once, a second launch would cost more than it saves.
+    shares_prompts = spans.resident and spans.pages is not None and tokens * len(key) > ENOUGH_PROGRAMS
+    keeps_sums = shares_prompts or splits > 1
+    sums = [log_totals.new_empty(tokens, heads, segments, size) if keeps_sums else None for size in (value.shape[2], 2)]
+
+    def run(part: str, tiles: Tensor) -> None:
+        launch(
+            attend, (len(tiles) - 1, len(key), splits),
+            *_operands(query, key, value), *_walk(spans, device), tokens * group, tiles, whole.derived(_pages, device),
+            scale, output, log_totals, *sums, segments, PART=part, **settings,
+        )  # fmt: skip
+
+    if shares_prompts:
+        run("prompt", whole.derived(_sibling_tiles, group, settings["LANES"]))
+    run("rest" if shares_prompts else "all", tiles)
+    if keeps_sums:
         sizes = {name: settings[name] for name in ("HEADS", "VALUE_SIZE", "VALUE_WIDTH", "SEGMENT")}
         launch(
             merge_segments, (triton.cdiv(tokens * heads, MERGE_LANES),),

@@ -21,11 +21,11 @@ def readers(spans: KeySpans, rows: int, block: int, device: torch.device) -> Ten
     return torch.stack(limits, dim=1).to(device, torch.int32)
 
 
-@triton.jit(do_not_specialize=["window", "lanes"])
+@triton.jit(do_not_specialize=["lanes"])
 def query_gradients(
     query: tl.tensor, query_head: Scalar, query_row: Scalar, key: tl.tensor, key_head: Scalar, key_row: Scalar,
     value: tl.tensor, value_head: Scalar, value_row: Scalar,
-    bounds: tl.tensor, window: Scalar, lanes: Scalar, scale: Scalar, output: tl.tensor,
+    bounds: tl.tensor, hidden: tl.tensor, lanes: Scalar, scale: Scalar, output: tl.tensor,
     d_output: tl.tensor, log_totals: tl.tensor, expectations: tl.tensor, d_query: tl.tensor,
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_SIZE: tl.constexpr, KEY_WIDTH: tl.constexpr,
     VALUE_SIZE: tl.constexpr, VALUE_WIDTH: tl.constexpr, SOFTCAP: tl.constexpr, LANES: tl.constexpr, KEYS: tl.constexpr,
@@ -40,7 +40,7 @@ def query_gradients(
     expected = tl.sum(incoming.to(tl.float32) * outputs.to(tl.float32), 1)
     tl.store(expectations + place, expected, used)
     log_total = tl.load(log_totals + place, used, 0.0)
-    shared_start, shared, own_start, done, length = sequences(bounds, token, used, window)
+    shared_start, shared, own_start, done, length = sequences(bounds, token, used, hidden)
 
     d_queries = tl.zeros((LANES, KEY_WIDTH), tl.float32)
     while tl.max(length - done, 0) > 0:

@@ -38,13 +38,13 @@ def store_rows(starts: tl.tensor, values: tl.tensor, used: tl.tensor, SIZE: tl.c
 
 
 @triton.jit
-def sequences(bounds: tl.tensor, token: tl.tensor, used: tl.tensor, window: Scalar) -> tl.tuple:
+def sequences(bounds: tl.tensor, token: tl.tensor, used: tl.tensor, hidden: tl.tensor) -> tl.tuple:
     """Each lane's branch (shared start, shared length, own start), and the first position that it sees and the end."""
     shared_start = tl.load(bounds + 4 * token, used, 0)
     shared = tl.load(bounds + 4 * token + 1, used, 0) - shared_start
     own_start = tl.load(bounds + 4 * token + 2, used, 0)
     length = shared + tl.load(bounds + 4 * token + 3, used, 0) - own_start
-    return shared_start, shared, own_start, tl.maximum(length - window, 0), length
+    return shared_start, shared, own_start, tl.load(hidden + token, used, 0), length
 
 
 @triton.jit
@@ -70,9 +70,3 @@ def next_stretch(
 def rows_at(position: tl.tensor, trunk_start: Scalar, trunk: Scalar, branch_start: Scalar) -> tl.tensor:
     """Map positions in a sequence to the rows of its keys: first the shared prompt's, and then its own."""
     return (position + tl.where(position < trunk, trunk_start, branch_start - trunk)).to(tl.int64)
-
-
-@triton.jit
-def cache_rows(row: tl.tensor, used: tl.tensor, pages: tl.tensor) -> tl.tensor:
-    """Where rows of the spans lie in a paged cache."""
-    return tl.load(pages + row // PAGE, used, 0) * PAGE + row % PAGE

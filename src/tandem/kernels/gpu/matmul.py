@@ -23,6 +23,7 @@ FEW_ROWS = 256
 SMALL = {"ROWS": 64, "COLUMNS": 64, "TERMS": 64, "num_warps": 4, "num_stages": 4}
 LARGE = {"ROWS": 128, "COLUMNS": 128, "TERMS": 64, "num_warps": 8, "num_stages": 3}
 FLOAT32 = {"ROWS": 64, "COLUMNS": 64, "TERMS": 16, "num_warps": 4, "num_stages": 2}
+ALIGNED = 16  # a launch stores whole vectors only if the rows of all its outputs are a multiple of so many apart
 BAND = tl.constexpr(8)  # rows of tiles that run together, and so share their columns in the L2 cache
 
 
@@ -45,14 +46,14 @@ def linears(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None
 
 
 def _forward(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
-    outputs = tuple(x.new_empty(len(x), len(weight)) for weight in weights)
+    outputs = tuple(_new_output(x, len(weight), joined=len(weights) > 1) for weight in weights)
     alike: dict[Any, list[tuple[Stored, Tensor | None, Tensor]]] = {}
     for weight, bias, out in zip(weights, biases, outputs, strict=True):
         if weight.shape[1] != x.shape[1]:
             raise ValueError(f"cannot multiply {tuple(x.shape)} by the transpose of {tuple(weight.shape)}")
         matrix = operand(weight, x.dtype)
-        if isinstance(matrix, Quantized) and matrix.transposed:
-            matrix = decode(matrix, x.dtype)
+        if isinstance(matrix, Quantized) and (matrix.transposed or len(x) > FEW_ROWS):
+            matrix = decode(matrix, x.dtype)  # once, where the product would do it for every tile of rows
         bias_type = None if bias is None else bias.dtype
         kind = *format_of(matrix).values(), raw(matrix).dtype, raw(matrix).stride(), bias_type
         alike.setdefault(kind, []).append((matrix, None if bias is None else bias.contiguous(), out))
@@ -61,13 +62,21 @@ def _forward(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | Non
     return outputs
 
 
+def _new_output(x: Tensor, width: int, *, joined: bool) -> Tensor:
+    """Allocate a layer's output. That of an adapter is padded, so that it does not slow the layers joined with it."""
+    pitch = triton.cdiv(width, ALIGNED) * ALIGNED if joined and width < SMALL["COLUMNS"] else width
+    out = x.new_empty(len(x), pitch)
+    return out if pitch == width else out[:, :width].detach()
+
+
 def _multiply(x: Tensor, matrices: tuple[Stored, ...], biases: tuple[Any, ...], outputs: tuple[Tensor, ...]) -> None:
     tile = FLOAT32 if x.dtype == torch.float32 else SMALL if len(x) <= FEW_ROWS else LARGE
     widths = tuple(out.shape[1] for out in outputs)
+    pitches = tuple(out.stride(0) for out in outputs)
     tiles_across = sum(triton.cdiv(width, tile["COLUMNS"]) for width in widths)
     launch(
         _matmul, (triton.cdiv(len(x), tile["ROWS"]) * tiles_across,),
-        x, tuple(map(raw, matrices)), None if biases[0] is None else biases, outputs, widths,
+        x, tuple(map(raw, matrices)), None if biases[0] is None else biases, outputs, widths, pitches,
         *x.shape, *x.stride(), *raw(matrices[0]).stride(), **format_of(matrices[0]), **tile,
     )  # fmt: skip
 
@@ -123,7 +132,7 @@ def _adds_mixed_products(device: torch.device) -> bool:
 
 @triton.jit
 def _matmul(
-    x: tl.tensor, matrices: tl.tuple, biases: tl.tuple, outputs: tl.tuple, widths: tl.tuple,
+    x: tl.tensor, matrices: tl.tuple, biases: tl.tuple, outputs: tl.tuple, widths: tl.tuple, pitches: tl.tuple,
     rows: Scalar, terms: Scalar, x_row: Scalar, x_term: Scalar, matrix_row: Scalar, matrix_term: Scalar,
     FORMAT: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TERMS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -139,6 +148,7 @@ def _matmul(
     matrix = matrices[0]
     out = outputs[0]
     columns = widths[0]
+    pitch = pitches[0]
     if biases is not None:
         bias = biases[0]
     for layer in tl.static_range(1, len(widths)):
@@ -148,6 +158,7 @@ def _matmul(
         matrix = tl.where(later, matrices[layer], matrix)
         out = tl.where(later, outputs[layer], out)
         columns = tl.where(later, widths[layer], columns)
+        pitch = tl.where(later, pitches[layer], pitch)
         if biases is not None:
             bias = tl.where(later, biases[layer], bias)
 
@@ -172,4 +183,4 @@ def _matmul(
         lefts += TERMS * x_term
     if biases is not None:
         total += tl.load(bias + column, column < columns, 0.0).to(tl.float32)
-    tl.store(out + row * columns + column, total, (row < rows) & (column < columns))
+    tl.store(out + row * pitch + column, total, (row < rows) & (column < pitch))

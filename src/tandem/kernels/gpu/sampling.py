@@ -51,15 +51,14 @@ def _kept(
 
 
 @triton.jit
-def _measure(
-    row: tl.tensor, temperature: Scalar, peak: Scalar, threshold: Scalar, COUNT: tl.constexpr,
+def _mass(
+    row: tl.tensor, temperature: Scalar, peak: Scalar, threshold: Scalar,
     SIZE: tl.constexpr, SCALE: tl.constexpr, SOFTCAP: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The sum of the kept weights, or with `COUNT` how many they are."""
+    """The sum of the kept weights."""
     totals = tl.zeros((BLOCK,), tl.float32)
     for at in range(0, SIZE, BLOCK):
-        kept = _kept(row, at, temperature, peak, threshold, SIZE, SCALE, SOFTCAP, BLOCK)
-        totals += tl.where(kept > 0, 1.0, 0.0) if COUNT else kept
+        totals += _kept(row, at, temperature, peak, threshold, SIZE, SCALE, SOFTCAP, BLOCK)
     return tl.sum(totals, 0)
 
 
@@ -68,13 +67,28 @@ def _raised(
     row: tl.tensor, temperature: Scalar, peak: Scalar, threshold: Scalar, needed: Scalar, COUNT: tl.constexpr,
     SIZE: tl.constexpr, SCALE: tl.constexpr, SOFTCAP: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The highest threshold at which the measure is still `needed`."""
+    """The highest threshold at which the sum of the kept weights, or with COUNT their number, is still `needed`.
+
+    Each pass over the row tries three thresholds, and so leaves a quarter of the range.
+    """
     too_high = tl.full((), ONE_BITS + 1, tl.int32)
     while too_high - threshold > 1:
-        middle = threshold + (too_high - threshold) // 2
-        enough = _measure(row, temperature, peak, middle, COUNT, SIZE, SCALE, SOFTCAP, BLOCK) >= needed
-        threshold = tl.where(enough, middle, threshold)
-        too_high = tl.where(enough, too_high, middle)
+        step = (too_high - threshold + 3) // 4
+        low = tl.zeros((BLOCK,), tl.float32)
+        middle = tl.zeros((BLOCK,), tl.float32)
+        high = tl.zeros((BLOCK,), tl.float32)
+        for at in range(0, SIZE, BLOCK):
+            weights = _kept(row, at, temperature, peak, threshold, SIZE, SCALE, SOFTCAP, BLOCK)
+            bits = weights.to(tl.int32, bitcast=True)
+            measures = 1.0 if COUNT else weights
+            low += tl.where(bits >= threshold + step, measures, 0.0)
+            middle += tl.where(bits >= threshold + 2 * step, measures, 0.0)
+            high += tl.where(bits >= threshold + 3 * step, measures, 0.0)
+        steps = (tl.sum(low, 0) >= needed).to(tl.int32)
+        steps += (tl.sum(middle, 0) >= needed).to(tl.int32)
+        steps += (tl.sum(high, 0) >= needed).to(tl.int32)
+        threshold += steps * step
+        too_high = tl.minimum(too_high, threshold + step)
     return threshold
 
 
@@ -95,14 +109,14 @@ def _draw(
     threshold = tl.where(greedy, ONE_BITS, SMALLEST_BITS)
     if (top_k > 0) & (top_k < SIZE):
         threshold = _raised(row, temperature, peak, threshold, top_k.to(tl.float32), True, SIZE, SCALE, SOFTCAP, BLOCK)
-    mass = _measure(row, temperature, peak, threshold, False, SIZE, SCALE, SOFTCAP, BLOCK)
+    mass = _mass(row, temperature, peak, threshold, SIZE, SCALE, SOFTCAP, BLOCK)
     if top_p < 1:
         threshold = _raised(row, temperature, peak, threshold, top_p * mass, False, SIZE, SCALE, SOFTCAP, BLOCK)
-        mass = _measure(row, temperature, peak, threshold, False, SIZE, SCALE, SOFTCAP, BLOCK)
+        mass = _mass(row, temperature, peak, threshold, SIZE, SCALE, SOFTCAP, BLOCK)
     min_p = tl.load(min_ps + index).to(tl.int32, bitcast=True)
     if min_p > threshold:
         threshold = min_p
-        mass = _measure(row, temperature, peak, threshold, False, SIZE, SCALE, SOFTCAP, BLOCK)
+        mass = _mass(row, temperature, peak, threshold, SIZE, SCALE, SOFTCAP, BLOCK)
     target = tl.where(greedy, 0.0, tl.load(uniforms + index) * mass)
 
     # The last kept token whose share begins at or before the target: first its block, then its place there.
