@@ -55,6 +55,7 @@ def pretend(gpu):
         graph=lambda graph, pool=None, **_: graph.capturing(pool or Pool()),
         graph_pool_handle=Pool,
     )
+    torch.Tensor.pin_memory = torch.Tensor.clone
     _allow_storages(device)
     sys.modules.setdefault("bitsandbytes", None)  # peft would import it, and it would look for the real CUDA
     return device

@@ -22,6 +22,18 @@ def test_a_step_of_qwen3_takes_at_most_400_launches_and_is_captured_for_the_firs
 
 
 @pytest.mark.slow
+def test_the_host_never_waits_for_the_whole_device_between_bursts():
+    def waits(tokens):
+        settings = {"rollout.prompts_per_step": 5, "rollout.max_new_tokens": tokens, "run.steps": 1}
+        report = run.count("qwen3-0.6b", settings, prompt_tokens=70, num_hidden_layers=1)
+        (step,) = report.sections["graph"]
+        assert launches_in(step, "attention_forward.attend") == 2 and not step.waits  # the prompts, and then the rest
+        return report.sections["generation"][0].waits
+
+    assert waits(3) == waits(40)
+
+
+@pytest.mark.slow
 def test_a_tensor_parallel_server_has_graphs_and_rounds_no_weight_in_them(tmp_path):
     file = run.write_config(tmp_path, "qwen3-1.7b", BRIEF | {"generator.parallel.tensor": 2}, num_hidden_layers=2)
     (step,) = run.in_a_fork(run.serve, file, run.Gpu()).sections["graph"]

@@ -3,13 +3,14 @@
 import functools
 import itertools
 import logging
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from tandem.config.generator import GeneratorConfig
-from tandem.engine.burst import BURST_STEPS, Slots
+from tandem.engine.burst import BURST_STEPS, Burst, Slots
 from tandem.engine.completion import Completion, Stops, advance
 from tandem.kernels import PAGE_SIZE, runs_on_device
 from tandem.kernels.compact import ROUNDED, raw, stored
@@ -26,6 +27,7 @@ MAX_CACHE_ROWS = 2**24  # as many as the kernels can address
 CPU_CACHE_GB = 2.0
 SHARE_OF_FREE_MEMORY = 0.8  # the rest is for activations, logits and graphs
 FEWEST_SLOTS = 16
+SLOT_STEP = 32
 
 
 class Decoder:
@@ -37,6 +39,7 @@ class Decoder:
         self.policy = policy
         self.slots = 1  # a pass that only decodes takes as long as one with the next multiple of so many tokens
         self.cache = Cache(policy.backend.kernels)
+        self.unread: Burst | None = None  # steps that `run` has started, whose tokens the samples do not have yet
         self._kept_bytes = 0  # what the last `clear` has left in place, until the next pass
 
     def run(self, packed: PackedBatch, decoding: Sequence[Completion], stops: Stops) -> int:
@@ -46,6 +49,12 @@ class Decoder:
         if decoding:  # not while a long prompt is still being cached
             advance(decoding, logits, self.policy.backend, stops)
         return 1
+
+    def catch_up(self, stops: Stops) -> None:
+        """Give the samples their `unread` tokens."""
+        if self.unread:
+            self.policy.tokens_processed += self.unread.read(stops)
+            self.unread = None
 
     def grow_pages(self, pages: int, keep: int) -> None:
         """Enlarge the cache to so many pages. The first `keep` of them keep their contents."""
@@ -138,9 +147,12 @@ class ReplayDecoder(Decoder):
 
 
 class BurstDecoder(Decoder):
-    """For a GPU. It replays CUDA graphs, and makes several tokens for each look at the results."""
+    """For a GPU. It replays CUDA graphs in bursts, and leaves the last burst `unread` while the host works.
 
-    LOOKAHEAD = BURST_STEPS
+    While one is, `run` may be given only samples of that burst. Before any other pass, call `catch_up`.
+    """
+
+    LOOKAHEAD = 2 * BURST_STEPS
 
     def __init__(self, policy: Policy) -> None:
         super().__init__(policy)
@@ -154,23 +166,25 @@ class BurstDecoder(Decoder):
             self._take_new_weights()
         if not _only_decodes(packed):
             return super().run(packed, decoding, stops)
-        size = max(FEWEST_SLOTS, 1 << (len(decoding) - 1).bit_length())
-        max_length = length_bucket(max(packed.positions) + BURST_STEPS, self.policy.context)
+        size = slots_for(len(decoding))
+        longest = max(len(completion.tokens) for completion in decoding)
+        max_length = length_bucket(longest - 1 + self.LOOKAHEAD, self.policy.context)
         with self.policy.rounded.decoding():
             if (size, max_length) not in self._slots:
                 self._addresses = _addresses(self.policy)
                 graphs = self._graphs if self.policy.backend.cuda_graphs and self._can_capture else None
                 self._slots[size, max_length] = Slots(self.policy, self.cache, size, max_length, graphs)
-            outcomes = self._slots[size, max_length].run(packed, decoding)
-        for completion, tokens in zip(decoding, outcomes, strict=True):
-            for token, logprob, entropy in tokens:
-                if not completion.finish_reason:
-                    completion.append(int(token), logprob, entropy, stops)
-                    self.policy.tokens_processed += 1
-        return len(outcomes[0])
+            slots = self._slots[size, max_length]
+            counted = self.unread.steps if self.unread else 0
+            first = self.unread or slots.start(packed, decoding, None)
+            goes_on = any(completion.tokens_left > first.steps for completion in decoding)
+            self.unread = slots.start(packed, decoding, first) if goes_on else None
+        self.policy.tokens_processed += first.read(stops)
+        return first.steps - counted + (self.unread.steps if self.unread else 0)
 
     def clear(self, spare_bytes: float = 0) -> None:
         """Graphs hold the addresses of the cache and of the rounded weights, so either all three stay or none."""
+        self.unread = None
         held = self.cache.nbytes + self.policy.rounded.nbytes
         if self._slots and held <= spare_bytes:
             self._kept_bytes = held
@@ -196,6 +210,13 @@ class BurstDecoder(Decoder):
         if wait:
             logger.warning(f"Decoding runs without CUDA graphs, and so slower: the model waits for the GPU in {wait}.")
         return wait is None
+
+
+def slots_for(samples: int) -> int:
+    """Round a number of samples up to a size of graph. Each size costs a capture, so there are four to a doubling."""
+    whole = max(FEWEST_SLOTS, 1 << (samples - 1).bit_length())
+    step = min(whole, max(SLOT_STEP, whole // 8))
+    return math.ceil(samples / step) * step
 
 
 def decoder_for(policy: Policy) -> Decoder:

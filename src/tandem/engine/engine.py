@@ -3,6 +3,8 @@
 import itertools
 import logging
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 import torch
@@ -116,17 +118,32 @@ class Engine:
             self._most_pages += pages_for(len(completion.tokens) + completion.tokens_left) - shared_pages
 
     def _run_pass(self) -> None:
+        if self.decoder.unread and not self._keeps_its_samples():
+            with self._recording(list(self.scheduler.running)):
+                self.decoder.catch_up(self.stops)
         self._size_cache()
         preempted = self.scheduler.preemptions
         packed, decoding = self.scheduler.schedule()
         if packed:
-            tokens_left = sum(completion.tokens_left for completion in decoding)
-            passes = self.decoder.run(packed, decoding, self.stops)
-            self._count_tokens(tokens_left - sum(completion.tokens_left for completion in decoding))
+            with self._recording(decoding):
+                passes = self.decoder.run(packed, decoding, self.stops)
             self._counts += EngineCounts(passes, self.scheduler.preemptions - preempted)
-            self.scheduler.record(decoding)
         elif self.scheduler.waiting:
             self._exceed_budget(self.scheduler.waiting[0])
+
+    def _keeps_its_samples(self) -> bool:
+        """Whether the next pass can neither start a sample nor preempt one, so that it need not know their tokens."""
+        scheduler = self.scheduler
+        missing = sum(scheduler.pages_needed(each) - len(table.pages) for each, table in scheduler.running.items())
+        return not scheduler.waiting and missing <= scheduler.pool.available
+
+    @contextmanager
+    def _recording(self, completions: list[Completion]) -> Iterator[None]:
+        """Tell the scheduler and the display of the tokens that these samples get in the block."""
+        tokens_left = sum(completion.tokens_left for completion in completions)
+        yield
+        self._count_tokens(tokens_left - sum(completion.tokens_left for completion in completions))
+        self.scheduler.record(completions)
 
     def _count_tokens(self, sampled: int) -> None:
         """For the display. The engines of other ranks are taken to do as much."""

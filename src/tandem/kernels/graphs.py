@@ -71,6 +71,25 @@ def release_collectives() -> None:
         _with_collectives.pop().reset()
 
 
+def upload(values: Tensor, device: torch.device) -> Tensor:
+    """Copy a tensor to the device. From pinned memory, that does not wait for the work that the device has queued."""
+    return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values
+
+
+def download(values: Tensor) -> Callable[[], Tensor]:
+    """Start copying a tensor to the host. Returns a function that waits for it, and not for work queued after it."""
+    if not values.is_cuda:
+        return lambda: values
+    copy = torch.empty(values.shape, dtype=values.dtype).pin_memory().copy_(values, non_blocking=True)
+    copied = torch.cuda.current_stream(values.device).record_event()
+
+    def arrival() -> Tensor:
+        copied.synchronize()
+        return copy
+
+    return arrival
+
+
 def free_bytes(device: torch.device) -> int:
     """What this process could still allocate on a GPU."""
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from tandem.kernels import PAGE_SIZE, KeySpans
+from tandem.kernels.graphs import upload
 from tandem.kernels.segments import SPARE_SLOT, ZERO_SLOT, Level, Segments
 from tandem.model.cache import Cache
 from tandem.model.forward_pass import ForwardPass
@@ -11,9 +12,8 @@ from tandem.model.packing import PackedBatch, pages_for
 from tandem.model.policy import Policy
 
 SHORTEST_BUCKET = 1024
-POSITION, CACHE_ROW, SHARED_START, SHARED_STOP, OWN_START, OWN_STOP, SOURCE, TARGET = range(
-    8
-)  # the columns of `places`
+# The columns of `places`.
+POSITION, CACHE_ROW, SHARED_START, SHARED_STOP, OWN_START, OWN_STOP, SOURCE, TARGET = range(8)
 
 
 def length_bucket(position: int, context: int | None) -> int:
@@ -36,14 +36,16 @@ class FixedInputs:
         self.places = self.idle.repeat(size, 1).to(policy.device)
         self.ids = torch.zeros(size, dtype=torch.int64, device=policy.device)
 
-    def load(self, packed: PackedBatch, steps: list[int] | None = None) -> Tensor:
+    def load(self, packed: PackedBatch, steps: list[int] | None = None, done: int = 0) -> Tensor:
         """Put a packed batch into the first slots. Each token's sequence is to run for its `steps`, or for one.
 
+        Those follow `done` steps that have already run from this batch, whose last tokens the caller puts in `ids`.
         Returns the `places` of all those steps, as [steps, slots, columns]. The first are in place.
         """
-        self.ids[: len(packed)].copy_(torch.tensor(packed.ids))
-        self.pages[: len(packed.pages)].copy_(torch.tensor(packed.pages))
-        places = self._places(packed, steps or [1] * len(packed)).to(self.policy.device)
+        device = self.policy.device
+        self.ids[: len(packed)].copy_(upload(torch.tensor(packed.ids), device))
+        self.pages[: len(packed.pages)].copy_(upload(torch.tensor(packed.pages), device))
+        places = upload(self._places(packed, steps or [1] * len(packed), done), device)
         self.places.copy_(places[0])
         return places
 
@@ -61,16 +63,16 @@ class FixedInputs:
         table = torch.cat([starts, starts + 1, self.places[:, SOURCE:]], dim=1)
         return Segments([Level(table, [1] * size)], size, self.cache.slots)
 
-    def _places(self, packed: PackedBatch, steps: list[int]) -> Tensor:
+    def _places(self, packed: PackedBatch, steps: list[int], done: int) -> Tensor:
         states = [(source, target) for start, stop, source, target in packed.segments for _ in range(start, stop)]
         tokens = zip(self.policy.rotary_positions(packed), packed.rows, packed.bounds, states, strict=True)
         first = torch.tensor([(position, row, *bounds, *slots) for position, row, bounds, slots in tokens])
         ahead = torch.arange(max(steps))[:, None, None]
         running = ahead < torch.tensor(steps)[:, None]
         grown = first.repeat(len(ahead), 1, 1)
-        grown[..., [POSITION, CACHE_ROW, OWN_STOP]] += ahead * running
+        grown[..., [POSITION, CACHE_ROW, OWN_STOP]] += (done + ahead) * running
         grown[..., CACHE_ROW] = packed.spans().cache_rows(grown[..., CACHE_ROW])
-        grown[1:, :, SOURCE] = first[:, TARGET]
+        grown[0 if done else 1 :, :, SOURCE] = first[:, TARGET]
         places = self.idle.repeat(len(ahead), len(self.ids), 1)
         places[:, : len(packed)] = grown.where(running, self.idle)
         return places
