@@ -7,9 +7,10 @@ import pytest
 import tandem
 from tandem.cli import main
 from tandem.config.files import dump_config, load_config
+from tandem.launch.cluster.placement import place_job
 from tandem.launch.hardware import Hardware
 from tandem.model import loading, lora
-from tandem.plan.arrangement import with_default_layout
+from tandem.plan.arrangement import with_cluster_layout, with_default_layout
 from tandem.plan.disk import estimate_disk
 from tandem.plan.memory import Estimate
 from tandem.plan.shape import read_shape
@@ -108,6 +109,24 @@ def test_a_run_takes_the_layout_that_the_plan_shows_and_records_it(tmp_path):
     plan, _ = pretended.plan_and_count(file)
     assert load_config(file).trainer.parallel.processes == 1
     assert load_config(tmp_path / "run" / "config.toml").trainer.parallel.replicas == plan["layout"]["replicas"] == 2
+
+
+@pytest.mark.parametrize(
+    ("model", "memory", "expected"),
+    [("smollm2-135m", 80, (16, 1)), ("llama-3.1-8b", 80, (2, 8)), ("llama-3.1-8b", 32, (1, 16))],
+)
+def test_a_cluster_with_no_layout_is_sharded_as_far_as_it_must_be(configured, tmp_path, model, memory, expected):
+    def layout(config, resumes=False):
+        here = Hardware(tuple("01234567"), 8, memory * 2**30)
+        found = with_cluster_layout(config, place_job(config, here).config, here, resumes=resumes).trainer.parallel
+        return found.replicas, found.shard
+
+    cluster = {"cluster.nodes": 2, "trainer.activation_checkpointing": True}
+    assert layout(configured(cluster, model)) == expected
+    chosen = configured(cluster | {"trainer.parallel.replicas": 4, "trainer.parallel.shard": 4}, model)
+    (tmp_path / "run" / "checkpoints" / "step-000001").mkdir(parents=True)
+    (tmp_path / "run" / "config.toml").write_text(dump_config(chosen))
+    assert layout(chosen) == layout(configured(cluster, model), resumes=True) == (4, 4)
 
 
 def test_a_resumed_run_keeps_its_layout_while_there_are_gpus_enough(configured, tmp_path):

@@ -80,7 +80,8 @@ def _remedies(config: Config, plan: Plan, shape: ModelShape) -> Iterator[list[Ch
         return [layout | generator | saving for layout, saving, generator in choices]
 
     adapted = small if config.lora else small | {"lora.rank": 32}
-    yield in_each_layout({}, small)
+    exact = [small | {"model.kernels": "exact"}] if gpus and config.model.kernels == "auto" and not plan.fits else []
+    yield in_each_layout({}, small, *exact)  # `auto` has to leave room for stock operations
     yield in_each_layout(small | {"trainer.cpu_offload": True})
     yield in_each_layout(adapted)
     yield in_each_layout(adapted | {"model.quantize": "nf4"})

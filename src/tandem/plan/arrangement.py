@@ -2,6 +2,7 @@
 
 import math
 import tomllib
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -104,20 +105,63 @@ def arrange(config: Config, node: Hardware, shape: ModelShape) -> Plan:
     nodes = config.cluster.nodes or 1
     if config.slurm or nodes > 1 or config.cluster.generator_nodes:
         job = config if config.slurm else _with_node_roles(config, node, nodes)
-        return _estimated(place_job(job, node), node, nodes, shape)
+        return _on_several_machines(config, place_job(job, node), node, shape)
     return _on_one_machine(config, node, shape)
 
 
 def with_default_layout(config: Config, here: Hardware, *, resumes: bool) -> Config:
     """Fill in a layout that the config leaves open. A run that `resumes` keeps its own, if there are GPUs enough."""
-    folder = Path(str(config.run.dir))
-    if resumes and any(folder.glob("checkpoints/step-*")):
-        with suppress(OSError, ValueError, KeyError):
-            recorded = tomllib.loads((folder / "config.toml").read_text(encoding="utf-8"))["trainer"]["parallel"]
-            kept = _with_layout(config, TrainerLayout(**recorded))
-            devices.divide(kept, here, kept.trainer.parallel.processes)  # an InputError is a ValueError
+    if resumes and (recorded := _recorded_layout(config)):
+        with suppress(InputError):
+            kept = _with_layout(config, recorded)
+            devices.divide(kept, here, recorded.processes)
             return kept
     return _with_layout(config, _on_one_machine(as_run_here(config), here, read_shape(config)).config.trainer.parallel)
+
+
+def with_cluster_layout(config: Config, placed: Config, here: Hardware, *, resumes: bool) -> Config:
+    """Shard a cluster's run if the replicas with which `placed` fills the GPUs were not asked for, and do not fit."""
+    filled = placed.trainer.parallel
+    if not here.gpus or filled == config.trainer.parallel:
+        return placed
+    if (
+        resumes
+        and (recorded := _recorded_layout(placed))
+        and recorded in _shardings(filled, range(1, filled.replicas + 1))
+    ):
+        return _with_layout(placed, recorded)
+    node = replace(here, gpus=here.gpus[: placed.cluster.gpus_per_node])
+    plan = _on_several_machines(config, place_job(as_run_here(placed), node), node, read_shape(placed))
+    return _with_layout(placed, plan.config.trainer.parallel)
+
+
+def _recorded_layout(config: Config) -> TrainerLayout | None:
+    """The layout of the run in `run.dir`, if it has a checkpoint to go on from."""
+    folder = Path(str(config.run.dir))
+    if any(folder.glob("checkpoints/step-*")):
+        with suppress(OSError, ValueError, KeyError):
+            recorded = tomllib.loads((folder / "config.toml").read_text(encoding="utf-8"))["trainer"]["parallel"]
+            return TrainerLayout(**recorded)
+    return None
+
+
+def _on_several_machines(config: Config, found: JobPlacement, node: Hardware, shape: ModelShape) -> Plan:
+    """Where replicas only fill the GPUs, shards may take their place: within each machine, or else over them all."""
+    nodes = config.cluster.nodes or 1
+    filled = found.config.trainer.parallel
+    plans = [_estimated(found, node, nodes, shape)]
+    if node.gpus and filled != config.trainer.parallel:
+        each = max(1, found.ranks // (filled.tensor * filled.sequence))
+        for layout in _shardings(filled, (each, filled.replicas)):
+            with suppress(InputError):
+                plans.append(_estimated(replace(found, config=_with_layout(found.config, layout)), node, nodes, shape))
+    return _best(plans)
+
+
+def _shardings(filled: TrainerLayout, degrees: Iterable[int]) -> list[TrainerLayout]:
+    """The layouts in which so many of the replicas are shards of one, for each degree that divides them."""
+    dividing = (degree for degree in degrees if filled.replicas % degree == 0)
+    return [filled.model_copy(update={"replicas": filled.replicas // shard, "shard": shard}) for shard in dividing]
 
 
 def _on_one_machine(config: Config, node: Hardware, shape: ModelShape) -> Plan:
@@ -137,8 +181,12 @@ def _on_one_machine(config: Config, node: Hardware, shape: ModelShape) -> Plan:
                     plans.append(planned(layout))
     if not plans:
         return planned(config.trainer.parallel)
-    busy = [plan for plan in plans if not plan.idle_gpus] or plans
-    return max(busy, key=lambda plan: plan.comfort or -plan.needed)  # the first of equals, or the nearest to fitting
+    return _best([plan for plan in plans if not plan.idle_gpus] or plans)
+
+
+def _best(plans: list[Plan]) -> Plan:
+    """The first of the most comfortable, or the nearest to fitting."""
+    return max(plans, key=lambda plan: plan.comfort or -plan.needed)
 
 
 def _with_layout(config: Config, layout: TrainerLayout) -> Config:
@@ -146,6 +194,15 @@ def _with_layout(config: Config, layout: TrainerLayout) -> Config:
 
 
 def _estimated(found: JobPlacement, node: Hardware, nodes: int, shape: ModelShape) -> Plan:
+    """A GPU may refuse the exact kernels. So with `auto` a run fits only if it also does on stock operations."""
+    plan = _estimated_as_set(found, node, nodes, shape)
+    if node.gpus and plan.fits and found.config.model.kernels == "auto":
+        refused = _estimated_as_set(replace(found, config=found.config.with_model(kernels="stock")), node, nodes, shape)
+        return plan if refused.fits else replace(refused, config=found.config)
+    return plan
+
+
+def _estimated_as_set(found: JobPlacement, node: Hardware, nodes: int, shape: ModelShape) -> Plan:
     training, generating = node_counts(found.config)
     config = found.config
     placement = found.placement

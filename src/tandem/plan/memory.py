@@ -284,7 +284,10 @@ class Estimate:
             )
         in_the_head = logits * (2 * self.number if self.is_exact else 3 * FLOAT) + 2 * FLOAT * tokens * shape.hidden
         in_a_layer = layer * (recomputes + 0.6) + FLOAT * CHUNKED_GRADIENT * max(shape.recurrent, default=0)
-        return kept + max(tokens * in_a_layer, in_the_head)
+        decoded = (
+            2 * self.number * shape.hidden * shape.intermediate if self.config.model.quantize else 0
+        )  # gate and up
+        return kept + max(tokens * in_a_layer + decoded, in_the_head)
 
     def _layer_activations(self) -> float:
         """What one layer keeps of one token."""
