@@ -24,6 +24,7 @@ def simulate_a_gpu():
     patch = SIMULATION.enter_context(pytest.MonkeyPatch.context())
     patch.setattr(trials, "DEVICE_PROMPT", 3)
     patch.setattr(trials, "GRAPH_SLOTS", 2)
+    patch.setattr(trials, "MANY_SLOTS", 2)
     patch.setattr("tandem.engine.decoder.FEWEST_SLOTS", 2)
     patch.setattr("tandem.model.fixed_inputs.SHORTEST_BUCKET", 32)
     SIMULATION.callback(simulation.interpret(patch).restore)

@@ -29,6 +29,7 @@ SHORT_PROMPT = 5
 LONG_PROMPT = 40  # for a model on its own attention, which may choose among tokens once there are enough
 DEVICE_PROMPT = KEY_SEGMENT + 14  # two segments of keys, and the matrix tiles of training as well as those of decoding
 GRAPH_SLOTS = 16  # as in the generator's smallest graph
+MANY_SLOTS = 320  # as in one with larger matrix tiles, in which siblings read their prompt together
 WATCHED_NUMBERS = 2**23  # of the weights whose gradients are compared
 
 
@@ -90,7 +91,7 @@ def check_on_device(policy: Policy, watched: Sequence[Tensor]) -> None:
     That covers the logits, the gradients of the embeddings and of the `watched` weights, and replayed decode steps.
     """
     tree = _random_tree(policy, DEVICE_PROMPT)
-    with fixed_routing(policy.model), _adapters_in_effect(policy.model):
+    with fixed_routing(policy.model), _adapters_in_effect(policy.model), _window_in_effect(policy.model, tree):
         _check_against_float32(policy, tree, watched)
     if experts_of(policy.model):
         _check_experts(policy, tree)
@@ -105,7 +106,7 @@ def _check_experts(policy: Policy, tree: Tree) -> None:
     if backend.kernels.EXACT:
         with torch.no_grad():
             logits = policy.logits(policy.hidden_states([tree]))
-        _same_bits(policy, "routing in decoding and in a whole pass", _decode(policy, tree, replayed=True), logits)
+        _same_bits(policy, "routing in decoding and in a whole pass", _decode(policy, tree, GRAPH_SLOTS), logits)
 
 
 def _slack(backend: Backend) -> float:
@@ -125,10 +126,11 @@ def _check_against_float32(policy: Policy, tree: Tree, watched: Sequence[Tensor]
         _compare(name, found[name], expected[name], "float32", limits[name])
     # One layer reads rounded copies of its weights from here on, as all do in a run. More might not fit.
     copies = RoundedWeights(_layers(policy.model)[0], policy.backend.dtype, policy.backend.kernels)
-    with copies.decoding():
-        decoded = _decode(policy, tree, replayed=True)
-    _compare("decoded logits", decoded, expected["logits"], "float32", limits["logits"])
-    _same_bits(policy, "decoding and a whole forward pass", decoded, found["logits"])
+    for slots in {GRAPH_SLOTS, MANY_SLOTS}:
+        with copies.decoding():
+            decoded = _decode(policy, tree, slots)
+        _compare("decoded logits", decoded, expected["logits"], "float32", limits["logits"])
+        _same_bits(policy, "decoding and a whole forward pass", decoded, found["logits"])
     if policy.backend.kernels.EXACT:
         with copies.training():
             second = _logits_and_gradients(policy, tree, watched)
@@ -171,6 +173,21 @@ def _adapters_in_effect(model: Any) -> Iterator[None]:
     finally:
         for weight in new:
             weight.zero_()
+
+
+@contextmanager
+def _window_in_effect(model: Any, tree: Tree) -> Iterator[None]:
+    """Narrow a sliding window for the block, if it is so wide that it would hide none of the tree."""
+    config = model.config.get_text_config()
+    window = vars(config).get("sliding_window")
+    if not isinstance(window, int) or window < len(tree[0].prompt):
+        yield
+        return
+    config.sliding_window = len(tree[0].prompt) // 2 + 1
+    try:
+        yield
+    finally:
+        config.sliding_window = window
 
 
 def _random_tree(policy: Policy, prompt_tokens: int) -> Tree:
@@ -251,12 +268,12 @@ def _training(weights: Sequence[Tensor]) -> Iterator[list[Tensor]]:
             weight.requires_grad_(False).grad = before
 
 
-def _decode(policy: Policy, tree: Tree, *, replayed: bool = False) -> Tensor:
-    """Compute the logits of all the samples as the generator would. `replayed`: from a CUDA graph, with idle slots."""
+def _decode(policy: Policy, tree: Tree, slots: int | None = None) -> Tensor:
+    """Compute the logits of all the samples as the generator would. With `slots`, from a CUDA graph of that size."""
     *trunk, last = tree[0].prompt.ids
     steps = list(zip(*([last, *row.ids[:-1]] for row in tree), strict=True))  # each has a token for each sample
     if policy.backend.packed:
-        logits = list(_decode_packed(policy, trunk, steps, replayed))
+        logits = list(_decode_packed(policy, trunk, steps, slots))
     else:
         own_cache: dict[str, Any] = {}
         inputs = [torch.tensor([tree[0].prompt.ids] * len(tree)), *torch.tensor(steps[1:])[:, :, None]]
@@ -264,13 +281,16 @@ def _decode(policy: Policy, tree: Tree, *, replayed: bool = False) -> Tensor:
     return torch.stack(logits, dim=1).flatten(0, 1)
 
 
-def _decode_packed(policy: Policy, trunk: list[int], steps: list[tuple[int, ...]], replayed: bool) -> Iterator[Tensor]:
+def _decode_packed(
+    policy: Policy, trunk: list[int], steps: list[tuple[int, ...]], slots: int | None
+) -> Iterator[Tensor]:
     count = len(steps[0])
+    replayed = slots is not None and policy.backend.cuda_graphs
     shared_pages = pages_for(len(trunk))
     pages = [*reversed(range(shared_pages + count))]  # out of order, as in a cache that has been in use
     cache = Cache(policy.backend.kernels, len(pages) * PAGE_SIZE + 1, FIRST_SLOT + 1 + count)
     max_length = min((shared_pages + 1) * PAGE_SIZE, policy.context or 2**20)
-    inputs = FixedInputs(policy, cache, GRAPH_SLOTS if replayed else count, max_length)
+    inputs = FixedInputs(policy, cache, slots or count, max_length)
     resident_step = None
     for done, tokens in enumerate(steps):
         packed = PackedBatch(pages=pages)
@@ -285,7 +305,7 @@ def _decode_packed(policy: Policy, trunk: list[int], steps: list[tuple[int, ...]
             logits = policy.decode(packed, cache)
         else:
             with torch.inference_mode():
-                resident_step = resident_step or _resident_step(inputs, logits, replayed and policy.backend.cuda_graphs)
+                resident_step = resident_step or _resident_step(inputs, logits, replayed)
                 inputs.load(packed)
                 resident_step()
         yield logits.clone()
