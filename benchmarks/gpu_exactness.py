@@ -1,4 +1,4 @@
-"""The first stage of `gpu_check.py`: samples and gradients, against themselves and against unmodified transformers."""
+"""The `model` stage of `gpu_check.py`: samples and gradients, against themselves and against plain transformers."""
 
 from collections.abc import Iterator
 from typing import Any

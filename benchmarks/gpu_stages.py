@@ -10,8 +10,11 @@ import math
 import os
 import platform
 import random
+import subprocess
 import time
 import zlib
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -241,17 +244,35 @@ def check_resume(work: Workload) -> list[Row]:
 
 
 def check_two_gpus(name: str, overrides: dict[str, Any], work: Workload) -> list[Row]:
-    """A rehearsal takes two CPU processes."""
+    """The first step must have the gradient that it has in one process. A rehearsal takes two CPU processes."""
     if torch.cuda.device_count() == 1:
         return [Row(f"Gap, {name}", "needs two GPUs", verdict="skipped")]
-    config = config_of(work.brief(), name, {"model.kernels": "exact"} | overrides)
-    return [gap_row(name, train_without_saving(work.brief(), config))]
+    exact = {"model.kernels": "exact"}
+    lines = train_without_saving(work.brief(), config_of(work.brief(), name, exact | overrides))
+    rows = [gap_row(name, lines)]
+    if name == "sharded":
+        one_trainer = exact | {"generator.placement": "separate", "run.steps": 1}
+        (alone,) = train_without_saving(work.brief(), config_of(work.brief(), "alone", one_trainer))
+        change = abs(lines[0]["grad_norm"] / alone["grad_norm"] - 1)
+        rows.append(checked("Gradient's norm, sharded against whole", f"{change:.1e} off", "under 0.01", change < 0.01))
+    return rows
 
 
-def check_kernels(work: Workload) -> list[Row]:
+def check_kernel(family: str, work: Workload) -> Iterator[Row]:
+    if not torch.cuda.is_available() and os.environ.get("TRITON_INTERPRET") != "1":
+        yield Row(family, "needs a GPU", verdict="skipped")
+        return
+    import gpu_kernels
+
+    torch.manual_seed(0)
+    for cells in getattr(gpu_kernels, family)(gpu_kernels.TINY if work.tiny else gpu_kernels.Sizes()):
+        yield Row(*cells)
+
+
+def check_model(work: Workload) -> Iterator[Row]:
     from gpu_exactness import check
 
-    return [checked(*cells) for cells in check(work.brief())]
+    return (checked(*cells) for cells in check(work.brief()))
 
 
 def machine() -> str:
@@ -259,17 +280,31 @@ def machine() -> str:
     versions = ", ".join(
         f"{name} {importlib.metadata.version(name)}" for name in names if importlib.util.find_spec(name)
     )
-    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "No GPU, so this is only a rehearsal"
-    return f"{device}; Python {platform.python_version()}, {versions}"
+    device = "No GPU, so this is only a rehearsal"
+    if torch.cuda.device_count():  # without starting CUDA here, which would take memory from the stages
+        query = "--query-gpu=name,compute_cap,memory.total,driver_version"
+        cards = Counter(_output_of("nvidia-smi", query, "--format=csv,noheader").splitlines())
+        device = "; ".join(f"{count} x {card}" for card, count in cards.items()) + f"; CUDA {torch.version.cuda}"
+    commit = _output_of("git", "-C", str(Path(__file__).parent), "describe", "--always", "--dirty")
+    return f"{device}\nTandem {commit}, Python {platform.python_version()}, {versions}"
 
 
+def _output_of(*command: str) -> str:
+    try:
+        return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL, timeout=30).strip()
+    except (OSError, subprocess.SubprocessError):
+        return "unknown"
+
+
+KERNELS = ("products", "attention", "row_kernels", "sampling", "experts", "recurrence")  # of gpu_kernels.py
 STAGES = {
-    "kernels": check_kernels,
+    **{family: partial(check_kernel, family) for family in KERNELS},
+    "model": check_model,
     "exact": partial(time_tandem, "exact", {}),
     "stock": partial(time_tandem, "stock", {"model.kernels": "stock"}),
     "LoRA": partial(time_shape, "7B", "LoRA", LORA),
     "NF4": partial(time_shape, "7B", "NF4", LORA | {"model.quantize": "nf4"}),
-    "experts": partial(time_shape, "experts", "experts", {}),
+    "mixture": partial(time_shape, "experts", "mixture", {}),
     "hybrid": partial(time_shape, "hybrid", "hybrid", {}),
     "resume": check_resume,
     "ranks": partial(check_two_gpus, "sharded", {"trainer.parallel.shard": 2}),
@@ -278,5 +313,13 @@ STAGES = {
     ),
     "TRL": partial(time_trl, "TRL", {}),
     "TRL-vLLM": partial(time_trl, "TRL-vLLM", {"use_vllm": True, "vllm_mode": "colocate"}),
+}
+PARTS = {
+    "kernels": [*KERNELS, "model"],
+    "steps": ["exact", "stock", "resume"],
+    "lora": ["LoRA", "NF4"],
+    "architectures": ["mixture", "hybrid"],
+    "two-gpus": ["ranks", "server"],
+    "trl": ["exact", "TRL", "TRL-vLLM"],
 }
 TWO_GPU_STAGES = ("ranks", "server")

@@ -51,12 +51,13 @@ PASSED = set()
 def _less_to_interpret(monkeypatch):
     monkeypatch.setattr(trials, "DEVICE_PROMPT", 7)
     monkeypatch.setattr(trials, "GRAPH_SLOTS", 2)
+    monkeypatch.setattr(trials, "MANY_SLOTS", 2)
     monkeypatch.setattr(sys.modules["tandem.kernels.gpu.attention"], "ENOUGH_PROGRAMS", 1)
     monkeypatch.setattr(sys.modules["tandem.kernels.gpu.attention"], "SPLIT_PROGRAMS", 1)
     monkeypatch.setattr("tandem.engine.decoder.FEWEST_SLOTS", 2)
     monkeypatch.setattr(burst, "BURST_STEPS", 3)
     monkeypatch.setattr(burst, "OVERRUN", 1)
-    monkeypatch.setattr("tandem.engine.decoder.BurstDecoder.LOOKAHEAD", 3)
+    monkeypatch.setattr("tandem.engine.decoder.BurstDecoder.LOOKAHEAD", 6)
     monkeypatch.setattr("tandem.model.fixed_inputs.SHORTEST_BUCKET", 32)
 
 
@@ -181,8 +182,8 @@ def test_bursts_cross_pages_and_survive_preemption(kernels, monkeypatch):
     for name, value in {"KEY_SEGMENT": 64, "SPLIT_PROGRAMS": 4}.items():  # two slots split their keys, and four do not
         monkeypatch.setattr(sys.modules["tandem.kernels.gpu.attention"], name, value)
     policy = policy_of(tiny_model("llama", **SMALLEST), dtype="bfloat16", kernels=kernels)
-    prompt = [4 + index % 40 for index in range(61)]
-    requests = [Request(Tokens(prompt), 2, 0, Sampling(7)), Request(Tokens([*prompt, 9, 9, 9, 9]), 1, 1, Sampling(2))]
+    prompt = [4 + index % 40 for index in range(58)]
+    requests = [Request(Tokens(prompt), 2, 0, Sampling(9)), Request(Tokens([*prompt, *[9] * 7]), 1, 1, Sampling(2))]
     roomy = engine_of(policy, stop_ids=())
     tight = engine_of(policy, stop_ids=(), cache_gb=(3 * 64 + 1) * roomy.decoder.row_bytes / 2**30)
     groups = generate(policy, requests, tight)
@@ -313,6 +314,18 @@ def with_a_wrong_second_product(patch, linear=gpu.linear):
     patch.setattr(gpu, "linear", negated)
 
 
+def with_a_fault_among_many_slots(patch):
+    def off(query, *rest, attention=gpu.attention):
+        return attention(query * 2 if query.shape[1] == trials.MANY_SLOTS else query, *rest)
+
+    patch.setattr(trials, "MANY_SLOTS", 3)
+    patch.setattr(gpu, "attention", off)
+
+
+def with_an_ignored_window(patch, attention=gpu.attention):
+    patch.setattr(gpu, "attention", lambda q, k, v, spans, *rest: attention(q, k, v, spans.before_window, *rest))
+
+
 def with_stale_rounded_copies(patch, refresh=RoundedWeights.refresh):
     patch.setattr(RoundedWeights, "refresh", lambda rounded: refresh(rounded) or rounded._copies[0][2].mul_(1.1))
 
@@ -323,11 +336,13 @@ def with_stale_rounded_copies(patch, refresh=RoundedWeights.refresh):
         (with_mixed_up_slots, "decoded logits"),
         (with_a_wrong_unfiltered_draw, "chose other tokens"),
         (with_a_wrong_second_product, "came out"),
+        (with_a_fault_among_many_slots, "decoded logits|different bits"),
+        (with_an_ignored_window, "its logits came out"),
         (with_stale_rounded_copies, "decoded logits|different bits"),
     ],
 )
 def test_a_planted_fault_is_found_at_start_up(plant, reason, monkeypatch):
-    model = tiny_model("llama", **SMALLEST)
+    model = tiny_model("mistral", sliding_window=4096, **SMALLEST)
     if plant is with_a_wrong_second_product:
         model = with_lora(model, LoraConfig(rank=2), 0)
     monkeypatch.setattr(selfcheck, "check_against_transformers", lambda _: None)
@@ -335,6 +350,7 @@ def test_a_planted_fault_is_found_at_start_up(plant, reason, monkeypatch):
     with pytest.raises(InputError, match=reason):
         policy_of(model, dtype="bfloat16", kernels="exact")
     assert not any(weight.any() for name, weight in model.named_parameters() if "lora_B" in name)
+    assert model.config.sliding_window == 4096
 
 
 def test_a_missing_compiler_is_named_and_does_not_cost_exactness_by_accident(monkeypatch):
@@ -375,6 +391,23 @@ def test_what_flash_attention_cannot_do_runs_on_plain_operations(caplog):
     assert backend.kernels is stock and backend.packed and "soft cap" in caplog.text
 
 
+def test_gpu_check_times_each_kernel_and_names_one_that_is_at_fault(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(Path(__file__).parents[3] / "benchmarks")
+    import gpu_check
+    from gpu_stages import KERNELS
+
+    def varying(x, *rest, norm=gpu.norm):
+        return norm(x + (len(x) == 1), *rest)
+
+    monkeypatch.setattr(gpu, "norm", varying)
+    monkeypatch.setattr(gpu, "gated", lambda gate, up, kind, gated=gpu.gated: gated(up, gate, kind))
+    status = gpu_check.main(["--tiny", "--one-process", "--only", *KERNELS])
+    table, _, report = capsys.readouterr().out.partition("For a bug report:")
+    failures = [line.split(": ")[:2] for line in report.splitlines() if line.startswith("FAILED")]
+    assert failures == [["FAILED normalization", "bits"], ["FAILED activation", "error"]], report
+    assert status == 1 and "triton" in report and table.count("x cuBLAS") == 5 and "of the memory rate" in table
+
+
 @pytest.mark.usefixtures("_each_trial_once")
 def test_the_rehearsal_of_gpu_check(monkeypatch, capsys):
     monkeypatch.syspath_prepend(Path(__file__).parents[3] / "benchmarks")
@@ -383,7 +416,7 @@ def test_the_rehearsal_of_gpu_check(monkeypatch, capsys):
     flags = ["--tiny", "--one-process", "--only"]  # other processes would not have the simulation
     monkeypatch.setattr(gpu_check.Workload, "dtype", "bfloat16")
     status, table = (
-        gpu_check.main([*flags, "kernels", "exact", "stock", "TRL", "resume", "hybrid"]),
+        gpu_check.main([*flags, "model", "exact", "stock", "TRL", "resume", "hybrid"]),
         capsys.readouterr().out,
     )
     assert status == 0, table
@@ -401,7 +434,8 @@ def test_the_rehearsal_of_gpu_check(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     assert gpu_check.main([*flags, "resume", "server"]) == 1
     table = capsys.readouterr().out
-    assert "instruction') |  | FAILED |" in table and "| server | needs uvicorn |  | skipped |" in table
+    assert "FAILED resume: NotImplementedError('no such instruction') at test_models.py" in table.splitlines()[-1]
+    assert "| server | needs uvicorn |  | skipped |" in table
 
     monkeypatch.setitem(sys.modules, "tomli_w", None)
     with pytest.raises(SystemExit):
