@@ -1,6 +1,7 @@
 """What a decode step costs on the pretended GPU."""
 
 import pytest
+import torch
 
 from tandem.types import Tokens
 from tests.pretended import run
@@ -31,6 +32,24 @@ def test_the_host_never_waits_for_the_whole_device_between_bursts():
         return report.sections["generation"][0].waits
 
     assert waits(3) == waits(40)
+
+
+def decodes_before_a_large_product(capability):
+    from tandem.kernels import gpu
+    from tandem.kernels.compact import compact
+    from tests.kernels.formats import in_fewer_bits
+    from tests.pretended.cuda import pretend
+
+    weight = compact(in_fewer_bits(torch.zeros(8, 64), "nf4"))
+    with pretend(run.Gpu(8, capability)).counting("product") as counts:
+        gpu.linear(torch.empty(300, 64, device="cuda"), weight.to("cuda"), None)
+    return launches_in(counts, "_decode")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("capability", "expected"), [((9, 0), 1), ((8, 9), 0), ((12, 0), 0)])
+def test_a_quantized_matrix_is_decoded_first_only_where_that_keeps_the_bits(capability, expected):
+    assert run.in_a_fork(decodes_before_a_large_product, capability) == expected
 
 
 @pytest.mark.slow

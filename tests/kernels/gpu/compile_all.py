@@ -112,6 +112,7 @@ def main(capability, *cases):
                 "hopper_instructions": "wgmma" in ptx,
                 "asynchronous_loads": "cp.async" in ptx,
                 "tensor_cores": "tcgen05.mma" in ptx or ("mma" in ptx and ".bf16.bf16" in ptx),
+                "operands_in_registers": "kWidth" in compiled.asm["ttgir"],
                 "narrow_stores": "st.global.b16" in ptx,
                 "atomics": "atom." in ptx or "\tred." in ptx,
             }

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tandem.kernels import gpu
+from tandem.kernels.gpu.matmul import SAME_ORDER_WHEN_DECODED
 
 # Bytes in each thread. Attention spills the most; a kernel whose tiles do not suit the GPU spills thousands.
 MOST_SPILLED = {"80": 320, "89": 320, "90": 32, "100": 320, "120": 320}
@@ -41,6 +42,8 @@ def test_every_kernel_compiles_in_bfloat16(capability):
         if entry["tensor_cores"]:
             assert entry["asynchronous_loads"] and entry["hopper_instructions"] == (capability == "90"), entry
             assert not entry["narrow_stores"], entry
+        if entry["kernel"].endswith("._matmul"):
+            assert entry["operands_in_registers"] != (int(capability) // 10 in SAME_ORDER_WHEN_DECODED), entry
 
 
 @pytest.mark.slow

@@ -24,6 +24,9 @@ SMALL = {"ROWS": 64, "COLUMNS": 64, "TERMS": 64, "num_warps": 4, "num_stages": 4
 LARGE = {"ROWS": 128, "COLUMNS": 128, "TERMS": 64, "num_warps": 8, "num_stages": 3}
 FLOAT32 = {"ROWS": 64, "COLUMNS": 64, "TERMS": 16, "num_warps": 4, "num_stages": 2}
 ALIGNED = 16  # a launch stores whole vectors only if the rows of all its outputs are a multiple of so many apart
+# Hopper's and Blackwell's tensor cores read a weight from shared memory. Others take it in registers, where Triton
+# orders the terms of a tile that was decoded in place otherwise than those of one that was loaded.
+SAME_ORDER_WHEN_DECODED = (9, 10)  # major compute capabilities
 BAND = tl.constexpr(8)  # rows of tiles that run together, and so share their columns in the L2 cache
 
 
@@ -52,14 +55,19 @@ def _forward(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | Non
         if weight.shape[1] != x.shape[1]:
             raise ValueError(f"cannot multiply {tuple(x.shape)} by the transpose of {tuple(weight.shape)}")
         matrix = operand(weight, x.dtype)
-        if isinstance(matrix, Quantized) and (matrix.transposed or len(x) > FEW_ROWS):
-            matrix = decode(matrix, x.dtype)  # once, where the product would do it for every tile of rows
+        if isinstance(matrix, Quantized) and (matrix.transposed or _decodes_first(x)):
+            matrix = decode(matrix, x.dtype)
         bias_type = None if bias is None else bias.dtype
         kind = *format_of(matrix).values(), raw(matrix).dtype, raw(matrix).stride(), bias_type
         alike.setdefault(kind, []).append((matrix, None if bias is None else bias.contiguous(), out))
     for layers in alike.values():
         _multiply(x, *zip(*layers, strict=True))
     return outputs
+
+
+def _decodes_first(x: Tensor) -> bool:
+    """Whether to decode a matrix once, and not in the product for every tile of rows. That must not change a bit."""
+    return len(x) > FEW_ROWS and (x.is_cpu or torch.cuda.get_device_capability(x.device)[0] in SAME_ORDER_WHEN_DECODED)
 
 
 def _new_output(x: Tensor, width: int, *, joined: bool) -> Tensor:
