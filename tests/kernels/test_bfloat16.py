@@ -18,8 +18,21 @@ from tandem.system.threads import threads
 from tandem.types import Request, Sampling, Tokens
 from tests.kernels.formats import in_fewer_bits
 from tests.kernels.test_cpu import randn, seeds
+from tests.model.test_architectures import EXACT
 from tests.model.test_hybrid_runs import SHORT, assert_no_gap, project_of
-from tests.support import engine_of, generate, largest_gap, policy_of, slow, steps, tiny_model, train, weights
+from tests.support import (
+    engine_of,
+    generate,
+    largest_gap,
+    padded_logprobs,
+    policy_of,
+    random_trees,
+    slow,
+    steps,
+    tiny_model,
+    train,
+    weights,
+)
 
 
 @pytest.fixture(params=[False, slow(True)], ids=["rounded", "in pairs"], scope="module")
@@ -119,3 +132,16 @@ def test_a_run_has_no_gap_and_the_same_weights_at_any_thread_count(form, tmp_pat
     assert_no_gap(one)
     assert steps(one)[0]["kl"] == 0
     assert weights(train(project, "three", **options, run__threads=3)) == weights(one)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", EXACT)
+def test_every_exact_architecture_is_exact_in_bfloat16_and_near_float32(name):
+    model = tiny_model(EXACT[name][0], **EXACT[name][1])
+    policy = policy_of(model, dtype="bfloat16", kernels="exact")
+    groups = generate(engine_of(policy, stop_ids=()), [Request(Tokens([5, 6, 7]), 2, 0, Sampling(3))])
+    assert largest_gap(policy, groups, 1.0, 100) == 0
+    trees = random_trees(0, [(7, [9, 4])])
+    logprobs = policy.logprobs(trees, 1.0)
+    logprobs.sum().backward()
+    assert 1e-5 < (logprobs - torch.cat(padded_logprobs(model, trees, 1.0))).abs().median() < 0.05

@@ -42,7 +42,8 @@ def emit_pair_fma(builder: Any, a: Any, b: Any, sums: Any, native: bool = HAS_IN
         signature = ir.FunctionType(sums.type, [sums.type, words, words])
         return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), [sums, a, b])
     for take, operand in ((builder.and_, words(0xFFFF0000)), (builder.shl, words(16))):
-        sums = emit_fma(builder, *(builder.bitcast(take(pairs, operand), sums.type) for pairs in (a, b)), sums)
+        left, right = (builder.bitcast(take(pairs, operand), sums.type) for pairs in (a, b))
+        sums = emit_fma(builder, left, right, sums)
     return sums
 
 
