@@ -141,12 +141,6 @@ def new_gradient(weight: Tensor) -> Tensor:
     return empty(*weight.shape)
 
 
-def zeros_in_one_block(likes: list[Tensor]) -> list[Tensor]:
-    """Allocate lasting tensors of these shapes side by side, so that they get huge pages, which fault in faster."""
-    pool = MemoryPool(sum(like.numel() * FLOAT + LINE for like in likes))
-    return [pool.take(like.shape).zero_() for like in likes]
-
-
 def release_memory() -> None:
     """Hand the shared pool's unused memory back to the system."""
     _shared.release()

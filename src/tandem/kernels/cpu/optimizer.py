@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from tandem.kernels.cpu.launch import Floats, Kernel, Thread, share
-from tandem.kernels.cpu.memory import zeros_in_one_block
 from tandem.kernels.cpu.simd import LANES, fma, lane_sum, splat, sqrt
 from tandem.kernels.cpu.vectors import read, write
 
@@ -38,15 +37,13 @@ class AdamW(torch.optim.AdamW):
         for group in self.param_groups:
             lr = group["lr"]
             (beta1, beta2) = group["betas"]
-            weights = [weight for weight in group["params"] if weight.grad is not None]
-            new = [weight for weight in weights if not self.state[weight]]
-            for name in ("exp_avg", "exp_avg_sq"):
-                for weight, zeros in zip(new, zeros_in_one_block(new), strict=True):
-                    self.state[weight].update({name: zeros, "step": torch.tensor(0.0)})
-            for weight in weights:
+            for weight in (weight for weight in group["params"] if weight.grad is not None):
                 if not weight.is_contiguous():
                     raise ValueError("AdamW needs contiguous parameters")
                 state = self.state[weight]
+                if not state:
+                    zeros = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
+                    state.update(zeros, step=torch.tensor(0.0))
                 step = float(state["step"].add_(1))
                 _update(
                     weight, weight.grad.contiguous(), state["exp_avg"], state["exp_avg_sq"], weight.numel(),
