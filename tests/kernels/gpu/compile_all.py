@@ -19,6 +19,7 @@ from triton.runtime.jit import JITFunction
 
 from tandem.kernels import CacheWrite, Draws, Heads, KeySpans, LogitTransform, Recurrence, gpu
 from tandem.kernels.compact import compact
+from tandem.kernels.gpu import matmul
 from tandem.kernels.interface import Elementwise
 from tandem.kernels.nf4 import NF4, encode_blocks
 from tandem.kernels.quantized import FP8, MXFP4
@@ -119,6 +120,8 @@ def main(capability, *cases):
         )
 
     JITFunction.run = compile_only
+    if int(capability) // 10 not in matmul.SAME_ORDER_WHEN_DECODED:  # it cannot tell that from CPU tensors
+        matmul._decodes_first = lambda _: False
     for case in cases:
         launch_all(*CASES[case])
     print(json.dumps(found))

@@ -31,6 +31,8 @@ from tandem.model.rounding import RoundedWeights
 from tandem.model.sharding.placeholders import copy_modules
 from tandem.types import Request, Sampling, Tokens, flatten
 from tests import support
+from tests.images import families
+from tests.images.test_families import opened
 from tests.kernels.gpu.simulation import Recording
 from tests.model.hybrids import HYBRIDS
 from tests.support import engine_of, gradient_of, largest_gap, policy_of, random_trees, relative_error, tiny_model
@@ -157,6 +159,16 @@ def test_a_base_in_fewer_bits_has_no_gap_and_the_gradient_of_transformers(tmp_pa
     assert relative_error(gradient_of(policy.model), gradient_of(plain)) < 0.03
     kept = stored(policy.model.get_decoder().layers[0].mlp.down_proj.weight)
     assert isinstance(kept, NF4) if quantize else kept.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("family", [families.gemma3, families.qwen3_vl])
+def test_a_prompt_with_an_image_has_no_gap(tmp_path, monkeypatch, family):
+    """In one, an image's tokens see each other beyond a window. In the other, rotary positions fall behind."""
+    for trial in ("check_against_transformers", "check_on_device"):  # they have no image
+        monkeypatch.setattr(selfcheck, trial, lambda *_: None)
+    policy, prompts = opened(family(tmp_path))
+    turns = generate(policy, [Request(prompts[0], 2, 0, Sampling(4))], engine_of(policy, stop_ids=()))
+    assert policy.backend.kernels is gpu and gap(policy, turns) == 0
 
 
 @pytest.mark.usefixtures("_each_trial_once")
