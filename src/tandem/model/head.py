@@ -75,10 +75,8 @@ class _EarlyBackward(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_scores: Tensor) -> tuple[Tensor | None, ...]:
         hidden, d_hidden, applied = ctx.saved_tensors
-        missing = d_scores - applied
-        for chunk in ctx.chunks if missing.any() else ():
-            if missing[chunk].any():
-                _both_passes(hidden, d_hidden, ctx.score, chunk, lambda rows, _: missing[rows])
+        for chunk in () if torch.equal(d_scores, applied) else ctx.chunks:
+            _both_passes(hidden, d_hidden, ctx.score, chunk, lambda rows, _: d_scores[rows] - applied[rows])
         return d_hidden, None, None, None
 
 
