@@ -13,7 +13,7 @@ def operations(model: Any, groups: Sequence[Any]) -> int:
 
     The backward pass of a frozen weight counts 1.
     """
-    config, head = model.config, model.get_output_embeddings().weight
+    config, head = model.config.get_text_config(), model.get_output_embeddings().weight
     layers = (layer for layer in model.base_model.modules() if type(layer).__name__ in ("Linear", "Conv1D"))
     weights = {layer.weight for layer in layers}  # peft's wrapper shows the weight of its base layer again
     matrices = sum(_passes(weight) * weight.numel() for weight in weights)

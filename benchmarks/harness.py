@@ -19,6 +19,7 @@ from typing import Any
 from floor import operations
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TOWERS = ("vision_model", "connector")  # SmolVLM's
 
 Rows = list[dict[str, Any]]
 
@@ -199,6 +200,8 @@ def run_trl(work: Work, micro_batch: int, **options: Any) -> Measurement:
         rank = work.lora_rank
         lora = rank and peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
         trainer = Trainer(work.model, work.reward, arguments, dataset, callbacks=[Timing()], peft_config=lora)
+        for tower in filter(None, (getattr(trainer.model.base_model, name, None) for name in TOWERS)):
+            tower.requires_grad_(False)  # as Tandem does by default, and faster
         meter = Meter(work, trainer.model, trainer.processing_class)
         trainer.model.get_input_embeddings().register_forward_pre_hook(meter.count_tokens)
         trainer.train()

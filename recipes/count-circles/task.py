@@ -6,7 +6,7 @@ import re
 from PIL import Image, ImageDraw
 
 COLOURS = ["red", "green", "blue", "orange", "purple", "black"]
-TRAINING_IMAGES = 120  # each is seen a few times, and the frozen tower encodes it only once
+TRAINING_IMAGES = 120  # each is seen twice, and the frozen tower encodes it only once
 
 
 def row(seed, trainer_state):
@@ -20,7 +20,7 @@ def held_out(seed, trainer_state):
     image = Image.new("RGB", (256, 256), "white")
     for cell in rng.sample(range(9), count):
         x, y = (43 + 85 * place + rng.randint(-10, 10) for place in divmod(cell, 3))
-        ImageDraw.Draw(image).circle((x, y), 26, fill=rng.choice(COLOURS))
+        ImageDraw.Draw(image).circle((x, y), rng.randint(18, 28), fill=rng.choice(COLOURS))
     return {"prompt": "How many circles are there?", "image": image, "count": count}
 
 

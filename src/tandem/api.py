@@ -70,7 +70,11 @@ def train(
             start_or_resume(inputs, processes, own_folder, callbacks)
 
     if membership := Membership.find(config):
-        take_part(membership, model_digests(config.model), run_the_loop)
+        take_part(
+            membership,
+            model_digests(config.model),
+            lambda placed, head: run_the_loop(_on_the_cluster(config, placed, restart), head),
+        )
     elif ranks.is_follower():
         ranks.follow()
     elif slurm.should_submit(config):
@@ -88,6 +92,16 @@ def _on_every_gpu(config: Config, restart: bool) -> Config:
         from tandem.plan.arrangement import with_default_layout
 
     return with_default_layout(config, here, resumes=not restart)
+
+
+def _on_the_cluster(config: Config, placed: Config, restart: bool) -> Config:
+    """Choose between replicas and shards over a cluster's GPUs, if the config leaves that open."""
+    if not (here := this_machine()).gpus:
+        return placed
+    with heavy_imports():
+        from tandem.plan.arrangement import with_cluster_layout
+
+    return with_cluster_layout(config, placed, here, resumes=not restart)
 
 
 def _submit(config: Config, from_python: list[str], folder: RunFolder) -> None:

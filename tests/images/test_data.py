@@ -90,6 +90,7 @@ def test_photos_look_as_they_do_on_a_screen():
     assert (shown(PIL.Image.new("RGBA", (4, 4), (0, 0, 0, 0))) == 255).all()
     assert (shown(PIL.Image.new("P", (4, 4), 0), transparency=0) == 255).all()
     assert (shown(PIL.Image.new("L", (4, 4), 77)) == 77).all()
+    assert (shown(PIL.Image.new("I", (4, 4), 77), "TIFF") == 77).all()
     assert (shown(PIL.Image.new("I;16", (4, 4), 77 * 257)) == 77).all()
     assert abs(shown(PIL.Image.new("CMYK", (8, 8), (255, 0, 0, 0)), "JPEG") - [0, 255, 255]).max() < 3
 
@@ -147,8 +148,8 @@ def test_truncation_keeps_every_image_whole_or_refuses(encoder, limit):
     try:
         cut = prompts_of(rows, encoder, limit, overlong="truncate")[0]
     except InputError as error:
-        assert "leave no room for its text" in str(error) and limit < sum(image.length for image in whole.images) + 12
+        assert "leave no room for its text" in str(error) and limit < sum(image.length for image in whole.images) + 22
         return
     assert len(cut.ids) == min(limit, len(whole.ids))
     spans = [[prompt.ids[image.start - 2 : image.stop + 1] for image in prompt.images] for prompt in (cut, whole)]
-    assert spans[0] == spans[1]
+    assert spans[0] == spans[1] and cut.ids[-13:] == whole.ids[-13:]

@@ -1,6 +1,8 @@
 """Whole runs with images."""
 
 import base64
+import copy
+import json
 import shutil
 
 import PIL.Image
@@ -16,7 +18,9 @@ from tandem.system.images import decode_image
 from tests.images import families
 from tests.images.conftest import write_image_project
 from tests.images.families import PLACEHOLDER, picture
+from tests.model.checkpoints import edit_json
 from tests.support import relative_error, rollouts, slow, steps, train, weights
+from tests.trl.cases import SMALL_RUN, spread
 
 
 class Stop(tandem.Callback):
@@ -137,7 +141,7 @@ def test_the_saved_processor_is_the_one_that_was_trained_with(tmp_path, capsys):
 def test_what_cannot_show_images_is_refused_before_the_run(image_project):
     with pytest.raises(InputError, match=r"row 1|line 1.*sends none to vllm"):
         train(image_project, generator={"engine": "vllm", "urls": ["http://127.0.0.1:9"]})
-    with pytest.raises(InputError, match="train_vision: this run shows the model no images"):
+    with pytest.raises(InputError, match=r"train_vision: .* the run has no images"):
         train(image_project, python={"dataset": ["a"]}, data__eval=None, model__train_vision=True)
 
 
@@ -216,3 +220,32 @@ def test_episodes_get_images_between_their_turns(tmp_path, kind):
 def test_a_text_model_that_is_given_an_image_ends_the_run(project):
     with pytest.raises(InputError, match="reads only text"):
         train(project, rewards=[], rollout__environment=f"{__file__}:Viewer")
+
+
+@pytest.mark.slow
+def test_only_a_run_with_images_takes_the_processors_template_and_notices_its_change(image_project, tmp_path):
+    template = (tmp_path / "tiny/chat_template.jinja").read_text()
+    (tmp_path / "tiny/chat_template.json").write_text(json.dumps({"chat_template": "<pad>" + template}))
+    text = train(image_project, "text", python={"dataset": ["a"]}, data__eval=None, run__steps=1)
+    images = train(image_project, run__steps=1)
+    assert [rollouts(each, 1)[0]["prompt_ids"][0] for each in (text, images)] == [1, 0]
+    edit_json(tmp_path / "tiny/preprocessor_config.json", size={"shortest_edge": 64**2, "longest_edge": 96**2})
+    with pytest.raises(InputError, match="the image processor"):
+        train(image_project, run__steps=2)
+
+
+@pytest.mark.slow
+def test_a_trainer_leaves_it_to_the_script_what_is_frozen(image_project, tmp_path):
+    rows = [{"prompt": [{"role": "user", "content": "what?"}], "image": picture(n)} for n in range(2)]
+    args = tandem.GRPOConfig(tmp_path / "out", **SMALL_RUN, weight_decay=0.1)
+    trainer = tandem.GRPOTrainer(str(tmp_path / "tiny"), spread, args, [{"prompt": "a"}] * 2, rows)
+    tower = trainer.model.model.visual
+    before = copy.deepcopy(tower)
+    trainer.train()
+    trainer.evaluate()
+    assert all(weight.requires_grad for weight in tower.parameters())
+    tower.blocks.requires_grad_(False)
+    trainer.train_dataset = rows
+    trainer.train()
+    assert tower.blocks[0].attn.qkv.weight.equal(before.blocks[0].attn.qkv.weight)
+    assert not tower.merger.linear_fc1.weight.equal(before.merger.linear_fc1.weight)

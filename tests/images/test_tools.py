@@ -8,10 +8,13 @@ from types import SimpleNamespace
 import pytest
 import transformers
 
+from tandem.data import ChatRenderer
+from tandem.rollout.agents.chat_format import CALL, QUESTION, RESULT, ChatFormat
+from tandem.rollout.agents.messages import content_of
 from tandem.servers.serve.messages import Generate, PromptImage, Rejection
 from tandem.servers.serve.worker import ServerWorker
 from tandem.system.images import decode_image
-from tests.agents.scripts import Stage
+from tests.agents.scripts import Stage, template, tokenizer_for
 from tests.images import families
 from tests.images.families import PLACEHOLDER, file_bytes, picture
 from tests.images.test_data import encoder_for
@@ -54,3 +57,23 @@ def test_the_server_refuses_an_image_that_does_not_fit_its_tokens(tmp_path, ids,
     images = [PromptImage(start=start, length=6, data=base64.b64encode(data))]
     with pytest.raises(Rejection, match="images: "):
         ServerWorker._checked(worker, Generate(prompt_ids=ids, max_new_tokens=1, images=images))
+
+
+def test_a_pil_image_anywhere_in_a_result_stays_an_image_and_data_stays_text():
+    def kinds(result):
+        content = content_of(result)
+        return content if isinstance(content, str) else [part.get("text", part["type"]) for part in content]
+
+    assert kinds({"screen": picture(0), "goal": "g"}) == ["image", "{'screen': 'image 1', 'goal': 'g'}"]
+    assert kinds(["a", picture(0)]) == ["a", "image"]
+    assert kinds(picture(0)) == kinds({"type": "image", "image": picture(0)}) == ["image"]
+    for data in ([{"type": "image", "url": "cat.png"}], [{"type": "audio"}], {"type": "text", "text": "a"}, []):
+        assert kinds(data) == str(data)
+
+
+@pytest.mark.parametrize("name", ["gemma4", "qwen3_vl"])
+def test_a_tools_image_is_shown_also_by_a_template_that_would_leave_it_out(name):
+    tokenizer = tokenizer_for(template(name), eos="<turn|>" if name == "gemma4" else "<|im_end|>")
+    chat_format = ChatFormat(ChatRenderer(tokenizer, {}), frozenset({tokenizer.eos_token_id}))
+    text = chat_format.render([QUESTION, CALL, RESULT | {"content": content_of(["qxresult", picture(0)])}], {})
+    assert chat_format.has_own_tool_format and text.partition("qxresult")[2].count("<|image") == 1

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from tandem.model.processor import Processor
 
 _WINDOW = 2**16  # characters; a tokenizer takes some hundred bytes of memory for each
+_MARK = "QxmarkxQ"
 _MARGIN = 1024  # tokens after a cut in the text, which may differ from those of the whole text
 
 
@@ -86,11 +87,9 @@ class Encoder:
             return Tokens(tokens.ids[: cut.start] + tokens.ids[cut.stop :])
         markup = self.tokenizer.added_tokens_decoder
         in_images = {place for image in tokens.images for place in range(image.start, image.stop)}
-        text = [
-            place
-            for place in range(cut.start, len(tokens))
-            if place not in in_images and tokens.ids[place] not in markup
-        ]
+        ending = self.chat.text([{"role": "user", "content": _MARK}]).rpartition(_MARK)[2]  # the assistant's header
+        places = range(cut.start, len(tokens) - len(self.tokenizer.encode(ending, add_special_tokens=False)))
+        text = [place for place in places if place not in in_images and tokens.ids[place] not in markup]
         gone = set(text[: cut.stop - cut.start])
         if len(gone) == len(text):
             raise InputError(

@@ -12,6 +12,7 @@ from tandem.data.content import RowPrompt
 from tandem.data.messages import is_chat
 from tandem.data.request import DataRequest
 from tandem.errors import InputError
+from tandem.system.images import is_pil_image
 
 logger = logging.getLogger(__name__)
 
@@ -54,6 +55,9 @@ class Rows:
             self.image_digests += [file.digest for file in prompt.images]
             replies += [prompt.where] * prompt.had_reply
         self._warn_of_answers_in_prompts(replies)
+        for column, value in {} if self.image_digests else rows[0].items():
+            if is_pil_image(value[0] if isinstance(value, list) and value else value):
+                logger.warning(f"{name}: the model will not see the images in {column!r}. Name that column `image`.")
 
     @classmethod
     def of(cls, records: Sequence[Record], request: DataRequest, folders: Sequence[Path] = ()) -> "Rows":

@@ -31,7 +31,7 @@ from tandem.model.sharding.placeholders import WeightReader, copy_modules, reade
 from tandem.model.sharding.weights import ShardedWeights, sharded_weights_of
 from tandem.model.storage import Storage
 from tandem.model.tower import Tower
-from tandem.model.towers import frozen_towers
+from tandem.model.towers import pause_towers
 from tandem.ranks import channel
 from tandem.ranks.mesh import Mesh, mesh_of
 from tandem.system import status
@@ -219,26 +219,11 @@ def _check_given(config: Config, model: Any, offload: bool) -> None:
 def _adapted(config: Config, model: Any, device: torch.device | None = None) -> Any:
     """Quantize the model and add adapters, where the config asks for what it does not have yet."""
     processor_of(model, config.model)
-    _pause_towers(model, config.model.train_vision)
+    pause_towers(model, config.model.train_vision)
     model = quantize(model, config.model, loading.training_device())
     if not config.lora or lora.has_adapters(model):
         return model
     return with_lora(model, config.lora, config.run.seed, device, train_vision=config.model.train_vision)
-
-
-def _pause_towers(model: Any, train_vision: bool) -> None:
-    """Freeze the towers of a script's model until a run trains them. Weight decay would shrink them meanwhile."""
-    if lora.has_adapters(model):
-        return
-    record = loaded(model)
-    for name in record.paused:
-        model.get_parameter(name).requires_grad_(True)
-    weights = (
-        each for path, tower in frozen_towers(model, train_vision).items() for each in tower.named_parameters(path)
-    )
-    record.paused = [name for name, weight in weights if weight.requires_grad]
-    for name in record.paused:
-        model.get_parameter(name).requires_grad_(False)
 
 
 def _take_rank_zeros_weights(model: Any) -> None:

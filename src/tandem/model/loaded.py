@@ -43,6 +43,7 @@ class LoadedModel:
     merged: tuple[Adapter, ...] = ()  # the adapters that were then added into it
     quantized_by: str | None = None  # who chose its 4-bit weights: "tandem" or "bitsandbytes"
     processor: Any = None  # its `Processor`
+    processor_folder: Path | None = None  # where that one's files are, if not with the whole model
     paused: list[str] = field(default_factory=list)  # the towers' weights that a run has frozen for its own length
     sharded: Any = None  # its `ShardedWeights`, once it is divided over ranks
     # The bases that saves have found for its adapter, each with the time at which its folder had last changed.

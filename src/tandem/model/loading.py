@@ -91,11 +91,18 @@ def load_tokenizer(config: ModelConfig) -> Any:
         tokenizer = AutoTokenizer.from_pretrained(
             config.name, revision=config.revision, trust_remote_code=False, **options
         )
-        if file := file_of(config, "chat_template.json"):  # a processor's, which shows images where another may not
-            tokenizer.chat_template = json.loads(file.read_bytes())["chat_template"]
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # transformers makes up an empty one
         raise InputError(f"model.name: {config.name} has no tokenizer. Save the tokenizer in the same folder.")
     return tokenizer
+
+
+def take_processor_template(tokenizer: Any, config: ModelConfig) -> bool:
+    """Give a tokenizer the processor's chat template, since its own may not show images. True if they differed."""
+    before = tokenizer.chat_template
+    with _reading(config, "tokenizer"):
+        if file := file_of(config, "chat_template.json"):
+            tokenizer.chat_template = json.loads(file.read_bytes())["chat_template"]
+    return tokenizer.chat_template != before
 
 
 def decode(tokenizer: Any, ids: list[int], **options: bool) -> str:
@@ -156,9 +163,9 @@ def take_saved_processor(model: Any, settings: Path | None) -> None:
 
 def _take_own_processor(model: Any, config: ModelConfig) -> None:
     """Let the processor in a folder without a whole model take the place of the whole model's."""
-    if towers_of(model) and any(file_of(config, name) for name in PROCESSOR_FILES):
+    if towers_of(model) and (files := [file for name in PROCESSOR_FILES if (file := file_of(config, name))]):
         loaded(model).processor = Processor(config, model.config)
-        loaded(model).processor.is_changed = True
+        loaded(model).processor_folder = files[0].parent
 
 
 def _load_as_stored(config: ModelConfig, architecture: Any, **options: Any) -> tuple[Any, dict[str, Any]]:

@@ -30,7 +30,7 @@ class Processor:
         self.obstacle: str | None = None  # why this run cannot show images, if it cannot
         if self.placeholder is None:
             self.obstacle = f"{config.name} reads only text. Choose a vision-language model, or remove the images."
-        self.is_changed = bool(given or config.processor_args)  # it may not be what the whole model's files say
+        self.is_changed = bool(given or config.processor_args)  # it is not what its files say
         self._architecture_type = type(architecture)
         self._given = given
         self._expansions: dict[tuple[int, int], tuple[str, int]] = {}  # by an image's size: text, and placeholders
@@ -135,6 +135,9 @@ def _load(config: ModelConfig, kind: type) -> Any:
     known = [*images.valid_kwargs.__annotations__, *arguments]
     for name in for_images.keys() - known:
         raise InputError(f"model.processor_args.{name}: the processor has no such setting.{did_you_mean(name, known)}")
+
+    for name in for_images.keys() & getattr(kind, "images_kwargs", {}).keys():
+        raise InputError(f"model.processor_args.{name}: a {kind.__name__} sets this itself in each call. Remove it.")
 
     lenient: Any = type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: None})
     parts = {name: False for name in lenient.get_attributes() if name != "tokenizer"} | {"image_processor": images}

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from tandem.model.loaded import loaded
+
 PEFT_PREFIX = "base_model.model."
 
 
@@ -27,6 +29,21 @@ def towers_of(model: Any) -> dict[str, nn.Module]:
 def frozen_towers(model: Any, train_vision: bool) -> dict[str, nn.Module]:
     """Find the towers that are not trained: all of them, or under `train_vision` those for sound."""
     return {path: tower for path, tower in towers_of(model).items() if "audio" in path or not train_vision}
+
+
+def pause_towers(model: Any, train_vision: bool) -> None:
+    """Freeze the towers that a run does not train, until `resume_towers`. Weight decay would shrink them meanwhile."""
+    towers = {} if hasattr(model, "get_base_model") else frozen_towers(model, train_vision)  # peft has frozen them
+    for path, tower in towers.items():
+        loaded(model).paused += [name for name, weight in tower.named_parameters(path) if weight.requires_grad]
+        tower.requires_grad_(False)
+
+
+def resume_towers(model: Any) -> None:
+    """Leave a script's model as the script had it, once a run is over. One that is divided over ranks stays frozen."""
+    record = loaded(model)
+    while record.paused and not record.sharded:
+        model.get_parameter(record.paused.pop()).requires_grad_(True)
 
 
 def tower_prefixes(model: Any, train_vision: bool = False) -> tuple[str, ...]:

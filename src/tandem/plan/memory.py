@@ -152,7 +152,7 @@ class Estimate:
         trained = FLOAT * (self.shape.adapter_parameters(config.lora, tensor) or self._parameters(tensor)) / shard
         reference = trained if config.algorithm.sync_ref_model else frozen
         state = {
-            "weights": trained + (frozen if config.lora else 0),
+            "weights": trained + (frozen if config.lora else 0) + self._whole_tower(),
             "gradients": trained,
             "optimizer": 2 * trained,
             "reference": reference if config.algorithm.beta and not config.lora else 0,
@@ -164,6 +164,14 @@ class Estimate:
         if config.trainer.cpu_offload and self.on_gpu:
             state = {"host": sum(state.values())}
         return Memory(self.runtime, start_up, buffers=self._buffers(), **state)
+
+    def _whole_tower(self) -> float:
+        """Count the copy of the vision tower that a rank keeps beside its shards, with its gradients if it has any."""
+        trains = self.config.model.train_vision
+        has_copy = (self.shape.has_images or trains) and self.layout.shard * self.layout.tensor > 1
+        return (
+            has_copy * self.shape.towers * (3 * FLOAT if trains and not self.config.lora else self.shape.stored_bytes)
+        )
 
     def _teacher(self, frozen: float) -> float:
         """Count the teacher's weights. The starting model is there already under adapters, or as a fixed reference."""

@@ -51,6 +51,7 @@ class ModelShape:
     teacher: "ModelShape | None" = None  # if it is another model
     prompt_tokens: int = ASSUMED_PROMPT_TOKENS  # the longest
     prompt_basis: str = "assumed"
+    has_images: bool = False
 
     @property
     def head(self) -> int:
@@ -85,8 +86,8 @@ def read_shape(config: Config) -> ModelShape:
     """Measure the model and a few of the prompts. It loads no weights."""
     shape = _named_shape("model.name", config.model)
     context = config.generator.usable_context(loading.context_length(shape.architecture))
-    prompt_tokens, prompt_basis = _longest_prompt(config, context)
-    return replace(with_teacher(shape, config), prompt_tokens=prompt_tokens, prompt_basis=prompt_basis)
+    tokens, basis, has_images = _longest_prompt(config, context)
+    return replace(with_teacher(shape, config), prompt_tokens=tokens, prompt_basis=basis, has_images=has_images)
 
 
 def with_teacher(shape: ModelShape, config: Config) -> ModelShape:
@@ -166,7 +167,8 @@ def _cached_by(attention: Any, usual: int) -> int:
     return 2 * attention.k_proj.out_features if isinstance(getattr(attention, "k_proj", None), nn.Linear) else usual
 
 
-def _longest_prompt(config: Config, context: int | None) -> tuple[int, str]:
+def _longest_prompt(config: Config, context: int | None) -> tuple[int, str, bool]:
+    """Return its tokens, how that is known, and whether any prompt that was measured has an image."""
     data = config.data
     limit = prompt_limit(config, context)
     if data.train and all(Path(source).exists() for source in locations(data.train)):  # none needs a download
@@ -179,7 +181,8 @@ def _longest_prompt(config: Config, context: int | None) -> tuple[int, str]:
         else:
             sources = prompts.by_source.values()
             measured = [prompt for own in sources for prompt in own[:: math.ceil(len(own) / PROMPTS_MEASURED)]]
-            return max(len(prompt.ids) for prompt in measured), f"the longest of {len(measured)} in the data"
+            longest = max(len(prompt.ids) for prompt in measured)
+            return longest, f"the longest of {len(measured)} in the data", any(prompt.images for prompt in measured)
     if limit and data.max_prompt_tokens:
-        return limit, "data.max_prompt_tokens"
-    return min(ASSUMED_PROMPT_TOKENS, limit or ASSUMED_PROMPT_TOKENS), "assumed; set data.max_prompt_tokens"
+        return limit, "data.max_prompt_tokens", False
+    return min(ASSUMED_PROMPT_TOKENS, limit or ASSUMED_PROMPT_TOKENS), "assumed; set data.max_prompt_tokens", False

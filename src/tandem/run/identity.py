@@ -43,6 +43,7 @@ WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
 MODEL_TEXTS = (
     "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja",
 )  # fmt: skip
+PROCESSOR_TEXTS = ("preprocessor_config.json", "processor_config.json", "chat_template.json")
 ADAPTER_SETTINGS = ("r", "lora_alpha", "alpha_pattern", "use_rslora", "use_dora", "init_lora_weights", "target_modules")
 
 
@@ -69,6 +70,8 @@ class Identity:
         if ":" in config.algorithm.advantage:
             digests |= _reward_digests("algorithm.advantage", RewardConfig(function=config.algorithm.advantage))
         digests |= model_digests(config.model)
+        if inputs.has_images:
+            digests["the image processor"] = digest(_processor_parts(inputs))
         if config.teacher_model and (teacher := model_digests(config.teacher_model)):
             digests["teacher.name"] = digest(teacher.values())
         if adapters := getattr(inputs.supplied.model, "active_peft_config", None):
@@ -160,6 +163,15 @@ def model_digests(model: ModelConfig) -> dict[str, str]:
         weights.append([settings.get(name) for name in ADAPTER_SETTINGS if name != "target_modules"])
     texts = (folder / name for folder in folders for name in MODEL_TEXTS)
     return {"model.name": digest(weights), "model files": digest(path.read_bytes() for path in texts if path.is_file())}
+
+
+def _processor_parts(inputs: Inputs) -> list[Any]:
+    """List the settings of a script's own processor, or else the files of the model's."""
+    if given := inputs.supplied.processor:
+        return [type(given.image_processor).__name__, given.image_processor.to_json_string()]
+    models = lineage(inputs.config.model) if Path(inputs.config.model.name).is_dir() else []
+    files = (Path(model.name, name) for model in models for name in PROCESSOR_TEXTS)
+    return [file.read_bytes() for file in files if file.is_file()]
 
 
 def _shown(key: str, value: Any) -> str:

@@ -41,6 +41,7 @@ class Supplied:
     reference_model: Any = None
     agent_code: AgentCode | None = None
     rollout_func: Callable[[Any], Any] | None = None  # given the learner, it makes a `RolloutRunner`
+    processor: Any = None  # a script's own; its model has it too
     images: Sequence[ImageFile] | None = None  # of `tandem generate`
 
     def names(self) -> list[str]:

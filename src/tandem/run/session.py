@@ -49,7 +49,7 @@ from tandem.types import Batch, Generator, Group, Metrics, Placement, Prompt, Tr
 logger = logging.getLogger(__name__)
 
 EMPTY_PROMPT = Prompt([], [{"role": "user", "content": ""}])  # for an environment that sets the tasks itself
-NO_IMAGES = "the run was started without any."
+NO_IMAGES = "the run has no images, and no tool that could bring any."
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,8 @@ class Session:
         self.inputs = inputs
         self.placement = placement
         tokenizer = loading.load_tokenizer(config.model) if supplied.tokenizer is None else supplied.tokenizer
+        is_loaded_here = supplied.tokenizer is None and inputs.has_images
+        self._has_other_template = is_loaded_here and loading.take_processor_template(tokenizer, config.model)
         self.tokenizer = with_chat_template(tokenizer, config.data)
         architecture = loading.load_architecture(config.model) if supplied.model is None else supplied.model.config
         self.context = config.generator.usable_context(loading.context_length(architecture))
@@ -145,6 +147,9 @@ class Session:
             logger.warning(
                 "rollout.group_size is 1, so only the teacher is learnt from. Raise it to learn from rewards."
             )
+        if self.config.model.train_vision and not self.learner.policy.trains_tower:
+            reason = self.processor.obstacle or "lora.target_modules names no layer of the tower. Add one, or unset it."
+            raise InputError(f"model.train_vision: the vision tower would not be trained, because {reason}")
         if self.config.algorithm.sync_ref_model and self.learner.has_adapters:
             raise InputError(
                 "algorithm.sync_ref_model: cannot be used with LoRA, whose reference has no weights of its own. "
@@ -231,10 +236,7 @@ class Session:
                 self.processor.obstacle or "a rollout_func makes only token ids. Use tools instead."
             )
         is_live = any(part.live for part in inputs.train_rows.parts) if inputs.train_rows else False
-        images = (inputs.has_images or is_live or bool(inputs.agent_code)) and not self.processor.obstacle
-        if config.model.train_vision and inputs.needs == "train" and not (images or inputs.has_images):
-            raise InputError("model.train_vision: this run shows the model no images. Remove it.")
-        return images
+        return (inputs.has_images or is_live or bool(inputs.agent_code)) and not self.processor.obstacle
 
     def _open_runner(self, cleanup: ExitStack) -> AgentRunner:
         inputs = self.inputs
@@ -290,7 +292,8 @@ class Session:
     def _save_settings(self, folder: Path) -> None:
         """Keep what `tandem export` could not learn from the starting model's files."""
         from_python = {"model", "tokenizer"}.intersection(self.inputs.supplied.names())
-        differs = from_python or self.config.data.chat_template or self.learner.adds_stop_tokens
+        has_other_template = self.config.data.chat_template or self._has_other_template
+        differs = from_python or has_other_template or self.learner.adds_stop_tokens
         if self.config.run.keep_checkpoints and (differs or folder.exists()):
             write_folder(folder, self.learner.save_settings)
 

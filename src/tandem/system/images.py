@@ -59,6 +59,14 @@ def is_pil_image(value: Any) -> bool:
     return any(kind.__module__ == "PIL.Image" and kind.__name__ == "Image" for kind in type(value).__mro__)
 
 
+def holds_image(value: Any) -> bool:
+    """Whether the value is an image itself, and not merely text that could name one."""
+    if isinstance(value, Mapping):
+        return holds_image(value.get("bytes") or value.get("url"))
+    is_data_url = isinstance(value, str) and value.startswith("data:image/")
+    return is_data_url or isinstance(value, bytes | os.PathLike | ImageFile) or is_pil_image(value)
+
+
 def decode_image(file: ImageFile) -> Any:
     """Decode a file into a PIL image in RGB, turned as its EXIF data says, and on white where it is transparent."""
     with _decoding():
@@ -124,7 +132,8 @@ def _within_limit(image: Any) -> Any:
 def _upright_rgb(image: Any) -> Any:
     pillow = _pillow()
     image = pillow.ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip to white
+    if image.mode.startswith("I;16") or (image.mode == "I" and image.getextrema()[1] > 255):
+        # It has 16 bits of grey, which `convert` would clip to white.
         image = image.convert("I").point(lambda level: level / 257)
     if image.has_transparency_data:
         image = pillow.Image.alpha_composite(pillow.Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

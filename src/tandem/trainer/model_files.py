@@ -53,8 +53,8 @@ def save_config(model: Any, config: Any, folder: Path, dtype: torch.dtype) -> No
 def save_processor(model: Any, folder: Path) -> None:
     """Write the settings of the model's processor, with those that the run has changed."""
     record = loaded(model)
-    source = _first_with("config.json", [source.folder for source in record.sources])
-    if source and source != folder.resolve() and model.config.get_text_config() is not model.config:
+    source = record.processor_folder or _first_with("config.json", [source.folder for source in record.sources])
+    if source and source.resolve() != folder.resolve() and model.config.get_text_config() is not model.config:
         _copy(list(PROCESSOR_FILES), source, folder)
     if not (record.processor and record.processor.is_changed and record.processor.placeholder is not None):
         return
@@ -63,8 +63,8 @@ def save_processor(model: Any, folder: Path) -> None:
     _write(folder / "preprocessor_config.json", images | {"processor_class": type(processor).__name__})
     file = folder / "processor_config.json"
     settings = _read(file) if file.exists() else {}
-    arguments = inspect.signature(type(processor)).parameters
-    settings |= {name: value for name, value in vars(processor).items() if name in arguments and type(value) is int}
+    own = inspect.signature(type(processor)).parameters.keys() - {*processor.get_attributes(), "chat_template"}
+    settings |= {name: value for name, value in vars(processor).items() if name in own and isinstance(value, int | str)}
     _write(file, settings | ({"image_processor": images} if "image_processor" in settings else {}))
 
 

@@ -83,8 +83,7 @@ def load_policy(model: Any, tokenizer: Any, peft_config: Any, config: Config) ->
 def trains_vision(model: Any) -> bool:
     """Whether the script has left any of the vision tower's weights, or of its adapters, to be trained."""
     prefixes = vision_prefixes(model)
-    trained = [name for name, weight in model.named_parameters() if weight.requires_grad]
-    return any(name.startswith(prefixes) for name in [*trained, *loaded(model).paused])
+    return any(weight.requires_grad for name, weight in model.named_parameters() if name.startswith(prefixes))
 
 
 def quantization(model: Any, args: GRPOConfig, given: Any) -> Any:

@@ -3,7 +3,8 @@
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,6 +23,7 @@ from tandem.errors import InputError, did_you_mean
 from tandem.launch import ranks
 from tandem.model import loading, lora
 from tandem.model.sharding.placeholders import weights_of
+from tandem.model.towers import resume_towers
 from tandem.run.inputs import Supplied, prepare
 from tandem.run.start import open_sampler, open_session, start_or_resume
 from tandem.trainer import export
@@ -100,8 +102,9 @@ class GRPOTrainer:
         _refuse_unsupported(type(self), self.args, unsupported)
         self.accelerator = self.args.distributed_state
         # A built-in server can run the trainer's model only if the config describes the whole model.
-        is_custom = isinstance(model, torch.nn.Module) or hasattr(processing_class, "image_processor")
-        self._servable = peft_config is None and not is_custom
+        self._processor = processing_class if hasattr(processing_class, "image_processor") else None
+        self._servable = peft_config is None and not isinstance(model, torch.nn.Module) and not self._processor
+        self._loads_tokenizer = processing_class is None
         self._four_bits = models.quantization(model, self.args, quantization_config)
         self._commit = models.newest_commit(model, self.args)
         config = self._config()
@@ -174,7 +177,7 @@ class GRPOTrainer:
         supplied = self._supplied(self.train_dataset, self.eval_dataset)
         with (
             naming_options(),
-            self.accelerator.leading(),
+            self._leading(),
             prepare(self._config(), supplied, needs="train") as (inputs, processes),
         ):
             parts = inputs.train_rows.parts if inputs.train_rows else ()
@@ -186,6 +189,8 @@ class GRPOTrainer:
             config = self._config(rows)  # the run's length depends on the rows
             if inputs.train_rows and inputs.train_rows.has_images and models.trains_vision(self.model):
                 config = config.with_model(train_vision=True)
+            if inputs.has_images and self._loads_tokenizer:
+                loading.take_processor_template(self.processing_class, config.model)
             sized = replace(inputs, config=config)
             folder = OutputDir(sized.config, resume_from_checkpoint, has_newest_commit=bool(self._commit))
 
@@ -219,7 +224,7 @@ class GRPOTrainer:
             return {}
         with (
             naming_options(),
-            self.accelerator.leading(),
+            self._leading(),
             open_sampler(self._config(), "eval", self._supplied(None, dataset)) as (session, sampler),
         ):
             state = replace(session.state, global_step=self.state.global_step, epoch=self.state.epoch or 0.0)
@@ -337,6 +342,7 @@ class GRPOTrainer:
             write_with(self._training.run.learner)
         elif config.trainer.parallel.processes > 1:
             with (
+                self._leading(),
                 prepare(config, self._supplied(None, None), needs=None) as (inputs, processes),
                 open_session(inputs, processes) as session,
             ):
@@ -377,10 +383,20 @@ class GRPOTrainer:
             return load_config(config, {"generator.placement": "shared"})
         return config
 
+    @contextmanager
+    def _leading(self) -> Iterator[None]:
+        """Lead the other ranks through one call."""
+        try:
+            with self.accelerator.leading():
+                yield
+        finally:
+            resume_towers(self.model)
+
     def _followed(self) -> bool:
         """On a rank other than 0, do this rank's part of whatever rank 0 does in the same call."""
         if ranks.is_follower():
             ranks.follow(self.model, self.ref_model)
+            resume_towers(self.model)
         return ranks.is_follower()
 
     def _supplied(self, train_data: Any, eval_data: Any) -> Supplied:
@@ -396,6 +412,7 @@ class GRPOTrainer:
             self.ref_model,
             self._agent_code,
             self._rollout_func,
+            self._processor,
         )
 
     def _check_trainable(self, trial: Any) -> None:

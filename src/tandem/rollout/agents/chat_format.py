@@ -10,13 +10,13 @@ from functools import cached_property
 from typing import Any
 
 from tandem.data import ChatRenderer
-from tandem.data.messages import images_of
+from tandem.data.messages import image_parts, images_of
 from tandem.data.replies import Reply, read_reply
 from tandem.errors import InputError
 from tandem.model.loading import decode
 from tandem.rewards.text import THINKING_FIELDS
 from tandem.rollout.agents.call_formats import CALL_FORMATS, THINKING_OPENERS, Fields, response_template
-from tandem.rollout.agents.messages import normalized, with_call_ids, with_json_arguments
+from tandem.rollout.agents.messages import normalized, with_call_ids, with_images_after_results, with_json_arguments
 from tandem.rollout.agents.plain_calls import parse_plain_calls, with_listing, with_plain_calls
 from tandem.rollout.agents.tools import names_in
 from tandem.types import ImageFile, Message
@@ -99,6 +99,8 @@ class ChatFormat:
                 messages = with_listing(messages, tools, "The tools:")
             elif tools:
                 options = {**options, "tools": list(map(self._as_shown, tools))}
+            if image_parts(messages) and not self._shows_images_in_results:
+                messages = with_images_after_results(messages)
             return self.chat.text(self._native[0].apply(messages), options, reply)
         others = {name: value for name, value in options.items() if name != "tools"}
         return self.chat.text(with_plain_calls(messages, tools, self._result_role), others, reply)
@@ -209,6 +211,14 @@ class ChatFormat:
                 if whole != short:
                     return False
         return True
+
+    @cached_property
+    def _shows_images_in_results(self) -> bool:
+        assert self._native
+        parts = [{"type": "text", "text": RESULT["content"]}, {"type": "image"}]
+        chats = (self._native[0].apply([QUESTION, CALL, result]) for result in (RESULT, RESULT | {"content": parts}))
+        without, with_image = map(self._text_or_nothing, chats)
+        return len(with_image) > len(without)
 
     @cached_property
     def _result_role(self) -> str:

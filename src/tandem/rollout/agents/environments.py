@@ -151,6 +151,9 @@ async def opened(factory: Callable[[], Any], call: Call, api: str | None) -> Asy
 
 
 def _shown(observation: Any) -> Content:
+    parts = observation if isinstance(observation, list) else []
+    if any(isinstance(part, dict) and part.get("type") == "audio" for part in parts):
+        raise InputError("an environment gave an observation with audio, which is not supported.")
     return content_of(observation, lambda value: str(_plain(value)))
 
 

@@ -1,15 +1,16 @@
 """Brings an agent's messages to one form, so that a chat has the same tokens whichever client sent it."""
 
 import copy
+import itertools
 import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from tandem.data.content import Content
-from tandem.data.messages import are_parts, joined, parse_literal, read_message, read_parts
+from tandem.data.messages import are_parts, image_parts, joined, parse_literal, read_message, read_parts, texts_of
 from tandem.errors import InputError
 from tandem.rewards.text import THINKING_FIELDS
-from tandem.system.images import data_url, is_pil_image
+from tandem.system.images import data_url, holds_image, is_pil_image
 from tandem.types import Message
 
 
@@ -56,14 +57,33 @@ def is_same(first: Message, second: Message) -> bool:
 
 
 def content_of(result: Any, write: Callable[[Any], str] = str) -> Content:
-    """Turn what a tool or an environment gives into a message's content. All but parts and images becomes text."""
-    if is_pil_image(result) or (type(result) in (list, tuple) and any(map(is_pil_image, result))):
-        items = [result] if is_pil_image(result) else result
-        result = [{"type": "image", "image": item} if is_pil_image(item) else item for item in items]
-        result = [item if isinstance(item, dict) else {"type": "text", "text": write(item)} for item in result]
-    if isinstance(result, list) and any(isinstance(part, dict) and part.get("type") == "audio" for part in result):
-        raise InputError("a result has audio, which is not supported.")
-    return joined(read_parts(result)) if are_parts(result) and result else write(result)
+    """Turn what a tool or an environment gives into a message's content. Its images stay images, wherever they are."""
+    items = list(result) if type(result) in (list, tuple) else [result]
+    is_parts = bool(items) and all(map(_is_part, items)) and (isinstance(result, list) or items[0]["type"] != "text")
+    if is_parts:
+        return joined(read_parts(items))
+    images: list[Any] = []
+    text = write(_without_images(result, images))
+    if images and all(is_pil_image(item) or isinstance(item, str) for item in items):
+        return joined(
+            read_parts([each if isinstance(each, str) else {"type": "image", "image": each} for each in items])
+        )
+    return joined(read_parts([{"type": "image", "image": image} for image in images]), text)
+
+
+def _is_part(value: Any) -> bool:
+    """Whether it is a part of a content, and not data that merely looks like one, such as a file's type and name."""
+    return are_parts([value]) and (value["type"] == "text" or any(map(holds_image, value.values())))
+
+
+def _without_images(value: Any, images: list[Any]) -> Any:
+    """Copy a value with a mark in place of each PIL image, whose text would be its address. They go into `images`."""
+    if is_pil_image(value):
+        images.append(value)
+        return f"image {len(images)}"
+    if type(value) is dict:
+        return {key: _without_images(item, images) for key, item in value.items()}
+    return type(value)(_without_images(item, images) for item in value) if type(value) in (list, tuple) else value
 
 
 def for_clients(messages: list[Message]) -> list[Message]:
@@ -91,6 +111,17 @@ def with_call_ids(messages: list[Message]) -> list[Message]:
             message = message | {"tool_call_id": unanswered.pop(0) if unanswered else f"c{place:05d}999"}
         marked.append(message)
     return marked
+
+
+def with_images_after_results(messages: list[Message]) -> list[Message]:
+    """Move the images of tools' results into a user's message after them, for a template that would leave them out."""
+    moved: list[Message] = []
+    for are_results, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        own = list(run)
+        images = image_parts(own) if are_results else []
+        moved += [each | {"content": "".join(texts_of(each))} for each in own] if images else own
+        moved += [{"role": "user", "content": images}] if images else []
+    return moved
 
 
 def with_json_arguments(message: Message) -> Message:
