@@ -8,13 +8,13 @@ from types import SimpleNamespace
 import pytest
 import transformers
 
-from tandem.data import ChatRenderer
-from tandem.rollout.agents.chat_format import CALL, QUESTION, RESULT, ChatFormat
+from tandem.rollout.agents.chat_format import CALL, QUESTION, RESULT
 from tandem.rollout.agents.messages import content_of
 from tandem.servers.serve.messages import Generate, PromptImage, Rejection
 from tandem.servers.serve.worker import ServerWorker
 from tandem.system.images import decode_image
-from tests.agents.scripts import Stage, template, tokenizer_for
+from tests.agents.scripts import Stage
+from tests.agents.test_templates import format_of
 from tests.images import families
 from tests.images.families import PLACEHOLDER, file_bytes, picture
 from tests.images.test_data import encoder_for
@@ -73,7 +73,6 @@ def test_a_pil_image_anywhere_in_a_result_stays_an_image_and_data_stays_text():
 
 @pytest.mark.parametrize("name", ["gemma4", "qwen3_vl"])
 def test_a_tools_image_is_shown_also_by_a_template_that_would_leave_it_out(name):
-    tokenizer = tokenizer_for(template(name), eos="<turn|>" if name == "gemma4" else "<|im_end|>")
-    chat_format = ChatFormat(ChatRenderer(tokenizer, {}), frozenset({tokenizer.eos_token_id}))
+    chat_format = format_of(name)
     text = chat_format.render([QUESTION, CALL, RESULT | {"content": content_of(["qxresult", picture(0)])}], {})
     assert chat_format.has_own_tool_format and text.partition("qxresult")[2].count("<|image") == 1
