@@ -133,7 +133,8 @@ def test_a_second_ctrl_c_ends_a_run_with_a_frozen_rank(project):
     command = [sys.executable, "-m", "tandem", "train", project, "--run.steps", 9999, "--trainer.parallel.shard", 2]
     with preloaded.start(command, log) as process:
         eventually(lambda: (project.parent / "run/rollouts").exists() or not process.is_alive())
-        rank = max(psutil.Process(process.pid).children(), key=lambda child: child.memory_info().rss)
+        supervised = [child for each in psutil.Process(process.pid).children() for child in each.children()]
+        rank = max(supervised, key=lambda child: child.memory_info().rss)
         rank.suspend()
         for _ in range(2):
             time.sleep(0.3)  # or the two would arrive as one
