@@ -3,38 +3,40 @@
 import argparse
 import runpy
 import tempfile
-import tomllib
 from pathlib import Path
 
 from harness import Work, in_fresh_process, machine, run_tandem, run_trl
 from step_time import GROUP_SIZE, PROMPTS, mean, seconds_per_token, varied
 
-RECIPES = Path(__file__).parents[1] / "recipes"
+MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+TASK = Path(__file__).parents[1] / "recipes/count-circles/task.py"
 QUESTION = [{"role": "user", "content": "Describe this image in detail."}]
 NEW_TOKENS = 32
 
 
-def write_model(folder: str) -> None:
-    """Save the model of the count-circles recipe with that recipe's processor, which both trainers then load."""
+def write_model(folder: str, side: int) -> None:
+    """Save the model with a processor that makes one tile of so many pixels. Both trainers then load that."""
     import transformers
 
-    model = tomllib.loads((RECIPES / "count-circles.toml").read_text())["model"]
-    transformers.AutoModelForImageTextToText.from_pretrained(model["name"]).save_pretrained(folder)
-    transformers.AutoProcessor.from_pretrained(model["name"], **model["processor_args"]).save_pretrained(folder)
+    size = {"longest_edge": side}
+    tile = {"do_image_splitting": False, "size": size, "max_image_size": size, "image_seq_len": (side // 64) ** 2}
+    transformers.AutoModelForImageTextToText.from_pretrained(MODEL).save_pretrained(folder)
+    transformers.AutoProcessor.from_pretrained(MODEL, **tile).save_pretrained(folder)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--side", type=int, default=512, help="an image's pixels; the model was trained on 512")
     parser.add_argument("--steps", type=int, default=1, help="timed steps, after one that warms up")
     parser.add_argument("--trl-micro-batches", type=int, nargs="+", default=[8], help="the fastest sets the ratio")
     arguments = parser.parse_args()
 
-    draw = runpy.run_path(str(RECIPES / "count-circles/task.py"))["held_out"]
+    draw = runpy.run_path(str(TASK))["held_out"]
     steps = 1 + arguments.steps
     rows = [{"prompt": QUESTION, "image": draw(seed, None)["image"]} for seed in range(steps * PROMPTS)]  # none twice
     print(machine(), end="\n\n", flush=True)
     with tempfile.TemporaryDirectory() as folder:
-        in_fresh_process(write_model, folder)
+        in_fresh_process(write_model, folder, arguments.side)
         work = Work(folder, rows, varied, steps, PROMPTS, GROUP_SIZE, NEW_TOKENS, 1e-6)
         ours = in_fresh_process(run_tandem, work)
         trl = {
