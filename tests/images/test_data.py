@@ -19,7 +19,7 @@ from tandem.model.processor import Processor
 from tandem.system.images import decode_image, image_size, read_image
 from tests.images import families
 from tests.images.families import PLACEHOLDER, file_bytes, picture
-from tests.support import save_tiny_model
+from tests.support import save_tiny_model, tiny_tokenizer
 
 PICTURE = picture(0)
 PNG = file_bytes(PICTURE)
@@ -125,6 +125,9 @@ def test_a_model_or_a_template_that_would_not_show_the_image_is_refused(encoder,
     )
     with pytest.raises(InputError, match="row 1: the chat template leaves out an image"):
         prompts_of(rows, blind)
+    for_text = Encoder(tiny_tokenizer(), DataConfig(), None, encoder.processor)
+    with pytest.raises(InputError, match="row 1: the chat template takes only text"):
+        prompts_of(rows, for_text)
 
 
 def test_processor_args_change_the_tokens_and_a_misspelt_one_is_refused(tmp_path):

@@ -10,7 +10,7 @@ from itertools import count
 from typing import Any
 
 from tandem.data.messages import image_parts, joined, parse_literal, texts_of
-from tandem.errors import InputError
+from tandem.errors import CannotShowImages, InputError
 from tandem.types import Message
 
 _Repair = Callable[[list[Message]], Iterator[Message]]
@@ -51,6 +51,11 @@ class ChatRenderer:
         messages = list(map(self._fitted, messages))
         shape = ("tools" in options, *map(_shape_of, messages))
         if shape not in self._repairs:
+            if image_parts(messages) and self.has_template and list not in self._types_shown("user"):
+                raise CannotShowImages(
+                    "the chat template takes only text, and so cannot show an image. Set data.chat_template to a "
+                    "template for images, such as that of the model's processor."
+                )
             self._repairs[shape] = self._find_repair(messages, options)
         if repair := self._repairs[shape]:
             messages = list(map(self._fitted, repair(messages)))
