@@ -14,7 +14,8 @@ from tandem.engine.engine import engine_for
 from tandem.model import loading
 from tandem.model.policy import Policy
 from tandem.model.selfcheck import choose_backend
-from tandem.types import Request, Sampling, Tokens, Tree, flatten, tree_of
+from tandem.turns import tree_of
+from tandem.types import Request, Sampling, Tokens, Tree, flatten
 
 Finding = tuple[str, object, str, bool]  # the check, its result, the target, whether it passed
 TEMPERATURE = 0.8

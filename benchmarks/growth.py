@@ -11,7 +11,8 @@ from pathlib import Path
 from floor import operations
 from harness import MODEL, generate_all, in_fresh_process, machine, resident_bytes
 
-from tandem.types import Episode, Group, Prompt, Request, Sampling, rows_of, samples_of
+from tandem.turns import rows_of
+from tandem.types import Episode, Group, Prompt, Request, Sampling, samples_of
 
 GROUP_SIZE = 8
 TOOL_TOKENS = 16  # between two turns

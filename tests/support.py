@@ -20,7 +20,8 @@ from tandem.model.loading import prepare
 from tandem.model.policy import Policy
 from tandem.model.selfcheck import choose_backend
 from tandem.system.event_loop import gather
-from tandem.types import Episode, Group, Prompt, Tokens, TrainRow, Turn, flatten, tree_of
+from tandem.turns import tree_of
+from tandem.types import Episode, Group, Prompt, Tokens, TrainRow, Turn, flatten
 
 
 def load_kernels(start=0.0):
@@ -114,9 +115,8 @@ def generate(source, requests):
 def answers(prompt, texts, **fields):
     """A group of single answers, with a token for each byte."""
     turns = [Turn(prompt.tokens, list(text.encode()), [0.0] * len(text.encode()), "stop") for text in texts]
-    return Group(
-        prompt, [Episode(prompt, [turn], text=text, **fields) for turn, text in zip(turns, texts, strict=True)]
-    )
+    pairs = zip(turns, texts, strict=True)
+    return Group(prompt, [Episode(prompt, [turn], text=text, rows=tree_of([turn]), **fields) for turn, text in pairs])
 
 
 def updates(learner, trees, before_change=lambda: None, version=0):

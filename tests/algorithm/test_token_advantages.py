@@ -15,6 +15,7 @@ from tandem.algorithm.updates import updates_of
 from tandem.cli import main
 from tandem.config.schema import AlgorithmConfig
 from tandem.trainer.learner import Learner
+from tandem.turns import rows_of
 from tandem.types import Episode, Group, Prompt, Tokens, TrainRow, Turn
 from tests.support import (
     as_trees,
@@ -157,7 +158,7 @@ def episode(rewards, /, **fields):
         parent = turns[-1] if turns else None
         context = parent.whole.followed_by([9]) if parent else PROMPT.tokens
         turns.append(Turn(context, [5, 6], [-1.0, -1.0], "stop", parent=parent, reward=reward))
-    return Episode(PROMPT, turns, **{"reward": sum(rewards)} | fields)
+    return Episode(PROMPT, turns, rows=rows_of(PROMPT.tokens, turns), **{"reward": sum(rewards)} | fields)
 
 
 def by_turn(samples, **settings):

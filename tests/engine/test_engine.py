@@ -17,7 +17,8 @@ from tandem.model.cache import Cache
 from tandem.model.exact.rotary import RotaryTable
 from tandem.model.packing import PackedBatch, pages_for
 from tandem.system.threads import threads
-from tandem.types import Request, Sampling, Tokens, tree_of
+from tandem.turns import tree_of
+from tandem.types import Request, Sampling, Tokens
 from tests.support import (
     engine_of,
     generate,

@@ -16,7 +16,8 @@ from tandem.model.loaded import loaded
 from tandem.model.loading import load_tokenizer
 from tandem.model.tower import Tower
 from tandem.system.threads import threads
-from tandem.types import Request, Sampling, flatten, tree_of
+from tandem.turns import tree_of
+from tandem.types import Request, Sampling, flatten
 from tests.images import families
 from tests.images.families import FAMILIES, PLACEHOLDER, picture
 from tests.support import engine_of, generate, largest_gap, relative_error, slow
@@ -42,7 +43,7 @@ def opened(folder, **settings):
     config = tandem.load_config({"model": {"name": str(folder), **settings}})
     policy = start_policy(config, images=True)
     processor = loaded(policy.model).processor
-    assert policy.backend.kernels.EXACT and not processor.obstacle
+    assert policy.backend.kernels.EXACT and not policy.obstacle_to_images
     encoder = Encoder(load_tokenizer(config.model), config.data, processor=processor)
     return policy, [encoder.tokens(read_content(each)) for each in CHATS]
 

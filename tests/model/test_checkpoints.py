@@ -26,7 +26,7 @@ from tandem.model.sharding.placeholders import weights_of
 from tandem.run.export import export_checkpoint
 from tandem.trainer import export
 from tandem.trainer.learner import Learner
-from tandem.types import tree_of
+from tandem.turns import tree_of
 from tests.model import checkpoints
 from tests.model.checkpoints import edit_json, read_json
 from tests.model.test_adapter_folders import IDS, save_adapter

@@ -18,7 +18,8 @@ from tandem.kernels import LogitTransform, stock
 from tandem.model import lora
 from tandem.model.loading import prepare
 from tandem.model.policy import Backend, Policy
-from tandem.types import Request, Sampling, Tokens, tree_of
+from tandem.turns import tree_of
+from tandem.types import Request, Sampling, Tokens
 from tests.model.hybrids import HYBRIDS
 from tests.model.test_architectures import EXACT
 from tests.support import generate, gradient_of, padded_logprobs, random_trees, relative_error, tiny_model

@@ -8,7 +8,8 @@ import torch
 from tandem.errors import TandemError
 from tandem.kernels.compact import stored
 from tandem.servers.serve.model import ServedModel
-from tandem.types import Request, Sampling, Tokens, tree_of
+from tandem.turns import tree_of
+from tandem.types import Request, Sampling, Tokens
 from tests.ranks.pool import assembled, config_of, learner_of, on_every_rank
 from tests.ranks.test_gradients import layout_name
 from tests.ranks.test_weights import train, trained

@@ -21,7 +21,8 @@ from tandem.servers.weights import broadcast, choice
 from tandem.servers.weights import weights as buckets
 from tandem.system import network
 from tandem.trainer.learner import Learner
-from tandem.types import DeviceAssignment, Placement, Request, Sampling, ServersLost, Tokens, tree_of
+from tandem.turns import tree_of
+from tandem.types import DeviceAssignment, Placement, Request, Sampling, ServersLost, Tokens
 from tests.servers.servers import on_a_thread
 from tests.support import generate, padded_logprobs, steps, tiny_model, tiny_tokenizer, train, weights, write_project
 

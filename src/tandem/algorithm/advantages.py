@@ -11,7 +11,8 @@ from torch import Tensor
 from tandem.algorithm.custom_advantage import CustomAdvantage
 from tandem.config.schema import AlgorithmConfig
 from tandem.system.threads import one_thread
-from tandem.types import Group, samples_of, trained_turns
+from tandem.turns import trained_turns
+from tandem.types import Group, samples_of
 
 STD_FLOOR = 1e-4
 Scale = Literal["group", "batch", "none"]  # whose standard deviation divides the advantages

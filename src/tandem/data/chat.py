@@ -74,16 +74,21 @@ class ChatRenderer:
         return last if last in self.tokenizer.added_tokens_decoder else None
 
     @cached_property
+    def frame(self) -> tuple[str, str]:
+        """The text that the template writes before a user's question, and after it up to the assistant's reply."""
+        try:
+            text = self.text([{"role": "user", "content": _MARK}], {"continue_final_message": False})
+        except InputError:
+            text = ""
+        return text.partition(_MARK)[0], text.rpartition(_MARK)[2]
+
+    @cached_property
     def markup(self) -> re.Pattern[str]:
         """Finds the marks of a turn, which show that a text has been through a chat template already."""
-        try:
-            frame = self.text([{"role": "user", "content": _MARK}], {"continue_final_message": False})
-        except InputError:
-            frame = ""
+        before, after = self.frame
         added = self.tokenizer.added_tokens_decoder.values()
-        marks = {token.content for token in added if token.special and token.content in frame}
+        marks = {token.content for token in added if token.special and token.content in before + _MARK + after}
         marks = {mark for mark in marks if len(mark) > 2 and "think" not in mark}  # prompts ask for those by name
-        before, _, after = frame.partition(_MARK)
         for edge in (before.strip().rpartition("\n")[2], after.strip()):  # such as "### User:"
             if len(edge) > 5 and not edge.isalpha():
                 marks.add(edge)

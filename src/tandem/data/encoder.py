@@ -2,7 +2,8 @@
 
 import datetime
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tandem.config.data import DataConfig
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
     from tandem.model.processor import Processor
 
 _WINDOW = 2**16  # characters; a tokenizer takes some hundred bytes of memory for each
-_MARK = "QxmarkxQ"
 _MARGIN = 1024  # tokens after a cut in the text, which may differ from those of the whole text
 
 
@@ -33,6 +33,8 @@ class Encoder:
         """Without a `processor` it encodes only text."""
         self.tokenizer = tokenizer
         self.processor = processor
+        # Why no image can be shown, if none can. A run adds the reasons that lie in its settings and its models.
+        self.obstacle = processor.obstacle if processor else "its processor was not loaded."
         self.chat = ChatRenderer(tokenizer, config.chat_template_args, started)
         self.system_prompt = config.system_prompt
         if config.chat is True and not self.chat.has_template:
@@ -53,25 +55,29 @@ class Encoder:
     def render(self, content: Content, options: Mapping[str, Any] | None = None) -> str:
         """The text that is tokenized. `options` are the row's arguments for the chat template."""
         if self.is_chat(content):
-            self.check_images(self.messages(content))
-            return self.chat.text(self.messages(content), options)
+            messages = self.messages(content)
+            self.check_images(messages)
+            return self.chat.text(messages, options)
         return f"{self.system_prompt}\n\n{content}" if self.system_prompt else str(content)
 
     def tokens(self, content: Content, options: Mapping[str, Any] | None = None, limit: float = math.inf) -> Tokens:
         """What the model reads of a prompt: as `encode`, but with its images."""
         if isinstance(content, str) or not (files := images_of(content)):
             return self.locate(self.encode(content, options, limit), [])
-        return self.locate(self._tokenize(self.expand(self.render(content, options), files), is_chat=True), files)
+        return self.with_images(self.render(content, options), files, partial(self._tokenize, is_chat=True))
+
+    def with_images(self, text: str, files: Sequence[ImageFile], tokenize: Callable[[str], list[int]]) -> Tokens:
+        """Tokenize a rendered chat, with the placeholders of its images."""
+        return self.locate(tokenize(self.expand(text, files)), files)
 
     def shows_images(self) -> bool:
         """Whether the run can show images to its model."""
-        return self.processor is not None and not self.processor.obstacle
+        return not self.obstacle
 
     def check_images(self, messages: list[Message]) -> None:
         """Refuse messages with images, if the run cannot show any."""
-        if image_parts(messages) and not self.shows_images():
-            reason = self.processor.obstacle if self.processor else "its processor was not loaded."
-            raise CannotShowImages(f"an image cannot be shown to the model: {reason}")
+        if self.obstacle and image_parts(messages):
+            raise CannotShowImages(f"an image cannot be shown to the model: {self.obstacle}")
 
     def expand(self, text: str, files: Sequence[ImageFile]) -> str:
         """Give each image of a rendered chat its placeholders."""
@@ -87,7 +93,7 @@ class Encoder:
             return Tokens(tokens.ids[: cut.start] + tokens.ids[cut.stop :])
         markup = self.tokenizer.added_tokens_decoder
         in_images = {place for image in tokens.images for place in range(image.start, image.stop)}
-        ending = self.chat.text([{"role": "user", "content": _MARK}]).rpartition(_MARK)[2]  # the assistant's header
+        _, ending = self.chat.frame
         places = range(cut.start, len(tokens) - len(self.tokenizer.encode(ending, add_special_tokens=False)))
         text = [place for place in places if place not in in_images and tokens.ids[place] not in markup]
         gone = set(text[: cut.stop - cut.start])

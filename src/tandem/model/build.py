@@ -52,7 +52,7 @@ def start_policy(
     """Build this rank's policy, in the trainer's layout or in a server's. Every rank must call it.
 
     A given `model` is changed in place. A `frozen` one only ever scores tokens, so it is stored compactly. With
-    `images` it gets a `vision`, or else its processor's `obstacle` says why not.
+    `images` it gets a `vision`, or else its `obstacle_to_images` says why not.
     """
     section = "trainer"
     layout = config.trainer.parallel
@@ -72,8 +72,10 @@ def start_policy(
             model = load_lazily(config.model) if stays_narrow else loading.load_model(config.model)
         model = whole_model(_adapted(config, model, loading.training_device()), storage)
         backend = choose_backend(model, config.model, config.generator.cuda_graphs)
-        sees = images and _passes_with_image(model, backend)
-        return with_vision(Policy(model, backend, **options), sees)
+        obstacle = obstacle_to_images(model, backend) if images else None
+        policy = Policy(model, backend, **options)
+        policy.obstacle_to_images = obstacle
+        return with_vision(policy, images and not obstacle)
 
     mesh = mesh_of(layout)
     key = f"{section}.parallel.tensor"
@@ -95,7 +97,7 @@ def start_policy(
         _take_rank_zeros_weights(model)
     trial = trial_model(earlier.skeleton, earlier.whole) if earlier else trial_model(model, weights_of(model))
     backend = _choose_backend(config, trial, mesh)
-    sees = all(mesh.from_ranks(images and _passes_with_image(trial, backend)))
+    obstacle = next(filter(None, mesh.from_ranks(obstacle_to_images(trial, backend) if images else None)), None)
     check_tensor_plan(key, config.model.name, trial, backend, mesh)
     model.config._attn_implementation = trial.config._attn_implementation
     del trial
@@ -107,7 +109,8 @@ def start_policy(
         message = f"model.name: the logits of {config.model.name} are not finite, so its weights may be damaged."
         raise channel.together(InputError(message))
     policy.tokens_processed = 0
-    return with_vision(policy, sees)
+    policy.obstacle_to_images = obstacle
+    return with_vision(policy, images and not obstacle)
 
 
 def with_vision(policy: Policy, sees: bool, *, adapters: bool = True) -> Policy:
@@ -189,12 +192,6 @@ def _choose_backend(config: Config, trial: Any, mesh: Mesh) -> Backend:
         message = "The ranks found different ways to run the model. Give them the same software and kind of device."
         raise channel.together(TandemError(message))
     return backend
-
-
-def _passes_with_image(model: Any, backend: Backend) -> bool:
-    processor = loaded(model).processor
-    processor.obstacle = processor.obstacle or obstacle_to_images(model, backend)
-    return not processor.obstacle
 
 
 def _divided(model: Any, mesh: Mesh, backend: Backend, storage: Storage, offload: bool) -> ShardedWeights:

@@ -59,6 +59,7 @@ class Policy:
         self.context = context_length(model.config)
         self.tokens_processed = 0
         self.vision: Vision | None = None  # in a run that may have images
+        self.obstacle_to_images: str | None = None  # why such a run has no `vision`
         self.rounded = RoundedWeights(model, backend.dtype, backend.kernels)
         self.is_recurrent = backend.packed and any(map(is_recurrent, model.modules()))
         forwards = _substitutes(model, backend, self.context)

@@ -27,9 +27,6 @@ class Processor:
         """`given` is a script's own processor, which takes the place of the one in the model's files."""
         self.config = config
         self.placeholder = image_token_of(architecture)
-        self.obstacle: str | None = None  # why this run cannot show images, if it cannot
-        if self.placeholder is None:
-            self.obstacle = f"{config.name} reads only text. Choose a vision-language model, or remove the images."
         self.is_changed = bool(given or config.processor_args)  # it is not what its files say
         self._architecture_type = type(architecture)
         self._given = given
@@ -37,6 +34,12 @@ class Processor:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Processor":
         return self
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why the model reads no images. None if it does."""
+        fix = "Choose a vision-language model, or remove the images."
+        return f"{self.config.name} reads only text. {fix}" if self.placeholder is None else None
 
     @cached_property
     def inner(self) -> Any:

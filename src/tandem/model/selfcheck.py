@@ -19,6 +19,7 @@ from tandem.errors import InputError, TandemError, Unsupported
 from tandem.kernels import Kernels, LogitTransform, flash, runs_on_device, stock
 from tandem.model.gpu_support import compute_dtype, is_before_ampere, without_tf32
 from tandem.model.image_trial import check_with_image, image_arguments
+from tandem.model.loaded import loaded
 from tandem.model.policy import Backend
 from tandem.model.processor import image_token_of
 from tandem.model.product_trials import check_bfloat16_products
@@ -84,6 +85,8 @@ def choose_backend(model: Any, config: ModelConfig, cuda_graphs: bool = True) ->
 @status.doing("checking the model with an image")
 def obstacle_to_images(model: Any, backend: Backend) -> str | None:
     """Say why the model cannot be shown images on this backend. None if it can."""
+    if obstacle := loaded(model).processor.obstacle:
+        return obstacle
     try:
         with _probing(model), _trial():
             check_with_image(model, backend)

@@ -108,18 +108,12 @@ class Tower:
             self._add_to_shards(totals)  # type: ignore[arg-type]
 
     @torch.no_grad()
-    def take_new_weights(self) -> None:
-        """Forget the features, after the model's weights have changed. Every rank must call it."""
-        self._cache.clear()
-        for name, weight in self._weights.items() if self._has_copies else ():
-            raw(stored(weight)).copy_(raw(stored(self._sharded.whole(name))))
-
-    @torch.no_grad()
-    def take_weight(self, name: str, whole: Tensor) -> None:
-        """The same for one weight that a server has been sent."""
-        if name in self._weights:
+    def take_new_weights(self, only: str | None = None) -> None:
+        """Follow a change of the model's weights, or of `only` one of them. Every rank must call it."""
+        for name in (name for name in self._weights if only in (None, name)):
             self._cache.clear()
-            self._weights[name].copy_(whole)
+            if self._has_copies:
+                raw(stored(self._weights[name])).copy_(raw(stored(self._sharded.whole(name))))
 
     def _whole_copy(self, name: str) -> nn.Parameter:
         return nn.Parameter(self._sharded.whole(name), self._sharded.parameters[name].requires_grad)

@@ -17,7 +17,8 @@ from tandem.run.identity import ADAPTER_SETTINGS, Identity
 from tandem.run.pinning import commit_of
 from tandem.run.stored_batches import Stored, store_batch
 from tandem.system.digest import digest
-from tandem.types import Batch, Episode, Group, Metrics, Prompt, Tokens, Turn, turns_of
+from tandem.turns import turns_of
+from tandem.types import Batch, Episode, Group, Metrics, Prompt, Tokens, Turn
 
 FORMAT = 2  # of run.json and checkpoints
 CODE_KEYS = ("rewards.", "rollout.", "algorithm.")

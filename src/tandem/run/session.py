@@ -1,6 +1,5 @@
 """The second phase of a start: builds the parts of a run from its inputs, and hands each what it needs."""
 
-import copy
 import datetime
 import logging
 import math
@@ -49,7 +48,6 @@ from tandem.types import Batch, Generator, Group, Metrics, Placement, Prompt, Tr
 logger = logging.getLogger(__name__)
 
 EMPTY_PROMPT = Prompt([], [{"role": "user", "content": ""}])  # for an environment that sets the tasks itself
-NO_IMAGES = "the run has no images, and no tool that could bring any."
 
 
 @dataclass(frozen=True)
@@ -84,14 +82,13 @@ class Session:
         self.context = config.generator.usable_context(loading.context_length(architecture))
         self.vocabulary = getattr(architecture.get_text_config(), "vocab_size", math.inf)
         self.started = started or datetime.datetime.now().astimezone()
-        own = (
+        processor = (
             Processor(config.model, architecture)
             if supplied.model is None
             else processor_of(supplied.model, config.model)
         )
-        self.processor = copy.copy(own)  # its `obstacle` is this run's, and a script's model may have other runs
-        images = self._may_have_images()
-        self.encoder = Encoder(self.tokenizer, config.data, self.started, self.processor)
+        self.encoder = Encoder(self.tokenizer, config.data, self.started, processor)
+        self.encoder.obstacle = self.encoder.obstacle or _obstacle_to_images(inputs)
         self.train_prompts = self._prompts(inputs.train_rows, "train") or [EMPTY_PROMPT]
         self.eval_prompts = self._prompts(inputs.eval_rows, "eval")
         self.state = initial_state(config, len(self.train_prompts))
@@ -103,13 +100,14 @@ class Session:
         self.advantages = Advantages(config.algorithm, inputs.scorer.weights, teacher_weight)
         hints = self._checked_teacher()
         inputs.scorer.compute_like(config.model)
+        images = not self.encoder.obstacle
         with if_out_of_memory("loading the model", "Raise trainer.parallel.shard; `tandem plan` shows what fits."):
             self.learner = Learner(
                 config, self.tokenizer, supplied.model, supplied.reference_model, self._end_of_turn(), images
             )
-        self.processor.obstacle = self.processor.obstacle or (self.learner.obstacle_to_images if images else NO_IMAGES)
-        if self.processor.obstacle and inputs.has_images:
-            raise InputError(f"The data has images, which cannot be shown to the model: {self.processor.obstacle}")
+        self.encoder.obstacle = self.encoder.obstacle or self.learner.obstacle_to_images
+        if self.encoder.obstacle and inputs.has_images:
+            raise InputError(f"The data has images, which cannot be shown to the model: {self.encoder.obstacle}")
         # Only now, because stock operations need more memory than the exact kernels.
         self.learner.set_micro_batch_tokens(micro_batch_tokens(self.learner.config, architecture, supplied.model))
         self.config = self.learner.config
@@ -148,7 +146,7 @@ class Session:
                 "rollout.group_size is 1, so only the teacher is learnt from. Raise it to learn from rewards."
             )
         if self.config.model.train_vision and not self.learner.policy.trains_tower:
-            reason = self.processor.obstacle or "lora.target_modules names no layer of the tower. Add one, or unset it."
+            reason = self.encoder.obstacle or "lora.target_modules names no layer of the tower. Add one, or unset it."
             raise InputError(f"model.train_vision: the vision tower would not be trained, because {reason}")
         if self.config.algorithm.sync_ref_model and self.learner.has_adapters:
             raise InputError(
@@ -222,22 +220,6 @@ class Session:
             return ()
         return MixedPrompts(rows, self.encoder, prompt_limit(config, self.context, purpose))
 
-    def _may_have_images(self) -> bool:
-        """Whether the data has images, or code of the user's may bring some. If they cannot be shown, note why."""
-        inputs = self.inputs
-        config = inputs.config
-        if not config.generator.spec.native:
-            fix = 'Set generator.engine = "builtin".'
-            self.processor.obstacle = (
-                self.processor.obstacle or f"Tandem sends none to {config.generator.engine}. {fix}"
-            )
-        if inputs.supplied.rollout_func:
-            self.processor.obstacle = (
-                self.processor.obstacle or "a rollout_func makes only token ids. Use tools instead."
-            )
-        is_live = any(part.live for part in inputs.train_rows.parts) if inputs.train_rows else False
-        return (inputs.has_images or is_live or bool(inputs.agent_code)) and not self.processor.obstacle
-
     def _open_runner(self, cleanup: ExitStack) -> AgentRunner:
         inputs = self.inputs
         rollout = inputs.config.rollout
@@ -304,6 +286,19 @@ class Session:
             write_folder(folder.path / "adapter", self.learner.save_adapter)
         write_folder(folder.model_dir, self.learner.save_model)
         folder.finish(self.state.step)
+
+
+def _obstacle_to_images(inputs: Inputs) -> str | None:
+    """Say why the run shows no images, whatever its model. None if its data has some, or its code may bring some."""
+    generator = inputs.config.generator
+    if not generator.spec.native:
+        return f'Tandem sends none to {generator.engine}. Set generator.engine = "builtin".'
+    if inputs.supplied.rollout_func:
+        return "a rollout_func makes only token ids. Use tools instead."
+    is_live = inputs.train_rows and any(part.live for part in inputs.train_rows.parts)
+    if inputs.has_images or is_live or inputs.agent_code:
+        return None
+    return "the run has no images, and no tool that could bring any."
 
 
 def _evaluate_now(run: Run) -> Metrics:

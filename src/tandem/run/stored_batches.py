@@ -7,6 +7,7 @@ that a fork took from rollouts/ has no turns, and is stored with its finished ro
 import base64
 from typing import Any
 
+from tandem.turns import rows_of
 from tandem.types import Batch, Episode, Group, Image, ImageFile, Prompt, Tokens, TrainRow, Turn
 
 Stored = dict[str, Any]  # only `columns`, `extras` and the images in messages may have values that JSON lacks
@@ -55,7 +56,8 @@ def _load(stored: Stored, files: Files) -> Episode:
         TrainRow(**_with_images(fields | {"prompt": Tokens(**_with_images(fields["prompt"], files))}, files))
         for fields in stored["rows"]
     ]
-    rebuilt: Stored = {"prompt": Prompt(**_with_images(stored["prompt"], files)), "turns": turns, "rows": rows}
+    prompt = Prompt(**_with_images(stored["prompt"], files))
+    rebuilt: Stored = {"prompt": prompt, "turns": turns, "rows": rows or rows_of(prompt.tokens, turns)}
     return Episode(**stored | rebuilt)
 
 

@@ -11,7 +11,8 @@ from tandem.model.gap import GAP_LIMITS, is_exact
 from tandem.servers.clients.base import ServerClient
 from tandem.servers.clients.commands import filters_in_use
 from tandem.servers.fleet import Fleet, generate
-from tandem.types import Request, Sampling, Tokens, Turn, tree_of
+from tandem.turns import tree_of
+from tandem.types import Request, Sampling, Tokens, Turn
 
 if TYPE_CHECKING:
     from tandem.trainer.learner import Learner

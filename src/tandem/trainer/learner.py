@@ -52,7 +52,8 @@ class Learner:
         self.processes = config.trainer.parallel.processes
         supplied = {"model": model, "reference_model": reference_model}
         self.ranks = Mirrored(self.processes, Worker, portable(config), images, **supplied)
-        self.obstacle_to_images = self.ranks.local.obstacle_to_images()
+        obstacles = (model.obstacle_to_images for model in self.ranks.local.models.values())
+        self.obstacle_to_images = next(filter(None, obstacles), None)
         self.policy = self.ranks.local.policy  # this rank's part
         self.backend = self.policy.backend
         self.config = config.with_model(  # with what `auto` came to on this machine

@@ -12,7 +12,6 @@ from tandem.config.schema import Config
 from tandem.errors import InputError
 from tandem.model.build import start_policy
 from tandem.model.gap import is_exact
-from tandem.model.loaded import loaded
 from tandem.model.lora import has_adapters
 from tandem.model.quantization import quantized_by
 from tandem.model.reference import reference_for
@@ -45,10 +44,6 @@ class Worker:
             self.models["teacher"] = start_policy(frozen, frozen=True, images=images)
         elif config.teacher:
             self.models["teacher"] = reference_for(self.policy, reference_model, offload=config.trainer.cpu_offload)
-
-    def obstacle_to_images(self) -> str | None:
-        """Say why one of the models cannot be shown images. This one is not a command."""
-        return next(filter(None, (loaded(each.model).processor.obstacle for each in self.models.values())), None)
 
     def set_micro_batch_tokens(self, tokens: int) -> None:
         self.config = self.config.with_micro_batch_tokens(tokens)

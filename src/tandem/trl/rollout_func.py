@@ -12,7 +12,8 @@ from tandem.rollout.agents.branches import spans_of
 from tandem.rollout.runner import Sampled
 from tandem.system.seeding import seeded
 from tandem.trainer.learner import Learner
-from tandem.types import Episode, FinishReason, Generator, Group, Prompt, Sampling, trees_of, turns_of
+from tandem.turns import rows_of, turns_of
+from tandem.types import Episode, FinishReason, Generator, Group, Prompt, Sampling, trees_of
 
 REQUIRED = ("prompt_ids", "completion_ids", "logprobs")
 
@@ -61,6 +62,7 @@ class RolloutFunction:
         reply = read_reply(self.learner.tokenizer, prompt_ids, ids, template_options(prompt.columns).get("tools"))
         messages = None if isinstance(prompt.content, str) else [reply.message]
         sample = Episode(prompt, turns, reason, reply.text, messages, reply.starts_in_thinking)
+        sample.rows = rows_of(prompt.tokens, turns)
         sample.spans = [spans_of(row, self.learner.tokenizer) for row in sample.rows]
         return sample
 

@@ -8,6 +8,7 @@ from tandem.model.loading import decode
 from tandem.rollout.agents.messages import is_same
 from tandem.rollout.agents.tasks import Place
 from tandem.rollout.agents.trajectory import ChatTurn, Trajectory
+from tandem.turns import rows_of
 from tandem.types import Episode, Spans, TrainRow
 
 
@@ -29,6 +30,7 @@ def episode_of(trajectory: Trajectory, turns: list[ChatTurn]) -> Episode:
         last.reply.text,
         starts_in_thinking=last.reply.starts_in_thinking,
     )
+    episode.rows = rows_of(episode.prompt.tokens, episode.turns)
     if not isinstance(episode.prompt.content, str):
         episode.messages = last.history[min(known, len(last.history) - 1) :]
     if asked:

@@ -259,11 +259,10 @@ class Trajectory:
             turn.context = earlier.sampled.whole.followed_by(added, group.encoder.locate(added, images_of(new)).images)
             turn.offset = earlier.offset + len(earlier.sampled.ids) + len(added)
         elif not is_first or options.get("tools") or len(prompt) >= group.prompt_limit:
-            files = images_of(protected)
-            ids = chat_format.encode(group.encoder.expand(chat_format.render(protected, safe_options), files))
-            turn.context = group.encoder.locate(ids, files)
+            text = chat_format.render(protected, safe_options)
+            turn.context = group.encoder.with_images(text, images_of(protected), chat_format.encode)
             if all(message["role"] != "assistant" or message in self._given for message in history) and not earlier:
-                turn.cut = self._limit_prompt(ids, protected, safe_options)
+                turn.cut = self._limit_prompt(turn.context.ids, protected, safe_options)
             if turn.cut and turn.cut.stop > turn.cut.start:
                 turn.context = group.encoder.without(turn.context, turn.cut)
             turn.offset = len(turn.context) - len(prompt) if prompt and turn.context.starts_with(prompt) else 0

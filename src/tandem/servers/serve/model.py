@@ -52,4 +52,4 @@ class ServedEngine(RankEngine):
         policy = self.engine.policy
         policy.sharded.assign(name, whole)
         if policy.vision:
-            policy.vision.tower.take_weight(name, whole)
+            policy.vision.tower.take_new_weights(name)
