@@ -19,7 +19,7 @@ from tandem.monitor.callback import Callback
 from tandem.monitor.trackers import check_trackers_installed
 from tandem.rewards.scorer import Reward
 from tandem.rollout.agents.loading import AgentCode
-from tandem.run.folder import RunFolder
+from tandem.run.folder import RunFolder, read_log
 from tandem.run.identity import Identity, model_digests
 from tandem.run.inputs import Supplied, open_inputs, prepare
 from tandem.run.start import is_finished, start_or_resume
@@ -81,7 +81,7 @@ def train(
         _submit(config, supplied.names() + ["callbacks"] * bool(callbacks), folder)
     else:
         run_the_loop(_on_every_gpu(ranks.fit_to_launcher(config), restart))
-    return Result(folder.path, folder.model_dir, folder.read_metrics())
+    return Result(folder.path, folder.model_dir, read_log(folder.path))
 
 
 def _on_every_gpu(config: Config, restart: bool) -> Config:

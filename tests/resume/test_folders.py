@@ -1,11 +1,13 @@
 """Run folders that were damaged, moved, or given another length."""
 
+import contextlib
 import shutil
 
 import pytest
 
 import tandem
 from tandem.cli import main
+from tandem.monitor import trackers
 from tests.resume.compare import differences
 from tests.resume.test_resume import At, crash, train_until
 from tests.support import steps, train, weights
@@ -87,6 +89,16 @@ def test_a_resumed_run_names_what_it_has_lost(project, usual_weights, caplog):
     assert weights(train(project, **evaluated(project))) == usual_weights()
     for words in ("best/eval.json", "no whole line for step 1"):
         assert words in caplog.text
+
+
+def test_trackers_get_the_same_metrics_of_earlier_steps_as_of_new_ones(project, monkeypatch):
+    sent = []
+    tracker = contextlib.nullcontext((lambda step, values: sent.append(values), 0))
+    monkeypatch.setattr(trackers, "_tensorboard", lambda *_: tracker)
+    train(project, run__steps=1)
+    train(project, run__steps=2, run__report_to=["tensorboard"])
+    earlier, new = sent
+    assert earlier.keys() == new.keys()
 
 
 def test_a_copied_run_continues_in_its_own_place(project, usual_weights):

@@ -32,6 +32,7 @@ MODELS = ("model", "adapter", "best")
 CONTENTS = ("checkpoints", *MODELS, "config.toml", "metrics.jsonl", "rollouts", "report.html")
 MODEL_SETTINGS = "model-settings"  # for `tandem export`, where the model's own files do not describe it
 BY_PRODUCTS = ("tensorboard", "wandb", MODEL_SETTINGS)  # they move with a run, but do not stand in a new one's way
+FOR_REPLAY = ("updates", "position", "weights_checksum")  # in a step's line, but no metrics: callbacks do not get them
 
 
 class RunFolder:
@@ -150,7 +151,7 @@ class RunFolder:
             self.record.write(self._record)
 
     def rewind(self, step: int) -> list[Metrics]:
-        """Forget what came after `step`, which will be done again. Returns the lines that stay in metrics.jsonl."""
+        """Forget what came after `step`, which will be done again. Returns the metrics of the lines that stay."""
         lines = read_log(self.path)
         if not step and _has_steps(lines):
             logger.warning(f"The run in {self.path} has no checkpoint, so it starts again from step 1.")
@@ -163,7 +164,7 @@ class RunFolder:
             for saved, file in step_files(self.path / name).items():
                 if saved > step:
                     (self.path / name / file).unlink()
-        return kept
+        return [{name: value for name, value in line.items() if name not in FOR_REPLAY} for line in kept]
 
     def finish(self, step: int) -> None:
         """Mark the run as finished, once its model is saved."""
@@ -200,10 +201,6 @@ class RunFolder:
         aside = next(path for n in itertools.count(1) if not (path := self.path / "previous" / str(n)).exists())
         aside.mkdir(parents=True)
         return aside
-
-    def read_metrics(self) -> list[Metrics]:
-        """The whole lines of metrics.jsonl."""
-        return read_log(self.path)
 
     def _best_fault(self, last_step: int) -> str | None:
         """Say what is wrong with `best`, if it exists. Its eval.json has its checksums."""

@@ -14,7 +14,7 @@ from tandem.errors import InputError
 from tandem.monitor.reading import IMAGES, step_files
 from tandem.run import replay
 from tandem.run.checkpoints import TENSORS, Checkpoint, Checkpoints
-from tandem.run.folder import MODEL_SETTINGS
+from tandem.run.folder import FOR_REPLAY, MODEL_SETTINGS
 from tandem.run.identity import Identity, model_digests
 from tandem.run.migration import position_after
 from tandem.run.record import FIXED, Record
@@ -26,7 +26,7 @@ from tandem.system.digest import to_json
 from tandem.types import Batch
 
 # The other values of a step's line are those of its batch, or are replaced when the batch is trained on.
-NOT_OF_THE_BATCH = ("kind", "step", "updates", "position", "weights_checksum", "epoch", "num_tokens")
+NOT_OF_THE_BATCH = ("kind", "step", "epoch", "num_tokens", *FOR_REPLAY)
 
 
 def fork(run_dir: Path, new_dir: Path, step: int, overrides: Mapping[str, Any]) -> None:
