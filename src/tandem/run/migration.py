@@ -39,19 +39,13 @@ def check_format(values: dict[str, Any], file: Path) -> None:
 
 def upgrade_record(values: dict[str, Any], now: Identity | None) -> dict[str, Any]:
     """Upgrade run.json. What format 1 did not record is taken from `now`, and `notices` tell the user what differs."""
-    if values["format"] == FORMAT:
+    if values["format"] < FORMAT:
+        values = _with_new_fields(values)
+    elif not values["notices"]:  # only a new fork of such a run has any, and it lacks the same digests as that run
         return values
-    started = values.get("started") or datetime.datetime.now().astimezone()
-    config = values["config"]
-    run, algorithm = config["run"], config["algorithm"]
-    steps = run.get("steps") or values["finished_step"] or 1  # only a rate that decays depends on it
-    updates = run.get("updates") or steps * algorithm["iterations"] * algorithm["updates_per_batch"]
-    phases = [{"after_step": 0, "max_steps": updates, "config": config}]
-    of_models = {file: crc for file, crc in values.get("crc32", {}).items() if "/" in file}  # and not of the report
-    values = values | {"started": started, "phases": phases, "crc32": of_models}
     if now is None:
         return values
-    values["notices"] = list(_take_new_settings(config, now))
+    values["notices"] = list(dict.fromkeys([*values.get("notices", ()), *_take_new_settings(values["config"], now)]))
     digests = dict(values["digests"])
     if "model.name" in now.digests and digests.get("model.name") == _weights_digest(now.config.model):
         digests["model.name"] = now.digests["model.name"]
@@ -86,8 +80,8 @@ def upgrade_line(line: Metrics) -> Metrics:
 
 
 def upgrade_rollout(line: dict[str, Any]) -> dict[str, Any]:
-    """Upgrade a line of a file in rollouts/. In format 1, every episode that failed was skipped."""
-    return {"skipped": line.get("failure"), **line}
+    """Upgrade a line of a file in rollouts/. Format 1 skipped each episode that failed, and may lack columns."""
+    return {"skipped": line.get("failure"), "columns": {}, **line}
 
 
 def position_after(line: Metrics, run_dir: Path) -> int:
@@ -98,6 +92,18 @@ def position_after(line: Metrics, run_dir: Path) -> int:
         state = json.loads(file.read_bytes())
         return round(line["epoch"] * state["position"] / state["epoch"])
     raise InputError(f"An earlier release took step {line['step']}, so a fork there needs some checkpoint.")
+
+
+def _with_new_fields(values: dict[str, Any]) -> dict[str, Any]:
+    """Add to a run.json of format 1 what follows from its own values."""
+    started = values.get("started") or datetime.datetime.now().astimezone()
+    config = values["config"]
+    run, algorithm = config["run"], config["algorithm"]
+    steps = run.get("steps") or values["finished_step"] or 1  # only a rate that decays depends on it
+    updates = run.get("updates") or steps * algorithm["iterations"] * algorithm["updates_per_batch"]
+    phases = [{"after_step": 0, "max_steps": updates, "config": config}]
+    of_models = {file: crc for file, crc in values.get("crc32", {}).items() if "/" in file}  # and not of the report
+    return values | {"started": started, "phases": phases, "crc32": of_models}
 
 
 def _take_new_settings(stored: dict[str, Any], now: Identity) -> Iterator[str]:

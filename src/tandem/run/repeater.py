@@ -9,7 +9,6 @@ from tandem.algorithm.advantages import assign_loss_masks
 from tandem.algorithm.updates import Update
 from tandem.config.adapters import ADAPTER_CONFIG
 from tandem.config.files import load_config
-from tandem.config.model import ModelConfig
 from tandem.config.schema import Config
 from tandem.errors import InputError, TandemError
 from tandem.model import loading
@@ -23,6 +22,7 @@ from tandem.run.plateau import ScheduleFeed
 from tandem.run.stored_run import StoredRun
 from tandem.system import status
 from tandem.trainer.learner import Learner
+from tandem.trainer.restored import tokenizer_of_run
 from tandem.types import Group, Metrics, TrainerState, flatten, select, trees_of
 
 CHECKED = ("loss", "grad_norm", "learning_rate", "weights_checksum")
@@ -41,7 +41,7 @@ class Repeater:
         self.run = run
         self.config = config
         self.state = TrainerState(max_steps=max_steps)
-        tokenizer = loading.load_tokenizer(ModelConfig(name=str(run.settings)) if run.settings else config.model)
+        tokenizer = tokenizer_of_run(config.model, run.settings)
         self.learner = Learner(config, tokenizer, self._model_of_a_script(), images=(run.path / IMAGES).is_dir())
         self.learner.begin_training(max_steps)
         self._schedule = ScheduleFeed(self.learner, config.optimizer.schedule_metric, self.state, [])

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, GenerationConfig
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from tandem.config.adapters import ADAPTER_CONFIG
 from tandem.config.model import LoraConfig, ModelConfig
@@ -30,7 +30,7 @@ class RestoredModel:
     def __init__(self, start: ModelConfig, adapters: LoraConfig | None, tensors: Path, settings: Path | None) -> None:
         """`settings` is what `export.save_settings` wrote, in a run whose config does not describe its model fully."""
         self._trained = SavedWeights(tensors)
-        self._tokenizer = loading.load_tokenizer(ModelConfig(name=str(settings)) if settings else start)
+        self._tokenizer = tokenizer_of_run(start, settings)
         has_own_base = bool(settings and (settings / export.BASE_NAME).exists())
         if settings and has_own_base:
             base = Path((settings / export.BASE_NAME).read_text(encoding="utf-8"))
@@ -73,6 +73,13 @@ class RestoredModel:
 
     def _weight(self, name: str) -> Tensor:
         return self._trained.read(self._saved_as[name]) if name in self._saved_as else self._starting(name)
+
+
+def tokenizer_of_run(start: ModelConfig, settings: Path | None) -> Any:
+    """Load the tokenizer that a run trained with."""
+    if settings:  # `load_tokenizer` would take the folder for an adapter, and look for its base where that once was
+        return AutoTokenizer.from_pretrained(settings, trust_remote_code=False)
+    return loading.load_tokenizer(start)
 
 
 def _peft_config(settings: Path, has_own_base: bool) -> Any:
