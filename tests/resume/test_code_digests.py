@@ -108,6 +108,7 @@ def test_a_scripts_function_is_watched_however_it_is_wrapped(folder):
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
 
     before = digests()
+    assert "acbc6ba07463a36b4fa60e536394e746" in before[0]  # stored runs hold such digests, so they must stay
     replace(folder / "script.py", "STEPS = 3", "# Longer.\nSTEPS = 30")
     assert digests() == before and len(before) == 6
     for file, old, new in [

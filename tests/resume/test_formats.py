@@ -1,4 +1,4 @@
-"""Run folders of each stored format. Never rewrite a released fixture: it stands for users' folders."""
+"""Run folders of each stored format. The fixtures are frozen: they stand for users' folders, so never edit one."""
 
 import json
 import os
@@ -12,11 +12,13 @@ import torch
 
 import tandem
 from tandem.cli import main
+from tandem.run import repeater
 from tandem.run.checksums import checksums
 from tests.support import steps
 
-# Each was killed after step 3 of 4, with a checkpoint of step 2. The first release wrote format-1.
-FIXTURES = ("format-1", "format-1-8a08b22", "format-2")
+# The steps of each run. It was killed before the last, one step after its checkpoint.
+# The first release wrote format-1. make_fixture.py says what those of format 2 hold.
+FIXTURES = {"format-1": 4, "format-1-8a08b22": 4, "format-2": 4, "format-2-images": 5}
 
 
 def copy_of(fixture, tmp_path):
@@ -27,30 +29,54 @@ def lines(file):
     return [json.loads(line) for line in file.read_text().splitlines()]
 
 
-@pytest.mark.parametrize("fixture", FIXTURES)
-def test_a_stored_run_resumes_and_its_whole_folder_survives(fixture, tmp_path):
-    project = copy_of(fixture, tmp_path)
-    stored = Path(__file__).with_name(fixture) / "run"
-    assert main(["export", str(project / "run"), str(tmp_path / "exported")]) == 0
-    result = tandem.train(project / "config.toml")
-
+def assert_has_expected_weights(result, project):
     expected = safetensors.torch.load_file(project / "expected.safetensors")
     actual = safetensors.torch.load_file(result.model_dir / "model.safetensors")
     torch.testing.assert_close(actual, expected, atol=1e-5, rtol=0)  # processors differ in their last bits
-    assert [line["step"] for line in steps(result)] == [1, 2, 3, 4]
-    kept = [line for line in lines(stored / "metrics.jsonl") if line["step"] <= 2]
+
+
+@pytest.mark.parametrize(("fixture", "last"), FIXTURES.items())
+def test_a_stored_run_resumes_and_its_whole_folder_survives(fixture, last, tmp_path):
+    project = copy_of(fixture, tmp_path)
+    stored = Path(__file__).with_name(fixture) / "run"
+    assert main(["export", str(project / "run"), str(tmp_path / "exported")]) == 0
+    config = tandem.load_config(project / "config.toml", {"run.keep_checkpoints": 3})
+    result = tandem.train(config)
+
+    assert_has_expected_weights(result, project)
+    assert [line["step"] for line in steps(result)] == list(range(1, last + 1))
+    kept = [line for line in lines(stored / "metrics.jsonl") if line["step"] <= last - 2]
     for old, new in zip(kept, lines(result.run_dir / "metrics.jsonl"), strict=False):
         assert old.items() <= new.items() and new["kind"] == ("step" if "loss" in old else "eval")
     for file in filter(Path.is_file, stored.rglob("*")):
         name = file.relative_to(stored)
-        if str(name) == "rollouts/step-000003.jsonl":  # written again, from the batch in the checkpoint
+        if str(name) == f"rollouts/step-{last - 1:06d}.jsonl":  # written again, from the batch in the checkpoint
             for old, new in zip(lines(file), lines(result.run_dir / name), strict=True):
                 assert old.items() <= new.items()
-        elif len(name.parts) > 1 and name.parts[0] != "best":  # which a later step may beat
+        elif len(name.parts) > 1 and name.parts[0] not in ("best", "model-settings"):  # which may be written again
             assert (result.run_dir / name).read_bytes() == file.read_bytes(), name
     assert not (result.run_dir / "previous").exists()
-    assert tandem.train(project / "config.toml").metrics == result.metrics
+    assert tandem.train(config).metrics == result.metrics
     assert main(["report", str(result.run_dir)]) == 0
+
+
+@pytest.mark.parametrize(
+    ("fixture", "run", "step"),
+    [("format-1", "run", 1), ("format-1-8a08b22", "run", 2), ("format-2-images", "parent", 2)],
+)
+def test_a_fork_of_a_stored_run_ends_as_that_run_did(fixture, run, step, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(repeater, "CHECKED", ["learning_rate"])  # the others' last bits depend on the processor
+    project = copy_of(fixture, tmp_path)
+    assert main(["fork", str(project / run), str(project / "fork"), "--step", str(step)]) == 0
+    result = tandem.train(tandem.load_config(project / "config.toml", {"run.dir": project / "fork"}))
+    assert_has_expected_weights(result, project)
+    assert "Going on with a change" not in caplog.text
+
+
+def test_a_stored_run_that_had_finished_is_left_alone(tmp_path, caplog):
+    project = copy_of("format-2-images", tmp_path)
+    result = tandem.train(tandem.load_config(project / "config.toml", {"run.dir": project / "parent"}))
+    assert "holds a finished run" in caplog.text and len(steps(result)) == 5
 
 
 def test_a_run_of_an_earlier_release_is_told_what_differs(tmp_path, caplog):
