@@ -22,19 +22,27 @@ def free_port():
 
 
 def marked(mark):
-    found = []
-    for process in psutil.process_iter():
-        with suppress(psutil.Error):
-            found += [process] if process.environ().get(MARK) == mark else []
-    return found
+    return _processes(lambda process: process.environ().get(MARK) == mark)
 
 
 def working_in(folder):
+    return _processes(lambda process: process.cwd() == str(folder))
+
+
+def _processes(is_wanted):
     found = []
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            found += [process] if process.cwd() == str(folder) else []
+            if is_wanted(process):
+                found.append(process)
     return found
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def wait_until(condition, seconds=300):

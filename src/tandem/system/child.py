@@ -82,6 +82,7 @@ class Child:
         assert self._supervisor.stdin is not None
         with contextlib.suppress(OSError, ValueError), self._supervisor.stdin as pipe:
             pipe.write(b"\n")  # closing is not enough where a fork of this process holds the pipe too
+        self._supervisor.send_signal(signal.SIGCONT)  # it may have been stopped
 
     def close(self) -> int | None:
         """End the command and its descendants, and return its status. Any thread may call this, more than once."""
@@ -98,6 +99,7 @@ def _supervise(owner: int, grace: float, descriptors: list[int], command: list[s
         signal.signal(number, signal.SIG_IGN)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if the owner ignores it, no exit status could be read
     _prctl(PR_SET_CHILD_SUBREAPER, 1)  # so that orphans stay its descendants, whatever their group or session
+    _prctl(PR_SET_PDEATHSIG, signal.SIGCONT)  # if it has been stopped, it wakes to clean up when its owner dies
     try:
         process = subprocess.Popen(
             command,
