@@ -46,10 +46,8 @@ def measure(arguments: argparse.Namespace, axis: str, size: int) -> dict[str, fl
         ids = random.Random(0).choices(range(50), k=tokens + 1)
         prompt, completion = ids[: tokens // 8], ids[tokens // 8 :]
         zeros, ones = [0.0] * len(completion), [1.0] * len(completion)
-        row, asked = (
-            TrainRow(Tokens(prompt), completion, logprobs={"sampler": zeros}, advantages=ones),
-            Prompt(prompt, ""),
-        )
+        row = TrainRow(Tokens(prompt), completion, logprobs={"sampler": zeros}, advantages=ones)
+        asked = Prompt(prompt, "")
         for update in learner.updates([Group(asked, [Episode(asked, [], rows=[row])])], version=0):
             learner.backward(update)
             if axis != "sequence":  # spares every rank AdamW's state, which is no activation

@@ -207,8 +207,12 @@ def steps(result):
     return [line for line in result.metrics if "loss" in line]
 
 
+def read_lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
 def rollouts(result, step):
-    return [json.loads(line) for line in (result.run_dir / f"rollouts/step-{step:06d}.jsonl").read_text().splitlines()]
+    return read_lines(result.run_dir / f"rollouts/step-{step:06d}.jsonl")
 
 
 def weights(result):

@@ -1,13 +1,10 @@
 """Follows each how-to as a reader would, on a tiny model, and checks the links and the table of what callbacks get."""
 
-import json
 import re
 import runpy
 import shlex
 import sys
-import threading
 from contextlib import ExitStack
-from http.server import ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -17,8 +14,8 @@ from tandem.cli import main
 from tests import preloaded
 from tests.images.families import smolvlm
 from tests.launch.processes import free_port
-from tests.rewards.test_judge import Handler
-from tests.support import save_tiny_model, train, write_project
+from tests.rewards.test_judge import judging
+from tests.support import read_lines, save_tiny_model, train
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```$', re.MULTILINE | re.DOTALL)
@@ -47,12 +44,8 @@ RESULTS = {
 
 @pytest.fixture
 def judge_address():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.seen = []
-        server.answer = lambda question: (200, f"Score: {len(question) % 10}", {})
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+    with judging(lambda question: (200, f"Score: {len(question) % 10}", {})) as server:
         yield f"127.0.0.1:{server.server_port}"
-        server.shutdown()
 
 
 def run_line(line, monkeypatch):
@@ -96,8 +89,7 @@ def test_a_how_to(page, tmp_path, monkeypatch, judge_address, capsys):
     if isinstance(expected, Path):
         assert expected.is_file()
     else:
-        lines = map(json.loads, Path("run/metrics.jsonl").read_text().splitlines())
-        assert any(line.get(expected) is not None for line in lines)
+        assert any(line.get(expected) is not None for line in read_lines(Path("run/metrics.jsonl")))
 
 
 def anchors(page):
@@ -116,7 +108,7 @@ def test_each_link_leads_to_a_page_and_a_heading():
     assert not broken
 
 
-def test_a_callback_gets_each_field_that_the_manual_lists(tmp_path):
+def test_a_callback_gets_each_field_that_the_manual_lists(project):
     received = {}
 
     class Keep(tandem.Callback):
@@ -125,7 +117,7 @@ def test_a_callback_gets_each_field_that_the_manual_lists(tmp_path):
             sample = group.samples[0]
             received.update(state=state, group=group, prompt=group.prompt, sample=sample, turn=sample.turns[0])
 
-    train(write_project(tmp_path), run__steps=1, python={"callbacks": [Keep()]})
+    train(project, run__steps=1, python={"callbacks": [Keep()]})
     table = (ROOT / "docs/monitoring.md").read_text().split("| Object | Field |")[1].split("\n\n")[0]
     listed = {}
     for row in table.splitlines()[2:]:

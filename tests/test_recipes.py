@@ -1,5 +1,6 @@
 import json
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ from tandem.data import Prompts, open_rows
 from tandem.rewards.scorer import Scorer
 from tandem.types import Episode, Group, TrainerState
 from tests.launch.shapes import PARAMETERS, plan_of, save_shape, shape_of_recipe
-from tests.support import save_tiny_model, tiny_tokenizer
+from tests.support import read_lines, save_tiny_model, tiny_tokenizer
 
 RECIPES = Path(__file__).parents[1] / "recipes"
 MODELS = ["qwen2.5-1.5b", "qwen3-0.6b", "llama-3.1-8b", "llama-3.1-70b", "smollm2-135m"]
@@ -63,6 +64,19 @@ def test_the_quickstart_fits_the_memory_that_it_names(tmp_path, capsys):
     named = re.search(r"# Hardware: .* (\d+) GB", (RECIPES / "quickstart.toml").read_text())[1]
     overrides = {"model.name": save_shape(tmp_path, "smollm2-135m"), "cluster.memory_gb": named}
     assert plan_of(capsys, RECIPES / "quickstart.toml", overrides)["fits"]
+
+
+def test_the_quickstarts_data_is_what_its_script_makes_and_holds_out_its_sums():
+    folder = RECIPES / "quickstart"
+    splits = runpy.run_path(str(folder / "make_data.py"))["splits"]()
+    for name, rows in splits.items():
+        assert read_lines(folder / f"{name}.jsonl") == rows
+    train_pairs, test_pairs = (
+        {frozenset(re.findall(r"\d+", row["prompt"])) for row in rows} for rows in splits.values()
+    )
+    assert not train_pairs & test_pairs
+    correct = runpy.run_path(str(folder / "reward.py"))["correct"]
+    assert correct(["12 + 30 = 42.", "42 or 43", "142", ""], answer=["42"] * 4) == [1, 0, 0, 0]
 
 
 def test_the_reward_reads_the_answer_that_the_prompt_asks_for():

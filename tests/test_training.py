@@ -2,8 +2,6 @@
 
 import json
 import logging
-import re
-import runpy
 
 import peft
 import pytest
@@ -247,19 +245,6 @@ def test_a_model_on_stock_operations_trains_and_reports_its_gap(tmp_path, model_
     )
     assert result.metrics[0]["kl"] < 1e-4 < result.metrics[-1]["kl"]
     assert tandem.load_config(result.run_dir / "config.toml").model.kernels == "stock"
-
-
-def test_the_quickstarts_data_is_what_its_script_makes_and_holds_out_its_sums(pytestconfig):
-    folder = pytestconfig.rootpath / "recipes/quickstart"
-    splits = runpy.run_path(str(folder / "make_data.py"))["splits"]()
-    for name, rows in splits.items():
-        assert [json.loads(line) for line in (folder / f"{name}.jsonl").read_text().splitlines()] == rows
-    train_pairs, test_pairs = (
-        {frozenset(re.findall(r"\d+", row["prompt"])) for row in rows} for rows in splits.values()
-    )
-    assert not train_pairs & test_pairs
-    correct = runpy.run_path(str(folder / "reward.py"))["correct"]
-    assert correct(["12 + 30 = 42.", "42 or 43", "142", ""], answer=["42"] * 4) == [1, 0, 0, 0]
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

@@ -111,10 +111,6 @@ def troubled_lines(step):
     ]
 
 
-def read_lines(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
-
-
 def write_lines(path, lines, mode="w"):
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open(mode) as file:

@@ -11,8 +11,7 @@ import tandem
 from tandem.cli import main
 from tandem.run.folder import write_samples
 from tandem.types import Prompt
-from tests.monitor.folders import read_lines
-from tests.support import answers
+from tests.support import answers, read_lines
 
 
 def names(folder):

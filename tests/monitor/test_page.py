@@ -13,15 +13,8 @@ from tandem.cli import main
 from tandem.monitor import report
 from tests.agents.scripts import Stage, multiply, save_model
 from tests.images.families import picture
-from tests.monitor.folders import (
-    episode_lines,
-    read_lines,
-    sample_lines,
-    step_line,
-    troubled_lines,
-    write_lines,
-    write_run,
-)
+from tests.monitor.folders import episode_lines, sample_lines, step_line, troubled_lines, write_lines, write_run
+from tests.support import read_lines
 
 pytestmark = pytest.mark.slow
 

@@ -11,8 +11,8 @@ import tandem
 from tandem.monitor import progress
 from tandem.system.terminal import excerpt, printable
 from tandem.types import Prompt, TrainerState
-from tests.monitor.folders import eval_line, read_lines, step_line, write_lines
-from tests.support import answers
+from tests.monitor.folders import eval_line, step_line, write_lines
+from tests.support import answers, read_lines
 
 
 @pytest.fixture

@@ -34,8 +34,6 @@ class Counts:
     launches: Counter = field(default_factory=Counter)  # by kernel
     waits: Counter = field(default_factory=Counter)  # by the line at which the host waited for the device
     traffic: Counter = field(default_factory=Counter)  # bytes by kernel, outside matrix products and attention
-    products: list = field(default_factory=list)  # of each matrix product: its kernel, grid and operands' shapes
-    exchanged: int = 0  # bytes that FSDP gathered or reduced
     before: int = 0  # bytes in use at its start, with CONTEXT
     peak: int = 0  # and the most during it
     tokens: int = 0  # of a micro-batch
@@ -44,7 +42,6 @@ class Counts:
         self.launches.update(other.launches)
         self.waits.update(other.waits)
         self.traffic.update(other.traffic)
-        self.exchanged += other.exchanged
 
 
 def obstacle():
@@ -117,13 +114,6 @@ class Device:
         self._counts.launches[kernel] += 1
         if traffic:
             self._counts.traffic[kernel] += traffic
-
-    def multiply(self, kernel, grid, tensors):
-        self.launch(kernel)
-        self._counts.products.append((kernel, grid, [tuple(tensor.shape) for tensor in tensors]))
-
-    def exchange(self, size):
-        self._counts.exchanged += size
 
     def replay(self, counts):
         self._counts.add(counts)

@@ -23,25 +23,18 @@ def pretend_machine(device, gpus):
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)
     hardware._installed_gpus = lambda: [(str(index), f"GPU-{index}", device.total) for index in range(gpus)]
     inputs.check_generator = lambda config: None  # vLLM need not be installed
-    wrap(Ranks, "start", functools.partial(_start_alone, device))
+    wrap(Ranks, "start", _start_alone)
     wrap(RankEngine, "step", _step_with_absent_engines)
     wrap(Session, "_open_generator", _open_absent_servers)
 
 
-def join_absent_ranks(device, count):
+def join_absent_ranks(count):
     """Form a process group in which every other rank answers just as this one does."""
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=count)
     dist.ProcessGroup.set_timeout = lambda *_: None
     new_group = dist.new_group
     dist.new_group = lambda *arguments, backend=None, **options: new_group(*arguments, **options)
-
-    def exchange(collective, *tensors, **options):
-        device.exchange(max(each.nbytes for each in (*tensors, *options.values()) if isinstance(each, torch.Tensor)))
-        return collective(*tensors, **options)
-
     wrap(ParallelPolicy, "_by_row", _with_absent_ranks_samples)
-    wrap(dist, "all_gather_single", exchange)
-    wrap(dist, "reduce_scatter_single", exchange)
 
 
 def wrap(owner, name, wrapper):
@@ -55,11 +48,11 @@ def wrap(owner, name, wrapper):
     setattr(owner, name, wrapped)
 
 
-def _start_alone(device, start, ranks):
+def _start_alone(start, ranks):
     if ranks.count == 1:
         start(ranks)
     else:
-        join_absent_ranks(device, ranks.count)
+        join_absent_ranks(ranks.count)
 
 
 def _with_absent_ranks_samples(by_sample, policy, groups, *arguments):

@@ -85,7 +85,7 @@ class Operations:
         if PRODUCTS.search(name):
             if inputs[-1].dtype != inputs[-2].dtype:
                 raise RuntimeError(f"{name} expected operands of one type, not {inputs[-2].dtype}, {inputs[-1].dtype}")
-            self.device.multiply(name, None, inputs + outputs)
+            self.device.launch(name)
         elif "attention" in name:
             self.device.launch(name)
         elif name in GATHERS:
@@ -99,9 +99,7 @@ class Operations:
         name = f"triton:{kernel.fn.__module__.rpartition('.')[2]}.{kernel.fn.__name__}"
         tensors = _tensors((*arguments, *options.values()))
         _require_on_device(name, tensors)
-        if PRODUCTS.search(name):
-            self.device.multiply(name, options["grid"], tensors)
-        elif "attention" in name:
+        if PRODUCTS.search(name) or "attention" in name:
             self.device.launch(name)
         else:
             rest = [tensor for tensor in tensors if tensor.untyped_storage().data_ptr() not in self.device.caches]
@@ -139,9 +137,8 @@ class Operations:
         if left.dtype != torch.bfloat16:
             self.device.wait("_grouped_mm")  # CUDA has a kernel for that type alone, and otherwise loops on the host
         groups = [len(offs)] if left.ndim == right.ndim == 2 else []
-        result = left.new_empty(*groups, *left.shape[:-1], right.shape[-1], dtype=out_dtype or left.dtype)
-        self.device.multiply("_grouped_mm", None, [left, right, result])
-        return result
+        self.device.launch("_grouped_mm")
+        return left.new_empty(*groups, *left.shape[:-1], right.shape[-1], dtype=out_dtype or left.dtype)
 
     def _depthwise_convolution(self, x, weight, _, bias, stride, padding, dilation):
         """The meta device knows only the general convolution."""

@@ -28,7 +28,7 @@ from tests.pretended.cuda import pretend
 from tests.pretended.device import Counts, Gpu, compiled_backend
 from tests.pretended.machine import join_absent_ranks, pretend_machine, wrap
 from tests.pretended.project import write_inputs
-from tests.support import generate
+from tests.support import generate, read_lines
 
 STEPS = 2  # the second is the first to begin with the optimizer's state
 
@@ -75,7 +75,7 @@ def train(file, gpu):
     if status:
         raise RuntimeError(f"`tandem train` ended with status {status}")
     folder = Path(config.run.dir)
-    metrics = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    metrics = read_lines(folder / "metrics.jsonl")
     return Report(dict(device.sections), max(caches), metrics, tandem.load_config(folder / "config.toml"))
 
 
@@ -84,11 +84,11 @@ def serve(file, gpu, servers=1):
     config = tandem.load_config(file)
     device, caches = _watched_device(gpu)
     if config.generator.parallel.tensor > 1:
-        join_absent_ranks(device, config.generator.parallel.tensor)
+        join_absent_ranks(config.generator.parallel.tensor)
     rollout = config.rollout
     tokenizer = load_tokenizer(config.model)
-    rows = Path(config.data.train).read_text().splitlines()[: -(-rollout.prompts_per_step // servers)]
-    prompts = [tokenizer.encode(json.loads(row)["prompt"]) for row in rows]
+    rows = read_lines(Path(config.data.train))[: -(-rollout.prompts_per_step // servers)]
+    prompts = [tokenizer.encode(row["prompt"]) for row in rows]
     with device.counting("run"):
         model = ServedModel(config, tokenizer)
         with device.counting("generation"):

@@ -3,14 +3,12 @@ import sys
 from functools import partial
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from tandem.config.rewards import RewardConfig
 from tandem.rewards import exact_match, length_penalty, math_answer, think_answer_format
 from tandem.rewards.scorer import Reward
-
-seeded = settings(deadline=None, derandomize=True, database=None)
 
 
 def test_building_a_scorer_loads_no_heavy_library(tmp_path):
@@ -82,7 +80,6 @@ def test_think_answer_format(completion, expected):
     assert think_answer_format([completion]) == [expected]
 
 
-@seeded
 @given(length=st.integers(0, 120), free=st.integers(0, 50), ramp=st.integers(1, 50))
 def test_length_penalty_is_the_soft_overlong_punishment_of_trl(length, free, ramp):
     from trl.rewards import get_soft_overlong_punishment

@@ -14,7 +14,6 @@ from tandem.rewards.scorer import Reward, Scorer
 from tandem.types import TrainerState, samples_of
 from tests.support import train, weights
 
-seeded = settings(deadline=None, derandomize=True, database=None, max_examples=150)
 numbers = st.integers(-20, 20).map(lambda quarters: str(quarters / 4))
 fates = numbers | st.sampled_from(["hangs", "fails", "outage", "none"])
 aggregations = st.sampled_from(["sum_then_normalize", "normalize_then_sum"])
@@ -43,7 +42,7 @@ def constant(completions):
     return [-3.0] * len(completions)
 
 
-@seeded
+@settings(max_examples=150)
 @given(st.lists(st.lists(fates, min_size=4, max_size=4), min_size=1, max_size=3), numbers, aggregations)
 def test_what_the_model_broke_never_ranks_above_what_scored_lowest(make_groups, texts, weight, aggregation):
     groups = make_groups(*texts)
@@ -56,7 +55,7 @@ def test_what_the_model_broke_never_ranks_above_what_scored_lowest(make_groups, 
             assert all(one.reward <= other.reward and one.advantage <= other.advantage + 1e-9 for other in honest)
 
 
-@seeded
+@settings(max_examples=150)
 @given(
     st.lists(fates, min_size=2, max_size=8).filter(lambda texts: len(texts) - texts.count("outage") > 1), aggregations
 )

@@ -1,7 +1,7 @@
 import json
 import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -39,23 +39,30 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
+@contextmanager
+def judging(answer):
+    """An endpoint on loopback. `answer` turns a question into a status, a text and headers."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.seen = []
+        server.answer = answer
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
 @pytest.fixture
 def server(monkeypatch):
     """A judge that gives each question its length, until a test replaces its `answer`."""
     monkeypatch.setattr(endpoint, "FIRST_PAUSE", 0.001)
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.seen = []
-        server.answer = lambda question: (200, f"Score: {len(question)}", {})
+    with judging(lambda question: (200, f"Score: {len(question)}", {})) as server:
         server.args = {"base_url": f"http://127.0.0.1:{server.server_port}/v1/", "model": "m"}
         server.args["prompt_template"] = "{completion}"
         server.reward = lambda timeout=60.0, **args: RewardConfig(
             function="judge", args=server.args | args, timeout=timeout
         )
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
-        server.shutdown()
 
 
 @pytest.mark.parametrize(

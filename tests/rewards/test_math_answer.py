@@ -291,7 +291,7 @@ def test_an_unreadable_gold_does_not_apply(gold):
     assert math_answer(["18"], answer=[gold], timeout=60) == [None]
 
 
-@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@settings(max_examples=40)
 @given(
     number=st.integers(-(10**9), 10**9),
     error=st.sampled_from([0, 1, -10]),

@@ -14,6 +14,7 @@ from tandem.rewards.model import RewardModel
 from tandem.rewards.scorer import Reward
 from tandem.types import TrainerState
 
+SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
 TEXTS = (["18", "<think>9 + 9</think><answer>18</answer>"], ["it is 8 " * 9, "7"])
 
 
@@ -29,8 +30,7 @@ def folders(tmp_path_factory):
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=template
     )
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(vocab_size=len(vocabulary), num_labels=1, attention_dropout=0.5, **sizes)
+    config = transformers.LlamaConfig(vocab_size=len(vocabulary), num_labels=1, attention_dropout=0.5, **SIZES)
     root = tmp_path_factory.mktemp("models")
     torch.manual_seed(0)
     for name, kind in ("judge", transformers.LlamaForSequenceClassification), ("policy", transformers.LlamaForCausalLM):
@@ -97,9 +97,8 @@ def test_the_batches_of_a_gpu_give_each_text_its_own_score(folders, monkeypatch,
     monkeypatch.setattr("tandem.rewards.model.SHORTEST_ROW", 4)
     monkeypatch.setattr("tandem.rewards.model.BATCH_TOKENS", 24)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folders[0])
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.AutoConfig.for_model(
-        kind, vocab_size=len(tokenizer), num_labels=1, max_position_embeddings=22, initializer_range=0.2, **sizes
+        kind, vocab_size=len(tokenizer), num_labels=1, max_position_embeddings=22, initializer_range=0.2, **SIZES
     )
     torch.manual_seed(0)
     reward = RewardModel(

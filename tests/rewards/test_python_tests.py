@@ -85,7 +85,7 @@ def test_codecontests_in_a_run(make_groups, score):
     [
         "from solution import double\ndef test_it():\n    assert double(2) == 4",
         "class TestIt:\n    def test_it(self): assert double(2) == 4",
-        "import unittest\nclass T(unittest.TestCase):\n    def test(self): assert double(2) == 4\nunittest.main()",
+        CASE + "unittest.main()",
         json.dumps(["assert double(2) == 4"]),
         ["double(2) == 4"],
         "async def test_it(): assert double(2) == 4",
@@ -158,7 +158,7 @@ values = st.recursive(
 )
 
 
-@settings(deadline=None, derandomize=True, database=None, max_examples=10)
+@settings(max_examples=10)
 @given(st.lists(values, min_size=5))
 def test_plain_values_keep_their_types(sent):
     tests = f"for value in {sent!a}:\n    assert same(value) == value and type(same(value)) is type(value)"

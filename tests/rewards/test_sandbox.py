@@ -7,7 +7,6 @@ import ast
 import contextlib
 import os
 import shutil
-import signal
 import socket
 import subprocess
 import sys
@@ -21,6 +20,7 @@ import pytest
 import tandem
 from tandem.errors import InputError
 from tandem.system import sandbox
+from tests.launch.processes import is_gone, wait_until
 
 NOBODY = 65534
 DRIVER = """
@@ -226,19 +226,9 @@ def test_a_program_dies_with_the_trainer(user):
         trainer.run("pass")
         trainer.start("run_python", "open('up', 'w'); import time; time.sleep(60)", time_limit=60)
         program = program_of(trainer)
-        while not list(Path(folder).glob("tmp/*/up")):
-            time.sleep(0.01)
-        trainer.process.send_signal(signal.SIGKILL)
-        trainer.close()
-        for _ in range(1000):
-            try:
-                if program.status() == psutil.STATUS_ZOMBIE:
-                    return
-            except psutil.NoSuchProcess:
-                return
-            time.sleep(0.01)
-        program.kill()
-        pytest.fail("it outlived the trainer")
+        assert wait_until(lambda: list(Path(folder).glob("tmp/*/up")), 30)
+        trainer.close()  # by SIGKILL
+        assert wait_until(lambda: is_gone(program.pid), 10)
 
 
 def test_a_machine_without_isolation_is_refused(monkeypatch, tmp_path):

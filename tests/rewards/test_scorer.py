@@ -7,23 +7,22 @@ import random
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from tandem.errors import InputError
 from tandem.rewards.scorer import Reward
 from tandem.system.seeding import seeded
-from tandem.types import TrainerState
+from tandem.types import TrainerState, samples_of
 
 numbers = st.floats(-100, 100)
 
 
-@settings(deadline=None, derandomize=True, database=None)
 @given(st.lists(st.tuples(numbers, st.tuples(*[st.none() | numbers] * 3)), min_size=1, max_size=4))
 def test_the_reward_is_the_weighted_sum_of_what_applies(make_groups, score, table):
     groups = make_groups(["a", "b"], ["c"])
     totals, _ = score(groups, *(Reward(lambda scores=scores: scores, weight) for weight, scores in table))
-    for index, sample in enumerate(sample for group in groups for sample in group.samples):
+    for index, sample in enumerate(samples_of(groups)):
         terms = [weight * scores[index] for weight, scores in table if scores[index] is not None]
         assert totals[index] == (pytest.approx(sum(terms), abs=1e-9) if terms else None)
         assert list(sample.rewards.values()) == [scores[index] for _, scores in table]
@@ -152,7 +151,6 @@ def test_a_bad_value_names_the_function_and_the_row(make_groups, score, bad):
         score(make_groups(["a", "b"], ["c"]), Reward(lambda: [1, None, bad], name="mine"))
 
 
-@settings(deadline=None, derandomize=True, database=None, max_examples=30)
 @given(before=st.integers(0, 9), after=st.integers(0, 9))
 def test_an_exception_names_the_row_and_the_users_line(make_groups, score, before, after):
     def parse(completions):

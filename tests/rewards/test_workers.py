@@ -2,7 +2,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
@@ -15,24 +14,11 @@ from tandem.rewards import runners
 from tandem.rewards.calls import RewardCall
 from tandem.rewards.workers import pool, worker
 from tandem.types import TrainerState
+from tests.launch.processes import is_gone, wait_until
 
 pytestmark = pytest.mark.slow
 
 LENGTHS = "def reward(completions): return [len(text) for text in completions]"
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
-def is_gone(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_a_file_may_import_siblings_print_and_be_async(tmp_path, in_file, make_groups, score, capfd):
@@ -124,7 +110,7 @@ def test_a_worker_lost_between_calls_changes_no_score(
     processes = [one for one in psutil.Process().children(recursive=True) if one not in others]
     getattr(processes[depth], mishap)()
     if mishap == "kill":
-        eventually(lambda: is_gone(processes[1].pid))
+        assert wait_until(lambda: is_gone(processes[1].pid), 30)
     groups = make_groups(["a" * (1 if is_builtin else 200_000)])
     assert not any(scorer.score(groups, TrainerState()).counts.values())
     assert groups[0].samples[0].reward == 1
@@ -181,7 +167,7 @@ def test_no_descendant_outlives_its_worker(tmp_path, in_file, make_groups, score
     """
     with pytest.raises(InputError, match="crashed") if victim else nullcontext():
         score(make_groups(["a"]), in_file(source, args={"log": str(tmp_path / "pid")}))
-    eventually(lambda: is_gone(int((tmp_path / "pid").read_text())))
+    assert wait_until(lambda: is_gone(int((tmp_path / "pid").read_text())), 30)
 
 
 def test_stuck_calls_overlap(tmp_path, in_file):
@@ -288,7 +274,7 @@ Scorer([RewardConfig(function={in_file(source).function!r})]).score(groups, Trai
         pids = [int(pid) for pid in trainer.stderr.readline().split()]
         trainer.send_signal(ending)
         assert len(pids) == 3
-        eventually(lambda: all(map(is_gone, pids)))
+        assert wait_until(lambda: all(map(is_gone, pids)), 30)
 
 
 def test_a_worker_outlasts_sigterm_but_what_it_forks_does_not(in_file, make_groups, score):

@@ -26,7 +26,7 @@ _with_collectives: "weakref.WeakSet[torch.cuda.CUDAGraph]" = weakref.WeakSet()
 
 
 class Graphs:
-    """They share their memory, so a step must leave its results in tensors that were there before it."""
+    """Captures steps. Their graphs share memory, so a step must leave its results in tensors that were there before."""
 
     failed = False  # after one failed capture, this process tries no more
 
