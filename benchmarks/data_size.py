@@ -27,7 +27,7 @@ def write_files(data: Path, count: int, folder: Path) -> dict[str, Path]:
 def measure(file: Path) -> str:
     from tandem.config.data import DataConfig
     from tandem.config.model import ModelConfig
-    from tandem.data import Prompts, open_rows
+    from tandem.data import Encoder, Prompts, open_rows
     from tandem.model.loading import load_tokenizer
     from tandem.system.digest import digest
 
@@ -35,7 +35,7 @@ def measure(file: Path) -> str:
     Path("/proc/self/clear_refs").write_text("5")  # the peak starts again
     before, started = resident_bytes("VmRSS"), process_time()
     rows = open_rows(file, config, "train")
-    Prompts(rows, tokenizer, config, PROMPT_LIMIT)
+    Prompts(rows, Encoder(tokenizer, config), config, PROMPT_LIMIT)
     opened = process_time()
     digest(rows.blocks())
     peak = resident_bytes("VmHWM") - before

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import tandem
-from tandem.data import Prompts, open_rows
+from tandem.data import Encoder, Prompts, open_rows
 from tandem.rewards.scorer import Scorer
 from tandem.types import Episode, Group, TrainerState
 from tests.launch.shapes import PARAMETERS, plan_of, save_shape, shape_of_recipe
@@ -81,7 +81,8 @@ def test_the_quickstarts_data_is_what_its_script_makes_and_holds_out_its_sums():
 
 def test_the_reward_reads_the_answer_that_the_prompt_asks_for():
     config = tandem.load_config(recipe(MODELS[0]))
-    prompt = Prompts(open_rows(ROWS, config.data, "train"), tiny_tokenizer(), config.data, None)[0]
+    encoder = Encoder(tiny_tokenizer(), config.data)
+    prompt = Prompts(open_rows(ROWS, config.data, "train"), encoder, config.data, None)[0]
     assert prompt.content.startswith(ROWS[0]["question"])
     assert r"\boxed{}" in prompt.content
     samples = [Episode(prompt, [], text=rf"240 times 5 is \boxed{{{result}}}.") for result in (1200, 240)]

@@ -7,7 +7,7 @@ import pydantic
 import pytest
 
 from tandem.config.data import DataConfig
-from tandem.data import Prompts, open_rows, render_prompt
+from tandem.data import Prompts, open_rows
 from tandem.data.encoder import Encoder
 from tandem.errors import InputError
 
@@ -17,7 +17,7 @@ TURN = "<turn>user\nHi</s>\n<turn>assistant\n"
 
 def build(source, tokenizer, max_tokens=None, **settings):
     config = DataConfig(**settings)
-    return Prompts(open_rows(source, config, "train"), tokenizer, config, max_tokens)
+    return Prompts(open_rows(source, config, "train"), Encoder(tokenizer, config), config, max_tokens)
 
 
 @pytest.mark.parametrize(
@@ -38,7 +38,7 @@ def build(source, tokenizer, max_tokens=None, **settings):
 def test_rendering(tokenizer, content, settings, text):
     [prompt] = build([content], tokenizer, **settings)
     assert tokenizer.decode(prompt.ids) == text
-    assert render_prompt(content, tokenizer, DataConfig(**settings)) == prompt.ids
+    assert Encoder(tokenizer, DataConfig(**settings)).encode(prompt.content) == prompt.ids
 
 
 def test_ids_are_those_of_the_calls_that_trl_makes(tokenizer, make_tokenizer):
@@ -75,7 +75,7 @@ def test_what_cannot_be_rendered_is_refused_at_the_start(make_tokenizer, templat
 @pytest.fixture
 def lengths(tokenizer):
     """Rows whose second and last prompts are one token over the limit, and the limit."""
-    return ["a", "b" * 11, "c" * 10, "é" * 5 + "d"], len(render_prompt("c" * 10, tokenizer, DataConfig()))
+    return ["a", "b" * 11, "c" * 10, "é" * 5 + "d"], len(Encoder(tokenizer, DataConfig()).encode("c" * 10))
 
 
 def test_overlong_prompts_are_dropped_and_counted(tokenizer, lengths, caplog):

@@ -10,12 +10,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import tandem
 from tandem.config.data import DataConfig
 from tandem.config.model import ModelConfig
 from tandem.data import Encoder, Prompts, open_rows
 from tandem.errors import InputError
 from tandem.model import loading
 from tandem.model.processor import Processor
+from tandem.plan.shape import read_shape
 from tandem.system.images import decode_image, image_size, read_image
 from tests.images import families
 from tests.images.families import PLACEHOLDER, file_bytes, picture
@@ -40,7 +42,7 @@ def encoder(tmp_path_factory):
 
 def prompts_of(source, encoder, limit=None, **settings):
     config = DataConfig(**settings)
-    return Prompts(open_rows(source, config, "eval"), encoder.tokenizer, config, limit, encoder)
+    return Prompts(open_rows(source, config, "eval"), encoder, config, limit)
 
 
 def said(*parts):
@@ -156,3 +158,20 @@ def test_truncation_keeps_every_image_whole_or_refuses(encoder, limit):
     assert len(cut.ids) == min(limit, len(whole.ids))
     spans = [[prompt.ids[image.start - 2 : image.stop + 1] for image in prompt.images] for prompt in (cut, whole)]
     assert spans[0] == spans[1] and cut.ids[-13:] == whole.ids[-13:]
+
+
+def test_a_pil_image_is_encoded_once_and_its_chat_is_still_a_copy(encoder, monkeypatch):
+    saved, save = [], PIL.Image.Image.save
+    monkeypatch.setattr(PIL.Image.Image, "save", lambda *args, **options: saved.append(1) or save(*args, **options))
+    prompts = prompts_of([{"prompt": said({"type": "image", "image": PICTURE}, TEXT)}], encoder)
+    first = prompts[0]
+    first.content[0]["content"].clear()
+    assert prompts[0].tokens == first.tokens and len(saved) == 1
+
+
+def test_a_plan_measures_prompts_with_the_processors_template(image_project, tmp_path):
+    config = tandem.load_config(image_project)
+    before = read_shape(config).prompt_tokens
+    template = (tmp_path / "tiny/chat_template.jinja").read_text()
+    (tmp_path / "tiny/chat_template.json").write_text(json.dumps({"chat_template": "<pad>" * 7 + template}))
+    assert read_shape(config).prompt_tokens == before + 7

@@ -118,5 +118,5 @@ def test_an_image_is_encoded_once_for_its_group_in_generation_and_training(tmp_p
 def test_the_start_up_check_sees_a_fault_that_both_sides_share(tmp_path, monkeypatch, family, name, fault):
     policy, _ = opened(family(tmp_path))
     monkeypatch.setattr(image_inputs, name, fault)
-    with pytest.raises(Unsupported, match="after an image its logits"):
+    with pytest.raises(Unsupported, match="its logits after an image"):
         check_with_image(policy.model, policy.backend)

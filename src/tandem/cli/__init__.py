@@ -18,6 +18,7 @@ from tandem.system.storage import naming_a_full_disk
 ON_RANKS = {"check": check, "generate": generate, "eval": evaluate}  # `train` finds its place by itself
 WITH_CONFIG = {"train": train, **ON_RANKS, "plan": plan, "serve": serve}
 COMMANDS = {"init": init, **WITH_CONFIG, "export": export, "fork": fork, "replay": replay, "report": report}
+WITH_OVERRIDES = {*WITH_CONFIG, "fork"}
 OVERRIDES = "Any config key can be overridden: --optimizer.lr 1e-5, --rewards.0.weight 2, --data.eval none."
 
 
@@ -46,20 +47,17 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(argv: list[str]) -> None:
     parser, commands = _parsers()
-    if not argv or argv[0] not in WITH_CONFIG:
-        rest, overrides = _take_overrides(argv, commands["fork"]) if argv[:1] == ["fork"] else (argv, {})
-        arguments = parser.parse_args(rest, argparse.Namespace(overrides=overrides))
+    name = argv[0] if argv else ""
+    rest, overrides = _take_overrides(argv, commands[name]) if name in WITH_OVERRIDES else (argv, {})
+    arguments = parser.parse_args(rest, argparse.Namespace(overrides=overrides))
+    if name not in WITH_CONFIG:
         COMMANDS[arguments.command].run(arguments)
         return
-    rest, overrides = _take_overrides(argv, commands[argv[0]])
-    arguments = parser.parse_args(rest)
     config = load_config(arguments.config, overrides)
-    if argv[0] not in ON_RANKS:
-        COMMANDS[argv[0]].run(config, arguments)
-    elif ranks.is_follower():
+    if name in ON_RANKS and ranks.is_follower():
         ranks.follow()
     else:
-        COMMANDS[argv[0]].run(ranks.fit_to_launcher(config), arguments)
+        COMMANDS[name].run(ranks.fit_to_launcher(config) if name in ON_RANKS else config, arguments)
 
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
@@ -67,11 +65,10 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module in COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        command.epilog = OVERRIDES if name in WITH_OVERRIDES else None
         if name in WITH_CONFIG:
-            command.epilog = OVERRIDES
             command.add_argument("config", metavar="CONFIG", help="a TOML or YAML file")
         module.add_arguments(command)
-    commands.choices["fork"].epilog = OVERRIDES
     return parser, commands.choices
 
 

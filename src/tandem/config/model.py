@@ -4,12 +4,7 @@ from typing import Any, Literal
 
 from pydantic import field_validator
 
-from tandem.config.section import (
-    Location,
-    Positive,
-    Section,
-    SmallCount,
-)
+from tandem.config.section import Location, Positive, Section, SmallCount
 
 
 class ModelConfig(Section):

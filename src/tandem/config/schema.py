@@ -296,11 +296,13 @@ class Config(Section):
         """A copy with other values in `[model]`. A config is never changed once it has been checked."""
         return self.model_copy(update={"model": self.model.model_copy(update=settings)})
 
+    def with_trainer(self, **settings: Any) -> Self:
+        """A copy with other values in `[trainer]`."""
+        return self.model_copy(update={"trainer": self.trainer.model_copy(update=settings)})
+
     def with_micro_batch_tokens(self, tokens: int) -> Self:
         """A copy in which `trainer.micro_batch_tokens`, if it is `auto`, is this number."""
-        if self.trainer.micro_batch_tokens != "auto":
-            return self
-        return self.model_copy(update={"trainer": self.trainer.model_copy(update={"micro_batch_tokens": tokens})})
+        return self.with_trainer(micro_batch_tokens=tokens) if self.trainer.micro_batch_tokens == "auto" else self
 
     @model_validator(mode="after")
     def _check_advantages(self) -> Self:

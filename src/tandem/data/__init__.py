@@ -1,7 +1,7 @@
 """Files, hub data sets and Python objects become rows, rows become prompts, and prompts come in a seeded order."""
 
 from tandem.data.chat import ChatRenderer
-from tandem.data.encoder import Encoder, render_prompt
+from tandem.data.encoder import Encoder
 from tandem.data.live import RunStart
 from tandem.data.mix import Mix, open_mix, open_rows
 from tandem.data.mixed_prompts import MixedPrompts, stream_of
@@ -21,6 +21,5 @@ __all__ = [
     "open_mix",
     "open_rows",
     "prompt_limit",
-    "render_prompt",
     "stream_of",
 ]

@@ -21,15 +21,18 @@ def spellings(names: Iterable[str]) -> list[str]:
 
 def cells(row: Mapping[str, Any], names: Iterable[str]) -> Row:
     """The value under each name, or else under the nearest spelling of it; None if there is none."""
-    # Reversed, so that the first of several columns with one spelling wins.
-    by_stripped = {key.strip(): row[key] for key in reversed(list(row))}
-    by_plain = {plain(key): row[key] for key in reversed(list(row))}
-    return {name: row.get(name, by_stripped.get(name.strip(), by_plain.get(plain(name)))) for name in names}
+    return {name: row[name] if name in row else row.get(_nearest(name, tuple(row))) for name in names}
+
+
+@lru_cache(maxsize=4096)
+def _nearest(name: str, columns: tuple[str, ...]) -> str:
+    """The first column that differs from the name only in spaces, or else in spelling. Failing that, the name."""
+    return next((column for form in (str.strip, plain) for column in columns if form(column) == form(name)), name)
 
 
 def cell(row: Mapping[str, Any], name: str) -> Any:
     """One value, found as by `cells`. A dotted name such as `extra_info.question` reaches into a column of objects."""
-    value = row[name] if name in row else cells(row, [name])[name]
+    value = cells(row, [name])[name]
     column, dot, key = name.partition(".")
     if value is None and dot and isinstance(inner := cell(row, column), Mapping):
         return cell({str(label): item for label, item in inner.items()}, key)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from tandem.config.data import DataConfig
 from tandem.data.chat import ChatRenderer
-from tandem.data.content import Content, read_content
+from tandem.data.content import Content
 from tandem.data.messages import image_parts, images_of
 from tandem.errors import CannotShowImages, InputError
 from tandem.types import ImageFile, Message, Tokens
@@ -123,8 +123,3 @@ class Encoder:
         bos = self.tokenizer.bos_token
         has_two = not is_chat and bos and text.startswith(bos) and ids[:2] == [self.tokenizer.bos_token_id] * 2
         return ids[1:] if has_two else ids
-
-
-def render_prompt(content: str | list[Message], tokenizer: Any, config: DataConfig) -> list[int]:
-    """The ids that training would use for a finished prompt; `data.prompt_template` is not applied."""
-    return Encoder(tokenizer, config).encode(read_content(content))

@@ -41,7 +41,7 @@ class _NamedPrompts(Prompts):
     """A source's prompts. They have the other sources' columns too, so a reward always gets the same keywords."""
 
     def __init__(self, part: Part, columns: list[str], encoder: Encoder, max_tokens: int | None) -> None:
-        super().__init__(part.rows, encoder.tokenizer, part.settings, max_tokens, encoder)
+        super().__init__(part.rows, encoder, part.settings, max_tokens)
         self._part = part
         self._columns = columns
 

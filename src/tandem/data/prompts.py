@@ -5,7 +5,7 @@ import sys
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import Any, overload
+from typing import overload
 
 import numpy as np
 
@@ -64,11 +64,8 @@ class PromptSequence(Sequence[Prompt]):
 class Prompts(PromptSequence):
     """The prompts of some rows, of which none is longer than `max_tokens`."""
 
-    def __init__(
-        self, rows: Rows, tokenizer: Any, config: DataConfig, max_tokens: int | None, encoder: Encoder | None = None
-    ) -> None:
-        """A run passes its `encoder`, so that all of its chats are rendered with one date."""
-        self.encoder = encoder or Encoder(tokenizer, config)
+    def __init__(self, rows: Rows, encoder: Encoder, config: DataConfig, max_tokens: int | None) -> None:
+        self.encoder = encoder
         self.has_chats = False  # whether any prompt gets the chat template
         self._rows = rows
         self._limit = max_tokens or sys.maxsize

@@ -3,6 +3,8 @@
 import logging
 import reprlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -40,6 +42,7 @@ class Rows:
         self._rows = rows if undecoded is None else undecoded
         self._folders = folders
         self._request_folder = request.folder
+        self._encoded: dict[int, RowPrompt] = {}  # the prompts with PIL images, which are slow to turn into files
         self.where = where
         self.field = request.field
         self.name = name = request.name
@@ -56,7 +59,7 @@ class Rows:
             replies += [prompt.where] * prompt.had_reply
         self._warn_of_answers_in_prompts(replies)
         for column, value in {} if self.image_digests else rows[0].items():
-            if is_pil_image(value[0] if isinstance(value, list) and value else value):
+            if _holds_pil_image(value):
                 logger.warning(f"{name}: the model will not see the images in {column!r}. Name that column `image`.")
 
     @classmethod
@@ -87,7 +90,12 @@ class Rows:
         return self._read(self._rows[index], index)
 
     def _read(self, row: Row, index: int) -> RowPrompt:
-        return self.field.read(row, self.where(index), self._folders[index] if self._folders else self._request_folder)
+        folder = self._folders[index] if self._folders else self._request_folder
+        prompt = self._encoded.get(index) or self.field.read(row, self.where(index), folder)
+        if not (prompt.images and _holds_pil_image(row)):
+            return prompt
+        self._encoded[index] = prompt
+        return replace(prompt, content=deepcopy(prompt.content))
 
     def _warn_of_answers_in_prompts(self, replies: list[str]) -> None:
         if replies:
@@ -107,6 +115,11 @@ class Rows:
                     f"data.prompt_template puts the column {column!r} into the prompt, so the model may see the gold "
                     f"answer. If you mean the braces literally, write {{{{{column}}}}}."
                 )
+
+
+def _holds_pil_image(value: Any) -> bool:
+    parts = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
+    return is_pil_image(value) or any(map(_holds_pil_image, parts))
 
 
 def as_row(value: Any, prompt_column: str, where: str) -> Row:

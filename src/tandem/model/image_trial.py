@@ -12,7 +12,7 @@ from tandem.model.loaded import loaded
 from tandem.model.lora import without_wrapper
 from tandem.model.policy import Backend
 from tandem.model.tower import Tower
-from tandem.model.trials import TOLERANCE, transformers_logits, trial_policy
+from tandem.model.trials import compare, transformers_logits, trial_policy
 from tandem.types import ImageFile, Tokens, TrainRow
 
 WIDTH, HEIGHT = 224, 56  # few tiles for a processor that cuts images up, and several rows for one that does not
@@ -31,9 +31,8 @@ def check_with_image(model: Any, backend: Backend) -> None:
     ids = [3, 1, *processor.inputs([file])["input_ids"][0].tolist(), 4, 1]
     row = TrainRow(processor.locate(ids, [file]), [5, 9, 2])
     expected = transformers_logits(model, row, **image_arguments(model, row.whole))
-    error = float((backend.transform(policy.logits(policy.hidden_states([[row]]))) - expected).norm() / expected.norm())
-    if not error <= TOLERANCE:
-        raise Unsupported(f"after an image its logits came out {error:.1e} away from those of transformers")
+    logits = backend.transform(policy.logits(policy.hidden_states([[row]])))
+    compare("logits after an image", logits, expected, "transformers")
 
 
 def image_arguments(model: Any, tokens: Tokens) -> dict[str, Any]:

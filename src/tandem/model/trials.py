@@ -79,9 +79,9 @@ def check_against_transformers(policy: Policy) -> None:
     if not expected.isfinite().all():
         raise Unsupported("its logits are not finite, so its weights may be damaged")
     trained = policy.logits(_isolated_hidden_states(policy, tree))
-    _compare("logits", backend.transform(trained), expected, "transformers", TOLERANCE)
+    compare("logits", backend.transform(trained), expected, "transformers")
     decoded = _decode(policy, tree)
-    _compare("decoded logits", backend.transform(decoded), expected, "transformers", TOLERANCE)
+    compare("decoded logits", backend.transform(decoded), expected, "transformers")
     _same_bits(policy, "decoding and a whole forward pass", decoded, trained)
 
 
@@ -102,7 +102,7 @@ def _check_experts(policy: Policy, tree: Tree) -> None:
     backend = policy.backend
     found = small_mixture(backend.kernels, backend.dtype, policy.device)
     for name, expected in small_mixture(stock, torch.float32, policy.device).items():
-        _compare(name, found[name], expected, "float32", _slack(backend))
+        compare(name, found[name], expected, "float32", _slack(backend))
     if backend.kernels.EXACT:
         with torch.no_grad():
             logits = policy.logits(policy.hidden_states([tree]))
@@ -123,13 +123,13 @@ def _check_against_float32(policy: Policy, tree: Tree, watched: Sequence[Tensor]
 
     found = _logits_and_gradients(policy, tree, watched)
     for name in expected:
-        _compare(name, found[name], expected[name], "float32", limits[name])
+        compare(name, found[name], expected[name], "float32", limits[name])
     # One layer reads rounded copies of its weights from here on, as all do in a run. More might not fit.
     copies = RoundedWeights(_layers(policy.model)[0], policy.backend.dtype, policy.backend.kernels)
     for slots in {GRAPH_SLOTS, MANY_SLOTS}:
         with copies.decoding():
             decoded = _decode(policy, tree, slots)
-        _compare("decoded logits", decoded, expected["logits"], "float32", limits["logits"])
+        compare("decoded logits", decoded, expected["logits"], "float32", limits["logits"])
         _same_bits(policy, "decoding and a whole forward pass", decoded, found["logits"])
     if policy.backend.kernels.EXACT:
         with copies.training():
@@ -205,7 +205,8 @@ def _error(actual: Tensor, expected: Tensor) -> float:
     return float((actual.float() - expected).norm() / expected.norm().clamp(min=1e-12))
 
 
-def _compare(what: str, actual: Tensor, expected: Tensor, reference: str, tolerance: float) -> None:
+def compare(what: str, actual: Tensor, expected: Tensor, reference: str, tolerance: float = TOLERANCE) -> None:
+    """Raise `Unsupported` if the relative error is over the tolerance."""
     if not (error := _error(actual, expected)) <= tolerance:
         raise Unsupported(f"its {what} came out {error:.1e} away from those of {reference}")
 

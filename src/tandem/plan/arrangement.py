@@ -113,10 +113,11 @@ def with_default_layout(config: Config, here: Hardware, *, resumes: bool) -> Con
     """Fill in a layout that the config leaves open. A run that `resumes` keeps its own, if there are GPUs enough."""
     if resumes and (recorded := _recorded_layout(config)):
         with suppress(InputError):
-            kept = _with_layout(config, recorded)
+            kept = config.with_trainer(parallel=recorded)
             devices.divide(kept, here, recorded.processes)
             return kept
-    return _with_layout(config, _on_one_machine(as_run_here(config), here, read_shape(config)).config.trainer.parallel)
+    plan = _on_one_machine(as_run_here(config), here, read_shape(config))
+    return config.with_trainer(parallel=plan.config.trainer.parallel)
 
 
 def with_cluster_layout(config: Config, placed: Config, here: Hardware, *, resumes: bool) -> Config:
@@ -124,15 +125,12 @@ def with_cluster_layout(config: Config, placed: Config, here: Hardware, *, resum
     filled = placed.trainer.parallel
     if not here.gpus or filled == config.trainer.parallel:
         return placed
-    if (
-        resumes
-        and (recorded := _recorded_layout(placed))
-        and recorded in _shardings(filled, range(1, filled.replicas + 1))
-    ):
-        return _with_layout(placed, recorded)
+    recorded = _recorded_layout(placed) if resumes else None
+    if recorded in _shardings(filled, range(1, filled.replicas + 1)):
+        return placed.with_trainer(parallel=recorded)
     node = replace(here, gpus=here.gpus[: placed.cluster.gpus_per_node])
     plan = _on_several_machines(config, place_job(as_run_here(placed), node), node, read_shape(placed))
-    return _with_layout(placed, plan.config.trainer.parallel)
+    return placed.with_trainer(parallel=plan.config.trainer.parallel)
 
 
 def _recorded_layout(config: Config) -> TrainerLayout | None:
@@ -154,7 +152,8 @@ def _on_several_machines(config: Config, found: JobPlacement, node: Hardware, sh
         each = max(1, found.ranks // (filled.tensor * filled.sequence))
         for layout in _shardings(filled, (each, filled.replicas)):
             with suppress(InputError):
-                plans.append(_estimated(replace(found, config=_with_layout(found.config, layout)), node, nodes, shape))
+                sharded = replace(found, config=found.config.with_trainer(parallel=layout))
+                plans.append(_estimated(sharded, node, nodes, shape))
     return _best(plans)
 
 
@@ -168,7 +167,7 @@ def _on_one_machine(config: Config, node: Hardware, shape: ModelShape) -> Plan:
     """With no layout set, the trainer takes every free GPU, or half of them if the rest can generate meanwhile."""
 
     def planned(layout: TrainerLayout) -> Plan:
-        chosen = _with_layout(config, layout)
+        chosen = config.with_trainer(parallel=layout)
         placement = devices.divide(chosen, node, layout.processes, tuple(config.generator.urls))
         return _estimated(JobPlacement(chosen, layout.processes, placement, ()), node, 1, shape)
 
@@ -187,10 +186,6 @@ def _on_one_machine(config: Config, node: Hardware, shape: ModelShape) -> Plan:
 def _best(plans: list[Plan]) -> Plan:
     """The first of the most comfortable, or the nearest to fitting."""
     return max(plans, key=lambda plan: plan.comfort or -plan.needed)
-
-
-def _with_layout(config: Config, layout: TrainerLayout) -> Config:
-    return config.model_copy(update={"trainer": config.trainer.model_copy(update={"parallel": layout})})
 
 
 def _estimated(found: JobPlacement, node: Hardware, nodes: int, shape: ModelShape) -> Plan:
@@ -218,25 +213,16 @@ def _estimated_as_set(found: JobPlacement, node: Hardware, nodes: int, shape: Mo
     estimate = Estimate(config, shape, node)
     assignment = placement.trainer
     shares_devices = placement.generation == "shared" and (bool(node.gpus) or not placement.servers)
-    roles = [
-        Role(
-            "trainer",
-            range(training),
-            found.ranks,
-            assignment.devices,
-            assignment.threads,
-            estimate.trainer(shares_devices),
-        )
-    ]
+    memory = estimate.trainer(shares_devices)
+    roles = [Role("trainer", range(training), found.ranks, assignment.devices, assignment.threads, memory)]
     assignments, where = (
         (found.servers, range(training, training + generating)) if generating else (placement.servers, range(1))
     )
     servers = len(assignments) * len(where)
     if assignments and not shares_devices:
         gpus = tuple(gpu for assignment in assignments for gpu in assignment.devices)
-        roles.append(
-            Role("generator", where, len(assignments) * tensor, gpus, assignments[0].threads, estimate.server(servers))
-        )
+        memory = estimate.server(servers)
+        roles.append(Role("generator", where, len(assignments) * tensor, gpus, assignments[0].threads, memory))
     if node.gpus or config.slurm:  # the cores of absent machines are not known, and beside GPUs hardly matter
         roles = [replace(role, threads=None) for role in roles]
     generation = "separate" if generating else placement.generation

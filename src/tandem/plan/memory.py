@@ -121,9 +121,8 @@ class Estimate:
 
     def decoding(self, memory: Memory, engines: int) -> Decoding:
         """What each of so many engines decodes, with the cache in this memory."""
-        rollout = self.config.rollout
-        samples = math.ceil(rollout.prompts_per_step / engines) * rollout.group_size
-        each = self._cache_bytes(1 / rollout.group_size, 1)
+        samples = self._dealt(engines)
+        each = self._cache_bytes(1 / self.config.rollout.group_size, 1)
         room = int(memory.kv_cache / each + 1e-6)
         return Decoding(samples, max(1, min(samples, room, self.config.generator.max_batch_size)))
 
@@ -149,7 +148,7 @@ class Estimate:
         shard = self.layout.shard
         tensor = self.layout.tensor
         frozen = self._frozen_weights(tensor) / shard
-        trained = FLOAT * (self.shape.adapter_parameters(config.lora, tensor) or self._parameters(tensor)) / shard
+        trained = FLOAT * (self.shape.adapter_parameters(config.lora, tensor) or self.shape.share(tensor)) / shard
         reference = trained if config.algorithm.sync_ref_model else frozen
         state = {
             "weights": trained + (frozen if config.lora else 0) + self._whole_tower(),
@@ -169,17 +168,14 @@ class Estimate:
         """Count the copy of the vision tower that a rank keeps beside its shards, with its gradients if it has any."""
         trains = self.config.model.train_vision
         has_copy = (self.shape.has_images or trains) and self.layout.shard * self.layout.tensor > 1
-        return (
-            has_copy * self.shape.towers * (3 * FLOAT if trains and not self.config.lora else self.shape.stored_bytes)
-        )
+        width = 3 * FLOAT if trains and not self.config.lora else self.shape.stored_bytes
+        return has_copy * self.shape.towers * width
 
     def _teacher(self, frozen: float) -> float:
         """Count the teacher's weights. The starting model is there already under adapters, or as a fixed reference."""
         config = self.config
         if teacher := self.shape.teacher:
-            tensor = self.layout.tensor
-            parameters = teacher.undivided + (teacher.parameters - teacher.undivided) / tensor
-            return teacher.stored_bytes * parameters / self.layout.shard
+            return teacher.stored_bytes * teacher.share(self.layout.tensor) / self.layout.shard
         is_there = config.lora or (config.algorithm.beta and not config.algorithm.sync_ref_model)
         return frozen if config.teacher and not is_there else 0
 
@@ -193,24 +189,21 @@ class Estimate:
         widened = FLOAT if self.config.lora else self.number  # the check also runs in the other type
         return checked + widened * max(shape.head, shape.layer / 3) + self._activations(DEVICE_PROMPT, checking=True)
 
-    def _parameters(self, tensor: int) -> float:
-        return self.shape.undivided + (self.shape.parameters - self.shape.undivided) / tensor
-
     def _frozen_weights(self, tensor: int) -> float:
         shape = self.shape
         if not self.config.model.quantize:
-            return shape.stored_bytes * self._parameters(tensor)
+            return shape.stored_bytes * self.shape.share(tensor)
         linear = sum(inputs * outputs for _, inputs, outputs in shape.linears) / tensor
-        return NF4 * linear + shape.stored_bytes * (self._parameters(tensor) - linear)
+        return NF4 * linear + shape.stored_bytes * (self.shape.share(tensor) - linear)
 
     def _served_weights(self, tensor: int) -> float:
         adapters = self.shape.adapter_parameters(self.config.lora, tensor)
         if not self.config.generator.spec.native:
-            return self.number * (self._parameters(tensor) + adapters)
+            return self.number * (self.shape.share(tensor) + adapters)
         if self.config.lora:
             return self._frozen_weights(tensor) + FLOAT * adapters
         embedding = self.shape.head / tensor
-        return FLOAT * embedding + self.number * (self._parameters(tensor) - embedding)
+        return FLOAT * embedding + self.number * (self.shape.share(tensor) - embedding)
 
     def _rounded_weights(self, tensor: int) -> float:
         """The copy in the compute type of each float32 matrix."""
@@ -219,7 +212,7 @@ class Estimate:
         shape = self.shape
         adapters = shape.adapter_parameters(self.config.lora, tensor)
         is_narrow = self.config.lora and (shape.stored_bytes < FLOAT or self.config.model.quantize)
-        matrices = 0 if is_narrow else self._parameters(tensor) - (shape.ends - shape.head) / tensor
+        matrices = 0 if is_narrow else self.shape.share(tensor) - (shape.ends - shape.head) / tensor
         return self.number * (adapters + matrices)
 
     def _copy_beside_the_trainer(self) -> float:
@@ -233,6 +226,10 @@ class Estimate:
         """Whether the built-in engine beside the trainer can read the trainer's own weights."""
         return self.layout.shard == 1 and self.layout.tensor == self.config.generator.parallel.tensor
 
+    def _dealt(self, engines: int) -> int:
+        """Count the samples that one of so many engines gets in a step."""
+        return math.ceil(self.config.rollout.prompts_per_step / engines) * self.config.rollout.group_size
+
     def _cache_bytes(self, prompts: float, samples: int) -> float:
         """Count the cache for so many prompts, and so many samples at full length. Each has a recurrent state."""
         tokens = prompts * self.shape.prompt_tokens + samples * self.config.rollout.max_new_tokens
@@ -243,10 +240,8 @@ class Estimate:
         """The memory with that of generation, for one of so many engines."""
         shape = self.shape
         generator = self.config.generator
-        rollout = self.config.rollout
-        dealt = math.ceil(rollout.prompts_per_step / engines) * rollout.group_size
-        samples = min(dealt, generator.max_batch_size)
-        prompts = math.ceil(samples / rollout.group_size)
+        samples = min(self._dealt(engines), generator.max_batch_size)
+        prompts = math.ceil(samples / self.config.rollout.group_size)
         tokens = min(PREFILL_TOKENS, prompts * shape.prompt_tokens) + samples
         layer = FLOAT * 4 * shape.hidden + self.activation * 3 * shape.intermediate
         model = copy + tokens * layer + 2 * self.activation * samples * shape.vocabulary
@@ -287,15 +282,12 @@ class Estimate:
         rows = logit_rows(shape.vocabulary, on_gpu=self.on_gpu, exact=self.on_cpu_kernels)
         logits = 0 if checking else min(tokens, rows) * shape.vocabulary
         if not self.on_gpu:  # there, what one stage has freed is seldom the size that the next one needs
-            return (
-                kept + 2 * tokens * layer + (1 if self.on_cpu_kernels and self.number == FLOAT else 2) * FLOAT * logits
-            )
+            copies = 1 if self.on_cpu_kernels and self.number == FLOAT else 2
+            return kept + 2 * tokens * layer + copies * FLOAT * logits
         in_the_head = logits * (2 * self.number if self.is_exact else 3 * FLOAT) + 2 * FLOAT * tokens * shape.hidden
         in_a_layer = layer * (recomputes + 0.6) + FLOAT * CHUNKED_GRADIENT * max(shape.recurrent, default=0)
-        decoded = (
-            2 * self.number * shape.hidden * shape.intermediate if self.config.model.quantize else 0
-        )  # gate and up
-        return kept + max(tokens * in_a_layer + decoded, in_the_head)
+        gate_and_up = 2 * self.number * shape.hidden * shape.intermediate if self.config.model.quantize else 0
+        return kept + max(tokens * in_a_layer + gate_and_up, in_the_head)
 
     def _layer_activations(self) -> float:
         """What one layer keeps of one token."""
@@ -311,12 +303,10 @@ class Estimate:
             inputs = (2 + 4 * has_adapters) * shape.hidden  # each adapter has a rounded copy of its own
             widths = attention + (3 + has_adapters) * shape.intermediate
             return 2 * FLOAT * shape.hidden + self.number * (inputs + widths / tensor)
-        fused = tensor == 1 and not has_adapters and self.config.model.kernels != "stock"
+        fused = tensor == 1 and not has_adapters and self.is_exact
         norms = 2 if self.on_cpu_kernels and tensor == 1 else 4  # their inputs, and perhaps their outputs
-        return (
-            FLOAT * norms * shape.hidden
-            + self.activation * (attention + (2 if fused else 4) * shape.intermediate) / tensor
-        )
+        widths = attention + (2 if fused else 4) * shape.intermediate
+        return FLOAT * norms * shape.hidden + self.activation * widths / tensor
 
     def _buffers(self) -> float:
         config = self.config

@@ -63,6 +63,10 @@ class ModelShape:
         """The parameters of one layer."""
         return (self.parameters - self.ends - self.towers) / self.layers
 
+    def share(self, tensor: int) -> float:
+        """Count the parameters on one of so many tensor-parallel ranks."""
+        return self.undivided + (self.parameters - self.undivided) / tensor
+
     def adapted(self, lora: LoraConfig | None) -> list[tuple[str, int, int]]:
         """List the linear layers that get adapters."""
         if lora is None:
@@ -85,8 +89,7 @@ class ModelShape:
 def read_shape(config: Config) -> ModelShape:
     """Measure the model and a few of the prompts. It loads no weights."""
     shape = _named_shape("model.name", config.model)
-    context = config.generator.usable_context(loading.context_length(shape.architecture))
-    tokens, basis, has_images = _longest_prompt(config, context)
+    tokens, basis, has_images = _longest_prompt(config, shape.architecture)
     return replace(with_teacher(shape, config), prompt_tokens=tokens, prompt_basis=basis, has_images=has_images)
 
 
@@ -167,15 +170,18 @@ def _cached_by(attention: Any, usual: int) -> int:
     return 2 * attention.k_proj.out_features if isinstance(getattr(attention, "k_proj", None), nn.Linear) else usual
 
 
-def _longest_prompt(config: Config, context: int | None) -> tuple[int, str, bool]:
+def _longest_prompt(config: Config, architecture: Any) -> tuple[int, str, bool]:
     """Return its tokens, how that is known, and whether any prompt that was measured has an image."""
     data = config.data
-    limit = prompt_limit(config, context)
+    limit = prompt_limit(config, config.generator.usable_context(loading.context_length(architecture)))
     if data.train and all(Path(source).exists() for source in locations(data.train)):  # none needs a download
         try:
-            processor = Processor(config.model, loading.load_architecture(config.model))
-            encoder = Encoder(with_chat_template(loading.load_tokenizer(config.model), data), data, processor=processor)
-            prompts = MixedPrompts(open_mix(data.train, data, "train"), encoder, limit)
+            tokenizer = loading.load_tokenizer(config.model)
+            mix = open_mix(data.train, data, "train")
+            if mix.has_images:
+                loading.take_processor_template(tokenizer, config.model)
+            processor = Processor(config.model, architecture)
+            prompts = MixedPrompts(mix, Encoder(with_chat_template(tokenizer, data), data, processor=processor), limit)
         except InputError:
             pass  # a plan may come before the tokenizer or the data; `tandem check` reports those
         else:
