@@ -32,26 +32,20 @@ class Scored:
         return describe(self.groups) | describe_teacher(self.groups) | self.means | dict(self.totals)
 
 
+@dataclass
 class Sampler:
     """Samples groups from a generator, and scores them."""
 
-    def __init__(
-        self,
-        config: RolloutConfig,
-        seed: int,
-        generator: Generator,
-        runner: RolloutRunner,
-        tokenizer: Any,
-        scorer: Scorer,
-        vocabulary: float,
-    ) -> None:
-        self.config = config
-        self.seed = seed
-        self.generator = generator
-        self.runner = runner
-        self.tokenizer = tokenizer
-        self.scorer = scorer
-        self.vocabulary = vocabulary
+    config: RolloutConfig
+    seed: int
+    generator: Generator
+    runner: RolloutRunner
+    tokenizer: Any
+    scorer: Scorer
+    vocabulary: float
+
+    def __post_init__(self) -> None:
+        config = self.config
         self.generating_seconds = 0.0  # in all its calls
         self.sampling = Sampling(
             config.max_new_tokens,

@@ -53,14 +53,8 @@ class Evaluator:
             logger.warning(f"eval.reward: no sample has a reward named {self.config.reward!r}. Check the name.")
         skipped = fmean(bool(sample.skipped) for sample in samples_of(groups))
         if self.config.keep_best and metrics.get(deciding) is not None:
-            self._keep_if_best(
-                {
-                    "step": state.step,
-                    **metrics,
-                    "conditions": self._conditions(groups),
-                    **({"skipped": skipped} if skipped else {}),
-                }
-            )
+            line = {"step": state.step, **metrics, "conditions": self._conditions(groups)}
+            self._keep_if_best(line | {"skipped": skipped} if skipped else line)
         return groups, metrics
 
     def _conditions(self, groups: list[Group]) -> str:

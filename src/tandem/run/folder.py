@@ -173,14 +173,17 @@ class RunFolder:
         self.record.crc32 = checksums(self.path, ("model", "adapter"))
         self.record.write(self._record)
 
-    def record_step(self, metrics: Metrics, groups: list[Group], tokenizer: Any) -> None:
-        """Write a step's samples, and then its line of metrics, which completes it."""
-        self._record_samples("rollouts", {"kind": "step", **metrics}, groups, tokenizer)
-
-    def record_evaluation(self, metrics: Metrics, groups: list[Group]) -> None:
-        """The same for an evaluation."""
-        self._record_samples("evals", {"kind": "eval", **metrics}, groups)
-        self.evaluated_step = metrics["step"]
+    def append(self, line: Metrics, groups: list[Group], tokenizer: Any = None) -> None:
+        """Write the samples of a step or an evaluation, and then its line of metrics, which completes it."""
+        is_evaluation = line["kind"] == "eval"
+        if self.config.run.save_rollouts:
+            write_images(self.path, groups)
+            folder = self.path / ("evals" if is_evaluation else "rollouts")
+            write_samples(samples_file(folder, line["step"]), groups, tokenizer)
+        with storage.writing(self._metrics), self._metrics.open("a") as file:
+            file.write(json_line(line))
+        if is_evaluation:
+            self.evaluated_step = line["step"]
 
     def flush(self) -> None:
         """Make sure that the metrics are on the disk."""
@@ -213,13 +216,6 @@ class RunFolder:
             return first_fault(self.path, {f"best/{file}": crc for file, crc in line.get("crc32", {}).items()})
         except (OSError, ValueError, KeyError, TypeError):
             return "best/eval.json cannot be read"
-
-    def _record_samples(self, folder: str, metrics: Metrics, groups: list[Group], tokenizer: Any = None) -> None:
-        if self.config.run.save_rollouts:
-            write_images(self.path, groups)
-            write_samples(samples_file(self.path / folder, metrics["step"]), groups, tokenizer)
-        with storage.writing(self._metrics), self._metrics.open("a") as file:
-            file.write(json_line(metrics))
 
     def _contents(self) -> list[str]:
         """The names of all that moves with a run, in order."""

@@ -94,10 +94,8 @@ def _write_checkpoint(run: StoredRun, step: int, folder: Path, *, with_batches: 
     checkpoints = Checkpoints(folder / "checkpoints", keep=1)
     with run.checkpoint_up_to(step) as start:
         if start and start[0]["step"] == step:
-            values: dict[str, Any] = start[0] | {
-                "should_stop": False,
-                "batches": start[0]["batches"] if with_batches else [],
-            }
+            batches = start[0]["batches"] if with_batches else []
+            values = start[0] | {"should_stop": False, "batches": batches}
             checkpoints.save(step, to_json(values), lambda target: shutil.copytree(start[1], target))
             return
         batches = _batches_ahead(run, step) if with_batches else []

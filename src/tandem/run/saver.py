@@ -8,6 +8,7 @@ import logging
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -49,30 +50,22 @@ def restore(
     return values["position"], list(map(load_batch, values["batches"]))
 
 
+@dataclass
 class Saver:
     """Writes the checkpoints of a run. The state that it starts from counts as saved."""
 
-    def __init__(
-        self,
-        state: TrainerState,
-        learner: Learner,
-        pipeline: Pipeline,
-        folder: RunFolder,
-        check: DivergenceCheck,
-        *,
-        every: int,
-        updates_per_step: int,
-    ) -> None:
-        self.every = every
-        self.updates_per_step = updates_per_step
-        self.state = state
-        self.learner = learner
-        self.pipeline = pipeline
-        self.folder = folder
-        self.check = check
+    state: TrainerState
+    learner: Learner
+    pipeline: Pipeline
+    folder: RunFolder
+    check: DivergenceCheck
+    every: int  # steps between checkpoints
+    updates_per_step: int
+
+    def __post_init__(self) -> None:
         self.weights_are_ahead = False  # they have changed, and their step is not yet on record
-        self.saved_step = state.step
-        self._saved_stop = state.should_stop
+        self.saved_step = self.state.step
+        self._saved_stop = self.state.should_stop
         self._cut_short = False  # the run's length ended the last step before all its updates were made
         self._writing: Future[None] | None = None
         self._is_abandoned = False

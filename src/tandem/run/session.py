@@ -215,10 +215,9 @@ class Session:
 
     @status.doing("checking the prompts")
     def _prompts(self, rows: Mix | None, purpose: Literal["train", "eval"]) -> Sequence[Prompt]:
-        config = self.inputs.config
         if rows is None:
             return ()
-        return MixedPrompts(rows, self.encoder, prompt_limit(config, self.context, purpose))
+        return MixedPrompts(rows, self.encoder, prompt_limit(self.inputs.config, self.context, purpose))
 
     def _open_runner(self, cleanup: ExitStack) -> AgentRunner:
         inputs = self.inputs

@@ -55,7 +55,7 @@ class Run:
         if self.evaluator.sets_learning_rate:
             line["global_step"] = self.state.global_step
         with deferred():
-            self.folder.record_evaluation(line, groups)
+            self.folder.append({"kind": "eval", **line}, groups)
             self.callback.on_eval(self.state, line, groups)
         return metrics
 
@@ -105,6 +105,6 @@ class Step:
         line = {"step": state.step, **batch.metrics, **average(self._updates), **progress, **timings}
         for_replay: Metrics = {"updates": len(self._updates), "position": batch.position}
         for_replay["weights_checksum"] = run.learner.weights_checksum()
-        run.folder.record_step(line | for_replay, batch.groups, run.learner.tokenizer)
+        run.folder.append({"kind": "step", **line, **for_replay}, batch.groups, run.learner.tokenizer)
         run.saver.finish_step(len(self._updates))
         run.callback.on_step(state, line, batch.groups)

@@ -48,9 +48,7 @@ class Probe:
         room = config.generator.usable_context(learner.policy.context) or PROMPT_TOKENS + TOKENS
         self.tokens = min(TOKENS, room // 2)
         self.prompt = learner.stops.tokenizer.encode(TEXT)[: min(PROMPT_TOKENS, room - self.tokens)] or [0]
-        self._first_seen = WeakKeyDictionary[
-            ServerClient, list[Answer]
-        ]()  # each server's answers, as they were first seen
+        self._first_seen = WeakKeyDictionary[ServerClient, list[Answer]]()
         self._sampling_checked = WeakSet[ServerClient]()
 
     def check(self, fleet: Fleet) -> float | None:

@@ -60,9 +60,7 @@ class Learner:
             kernels="exact" if self.backend.kernels.EXACT else "stock",
             dtype="bfloat16" if self.backend.dtype == torch.bfloat16 else "float32",
         )
-        self.is_exact = is_exact(
-            config, self.backend
-        )  # the generator's log-probabilities are the trainer's, bit for bit
+        self.is_exact = is_exact(config, self.backend)  # the generator's log-probabilities have the trainer's bits
         self._skeleton = self.policy.sharded.skeleton
         self.stops = Stops(loading.stop_token_ids(self._skeleton, tokenizer) | stop_ids, tokenizer)
         self.adds_stop_tokens = loading.add_stop_tokens(self._skeleton, self.stops.token_ids)  # for what is saved

@@ -54,12 +54,8 @@ TRL_STEPS = (
     *("_calculate_rewards", "_compute_loss", "_generate", "_generate_and_score_completions", "_generate_single_turn"),
     *("_get_per_token_logps_and_entropies", "get_gamma_weights", "get_high_entropy_mask", "get_off_policy_mask"),
 )
-CALLED_BY_SCRIPTS = (
-    "predict",
-    "hyperparameter_search",
-    "get_learning_rates",
-    "num_examples",
-)  # a subclass may add them
+# Scripts call these, so a subclass may add them.
+CALLED_BY_SCRIPTS = ("predict", "hyperparameter_search", "get_learning_rates", "num_examples")
 
 
 class GRPOTrainer:

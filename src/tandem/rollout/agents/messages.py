@@ -51,9 +51,8 @@ def is_same(first: Message, second: Message) -> bool:
     """Whether two normalized messages say the same. Clients drop a reply's reasoning, and trim its text."""
     if first == second or not first["role"] == second["role"] == "assistant":
         return first == second
-    return str(first["content"]).strip() == str(second["content"]).strip() and first.get("tool_calls") == second.get(
-        "tool_calls"
-    )
+    has_same_text = str(first["content"]).strip() == str(second["content"]).strip()
+    return has_same_text and first.get("tool_calls") == second.get("tool_calls")
 
 
 def content_of(result: Any, write: Callable[[Any], str] = str) -> Content:
