@@ -36,7 +36,9 @@ def _backward(ctx: Any, dy: Tensor, x: Tensor, needed: tuple[bool, ...]) -> tupl
     weight, dtype = ctx.weight, ctx.dtype
     dy = dy.reshape(-1, len(weight)).contiguous()
     rows = x.reshape(-1, x.shape[-1])
-    dx = matmul(dy, narrowest(weight, dtype), dtype=dtype).view(x.shape) if needed[0] else None
+    dx = empty(*x.shape) if needed[0] else None  # autograd adds to it in place, which it would not do to a view
+    if dx is not None:
+        matmul(dy, narrowest(weight, dtype), out=dx.view(rows.shape), dtype=dtype)
     d_weight = None
     if needed[1] and accumulates_in_place(weight):
         matmul(dy.T, rows, out=weight.grad, add=True, dtype=dtype)

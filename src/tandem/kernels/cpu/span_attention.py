@@ -23,7 +23,7 @@ from tandem.kernels.cpu.launch import Floats, Integers, Kernel, Thread, ceil_div
 from tandem.kernels.cpu.matmul import column_sums
 from tandem.kernels.cpu.memory import empty, workspace
 from tandem.kernels.cpu.simd import LANES, Pointer, Vec, fma, load, spare_lanes, splat, store
-from tandem.kernels.cpu.tile import ADD, TILE_ROWS, narrow_tile
+from tandem.kernels.cpu.tile import ADD, TILE_ROWS, WIDE, wide_tile
 from tandem.kernels.cpu.vectors import clear, copy, exp, transpose
 from tandem.kernels.interface import PAGE_SIZE, KeySpans, differentiable
 
@@ -73,7 +73,7 @@ def _bounds(spans: KeySpans) -> Tensor:
 
 
 def _operands(query: Tensor, key: Tensor, value: Tensor, spans: KeySpans) -> tuple[Any, ...]:
-    width = ceil_div(max(key.shape[2], value.shape[2]), LANES) * LANES
+    width = ceil_div(max(key.shape[2], value.shape[2]), WIDE) * WIDE
     keys_space = min(LANES, len(spans.bounds)) * spans.longest * LANES
     space = RUNS_SPACE + 4 * width * LANES + 3 * keys_space
     return (
@@ -234,11 +234,11 @@ def _add_to_rows(runs: Runs, weights: Pointer, rows: Pointer, count: int, width:
         start, stop = run_rows(runs, index)
         for key in range(start, stop, TILE_ROWS):
             keys = min(TILE_ROWS, stop - key)
-            for d in range(0, width, LANES):
+            for d in range(0, width, WIDE):
                 b, c = rows + d, gradient + key * width + d
                 upcoming = gradient + (key + 2 * TILE_ROWS) * width + d * TILE_ROWS
                 if keys == TILE_ROWS and count == LANES:  # so short a product is mostly set-up, unless it is constant
-                    narrow_tile(weights, LANES, 1, b, width, c, width, TILE_ROWS, LANES, ADD, upcoming, PACE)
+                    wide_tile(weights, LANES, 1, b, width, c, width, TILE_ROWS, LANES, ADD, upcoming, PACE)
                 else:
-                    narrow_tile(weights, LANES, 1, b, width, c, width, keys, count, ADD, upcoming, PACE)
+                    wide_tile(weights, LANES, 1, b, width, c, width, keys, count, ADD, upcoming, PACE)
             weights = weights + keys * LANES

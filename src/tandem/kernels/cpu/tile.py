@@ -88,3 +88,4 @@ def define_tile(vectors: int, kind: Any = VECTOR, fma: Any = emit_fma) -> Any:
 
 
 narrow_tile = define_tile(1)  # LANES columns
+wide_tile = define_tile(WIDE_VECTORS)
