@@ -18,15 +18,17 @@ from tandem.kernels.cpu.simd import (
     emit_fma,
     emit_shuffle,
     instruction,
+    prefetch,
     spare_tile,
     vec,
 )
 from tandem.kernels.cpu.vectors import read, write
-from tandem.kernels.cpu.widening import BFLOAT16, Lines, widen
+from tandem.kernels.cpu.widening import BFLOAT16, FLOAT32, Lines, widen
 from tandem.system.processor import has_bfloat16
 
 HAS_INSTRUCTION = has_bfloat16()
 PIECE = LANES * LANES  # values of a line that are widened at once
+LINES_AHEAD = 4  # how far the cache fetches ahead
 
 # A matrix of [depth, columns] as it is stored: the first element, the kind, the two strides and the two sizes.
 # The last item says whether it is to be rounded.
@@ -102,14 +104,26 @@ def read_block(
     return (target, 1, terms) if row == 1 else (target, columns, 1)
 
 
+@inlined
+def _as_floats(matrix: Lines, line: int, start: int, count: int, spare: Pointer) -> Pointer:
+    """Find a piece of a line as float32: in place, or else widened into `spare`."""
+    if matrix[1] != FLOAT32:
+        widen(matrix, line, 1, start, count, spare)
+        return spare
+    values = matrix[0] + (line * matrix[2] + start)
+    for at in range(0, count, LANES):
+        prefetch(values + (LINES_AHEAD * matrix[2] + at))
+    return values
+
+
 @compiled
 def _pair_along(matrix: Lines, first: int, lines: int, start: int, pairs: int, target: Pointer) -> None:
     """Pair the neighbours within each line. The last value of an odd line gets a zero."""
-    values = spare_tile()
+    spare = spare_tile()
     for line in range(lines):
         for done in range(0, 2 * pairs, PIECE):
             count = min(PIECE, 2 * pairs - done, matrix[3] - 2 * start - done)
-            widen(matrix, first + line, 1, 2 * start + done, count, values)
+            values = _as_floats(matrix, first + line, 2 * start + done, count, spare)
             for at in range(0, count, 2 * LANES):
                 a = read(values + at, count - at)
                 b = read(values + at + LANES, count - at - LANES)
@@ -120,15 +134,15 @@ def _pair_along(matrix: Lines, first: int, lines: int, start: int, pairs: int, t
 @compiled
 def _pair_across(matrix: Lines, lines: int, first: int, pairs: int, start: int, count: int, target: Pointer) -> None:
     """Pair neighbouring lines. The last of an odd number of `lines` gets zeros."""
-    lower = spare_tile()
-    upper = spare_tile()
+    spare_lower = spare_tile()
+    spare_upper = spare_tile()
     for pair in range(pairs):
         line = 2 * (first + pair)
         for done in range(0, count, PIECE):
             size = min(PIECE, count - done)
             upper_size = size if line + 1 < lines else 0
-            widen(matrix, line, 1, start + done, size, lower)
-            widen(matrix, line + 1, 1, start + done, upper_size, upper)
+            lower = _as_floats(matrix, line, start + done, size, spare_lower)
+            upper = _as_floats(matrix, line + 1, start + done, upper_size, spare_upper)
             for at in range(0, size, LANES):
                 both = _paired(read(lower + at, size - at), read(upper + at, upper_size - at))
                 write(target + pair * count + done + at, size - at, both)
