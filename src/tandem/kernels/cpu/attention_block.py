@@ -9,11 +9,13 @@ import math
 from tandem.kernels.cpu.launch import compiled, inlined
 from tandem.kernels.cpu.memory import FLOAT
 from tandem.kernels.cpu.simd import LANES, Pointer, Vec, load, maximum, splat, store, where_less
-from tandem.kernels.cpu.tile import CONTINUE, OVERWRITE, TILE_ROWS, narrow_tile
-from tandem.kernels.cpu.vectors import clear, exp, tanh
+from tandem.kernels.cpu.tile import CONTINUE, OVERWRITE, TILE_ROWS, WIDE, narrow_tile, wide_tile
+from tandem.kernels.cpu.vectors import clear, copy, exp, tanh
 from tandem.kernels.interface import PAGE_SIZE
 
-# A run is a stretch of key rows: its start and stop, then each lane's own start and stop within it.
+# A run is a stretch of key rows. Its head holds its start and stop, and those of the lanes that see any of it.
+# Two vectors follow, with each lane's own start and stop within it.
+RUN_HEAD = 4
 RUN_SIZE = 3 * LANES
 RUNS_SPACE = 2 * LANES * RUN_SIZE
 MAX_KEY_ROWS = 2**24  # row numbers are held as floats, to be compared in vectors
@@ -38,28 +40,31 @@ def find_runs(bounds: Pointer, first_lane: int, lanes: int, group: int, space: P
             if count == earlier or start > run[1] or stop < run[0]:
                 run, count = run + RUN_SIZE, count + 1
                 clear(run, RUN_SIZE)
-                run[0], run[1] = start, stop
-            run[0], run[1] = min(run[0], start), max(run[1], stop)
+                run[0], run[1], run[2] = start, stop, lane
+            run[0], run[1], run[3] = min(run[0], start), max(run[1], stop), lane + 1
             run[LANES + lane], run[2 * LANES + lane] = start, stop
     return space, count, RUN_SIZE
 
 
 @compiled
 def runs_in_cache(runs: Runs, pages: Pointer, space: Pointer) -> Runs:
-    """The same keys in the same order, by where they lie in a paged cache. These runs have only a start and a stop."""
+    """The same keys in the same order, by where they lie in a paged cache. These runs have only their heads."""
     count = 0
     for index in range(runs[1]):
         key, stop = run_rows(runs, index)
+        earlier = count
         while key < stop:
             page, skipped = divmod(key, PAGE_SIZE)
             row = pages[page] * PAGE_SIZE + skipped
             keys = min(PAGE_SIZE - skipped, stop - key)
-            if count == 0 or space[2 * count - 1] != row:
-                space[2 * count] = row
-                count += 1
-            space[2 * count - 1] = row + keys
+            run = space + (count - 1) * RUN_HEAD
+            if count == earlier or run[1] != row:
+                run, count = run + RUN_HEAD, count + 1
+                run[0] = row
+                run[2], run[3] = _run_lanes(runs, index)
+            run[1] = row + keys
             key += keys
-    return space, count, 2
+    return space, count, RUN_HEAD
 
 
 @inlined
@@ -67,6 +72,12 @@ def run_rows(runs: Runs, index: int) -> tuple[int, int]:
     """Return the start and the stop of one run of key rows."""
     run = runs[0] + index * runs[2]
     return int(run[0]), int(run[1])
+
+
+@inlined
+def _run_lanes(runs: Runs, index: int) -> tuple[int, int]:
+    run = runs[0] + index * runs[2]
+    return int(run[2]), int(run[3])
 
 
 @inlined
@@ -91,21 +102,27 @@ def dot_with_rows(runs: Runs, matrix: HeadRows, lanes: Pointer, products: Pointe
 
 
 @compiled
-def sum_of_rows(runs: Runs, matrix: HeadRows, weights: Pointer, sums: Pointer) -> None:
-    """sums[d] = sum over keys of matrix[key, d] * weights[key]"""
+def sum_of_rows(runs: Runs, matrix: HeadRows, weights: Pointer, sums: Pointer, width: int, spare: Pointer) -> None:
+    """sums[lane, d] = sum over keys of weights[key, lane] * matrix[key, d]
+
+    The rows of `sums` are `width` long, and `spare` has room for KEYS_AT_ONCE such rows.
+    """
     first, stride, size = matrix
-    clear(sums, size * LANES)
+    clear(sums, LANES * width)
     for index in range(runs[1]):
         start, stop = run_rows(runs, index)
+        first_lane, stop_lane = _run_lanes(runs, index)
         for key in range(start, stop, KEYS_AT_ONCE):
-            rows, count = first + key * stride, min(KEYS_AT_ONCE, stop - key)
+            rows, step, count = first + key * stride, stride, min(KEYS_AT_ONCE, stop - key)
             following = first + _rows_ahead(runs, index, key, count) * stride
-            for d in range(0, size, TILE_ROWS):
-                a, c, upcoming = rows + d, sums + d * LANES, following + d * count
-                if d + TILE_ROWS <= size:  # as a constant, it spares the loop a register for each row
-                    narrow_tile(a, 1, stride, weights, LANES, c, LANES, TILE_ROWS, count, CONTINUE, upcoming, PACE)
-                else:
-                    narrow_tile(a, 1, stride, weights, LANES, c, LANES, size - d, count, CONTINUE, upcoming, PACE)
+            if size % WIDE:  # whole vectors would overrun the matrix
+                copy(rows, stride, spare, width, count, size)
+                rows, step = spare, width
+            for lane in range(first_lane, stop_lane, TILE_ROWS):
+                lanes = min(TILE_ROWS, stop_lane - lane)
+                for d in range(0, size, WIDE):
+                    a, b, c, upcoming = weights + lane, rows + d, sums + lane * width + d, following + d * count
+                    wide_tile(a, 1, LANES, b, step, c, width, lanes, count, CONTINUE, upcoming, WIDE * FLOAT)
             weights = weights + count * LANES
 
 

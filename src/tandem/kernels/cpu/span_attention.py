@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tandem.errors import TandemError
 from tandem.kernels.cpu.attention_block import (
+    KEYS_AT_ONCE,
     MAX_KEY_ROWS,
     PACE,
     RUNS_SPACE,
@@ -24,10 +25,11 @@ from tandem.kernels.cpu.matmul import column_sums
 from tandem.kernels.cpu.memory import empty, workspace
 from tandem.kernels.cpu.simd import LANES, Pointer, Vec, fma, load, spare_lanes, splat, store
 from tandem.kernels.cpu.tile import ADD, TILE_ROWS, WIDE, wide_tile
-from tandem.kernels.cpu.vectors import clear, copy, exp, transpose
+from tandem.kernels.cpu.vectors import clear, copy, exp, transpose, write
 from tandem.kernels.interface import PAGE_SIZE, KeySpans, differentiable
 
 PARTS = 4  # separate sums of a key's gradient; fixed, so that threads do not change the total
+SPARE_ROWS = 3 * LANES + KEYS_AT_ONCE  # of each thread: a block in three forms, and some keys or values
 NO_PAGES = torch.zeros(1, dtype=torch.int64, device="cpu")
 NO_SINKS = torch.zeros(1, dtype=torch.float32, device="cpu")
 
@@ -75,7 +77,7 @@ def _bounds(spans: KeySpans) -> Tensor:
 def _operands(query: Tensor, key: Tensor, value: Tensor, spans: KeySpans) -> tuple[Any, ...]:
     width = ceil_div(max(key.shape[2], value.shape[2]), WIDE) * WIDE
     keys_space = min(LANES, len(spans.bounds)) * spans.longest * LANES
-    space = RUNS_SPACE + 4 * width * LANES + 3 * keys_space
+    space = RUNS_SPACE + SPARE_ROWS * width + 3 * keys_space
     return (
         *(part for tensor in (query, key, value) for part in (tensor, tensor.stride(0), tensor.stride(1))),
         spans.derived(_bounds), query.shape[1], len(key), len(query) // len(key), key.shape[2], value.shape[2],
@@ -117,13 +119,15 @@ def _gather(
 
 
 @compiled
-def _scatter(
-    heads: Heads, first: int, count: int, group: int, size: int, width: int, rows: Pointer, lanes: Pointer
-) -> None:
-    transpose(lanes, LANES, rows, width, size, LANES)
+def _scatter(heads: Heads, first: int, count: int, group: int, size: int, width: int, rows: Pointer, by: Vec) -> None:
+    """Write a block's results from `rows`, each divided by its lane of `by`."""
+    divisors = spare_lanes()
+    store(divisors, by)
     for lane in range(count):
         token, head = divmod(first + lane, group)
-        copy(rows + lane * width, 0, heads[0] + token * heads[1] + head * heads[2], 0, 1, size)
+        target = heads[0] + token * heads[1] + head * heads[2]
+        for d in range(0, size, LANES):
+            write(target + d, size - d, load(rows + lane * width + d) / divisors[lane])
 
 
 @compiled
@@ -144,9 +148,9 @@ def _forward(
     space: Floats, width: int, keys_space: int, scale: float, softcap: float,
     sinks: Floats, has_sinks: int, pages: Integers, is_paged: int, output: Floats,
 ) -> None:  # fmt: skip
-    space = space + thread[0] * (RUNS_SPACE + 4 * width * LANES + 3 * keys_space)
+    space = space + thread[0] * (RUNS_SPACE + SPARE_ROWS * width + 3 * keys_space)
     rows = space + RUNS_SPACE
-    lanes, weights = rows + width * LANES, rows + 4 * width * LANES
+    lanes, spare, weights = rows + width * LANES, rows + 3 * width * LANES, rows + SPARE_ROWS * width
     blocks = ceil_div(tokens * group, LANES)
     while True:
         task = next_task(key_heads * blocks, thread)
@@ -164,10 +168,8 @@ def _forward(
         _, peak, total = to_weights(runs, weights, weights + keys_space, scale, softcap)
         if has_sinks:
             total += _sink_weights(sinks + head * group, first, group, peak)
-        sum_of_rows(stored, (value + head * value_head, value_row, value_size), weights, lanes)
-        for at in range(0, value_size * LANES, LANES):
-            store(lanes + at, load(lanes + at) / total)
-        _scatter(outputs, first, count, group, value_size, width, rows, lanes)
+        sum_of_rows(stored, (value + head * value_head, value_row, value_size), weights, rows, width, spare)
+        _scatter(outputs, first, count, group, value_size, width, rows, total)
 
 
 @Kernel
@@ -179,10 +181,10 @@ def _backward(
     space: Floats, width: int, keys_space: int, scale: float, softcap: float,
     sinks: Floats, has_sinks: int, d_output: Floats, d_query: Floats, d_sinks: Floats, parts: Floats, key_rows: int,
 ) -> None:  # fmt: skip
-    space = space + thread[0] * (RUNS_SPACE + 4 * width * LANES + 3 * keys_space)
+    space = space + thread[0] * (RUNS_SPACE + SPARE_ROWS * width + 3 * keys_space)
     query_rows = space + RUNS_SPACE
     d_output_rows, lanes = query_rows + width * LANES, query_rows + 2 * width * LANES
-    weights = query_rows + 4 * width * LANES
+    spare, weights = query_rows + 3 * width * LANES, query_rows + SPARE_ROWS * width
     slopes, d_scores = weights + keys_space, weights + 2 * keys_space
     while True:
         task = next_task(key_heads * PARTS, thread)
@@ -223,8 +225,8 @@ def _backward(
 
             _add_to_rows(runs, weights, d_output_rows, count, width, d_value)
             _add_to_rows(runs, d_scores, query_rows, count, width, d_key)
-            sum_of_rows(runs, keys, d_scores, lanes)
-            _scatter(d_queries, first, count, group, key_size, width, query_rows, lanes)
+            sum_of_rows(runs, keys, d_scores, query_rows, width, spare)
+            _scatter(d_queries, first, count, group, key_size, width, query_rows, splat(1.0))
 
 
 @compiled
