@@ -18,10 +18,10 @@ class Callback:
         """After each optimizer update."""
 
     def on_step(self, state: TrainerState, metrics: Metrics, groups: list[Group]) -> None:
-        """After each step, with its line of metrics.jsonl and its samples."""
+        """After each step, with its metrics and its samples."""
 
     def on_eval(self, state: TrainerState, metrics: Metrics, groups: list[Group]) -> None:
-        """After each evaluation, with its line of metrics.jsonl and its samples."""
+        """After each evaluation, with its metrics and its samples."""
 
     def on_end(self, state: TrainerState) -> None:
         """After the last step and evaluation, before the model is saved."""
