@@ -102,6 +102,23 @@ def test_ids_logprobs_and_gradients_are_those_of_transformers(tmp_path, monkeypa
         assert relative_error(ours, theirs.detach()) < 1e-4
 
 
+@pytest.mark.parametrize("has_instructions", [False, True])
+def test_in_bfloat16_images_have_no_gap_and_the_tower_rounds_only_where_that_is_fast(
+    tmp_path, monkeypatch, has_instructions
+):
+    monkeypatch.setattr("tandem.model.tower.has_bfloat16", lambda: has_instructions)
+    policy, prompts = opened(families.smolvlm(tmp_path), dtype="bfloat16")
+    turns = generate(engine_of(policy, stop_ids=()), requests_for(prompts))
+    policy.vision.tower.take_new_weights()
+    with threads(3):
+        assert largest_gap(policy, turns, 1.5, 1) == 0.0
+
+    file = prompts[0].images[0].file
+    towers = policy.vision.tower, Tower(policy.sharded, torch.float32)
+    error = relative_error(*(tower.features([file])[file].values for tower in towers))
+    assert 0 < error < 0.03 if has_instructions else error == 0
+
+
 def test_an_image_is_encoded_once_for_its_group_in_generation_and_training(tmp_path, monkeypatch):
     policy, prompts = opened(families.smolvlm(tmp_path))
     encoded, encode = [], Tower._values

@@ -18,6 +18,7 @@ from tandem.model.lora import original_layers, without_wrapper
 from tandem.model.sharding.placeholders import copy_modules
 from tandem.model.sharding.weights import ShardedWeights, local
 from tandem.model.towers import vision_prefixes
+from tandem.system.processor import has_bfloat16
 from tandem.system.threads import one_thread
 from tandem.types import ImageFile
 
@@ -47,7 +48,6 @@ class Tower:
         self.processor = loaded(sharded.skeleton).processor
         self.is_list = True  # whether the model takes features as a list of tensors; known after the first image
         self._sharded = sharded
-        self._dtype = dtype
         prefixes = vision_prefixes(sharded.skeleton)
         self._weights = {name: weight for name, weight in sharded.parameters.items() if name.startswith(prefixes)}
         self._has_copies = sharded.mesh.divides_weights
@@ -58,6 +58,8 @@ class Tower:
         for layer, original in ({} if adapters else original_layers(modules)).items():
             vars(layer)["forward"] = original
         self._device = next(iter(self._weights.values())).device
+        # Without the instructions, PyTorch's bfloat16 on a CPU is several times slower than its float32.
+        self._rounds = dtype == torch.bfloat16 and (self._device.type != "cpu" or has_bfloat16())
         for module in modules.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(self._device))
@@ -142,7 +144,7 @@ class Tower:
     def _values(self, inputs: Any) -> Tensor:
         encode = self.model.base_model.get_image_features
         pixels = {name: value.to(self._device) for name, value in _taken_by(encode, inputs).items()}
-        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16):
+        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._rounds):
             output = encode(**pixels, return_dict=True)
         self.is_list = not isinstance(output.pooler_output, Tensor)
         parts = [output.pooler_output, *output.get("deepstack_features", ())]
