@@ -82,8 +82,10 @@ def compare_weights(config: tandem.Config) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
-    settings = {"model.name": parser.parse_args().model, "data.eval": None, "generator.max_batch_size": 257}
-    config = tandem.load_config(RECIPE, settings)
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    arguments = parser.parse_args()
+    model = {"model.name": arguments.model, "model.dtype": arguments.dtype}
+    config = tandem.load_config(RECIPE, model | {"data.eval": None, "generator.max_batch_size": 257})
     print(machine())
     with open_sampler(config, needs="train") as (session, sampler):
         compare_log_probabilities(session, sampler)

@@ -3,9 +3,10 @@
 import argparse
 import runpy
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
-from harness import Work, in_fresh_process, machine, run_tandem, run_trl
+from harness import Work, add_dtypes, in_fresh_process, machine, run_tandem, run_trl
 from step_time import GROUP_SIZE, PROMPTS, mean, seconds_per_token, varied
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -29,6 +30,7 @@ def main() -> None:
     parser.add_argument("--side", type=int, default=512, help="an image's pixels; the model was trained on 512")
     parser.add_argument("--steps", type=int, default=1, help="timed steps, after one that warms up")
     parser.add_argument("--trl-micro-batches", type=int, nargs="+", default=[8], help="the fastest sets the ratio")
+    add_dtypes(parser)
     arguments = parser.parse_args()
 
     draw = runpy.run_path(str(TASK))["held_out"]
@@ -38,13 +40,16 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         in_fresh_process(write_model, folder, arguments.side)
         work = Work(folder, rows, varied, steps, PROMPTS, GROUP_SIZE, NEW_TOKENS, 1e-6)
-        ours = in_fresh_process(run_tandem, work)
+        works = [replace(work, dtype=dtype) for dtype in arguments.dtypes]
+        ours = {f"Tandem, {each.dtype}": in_fresh_process(run_tandem, each) for each in works}
         trl = {
-            f"TRL, micro-batch {size}": in_fresh_process(run_trl, work, size) for size in arguments.trl_micro_batches
+            f"TRL, {each.dtype}, micro-batch {size}": in_fresh_process(run_trl, each, size)
+            for each in works
+            for size in arguments.trl_micro_batches
         }
     fastest = min(map(seconds_per_token, trl.values()))
     print("| Trainer | s/step | Tokens generated | Peak GB | Speed |\n|---|--:|--:|--:|--:|")
-    for name, found in {"Tandem": ours, **trl}.items():
+    for name, found in (ours | trl).items():
         cells = f"{mean(found):.1f} | {mean(found, 'tokens_generated'):,.0f} | {found.peak_gb:.2f}"
         print(f"| {name} | {cells} | {fastest / seconds_per_token(found):.1f}x |")
 
