@@ -33,6 +33,7 @@ class Workload:
     worked_examples: int
     new_tokens: int
     trl_micro_batch: int  # about 1,400 tokens, which was fastest in trials on two cores
+    trl_cache: str | None = "static"  # which decodes up to 1.6 times as fast as its default, a cache that grows
     lora_rank: int | None = None
     is_hybrid: bool = False  # a random model in Qwen3.5's layout takes the place of `--model`
 
@@ -42,7 +43,7 @@ WORKLOADS = {
     "long": Workload(MOST_EXAMPLES, 64, 2),
     "uneven": Workload(0, 512, 2),
     "lora": Workload(0, 64, 8, lora_rank=16),
-    "hybrid": Workload(0, 64, 8, is_hybrid=True),
+    "hybrid": Workload(0, 64, 8, trl_cache=None, is_hybrid=True),
 }
 # Qwen3.5-0.8B at half its width and a third of its depth: 68M parameters with SmolLM2's vocabulary.
 HYBRID = {"hidden_size": 512, "intermediate_size": 1792, "num_hidden_layers": 8, "tie_word_embeddings": True}
@@ -135,7 +136,9 @@ def main() -> None:
             results |= {f"Tandem, {each}, {dtype}": (result, rates[dtype][-1]) for each, result in found.items()}
         sizes = [workload.trl_micro_batch] if sizes is None else sizes
         trl = {
-            f"TRL, {dtype}, micro-batch {size}": in_fresh_process(run_trl, replace(work, dtype=dtype), size)
+            f"TRL, {dtype}, micro-batch {size}": in_fresh_process(
+                run_trl, replace(work, dtype=dtype), size, cache_implementation=workload.trl_cache
+            )
             for dtype in arguments.trl_dtypes or arguments.dtypes
             for size in sizes
         }
