@@ -9,6 +9,7 @@ import transformers
 from transformers.trainer_utils import get_last_checkpoint
 
 from tandem import InputError
+from tandem.cli import main
 from tandem.system.interrupts import Interrupted
 from tests.resume.test_pinning import FIRST, SECOND, publish  # noqa: F401
 from tests.support import save_tiny_model
@@ -168,3 +169,26 @@ def test_the_best_model_is_kept_and_loaded_at_the_end(make_trainer, tmp_path, st
     assert kept(tmp_path / "out") == ["checkpoint-2", "checkpoint-4"][: 2 if strategy == "steps" else 1]
     assert same_weights(trainer.model, transformers.AutoModelForCausalLM.from_pretrained(best))
     assert "EarlyStoppingCallback" in json.loads((best / "trainer_state.json").read_text())["stateful_callbacks"]
+
+
+@pytest.mark.parametrize("place", ["fork", "moved/previous/1"])
+def test_frozen_weights_that_a_script_changed_stay_with_a_fork_and_an_earlier_run(
+    make_trainer, model_dir, tmp_path, capsys, place
+):
+    out, run, exported = tmp_path / "out", str(tmp_path / place), str(tmp_path / "exported")
+    model = transformers.AutoModelForCausalLM.from_pretrained(model_dir)
+    model.model.norm.weight.data.mul_(2)
+    make_trainer({"save_steps": 1}, model=model, peft_config=peft.LoraConfig(task_type="CAUSAL_LM")).train()
+    expected = transformers.AutoModelForCausalLM.from_pretrained(out / "model")
+    if place == "fork":
+        assert main(["fork", str(out), run, "--step", "2"]) == 0
+    else:
+        make_trainer({"max_steps": 1}).train()
+    out.rename(tmp_path / "moved")
+    assert main(["export", run, exported]) == 0
+    assert same_weights(transformers.AutoModelForCausalLM.from_pretrained(exported), expected)
+
+    for base in list(tmp_path.glob("*/base-*")):
+        shutil.rmtree(base)
+    assert main(["export", run, str(tmp_path / "again")]) == 2
+    assert "frozen weights were in" in capsys.readouterr().err

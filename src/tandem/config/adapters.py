@@ -10,6 +10,7 @@ from tandem.config.model import ModelConfig
 from tandem.errors import InputError
 
 ADAPTER_CONFIG = "adapter_config.json"
+BASE_NAME = "base.txt"  # among a run's model settings, the path of the frozen weights that it has saved
 WHOLE_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 # With these options of peft, an adapter is no longer a fixed change of the model's weights.
 UNMERGEABLE = ("layer_replication", "alora_invocation_tokens", "arrow_config", "megatron_config")
@@ -68,6 +69,16 @@ def base_of(model: ModelConfig) -> ModelConfig | None:
     if model.base_revision and not adapter_folder(name, revision):
         revision = model.base_revision
     return model.model_copy(update={"name": name, "revision": revision})
+
+
+def saved_base(settings: Path | None) -> Path | None:
+    """Find the frozen weights that a run's model settings name. None if the run did not have to save any."""
+    if not settings or not (settings / BASE_NAME).exists():
+        return None
+    base = Path(_located((settings / BASE_NAME).read_text(encoding="utf-8"), settings.resolve()))
+    if not base.is_dir():
+        raise InputError(f"The run's frozen weights were in {base}, which is gone. Put it in {settings.parent}.")
+    return base
 
 
 def _located(name: str, adapter: Path) -> str:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tandem.config.adapters import saved_base
 from tandem.config.files import dump_config, load_config
 from tandem.config.schema import Config
 from tandem.errors import InputError
@@ -85,6 +86,8 @@ def _copy_records(run: StoredRun, step: int, folder: Path) -> None:
         shutil.copy(earlier_config, folder)
     if run.settings:
         shutil.copytree(run.settings, folder / MODEL_SETTINGS)
+    if base := saved_base(run.settings):
+        shutil.copytree(base, folder / base.name)
     best = run.path / "best/eval.json"
     if best.exists() and json.loads(best.read_bytes())["step"] <= step:
         shutil.copytree(best.parent, folder / "best")

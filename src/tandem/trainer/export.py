@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 from transformers.core_model_loading import revert_weight_conversion
 
+from tandem.config.adapters import BASE_NAME
 from tandem.errors import InputError
 from tandem.kernels.compact import widened
 from tandem.model import loading
@@ -39,7 +40,6 @@ from tandem.trainer.stacking import can_stack, stacked
 logger = logging.getLogger(__name__)
 
 FILE_BYTES = 5 * 10**9
-BASE_NAME = "base.txt"  # among the settings, the path of the saved frozen weights
 WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
 OLD_BUFFERS = (".attn.bias", ".attention.bias", ".masked_bias", ".inv_freq", ".position_ids")  # no reader needs them
 

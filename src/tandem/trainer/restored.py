@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
-from tandem.config.adapters import ADAPTER_CONFIG
+from tandem.config.adapters import ADAPTER_CONFIG, saved_base
 from tandem.config.model import LoraConfig, ModelConfig
 from tandem.errors import InputError
 from tandem.model import loading, lora
@@ -31,13 +31,11 @@ class RestoredModel:
         """`settings` is what `export.save_settings` wrote, in a run whose config does not describe its model fully."""
         self._trained = SavedWeights(tensors)
         self._tokenizer = tokenizer_of_run(start, settings)
-        has_own_base = bool(settings and (settings / export.BASE_NAME).exists())
-        if settings and has_own_base:
-            base = Path((settings / export.BASE_NAME).read_text(encoding="utf-8"))
-            start = ModelConfig(name=str(base if base.exists() else settings.parent / base.name))
+        if base := saved_base(settings):
+            start = ModelConfig(name=str(base))
         self._model = quantize(load_lazily(start), start, torch.device("cpu"))
         if settings and (settings / ADAPTER_CONFIG).exists():
-            self._model = with_adapters(self._model, _peft_config(settings, has_own_base), seed=0)
+            self._model = with_adapters(self._model, _peft_config(settings, bool(base)), seed=0)
         elif adapters:
             self._model = with_lora(self._model, adapters, seed=0, train_vision=start.train_vision)
         self._starting = weights_of(self._model)
@@ -57,7 +55,7 @@ class RestoredModel:
                     "changed the model. Resume the run with that script, and call `save_model` there."
                 )
         quantizer = settings and getattr(AutoConfig.from_pretrained(settings), MERGED_MARK, None)
-        if quantizer == "bitsandbytes" and not has_own_base:
+        if quantizer == "bitsandbytes" and not base:
             logger.warning(
                 f"The run has not kept its 4-bit base, so {start.name} is quantized anew. With double quantization or "
                 "skipped modules, that differs a little from the one that the script loaded. Its model/ has that one."
