@@ -5,8 +5,9 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from tandem.kernels import KeySpans, LogitTransform, cpu, stock
+from tandem.kernels import PAGE_SIZE, KeySpans, LogitTransform, cpu, stock
 from tandem.kernels.compact import compact, widened
+from tandem.kernels.cpu import span_attention
 from tandem.kernels.cpu.matmul import matmul
 from tandem.system.threads import threads
 from tests.kernels.formats import in_fewer_bits
@@ -226,6 +227,34 @@ def test_attention(seed, trees, heads, sizes, window, softcap):
     assert torch.equal(
         cpu.attention(query[:, some], key, value, KeySpans(spans.bounds[some]), 0.2, softcap), whole[some]
     )
+
+
+@pytest.mark.parametrize("window", [5, 1000])
+@pytest.mark.parametrize("sizes", [(48, 80), (33, 1), (32, 96)])
+def test_attention_reads_no_unwritten_memory_and_has_the_same_bits_from_pages(sizes, window, monkeypatch):
+    spaces = []
+
+    def poisoned(floats):
+        spaces.append(torch.full((floats * torch.get_num_threads() + 4096,), torch.nan))
+        return spaces[-1][:-4096]
+
+    monkeypatch.setattr(span_attention, "workspace", poisoned)
+    tree = tree_spans([(150, [1, 1, 70, 2]), (1, [1])])
+    rows = len(tree.bounds)
+    ahead = torch.tensor([90 - row if 50 <= row <= 90 else 0 for row in range(rows)])  # as the tokens of an image see
+    spans = tree.within(window).looking_ahead(ahead)
+    query, key, value, sinks = inputs = randn(0, (6, rows, sizes[0]), (2, rows, sizes[0]), (2, rows, sizes[1]), (6,))
+    whole = assert_right_at_any_thread_count(
+        lambda kernels, *x: kernels.attention(*x[:3], spans, 0.2, 0.0, x[3]), inputs
+    )
+
+    pages = torch.tensor([4, 1, 2, 0])
+    places = KeySpans(spans.bounds, pages=pages).cache_rows(torch.arange(rows))
+    cache = [x.new_full((2, 5 * PAGE_SIZE, x.shape[2]), torch.nan).index_copy_(1, places, x) for x in (key, value)]
+    for some in (list(range(rows)), [0], [150, 151, 221, 223, 225, 60]):
+        paged = KeySpans(spans.bounds[some], pages=pages)
+        assert torch.equal(cpu.attention(query[:, some], *cache, paged, 0.2, 0.0, sinks), whole[some])
+    assert all(space[-4096:].isnan().all() for space in spaces)
 
 
 def test_adamw_and_the_gradient_norm():
