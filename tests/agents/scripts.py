@@ -17,6 +17,7 @@ TEMPLATES = Path(importlib.util.find_spec("trl").origin).with_name("chat_templat
 TAGS = re.compile(
     r"<[|\uff5c][^<>\s'\"]{2,30}[|\uff5c]?>|<\w+\|>|</?(?:tool_\w+|think|\w+_of_\w+|arg_\w+|assistant|s)>|\[/?[A-Z_]{3,}\]"
 )
+SURE = {"role": "user", "content": "Are you sure?"}
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -126,6 +127,10 @@ class Stage:
         """Of the tokens that were sampled, or of those that were not."""
         pairs = zip(sample.ids, sample.rows[0].sampled, strict=True)
         return self.tokenizer.decode([token for token, is_sampled in pairs if is_sampled == sampled])
+
+
+def results_of(sample):
+    return [message["content"] for message in sample.messages if message["role"] == "tool"]
 
 
 def by_place(completions, **_):

@@ -20,21 +20,16 @@ from tandem.data import ChatRenderer
 from tandem.rollout.agents.tools import schema_of
 from tandem.trainer.learner import Learner
 from tandem.types import flatten, trees_of
-from tests.agents.scripts import CHATML, Stage, call, multiply
+from tests.agents.scripts import CHATML, SURE, Stage, call, multiply, results_of
 from tests.support import gradient_of, padded_logprobs, relative_error, rollouts
 
 CALL = call("multiply", '{"a": "3", "b": 4}')
-SURE = {"role": "user", "content": "Are you sure?"}
 
 
 async def asks_twice(episode):
     messages = list(episode.messages)
     messages += [await episode.chat(messages), SURE]
     return float((await episode.chat(messages))["content"] == "Yes.")
-
-
-def results_of(sample):
-    return [message["content"] for message in sample.messages if message["role"] == "tool"]
 
 
 def test_a_tool_round_is_the_whole_rendering_and_rewards_get_its_messages(stage):

@@ -9,13 +9,9 @@ import pytest
 
 from tandem import InputError, TandemError
 from tandem.rollout.agents import mcp_tools
-from tests.agents.scripts import call
+from tests.agents.scripts import call, results_of
 
 SERVER = f"mcp:{sys.executable} {Path(__file__).with_name('mcp_server.py')}"
-
-
-def results_of(sample):
-    return [message["content"] for message in sample.messages if message["role"] == "tool"]
 
 
 def crash(unless, freezes=False):

@@ -9,9 +9,7 @@ import numpy as np
 import pytest
 
 from tandem import InputError, Skip, TandemError
-from tests.agents.scripts import call, multiply
-
-SURE = {"role": "user", "content": "Are you sure?"}
+from tests.agents.scripts import SURE, call, multiply
 
 
 @pytest.mark.parametrize(("choice", "expected"), [("worst", -1), (-5, -5), ("skip", None)])

@@ -9,6 +9,7 @@ from tandem.engine.decoder import Decoder
 from tandem.engine.drafting import LONGEST_DRAFT, draft
 from tandem.engine.engine import Engine
 from tandem.types import EngineCounts, Request, Sampling, Tokens
+from tests.engine.test_engine import contents
 from tests.support import engine_of, generate, policy_of, random_ids, tiny_model
 
 
@@ -19,10 +20,6 @@ def policy():
 
 def without_drafts(engine):
     return Engine(engine.policy, engine.stops, engine.config, Decoder(engine.policy))
-
-
-def contents(groups):
-    return [[vars(sample) for sample in group] for group in groups]
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ def policy():
 
 
 def contents(groups):
-    return [[(sample.ids, sample.logprobs, sample.finish_reason) for sample in group] for group in groups]
+    return [[vars(sample) for sample in group] for group in groups]
 
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3"])

@@ -18,8 +18,9 @@ from transformers import AutoModelForCausalLM, RepetitionPenaltyLogitsProcessor
 
 import tandem
 from tandem.servers.weights.broadcast import Link
+from tests.launch.processes import are_gone, eventually
 from tests.servers import conversation
-from tests.servers.servers import as_processes, eventually, is_gone, servers_of
+from tests.servers.servers import as_processes, servers_of
 from tests.support import as_trees, padded_logprobs, rollouts, steps, train
 
 pytestmark = pytest.mark.skipif("TANDEM_ENGINES" not in os.environ, reason="needs `make test-engines`")
@@ -114,7 +115,7 @@ def test_started_with_a_broadcast(project, model, engine, caplog):
     assert caplog.messages.count("The servers get the weights by gloo broadcast.") == 1
     assert 0.199 < least_share_of_the_likeliest(model, rollouts(result, 1), penalty) < 0.5
     assert len(processes) > 2
-    eventually(lambda: all(map(is_gone, processes)))
+    eventually(lambda: are_gone(processes))
     assert tokens.pop() not in (result.run_dir / "servers/server-0.log").read_text()
 
 
@@ -168,7 +169,7 @@ def test_attached_with_a_folder_and_then_for_an_agent(project, model, engine, mo
         assert all(line["finish_reason"] == "stop" for line in lines if "e " in line["completion"])
         two_turns(project, generator__urls=[url])
         converse(engine, url, model)
-    eventually(lambda: all(map(is_gone, processes)))
+    eventually(lambda: are_gone(processes))
     assert TOKEN not in project.with_name("serve-0.log").read_text()
 
 

@@ -45,10 +45,21 @@ def is_gone(pid):
         return True
 
 
-def wait_until(condition, seconds=300):
+def are_gone(processes):
+    return all(is_gone(process.pid) for process in processes)
+
+
+def wait_until(condition, seconds=300, pause=0.2):
     deadline = time.monotonic() + seconds
     while not (answer := condition()) and time.monotonic() < deadline:
-        time.sleep(0.2)
+        time.sleep(pause)
+    return answer
+
+
+def eventually(condition, seconds=120):
+    """As `wait_until`, but it fails if the time runs out, and looks often enough to see a passing state."""
+    answer = wait_until(condition, seconds, pause=0.03)
+    assert answer
     return answer
 
 

@@ -17,8 +17,8 @@ import tandem
 from tandem.system.storage import CannotWrite
 from tandem.trainer.learner import Learner
 from tests import preloaded
+from tests.launch.processes import eventually, is_gone
 from tests.resume.test_resume import At, saved, train_until
-from tests.servers.servers import eventually, is_gone
 from tests.support import train, weights
 
 pytestmark = pytest.mark.slow
@@ -141,4 +141,4 @@ def test_a_second_ctrl_c_ends_a_run_with_a_frozen_rank(project):
             os.kill(process.pid, signal.SIGINT)
         process.join(120)
         assert process.exitcode == 1, log.read_text()
-    assert "Traceback" not in log.read_text() and eventually(lambda: is_gone(rank))
+    assert "Traceback" not in log.read_text() and eventually(lambda: is_gone(rank.pid))

@@ -14,7 +14,7 @@ from tandem.rewards import runners
 from tandem.rewards.calls import RewardCall
 from tandem.rewards.workers import pool, worker
 from tandem.types import TrainerState
-from tests.launch.processes import is_gone, wait_until
+from tests.launch.processes import are_gone, is_gone, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -115,7 +115,7 @@ def test_a_worker_lost_between_calls_changes_no_score(
     assert not any(scorer.score(groups, TrainerState()).counts.values())
     assert groups[0].samples[0].reward == 1
     assert "died or froze" in caplog.text
-    assert all(is_gone(process.pid) for process in processes)
+    assert are_gone(processes)
 
 
 def test_a_fork_that_returns_does_not_answer_for_the_next_batch(in_file, make_groups, open_scorer):

@@ -2,7 +2,6 @@
 
 import sys
 import threading
-import time
 from contextlib import ExitStack, contextmanager
 
 import httpx
@@ -13,6 +12,7 @@ from tandem.servers.serve.app import App
 from tandem.servers.serve.worker import ServerWorker
 from tandem.system import network
 from tests import preloaded
+from tests.launch.processes import eventually, is_gone
 
 
 @contextmanager
@@ -64,21 +64,6 @@ def _once_healthy(process, log, seconds):
         return eventually(healthy_url, seconds)
 
 
-def eventually(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.03)
-    return result
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
 def listeners(processes):
     sockets = (socket for process in processes for socket in process.net_connections("tcp"))
     return [socket.laddr for socket in sockets if socket.status == psutil.CONN_LISTEN]
@@ -93,6 +78,6 @@ def servers_of(parent):
     supervisors = [
         child
         for child in psutil.Process(parent).children()
-        if not is_gone(child) and is_server(" ".join(child.cmdline()))
+        if not is_gone(child.pid) and is_server(" ".join(child.cmdline()))
     ]
     return [process for supervisor in supervisors for process in (supervisor, *supervisor.children(recursive=True))]

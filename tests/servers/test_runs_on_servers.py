@@ -17,7 +17,8 @@ from tandem.servers.clients.builtin import BuiltinClient
 from tandem.servers.weights import weights as buckets
 from tandem.types import ServersLost
 from tests import preloaded
-from tests.servers.servers import as_processes, eventually, is_gone, listeners, servers_of
+from tests.launch.processes import are_gone, eventually
+from tests.servers.servers import as_processes, listeners, servers_of
 from tests.support import rollouts, steps, train, weights, write_project
 
 pytestmark = pytest.mark.slow
@@ -194,7 +195,7 @@ def test_a_started_server_is_restarted_and_leaves_nothing_behind(project, monkey
     result = train(project, "started", generator__placement="separate", **settings)
 
     assert weights(result) == weights(train(project, "not-started", generator__placement="shared", **settings))
-    assert len(set(processes)) == 4 and all(map(is_gone, processes))
+    assert len(set(processes)) == 4 and are_gone(processes)
     assert (result.run_dir / "servers/server-0.log").read_text().count("Ready.") == 2
     (token,) = tokens
     assert not any(token.encode() in path.read_bytes() for path in result.run_dir.rglob("*") if path.is_file())
@@ -210,4 +211,4 @@ def test_no_server_outlives_a_killed_trainer(project):
         assert trainer.is_alive(), log.read_text()
         processes = servers_of(trainer.pid)
     assert len(processes) == 2
-    eventually(lambda: all(map(is_gone, processes)))
+    eventually(lambda: are_gone(processes))

@@ -17,7 +17,8 @@ from hypothesis import strategies as st
 
 from tandem.servers.serve import messages
 from tandem.types import Request, Sampling, Tokens
-from tests.servers.servers import eventually, on_a_thread
+from tests.launch.processes import eventually
+from tests.servers.servers import on_a_thread
 from tests.support import engine_of, generate, policy_of, random_ids, tiny_model, write_project
 
 GOOD = {"prompt_ids": [5, 6, 7], "max_new_tokens": 4, "samples": 2}

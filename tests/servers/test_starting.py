@@ -22,7 +22,8 @@ from tandem.servers.process import LocalServer, ServerProcess
 from tandem.servers.replica import Replica
 from tandem.system import network
 from tandem.types import DeviceAssignment
-from tests.servers.servers import eventually, is_gone, servers_of
+from tests.launch.processes import are_gone, eventually
+from tests.servers.servers import servers_of
 
 # Like an engine: it prints its key, starts a worker, and does not end when asked to.
 STUBBORN = (
@@ -144,8 +145,8 @@ def test_a_server_ends_with_all_its_processes(tmp_path, monkeypatch, victim):
         assert len(processes) == 3 and not psutil.wait_procs(processes[1:], 0.3)[0] and not server.has_ended()
         if victim is not None:
             processes[victim].kill()
-            eventually(lambda: server.has_ended() and all(map(is_gone, processes)))
-    eventually(lambda: all(map(is_gone, processes)))
+            eventually(lambda: server.has_ended() and are_gone(processes))
+    eventually(lambda: are_gone(processes))
 
 
 def test_a_servers_port_is_kept_for_it_and_a_failed_start_shows_the_log(tmp_path):

@@ -122,7 +122,7 @@ def test_the_docs_list_every_option_under_its_fate():
     mapped = set(re.findall(r"`(\w+)`", first_cells))
     assert sorted([*mapped, *unmapped.NOTICED, *unmapped.REFUSED, *named["Without effect"]]) == sorted(OURS)
     source = "".join(file.read_text() for file in Path(unmapped.__file__).parent.glob("*.py"))
-    assert not [name for name in named["Without effect"] if f"args.{name} " in source or name in KEYS]
+    assert not [name for name in named["Without effect"] if re.search(rf"\bargs\.{name}\b", source) or name in KEYS]
     rows = re.findall(r"^\| `(\w+)` \| `([^`]+)` \| `([\w.]+)` \|", sections["Mapped"], re.MULTILINE)
     assert {name: (ast.literal_eval(default), key) for name, default, key in rows} == {
         name: (OURS[name], key) for name, key in KEYS.items()

@@ -18,7 +18,7 @@ from tandem import GRPOConfig, GRPOTrainer, InputError
 from tandem.errors import OutOfMemory
 from tandem.trl.names import naming_options
 from tandem.trl.translate import native_config
-from tests.support import tiny_model, tiny_tokenizer
+from tests.support import read_lines, tiny_model, tiny_tokenizer
 from tests.trl.cases import ROWS, SMALL_RUN, spread
 
 
@@ -163,7 +163,7 @@ def test_a_processor_gives_its_template_and_is_saved_with_the_model(make_trainer
     trainer = make_trainer({"max_steps": 1}, model=tmp_path / "gemma", processing_class=processor, train_dataset=chats)
     trainer.train()
     assert trainer.processing_class is processor
-    first = json.loads((tmp_path / "out" / "rollouts" / "step-000001.jsonl").read_text().splitlines()[0])
+    first = read_lines(tmp_path / "out" / "rollouts" / "step-000001.jsonl")[0]
     assert tokenizer.decode(first["prompt_ids"]) == "q why a"
     for folder in ("model", "checkpoint-1"):
         assert isinstance(transformers.AutoProcessor.from_pretrained(tmp_path / "out" / folder), type(processor))
@@ -249,7 +249,7 @@ def test_trls_callback_that_generates_from_padded_prompts(make_trainer):
     assert [row[:2] for row in callback.table] == [("1", prompt) for prompt in prompts["prompt"]]
 
 
-def test_errors_gain_trls_names_and_keep_their_own_words(make_trainer, caplog):
+def test_errors_gain_trls_names_and_keep_their_own_words(make_trainer):
     def broken(completions):
         model = None
         return completions.to(model.dtype)

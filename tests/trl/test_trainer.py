@@ -1,4 +1,3 @@
-import json
 import sys
 
 import datasets
@@ -10,7 +9,7 @@ import transformers
 from tandem import GRPOTrainer, InputError, load_config
 from tandem.system.processor import has_bfloat16
 from tests import preloaded
-from tests.support import tiny_model, tiny_tokenizer
+from tests.support import read_lines, tiny_model, tiny_tokenizer
 from tests.trl.cases import ROWS, spread
 
 SCRIPT = """
@@ -42,10 +41,6 @@ trainer.save_model(training_args.output_dir)
 assert [line["step"] for line in trainer.state.log_history if "reward" in line] == [2, 4]
 assert "trl" not in sys.modules
 """
-
-
-def read_lines(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 @torch.no_grad()
