@@ -241,17 +241,17 @@ def test_attention_reads_no_unwritten_memory_and_has_the_same_bits_from_pages(si
     monkeypatch.setattr(span_attention, "workspace", poisoned)
     tree = tree_spans([(150, [1, 1, 70, 2]), (1, [1])])
     rows = len(tree.bounds)
-    ahead = torch.tensor([90 - row if 50 <= row <= 90 else 0 for row in range(rows)])  # as the tokens of an image see
+    ahead = torch.tensor([110 - row if 70 <= row <= 110 else 0 for row in range(rows)])  # as the tokens of an image see
     spans = tree.within(window).looking_ahead(ahead)
     query, key, value, sinks = inputs = randn(0, (6, rows, sizes[0]), (2, rows, sizes[0]), (2, rows, sizes[1]), (6,))
     whole = assert_right_at_any_thread_count(
         lambda kernels, *x: kernels.attention(*x[:3], spans, 0.2, 0.0, x[3]), inputs
     )
 
-    pages = torch.tensor([4, 1, 2, 0])
+    pages = torch.tensor([1, 4, 2, 3])  # in the cache, row 128 follows row 63
     places = KeySpans(spans.bounds, pages=pages).cache_rows(torch.arange(rows))
     cache = [x.new_full((2, 5 * PAGE_SIZE, x.shape[2]), torch.nan).index_copy_(1, places, x) for x in (key, value)]
-    for some in (list(range(rows)), [0], [150, 151, 221, 223, 225, 60]):
+    for some in (list(range(rows)), [0], [63, 132], [150, 151, 221, 223, 225, 80]):
         paged = KeySpans(spans.bounds[some], pages=pages)
         assert torch.equal(cpu.attention(query[:, some], *cache, paged, 0.2, 0.0, sinks), whole[some])
     assert all(space[-4096:].isnan().all() for space in spaces)
