@@ -34,7 +34,7 @@ def measure(model: str, size: tuple[int, int, int, int]) -> tuple[float, float, 
     from tandem.trainer.worker import Worker
 
     config = tandem.load_config({"model": {"name": model, "dtype": "float32", "kernels": "exact"}})
-    worker, rng = Worker(config), random.Random(0)
+    worker, rng = Worker(config, images=False), random.Random(0)
     worker.begin_training(2)
     policy = worker.policy
     generator = engine_for(policy, Stops(frozenset(), None), config.generator)
