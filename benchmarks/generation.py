@@ -2,12 +2,14 @@
 
 llama.cpp is timed by its own `llama-batched-bench`, on the same numbers of tokens. That feeds random tokens and samples
 none, which is in its favour. Its `convert_hf_to_gguf.py --outtype f16` makes the model's file, or `bf16` for a
-processor with such instructions. The ratios are for Tandem's fastest compute type.
+processor with such instructions. Build it on the machine: a packaged one may lack AVX, and be many times slower.
+The ratios are for Tandem's fastest compute type.
 """
 
 import argparse
 import functools
 import json
+import os
 import subprocess
 import time
 from collections.abc import Callable
@@ -41,7 +43,8 @@ def llama_cpp(model: Path, threads: int) -> Rate:
         options = sizes | {"--model": model, "--threads": threads, "--output-format": "jsonl"}
         flags = ["-pps", "--kv-unified"]  # the samples share their prompt
         command = ["llama-batched-bench", *flags, *(str(word) for option in options.items() for word in option)]
-        output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+        variables = {name: value for name, value in os.environ.items() if name != "GOMP_SPINCOUNT"}  # Tandem set it
+        output = subprocess.run(command, env=variables, check=True, capture_output=True, text=True).stdout
         return samples * NEW_TOKENS / json.loads(output.strip().splitlines()[-1])["t"]
 
     return rate
