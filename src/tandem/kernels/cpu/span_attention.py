@@ -74,14 +74,19 @@ def _bounds(spans: KeySpans) -> Tensor:
     return spans.bounds.contiguous()
 
 
+@compiled
+def _thread_space(width: int, keys_space: int) -> int:
+    """Count the floats of one thread's scratch memory: its runs, its spare rows, and three sets of scores."""
+    return RUNS_SPACE + SPARE_ROWS * width + 3 * keys_space
+
+
 def _operands(query: Tensor, key: Tensor, value: Tensor, spans: KeySpans) -> tuple[Any, ...]:
     width = ceil_div(max(key.shape[2], value.shape[2]), WIDE) * WIDE
     keys_space = min(LANES, len(spans.bounds)) * spans.longest * LANES
-    space = RUNS_SPACE + SPARE_ROWS * width + 3 * keys_space
     return (
         *(part for tensor in (query, key, value) for part in (tensor, tensor.stride(0), tensor.stride(1))),
         spans.derived(_bounds), query.shape[1], len(key), len(query) // len(key), key.shape[2], value.shape[2],
-        workspace(space), width, keys_space,
+        workspace(_thread_space(width, keys_space)), width, keys_space,
     )  # fmt: skip
 
 
@@ -148,7 +153,7 @@ def _forward(
     space: Floats, width: int, keys_space: int, scale: float, softcap: float,
     sinks: Floats, has_sinks: int, pages: Integers, is_paged: int, output: Floats,
 ) -> None:  # fmt: skip
-    space = space + thread[0] * (RUNS_SPACE + SPARE_ROWS * width + 3 * keys_space)
+    space = space + thread[0] * _thread_space(width, keys_space)
     rows = space + RUNS_SPACE
     lanes, spare, weights = rows + width * LANES, rows + 3 * width * LANES, rows + SPARE_ROWS * width
     blocks = ceil_div(tokens * group, LANES)
@@ -181,7 +186,7 @@ def _backward(
     space: Floats, width: int, keys_space: int, scale: float, softcap: float,
     sinks: Floats, has_sinks: int, d_output: Floats, d_query: Floats, d_sinks: Floats, parts: Floats, key_rows: int,
 ) -> None:  # fmt: skip
-    space = space + thread[0] * (RUNS_SPACE + SPARE_ROWS * width + 3 * keys_space)
+    space = space + thread[0] * _thread_space(width, keys_space)
     query_rows = space + RUNS_SPACE
     d_output_rows, lanes = query_rows + width * LANES, query_rows + 2 * width * LANES
     spare, weights = query_rows + 3 * width * LANES, query_rows + SPARE_ROWS * width
